@@ -1,0 +1,3 @@
+from numgap.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Judges a trace against the reference graph. Knows no runtime."""

@@ -1,0 +1,1 @@
+"""Other tools' files. Nothing here imports torch or a runtime."""

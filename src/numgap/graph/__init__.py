@@ -1,0 +1,1 @@
+"""The reference graph, its provenance and its quantization."""

@@ -1,0 +1,106 @@
+"""Loads MODEL: a Python file that defines `build()`, or a `.pt2` file."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import linecache
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from numgap.errors import InputError, NumgapError, summarize
+from numgap.loading.pt2 import load_pt2
+from numgap.loading.subject import Subject, as_samples, subject_of
+
+_module_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def open_model(path: Path) -> Iterator[Subject]:
+    """While this is open, the file's hooks can import the files beside it."""
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. MODEL is a Python file or a .pt2 file.")
+    if path.suffix.lower() == ".pt2":
+        yield subject_of(load_pt2(path), None, str(path))
+        return
+    if path.suffix.lower() != ".py":
+        raise InputError(
+            f"{path} is neither a .py nor a .pt2 file. Write a Python file whose build() loads "
+            "your model and returns (model, example_inputs)."
+        )
+    folder = str(path.resolve().parent)
+    sys.path.insert(0, folder)
+    try:
+        yield _load_python(path)
+    finally:
+        with contextlib.suppress(ValueError):
+            sys.path.remove(folder)
+
+
+def _load_python(path: Path) -> Subject:
+    module = _execute(path)
+
+    def hook(name: str) -> Callable[..., Any] | None:
+        function = getattr(module, name, None)
+        if function is not None and not callable(function):
+            raise InputError(
+                f"{path} sets `{name}` to a value of type {type(function).__name__}. numgap "
+                f"calls {name}(), so make it a function, or rename it if it means something else."
+            )
+        return function
+
+    def call(name: str, convert: Callable[[Any], Any] = lambda value: value) -> Any:
+        function = hook(name)
+        with _users_code(path, f"{name}()"):
+            return None if function is None else convert(function())
+
+    if hook("build") is None:
+        raise InputError(f"{path} defines no build(). Add one that returns (model, example_inputs).")
+    built = call("build")
+    if not isinstance(built, tuple | list) or len(built) != 2:
+        raise InputError(
+            f"build() in {path} returned a value of type {type(built).__name__}. "
+            "Return the pair (model, example_inputs)."
+        )
+    return dataclasses.replace(
+        subject_of(built[0], built[1], str(path)),
+        samples=call("samples", as_samples),
+        dynamic_shapes=call("dynamic_shapes"),
+        quantizer=(lambda: call("quantizer")) if hook("quantizer") else None,
+        lower=hook("lower"),
+        metric=hook("metric"),
+    )
+
+
+def _execute(path: Path) -> types.ModuleType:
+    # Compiled from source each time: cached bytecode can miss an edit made within a second.
+    module = types.ModuleType(f"numgap_model_{next(_module_numbers)}")
+    module.__file__ = str(path.resolve())
+    sys.modules[module.__name__] = module
+    linecache.checkcache(module.__file__)
+    with _users_code(path, "Running the file"):
+        source = path.read_bytes()
+        if b"\0" in source:
+            raise InputError(f"{path} is not text that Python can run. Save it as UTF-8.")
+        exec(compile(source, module.__file__, "exec", dont_inherit=True), module.__dict__)
+    return module
+
+
+@contextlib.contextmanager
+def _users_code(path: Path, activity: str) -> Iterator[None]:
+    try:
+        yield
+    except NumgapError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path.resolve())]
+        place = f"{path}:{lines[-1]}" if lines else str(path)
+        raise InputError(
+            f"{activity} failed at {place} with {summarize(error)}\nMend the file and run again."
+        ) from error

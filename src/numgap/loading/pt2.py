@@ -1,0 +1,62 @@
+"""Opens a `.pt2` archive without unpickling arbitrary objects."""
+
+import contextlib
+import os
+import pickle
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+
+from numgap.errors import InputError, summarize
+
+# Entries that torch unpickles or links whatever `weights_only` says.
+_EXECUTABLE_ENTRY = re.compile(r"(^|/)(custom_obj_|opaque_obj_|aotinductor/)", re.IGNORECASE)
+_TRUST_IT = (
+    "If you trust it, open it with torch.export.load in a model file whose build() returns "
+    "(program, example_inputs)."
+)
+
+
+def load_pt2(path: Path) -> ExportedProgram:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+    except (zipfile.BadZipFile, OSError) as error:
+        raise InputError(
+            f"{path} is not a whole .pt2 archive ({summarize(error)}). "
+            "Save it again with torch.export.save."
+        ) from error
+    if any(_EXECUTABLE_ENTRY.search(name) for name in names):
+        raise InputError(f"{path} holds pickled objects or compiled code. {_TRUST_IT}")
+    # A program that is already quantized names operators that these imports register.
+    import torch.ao.quantization.fx._decomposed  # noqa: F401
+
+    with contextlib.suppress(ImportError):
+        import torchao.quantization.quant_primitives  # noqa: F401
+    try:
+        with _only_weights(), path.open("rb") as file:
+            return torch.export.load(file)
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{path} holds pickled objects besides tensors. {_TRUST_IT}") from error
+    except Exception as error:
+        raise InputError(
+            f"torch {torch.__version__} cannot open {path} ({summarize(error)}). "
+            "Save it again with torch.export.save from this version."
+        ) from error
+
+
+@contextlib.contextmanager
+def _only_weights() -> Iterator[None]:
+    """torch.export.load passes `weights_only=False`, which only this variable overrides."""
+    force, allow = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+    saved = {name: os.environ.pop(name) for name in (force, allow) if name in os.environ}
+    os.environ[force] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[force]
+        os.environ.update(saved)

@@ -1,0 +1,1 @@
+"""Presents results. Computes nothing."""

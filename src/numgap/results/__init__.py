@@ -1,0 +1,1 @@
+"""Plain typed data, and the way it is stored."""

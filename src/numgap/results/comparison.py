@@ -1,0 +1,185 @@
+"""The result of a comparison."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from numgap.errors import InputError, require
+from numgap.numerics.metrics import ErrorMetrics
+from numgap.results import strict_json
+from numgap.results.provenance import Operator, SourceLine
+
+if TYPE_CHECKING:
+    import pandas
+    import torch
+
+FORMAT = 1
+
+Verdict = Literal["match", "precision", "fault"]
+StageName = Literal["exported", "quantized", "target"]
+SiteKind = Literal["kernel", "weight", "activation", "state", "input", "output", "export"]
+Cause = Literal[
+    "overflow",
+    "underflow",
+    "clipping",
+    "outliers",
+    "weight_rounding",
+    "rounding",
+    "kernel",
+    "fusion",
+    "layout",
+    "state",
+    "frozen_branch",
+    "unknown",
+]
+
+
+@dataclass
+class Site:
+    """The operators between observed tensors, or one rounding, with the error that they add."""
+
+    name: str
+    kind: SiteKind
+    stage: StageName
+    module: str
+    ops: list[str]
+    lines: list[SourceLine]
+    operators: list[Operator]
+    kernel: str | None
+    local: ErrorMetrics
+    """Against the same operators run in PyTorch on the target's own inputs."""
+    accumulated: ErrorMetrics
+    """Against the float model."""
+    noise_floor: float
+    """The RMS error of a correct kernel; for a quantized tensor, its step."""
+    fault: bool
+    share: float = 0.0
+
+
+@dataclass
+class Finding:
+    site: str
+    module: str
+    lines: list[SourceLine]
+    ops: list[str]
+    stage: StageName
+    cause: Cause
+    fault: bool
+    share: float
+    explanation: str
+    evidence: dict[str, float]
+    verified: bool = False
+    """Undoing this site made the output better."""
+    replayed_snr_db: float | None = None
+    """Simulated: the output's SNR with this finding and those before it undone."""
+
+
+@dataclass
+class Stage:
+    name: StageName
+    snr_db: float
+    """Of this stage's output against the output of the stage before."""
+    verdict: Verdict
+
+
+@dataclass
+class Attribution:
+    """How the output error was divided among the sites."""
+
+    method: Literal["none", "gradient", "intervention"]
+    points: int = 0
+    unexplained: float = 0.0
+    """One minus the sum of the shares."""
+
+
+class SiteTensors(NamedTuple):
+    reference: torch.Tensor
+    """The float model's value."""
+    expected: torch.Tensor
+    """What the site should have made of the target's own inputs."""
+    target: torch.Tensor
+    """What it did make of them."""
+
+
+@dataclass
+class Comparison:
+    format: int
+    model: str
+    target: str
+    quantize: str | None
+    verdict: Verdict
+    snr_db: float
+    faithful: bool
+    simulated: bool
+    samples: int
+    metric: float | None
+    findings: list[Finding]
+    stages: list[Stage]
+    attribution: Attribution
+    outputs: list[ErrorMetrics]
+    sites: list[Site]
+    unmatched: list[str]
+    notes: list[str]
+    cached: bool
+    versions: dict[str, str]
+    _tensors: Mapping[tuple[str, int], SiteTensors] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+
+    def __repr__(self) -> str:
+        return (
+            f"<Comparison on {self.target}: {self.verdict}, {self.snr_db:.1f} dB, "
+            f"{len(self.findings)} findings, {len(self.sites)} sites>"
+        )
+
+    def passes(self, min_snr: float | None = None) -> bool:
+        """No fault, no overflow and, if `min_snr` is given, at least that many dB."""
+        if self.verdict == "fault" or any(f.cause == "overflow" for f in self.findings):
+            return False
+        return min_snr is None or self.snr_db >= min_snr
+
+    def tensors(self, site: Site | Finding | str, sample: int = 0) -> SiteTensors:
+        """A site's tensors for one sample."""
+        name = site if isinstance(site, str) else site.name if isinstance(site, Site) else site.site
+        if (name, sample) in self._tensors:
+            return self._tensors[name, sample]
+        held = sorted(index for key, index in self._tensors if key == name)
+        if not held:
+            raise InputError(f"There is no site named {name!r}. The names are in `sites`.")
+        raise InputError(f"The site {name!r} has tensors for the samples {held}, not for {sample}.")
+
+    def to_json(self) -> str:
+        return strict_json.dumps(self)
+
+    def to_dataframe(self) -> pandas.DataFrame:
+        """One row a site, in execution order."""
+        require("pandas", extra="pandas", purpose="to_dataframe()")
+        import pandas
+
+        causes = {finding.site: finding.cause for finding in self.findings}
+        return pandas.DataFrame([_row(site, causes.get(site.name)) for site in self.sites])
+
+
+def _row(site: Site, cause: Cause | None) -> dict[str, Any]:
+    errors = {"local": site.local, "accumulated": site.accumulated}
+    return {
+        "site": site.name,
+        "kind": site.kind,
+        "stage": site.stage,
+        "module": site.module,
+        "ops": ", ".join(site.ops),
+        "lines": ", ".join(f"{source.file}:{source.line}" for source in site.lines),
+        "kernel": site.kernel,
+        "share": site.share,
+        "fault": site.fault,
+        "cause": cause,
+        "noise_floor": site.noise_floor,
+        **{
+            f"{scope}_{name}": value
+            for scope, metrics in errors.items()
+            for name, value in dataclasses.asdict(metrics).items()
+        },
+    }

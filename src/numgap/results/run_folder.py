@@ -1,0 +1,156 @@
+"""Stores a comparison as `result.json` and one safetensors file.
+
+The tensor file has a fresh name each time, and `result.json`, which names it, is replaced last.
+An interrupted write therefore leaves the earlier run whole.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from numgap.errors import InputError, summarize
+from numgap.results import strict_json
+from numgap.results.comparison import FORMAT, Comparison, SiteTensors
+
+if TYPE_CHECKING:
+    import torch
+
+_RESULT = "result.json"
+_KIND = "numgap comparison"
+_TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
+
+# Site name, then sample number, then the keys of the three tensors.
+_Index = dict[str, dict[str, list[str]]]
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse a destination that cannot be written, or whose `result.json` is not ours."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise InputError(f"Cannot write the run to {folder}: {nearest} is a file. Name a folder.")
+    if not os.access(nearest, os.W_OK):
+        raise InputError(f"Cannot write the run to {folder}: no permission. Name another folder.")
+    if (folder / _RESULT).exists():
+        try:
+            _read_document(folder)
+        except InputError as error:
+            raise InputError(
+                f"{folder / _RESULT} was not written by this version of numgap, so it will not be "
+                "replaced. Name another folder."
+            ) from error
+
+
+def save(result: Comparison, folder: Path) -> None:
+    check_writable(folder)
+    earlier = _read_document(folder)["tensor_file"] if (folder / _RESULT).exists() else None
+    token = uuid.uuid4().hex
+    tensor_file, draft = folder / f"tensors-{token}.safetensors", folder / f".{token}.json"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        _save_tensors(result._tensors, tensor_file)
+        document = {"kind": _KIND, "tensor_file": tensor_file.name} | json.loads(result.to_json())
+        draft.write_text(json.dumps(document, indent=1), encoding="utf-8")
+        draft.replace(folder / _RESULT)
+    except BaseException as error:
+        tensor_file.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
+        if isinstance(error, OSError | SafetensorError):
+            raise InputError(
+                f"Could not write the run to {folder} ({summarize(error)}). "
+                "Free some space or name another folder."
+            ) from error
+        raise
+    if earlier:
+        (folder / earlier).unlink(missing_ok=True)
+
+
+def load(folder: str | os.PathLike[str]) -> Comparison:
+    """Open a run that `--out` or `compare(out=...)` wrote. Tensors are read when asked for."""
+    path = Path(folder).expanduser()
+    document = _read_document(path)
+    try:
+        result = strict_json.structure(document, Comparison)
+    except ValueError as error:
+        raise InputError(f"{path / _RESULT} is damaged: {error}. Run compare again.") from error
+    result._tensors = _StoredTensors((path / document["tensor_file"]).absolute())
+    return result
+
+
+def _read_document(folder: Path) -> dict[str, Any]:
+    path = folder / _RESULT
+    if not path.is_file():
+        raise InputError(f"{folder} holds no {_RESULT}. Name a folder that `--out` wrote.")
+    try:
+        document = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path} ({summarize(error)}). Run compare again.") from error
+    if not isinstance(document, dict) or document.get("kind") != _KIND:
+        raise InputError(f"{path} is not a numgap result. Name a folder that `--out` wrote.")
+    if document.get("format") != FORMAT:
+        raise InputError(
+            f"{path} has format {document.get('format')!r}, and this numgap reads format "
+            f"{FORMAT}. Upgrade numgap."
+        )
+    if not _TENSOR_FILE.fullmatch(str(document.get("tensor_file"))):
+        raise InputError(f"{path} is damaged: it names no tensor file. Run compare again.")
+    return document
+
+
+def _save_tensors(sites: Mapping[tuple[str, int], SiteTensors], path: Path) -> None:
+    import torch
+    from safetensors.torch import save_file
+
+    # Sites share many tensors, such as a weight across samples; each is stored once.
+    keys: dict[int, str] = {}
+    stored: dict[str, torch.Tensor] = {}
+    index: _Index = {}
+    entries = dict(sites)
+    for (name, sample), tensors in entries.items():
+        for tensor in tensors:
+            if id(tensor) not in keys:
+                keys[id(tensor)] = key = str(len(keys))
+                stored[key] = tensor.detach().clone(memory_format=torch.contiguous_format)
+        index.setdefault(name, {})[str(sample)] = [keys[id(tensor)] for tensor in tensors]
+    save_file(stored, path, metadata={"sites": json.dumps(index)})
+
+
+class _StoredTensors(Mapping[tuple[str, int], SiteTensors]):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._open("numpy") as file:
+            index: _Index = json.loads((file.metadata() or {}).get("sites", "{}"))
+        self._keys = {
+            (name, int(sample)): keys
+            for name, samples in index.items()
+            for sample, keys in samples.items()
+        }
+
+    def __getitem__(self, key: tuple[str, int]) -> SiteTensors:
+        with self._open("pt") as file:
+            return SiteTensors(*(file.get_tensor(name) for name in self._keys[key]))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[tuple[str, int]]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def _open(self, framework: str) -> Any:
+        try:
+            return safe_open(self._path, framework=framework)
+        except (OSError, SafetensorError) as error:
+            raise InputError(
+                f"Cannot read the run's tensors in {self._path} ({summarize(error)}). "
+                "Copy the whole folder, or run compare again."
+            ) from error

@@ -1,0 +1,33 @@
+"""Dataclasses as strict JSON.
+
+JSON has no NaN or infinity, so they are written as the strings "NaN", "Infinity" and
+"-Infinity", which Python's `float` and JavaScript's `Number` both read back.
+"""
+
+import json
+import math
+from typing import Any, TypeVar
+
+import cattrs
+
+T = TypeVar("T")
+
+
+def _encode_float(value: float) -> float | str:
+    return value if math.isfinite(value) else json.dumps(value)
+
+
+_converter = cattrs.Converter()
+_converter.register_unstructure_hook(float, _encode_float)
+
+
+def dumps(value: object) -> str:
+    return json.dumps(_converter.unstructure(value), indent=1, allow_nan=False)
+
+
+def structure(document: Any, kind: type[T]) -> T:
+    """Rebuild a dataclass from parsed JSON. Raises ValueError if it does not fit."""
+    try:
+        return _converter.structure(document, kind)
+    except cattrs.BaseValidationError as error:
+        raise ValueError(cattrs.transform_error(error)[0]) from error

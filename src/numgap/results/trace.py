@@ -1,0 +1,48 @@
+"""What a target saw when it ran. Tensors are keyed by the reference graph's operator names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What is known about the code that produced an observed tensor."""
+
+    name: str
+    fused: bool = False
+    """One kernel stands for several operators."""
+    opaque: bool = False
+    """The tensor comes out of a delegate whose inside was not observed."""
+    precision: torch.dtype | None = None
+    """A format that the kernel uses inside, where that is coarser than its output's."""
+
+
+@dataclass
+class Call:
+    """One sample, run once."""
+
+    outputs: list[Any]
+    """The flattened outputs of the program as it ships, without probes."""
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    """Inner tensors in the reference's axis order. A rounding's may be its integer codes."""
+
+
+@dataclass
+class Trace:
+    calls: list[Call]
+    faithful: bool = True
+    """The run that gave the inner tensors had the same outputs, bit for bit, as the plain one."""
+    simulated: bool = False
+    kernels: dict[str, Kernel] = field(default_factory=dict)
+    reshapable: set[str] = field(default_factory=set)
+    """Tensors that hold the right elements in the right order, but in another shape."""
+    range_dims: dict[str, int] = field(default_factory=dict)
+    """Dynamic roundings for which the target picks a range per block of trailing dimensions."""
+    unmatched: list[str] = field(default_factory=list)
+    """Descriptions of the target's tensors that could not be tied to the reference graph."""
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""Builds, runs and observes a model on a runtime. Judges nothing."""

@@ -1,0 +1,1 @@
+"""ExecuTorch: its portable kernels and the XNNPACK delegate."""
