@@ -19,9 +19,10 @@ class TargetError(NumgapError):
 
     exit_status = 3
 
-    def __init__(self, message: str, stage: str | None = None) -> None:
+    def __init__(self, message: str, stage: str | None = None, sample: int | None = None) -> None:
         super().__init__(message)
         self.stage = stage
+        self.sample = sample
 
 
 def require(module: str, *, extra: str, purpose: str) -> None:

@@ -21,12 +21,12 @@ _module_numbers = itertools.count()
 
 
 @contextlib.contextmanager
-def open_model(path: Path) -> Iterator[Subject]:
+def open_model(path: Path, inputs: object = None) -> Iterator[Subject]:
     """While this is open, the file's hooks can import the files beside it."""
     if not path.is_file():
         raise InputError(f"There is no file {path}. MODEL is a Python file or a .pt2 file.")
     if path.suffix.lower() == ".pt2":
-        yield subject_of(load_pt2(path), None, str(path))
+        yield subject_of(load_pt2(path), inputs, str(path))
         return
     if path.suffix.lower() != ".py":
         raise InputError(

@@ -18,8 +18,8 @@ class Kernel:
     """One kernel stands for several operators."""
     opaque: bool = False
     """The tensor comes out of a delegate whose inside was not observed."""
-    precision: torch.dtype | None = None
-    """A format that the kernel uses inside, where that is coarser than its output's."""
+    precision: str | None = None
+    """The name of a torch dtype that the kernel uses inside, where that is coarser than its output's."""
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Call:
     outputs: list[Any]
     """The flattened outputs of the program as it ships, without probes."""
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    """Inner tensors in the reference's axis order. A rounding's may be its integer codes."""
+    """Inner tensors, with their elements in the reference's order. A rounding's may be codes."""
 
 
 @dataclass
@@ -39,8 +39,6 @@ class Trace:
     """The run that gave the inner tensors had the same outputs, bit for bit, as the plain one."""
     simulated: bool = False
     kernels: dict[str, Kernel] = field(default_factory=dict)
-    reshapable: set[str] = field(default_factory=set)
-    """Tensors that hold the right elements in the right order, but in another shape."""
     range_dims: dict[str, int] = field(default_factory=dict)
     """Dynamic roundings for which the target picks a range per block of trailing dimensions."""
     unmatched: list[str] = field(default_factory=list)

@@ -1,0 +1,83 @@
+"""Judges every observed tensor, after discarding those that were misread."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.noise import Judgement, judge
+from numgap.analysis.spans import Span, next_observed, span_ending_at
+from numgap.graph.reference import Role
+
+_LONGEST_MISREAD_RUN = 6
+
+
+@dataclass(frozen=True)
+class Check:
+    span: Span
+    judgements: list[Judgement]
+    """One for each call."""
+
+    @property
+    def excess(self) -> float:
+        return max(judgement.excess for judgement in self.judgements)
+
+    @property
+    def faulty_calls(self) -> list[int]:
+        return [call for call, judgement in enumerate(self.judgements) if judgement.is_fault]
+
+
+def check_all(measurement: Measurement) -> dict[str, Check]:
+    """A check for each observed operator, in execution order."""
+    checks: dict[str, Check] = {}
+    while True:
+        earlier, checks = checks, {}
+        for name in filter(measurement.observed.__contains__, measurement.graph.ops):
+            span = span_ending_at(measurement.graph, name, measurement.observed)
+            is_same = name in earlier and earlier[name].span == span
+            checks[name] = earlier[name] if is_same else _check(measurement, span)
+        misread: set[str] = set()
+        for name, check in checks.items():
+            is_inner = check.span.end.role not in (Role.OUTPUT, Role.STATE_WRITE)
+            if check.faulty_calls and is_inner and name not in misread:
+                misread |= _misread_run(measurement, checks, name)
+        if not misread:
+            return checks
+        measurement.discard(
+            sorted(misread, key=measurement.graph.position.__getitem__),
+            "differs from the reference, but the operators that read it are right",
+        )
+
+
+def _check(measurement: Measurement, span: Span) -> Check:
+    return Check(span, [judge(measurement, span, call) for call in range(len(measurement.samples))])
+
+
+def _misread_run(measurement: Measurement, checks: dict[str, Check], first: str) -> set[str]:
+    """Tensors from `first` on that the target cannot have used as they were read.
+
+    A real fault is passed on: what follows is right only given the wrong tensor. If what follows
+    is as right without it, the tensor was tied to the wrong operator or layout, or is harmless.
+    """
+    graph, observed = measurement.graph, measurement.observed
+    later_faults = {
+        name
+        for name, check in checks.items()
+        if check.faulty_calls and graph.position[name] > graph.position[first]
+    }
+    run = {first}
+    for _ in range(_LONGEST_MISREAD_RUN if later_faults else 1):
+        readers = next_observed(graph, run, observed)
+        without = {
+            name: _check(measurement, span_ending_at(graph, name, observed - run))
+            for name in readers
+        }
+        wrong = {name for name, check in without.items() if check.faulty_calls}
+        if not wrong:
+            cancels = bool(later_faults & (readers | run))
+            explains = any(without[name].excess > 2 * checks[name].excess for name in readers)
+            return run if cancels or (len(run) == 1 and readers and not explains) else set()
+        if any(graph.ops[name].role in (Role.OUTPUT, Role.STATE_WRITE) for name in wrong):
+            break
+        run |= wrong
+    return set()

@@ -1,0 +1,17 @@
+"""A cause with its evidence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from numgap.graph.reference import Op
+from numgap.results.comparison import Cause
+
+
+@dataclass(frozen=True)
+class Explanation:
+    cause: Cause
+    text: str
+    evidence: dict[str, float] = field(default_factory=dict)
+    culprit: Op | None = None
+    """The operator that the evidence singles out among the site's."""

@@ -1,0 +1,111 @@
+"""Runs the reference graph on the target's own tensors, wherever the target showed them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numgap.graph.reference import Op, ReferenceGraph, Role, Values, as_output
+from numgap.numerics.grid import Grid
+from numgap.numerics.metrics import identical
+from numgap.results.trace import Kernel, Trace
+
+
+class _Unusable(Exception):
+    def __init__(self, names: Sequence[str], reason: str) -> None:
+        self.names, self.reason = names, reason
+
+
+class Measurement:
+    """Three values for each call and operator.
+
+    `reference` is the float model's. `actual` is the target's where it was observed, and is
+    computed from the actual inputs elsewhere. `expected`, for observed operators, is what PyTorch
+    makes of the actual inputs.
+    """
+
+    def __init__(self, graph: ReferenceGraph, samples: Sequence[Sequence[Any]], trace: Trace):
+        self.graph, self.samples, self.trace = graph, samples, trace
+        self.reference = graph.run(samples)
+        self.unmatched: list[str] = []
+        outputs = [op.name for op in graph.with_role(Role.OUTPUT)]
+        self._seen = [
+            call.tensors | dict(zip(outputs, map(as_output, call.outputs), strict=True))
+            for call in trace.calls
+        ]
+        # A range that the target picks for each consumer is better derived than read.
+        self.observed = set(graph.ops).intersection(*self._seen) - trace.range_dims.keys()
+        self._run()
+
+    def discard(self, names: Sequence[str], reason: str) -> None:
+        self._forget(names, reason)
+        self._run()
+
+    def kernel(self, name: str) -> Kernel | None:
+        return self.trace.kernels.get(name)
+
+    def grid(self, op: Op, tensor: Tensor) -> Grid:
+        assert op.rounding is not None
+        if op.name in self.trace.range_dims:
+            return Grid.spanning(tensor, self.trace.range_dims[op.name], -128, 127)
+        return op.rounding.grid(tensor)
+
+    def round(self, op: Op, tensor: Tensor) -> Tensor:
+        """Round as the target was told to, or as it said that it does."""
+        assert op.rounding is not None
+        if op.name in self.trace.range_dims:
+            grid = self.grid(op, tensor)
+            return grid.decode(grid.encode(tensor))
+        return op.rounding.apply(tensor)
+
+    def before_and_after(self, op: Op, call: int) -> tuple[Tensor, Tensor]:
+        """A rounding's input, and what a correct kernel makes of it."""
+        values = self.actual[call]
+        return values[op.inputs[0]], self.expected[call].get(op.name, values[op.name])
+
+    def _forget(self, names: Sequence[str], reason: str) -> None:
+        self.observed -= set(names)
+        self.unmatched += [f"{name}: {reason}" for name in names]
+
+    def _run(self) -> None:
+        while True:
+            self.expected: list[Values] = [{} for _ in self.samples]
+            self._suspects: list[str] = []
+            try:
+                self.actual = self.graph.run(self.samples, self._substitute)
+                return
+            except _Unusable as unusable:
+                self._forget(unusable.names, unusable.reason)
+            except (RuntimeError, IndexError):
+                if not self._suspects:
+                    raise
+                self._forget(self._suspects[-1:], "PyTorch cannot go on from the target's indices")
+
+    def _substitute(self, call: int, op: Op, result: Any, values: Values) -> Any:
+        unrounded = result
+        if op.rounding is not None:
+            result = self.round(op, unrounded)
+        if op.name not in self.observed:
+            return result
+        seen = self._seen[call][op.name]
+        if not isinstance(result, Tensor):
+            raise _Unusable([op.name], "the reference has no tensor here")
+        self.expected[call][op.name] = result
+        if op.role is Role.OUTPUT:
+            return seen
+        if seen.numel() != result.numel():
+            shapes = f"{list(seen.shape)} in the target and {list(result.shape)} in the reference"
+            raise _Unusable([op.name], f"its shape is {shapes}")
+        seen = seen.reshape(result.shape)
+        if op.rounding is not None and not seen.is_floating_point():
+            seen = self.grid(op, unrounded).decode(seen.float())
+        if seen.is_floating_point() != result.is_floating_point():
+            raise _Unusable([op.name], f"it is {seen.dtype} in the target and not {result.dtype}")
+        if identical(result, seen):
+            return result
+        if not result.is_floating_point():
+            self._suspects.append(op.name)
+        return torch.empty_like(result).copy_(seen)

@@ -1,0 +1,232 @@
+"""Estimates what a correct kernel may lose on a span, and says whether the target lost more.
+
+The span runs in float64, once as it is and once with errors of the size that rounding causes. How
+far those runs and the plain one lie apart is the noise: it grows where the span cancels or
+amplifies, as a real kernel's error does.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from numgap.analysis import op_kinds
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.spans import Span, evaluate
+from numgap.graph.reference import Op, Role, Values
+from numgap.numerics.metrics import all_finite, difference, identical, rms, same_elements
+
+FAULT_FACTOR = 16
+"""An error this many times the noise is a fault."""
+# A bound that is not an estimate, such as half a step, needs a margin of only two.
+_KNOWN_BOUND = 2 / FAULT_FACTOR
+_CONFIRMING_DRAWS = 16
+# What an integer kernel may lose beyond the half step of exact rounding, in steps.
+_RMS_STEPS, _PEAK_STEPS = 0.2, 1.0
+
+
+@dataclass(frozen=True)
+class Judgement:
+    floor: float
+    excess: float
+    """The error as a multiple of the most that a correct kernel may lose."""
+
+    @property
+    def is_fault(self) -> bool:
+        return self.excess > 1
+
+
+def judge(measurement: Measurement, span: Span, call: int) -> Judgement:
+    allowance = Allowance(measurement, span, call, draws=1)
+    seen = measurement.actual[call][span.end.name]
+    excess = allowance.excess(allowance.expected, seen)
+    # One draw can come out small by chance, or miss a tie between sorted elements.
+    if excess > 1 and (excess < 4 or seen.numel() < 256 or not seen.is_floating_point()):
+        allowance = Allowance(measurement, span, call)
+        excess = allowance.excess(allowance.expected, seen)
+    return Judgement(allowance.floor, excess)
+
+
+class Allowance:
+    def __init__(
+        self, measurement: Measurement, span: Span, call: int, draws: int = _CONFIRMING_DRAWS
+    ) -> None:
+        self._measurement, self._span, self._call = measurement, span, call
+        self._native = evaluate(measurement, span, call)
+        self._random = torch.Generator().manual_seed(0)
+        self.expected: Tensor = self._native[span.end.name]
+        self._grid = measurement.grid(span.end, self.expected) if span.end.rounding else None
+        self._noise = self._estimate(draws).nan_to_num(0, 0, 0)
+        self.floor = rms(self._noise) if self._grid is None else rms(self._grid.step)
+        # Kernels differ freely in what they make of a NaN, and an earlier site is to blame for it.
+        reference = measurement.reference[call]
+        self._is_tainted = any(
+            _is_tainted(self._native[name], reference[name])
+            for name in span.inputs
+            if not measurement.graph.ops[name].is_constant
+        )
+
+    def excess(self, expected: Tensor, seen: Tensor) -> float:
+        if expected.shape != seen.shape or seen.shape != self._noise.shape:
+            return math.inf
+        if seen.numel() == 0 or identical(expected, seen):
+            return 0.0
+        if self._grid is not None:
+            # Symmetric ranges leave out the lowest code, which hardware uses all the same.
+            seen = self._grid.clip(seen) if self._grid.lowest_code == -127 else seen
+            expected = self._grid.clip(expected)
+        error = difference(expected, seen).abs()
+        if not all_finite(error):
+            # An integer has no NaN, so any code may stand for one.
+            ignored = expected.isnan() if self._grid is not None else ~error.isfinite()
+            if not self._is_tainted and (self._grid is None or not all_finite(seen)):
+                return math.inf
+            error = error.masked_fill(ignored, 0).nan_to_num(0, 0, 0)
+        if self._grid is not None:
+            step = self._grid.step.double()
+            steps, noise = (error / step - 0.5).clamp(min=0), self._noise / step
+            return max(
+                rms(steps) / (_RMS_STEPS + FAULT_FACTOR * rms(noise)),
+                steps.max().item() / (_PEAK_STEPS + FAULT_FACTOR * noise.max().item()),
+            )
+        return max(_ratio(error[group], self._noise[group]) for group in _groups(expected))
+
+    def _estimate(self, draws: int) -> Tensor:
+        expected = self.expected
+        noise = torch.zeros(expected.shape, dtype=torch.float64)
+        if expected.is_floating_point():
+            noise = expected.double().abs() * self._unit(expected) + torch.finfo(expected.dtype).tiny
+        ops = self._span.ops
+        if all(map(op_kinds.is_exact, ops)) and not any(op.rounding for op in ops[:-1]):
+            return noise
+        # Some operators have no float64 kernel.
+        for widen in (True, False):
+            try:
+                inputs = {name: _widened(self._native[name], widen) for name in self._span.inputs}
+                exact = self._run(inputs, widen, noisy=False)
+                noise = noise.hypot(difference(exact, expected))
+                for _ in range(draws):
+                    drawn = difference(exact, self._run(inputs, widen, noisy=True))
+                    noise = noise.hypot(drawn / math.sqrt(draws))
+            except (RuntimeError, ValueError, IndexError, AssertionError):
+                continue
+            break
+        return noise
+
+    def _run(self, inputs: Values, widen: bool, *, noisy: bool) -> Tensor:
+        def step(op: Op, values: Values) -> Any:
+            if op.rounding is not None:
+                return self._hidden_rounding(op, widen, noisy)
+            if not noisy or op_kinds.is_exact(op) or op_kinds.has_steps(op):
+                return _widened(op.apply(values), widen)
+            return self._noisy_call(op, values, widen)
+
+        return evaluate(self._measurement, self._span, self._call, step, inputs)[self._span.end.name]
+
+    def _hidden_rounding(self, op: Op, widen: bool, noisy: bool) -> Tensor:
+        """The target may round ties the other way, pick another range or not round at all."""
+        rounded = _widened(self._native[op.name], widen)
+        if not noisy:
+            return rounded
+        step = self._measurement.grid(op, self._native[op.inputs[0]]).step
+        return rounded + self._signs(rounded) * step * (_KNOWN_BOUND / math.sqrt(12))
+
+    def _noisy_call(self, op: Op, values: Values, widen: bool) -> Any:
+        tensors = {n: values[n] for n in op.inputs if _is_float(values[n])}
+        if not tensors:
+            return _widened(op.apply(values), widen)
+        ops = self._measurement.graph.ops
+        # In the operands' own format, anything less than two units would be rounded away.
+        unit = max(self._unit(self._native[name]) for name in tensors) * (1 if widen else 2)
+        terms = _terms(op, list(tensors.values()), self._native[op.name])
+        scale = unit * max(1, 0.3 * math.sqrt(terms))
+        shaken = {
+            name: self._shake(tensor, scale)
+            for name, tensor in tensors.items()
+            if not (ops[name].is_constant and tensor.dim() > 1 and len(tensors) > 1)
+        }
+        if bias_step := self._bias_step(op):
+            for name in (n for n in shaken if ops[n].role is Role.CONSTANT):
+                shaken[name] = shaken[name] + self._signs(shaken[name]) * bias_step * _KNOWN_BOUND
+        # Adding many terms of one sign in turn loses in proportion to their number.
+        scale = max(scale, unit * terms / (4 * FAULT_FACTOR))
+        absolute = unit if op_kinds.is_approximated(op) else 0.0
+        result = _widened(op.apply(values | shaken), widen)
+        return pytree.tree_map_only(Tensor, lambda t: self._shake(t, scale, absolute), result)
+
+    def _bias_step(self, op: Op) -> float:
+        """Integer kernels round the bias to the product of the input's and the weight's step."""
+        graph, actual = self._measurement.graph, self._measurement.actual[self._call]
+        rounded = [graph.ops[name] for name in op.inputs if graph.ops[name].rounding]
+        if len(rounded) != 2 or any(r.rounding and r.rounding.is_dynamic for r in rounded):
+            return 0.0
+        grids = [self._measurement.grid(r, actual[r.inputs[0]]) for r in rounded]
+        return math.prod(grid.step.max().item() for grid in grids) / 2
+
+    def _shake(self, tensor: Tensor, relative: float, absolute: float = 0.0) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        # The smallest absolute part breaks ties between zeros.
+        size = tensor.abs().nan_to_num(0, 0, 0) * relative + max(absolute, 1e-45)
+        return tensor + self._signs(tensor) * size
+
+    def _signs(self, like: Tensor) -> Tensor:
+        bits = torch.randint(2, like.shape, generator=self._random, dtype=torch.int8)
+        return (bits * 2 - 1).to(like.dtype)
+
+    def _unit(self, tensor: Tensor) -> float:
+        kernel = self._measurement.kernel(self._span.end.name)
+        inner = getattr(torch, kernel.precision) if kernel and kernel.precision else tensor.dtype
+        return max(torch.finfo(tensor.dtype).eps, torch.finfo(inner).eps) / 2
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _widened(value: Any, widen: bool) -> Any:
+    if isinstance(value, tuple | list):
+        return [_widened(item, widen) for item in value]
+    return value.double() if widen and _is_float(value) else value
+
+
+def _terms(op: Op, inputs: list[Tensor], result: Any) -> float:
+    """At least as many as the operator adds up for one element."""
+    if op_kinds.is_pointwise(op):
+        return 1
+    name = op_kinds.short_name(op)
+    if name.startswith("conv") and len(inputs) > 1:
+        return inputs[1].numel() / min(inputs[1].shape[:2] if "transpose" in name else [len(inputs[1])])
+    first = pytree.tree_leaves(result)[0]
+    ratio = inputs[0].numel() / max(first.numel(), 1) if isinstance(first, Tensor) else 1
+    if name in ("group_norm", "instance_norm", "layer_norm", "native_group_norm"):
+        trailing = len(op.args[1]) if name == "layer_norm" else inputs[0].dim() - 1
+        return math.prod(inputs[0].shape[-trailing:])
+    return max(ratio, *(size for tensor in inputs for size in tensor.shape), 1)
+
+
+def _is_tainted(actual: Any, reference: Any) -> bool:
+    if not _is_float(actual) or all_finite(actual):
+        return False
+    if actual.shape != reference.shape:
+        return True
+    unexpected = ~actual.isfinite() & ~same_elements(actual, reference)
+    return bool((actual.isnan() | unexpected).any())
+
+
+def _groups(expected: Tensor) -> list[Tensor]:
+    """A mask's huge values are judged apart, or their noise would hide any fault in the rest."""
+    magnitude = expected.double().abs().nan_to_num(0, 0, 0)
+    huge = magnitude >= magnitude.max() / 2
+    rest = magnitude.masked_fill(huge, 0).max()
+    return [huge, ~huge] if 0 < rest < magnitude.max() / 100 else [torch.ones_like(huge)]
+
+
+def _ratio(error: Tensor, noise: Tensor) -> float:
+    allowed = FAULT_FACTOR * rms(noise)
+    return rms(error) / allowed if allowed else math.inf if error.any() else 0.0

@@ -1,0 +1,68 @@
+"""What the analysis has to know about particular operators."""
+
+import torch
+
+from numgap.graph.reference import Op, Role
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_BOOKKEEPING = _names("getitem sym_size sym_numel sym_stride")
+_REARRANGING = _names(
+    "alias clone contiguous detach dropout expand expand_as feature_dropout flatten permute "
+    "reshape reshape_as squeeze t to transpose type_as unflatten unsqueeze view view_as "
+    "_to_copy _unsafe_view lift_fresh_copy"
+)
+_SELECTING = _names(
+    "cat chunk embedding flip gather index index_select narrow repeat roll select slice split "
+    "split_with_sizes stack unbind"
+)
+_STEPPING = _names(
+    "ceil eq floor floor_divide fmod frac ge gt hardshrink heaviside isclose le lt ne remainder "
+    "round sgn sign threshold to _to_copy trunc"
+)
+_APPROXIMATED = _names(
+    "celu cos elu erf erfc expm1 gelu hardsigmoid hardswish log log10 log1p log2 log_sigmoid "
+    "log_softmax mish selu sigmoid silu sin softplus tanh"
+)
+
+
+def short_name(op: Op) -> str:
+    return op.operator.op.rpartition(".")[2]
+
+
+def is_bookkeeping(op: Op) -> bool:
+    """Picks from a tuple or works out a size."""
+    is_torch = isinstance(op.function, torch._ops.OperatorBase) or op.operator.op == "cond"
+    return short_name(op) in _BOOKKEEPING or not is_torch
+
+
+def only_rearranges(op: Op) -> bool:
+    """Its result holds the elements of its first input."""
+    return short_name(op) in _REARRANGING or is_bookkeeping(op)
+
+
+def computes(op: Op) -> bool:
+    """An operator that a user would blame."""
+    return op.role is Role.CALL and not op.is_constant and not only_rearranges(op)
+
+
+def is_exact(op: Op) -> bool:
+    """It involves no arithmetic, so it has no rounding error."""
+    return op.role is not Role.CALL or only_rearranges(op) or short_name(op) in _SELECTING
+
+
+def has_steps(op: Op) -> bool:
+    """The smallest change of an input can change its result by a whole step."""
+    return short_name(op) in _STEPPING or op.kwargs.get("rounding_mode") is not None
+
+
+def is_approximated(op: Op) -> bool:
+    """Fast kernels bound its absolute error, not its relative error."""
+    return short_name(op) in _APPROXIMATED
+
+
+def is_pointwise(op: Op) -> bool:
+    return torch.Tag.pointwise in getattr(op.function, "tags", ()) or is_approximated(op)

@@ -1,0 +1,114 @@
+"""Replays the float graph with the sources' errors put back, in full, in part or not at all."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.sources import Source
+from numgap.graph.reference import Op, Role, Values
+from numgap.numerics.metrics import all_finite, identical, same_elements
+
+
+class _Error:
+    """The step from one tensor to another. Integers, infinities and NaN have no way between."""
+
+    def __init__(self, source: int, before: Tensor, after: Tensor, is_rounding: bool) -> None:
+        self.source, self.is_rounding = source, is_rounding
+        self._after = after
+        self._delta = after - before if after.is_floating_point() else None
+        self._jumps = None
+        if self._delta is None:
+            self._jumps = before != after
+        elif not all_finite(self._delta):
+            self._jumps = ~self._delta.isfinite() & ~same_elements(before, after)
+            self._delta = self._delta.nan_to_num(0, 0, 0)
+
+    def add_to(self, value: Tensor, weight: Any) -> Tensor:
+        if value.shape != self._after.shape:
+            return value
+        if self._delta is not None:
+            value = value + weight * self._delta
+        if self._jumps is not None and weight > 0.5:
+            value = torch.where(self._jumps, self._after, value)
+        return value
+
+
+class Replay:
+    def __init__(self, measurement: Measurement, sources: Sequence[Source]) -> None:
+        self._measurement, self._sources = measurement, sources
+        self._errors: dict[tuple[int, str], list[_Error]] = defaultdict(list)
+        calls = range(len(measurement.samples))
+        for index, source in enumerate(sources):
+            for op in source.roundings:
+                for call in calls[:1] if op.is_constant else calls:
+                    self._record(index, call, op, *measurement.before_and_after(op, call), True)
+            for op in (check.span.end for check in source.checks):
+                for call in calls:
+                    before, after = measurement.expected[call], measurement.actual[call]
+                    self._record(index, call, op, before[op.name], after[op.name], False)
+        self.active = {error.source for errors in self._errors.values() for error in errors}
+        """The sources that add any error."""
+
+    def batches(self) -> Iterator[range]:
+        """Runs of calls that do not depend on each other."""
+        count = len(self._measurement.samples)
+        size = count if self._measurement.graph.with_role(Role.STATE_WRITE) else 1
+        return (range(start, start + size) for start in range(0, count, size))
+
+    def scaled(self, weights: Sequence[Any], calls: range | None = None) -> list[Tensor]:
+        """The outputs with each source's error times its weight. All ones give the target's."""
+
+        def adjust(call: int, op: Op, value: Any) -> Any:
+            for error in self._errors_at(call, op):
+                value = error.add_to(value, weights[error.source])
+            return value
+
+        return self._outputs(adjust, calls)
+
+    def without(self, undone: Collection[Source]) -> list[Tensor]:
+        """The outputs with some sources mended and each later tensor rounded afresh."""
+        measurement = self._measurement
+        exact = {op for source in undone for op in source.roundings}
+
+        def adjust(call: int, op: Op, value: Any) -> Any:
+            if op.is_weight_rounding and op not in exact:
+                return measurement.actual[0][op.name]
+            if op.rounding is not None and op not in exact:
+                value = measurement.round(op, value)
+            for error in self._errors_at(call, op):
+                source = self._sources[error.source]
+                # A tie that fell the other way means nothing once the tensor is rounded afresh.
+                is_stale = error.is_rounding or (op.rounding is not None and not source.is_fault)
+                if not is_stale and source not in undone:
+                    value = error.add_to(value, 1)
+            return value
+
+        return self._outputs(adjust, None)
+
+    def _record(
+        self, source: int, call: int, op: Op, before: Tensor, after: Tensor, is_rounding: bool
+    ) -> None:
+        if before.shape == after.shape and not identical(before, after):
+            error = _Error(source, before, after.to(before.dtype), is_rounding)
+            self._errors[call, op.name].append(error)
+
+    def _errors_at(self, call: int, op: Op) -> list[_Error]:
+        return self._errors.get((0 if op.is_weight_rounding else call, op.name), [])
+
+    def _outputs(self, adjust: Any, calls: range | None) -> list[Tensor]:
+        graph, samples = self._measurement.graph, self._measurement.samples
+        outputs = []
+        for batch in self.batches() if calls is None else [calls]:
+
+            def shifted(call: int, op: Op, value: Any, _: Values, batch: range = batch) -> Any:
+                return adjust(batch[call], op, value)
+
+            for values in graph.run([samples[call] for call in batch], shifted):
+                outputs += graph.outputs(values)
+        return outputs

@@ -1,0 +1,116 @@
+"""Says why a source that is no fault loses as much as it does."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from numgap.analysis.explanation import Explanation
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.sources import Source
+from numgap.graph.reference import Op
+from numgap.numerics.metrics import all_finite, decibels, difference, energy
+
+
+def worst_rounding(measurement: Measurement, source: Source) -> Op:
+    """Of the roundings that share a range, the one that keeps least of its tensor."""
+
+    def snr(op: Op) -> float:
+        pairs = _pairs(measurement, op)
+        lost = sum(energy(difference(before, after)) for before, after in pairs)
+        value = decibels(sum(energy(before) for before, _ in pairs), lost)
+        return -math.inf if math.isnan(value) else value
+
+    return min(source.roundings, key=snr) if source.roundings[1:] else source.roundings[0]
+
+
+def explain_rounding(measurement: Measurement, source: Source) -> Explanation:
+    op = worst_rounding(measurement, source)
+    pairs = _pairs(measurement, op)
+    grids = [measurement.grid(op, before) for before, _ in pairs]
+
+    def joined(tensors: list[Tensor]) -> Tensor:
+        shaped = zip(tensors, pairs, strict=True)
+        return torch.cat([t.expand(pair[0].shape).reshape(-1).double() for t, pair in shaped])
+
+    before, after = joined([p[0] for p in pairs]), joined([p[1] for p in pairs])
+    low, high = joined([g.low for g in grids]), joined([g.high for g in grids])
+    step = joined([g.step for g in grids])
+    name = f"int{math.ceil(math.log2(grids[0].levels))}"
+    evidence = {
+        "range_low": low.min().item(),
+        "range_high": high.max().item(),
+        "step": step.mean().item(),
+        "max_abs": before.abs().max().item(),
+    }
+    span = f"{evidence['range_low']:.3g} to {evidence['range_high']:.3g}"
+    steps = f"steps of {evidence['step']:.3g}"
+    lost = difference(before, after)
+
+    clipped = (before < low - step) | (before > high + step)
+    reach = before.abs() / torch.maximum(low.abs(), high.abs())
+    bulk = (before != 0) & (reach <= 1 / 8)
+    between = (reach > 1 / 8) & (reach <= 1 / 2)
+    flushed = (before != 0) & (after == 0)
+    if not all_finite(lost) or energy(lost[clipped]) > energy(lost) / 2:
+        part = _fraction(clipped)
+        text = (
+            f"{part:.2%} of the values lie outside the {name} range of {span} and are cut off; "
+            f"the largest is {evidence['max_abs']:.3g}."
+        )
+        return Explanation("clipping", text, evidence | {"clipped_fraction": part})
+    if source.kind == "weight":
+        text = f"The weights are rounded to {name}, in {steps} on average."
+        return Explanation("weight_rounding", text, evidence)
+    if bulk.any() and between.sum() <= 0.02 * bulk.sum():
+        typical = before[bulk].abs().median().item()
+        text = (
+            f"Large values stretch the {name} range to {span}, in {steps}, while a typical "
+            f"value is {typical:.3g}."
+        )
+        return Explanation("outliers", text, evidence | {"typical_abs": typical})
+    if flushed.sum() > (before != 0).sum() / 2 and energy(lost[flushed]) > energy(lost) / 4:
+        part = _fraction(flushed)
+        text = f"{part:.0%} of the values are too small for {name} {steps} and become zero."
+        return Explanation("underflow", text, evidence | {"flushed_fraction": part})
+    return Explanation("rounding", f"The tensor is rounded to {name}, in {steps}.", evidence)
+
+
+def explain_overflow(measurement: Measurement, source: Source) -> Explanation | None:
+    """Set if the source makes infinities or NaN out of inputs that had no new ones."""
+    for check in source.checks:
+        for actual, reference in zip(measurement.actual, measurement.reference, strict=True):
+            count = _new_nonfinite(reference[check.span.end.name], actual[check.span.end.name])
+            inputs = [name for name in check.span.inputs if isinstance(actual[name], Tensor)]
+            if count and not any(_new_nonfinite(reference[n], actual[n]) for n in inputs):
+                sizes = [actual[n].double().abs().max().item() for n in inputs if actual[n].numel()]
+                largest = max(sizes, default=0.0)
+                text = (
+                    f"{count} results are infinite or NaN where the float model's are finite; "
+                    f"the largest input is {largest:.3g}."
+                )
+                return Explanation("overflow", text, {"nonfinite": count, "max_input": largest})
+    return None
+
+
+def explain_kernel_rounding(source: Source) -> Explanation:
+    excess = max(check.excess for check in source.checks)
+    text = "The kernel rounds as a correct one may, and later operators magnify the difference."
+    return Explanation("rounding", text, {"fraction_of_allowance": excess})
+
+
+def _pairs(measurement: Measurement, op: Op) -> list[tuple[Tensor, Tensor]]:
+    calls = range(1 if op.is_constant else len(measurement.samples))
+    return [measurement.before_and_after(op, call) for call in calls]
+
+
+def _fraction(mask: Tensor) -> float:
+    return mask.double().mean().item()
+
+
+def _new_nonfinite(reference: Tensor, actual: Tensor) -> int:
+    if all_finite(actual) or reference.shape != actual.shape:
+        return 0
+    return int((reference.isfinite() & ~actual.isfinite()).sum())

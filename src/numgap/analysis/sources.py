@@ -1,0 +1,131 @@
+"""Divides the graph into sources of error: the analysis's own view of the sites."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from numgap.analysis import op_kinds
+from numgap.analysis.checks import Check
+from numgap.analysis.measurement import Measurement
+from numgap.graph.reference import Op, ReferenceGraph, Role
+from numgap.results.comparison import SiteKind
+
+_KINDS: dict[Role, SiteKind] = {
+    Role.INPUT: "input",
+    Role.STATE_READ: "state",
+    Role.STATE_WRITE: "state",
+    Role.OUTPUT: "output",
+}
+
+
+@dataclass(eq=False)
+class Source:
+    name: str
+    kind: SiteKind
+    owner: Op
+    """The operator whose module and line stand for it."""
+    checks: list[Check] = field(default_factory=list)
+    """It owns the difference between the expected and the actual value at each one's end."""
+    roundings: list[Op] = field(default_factory=list)
+
+    @property
+    def is_fault(self) -> bool:
+        return any(check.faulty_calls for check in self.checks)
+
+
+def find_sources(measurement: Measurement, checks: dict[str, Check]) -> list[Source]:
+    """In execution order, with unique names."""
+    graph = measurement.graph
+    sources = [*_weight_sources(graph), *_activation_sources(graph)]
+    by_rounding = {op.name: source for source in sources for op in source.roundings}
+    for name, check in checks.items():
+        end, calls = check.span.end, check.span.calls
+        is_plain = not calls and not check.faulty_calls
+        if is_plain and end.role is Role.ROUND:
+            by_rounding[name].checks.append(check)
+        elif not (is_plain and end.role in (Role.INPUT, Role.OUTPUT) and check.excess == 0):
+            sources.append(_kernel_source(check))
+    ends = {s: s.roundings[0] if s.roundings else s.checks[0].span.end for s in sources}
+    sources.sort(key=lambda s: (graph.position[ends[s].name], bool(s.roundings)))
+    taken: dict[str, int] = {}
+    for source in sources:
+        count = taken[source.name] = taken.get(source.name, 0) + 1
+        source.name += f"#{count}" if count > 1 else ""
+    return sources
+
+
+def _kernel_source(check: Check) -> Source:
+    end, calls = check.span.end, check.span.calls
+    if end.role in (Role.STATE_READ, Role.STATE_WRITE) or not calls:
+        return Source(end.name, _KINDS.get(end.role, "kernel"), end, [check])
+    visible = [op for op in calls if not op_kinds.is_bookkeeping(op)] or calls
+    owner = ([op for op in calls if op_kinds.computes(op)] or visible)[-1]
+    return Source(owner.name if end.role is not Role.CALL else end.name, "kernel", owner, [check])
+
+
+def _weight_sources(graph: ReferenceGraph) -> Iterator[Source]:
+    for op in graph.ops.values():
+        if op.is_weight_rounding:
+            weight = graph.ops[op.inputs[0]]
+            name = f"{weight.attribute or weight.name}:weight"
+            yield Source(name, "weight", _first_consumer(graph, op), roundings=[op])
+
+
+def _activation_sources(graph: ReferenceGraph) -> Iterator[Source]:
+    """Roundings of one tensor, or joined by operators, are one source if they share a range."""
+    groups: dict[Op, list[Op]] = {}
+    mergers: dict[Op, Op] = {}
+    for op in graph.with_role(Role.ROUND):
+        if op.is_constant:
+            continue
+        assert op.rounding is not None
+        group = groups[op] = [op]
+        before, merger = _roundings_before(graph, op)
+        siblings = graph.users[op.inputs[0]]
+        sharing = [
+            other
+            for other in (*before, *siblings)
+            if other in groups and other.rounding and other.rounding.shares_range_with(op.rounding)
+        ]
+        if merger is not None and len({id(groups[o]) for o in sharing if o in before}) > 1:
+            mergers[op] = merger
+        for other in sharing:
+            if groups[other] is not group:
+                group += groups[other]
+                groups |= dict.fromkeys(group, group)
+    for group in {id(group): group for group in groups.values()}.values():
+        group.sort(key=lambda op: graph.position[op.name])
+        merging = [mergers[op] for op in group if op in mergers]
+        owner = merging[0] if merging else _producer(graph, group[0])
+        is_input = graph.position[owner.name] > graph.position[group[0].name] and not merging
+        name = f"{owner.name}:{'input' if is_input else 'output'}"
+        yield Source(name, "activation", owner, roundings=group)
+
+
+def _roundings_before(graph: ReferenceGraph, rounding: Op) -> tuple[list[Op], Op | None]:
+    """The nearest roundings upstream, and the operator that joins them if there are several."""
+    op = graph.ops[rounding.inputs[0]]
+    while op.role is Role.CALL:
+        sources = [graph.ops[name] for name in op.inputs]
+        sources = [s for s in sources if not s.is_constant and op_kinds.short_name(s) != "sym_size"]
+        if len(sources) != 1:
+            return [source for source in sources if source.role is Role.ROUND], op
+        op = sources[0]
+    return [op] if op.role is Role.ROUND else [], None
+
+
+def _producer(graph: ReferenceGraph, rounding: Op) -> Op:
+    op = rounding
+    while op.inputs and (op.role is Role.ROUND or op_kinds.only_rearranges(op)):
+        op = graph.ops[op.inputs[0]]
+    return op if op.role is Role.CALL else _first_consumer(graph, rounding)
+
+
+def _first_consumer(graph: ReferenceGraph, op: Op) -> Op:
+    while not op_kinds.computes(op):
+        users = [user for user in graph.users[op.name] if op_kinds.short_name(user) != "sym_size"]
+        if not users or users[0].role is not Role.CALL and users[0].role is not Role.ROUND:
+            break
+        op = users[0]
+    return op

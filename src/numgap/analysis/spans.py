@@ -1,0 +1,89 @@
+"""The operators between observed tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import Any
+
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.op_kinds import short_name
+from numgap.graph.reference import Op, ReferenceGraph, Role, Values
+
+Step = Callable[[Op, Values], Any]
+"""Computes an operator's result from the values so far."""
+
+_LEAVES = (Role.INPUT, Role.CONSTANT, Role.STATE_READ)
+
+
+@dataclass(frozen=True)
+class Span:
+    ops: tuple[Op, ...]
+    """In execution order. The last is observed, and the others are not."""
+    inputs: tuple[str, ...]
+
+    @property
+    def end(self) -> Op:
+        return self.ops[-1]
+
+    @property
+    def calls(self) -> list[Op]:
+        return [op for op in self.ops if op.role is Role.CALL]
+
+
+def span_ending_at(graph: ReferenceGraph, name: str, observed: Container[str]) -> Span:
+    members, inputs, pending = {name}, {}, [graph.ops[name]]
+    while pending:
+        op = pending.pop()
+        for source in () if _is_size(op) else map(graph.ops.__getitem__, op.inputs):
+            if source.name in observed or source.role in _LEAVES or source.is_weight_rounding:
+                inputs[source.name] = None
+            elif source.name not in members:
+                members.add(source.name)
+                pending.append(source)
+    ordered = sorted(members, key=graph.position.__getitem__)
+    return Span(tuple(graph.ops[member] for member in ordered), tuple(inputs))
+
+
+def next_observed(graph: ReferenceGraph, names: set[str], observed: set[str]) -> set[str]:
+    """The observed operators that read `names`, directly or through unobserved ones."""
+    visited, pending = set(names), list(names)
+    while pending:
+        for user in graph.users[pending.pop()]:
+            if user.name not in visited and not _is_size(user):
+                visited.add(user.name)
+                pending += [] if user.name in observed else [user.name]
+    return (visited - names) & observed
+
+
+def evaluate(
+    measurement: Measurement,
+    span: Span,
+    call: int,
+    step: Step | None = None,
+    inputs: Values | None = None,
+) -> Values:
+    """The span's values on the target's inputs. A rounding at its end is left undone."""
+    actual = measurement.actual[call]
+    values = {name: actual[name] for name in span.inputs} | (inputs or {})
+    for op in span.ops:
+        if op.role in _LEAVES:
+            values[op.name] = measurement.expected[call][op.name]
+        elif _is_size(op):
+            values[op.name] = actual[op.name]
+        elif op.rounding is not None and op is span.end:
+            values[op.name] = op.apply(values)
+        elif step is not None:
+            values[op.name] = step(op, values)
+        else:
+            values[op.name] = plain_step(measurement, op, values)
+    return values
+
+
+def plain_step(measurement: Measurement, op: Op, values: Values) -> Any:
+    result = op.apply(values)
+    return result if op.rounding is None else measurement.round(op, result)
+
+
+def _is_size(op: Op) -> bool:
+    return short_name(op) == "sym_size"

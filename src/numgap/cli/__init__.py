@@ -1,0 +1,5 @@
+"""The `numgap` command."""
+
+from numgap.cli.commands import main
+
+__all__ = ["main"]

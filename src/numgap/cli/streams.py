@@ -1,0 +1,62 @@
+"""Keeps the terminal for numgap's own output while models and libraries run."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+
+@contextlib.contextmanager
+def diverted(verbose: bool) -> Iterator[Console]:
+    """Send all other output to stderr, or nowhere. Yields a console on the real stderr.
+
+    It moves the file descriptors, since much of the noise comes from C++.
+    """
+    _flush()
+    saved = {number: os.dup(number) for number in (1, 2)}
+    sink = os.dup(2) if verbose else os.open(os.devnull, os.O_WRONLY)
+    try:
+        with open(saved[2], "w", closefd=False, errors="backslashreplace") as stderr:
+            for number in saved:
+                os.dup2(sink, number)
+            yield Console(file=stderr, highlight=False)
+    finally:
+        _flush()
+        for number, copy in saved.items():
+            os.dup2(copy, number)
+            os.close(copy)
+        os.close(sink)
+
+
+@contextlib.contextmanager
+def progress(console: Console, animated: bool) -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal, and one line a step elsewhere."""
+    if not (animated and console.is_terminal):
+        yield lambda step: console.print(Text(f"{step} ...", "dim"))
+        return
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as display:
+        task = display.add_task("", total=None)
+        yield lambda step: display.update(task, description=step, refresh=True)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if os.name == "posix":
+        ctypes.CDLL(None).fflush(None)

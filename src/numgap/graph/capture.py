@@ -1,0 +1,200 @@
+"""Builds the reference graph from an unlifted `GraphModule`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from numgap.graph.export import unlift
+from numgap.graph.origins import origin_of
+from numgap.graph.provenance import describe, op_name
+from numgap.graph.reference import Op, Ref, ReferenceGraph, Result, Role, as_output
+from numgap.graph.rounding import rounding_at
+from numgap.results.provenance import Operator
+
+aten = torch.ops.aten
+
+
+def _choose(predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    return (if_true if predicate else if_false)(*operands)
+
+
+# A target's tensors come back with strides of their own, which `view` may refuse. Eager `cond`
+# compiles its branches on each call.
+_STAND_INS: dict[Any, Callable[..., Any]] = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+    torch.ops.higher_order.cond: _choose,
+}
+_WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+
+
+def capture(
+    module: GraphModule,
+    operators: Mapping[str, Operator],
+    export_again: Callable[[GraphModule], ExportedProgram],
+) -> ReferenceGraph:
+    """`operators` is what `mark_origins` returned for the module."""
+    writers = _writers(module, operators)
+    if any(_writes(node) or op_name(node) in _WRAPPERS for node in module.graph.nodes):
+        module = unlift(export_again(module).run_decompositions({}))
+    return _Capture(module, operators, writers).graph()
+
+
+def attribute(module: torch.nn.Module, path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), module)
+
+
+def _writes(node: Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and schema.is_mutable
+
+
+def _writers(module: GraphModule, operators: Mapping[str, Operator]) -> dict[str, Operator]:
+    """The last operator that changes each buffer. Functionalization forgets it."""
+    writers = {}
+    for node in filter(_writes, module.graph.nodes):
+        written = node
+        while written.op == "call_function" and written.all_input_nodes:
+            schema = getattr(written.target, "_schema", None)
+            if schema is not None and not any(result.alias_info for result in schema.returns):
+                break
+            written = written.all_input_nodes[0]
+        if written.op == "get_attr":
+            writers[str(written.target)] = operators.get(origin_of(node) or "", describe(node))
+    return writers
+
+
+class _Capture:
+    def __init__(
+        self, module: GraphModule, operators: Mapping[str, Operator], writers: dict[str, Operator]
+    ) -> None:
+        self.module = module
+        self.operators = operators
+        self.writers = writers
+        self.ops: dict[str, Op] = {}
+        self.names: dict[Node, str] = {}
+        self.state = {
+            node.args[0].target
+            for node in module.graph.nodes
+            if node.target is aten.copy_.default and node.args[0].op == "get_attr"
+        }
+
+    def graph(self) -> ReferenceGraph:
+        for node in self.module.graph.nodes:
+            if node not in self.names:
+                self.names[node] = node.name
+                self._add_node(node)
+        self._drop_dead_ops()
+        graph = ReferenceGraph(list(self.ops.values()), self._results())
+        _place_passive_ops(graph)
+        return graph
+
+    def _add_node(self, node: Node) -> None:
+        if node.op == "placeholder":
+            position = sum(op.role is Role.INPUT for op in self.ops.values())
+            self._add(node.name, Role.INPUT, node, value=position)
+        elif node.op == "get_attr":
+            value = self._fetch(node)
+            if node.target in self.state:
+                role, value = Role.STATE_READ, value.clone()
+            else:
+                role = Role.CONSTANT
+            self._add(node.name, role, node, value=value, attribute=node.target)
+        elif node.op == "output":
+            for index, result in enumerate(node.args[0]):  # type: ignore[arg-type]
+                self._add(f"output[{index}]", Role.OUTPUT, node, (result,), function=as_output)
+        elif node.target is aten.copy_.default:
+            # Functionalization leaves these last: one for each changed buffer or input.
+            destination: Any = node.args[0]
+            if destination.op == "get_attr":
+                name, path = f"{destination.name}[write]", destination.target
+                op = self._add(name, Role.STATE_WRITE, node, node.args[1:2], attribute=path)
+                op.operator = dataclasses.replace(self.writers.get(path, op.operator), name=name)
+            self.names[node] = self.names[node.args[1]]  # type: ignore[index]
+        elif rounding := rounding_at(node, self._fetch):
+            self._add(node.name, Role.ROUND, node, node.args[:1], rounding=rounding)
+            self.names |= dict.fromkeys(node.users, node.name)
+        elif node.op == "call_function":
+            function = _STAND_INS.get(node.target, node.target)
+            self._add(node.name, Role.CALL, node, node.args, node.kwargs, function=function)
+
+    def _add(
+        self, name: str, role: Role, node: Node, args: Any = (), kwargs: Any = None, **rest: Any
+    ) -> Op:
+        inputs: dict[str, None] = {}
+
+        def refer(argument: Node) -> Ref:
+            inputs[self.names[argument]] = None
+            return Ref(self.names[argument])
+
+        args, kwargs = map_arg((args, dict(kwargs or {})), refer)
+        source = self.operators.get(origin_of(node) or "", describe(node))
+        label = op_name(node) if role is Role.CALL else role.name.lower()
+        described = dataclasses.replace(source, name=name, op=label)
+        op = Op(name, role, described, args=args, kwargs=kwargs, inputs=tuple(inputs), **rest)
+        op.is_constant = role in (Role.CONSTANT, Role.CALL, Role.ROUND) and all(
+            self.ops[name].is_constant for name in inputs
+        )
+        self.ops[name] = op
+        return op
+
+    def _fetch(self, node: Node) -> Any:
+        value = attribute(self.module, str(node.target))
+        return value.detach() if isinstance(value, torch.Tensor) else value
+
+    def _drop_dead_ops(self) -> None:
+        live = set()
+        for op in reversed(self.ops.values()):
+            if op.name in live or op.role in (Role.INPUT, Role.OUTPUT, Role.STATE_WRITE):
+                live |= {op.name, *op.inputs}
+        self.ops = {name: op for name, op in self.ops.items() if name in live}
+
+    def _results(self) -> dict[str, list[Result]]:
+        def is_live(node: Node) -> bool:
+            is_end = node.op == "output" or node.target is aten.copy_.default
+            return is_end or self.names[node] in self.ops
+
+        def index(node: Node) -> Any:
+            return node.args[1] if node.target is operator.getitem else -1
+
+        results: dict[str, list[Result]] = {}
+        for node in sorted(self.module.graph.nodes, key=index):
+            origin, op = origin_of(node), self.ops.get(self.names[node])
+            if origin is None or op is None or node.target is aten.copy_.default:
+                continue
+            consumers = {origin_of(user) or "" for user in node.users if is_live(user)} - {origin}
+            is_tensor = op.role is Role.ROUND or isinstance(node.meta.get("val"), torch.Tensor)
+            if consumers and is_tensor:
+                results.setdefault(origin, []).append(Result(op.name, frozenset(consumers)))
+        return results
+
+
+def _place_passive_ops(graph: ReferenceGraph) -> None:
+    """Give operators that the user did not write the place of a neighbour that they did."""
+
+    def producer(op: Op) -> Op | None:
+        while op.role in (Role.ROUND, Role.OUTPUT) and op.inputs:
+            op = graph.ops[op.inputs[0]]
+        return op if op.role is Role.CALL and not op.is_constant else None
+
+    def consumer(op: Op) -> Op | None:
+        for user in graph.users[op.name]:
+            if user.role is Role.ROUND:
+                return consumer(user)
+            if user.role is not Role.OUTPUT and user.operator.op != "aten.sym_size":
+                return user
+        return None
+
+    for op in graph.ops.values():
+        if op.role not in (Role.CALL, Role.STATE_WRITE) and (placed := producer(op) or consumer(op)):
+            op.operator = dataclasses.replace(placed.operator, name=op.name, op=op.operator.op)

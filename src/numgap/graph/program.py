@@ -1,0 +1,114 @@
+"""A model at one stage: its reference graph, and the means to hand it to a target."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from numgap.errors import InputError, summarize
+from numgap.graph.capture import attribute, capture
+from numgap.graph.export import dynamic_shapes_of, input_values, unlift
+from numgap.graph.origins import mark_origins
+from numgap.graph.quantize import fold_weights, quantize
+from numgap.graph.reference import ReferenceGraph, Role
+from numgap.results.inputs import Inputs
+from numgap.results.provenance import Operator
+
+
+@dataclass
+class Program:
+    graph: ReferenceGraph
+    module: GraphModule
+    export: Callable[[], ExportedProgram]
+    """What a target lowers. Call it once, after `fingerprint`; a cached build never needs it."""
+    folded: dict[str, Operator] = field(default_factory=dict)
+    """The batch norms that quantization folded away, by the operator that took them in."""
+
+    def fingerprint(self) -> str:
+        """A hash of the operators, their arguments, the weights and the inputs' shapes."""
+        digest = hashlib.sha256()
+        _hash_module(self.module, digest)
+        return digest.hexdigest()
+
+
+class Exported:
+    """Makes the programs of one export. It marks the nodes of `exported`, so give it a copy."""
+
+    def __init__(self, exported: ExportedProgram, example: Inputs, dynamic_shapes: Any) -> None:
+        self.exported = exported
+        self._example = example
+        self._dynamic_shapes = dynamic_shapes
+        self._operators = mark_origins(exported.graph_module)
+        module = unlift(exported)
+        graph = capture(module, self._operators, self._export_again)
+        self.float_program = Program(graph, module, lambda: exported)
+
+    def quantized(self, quantizer: Any, samples: Sequence[Inputs]) -> Program:
+        state = [op.attribute for op in self.float_program.graph.with_role(Role.STATE_WRITE)]
+        module, folded = quantize(unlift(self.exported), quantizer, samples, state)
+        graph = capture(module, mark_origins(module), self._export_again)
+
+        def export() -> ExportedProgram:
+            fold_weights(module)
+            return self._export_again(module)
+
+        norms = {
+            result.name: self._operators[norm]
+            for origin, norm in folded.items()
+            for result in graph.results.get(origin, ())
+        }
+        return Program(graph, module, export, norms)
+
+    def shapes(self) -> str:
+        """The bounds that a build may depend on."""
+        sizes = [getattr(value, "shape", value) for value in input_values(self.exported)]
+        hints = [
+            [getattr(getattr(n, "node", None), "hint", n) for n in size]
+            for size in sizes
+            if isinstance(size, torch.Size)
+        ]
+        return repr((sizes, hints, sorted(map(str, self.exported.range_constraints.items()))))
+
+    def _export_again(self, module: GraphModule) -> ExportedProgram:
+        example = self._example.copy()
+        shapes = self._dynamic_shapes or dynamic_shapes_of(self.exported, example)
+        try:
+            return torch.export.export(module, *example, dynamic_shapes=shapes, strict=False)
+        except Exception as error:
+            raise InputError(
+                f"torch.export cannot export the model's graph a second time: {summarize(error)}\n"
+                "If you quantize, narrow the quantizer or compare in float."
+            ) from error
+
+
+def _hash_module(module: GraphModule, digest: Any) -> None:
+    for node in module.graph.nodes:
+        digest.update(node.format_node(include_tensor_metadata=False).encode())
+        value = node.meta.get("val") if node.op == "placeholder" else None
+        if node.op == "get_attr":
+            value = attribute(module, node.target)
+        if isinstance(value, GraphModule):
+            _hash_module(value, digest)
+        elif isinstance(value, torch.Tensor):
+            digest.update(repr((value.dtype, value.shape, value.stride())).encode())
+            if node.op == "get_attr":
+                _hash_tensor(value, digest)
+        else:
+            digest.update(repr(value).encode())
+
+
+def _hash_tensor(tensor: torch.Tensor, digest: Any) -> None:
+    if hasattr(tensor, "__tensor_flatten__"):
+        names, context = tensor.__tensor_flatten__()
+        digest.update(repr(context).encode())
+        for name in names:
+            _hash_tensor(getattr(tensor, name), digest)
+    elif tensor.numel():
+        flat = tensor.detach().reshape(-1).clone() if tensor.numel() == 1 else tensor.detach()
+        digest.update(flat.contiguous().view(-1).view(torch.uint8).numpy())

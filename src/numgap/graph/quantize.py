@@ -1,0 +1,67 @@
+"""Runs PT2E quantization so that the float weights stay in the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from numgap.errors import InputError, require, summarize
+from numgap.graph.capture import attribute
+from numgap.results.inputs import Inputs
+
+
+def quantize(
+    module: GraphModule, quantizer: Any, samples: Sequence[Inputs], state: Iterable[str]
+) -> tuple[GraphModule, dict[str, str]]:
+    """The quantized module, and the name of each node that had a batch norm folded into it.
+
+    `state` names the buffers that a call changes; calibration leaves them as they were.
+    """
+    require("torchao", extra="executorch", purpose="Quantization")
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    if not hasattr(quantizer, "annotate"):
+        raise InputError(
+            f"The quantizer is of type {type(quantizer).__name__}. "
+            "Give a PT2E quantizer, such as XNNPACKQuantizer().set_global(config)."
+        )
+    initial = {path: attribute(module, path) for path in state}
+    feeders = {
+        node.name: node.args[0].name for node in module.graph.nodes if "batch_norm" in node.name
+    }
+    try:
+        prepared = prepare_pt2e(module, quantizer)
+        kept = {node.name for node in prepared.graph.nodes}
+        _reset(prepared, initial)
+        with torch.no_grad():
+            for sample in samples:
+                args, kwargs = sample.copy()
+                prepared(*args, **kwargs)
+        _reset(prepared, initial)
+        converted = convert_pt2e(prepared, fold_quantize=False)
+    except Exception as error:
+        raise InputError(
+            f"Quantization failed with {summarize(error)}\n"
+            "Narrow the quantizer to the layers that it supports, or compare in float."
+        ) from error
+    return converted, {feeder: norm for norm, feeder in feeders.items() if norm not in kept}
+
+
+def fold_weights(module: GraphModule) -> None:
+    """The step of `convert_pt2e` that `quantize` leaves out: store the weights as integers."""
+    from torchao.quantization.pt2e.constant_fold import constant_fold
+    from torchao.quantization.pt2e.quantize_pt2e import _quant_node_constraint
+
+    constant_fold(module, _quant_node_constraint)
+
+
+def _reset(module: GraphModule, initial: dict[str, torch.Tensor]) -> None:
+    for path, tensor in initial.items():
+        owner, _, name = path.rpartition(".")
+        fresh = tensor.detach().clone()
+        if isinstance(tensor, torch.nn.Parameter):
+            fresh = torch.nn.Parameter(fresh, tensor.requires_grad)
+        setattr(module.get_submodule(owner), name, fresh)

@@ -1,0 +1,131 @@
+"""The reference graph: a model as a list of pure operators that can be run one at a time."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.node import map_aggregate
+
+from numgap.graph.rounding import Rounding
+from numgap.results.provenance import Operator
+
+Values = dict[str, Any]
+"""Each operator's result in one call, by name."""
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    CONSTANT = enum.auto()
+    STATE_READ = enum.auto()
+    CALL = enum.auto()
+    ROUND = enum.auto()
+    STATE_WRITE = enum.auto()
+    OUTPUT = enum.auto()
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An argument that is another operator's result."""
+
+    name: str
+
+
+@dataclass(eq=False)
+class Op:
+    name: str
+    role: Role
+    operator: Operator
+    function: Callable[..., Any] | None = None
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    inputs: tuple[str, ...] = ()
+    is_constant: bool = False
+    """The result depends on neither inputs nor state."""
+    value: Any = None
+    """A constant, a buffer's first content, or an input's position."""
+    attribute: str = ""
+    """The path of the weight or buffer in the model."""
+    rounding: Rounding | None = None
+
+    @property
+    def is_weight_rounding(self) -> bool:
+        return self.role is Role.ROUND and self.is_constant
+
+    def arguments(self, values: Mapping[str, Any]) -> tuple[Any, Any]:
+        def resolve(argument: Any) -> Any:
+            return values[argument.name] if isinstance(argument, Ref) else argument
+
+        return map_aggregate(self.args, resolve), map_aggregate(dict(self.kwargs), resolve)
+
+    def apply(self, values: Mapping[str, Any]) -> Any:
+        """The result in the float model, where a rounding passes its input on."""
+        args, kwargs = self.arguments(values)
+        return args[0] if self.function is None else self.function(*args, **kwargs)
+
+
+class Result(NamedTuple):
+    """A tensor that leaves the nodes of one origin."""
+
+    name: str
+    consumers: frozenset[str]
+    """The origins that read it."""
+
+
+Adjust = Callable[[int, Op, Any, Values], Any]
+"""Given the call's number, an operator, its result and earlier results: the result to go on with."""
+
+
+class ReferenceGraph:
+    def __init__(self, ops: Sequence[Op], results: Mapping[str, list[Result]]) -> None:
+        self.ops = {op.name: op for op in ops}
+        self.position = {op.name: index for index, op in enumerate(ops)}
+        self.results = results
+        self.users: dict[str, list[Op]] = {op.name: [] for op in ops}
+        for op in ops:
+            for name in op.inputs:
+                self.users[name].append(op)
+
+    def with_role(self, role: Role) -> list[Op]:
+        return [op for op in self.ops.values() if op.role is role]
+
+    def outputs(self, values: Values) -> list[Any]:
+        return [values[op.name] for op in self.with_role(Role.OUTPUT)]
+
+    def run(self, samples: Sequence[Sequence[Any]], adjust: Adjust | None = None) -> list[Values]:
+        """Run flattened samples in order, carrying state from each call to the next."""
+        state = {op.attribute: op.value for op in self.with_role(Role.STATE_READ)}
+        calls = []
+        for index, sample in enumerate(samples):
+            values: Values = {}
+            for op in self.ops.values():
+                if calls and op.is_weight_rounding:
+                    values[op.name] = calls[0][op.name]
+                    continue
+                if op.role is Role.INPUT:
+                    result = sample[op.value]
+                elif op.role is Role.CONSTANT:
+                    result = op.value
+                elif op.role is Role.STATE_READ:
+                    result = state[op.attribute]
+                else:
+                    result = op.apply(values)
+                values[op.name] = result if adjust is None else adjust(index, op, result, values)
+            state |= {op.attribute: values[op.name] for op in self.with_role(Role.STATE_WRITE)}
+            calls.append(values)
+        return calls
+
+
+def as_output(value: Any) -> torch.Tensor:
+    """Models also return numbers, None and text. Only numbers can be compared."""
+    if isinstance(value, torch.Tensor):
+        return value
+    return torch.tensor(value if isinstance(value, int | float) else [])
+
+
+def rounded(index: int, op: Op, result: Any, values: Values) -> Any:
+    """The adjustment that simulates the quantized model."""
+    return result if op.rounding is None else op.rounding.apply(result)

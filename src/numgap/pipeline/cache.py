@@ -1,0 +1,107 @@
+"""Keeps builds between runs.
+
+Each is one zip file that appears by a rename, and a reader keeps it open while reading. Runs that
+share the cache therefore need no lock, even while one of them evicts.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import time
+import uuid
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import platformdirs
+
+from numgap.errors import InputError
+
+_DEFAULT_MEGABYTES = 4096
+_ENTRY = re.compile(r"build-[0-9a-f]{64}\.zip")
+_DRAFT = re.compile(r"\.draft-[0-9a-f]{32}")
+_ABANDONED_SECONDS = 24 * 3600
+
+
+class BuildCache:
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self.folder, self.max_bytes = folder, max_bytes
+
+    @classmethod
+    def from_environment(cls) -> BuildCache:
+        folder = os.environ.get("NUMGAP_CACHE_DIR") or platformdirs.user_cache_dir("numgap")
+        size = os.environ.get("NUMGAP_CACHE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
+        if not size.isdecimal():
+            raise InputError(f"NUMGAP_CACHE_MB is {size!r}. Set it to a whole number of megabytes.")
+        return cls(Path(folder).expanduser(), int(size) * 2**20)
+
+    def restore(self, key: str, destination: Path) -> bool:
+        """Unpack a build into an empty folder. A damaged entry counts as missing."""
+        path = self._path(key)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                archive.extractall(destination)
+        except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile):
+            for file in destination.iterdir():
+                file.unlink()
+            return False
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return True
+
+    def store(self, key: str, source: Path) -> None:
+        """Keep the files of `source`. Raises OSError if the cache cannot be written."""
+        files = sorted(source.iterdir())
+        if sum(file.stat().st_size for file in files) > self.max_bytes:
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        draft = self.folder / f".draft-{uuid.uuid4().hex}"
+        try:
+            with zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
+                for file in files:
+                    archive.write(file, file.name)
+            draft.replace(self._path(key))
+        finally:
+            draft.unlink(missing_ok=True)
+        self._evict()
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"build-{key}.zip"
+
+    def _evict(self) -> None:
+        """Remove the least recently used builds beyond the size limit."""
+        entries = []
+        for path in self.folder.iterdir():
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                if _ENTRY.fullmatch(path.name):
+                    entries.append((status.st_mtime_ns, status.st_size, path))
+                elif _DRAFT.fullmatch(path.name) and (
+                    time.time() - status.st_mtime > _ABANDONED_SECONDS
+                ):
+                    path.unlink()
+        total = 0
+        for _, size, path in sorted(entries, reverse=True):
+            total += size
+            if total > self.max_bytes:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+
+def key_of(parts: Iterable[object]) -> str:
+    return hashlib.sha256(repr([_own_source(), *parts]).encode()).hexdigest()
+
+
+@functools.cache
+def _own_source() -> str:
+    """A build holds numgap's reading of it, which changes with the code and not only releases."""
+    digest = hashlib.sha256()
+    package = Path(__file__).parent.parent
+    for part in ("formats", "graph", "results", "targets"):
+        for path in sorted((package / part).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,23 @@
+"""What a comparison was asked to do, beside the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+DEFAULT_TIMEOUT = 300.0
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str
+    quantize: str | None = None
+    strict: bool = False
+    cache: bool = True
+    timeout: float = DEFAULT_TIMEOUT
+    out: Path | None = None
+    comparator: Callable[[Any, Any], Any] | None = None
+    announce: Callable[[str], None] = lambda step: None
+    """Told each long step as it starts."""

@@ -1,0 +1,179 @@
+"""A comparison on one screen. Everything from the model goes in as `Text`, never as markup."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from numgap.results.comparison import Comparison, Finding, Site
+from numgap.results.provenance import SourceLine
+
+_HEADLINES = {
+    "match": ("MATCH", "bold green"),
+    "precision": ("PRECISION LOSS", "bold yellow"),
+    "fault": ("FAULT", "bold red"),
+}
+_CAUSES = {
+    "overflow": "overflow",
+    "underflow": "small values round to zero",
+    "clipping": "the range cuts values off",
+    "outliers": "outliers set the range",
+    "weight_rounding": "weight rounding",
+    "rounding": "rounding",
+    "kernel": "wrong kernel",
+    "fusion": "wrong fusion",
+    "layout": "wrong memory layout",
+    "state": "wrong state",
+    "frozen_branch": "branch frozen at export",
+    "unknown": "unknown",
+}
+_MOST_LOSSES, _MOST_EXPLAINED = 5, 3
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text in which control characters cannot steer the terminal."""
+    shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return Text("".join(shown), style)
+
+
+def comparison(result: Comparison, min_snr: float | None = None) -> RenderableType:
+    urgent = [f for f in result.findings if f.fault or f.cause == "overflow"]
+    findings = result.findings[: max(len(urgent), _MOST_LOSSES)]
+    parts: list[RenderableType] = [_headline(result)]
+    if min_snr is not None and not result.snr_db >= min_snr:
+        parts.append(Text(f"That is below --min-snr {min_snr:g}.", "red"))
+    if findings:
+        parts += ["", _findings_table(findings)]
+    if hidden := len(result.findings) - len(findings):
+        parts.append(Text(f"and {hidden} smaller, listed by --json", "dim"))
+    for number, finding in enumerate(findings[: max(len(urgent), _MOST_EXPLAINED)], start=1):
+        parts += ["", *_details(number, finding)]
+    return Group(*parts, "", _facts(result))
+
+
+def sites(result: Comparison) -> RenderableType:
+    table = _table("site", "module", "kernel", ">local dB", ">total dB", ">share")
+    for site in result.sites:
+        figures = (f"{site.local.snr_db:.1f}", f"{site.accumulated.snr_db:.1f}", f"{site.share:.1%}")
+        cells = (site.name, _module(site), site.kernel or site.kind, *figures)
+        table.add_row(*map(plain, cells), style="red" if site.fault else None)
+    return table
+
+
+def _headline(result: Comparison) -> Text:
+    label, style = _HEADLINES[result.verdict]
+    if result.snr_db == math.inf:
+        distance = "the output equals the float model's"
+    elif math.isfinite(result.snr_db):
+        distance = f"the output is {result.snr_db:.1f} dB from the float model"
+    elif any(output.target_nonfinite for output in result.outputs):
+        distance = "the output holds infinities or NaN"
+    else:
+        distance = "the output differs from the float model's beyond measure"
+    faults = sum(finding.fault for finding in result.findings)
+    meaning = {
+        "match": "" if result.snr_db == math.inf else ", within float32 rounding",
+        "precision": "; no kernel is at fault",
+        "fault": f"; {faults} {'place computes' if faults == 1 else 'places compute'} wrongly",
+    }[result.verdict]
+    simulated = " (simulated)" if result.simulated else ""
+    return Text.assemble((label, style), f"   {distance}{meaning}{simulated}")
+
+
+def _table(*headers: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for header in headers:
+        is_number = header.startswith(">")
+        table.add_column(header.lstrip(">"), justify="right" if is_number else "left", overflow="fold", no_wrap=is_number)
+    return table
+
+
+def _findings_table(findings: list[Finding]) -> Table:
+    table = _table(">", ">share", "module", "cause", "line")
+    for number, finding in enumerate(findings, start=1):
+        line = f"{Path(finding.lines[0].file).name}:{finding.lines[0].line}" if finding.lines else ""
+        table.add_row(
+            str(number),
+            f"{round(finding.share * 100)}%",
+            plain(_module(finding), "bold"),
+            Text(_CAUSES[finding.cause], "red" if finding.fault else ""),
+            plain(line),
+        )
+    return table
+
+
+def _details(number: int, finding: Finding) -> Iterator[RenderableType]:
+    ops = f" ({', '.join(dict.fromkeys(finding.ops))})" if finding.ops else ""
+    yield Text.assemble(f"{number}. ", plain(_module(finding), "bold"), plain(ops))
+    body = [plain(finding.explanation)]
+    if {"rms_error", "noise_floor"} <= finding.evidence.keys():
+        error, floor = finding.evidence["rms_error"], finding.evidence["noise_floor"]
+        sample = int(finding.evidence["first_sample"])
+        body.append(Text(f"On sample {sample} it is off by {error:.2g} (RMS); rounding explains {floor:.2g}."))
+    body.append(Text(_verification(number, finding), "dim"))
+    body += [plain(_place(line), "cyan") for line in finding.lines[:4]]
+    yield Padding(Group(*body), (0, 0, 0, 3), expand=False)
+
+
+def _verification(number: int, finding: Finding) -> str:
+    if finding.stage == "exported":
+        return "Verified: an export with that sample is right." if finding.verified else "Not verified."
+    if finding.replayed_snr_db is None:
+        return "Not verified."
+    undone = "it" if number == 1 else "it and those above"
+    snr = finding.replayed_snr_db
+    outcome = "an exact output" if snr == math.inf else f"{snr:.1f} dB"
+    return f"{'Verified' if finding.verified else 'Not verified'}: undoing {undone} gives {outcome} (simulated)."
+
+
+def _facts(result: Comparison) -> Table:
+    scheme = f", {result.quantize} quantization" if result.quantize else ""
+    samples = f"{result.samples} sample{'s' * (result.samples != 1)}"
+    stages = [f"{s.name} {_stage_figure(s.snr_db)}{' FAULT' * (s.verdict == 'fault')}" for s in result.stages]
+    probe = "probes left the output bit-identical" if result.faithful else "NOT FAITHFUL: the probed run gave other outputs"
+    rows = [
+        ("run", f"{result.target}{scheme}, {samples}{', cached build' * result.cached}"),
+        ("stages", f"{', '.join(stages)} (each against the one before)"),
+        ("sites", f"{len(result.sites)}; {probe}"),
+    ]
+    if result.metric is not None:
+        rows.append(("metric", f"{result.metric:.6g}"))
+    if result.verdict != "match":
+        rows.append(("shares", _attribution(result)))
+    if result.unmatched:
+        rows.append(("unmatched", f"{len(result.unmatched)} tensors, listed by --json"))
+    rows += [("note", note) for note in result.notes]
+    table = Table.grid(padding=(0, 2))
+    for label, text in rows:
+        table.add_row(Text(label, "dim"), plain(text))
+    return table
+
+
+def _stage_figure(snr_db: float) -> str:
+    return "exact" if snr_db == math.inf else f"{snr_db:.1f} dB"
+
+
+def _attribution(result: Comparison) -> str:
+    if not result.findings:
+        return "no site explains the difference"
+    method, left = result.attribution.method, result.attribution.unexplained
+    if method == "none":
+        return "the output error could not be divided among the sites"
+    how = "by gradient" if method == "gradient" else "by undoing one site at a time"
+    return f"{how}, summing to {1 - left:.0%}" + (f"; {left:.0%} is unexplained" if left > 0.05 else "")
+
+
+def _module(item: Finding | Site) -> str:
+    return item.module or "(root)"
+
+
+def _place(line: SourceLine) -> str:
+    path = Path(line.file)
+    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return f"{shown}:{line.line}"

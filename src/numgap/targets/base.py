@@ -1,0 +1,59 @@
+"""What numgap needs from a runtime: build, run and observe. A target judges nothing."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from numgap.errors import InputError
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from numgap.graph.program import Program
+    from numgap.results.trace import Trace
+
+
+@dataclass(frozen=True)
+class Job:
+    program: Program
+    folder: Path
+    """Empty before the build. Its files are all that a cached build brings back."""
+    lower: Callable[[ExportedProgram], Any] | None
+    """The user's own lowering."""
+    timeout: float
+    """Seconds that loading the program, or one call of it, may take."""
+
+
+class Target(abc.ABC):
+    """Registered under the entry point group `numgap.targets`.
+
+    It is entered before the model is loaded, so that it can start a child process early.
+    """
+
+    name: str
+    packages: tuple[str, ...] = ()
+    """Distributions whose versions a build depends on."""
+    schemes: tuple[str, ...] = ()
+    """What `--quantize` may be."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        return None
+
+    def quantizer(self, scheme: str) -> Any:
+        """The PT2E quantizer for one of `schemes`."""
+        raise InputError(f"The target {self.name} has no quantizer. Leave out --quantize.")
+
+    @abc.abstractmethod
+    def build(self, job: Job) -> None:
+        """Write the artefact, and whatever `run` must know about it, into the job's folder."""
+
+    @abc.abstractmethod
+    def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
+        """Feed flattened samples in order to one loaded program, and observe what it can."""

@@ -1,0 +1,139 @@
+"""Keeps a runtime in a process of its own, where an abort or a hang cannot take numgap along.
+
+The two sides exchange lines of JSON. The child names each step before it takes it, so that a
+failure can be placed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from typing import IO, Any
+
+from numgap.errors import TargetError, summarize
+
+Announce = Callable[[str, int | None], None]
+"""Takes the stage and, while running, the sample's number."""
+
+_LOG_LINES = 6
+_REQUEST_MARK = "-- request --\n"
+
+
+class Child:
+    """Runs `python -m module`, whose main function calls `serve`. Restarts it after a failure."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> subprocess.Popen[bytes]:
+        if self._process is None:
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `stop`
+            self._replies: queue.Queue[dict[str, Any] | None] = queue.Queue()
+            # -P: a file in the user's folder must not stand in for a library.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", self._module],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+            )
+            arguments = (self._process.stdout, self._replies)
+            threading.Thread(target=_read_replies, args=arguments, daemon=True).start()
+        return self._process
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            assert self._process.stdin is not None
+            with contextlib.suppress(OSError):
+                self._process.stdin.close()
+            self._log.close()
+            self._process = None
+
+    def request(self, message: dict[str, Any], timeout: float) -> None:
+        """Have the child carry out `message`, allowing each step `timeout` seconds."""
+        process = self.start()
+        assert process.stdin is not None
+        with contextlib.suppress(OSError):
+            process.stdin.write(json.dumps(message).encode() + b"\n")
+            process.stdin.flush()
+        step: dict[str, Any] = {"stage": "start", "sample": None}
+        while True:
+            try:
+                # Importing a runtime is slow on any model, so it gets an allowance of its own.
+                allowed = max(timeout, 300) if step["stage"] == "start" else timeout
+                reply = self._replies.get(timeout=allowed)
+            except queue.Empty:
+                problem = f"gave no answer in {allowed:g} s"
+                raise self._failure(problem, step, "If it is only slow, raise --timeout.") from None
+            if reply is None:
+                raise self._failure(_ending(process.wait()), step)
+            if "error" in reply:
+                raise self._failure(f"failed with {reply['error']}", step)
+            if "stage" not in reply:
+                return
+            step = reply
+
+    def _failure(self, problem: str, step: dict[str, Any], advice: str = "") -> TargetError:
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 8192, 0))
+        log = self._log.read().decode(errors="replace").rpartition(_REQUEST_MARK)[2]
+        self.stop()
+        activity = {"start": "starting", "load": "loading the program"}.get(
+            step["stage"], f"running sample {step['sample']}"
+        )
+        lines = [f"While {activity}, the runtime {problem}"]
+        lines += [f"  {line[:400]}" for line in log.splitlines() if line.strip()][-_LOG_LINES:]
+        lines += [advice] if advice else []
+        return TargetError("\n".join(lines), step["stage"], step["sample"])
+
+
+def serve(handle: Callable[[dict[str, Any], Announce], None]) -> None:
+    """The child's main loop."""
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    _die_with_parent()
+
+    def announce(stage: str, sample: int | None) -> None:
+        print(json.dumps({"stage": stage, "sample": sample}), file=replies)
+
+    for line in sys.stdin:
+        os.write(2, _REQUEST_MARK.encode())
+        try:
+            handle(json.loads(line), announce)
+            print("{}", file=replies)
+        except Exception as error:
+            print(json.dumps({"error": summarize(error)}), file=replies)
+
+
+def _read_replies(stream: IO[bytes], replies: queue.Queue[dict[str, Any] | None]) -> None:
+    with stream:
+        for line in stream:
+            # Until `serve` takes over the stream, imports may print to it.
+            with contextlib.suppress(ValueError):
+                if line.startswith(b"{"):
+                    replies.put(json.loads(line))
+    replies.put(None)
+
+
+def _ending(status: int) -> str:
+    if status < 0:
+        return f"was ended by {signal.Signals(-status).name}"
+    return f"exited with status {status}"
+
+
+def _die_with_parent() -> None:
+    """A hung kernel holds the interpreter lock, so only the operating system can end it."""
+    if sys.platform == "linux":
+        import ctypes
+
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)

@@ -1,0 +1,146 @@
+"""The emitted graph with its delegates opened, and its tensors named as in the reference graph."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from numgap.graph.origins import origin_of
+from numgap.graph.reference import ReferenceGraph, Result
+
+
+@dataclass(eq=False)
+class Flow:
+    """One node, inside or outside a delegate."""
+
+    node: Node
+    origin: str | None
+    call: Node | None
+    """The delegate call that it is part of."""
+    users: list[Flow] = field(default_factory=list)
+    name: str | None = None
+    """The reference operator that has the same result."""
+
+    @property
+    def op(self) -> str:
+        return short_name(self.node)
+
+
+def short_name(node: Node) -> str:
+    """`relu` for `aten.relu.default`, in any dialect."""
+    if node.op != "call_function":
+        return node.op
+    schema = getattr(node.target, "_schema", None)
+    return schema.name.partition("::")[2] if schema else getattr(node.target, "__name__", "")
+
+
+def is_delegate_call(node: Any) -> bool:
+    return isinstance(node, Node) and short_name(node) == "executorch_call_delegate"
+
+
+class Dataflow:
+    def __init__(self, emitted: ExportedProgram, graph: ReferenceGraph) -> None:
+        self.flows: list[Flow] = []
+        self.outer: dict[Node, Flow] = {}
+        """For each node outside the delegates, the flow that computes its value."""
+        self._emitted = emitted
+        delegate_results: dict[Node, list[Flow | None]] = {}
+        for node in emitted.graph.nodes:
+            if is_delegate_call(node):
+                delegate_results[node] = self._open(node)
+            elif node.target is operator.getitem and node.args[0] in delegate_results:
+                if flow := delegate_results[node.args[0]][node.args[1]]:
+                    self.outer[node] = flow
+            elif short_name(node) != "alloc":
+                self._add(node, self.outer, None)
+        self._name_results(graph)
+
+    def lowered_module(self, call: Node) -> Any:
+        return getattr(self._emitted.graph_module, call.args[0].target)  # type: ignore[union-attr]
+
+    def _open(self, call: Node) -> list[Flow | None]:
+        inner = self.lowered_module(call).original_module
+        signature = inner.graph_signature
+        placeholders = zip(
+            inner.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True
+        )
+        inputs = [node for node, spec in placeholders if spec.kind.name == "USER_INPUT"]
+        scope = {
+            node: self.outer[argument]
+            for node, argument in zip(inputs, call.args[1:], strict=False)
+            if isinstance(argument, Node) and argument in self.outer
+        }
+        for node in inner.graph.nodes:
+            if node.op == "call_function":
+                self._add(node, scope, call)
+        results = zip(inner.graph.output_node().args[0], signature.output_specs, strict=True)
+        return [scope.get(node) for node, spec in results if spec.kind.name == "USER_OUTPUT"]
+
+    def _add(self, node: Node, scope: dict[Node, Flow], call: Node | None) -> None:
+        sources = [source for source in node.all_input_nodes if source in scope]
+        origin = origin_of(node)
+        if node.target is operator.getitem and not sources:
+            sources = [source for source in [producer_of(node)] if source in scope]
+            origin = scope[sources[0]].origin if sources else None
+        scope[node] = flow = Flow(node, origin, call)
+        self.flows.append(flow)
+        for source in sources:
+            scope[source].users.append(flow)
+
+    def _name_results(self, graph: ReferenceGraph) -> None:
+        leaving: dict[str, list[tuple[Flow, frozenset[str]]]] = defaultdict(list)
+        for flow in sorted(self.flows, key=_result_index):
+            consumers = frozenset(_consumers(flow) - {flow.origin})
+            if flow.origin and consumers and _is_tensor(flow.node):
+                leaving[flow.origin].append((flow, consumers))
+        for origin, found in leaving.items():
+            for flow, name in _pair(found, graph.results.get(origin, [])):
+                flow.name = name
+
+
+def producer_of(getitem: Node) -> Node:
+    """An operator that returns a list fills an allocation, and its results are read from that."""
+    source: Any = getitem.args[0]
+    if short_name(source) != "alloc":
+        return source
+    return next((user for user in source.users if user.target is not operator.getitem), source)
+
+
+def _result_index(flow: Flow) -> Any:
+    return flow.node.args[1] if flow.node.target is operator.getitem else -1
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor) or hasattr(node.meta.get("spec"), "dtype")
+
+
+def _consumers(flow: Flow) -> set[Any]:
+    """The origins that read a flow, looking through nodes that passes made without one."""
+    found: set[Any] = set()
+    for user in flow.users:
+        if user.op in ("output", "copy_"):
+            found.add("")
+        elif user.op != "sym_size":
+            found |= {user.origin} if user.origin else _consumers(user)
+    return found
+
+
+def _pair(
+    found: list[tuple[Flow, frozenset[str]]], wanted: list[Result]
+) -> list[tuple[Flow, str]]:
+    """Tell an origin's several results apart by who reads them, or else by their order."""
+    if len(wanted) == 1:
+        return [(found[-1][0], wanted[0].name)]
+    if len(wanted) != len(found):
+        return []
+    by_readers = sorted(found, key=lambda item: sorted(item[1]))
+    results = sorted(wanted, key=lambda result: sorted(result.consumers))
+    if [readers for _, readers in by_readers] == [result.consumers for result in results]:
+        found, wanted = by_readers, results
+    return [(flow, result.name) for (flow, _), result in zip(found, wanted, strict=True)]

@@ -1,0 +1,72 @@
+"""Lowers an exported program as its user would, and keeps the graph that was emitted."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
+from torch.export import ExportedProgram
+
+from numgap.errors import InputError, NumgapError, TargetError, summarize
+
+
+def lower_into(
+    path: Path, exported: ExportedProgram, lower: Callable[[ExportedProgram], Any]
+) -> ExportedProgram | None:
+    """Write the `.pte`, and any `.ptd`. Returns the emitted graph, if it could be seen."""
+    with contextlib.suppress(ImportError):
+        # Registers the out variants of quantized operators that no delegate takes.
+        importlib.import_module("executorch.kernels.quantized")
+    try:
+        # With gradients on, ExecuTorch's passes refuse a buffer that is written from a weight.
+        with torch.no_grad(), _emitted_programs() as emitted:
+            built = lower(exported)
+            if isinstance(built, EdgeProgramManager):
+                built = built.to_executorch()
+    except NumgapError:
+        raise
+    except Exception as error:
+        cause = error.__cause__ or error
+        raise TargetError(
+            f"ExecuTorch could not lower the model: {summarize(cause)}\n"
+            "Run with --verbose to see its log.",
+            "build",
+        ) from error
+    if isinstance(built, bytes | bytearray | memoryview):
+        built = next((program for program in emitted if program.buffer == built), built)
+    if isinstance(built, bytes | bytearray | memoryview):
+        path.write_bytes(built)
+        return None
+    if not isinstance(built, ExecutorchProgramManager):
+        raise InputError(
+            f"lower() returned a value of type {type(built).__name__}. Return the result of "
+            "to_edge_transform_and_lower(...), of its to_executorch(), or that program's buffer."
+        )
+    if "forward" not in built.methods:
+        raise InputError("lower() built no method named forward. Lower the program that it gets.")
+    with path.open("wb") as file:
+        built.write_to_file(file)
+    built.write_tensor_data_to_file(str(path.parent))
+    return built.exported_program()
+
+
+@contextlib.contextmanager
+def _emitted_programs() -> Iterator[list[Any]]:
+    """Collects what `to_executorch` returns, for a `lower()` that hands back only the bytes."""
+    emitted = []
+    original = EdgeProgramManager.to_executorch
+
+    def to_executorch(*args: Any, **kwargs: Any) -> Any:
+        emitted.append(original(*args, **kwargs))
+        return emitted[-1]
+
+    EdgeProgramManager.to_executorch = to_executorch
+    try:
+        yield emitted
+    finally:
+        EdgeProgramManager.to_executorch = original

@@ -1,0 +1,122 @@
+"""Runs the program as it ships and again with probes, and checks that they changed nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from numgap.errors import TargetError
+from numgap.formats.flatbuffer_schema import FormatError
+from numgap.formats.pte import PteFile
+from numgap.numerics.metrics import identical
+from numgap.results.trace import Call, Trace
+from numgap.targets.child import Child
+from numgap.targets.executorch.instrument import Probe, ProbePlan, write_probed
+
+_Calls = list[list[Any]]
+_MOST_PROBED_RUNS = 40
+
+
+class Observer:
+    def __init__(self, child: Child, program: Path, plan: ProbePlan, timeout: float) -> None:
+        self._child, self._program, self._plan, self._timeout = child, program, plan, timeout
+        self._folder = program.parent
+
+    def trace(self, samples: Sequence[Sequence[Any]], output_count: int) -> Trace:
+        torch.save([list(sample) for sample in samples], self._folder / "inputs.pt")
+        plain = self._run(self._program)
+        if len(plain[0]) < output_count:
+            raise TargetError(
+                f"The program returns {len(plain[0])} values, and the model {output_count}. "
+                "Make lower() keep the model's outputs.",
+                "run",
+            )
+        names = list(self._plan.probes)
+        trace = Trace([], kernels=self._plan.kernels, range_dims=self._plan.range_dims)
+        trace.notes += self._plan.notes
+        probed = self._run_probed(names) if names else plain
+        if probed is None or not _same_outputs(plain, probed):
+            if probed is not None and not _same_outputs(plain, self._run(self._program)):
+                trace.faithful = False
+                trace.notes.append("The program's outputs differ from run to run without probes.")
+            else:
+                names, probed = self._harmless(names, plain)
+                trace.unmatched += [
+                    f"{name}: not observed, since its probe could not be shown harmless"
+                    for name in self._plan.probes
+                    if name not in names
+                ]
+        for outputs, everything in zip(plain, probed, strict=True):
+            tensors = zip(names, everything[len(outputs) :], strict=True)
+            inner = {name: _as_reference(t, self._plan.probes[name]) for name, t in tensors}
+            # Inputs that the model changes are returned ahead of its own outputs.
+            trace.calls.append(Call(outputs[len(outputs) - output_count :], inner))
+        return trace
+
+    def _harmless(self, names: list[str], plain: _Calls) -> tuple[list[str], _Calls]:
+        """Bisect for the probes that leave the outputs as they are."""
+        kept: list[str] = []
+        calls, pending = plain, _halves(names)
+        for _ in range(_MOST_PROBED_RUNS):
+            if not pending:
+                break
+            group = pending.pop(0)
+            probed = self._run_probed([*kept, *group])
+            if probed is not None and _same_outputs(plain, probed):
+                kept, calls = [*kept, *group], probed
+            else:
+                pending += _halves(group)
+        return kept, calls
+
+    def _run_probed(self, names: list[str]) -> _Calls | None:
+        path = self._folder / "probed.pte"
+        # A new file, since the child may still have the last one mapped.
+        path.unlink(missing_ok=True)
+        try:
+            with path.open("wb") as file:
+                probes = [self._plan.probes[name] for name in names]
+                write_probed(PteFile(self._program.read_bytes()), probes, file)
+            return self._run(path)
+        except (TargetError, FormatError):
+            return None
+
+    def _run(self, program: Path) -> _Calls:
+        outputs = self._folder / "outputs.pt"
+        request = {
+            "program": str(program),
+            "data": next(map(str, self._folder.glob("*.ptd")), None),
+            "inputs": str(self._folder / "inputs.pt"),
+            "outputs": str(outputs),
+            # Custom kernels register with the runtime when their library is loaded.
+            "libraries": [
+                library for library in torch.ops.loaded_libraries if _has_kernels(library)
+            ],
+        }
+        self._child.request(request, self._timeout)
+        return torch.load(outputs, weights_only=True)
+
+
+def _has_kernels(library: str) -> bool:
+    return not {"torchao", "torchvision", "torchaudio"} & set(Path(library).parts)
+
+
+def _halves(names: list[str]) -> list[list[str]]:
+    middle = len(names) // 2
+    return [names[:middle], names[middle:]] if middle else []
+
+
+def _same_outputs(plain: _Calls, probed: _Calls) -> bool:
+    return all(
+        identical(a, b) if isinstance(a, torch.Tensor) else a == b
+        for outputs, everything in zip(plain, probed, strict=True)
+        for a, b in zip(outputs, everything, strict=False)
+    )
+
+
+def _as_reference(tensor: torch.Tensor, probe: Probe) -> torch.Tensor:
+    if probe.scale is not None:
+        tensor = (tensor.float() - probe.zero_point) * probe.scale
+    return tensor.permute(0, 3, 1, 2) if probe.channels_last and tensor.dim() == 4 else tensor

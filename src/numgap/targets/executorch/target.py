@@ -1,0 +1,93 @@
+"""The targets `portable` and `xnnpack`. Imports stay lazy: a cached build needs few of them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from numgap.errors import InputError, require
+from numgap.results import strict_json
+from numgap.targets.base import Job, Target
+from numgap.targets.child import Child
+from numgap.targets.executorch.instrument import ProbePlan
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from numgap.results.trace import Trace
+
+_PROGRAM, _PLAN = "model.pte", "probes.json"
+
+
+class PortableTarget(Target):
+    name = "portable"
+    packages = ("executorch", "torchao")
+    schemes = ("int8", "int8-dynamic")
+
+    def __init__(self) -> None:
+        require("executorch", extra="executorch", purpose=f"The target {self.name}")
+        self._child = Child("numgap.targets.executorch.runner")
+
+    def __enter__(self) -> Self:
+        self._child.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._child.stop()
+
+    def quantizer(self, scheme: str) -> Any:
+        from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+
+        config = xnnpack.get_symmetric_quantization_config(
+            is_per_channel=True, is_dynamic=scheme == "int8-dynamic"
+        )
+        return xnnpack.XNNPACKQuantizer().set_global(config)
+
+    def build(self, job: Job) -> None:
+        from numgap.formats.pte import PteFile
+        from numgap.targets.executorch.dataflow import Dataflow
+        from numgap.targets.executorch.lowering import lower_into
+        from numgap.targets.executorch.probes import plan_probes
+
+        graph, path = job.program.graph, job.folder / _PROGRAM
+        emitted = lower_into(path, job.program.export(), job.lower or self._lower)
+        if emitted is None:
+            plan = ProbePlan(notes=["lower() gave bytes built elsewhere: only outputs were seen."])
+        else:
+            dataflow = Dataflow(emitted, graph)
+            is_float = not any(
+                op.rounding or "quantize" in op.operator.op for op in graph.ops.values()
+            )
+            if is_float and any("quantize_" in flow.op for flow in dataflow.flows):
+                raise InputError(
+                    "lower() quantizes the model, where numgap cannot tell rounding from a fault. "
+                    "Return the quantizer from quantizer(), and only lower in lower()."
+                )
+            plan = plan_probes(PteFile(path.read_bytes()), emitted, dataflow, graph)
+        (job.folder / _PLAN).write_text(strict_json.dumps(plan), encoding="utf-8")
+
+    def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
+        from numgap.graph.reference import Role
+        from numgap.targets.executorch.observe import Observer
+
+        plan = strict_json.structure(json.loads((job.folder / _PLAN).read_bytes()), ProbePlan)
+        observer = Observer(self._child, job.folder / _PROGRAM, plan, job.timeout)
+        return observer.trace(samples, len(job.program.graph.with_role(Role.OUTPUT)))
+
+    def _lower(self, exported: ExportedProgram) -> Any:
+        from executorch.exir import to_edge_transform_and_lower
+
+        return to_edge_transform_and_lower(exported, partitioner=self._partitioners())
+
+    def _partitioners(self) -> list[Any]:
+        return []
+
+
+class XnnpackTarget(PortableTarget):
+    name = "xnnpack"
+
+    def _partitioners(self) -> list[Any]:
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+        return [XnnpackPartitioner()]

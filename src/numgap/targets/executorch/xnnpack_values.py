@@ -1,0 +1,157 @@
+"""Works out which graph node each value inside an XNNPACK delegate is the result of.
+
+An XNNPACK node carries the debug handle of the first operator fused into it, while its output is
+the result of the last. The analysis checks these readings and discards any that do not hold.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from numgap.formats.xnnpack_blob import XnnNode, XnnpackBlob, XnnValue
+from numgap.targets.executorch.dataflow import Flow
+
+_NO_HANDLE = 65535
+_TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+_PLUMBING = {"StaticTranspose", "StaticReshape", "Convert", "Copy"}
+_ALWAYS_NHWC = ("Conv", "DepthwiseConv", "Pooling", "Resize")
+_MOVES = {
+    "view_copy",
+    "permute_copy",
+    "squeeze_copy",
+    "unsqueeze_copy",
+    "t_copy",
+    "transpose_copy",
+    "expand_copy",
+    "select_copy",
+    "clone",
+    "_clone_dim_order",
+    "_to_dim_order_copy",
+    "quantize_per_tensor",
+    "dequantize_per_tensor",
+    "quantize_per_token",
+    "quantize_affine",
+}
+_FUSED = {"relu", "hardtanh", "clamp", "_native_batch_norm_legit_no_training", "native_batch_norm"}
+_PASSED_ON = {"getitem", "clone", "_clone_dim_order", "_to_dim_order_copy"}
+# Nodes that the back end's passes make anew have no handle.
+_REWRITTEN = {
+    "FullyConnected": {"linear", "addmm", "mm"},
+    "StaticResizeBilinear2D": {"upsample_bilinear2d"},
+    "ScaledDotProductAttention": {"scaled_dot_product_attention"},
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    flow: Flow
+    value: XnnValue
+    node: XnnNode
+    fused: bool
+    channels_last: bool
+
+
+def read_values(blob: XnnpackBlob, flows: Sequence[Flow], call: Node) -> Iterator[Reading]:
+    """`flows` are the nodes of the delegate that `call` calls."""
+    groups: dict[int, list[Flow]] = defaultdict(list)
+    for flow in flows:
+        groups[_handle(flow)].append(flow)
+    nodes = _nodes_by_handle(blob, groups)
+    channels_last = _channels_last_values(blob, call)
+    for handle, own_nodes in nodes.items():
+        members = groups.get(handle, [])
+        ends = [flow for flow in members if any(user not in members for user in flow.users)]
+        if len(ends) == 1:
+            kept = [n for n in own_nodes if n.kind not in _PLUMBING or ends[0].op in _MOVES]
+            own_nodes = kept[-1:]
+        if len(ends) != len(own_nodes):
+            continue
+        for first, node in zip(ends, own_nodes, strict=True):
+            value = blob.values[node.output]
+            flow, fused = _last_absorbed(first, value, nodes)
+            is_nhwc = _is_nhwc(value, flow, node.output in channels_last)
+            yield Reading(flow, value, node, fused, is_nhwc)
+
+
+def _handle(flow: Flow) -> int:
+    return flow.node.meta.get("debug_handle") or _NO_HANDLE
+
+
+def _nodes_by_handle(blob: XnnpackBlob, groups: dict[int, list[Flow]]) -> dict[int, list[XnnNode]]:
+    nodes: dict[int, list[XnnNode]] = defaultdict(list)
+    for node in blob.nodes:
+        nodes[node.debug_handle].append(node)
+    orphans = nodes.pop(_NO_HANDLE, [])
+    for kind, ops in _REWRITTEN.items():
+        candidates = [node for node in orphans if node.kind == kind]
+        handles = [
+            handle
+            for handle, members in groups.items()
+            if any(flow.op in ops for flow in members)
+            and not any(node.kind == kind for node in nodes.get(handle, ()))
+        ]
+        if len(candidates) == len(handles):
+            for handle, node in zip(handles, candidates, strict=True):
+                nodes[handle] = sorted([*nodes[handle], node], key=blob.nodes.index)
+    return dict(nodes)
+
+
+def _last_absorbed(
+    flow: Flow, value: XnnValue, nodes: dict[int, list[XnnNode]]
+) -> tuple[Flow, bool]:
+    """Follow the operators that left no node of their own."""
+    fused = False
+    while flow.op != "quantize_per_tensor" and len({user.origin for user in flow.users}) == 1:
+        user = flow.users[0]
+        is_implied_rounding = user.op == "quantize_per_tensor" and value.scale is not None
+        if user.call is not flow.call or _handle(user) in nodes:
+            break
+        if not is_implied_rounding and user.op not in _FUSED | _PASSED_ON:
+            break
+        flow, fused = user, fused or user.op in _FUSED
+    return flow, fused
+
+
+def _channels_last_values(blob: XnnpackBlob, call: Node) -> set[int]:
+    given = [getattr(argument, "meta", {}).get("val") for argument in call.args[1:]]
+    found = {
+        value.id
+        for value in blob.values.values()
+        if value.is_input and value.external_id in range(len(given))
+        if _has_channels_last(given[value.external_id or 0])
+    }
+    for node in blob.nodes:
+        if node.debug_handle == _NO_HANDLE and node.permutation in (_TO_NHWC, _TO_NCHW):
+            is_nhwc = node.permutation == _TO_NHWC
+        elif node.kind != "Convert" and any(part in node.kind for part in _ALWAYS_NHWC):
+            is_nhwc = True
+        else:
+            is_nhwc = node.kind != "StaticReshape" and not found.isdisjoint(node.inputs)
+        if is_nhwc and len(blob.values[node.output].dims) == 4:
+            found.add(node.output)
+    return found
+
+
+def _has_channels_last(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or value.dim() != 4:
+        return False
+    strides = [getattr(getattr(stride, "node", None), "hint", stride) for stride in value.stride()]
+    return strides[1] == 1 and strides[3] != 1
+
+
+def _is_nhwc(value: XnnValue, flow: Flow, by_structure: bool) -> bool:
+    """Sizes settle the layout where they can."""
+    shape = getattr(flow.node.meta.get("val"), "shape", ())
+    if len(shape) != 4 or len(value.dims) != 4:
+        return by_structure
+
+    def fits(order: Sequence[int]) -> bool:
+        pairs = zip(value.dims, (shape[dim] for dim in order), strict=True)
+        return all(not isinstance(size, int) or size == bound for bound, size in pairs)
+
+    return by_structure if fits(_TO_NHWC) == fits(range(4)) else fits(_TO_NHWC)

@@ -1,0 +1,24 @@
+"""Finds targets by name. Imports no runtime until one is asked for."""
+
+import difflib
+from importlib.metadata import entry_points
+
+from numgap.errors import InputError, summarize
+from numgap.targets.base import Target
+
+
+def find_target(name: str) -> Target:
+    known = {entry.name: entry for entry in entry_points(group="numgap.targets")}
+    if name not in known:
+        close = difflib.get_close_matches(name.lower(), known, n=1)
+        advice = f"Did you mean {close[0]}? " if close else ""
+        raise InputError(
+            f"There is no target named {name!r}. {advice}Choose from: {', '.join(sorted(known))}."
+        )
+    try:
+        kind = known[name].load()
+    except ImportError as error:
+        raise InputError(
+            f"The target {name} cannot be loaded ({summarize(error)}). Reinstall its package."
+        ) from error
+    return kind()
