@@ -88,7 +88,7 @@ def diagnose(
     losses = sorted((s for s in sources if s not in explanations), key=lambda s: -sites[s].share)
     for rank, source in enumerate([] if is_match else losses[:_MOST_LOSSES]):
         # A loss spread thinly over many sites still has a largest part.
-        is_first = rank == 0 and not explanations and sites[source].share > 0
+        is_first = rank == 0 and not explanations and sum(shares) > 0.5
         if is_first or sites[source].share >= _SMALLEST_SHARE:
             explanations[source] = (
                 explain_rounding(measurement, source)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -110,27 +111,19 @@ class _Inquiry:
 
     def _ignored(self) -> Iterator[tuple[Explanation, _Guess]]:
         for op in self.computing[-_MOST_OPERATORS_TRIED:]:
-            parameters = getattr(getattr(op.function, "_schema", None), "arguments", [])
-            names = [parameter.name for parameter in parameters]
-            given = dict(zip(names, op.args, strict=False)) | dict(op.kwargs)
+            given = op.named_arguments()
             defaults = {
                 p.name: p.default_value
-                for p in parameters
+                for p in op.parameters
                 if p.has_default_value() and given.get(p.name, p.default_value) != p.default_value
             }
             for size in range(1, min(len(defaults), 3) + 1):
                 for chosen in itertools.combinations(defaults, size):
-                    reset = {name: defaults[name] for name in chosen}
-
-                    def call(values: Values, op: Op = op, reset: Any = reset, names: Any = names) -> Any:
-                        args, kwargs = op.arguments(values)
-                        assert op.function is not None
-                        args = [reset.get(name, arg) for name, arg in zip(names, args, strict=False)]
-                        return op.function(*args, **{k: reset.get(k, v) for k, v in kwargs.items()})
-
+                    reset = given | {name: defaults[name] for name in chosen}
+                    changed = dataclasses.replace(op, args=(), kwargs=reset)
                     listed = " and ".join(_argument(name, given[name]) for name in chosen)
                     text = f"{self.subject} ignores {op_kinds.short_name(op)}'s {listed}."
-                    yield Explanation("kernel", text, culprit=op), self._with(op, call)
+                    yield Explanation("kernel", text, culprit=op), self._with(op, changed.apply)
 
     def _misplaced(self) -> Iterator[tuple[Explanation, _Guess]]:
         actual, expected = self.measurement.actual[self.call], self.allowance.expected

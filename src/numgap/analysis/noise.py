@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from numgap.analysis import op_kinds
+from numgap.analysis.conditioning import cancellation, summed_terms
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.spans import Span, evaluate
 from numgap.graph.reference import Op, Role, Values
@@ -143,7 +144,7 @@ class Allowance:
         ops = self._measurement.graph.ops
         # In the operands' own format, anything less than two units would be rounded away.
         unit = max(self._unit(self._native[name]) for name in tensors) * (1 if widen else 2)
-        terms = _terms(op, list(tensors.values()), self._native[op.name])
+        terms = summed_terms(op, list(tensors.values()), self._native[op.name])
         scale = unit * max(1, 0.3 * math.sqrt(terms))
         shaken = {
             name: self._shake(tensor, scale)
@@ -155,6 +156,7 @@ class Allowance:
                 shaken[name] = shaken[name] + self._signs(shaken[name]) * bias_step * _KNOWN_BOUND
         # Adding many terms of one sign in turn loses in proportion to their number.
         scale = max(scale, unit * terms / (4 * FAULT_FACTOR))
+        scale *= cancellation(op, values)
         absolute = unit if op_kinds.is_approximated(op) else 0.0
         result = _widened(op.apply(values | shaken), widen)
         return pytree.tree_map_only(Tensor, lambda t: self._shake(t, scale, absolute), result)
@@ -193,21 +195,6 @@ def _widened(value: Any, widen: bool) -> Any:
     if isinstance(value, tuple | list):
         return [_widened(item, widen) for item in value]
     return value.double() if widen and _is_float(value) else value
-
-
-def _terms(op: Op, inputs: list[Tensor], result: Any) -> float:
-    """At least as many as the operator adds up for one element."""
-    if op_kinds.is_pointwise(op):
-        return 1
-    name = op_kinds.short_name(op)
-    if name.startswith("conv") and len(inputs) > 1:
-        return inputs[1].numel() / min(inputs[1].shape[:2] if "transpose" in name else [len(inputs[1])])
-    first = pytree.tree_leaves(result)[0]
-    ratio = inputs[0].numel() / max(first.numel(), 1) if isinstance(first, Tensor) else 1
-    if name in ("group_norm", "instance_norm", "layer_norm", "native_group_norm"):
-        trailing = len(op.args[1]) if name == "layer_norm" else inputs[0].dim() - 1
-        return math.prod(inputs[0].shape[-trailing:])
-    return max(ratio, *(size for tensor in inputs for size in tensor.shape), 1)
 
 
 def _is_tainted(actual: Any, reference: Any) -> bool:

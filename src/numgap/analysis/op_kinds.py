@@ -16,7 +16,7 @@ _REARRANGING = _names(
     "_to_copy _unsafe_view lift_fresh_copy"
 )
 _SELECTING = _names(
-    "cat chunk embedding flip gather index index_select narrow repeat roll select slice split "
+    "cat chunk copy embedding flip gather index index_select narrow repeat roll select slice split "
     "split_with_sizes stack unbind"
 )
 _STEPPING = _names(
@@ -35,8 +35,8 @@ def short_name(op: Op) -> str:
 
 def is_bookkeeping(op: Op) -> bool:
     """Picks from a tuple or works out a size."""
-    is_torch = isinstance(op.function, torch._ops.OperatorBase) or op.operator.op == "cond"
-    return short_name(op) in _BOOKKEEPING or not is_torch
+    is_python = getattr(op.function, "__module__", "") in ("_operator", "math", "builtins", "torch")
+    return short_name(op) in _BOOKKEEPING or is_python
 
 
 def only_rearranges(op: Op) -> bool:

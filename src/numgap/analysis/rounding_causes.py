@@ -97,7 +97,7 @@ def explain_overflow(measurement: Measurement, source: Source) -> Explanation | 
 
 def explain_kernel_rounding(source: Source) -> Explanation:
     excess = max(check.excess for check in source.checks)
-    text = "The kernel rounds as a correct one may, and later operators magnify the difference."
+    text = "The kernel loses no more than rounding can, but the model is sensitive to it here."
     return Explanation("rounding", text, {"fraction_of_allowance": excess})
 
 

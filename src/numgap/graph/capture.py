@@ -18,6 +18,7 @@ from numgap.graph.origins import origin_of
 from numgap.graph.provenance import describe, op_name
 from numgap.graph.reference import Op, Ref, ReferenceGraph, Result, Role, as_output
 from numgap.graph.rounding import rounding_at
+from numgap.graph.wrappers import is_wrapper
 from numgap.results.provenance import Operator
 
 aten = torch.ops.aten
@@ -27,15 +28,19 @@ def _choose(predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
     return (if_true if predicate else if_false)(*operands)
 
 
+def _copy(destination: torch.Tensor, source: torch.Tensor, *_: Any) -> torch.Tensor:
+    return source.to(destination.dtype).expand(destination.shape).clone()
+
+
 # A target's tensors come back with strides of their own, which `view` may refuse. Eager `cond`
-# compiles its branches on each call.
+# compiles its branches on each call, and `copy` has no derivative.
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
+    aten.copy.default: _copy,
     torch.ops.higher_order.cond: _choose,
 }
-_WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
 
 def capture(
@@ -45,7 +50,7 @@ def capture(
 ) -> ReferenceGraph:
     """`operators` is what `mark_origins` returned for the module."""
     writers = _writers(module, operators)
-    if any(_writes(node) or op_name(node) in _WRAPPERS for node in module.graph.nodes):
+    if any(_writes(node) or is_wrapper(node) for node in module.graph.nodes):
         module = unlift(export_again(module).run_decompositions({}))
     return _Capture(module, operators, writers).graph()
 

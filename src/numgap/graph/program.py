@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._dynamo.exc import UserError
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
@@ -17,6 +19,7 @@ from numgap.graph.export import dynamic_shapes_of, input_values, unlift
 from numgap.graph.origins import mark_origins
 from numgap.graph.quantize import fold_weights, quantize
 from numgap.graph.reference import ReferenceGraph, Role
+from numgap.graph.wrappers import inline_wrappers
 from numgap.results.inputs import Inputs
 from numgap.results.provenance import Operator
 
@@ -46,12 +49,18 @@ class Exported:
         self._dynamic_shapes = dynamic_shapes
         self._operators = mark_origins(exported.graph_module)
         module = unlift(exported)
-        graph = capture(module, self._operators, self._export_again)
-        self.float_program = Program(graph, module, lambda: exported)
+        if inline_wrappers(module):
+            graph = capture(module, mark_origins(module), self._export_again)
+            self.float_program = Program(graph, module, lambda: self._export_again(module))
+        else:
+            graph = capture(module, self._operators, self._export_again)
+            self.float_program = Program(graph, module, lambda: exported)
 
     def quantized(self, quantizer: Any, samples: Sequence[Inputs]) -> Program:
         state = [op.attribute for op in self.float_program.graph.with_role(Role.STATE_WRITE)]
         module, folded = quantize(unlift(self.exported), quantizer, samples, state)
+        # Only now: the user's quantizer does not see inside wrappers either.
+        inline_wrappers(module)
         graph = capture(module, mark_origins(module), self._export_again)
 
         def export() -> ExportedProgram:
@@ -77,9 +86,13 @@ class Exported:
 
     def _export_again(self, module: GraphModule) -> ExportedProgram:
         example = self._example.copy()
-        shapes = self._dynamic_shapes or dynamic_shapes_of(self.exported, example)
         try:
-            return torch.export.export(module, *example, dynamic_shapes=shapes, strict=False)
+            if self._dynamic_shapes is not None:
+                # The graph has no `*args`, so the user's spelling may not fit it.
+                with contextlib.suppress(UserError):
+                    return torch.export.export(module, *example, dynamic_shapes=self._dynamic_shapes)
+            shapes = dynamic_shapes_of(self.exported, example)
+            return torch.export.export(module, *example, dynamic_shapes=shapes)
         except Exception as error:
             raise InputError(
                 f"torch.export cannot export the model's graph a second time: {summarize(error)}\n"

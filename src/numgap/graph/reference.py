@@ -55,11 +55,20 @@ class Op:
     def is_weight_rounding(self) -> bool:
         return self.role is Role.ROUND and self.is_constant
 
+    @property
+    def parameters(self) -> list[Any]:
+        return getattr(getattr(self.function, "_schema", None), "arguments", [])
+
     def arguments(self, values: Mapping[str, Any]) -> tuple[Any, Any]:
         def resolve(argument: Any) -> Any:
             return values[argument.name] if isinstance(argument, Ref) else argument
 
         return map_aggregate(self.args, resolve), map_aggregate(dict(self.kwargs), resolve)
+
+    def named_arguments(self) -> dict[str, Any]:
+        """The arguments that were given, by the names in the operator's schema."""
+        names = (parameter.name for parameter in self.parameters)
+        return dict(zip(names, self.args, strict=False)) | dict(self.kwargs)
 
     def apply(self, values: Mapping[str, Any]) -> Any:
         """The result in the float model, where a rounding passes its input on."""

@@ -23,7 +23,7 @@ from numgap.errors import TargetError, summarize
 Announce = Callable[[str, int | None], None]
 """Takes the stage and, while running, the sample's number."""
 
-_LOG_LINES = 6
+_LOG_LINES = 3
 _REQUEST_MARK = "-- request --\n"
 
 
@@ -91,7 +91,10 @@ class Child:
             step["stage"], f"running sample {step['sample']}"
         )
         lines = [f"While {activity}, the runtime {problem}"]
-        lines += [f"  {line[:400]}" for line in log.splitlines() if line.strip()][-_LOG_LINES:]
+        logged = [f"  {line[:400]}" for line in log.splitlines() if line.strip()]
+        # Some runtimes repeat their log in the exception.
+        if logged and logged[0].rpartition("] ")[2].strip() not in problem:
+            lines += logged if len(logged) <= 2 * _LOG_LINES else [*logged[:_LOG_LINES], *logged[-_LOG_LINES:]]
         lines += [advice] if advice else []
         return TargetError("\n".join(lines), step["stage"], step["sample"])
 

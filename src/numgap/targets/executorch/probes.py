@@ -133,7 +133,9 @@ class _Planner:
                 f"XNNPACK {reading.node.kind}", reading.fused, False, "bfloat16" if coarse else None
             )
             self.plan.kernels.setdefault(name, kernel)
-            is_inner = value.external_id is None and value.datatype in EXPOSABLE
+            # The blob gives a scalar one dimension, and the runtime may or may not.
+            is_scalar = getattr(reading.flow.node.meta.get("val"), "ndim", 0) == 0
+            is_inner = value.external_id is None and value.datatype in EXPOSABLE and not is_scalar
             if can_edit and is_inner and self._is_wanted(name) and name not in self.plan.probes:
                 self.plan.probes[name] = Probe(
                     value.id, index, True, reading.channels_last, value.scale, value.zero_point

@@ -37,7 +37,8 @@ _MOVES = {
     "quantize_per_token",
     "quantize_affine",
 }
-_FUSED = {"relu", "hardtanh", "clamp", "_native_batch_norm_legit_no_training", "native_batch_norm"}
+_NORMS = {"_native_batch_norm_legit_no_training", "native_batch_norm"}
+_FUSED = {"relu", "hardtanh", "clamp", *_NORMS}
 _PASSED_ON = {"getitem", "clone", "_clone_dim_order", "_to_dim_order_copy"}
 # Nodes that the back end's passes make anew have no handle.
 _REWRITTEN = {
@@ -98,7 +99,32 @@ def _nodes_by_handle(blob: XnnpackBlob, groups: dict[int, list[Flow]]) -> dict[i
         if len(candidates) == len(handles):
             for handle, node in zip(handles, candidates, strict=True):
                 nodes[handle] = sorted([*nodes[handle], node], key=blob.nodes.index)
+    _adopt_norms(blob, groups, nodes, orphans)
     return dict(nodes)
+
+
+def _adopt_norms(
+    blob: XnnpackBlob,
+    groups: dict[int, list[Flow]],
+    nodes: dict[int, list[XnnNode]],
+    orphans: list[XnnNode],
+) -> None:
+    """A batch norm that is not fused becomes a convolution that reads its input's node."""
+    producers = {node.output: node for node in blob.nodes}
+    for orphan in orphans:
+        source = producers.get(orphan.inputs[0]) if "Conv2d" in orphan.kind else None
+        while source is not None and source.kind in _PLUMBING and source in orphans:
+            source = producers.get(source.inputs[0])
+        owner = next((handle for handle, own in nodes.items() if source in own), None)
+        pending = list(groups.get(owner, ())) if owner is not None else []
+        while pending:
+            for user in pending.pop().users:
+                if _handle(user) in nodes or user.call is not groups[owner][0].call:
+                    continue
+                if user.op in _NORMS:
+                    nodes[_handle(user)], pending = [orphan], []
+                    break
+                pending += [user] if user.op in _FUSED | _PASSED_ON else []
 
 
 def _last_absorbed(

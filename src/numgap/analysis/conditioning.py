@@ -1,0 +1,49 @@
+"""How much the order of an operator's arithmetic, which is a kernel's choice, can cost."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from numgap.analysis import op_kinds
+from numgap.graph.reference import Op, Values
+
+
+def summed_terms(op: Op, inputs: list[Tensor], result: Any) -> float:
+    """At least as many as the operator adds up for one element."""
+    name = op_kinds.short_name(op)
+    if op_kinds.is_pointwise(op):
+        return 1
+    if name.startswith("conv") and len(inputs) > 1:
+        weight = inputs[1]
+        return weight.numel() / weight.shape[1 if "transpose" in name else 0]
+    if (rows := _normalised_rows(op, inputs[0])) is not None:
+        return rows.shape[-1]
+    first = pytree.tree_leaves(result)[0]
+    ratio = inputs[0].numel() / max(first.numel(), 1) if isinstance(first, Tensor) else 1
+    return max(ratio, *(size for tensor in inputs for size in tensor.shape), 1)
+
+
+def cancellation(op: Op, values: Values) -> float:
+    """How many times rounding is magnified by a variance taken in one pass, as E[x²] - E[x]²."""
+    rows = _normalised_rows(op, values[op.inputs[0]])
+    if rows is None or rows.numel() == 0:
+        return 1
+    given = op.named_arguments()
+    variance = rows.var(-1, correction=0) + given.get("eps", 1e-5)
+    return (1 + rows.mean(-1).square() / variance).nan_to_num(1, 1).max().item()
+
+
+def _normalised_rows(op: Op, tensor: Tensor) -> Tensor | None:
+    """The input with one row for each mean and variance, if the operator is a norm."""
+    name = op_kinds.short_name(op).removeprefix("native_")
+    if name == "layer_norm":
+        return tensor.flatten(-len(op.args[1]))
+    if name == "group_norm":
+        given = op.named_arguments()
+        groups = given.get("num_groups") or given["group"]
+        return tensor.reshape(len(tensor), groups, math.prod(tensor.shape[1:]) // groups)
+    return tensor.flatten(2) if name == "instance_norm" else None
