@@ -29,22 +29,23 @@ class Check:
 
 def check_all(measurement: Measurement) -> dict[str, Check]:
     """A check for each observed operator, in execution order."""
-    checks: dict[str, Check] = {}
+    graph = measurement.graph
     while True:
-        earlier, checks = checks, {}
-        for name in filter(measurement.observed.__contains__, measurement.graph.ops):
-            span = span_ending_at(measurement.graph, name, measurement.observed)
-            is_same = name in earlier and earlier[name].span == span
-            checks[name] = earlier[name] if is_same else _check(measurement, span)
+        checks = {
+            name: _check(measurement, span_ending_at(graph, name, measurement.observed))
+            for name in graph.ops
+            if name in measurement.observed
+        }
         misread: set[str] = set()
         for name, check in checks.items():
-            is_inner = check.span.end.role not in (Role.OUTPUT, Role.STATE_WRITE)
+            # Inputs, outputs and buffers are found by their position, which leaves no doubt.
+            is_inner = check.span.end.role in (Role.CALL, Role.ROUND)
             if check.faulty_calls and is_inner and name not in misread:
                 misread |= _misread_run(measurement, checks, name)
         if not misread:
             return checks
         measurement.discard(
-            sorted(misread, key=measurement.graph.position.__getitem__),
+            sorted(misread, key=graph.position.__getitem__),
             "differs from the reference, but the operators that read it are right",
         )
 

@@ -83,7 +83,8 @@ def diagnose(
         sites[source].share = share
 
     ranked = sorted(
-        explanations, key=lambda s: ("nonfinite" not in explanations[s].evidence, -abs(sites[s].share))
+        explanations,
+        key=lambda s: ("nonfinite" not in explanations[s].evidence, -abs(sites[s].share)),
     )
     losses = sorted((s for s in sources if s not in explanations), key=lambda s: -sites[s].share)
     for rank, source in enumerate([] if is_match else losses[:_MOST_LOSSES]):
@@ -96,7 +97,9 @@ def diagnose(
                 else explain_kernel_rounding(source)
             )
             ranked.append(source)
-    findings = {s: _finding(sites[s], explanations[s].culprit or s.owner, explanations[s]) for s in ranked}
+    findings = {
+        s: _finding(sites[s], explanations[s].culprit or s.owner, explanations[s]) for s in ranked
+    }
     verify(replay, measurement, sources, findings)
     diagnosis.findings = list(findings.values())
     return diagnosis

@@ -73,7 +73,9 @@ def explain_export(
             "turns into a constant. Keep it in a registered buffer and update that in place."
         )
         return ExportFault("state", module, lines, text)
-    text = f"On sample {number}, this is the first module whose exported graph gives another result."
+    text = (
+        f"On sample {number}, this is the first module whose exported graph gives another result."
+    )
     return ExportFault("unknown", module, lines, text)
 
 
@@ -102,7 +104,9 @@ def _first_differing_module(watched: Watched, graph: ReferenceGraph, values: Val
 
     calls = graph.with_role(Role.CALL)
     for module, result in watched.results:
-        own: list[Any] = [values.get(op.name) for op in calls if is_inside(op.operator.module, module)]
+        own: list[Any] = [
+            values.get(op.name) for op in calls if is_inside(op.operator.module, module)
+        ]
         tensors = [value for value in own if isinstance(value, Tensor)]
         if tensors and not any(t.shape == result.shape and agree([result], [t]) for t in tensors):
             return module

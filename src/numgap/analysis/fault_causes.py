@@ -48,7 +48,9 @@ class _Inquiry:
         guesses = (self._stale_state(), self._skipped(), self._ignored(), self._misplaced())
         for explanation, guess in itertools.chain(*guesses):
             if self._reproduces(guess):
-                return Explanation(explanation.cause, explanation.text, evidence, explanation.culprit)
+                return Explanation(
+                    explanation.cause, explanation.text, evidence, explanation.culprit
+                )
         fallback = self._unreproduced()
         return Explanation(fallback.cause, fallback.text, evidence)
 
@@ -145,8 +147,9 @@ class _Inquiry:
         if expected.is_floating_point() and self.span.end.rounding is None and expected.numel() > 3:
             text = f"{self.subject} gives the right values in the wrong places."
             ranks = self.seen.flatten().argsort().argsort()
-            yield Explanation("layout", text), lambda: expected.flatten().sort()[0][ranks].view(
-                expected.shape
+            yield (
+                Explanation("layout", text),
+                lambda: expected.flatten().sort()[0][ranks].view(expected.shape),
             )
 
     def _with(
@@ -173,7 +176,7 @@ def _is_permuted(value: Any) -> bool:
 
 
 def _memory_order(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
 
 
 def _as_stored(tensor: Tensor) -> Tensor:

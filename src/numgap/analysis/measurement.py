@@ -63,8 +63,8 @@ class Measurement:
 
     def before_and_after(self, op: Op, call: int) -> tuple[Tensor, Tensor]:
         """A rounding's input, and what a correct kernel makes of it."""
-        values = self.actual[call]
-        return values[op.inputs[0]], self.expected[call].get(op.name, values[op.name])
+        after = self.expected if op.name in self.observed else self.actual
+        return self.actual[call][op.inputs[0]], after[call][op.name]
 
     def _forget(self, names: Sequence[str], reason: str) -> None:
         self.observed -= set(names)

@@ -101,7 +101,9 @@ class Allowance:
         expected = self.expected
         noise = torch.zeros(expected.shape, dtype=torch.float64)
         if expected.is_floating_point():
-            noise = expected.double().abs() * self._unit(expected) + torch.finfo(expected.dtype).tiny
+            noise = (
+                expected.double().abs() * self._unit(expected) + torch.finfo(expected.dtype).tiny
+            )
         ops = self._span.ops
         if all(map(op_kinds.is_exact, ops)) and not any(op.rounding for op in ops[:-1]):
             return noise
@@ -127,7 +129,9 @@ class Allowance:
                 return _widened(op.apply(values), widen)
             return self._noisy_call(op, values, widen)
 
-        return evaluate(self._measurement, self._span, self._call, step, inputs)[self._span.end.name]
+        return evaluate(self._measurement, self._span, self._call, step, inputs)[
+            self._span.end.name
+        ]
 
     def _hidden_rounding(self, op: Op, widen: bool, noisy: bool) -> Tensor:
         """The target may round ties the other way, pick another range or not round at all."""

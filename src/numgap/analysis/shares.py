@@ -61,7 +61,9 @@ def divide(
         return [0.0] * count, Attribution("none")
     if error.is_finite:
         # An earlier stage may own part of the error.
-        total = error.fraction(replay.scaled([1] * count)) - error.fraction(replay.scaled([0] * count))
+        total = error.fraction(replay.scaled([1] * count)) - error.fraction(
+            replay.scaled([0] * count)
+        )
         for points in _POINTS:
             shares = _by_gradient(replay, error, count, points)
             if shares is None:

@@ -125,7 +125,7 @@ def _producer(graph: ReferenceGraph, rounding: Op) -> Op:
 def _first_consumer(graph: ReferenceGraph, op: Op) -> Op:
     while not op_kinds.computes(op):
         users = [user for user in graph.users[op.name] if op_kinds.short_name(user) != "sym_size"]
-        if not users or users[0].role is not Role.CALL and users[0].role is not Role.ROUND:
+        if not users or users[0].role not in (Role.CALL, Role.ROUND):
             break
         op = users[0]
     return op

@@ -32,7 +32,8 @@ class Span:
 
 
 def span_ending_at(graph: ReferenceGraph, name: str, observed: Container[str]) -> Span:
-    members, inputs, pending = {name}, {}, [graph.ops[name]]
+    members, pending = {name}, [graph.ops[name]]
+    inputs: dict[str, None] = {}
     while pending:
         op = pending.pop()
         for source in () if _is_size(op) else map(graph.ops.__getitem__, op.inputs):

@@ -22,7 +22,9 @@ def verify(
     findings: Mapping[Source, Finding],
 ) -> None:
     """Undo the findings one on top of the other, and mark those that improve the output."""
-    reference = [out for values in measurement.reference for out in measurement.graph.outputs(values)]
+    reference = [
+        out for values in measurement.reference for out in measurement.graph.outputs(values)
+    ]
 
     def quality(undone: Collection[Source]) -> tuple[int, float]:
         try:

@@ -30,7 +30,9 @@ SCALARS = {
 }
 
 _DECLARATION = re.compile(r"\b(table|enum|union|struct)\s+(\w+)\s*(?::\s*(\w+))?[^{]*\{([^}]*)\}")
-_FIELD = re.compile(r"(\w+)\s*:\s*(\[?)\s*([\w.]+)\s*\]?\s*(?:=\s*([^\s(]+))?\s*(?:\((.*)\))?", re.S)
+_FIELD = re.compile(
+    r"(\w+)\s*:\s*(\[?)\s*([\w.]+)\s*\]?\s*(?:=\s*([^\s(]+))?\s*(?:\((.*)\))?", re.S
+)
 
 
 class FormatError(ValueError):

@@ -138,7 +138,7 @@ class _Capture:
     ) -> Op:
         inputs: dict[str, None] = {}
 
-        def refer(argument: Node) -> Ref:
+        def refer(argument: Node) -> Any:
             inputs[self.names[argument]] = None
             return Ref(self.names[argument])
 
@@ -201,5 +201,7 @@ def _place_passive_ops(graph: ReferenceGraph) -> None:
         return None
 
     for op in graph.ops.values():
-        if op.role not in (Role.CALL, Role.STATE_WRITE) and (placed := producer(op) or consumer(op)):
+        if op.role not in (Role.CALL, Role.STATE_WRITE) and (
+            placed := producer(op) or consumer(op)
+        ):
             op.operator = dataclasses.replace(placed.operator, name=op.name, op=op.operator.op)

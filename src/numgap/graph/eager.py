@@ -53,7 +53,8 @@ def watch_last_call(model: torch.nn.Module, samples: Sequence[Inputs]) -> Watche
     initial = {module: dict(vars(module)) for module in paths}
     for index, sample in enumerate(samples[:-1]):
         _call(private, sample, index)
-    watched, running = Watched(), []
+    watched = Watched()
+    running: list[str] = []
 
     def leave(module: torch.nn.Module, args: Any, result: Any) -> None:
         running.pop()

@@ -81,7 +81,7 @@ def dynamic_shapes_of(exported: ExportedProgram, example: Inputs) -> Any:
     """Shapes that export `example` again as `exported` was."""
     shapes = torch.export.ShapesCollection()
     for tensor, fake in zip(flatten(exported, example), input_values(exported), strict=True):
-        dims = {}
+        dims: dict[int, Any] = {}
         for dim, size in enumerate(fake.shape if isinstance(fake, torch.Tensor) else ()):
             if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
                 bounds = exported.range_constraints.get(size.node.expr)

@@ -92,8 +92,16 @@ def _dynamic_sizes(
                 elif int(size) != actual:
                     raise ValueError(
                         f"{name}.shape[{dim}] is {actual}, and export fixed it at {int(size)} "
-                        "(only sizes named in dynamic_shapes may vary)"
+                        f"({_why_fixed(size)})"
                     )
+
+
+def _why_fixed(size: Any) -> str:
+    for guard in size.node.shape_env.guards if isinstance(size, torch.SymInt) else ():
+        is_about_it = guard.expr.is_Equality and size.node._expr in guard.expr.free_symbols
+        if is_about_it and (source := _source(guard.sloc)):
+            return f"{source.file}:{source.line} needs it as a plain number"
+    return "only sizes named in dynamic_shapes may vary"
 
 
 def _source(location: Any) -> SourceLine | None:

@@ -90,7 +90,9 @@ class Exported:
             if self._dynamic_shapes is not None:
                 # The graph has no `*args`, so the user's spelling may not fit it.
                 with contextlib.suppress(UserError):
-                    return torch.export.export(module, *example, dynamic_shapes=self._dynamic_shapes)
+                    return torch.export.export(
+                        module, *example, dynamic_shapes=self._dynamic_shapes
+                    )
             shapes = dynamic_shapes_of(self.exported, example)
             return torch.export.export(module, *example, dynamic_shapes=shapes)
         except Exception as error:

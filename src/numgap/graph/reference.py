@@ -85,7 +85,7 @@ class Result(NamedTuple):
 
 
 Adjust = Callable[[int, Op, Any, Values], Any]
-"""Given the call's number, an operator, its result and earlier results: the result to go on with."""
+"""From the call's number, an operator, its result and earlier ones to the result to go on with."""
 
 
 class ReferenceGraph:
@@ -107,7 +107,7 @@ class ReferenceGraph:
     def run(self, samples: Sequence[Sequence[Any]], adjust: Adjust | None = None) -> list[Values]:
         """Run flattened samples in order, carrying state from each call to the next."""
         state = {op.attribute: op.value for op in self.with_role(Role.STATE_READ)}
-        calls = []
+        calls: list[Values] = []
         for index, sample in enumerate(samples):
             values: Values = {}
             for op in self.ops.values():

@@ -49,7 +49,7 @@ class Rounding:
         given = dict(zip(names, args, strict=False)) | dict(kwargs)
         step = given.get("scale", given.get("scales"))
         zero_point = given.get("zero_point", given.get("zero_points"))
-        codes = torch.iinfo(given.get("dtype", given.get("output_dtype")))
+        codes = torch.iinfo(given.get("dtype") or given["output_dtype"])
         lowest, highest = given.get("quant_min"), given.get("quant_max")
         return Grid(
             self._spread(step, tensor, given),

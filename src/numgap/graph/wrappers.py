@@ -37,7 +37,7 @@ def _inline(module: GraphModule, wrapper: Node) -> None:
     start = next(i for i, argument in enumerate(wrapper.args) if isinstance(argument, Node))
     body, *operands = wrapper.args[start:]
     assert isinstance(body, Node)
-    inner = module.get_submodule(str(body.target)).graph
+    inner: Any = module.get_submodule(str(body.target)).graph
     copies: dict[Node, Any] = dict(zip(inner.find_nodes(op="placeholder"), operands, strict=True))
     with graph.inserting_before(wrapper):
         for node in inner.nodes:

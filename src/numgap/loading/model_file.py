@@ -60,7 +60,9 @@ def _load_python(path: Path) -> Subject:
             return None if function is None else convert(function())
 
     if hook("build") is None:
-        raise InputError(f"{path} defines no build(). Add one that returns (model, example_inputs).")
+        raise InputError(
+            f"{path} defines no build(). Add one that returns (model, example_inputs)."
+        )
     built = call("build")
     if not isinstance(built, tuple | list) or len(built) != 2:
         raise InputError(

@@ -1,6 +1,7 @@
 """Opens a `.pt2` archive without unpickling arbitrary objects."""
 
 import contextlib
+import importlib
 import os
 import pickle
 import re
@@ -33,10 +34,9 @@ def load_pt2(path: Path) -> ExportedProgram:
     if any(_EXECUTABLE_ENTRY.search(name) for name in names):
         raise InputError(f"{path} holds pickled objects or compiled code. {_TRUST_IT}")
     # A program that is already quantized names operators that these imports register.
-    import torch.ao.quantization.fx._decomposed  # noqa: F401
-
-    with contextlib.suppress(ImportError):
-        import torchao.quantization.quant_primitives  # noqa: F401
+    for module in ("torch.ao.quantization.fx._decomposed", "torchao.quantization.quant_primitives"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
     try:
         with _only_weights(), path.open("rb") as file:
             return torch.export.load(file)

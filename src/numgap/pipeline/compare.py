@@ -120,7 +120,10 @@ def run_comparison(
             subject = stack.enter_context(open_model(Path(model).expanduser(), inputs))
         else:
             subject = subject_of(model, inputs)
-        result = StagedRun(amend(subject), target, options).compare()
+        subject = amend(subject)
+        # Quantizers draw random numbers, which must not shift the caller's.
+        with torch.random.fork_rng(devices=[]):
+            result = StagedRun(subject, target, options).compare()
     if options.out is not None:
         run_folder.save(result, options.out)
     return result

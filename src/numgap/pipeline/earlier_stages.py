@@ -30,7 +30,21 @@ def diagnose_export(
         first = hit[0].reference[0]
         metrics = measure_with(pairs or [(first, first.new_zeros(*first.shape, 0))], comparator)
         lines = list(fault.lines)
-        site = Site(name, "export", "exported", fault.module, [], lines, [], None, metrics, metrics, 0.0, True, share)
+        site = Site(
+            name,
+            "export",
+            "exported",
+            fault.module,
+            [],
+            lines,
+            [],
+            None,
+            metrics,
+            metrics,
+            0.0,
+            True,
+            share,
+        )
         diagnosis.sites.append(site)
         diagnosis.findings.append(
             Finding(
@@ -57,7 +71,7 @@ def diagnose_quantizer(
     floating: Program, quantized: Program, samples: Sequence[Sequence[Any]], error: OutputError
 ) -> Diagnosis:
     """Without its roundings, the quantized graph should compute what the float one does."""
-    names = {}
+    names: dict[str, str] = {}
     for origin, results in quantized.graph.results.items():
         norm = quantized.folded.get(results[0].name)
         twins = floating.graph.results.get(norm.name if norm else origin, [])

@@ -1,33 +1,23 @@
-"""Takes a model through the stages in order, and checks each against the one before."""
+"""Takes a model through the stages in order: export, quantize, build, run."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import itertools
 import platform
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch.utils import _pytree as pytree
-
-from numgap.analysis.diagnosis import MATCH_DB, Diagnosis, diagnose, measure_with
-from numgap.analysis.export_stage import agree
-from numgap.analysis.shares import OutputError
 from numgap.errors import InputError, TargetError, summarize
 from numgap.graph.program import Program
-from numgap.graph.reference import as_output, rounded
 from numgap.loading.subject import Subject
-from numgap.numerics.metrics import measure
+from numgap.pipeline.assessment import FinishedRun, assess
 from numgap.pipeline.cache import BuildCache, key_of
-from numgap.pipeline.earlier_stages import diagnose_export, diagnose_quantizer
-from numgap.pipeline.export_check import ExportCheck, Outputs, Sample, outputs_of
+from numgap.pipeline.export_check import ExportCheck, Sample
 from numgap.pipeline.options import Options
-from numgap.results.comparison import FORMAT, Comparison, Finding, Stage, StageName, Verdict
+from numgap.results.comparison import Comparison
 from numgap.results.trace import Trace
 from numgap.targets.base import Job, Target
 from numgap.version import __version__
@@ -45,7 +35,7 @@ class StagedRun:
     def compare(self) -> Comparison:
         announce = self._options.announce
         announce("Exporting")
-        with collector_paused():
+        with _collector_paused():
             check = ExportCheck(self._subject, self._options.strict)
             program = self._quantize(check)
         with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
@@ -55,8 +45,21 @@ class StagedRun:
             announce(f"Running on {self._target.name}")
             samples, trace = self._run(job, check)
         announce("Analysing")
-        with torch.no_grad():
-            return self._analyse(check, program, samples, trace, cached)
+        return assess(
+            FinishedRun(
+                subject=self._subject,
+                target=self._target.name,
+                scheme=self._scheme,
+                check=check,
+                program=program,
+                samples=samples,
+                trace=trace,
+                cached=cached,
+                notes=[*check.notes, *self._notes, *trace.notes],
+                versions=self._versions,
+            ),
+            self._options.comparator,
+        )
 
     def _quantize(self, check: ExportCheck) -> Program:
         scheme, own = self._options.quantize, self._subject.quantizer
@@ -84,8 +87,10 @@ class StagedRun:
             key = key_of([job.program.fingerprint(), check.programs.shapes(), *how])
             if cache.restore(key, job.folder):
                 return True
-        with collector_paused():
+        with _collector_paused():
             self._target.build(job)
+        # The analysis can then reuse the memory of the graphs that lowering left behind.
+        gc.collect()
         if cache is not None:
             try:
                 cache.store(key, job.folder)
@@ -112,64 +117,9 @@ class StagedRun:
                 )
             return samples, trace
 
-    def _analyse(
-        self, check: ExportCheck, program: Program, samples: list[Sample], trace: Trace, cached: bool
-    ) -> Comparison:
-        comparator = self._options.comparator and _scoring(self._options.comparator, "comparator")
-        results = [[as_output(value) for value in call.outputs] for call in trace.calls]
-        reference = [sample.reference for sample in samples]
-        error = OutputError(_joined(reference), _joined(results))
-        flat = [sample.flat for sample in samples]
-        outputs: dict[StageName, list[Outputs]] = {"exported": [s.exported or [] for s in samples]}
-        parts = [diagnose_export(check, samples, error, comparator)]
-        if any(op.rounding for op in program.graph.ops.values()):
-            outputs["quantized"] = outputs_of(program.graph, samples, rounded)
-        if self._scheme and not all(map(agree, outputs["exported"], outputs_of(program.graph, samples))):
-            parts.append(diagnose_quantizer(check.programs.float_program, program, flat, error))
-        outputs["target"] = results
-        parts.append(diagnose(program, flat, trace, error, "target", comparator))
-        whole = _merged(parts)
-        per_output = zip(zip(*reference, strict=True), zip(*results, strict=True), strict=True)
-        result = Comparison(
-            format=FORMAT,
-            model=self._subject.name,
-            target=self._target.name,
-            quantize=self._scheme,
-            verdict=_verdict(whole.findings, error.snr_db),
-            snr_db=error.snr_db,
-            faithful=trace.faithful,
-            simulated=trace.simulated,
-            samples=len(samples),
-            metric=self._metric(check, reference, results),
-            findings=whole.findings,
-            stages=list(_stages(reference, outputs, whole.findings)),
-            attribution=whole.attribution,
-            outputs=[measure_with(list(zip(a, b, strict=True)), comparator) for a, b in per_output],
-            sites=whole.sites,
-            unmatched=whole.unmatched,
-            notes=[*check.notes, *self._notes, *trace.notes],
-            cached=cached,
-            versions=self._versions,
-        )
-        result._tensors = whole.tensors
-        return result
-
-    def _metric(
-        self, check: ExportCheck, reference: list[Outputs], results: list[Outputs]
-    ) -> float | None:
-        if self._subject.metric is None:
-            return None
-        score = _scoring(self._subject.metric, "metric")
-        nesting = check.programs.exported.call_spec.out_spec
-        scores = [
-            score(pytree.tree_unflatten(a, nesting), pytree.tree_unflatten(b, nesting))
-            for a, b in zip(reference, results, strict=True)
-        ]
-        return sum(scores) / len(scores)
-
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+def _collector_paused() -> Iterator[None]:
     """Tracing and lowering make millions of objects, which each collection would walk."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -178,52 +128,3 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _joined(calls: Iterable[Outputs]) -> Outputs:
-    return list(itertools.chain.from_iterable(calls))
-
-
-def _scoring(function: Callable[[Any, Any], Any], name: str) -> Callable[[Any, Any], float]:
-    def score(reference: Any, target: Any) -> float:
-        # The user's function gets copies, since it may write to them.
-        copies = pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, (reference, target))
-        try:
-            return float(function(*copies))
-        except Exception as error:
-            raise InputError(
-                f"The {name} failed with {summarize(error)}\n"
-                "It takes the reference and the target's value, and must return one number."
-            ) from error
-
-    return score
-
-
-def _merged(parts: list[Diagnosis]) -> Diagnosis:
-    whole = Diagnosis(attribution=parts[-1].attribution)
-    for part in parts:
-        whole.sites += part.sites
-        whole.findings += part.findings
-        whole.tensors |= part.tensors
-        whole.unmatched += part.unmatched
-    # The sort is stable, so each stage's own order stands within a class.
-    whole.findings.sort(key=lambda f: ("nonfinite" not in f.evidence, not f.fault, -abs(f.share) * f.fault))
-    if whole.findings or whole.attribution.method != "none":
-        whole.attribution.unexplained = 1 - sum(site.share for site in whole.sites)
-    return whole
-
-
-def _verdict(findings: list[Finding], snr_db: float) -> Verdict:
-    if any(finding.fault for finding in findings):
-        return "fault"
-    overflows = any(finding.cause == "overflow" for finding in findings)
-    return "match" if snr_db >= MATCH_DB and not overflows else "precision"
-
-
-def _stages(
-    before: list[Outputs], outputs: dict[StageName, list[Outputs]], findings: list[Finding]
-) -> Iterator[Stage]:
-    for name, after in outputs.items():
-        snr_db = measure(zip(_joined(before), _joined(after), strict=True)).snr_db
-        yield Stage(name, snr_db, _verdict([f for f in findings if f.stage == name], snr_db))
-        before = after

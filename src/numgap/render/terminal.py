@@ -60,7 +60,11 @@ def comparison(result: Comparison, min_snr: float | None = None) -> RenderableTy
 def sites(result: Comparison) -> RenderableType:
     table = _table("site", "module", "kernel", ">local dB", ">total dB", ">share")
     for site in result.sites:
-        figures = (f"{site.local.snr_db:.1f}", f"{site.accumulated.snr_db:.1f}", f"{site.share:.1%}")
+        figures = (
+            f"{site.local.snr_db:.1f}",
+            f"{site.accumulated.snr_db:.1f}",
+            f"{site.share:.1%}",
+        )
         cells = (site.name, _module(site), site.kernel or site.kind, *figures)
         table.add_row(*map(plain, cells), style="red" if site.fault else None)
     return table
@@ -90,14 +94,21 @@ def _table(*headers: str) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for header in headers:
         is_number = header.startswith(">")
-        table.add_column(header.lstrip(">"), justify="right" if is_number else "left", overflow="fold", no_wrap=is_number)
+        table.add_column(
+            header.lstrip(">"),
+            justify="right" if is_number else "left",
+            overflow="fold",
+            no_wrap=is_number,
+        )
     return table
 
 
 def _findings_table(findings: list[Finding]) -> Table:
     table = _table(">", ">share", "module", "cause", "line")
     for number, finding in enumerate(findings, start=1):
-        line = f"{Path(finding.lines[0].file).name}:{finding.lines[0].line}" if finding.lines else ""
+        line = (
+            f"{Path(finding.lines[0].file).name}:{finding.lines[0].line}" if finding.lines else ""
+        )
         table.add_row(
             str(number),
             f"{round(finding.share * 100)}%",
@@ -115,7 +126,11 @@ def _details(number: int, finding: Finding) -> Iterator[RenderableType]:
     if {"rms_error", "noise_floor"} <= finding.evidence.keys():
         error, floor = finding.evidence["rms_error"], finding.evidence["noise_floor"]
         sample = int(finding.evidence["first_sample"])
-        body.append(Text(f"On sample {sample} it is off by {error:.2g} (RMS); rounding explains {floor:.2g}."))
+        body.append(
+            Text(
+                f"On sample {sample} it is off by {error:.2g} (RMS); rounding explains {floor:.2g}."
+            )
+        )
     body.append(Text(_verification(number, finding), "dim"))
     body += [plain(_place(line), "cyan") for line in finding.lines[:4]]
     yield Padding(Group(*body), (0, 0, 0, 3), expand=False)
@@ -123,20 +138,32 @@ def _details(number: int, finding: Finding) -> Iterator[RenderableType]:
 
 def _verification(number: int, finding: Finding) -> str:
     if finding.stage == "exported":
-        return "Verified: an export with that sample is right." if finding.verified else "Not verified."
+        return (
+            "Verified: an export with that sample is right."
+            if finding.verified
+            else "Not verified."
+        )
     if finding.replayed_snr_db is None:
         return "Not verified."
     undone = "it" if number == 1 else "it and those above"
     snr = finding.replayed_snr_db
     outcome = "an exact output" if snr == math.inf else f"{snr:.1f} dB"
-    return f"{'Verified' if finding.verified else 'Not verified'}: undoing {undone} gives {outcome} (simulated)."
+    label = "Verified" if finding.verified else "Not verified"
+    return f"{label}: undoing {undone} gives {outcome} (simulated)."
 
 
 def _facts(result: Comparison) -> Table:
     scheme = f", {result.quantize} quantization" if result.quantize else ""
     samples = f"{result.samples} sample{'s' * (result.samples != 1)}"
-    stages = [f"{s.name} {_stage_figure(s.snr_db)}{' FAULT' * (s.verdict == 'fault')}" for s in result.stages]
-    probe = "probes left the output bit-identical" if result.faithful else "NOT FAITHFUL: the probed run gave other outputs"
+    stages = [
+        f"{s.name} {_stage_figure(s.snr_db)}{' FAULT' * (s.verdict == 'fault')}"
+        for s in result.stages
+    ]
+    probe = (
+        "probes left the output bit-identical"
+        if result.faithful
+        else "NOT FAITHFUL: the probed run gave other outputs"
+    )
     rows = [
         ("run", f"{result.target}{scheme}, {samples}{', cached build' * result.cached}"),
         ("stages", f"{', '.join(stages)} (each against the one before)"),
@@ -166,7 +193,9 @@ def _attribution(result: Comparison) -> str:
     if method == "none":
         return "the output error could not be divided among the sites"
     how = "by gradient" if method == "gradient" else "by undoing one site at a time"
-    return f"{how}, summing to {1 - left:.0%}" + (f"; {left:.0%} is unexplained" if left > 0.05 else "")
+    return f"{how}, summing to {1 - left:.0%}" + (
+        f"; {left:.0%} is unexplained" if left > 0.05 else ""
+    )
 
 
 def _module(item: Finding | Site) -> str:

@@ -19,7 +19,7 @@ class Kernel:
     opaque: bool = False
     """The tensor comes out of a delegate whose inside was not observed."""
     precision: str | None = None
-    """The name of a torch dtype that the kernel uses inside, where that is coarser than its output's."""
+    """A torch dtype that the kernel uses inside, where that is coarser than its output's."""
 
 
 @dataclass

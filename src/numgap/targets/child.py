@@ -94,7 +94,11 @@ class Child:
         logged = [f"  {line[:400]}" for line in log.splitlines() if line.strip()]
         # Some runtimes repeat their log in the exception.
         if logged and logged[0].rpartition("] ")[2].strip() not in problem:
-            lines += logged if len(logged) <= 2 * _LOG_LINES else [*logged[:_LOG_LINES], *logged[-_LOG_LINES:]]
+            lines += (
+                logged
+                if len(logged) <= 2 * _LOG_LINES
+                else [*logged[:_LOG_LINES], *logged[-_LOG_LINES:]]
+            )
         lines += [advice] if advice else []
         return TargetError("\n".join(lines), step["stage"], step["sample"])
 

@@ -62,7 +62,7 @@ class Dataflow:
         self._name_results(graph)
 
     def lowered_module(self, call: Node) -> Any:
-        return getattr(self._emitted.graph_module, call.args[0].target)  # type: ignore[union-attr]
+        return getattr(self._emitted.graph_module, str(call.all_input_nodes[0].target))
 
     def _open(self, call: Node) -> list[Flow | None]:
         inner = self.lowered_module(call).original_module
@@ -131,9 +131,7 @@ def _consumers(flow: Flow) -> set[Any]:
     return found
 
 
-def _pair(
-    found: list[tuple[Flow, frozenset[str]]], wanted: list[Result]
-) -> list[tuple[Flow, str]]:
+def _pair(found: list[tuple[Flow, frozenset[str]]], wanted: list[Result]) -> list[tuple[Flow, str]]:
     """Tell an origin's several results apart by who reads them, or else by their order."""
     if len(wanted) == 1:
         return [(found[-1][0], wanted[0].name)]

@@ -16,7 +16,16 @@ from numgap.results.trace import Kernel
 EXPOSABLE = {"fp32": "FLOAT", "fp16": "HALF", "bf16": "BFLOAT16", "qint8": "CHAR", "quint8": "BYTE"}
 """The program's scalar type for each XNNPACK type that can be an output."""
 
-_BYTES = {"BYTE": 1, "CHAR": 1, "BOOL": 1, "HALF": 2, "BFLOAT16": 2, "FLOAT": 4, "INT": 4, "LONG": 8}
+_BYTES = {
+    "BYTE": 1,
+    "CHAR": 1,
+    "BOOL": 1,
+    "HALF": 2,
+    "BFLOAT16": 2,
+    "FLOAT": 4,
+    "INT": 4,
+    "LONG": 8,
+}
 _WIDEST = 16
 # XNNPACK's kernels read a little past the end of a tensor.
 _PADDING = 128

@@ -152,7 +152,7 @@ class _Planner:
 
     def _instruction(self, node: Node) -> int | None:
         """After emission a debug handle is an instruction's number, or is left from before."""
-        index = node.meta.get("debug_handle")
+        index: Any = node.meta.get("debug_handle")
         if node.op != "call_function" or index not in range(len(self.instructions)):
             return None
         expected = "DelegateCall" if is_delegate_call(node) else f"::{short_name(node)}"

@@ -115,11 +115,11 @@ def _adopt_norms(
         source = producers.get(orphan.inputs[0]) if "Conv2d" in orphan.kind else None
         while source is not None and source.kind in _PLUMBING and source in orphans:
             source = producers.get(source.inputs[0])
-        owner = next((handle for handle, own in nodes.items() if source in own), None)
-        pending = list(groups.get(owner, ())) if owner is not None else []
+        pending = [f for handle, own in nodes.items() if source in own for f in groups[handle]]
         while pending:
-            for user in pending.pop().users:
-                if _handle(user) in nodes or user.call is not groups[owner][0].call:
+            flow = pending.pop()
+            for user in flow.users:
+                if _handle(user) in nodes or user.call is not flow.call:
                     continue
                 if user.op in _NORMS:
                     nodes[_handle(user)], pending = [orphan], []

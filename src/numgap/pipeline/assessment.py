@@ -1,0 +1,147 @@
+"""Checks each stage of a finished run against the one before, and writes up the result."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from numgap.analysis.diagnosis import MATCH_DB, Diagnosis, diagnose, measure_with
+from numgap.analysis.export_stage import agree
+from numgap.analysis.shares import OutputError
+from numgap.errors import InputError, summarize
+from numgap.graph.program import Program
+from numgap.graph.reference import Role, as_output, rounded
+from numgap.loading.subject import Subject
+from numgap.numerics.metrics import measure
+from numgap.pipeline.earlier_stages import diagnose_export, diagnose_quantizer
+from numgap.pipeline.export_check import ExportCheck, Outputs, Sample, outputs_of
+from numgap.results.comparison import FORMAT, Comparison, Finding, Stage, StageName, Verdict
+from numgap.results.trace import Trace
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    subject: Subject
+    target: str
+    scheme: str | None
+    """How numgap quantized the model, if it did."""
+    check: ExportCheck
+    program: Program
+    samples: list[Sample]
+    trace: Trace
+    cached: bool
+    notes: list[str]
+    versions: dict[str, str]
+
+
+@torch.no_grad()
+def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Comparison:
+    comparator = comparator and _scoring(comparator, "comparator")
+    samples, graph = run.samples, run.program.graph
+    flat = [sample.flat for sample in samples]
+    reference = [sample.reference for sample in samples]
+    results = [[as_output(value) for value in call.outputs] for call in run.trace.calls]
+    error = OutputError(_joined(reference), _joined(results))
+
+    outputs: dict[StageName, list[Outputs]] = {"exported": [s.exported or [] for s in samples]}
+    parts = [diagnose_export(run.check, samples, error, comparator)]
+    if graph.with_role(Role.ROUND):
+        outputs["quantized"] = outputs_of(graph, samples, rounded)
+    if run.scheme and not all(map(agree, outputs["exported"], outputs_of(graph, samples))):
+        parts.append(diagnose_quantizer(run.check.programs.float_program, run.program, flat, error))
+    outputs["target"] = results
+    parts.append(diagnose(run.program, flat, run.trace, error, "target", comparator))
+    whole = _merged(parts)
+
+    per_output = zip(zip(*reference, strict=True), zip(*results, strict=True), strict=True)
+    result = Comparison(
+        format=FORMAT,
+        model=run.subject.name,
+        target=run.target,
+        quantize=run.scheme,
+        verdict=_verdict(whole.findings, error.snr_db),
+        snr_db=error.snr_db,
+        faithful=run.trace.faithful,
+        simulated=run.trace.simulated,
+        samples=len(samples),
+        metric=_metric(run, reference, results),
+        findings=whole.findings,
+        stages=list(_stages(reference, outputs, whole.findings)),
+        attribution=whole.attribution,
+        outputs=[measure_with(list(zip(a, b, strict=True)), comparator) for a, b in per_output],
+        sites=whole.sites,
+        unmatched=whole.unmatched,
+        notes=run.notes,
+        cached=run.cached,
+        versions=run.versions,
+    )
+    result._tensors = whole.tensors
+    return result
+
+
+def _metric(run: FinishedRun, reference: list[Outputs], results: list[Outputs]) -> float | None:
+    if run.subject.metric is None:
+        return None
+    score = _scoring(run.subject.metric, "metric")
+    nesting = run.check.programs.exported.call_spec.out_spec
+    scores = [
+        score(pytree.tree_unflatten(a, nesting), pytree.tree_unflatten(b, nesting))
+        for a, b in zip(reference, results, strict=True)
+    ]
+    return sum(scores) / len(scores)
+
+
+def _joined(calls: Iterable[Outputs]) -> Outputs:
+    return list(itertools.chain.from_iterable(calls))
+
+
+def _scoring(function: Callable[[Any, Any], Any], name: str) -> Callable[[Any, Any], float]:
+    def score(reference: Any, target: Any) -> float:
+        # The user's function gets copies, since it may write to them.
+        copies = pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, (reference, target))
+        try:
+            return float(function(*copies))
+        except Exception as error:
+            raise InputError(
+                f"The {name} failed with {summarize(error)}\n"
+                "It takes the reference and the target's value, and must return one number."
+            ) from error
+
+    return score
+
+
+def _merged(parts: list[Diagnosis]) -> Diagnosis:
+    whole = Diagnosis(attribution=parts[-1].attribution)
+    for part in parts:
+        whole.sites += part.sites
+        whole.findings += part.findings
+        whole.tensors |= part.tensors
+        whole.unmatched += part.unmatched
+    # The sort is stable, so each stage's own order stands within a class.
+    whole.findings.sort(
+        key=lambda f: ("nonfinite" not in f.evidence, not f.fault, -abs(f.share) * f.fault)
+    )
+    if whole.findings or whole.attribution.method != "none":
+        whole.attribution.unexplained = 1 - sum(site.share for site in whole.sites)
+    return whole
+
+
+def _verdict(findings: list[Finding], snr_db: float) -> Verdict:
+    if any(finding.fault for finding in findings):
+        return "fault"
+    overflows = any(finding.cause == "overflow" for finding in findings)
+    return "match" if snr_db >= MATCH_DB and not overflows else "precision"
+
+
+def _stages(
+    before: list[Outputs], outputs: dict[StageName, list[Outputs]], findings: list[Finding]
+) -> Iterator[Stage]:
+    for name, after in outputs.items():
+        snr_db = measure(zip(_joined(before), _joined(after), strict=True)).snr_db
+        yield Stage(name, snr_db, _verdict([f for f in findings if f.stage == name], snr_db))
+        before = after

@@ -1,0 +1,27 @@
+import gc
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_build_cache(tmp_path_factory):
+    """Tests share builds with each other, and never touch the user's cache."""
+    os.environ["NUMGAP_CACHE_DIR"] = str(tmp_path_factory.mktemp("builds"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    yield
+    # Spares each later collection the millions of objects that the imports made.
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()

@@ -1,0 +1,62 @@
+"""Shared by the tests."""
+
+import functools
+import inspect
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+import numgap
+from numgap.graph.export import export_model
+from numgap.graph.program import Exported
+from numgap.results.inputs import Inputs
+
+ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests" / "cases"
+EXECUTORCH = version("executorch")
+
+
+class Composed(torch.nn.Module):
+    """A model made of one function and its layers."""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function = function
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+@functools.cache
+def compare_case(name, target, quantize=None):
+    return numgap.compare(CASES / f"{name}.py", target=target, quantize=quantize)
+
+
+def export(model, *inputs, strict=False):
+    example = Inputs(inputs, {})
+    return Exported(export_model(model, example, strict=strict), example, None)
+
+
+def int8_program(model, *inputs, strict=False, scheme="int8"):
+    from numgap.targets.registry import find_target
+
+    quantizer = find_target("xnnpack").quantizer(scheme)
+    return export(model, *inputs, strict=strict).quantized(quantizer, [Inputs(inputs, {})])
+
+
+def line_of(function, text):
+    """The number of the one line of `function` that holds `text`."""
+    lines, start = inspect.getsourcelines(function)
+    [number] = [start + i for i, line in enumerate(lines) if text in line and "line_of" not in line]
+    return number
+
+
+def run_numgap(*arguments, **options):
+    command = [sys.executable, "-m", "numgap", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
