@@ -104,7 +104,7 @@ def stateful():
         (sequence, "xnnpack", []),
         (attention, "xnnpack", []),
         (branching, "xnnpack", [["linear", "relu"], ["cond", "linear"]]),
-        (stateful, "xnnpack", []),
+        (stateful, "xnnpack", [["permute", "matmul"]]),
     ],
 )
 def test_float_models_match_and_only_fused_operators_share_a_site(make, target, joined):

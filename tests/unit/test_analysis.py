@@ -170,7 +170,7 @@ class TestCauses:
         [
             ("outliers", lambda x: x.index_fill(1, torch.tensor(0), 300), None),
             ("clipping", lambda x: x, lambda x: x * 5),
-            ("underflow", lambda x: x.abs().where(x < 1.8, 40 * x - 60) ** 2 * 0.1, None),
+            ("underflow", lambda x: x.where(x > 1.4, x * 0.004), None),
             ("rounding", lambda x: x, None),
         ],
     )

@@ -72,7 +72,7 @@ def test_a_pt2_file_brings_its_example_inputs(archive):
 
 def test_a_cut_pt2_file_is_refused(archive):
     archive.write_bytes(archive.read_bytes()[:-100])
-    with pytest.raises(InputError, match="not a whole"):
+    with pytest.raises(InputError, match="Save it again"):
         load(archive)
 
 

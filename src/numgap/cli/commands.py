@@ -18,6 +18,9 @@ from numgap.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
+# Typer exports only this subclass of it.
+_UsageError: Any = typer.BadParameter.__base__
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show other libraries' output.")]
 Out = Annotated[
@@ -139,11 +142,14 @@ def main() -> None:
     atexit.register(_leave_quickly)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    as_json = "--json" in sys.argv[1:]
     try:
-        app(prog_name="numgap")
+        # Typer's own display of a usage error ends the process, and would leave stdout empty.
+        sys.exit(app(prog_name="numgap", standalone_mode=not as_json))
     except NumgapError as error:
-        _report(error)
-        sys.exit(error.exit_status)
+        _fail(error, as_json)
+    except _UsageError as error:
+        _fail(InputError(f"{error.format_message()} See numgap --help."), as_json)
 
 
 def _leave_quickly() -> None:
@@ -153,10 +159,11 @@ def _leave_quickly() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
-def _report(error: NumgapError) -> None:
+def _fail(error: NumgapError, as_json: bool) -> None:
     from numgap.render.terminal import plain
 
     print(f"error: {plain(str(error)).plain}", file=sys.stderr)
-    if "--json" in sys.argv[1:]:
+    if as_json:
         details = {"message": str(error), "stage": error.stage, "status": error.exit_status}
         print(json.dumps({"error": details}, indent=1))
+    sys.exit(error.exit_status)

@@ -19,7 +19,7 @@ from numgap.graph.export import dynamic_shapes_of, input_values, unlift
 from numgap.graph.origins import mark_origins
 from numgap.graph.quantize import fold_weights, quantize
 from numgap.graph.reference import ReferenceGraph, Role
-from numgap.graph.wrappers import inline_wrappers
+from numgap.graph.wrappers import inline_wrappers, is_wrapper
 from numgap.results.inputs import Inputs
 from numgap.results.provenance import Operator
 
@@ -32,6 +32,7 @@ class Program:
     """What a target lowers. Call it once, after `fingerprint`; a cached build never needs it."""
     folded: dict[str, Operator] = field(default_factory=dict)
     """The batch norms that quantization folded away, by the operator that took them in."""
+    notes: list[str] = field(default_factory=list)
 
     def fingerprint(self) -> str:
         """A hash of the operators, their arguments, the weights and the inputs' shapes."""
@@ -47,18 +48,29 @@ class Exported:
         self.exported = exported
         self._example = example
         self._dynamic_shapes = dynamic_shapes
-        self._operators = mark_origins(exported.graph_module)
+        operators = mark_origins(exported.graph_module)
         module = unlift(exported)
         if inline_wrappers(module):
             graph = capture(module, mark_origins(module), self._export_again)
             self.float_program = Program(graph, module, lambda: self._export_again(module))
         else:
-            graph = capture(module, self._operators, self._export_again)
+            graph = capture(module, operators, self._export_again)
             self.float_program = Program(graph, module, lambda: exported)
 
     def quantized(self, quantizer: Any, samples: Sequence[Inputs]) -> Program:
         state = [op.attribute for op in self.float_program.graph.with_role(Role.STATE_WRITE)]
-        module, folded = quantize(unlift(self.exported), quantizer, samples, state)
+        notes = []
+        try:
+            module, folded = quantize(unlift(self.exported), quantizer, samples, state)
+        except InputError:
+            if not any(map(is_wrapper, self.exported.graph.nodes)):
+                raise
+            opened = unlift(self._export_again(self.float_program.module))
+            module, folded = quantize(opened, quantizer, samples, state)
+            notes.append(
+                "PT2E cannot quantize the model's no_grad or autocast blocks as exported, so they "
+                "were opened first."
+            )
         # Only now: the user's quantizer does not see inside wrappers either.
         inline_wrappers(module)
         graph = capture(module, mark_origins(module), self._export_again)
@@ -68,11 +80,11 @@ class Exported:
             return self._export_again(module)
 
         norms = {
-            result.name: self._operators[norm]
+            result.name: norm
             for origin, norm in folded.items()
             for result in graph.results.get(origin, ())
         }
-        return Program(graph, module, export, norms)
+        return Program(graph, module, export, norms, notes)
 
     def shapes(self) -> str:
         """The bounds that a build may depend on."""

@@ -10,13 +10,15 @@ from torch.fx import GraphModule
 
 from numgap.errors import InputError, require, summarize
 from numgap.graph.capture import attribute
+from numgap.graph.provenance import describe, op_name
 from numgap.results.inputs import Inputs
+from numgap.results.provenance import Operator
 
 
 def quantize(
     module: GraphModule, quantizer: Any, samples: Sequence[Inputs], state: Iterable[str]
-) -> tuple[GraphModule, dict[str, str]]:
-    """The quantized module, and the name of each node that had a batch norm folded into it.
+) -> tuple[GraphModule, dict[str, Operator]]:
+    """The quantized module, and the batch norms that were folded away, by the node before each.
 
     `state` names the buffers that a call changes; calibration leaves them as they were.
     """
@@ -29,9 +31,11 @@ def quantize(
             "Give a PT2E quantizer, such as XNNPACKQuantizer().set_global(config)."
         )
     initial = {path: attribute(module, path) for path in state}
-    feeders = {
-        node.name: node.args[0].name for node in module.graph.nodes if "batch_norm" in node.name
-    }
+    norms = [
+        (node.args[0].name, describe(node))
+        for node in module.graph.nodes
+        if "batch_norm" in op_name(node)
+    ]
     try:
         prepared = prepare_pt2e(module, quantizer)
         kept = {node.name for node in prepared.graph.nodes}
@@ -44,10 +48,10 @@ def quantize(
         converted = convert_pt2e(prepared, fold_quantize=False)
     except Exception as error:
         raise InputError(
-            f"Quantization failed with {summarize(error)}\n"
+            f"Quantization failed with {summarize(error.__cause__ or error)}\n"
             "Narrow the quantizer to the layers that it supports, or compare in float."
         ) from error
-    return converted, {feeder: norm for norm, feeder in feeders.items() if norm not in kept}
+    return converted, {feeder: norm for feeder, norm in norms if norm.name not in kept}
 
 
 def fold_weights(module: GraphModule) -> None:

@@ -55,7 +55,7 @@ class StagedRun:
                 samples=samples,
                 trace=trace,
                 cached=cached,
-                notes=[*check.notes, *self._notes, *trace.notes],
+                notes=[*check.notes, *program.notes, *self._notes, *trace.notes],
                 versions=self._versions,
             ),
             self._options.comparator,

@@ -1,0 +1,41 @@
+# Each target installs what it needs into this folder. It takes make and Python 3 with venv.
+
+PYTHON ?= python3
+UV := .tools/bin/uv
+INSTALL := $(UV) pip install --quiet --compile-bytecode
+
+.PHONY: demo test lint test-executorch-1.4 benchmarks
+
+demo: .venv/installed
+	.venv/bin/numgap demo
+
+test: .venv/installed
+	.venv/bin/pytest
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+test-executorch-1.4: .venv-executorch-1.4/installed
+	.venv-executorch-1.4/bin/pytest tests/runtime/test_cases.py tests/runtime/test_observation.py
+
+benchmarks: .venv/installed
+	.venv/bin/python benchmarks/pretrained.py
+	.venv/bin/python benchmarks/cost.py
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet --disable-pip-version-check uv
+
+.venv/installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python '>=3.11,<3.14' .venv
+	$(INSTALL) --python .venv --editable '.[all]' executorch==1.6.0 'torch==2.15.*' \
+		--group test --group pretrained --group lint
+	touch $@
+
+.venv-executorch-1.4/installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python '>=3.11,<3.14' $(@D)
+	$(INSTALL) --python $(@D) --editable '.[all]' executorch==1.4.1 'torch==2.13.*' --group test
+	touch $@
