@@ -182,8 +182,19 @@ class TestCauses:
         found = planted(program, (sample or calibration)(x))
         assert {f.site: f.cause for f in found.findings}["linear:input"] == cause
 
+    def test_a_range_that_no_value_needs_is_not_put_down_to_outliers(self, x):
+        found = planted(int8_program(nn.Linear(16, 16, bias=False), x * 1e-3), x * 1e-3)
+        assert {finding.cause for finding in found.findings} <= {"rounding", "weight_rounding"}
+        assert "smallest step" in found.findings[0].explanation
+
 
 class TestShares:
+    def test_a_sharp_bend_in_the_path_gets_more_points(self, x):
+        program = float_program(lambda _, x: F.layer_norm(x.sin(), (16,)), x)
+        found = planted(program, x, changes={"sin": lambda y, _: y * 0.004})
+        assert found.attribution.method == "gradient" and found.attribution.points > 8
+        assert found.findings[0].share == pytest.approx(1, abs=0.05)
+
     def test_independent_errors_share_by_their_energy(self, x):
         program = float_program(lambda _, x: (x.sin(), x.cos()), x)
         changes = {"sin": lambda y, _: y + 0.1, "cos": lambda y, _: y + 0.3}

@@ -64,7 +64,10 @@ def explain_rounding(measurement: Measurement, source: Source) -> Explanation:
     if source.kind == "weight":
         text = f"The weights are rounded to {name}, in {steps} on average."
         return Explanation("weight_rounding", text, evidence)
-    if bulk.any() and between.sum() <= 0.02 * bulk.sum():
+    # The large values may lie in another tensor that shares the range.
+    largest = max(t.abs().max().item() for o in source.roundings for t, _ in _pairs(measurement, o))
+    is_range_used = largest > max(-evidence["range_low"], evidence["range_high"]) / 4
+    if is_range_used and bulk.any() and between.sum() <= 0.02 * bulk.sum():
         typical = before[bulk].abs().median().item()
         text = (
             f"Large values stretch the {name} range to {span}, in {steps}, while a typical "
@@ -75,7 +78,13 @@ def explain_rounding(measurement: Measurement, source: Source) -> Explanation:
         part = _fraction(flushed)
         text = f"{part:.0%} of the values are too small for {name} {steps} and become zero."
         return Explanation("underflow", text, evidence | {"flushed_fraction": part})
-    return Explanation("rounding", f"The tensor is rounded to {name}, in {steps}.", evidence)
+    text = f"The tensor is rounded to {name}, in {steps}."
+    if not is_range_used:
+        text += (
+            f" Its range of {span} is far wider than its values, which reach {largest:.3g}: "
+            "check the observer's smallest step (eps) and the calibration."
+        )
+    return Explanation("rounding", text, evidence)
 
 
 def explain_overflow(measurement: Measurement, source: Source) -> Explanation | None:

@@ -7,8 +7,10 @@ to 1, and that sum is the check on the result.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -19,7 +21,7 @@ from numgap.numerics.metrics import all_finite, difference, energy, measure
 from numgap.results.comparison import Attribution
 
 TOLERANCE = 0.05
-_POINTS = (1, 2, 4, 8)
+_MOST_POINTS = 40
 
 
 class OutputError:
@@ -59,17 +61,11 @@ def divide(
     """Shares for `count` sources. If gradients fail, only `suspects` are tried one by one."""
     if not error.is_comparable:
         return [0.0] * count, Attribution("none")
-    if error.is_finite:
-        # An earlier stage may own part of the error.
-        total = error.fraction(replay.scaled([1] * count)) - error.fraction(
-            replay.scaled([0] * count)
-        )
-        for points in _POINTS:
-            shares = _by_gradient(replay, error, count, points)
-            if shares is None:
-                break
-            if abs(sum(shares) - total) <= TOLERANCE and (points > 1 or _is_linear(shares, total)):
-                return shares, Attribution("gradient", points)
+    try:
+        if error.is_finite and (found := _by_gradient(replay, error, count)):
+            return found
+    except (RuntimeError, IndexError):
+        pass  # Not every operator has a derivative.
     return by_intervention(replay, error, count, suspects), Attribution("intervention")
 
 
@@ -88,27 +84,60 @@ def by_intervention(
     return shares
 
 
-def _is_linear(shares: list[float], total: float) -> bool:
-    """One point is trusted only if it leaves next to nothing over."""
-    return abs(sum(shares) - total) <= TOLERANCE / 5
+class _Stretch(NamedTuple):
+    """A part of the path, with the shares earned on it."""
+
+    start: float
+    end: float
+    shares: Tensor
+    miss: float
+    """How far their sum is from the error that the output really gains there."""
 
 
-def _by_gradient(replay: Replay, error: OutputError, count: int, points: int) -> list[float] | None:
-    shares = torch.zeros(count, dtype=torch.float64)
-    directions = error.directions()
-    for node, weight in zip(*numpy.polynomial.legendre.leggauss(points), strict=True):
-        remaining = iter(directions)
-        for calls in replay.batches():
-            try:
-                with torch.enable_grad():
-                    scales = torch.full((count,), (node + 1) / 2, requires_grad=True)
-                    outputs = replay.scaled(scales.unbind(), calls)
-                    pairs = [(output, next(remaining)) for output in outputs]
-                    pairs = [(y, d.to(y.dtype)) for y, d in pairs if y.requires_grad]
-                    if pairs:
-                        tensors, gradients = zip(*pairs, strict=True)
-                        shares += torch.autograd.grad(tensors, scales, gradients)[0] * (weight / 2)
-            except (RuntimeError, IndexError):
-                # Not every operator has a derivative.
-                return None
-    return shares.tolist() if all_finite(shares) else None
+def _by_gradient(
+    replay: Replay, error: OutputError, count: int
+) -> tuple[list[float], Attribution] | None:
+    """Halve the stretch that misses most, until all together miss little."""
+    points = 0
+
+    @functools.cache
+    def fraction_at(position: float) -> float:
+        return error.fraction(replay.scaled([position] * count))
+
+    def integrate(start: float, end: float, order: int) -> _Stretch:
+        nonlocal points
+        points += order
+        half = (end - start) / 2
+        shares = torch.zeros(count, dtype=torch.float64)
+        for node, weight in zip(*numpy.polynomial.legendre.leggauss(order), strict=True):
+            shares += _gradient(replay, error, count, start + half * (node + 1)) * half * weight
+        miss = abs(shares.sum().item() - (fraction_at(end) - fraction_at(start)))
+        return _Stretch(start, end, shares, miss)
+
+    stretches = [integrate(0, 1, 1)]
+    # One point is trusted only if it leaves next to nothing over.
+    if stretches[0].miss > TOLERANCE / 5:
+        stretches = [integrate(0, 1, 2)]
+    while (miss := sum(stretch.miss for stretch in stretches)) > TOLERANCE:
+        if points >= _MOST_POINTS:
+            return None
+        stretches.sort(key=lambda stretch: stretch.miss)
+        start, end, *_ = stretches.pop()
+        stretches += [integrate(start, (start + end) / 2, 2), integrate((start + end) / 2, end, 2)]
+    if math.isnan(miss):
+        return None
+    shares = torch.stack([stretch.shares for stretch in stretches]).sum(0)
+    return shares.tolist(), Attribution("gradient", points)
+
+
+def _gradient(replay: Replay, error: OutputError, count: int, position: float) -> Tensor:
+    gradient = torch.zeros(count, dtype=torch.float64)
+    directions = iter(error.directions())
+    for calls in replay.batches():
+        with torch.enable_grad():
+            scales = torch.full((count,), position, requires_grad=True)
+            pairs = [(output, next(directions)) for output in replay.scaled(scales.unbind(), calls)]
+            if pairs := [(y, d.to(y.dtype)) for y, d in pairs if y.requires_grad]:
+                outputs, weights = zip(*pairs, strict=True)
+                gradient += torch.autograd.grad(outputs, scales, weights)[0]
+    return gradient

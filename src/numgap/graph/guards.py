@@ -97,7 +97,7 @@ def _dynamic_sizes(
 
 
 def _why_fixed(size: Any) -> str:
-    for guard in size.node.shape_env.guards if isinstance(size, torch.SymInt) else ():
+    for guard in () if isinstance(size, int) else size.node.shape_env.guards:
         is_about_it = guard.expr.is_Equality and size.node._expr in guard.expr.free_symbols
         if is_about_it and (source := _source(guard.sloc)):
             return f"{source.file}:{source.line} needs it as a plain number"

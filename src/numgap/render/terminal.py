@@ -193,9 +193,10 @@ def _attribution(result: Comparison) -> str:
     if method == "none":
         return "the output error could not be divided among the sites"
     how = "by gradient" if method == "gradient" else "by undoing one site at a time"
-    return f"{how}, summing to {1 - left:.0%}" + (
-        f"; {left:.0%} is unexplained" if left > 0.05 else ""
-    )
+    text = f"{how}, summing to {1 - left:.0%}"
+    if sum(min(site.share, 0) for site in result.sites) < -0.1:
+        text += "; some are negative, since errors cancel"
+    return f"{text}; {left:.0%} is unexplained" if left > 0.05 else text
 
 
 def _module(item: Finding | Site) -> str:

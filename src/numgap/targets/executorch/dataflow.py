@@ -14,6 +14,12 @@ from torch.fx import Node
 from numgap.graph.origins import origin_of
 from numgap.graph.reference import ReferenceGraph, Result
 
+_MOVES = {
+    *("view", "view_copy", "permute_copy", "squeeze_copy", "unsqueeze_copy", "t_copy"),
+    *("transpose_copy", "expand_copy", "select_copy", "clone", "getitem", "sym_size"),
+    *("_clone_dim_order", "_to_dim_order_copy"),
+}
+
 
 @dataclass(eq=False)
 class Flow:
@@ -31,6 +37,11 @@ class Flow:
     def op(self) -> str:
         return short_name(self.node)
 
+    @property
+    def only_moves(self) -> bool:
+        """It changes a tensor's shape, layout or number format."""
+        return self.op in _MOVES or "quantize_" in self.op
+
 
 def short_name(node: Node) -> str:
     """`relu` for `aten.relu.default`, in any dialect."""
@@ -47,6 +58,7 @@ def is_delegate_call(node: Any) -> bool:
 class Dataflow:
     def __init__(self, emitted: ExportedProgram, graph: ReferenceGraph) -> None:
         self.flows: list[Flow] = []
+        self.by_origin: dict[str | None, list[Flow]] = defaultdict(list)
         self.outer: dict[Node, Flow] = {}
         """For each node outside the delegates, the flow that computes its value."""
         self._emitted = emitted
@@ -90,6 +102,7 @@ class Dataflow:
             origin = scope[sources[0]].origin if sources else None
         scope[node] = flow = Flow(node, origin, call)
         self.flows.append(flow)
+        self.by_origin[origin].append(flow)
         for source in sources:
             scope[source].users.append(flow)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from typing import Any
 
@@ -17,6 +18,7 @@ from numgap.graph.reference import ReferenceGraph, Role
 from numgap.results.trace import Kernel
 from numgap.targets.executorch.dataflow import (
     Dataflow,
+    Flow,
     is_delegate_call,
     producer_of,
     short_name,
@@ -105,7 +107,7 @@ class _Planner:
         else:
             source = producer_of(node) if node.target is operator.getitem else node
             kernel = Kernel(f"ExecuTorch {short_name(source)}")
-        self.plan.kernels.setdefault(flow.name, kernel)
+        self._describe(flow, kernel)
 
     def _probe_delegate(self, call: Node, index: int) -> None:
         instruction = self.instructions[index].table
@@ -132,7 +134,7 @@ class _Planner:
             kernel = Kernel(
                 f"XNNPACK {reading.node.kind}", reading.fused, False, "bfloat16" if coarse else None
             )
-            self.plan.kernels.setdefault(name, kernel)
+            self._describe(reading.flow, kernel)
             # The blob gives a scalar one dimension, and the runtime may or may not.
             is_scalar = getattr(reading.flow.node.meta.get("val"), "ndim", 0) == 0
             is_inner = value.external_id is None and value.datatype in EXPOSABLE and not is_scalar
@@ -140,6 +142,17 @@ class _Planner:
                 self.plan.probes[name] = Probe(
                     value.id, index, True, reading.channels_last, value.scale, value.zero_point
                 )
+
+    def _describe(self, flow: Flow, last: Kernel) -> None:
+        """The last kernel does not stand for an operator that was decomposed into several."""
+        steps = [step for step in self.dataflow.by_origin[flow.origin] if not step.only_moves]
+        if not last.opaque and not last.fused and len(steps) > (0 if flow.only_moves else 1):
+            runtime = "XNNPACK" if all(step.call for step in steps) else "ExecuTorch"
+            names = list(dict.fromkeys(step.op for step in steps))
+            listed = " + ".join(names) if len(names) <= 3 else f"(a chain of {len(steps)} kernels)"
+            last = dataclasses.replace(last, name=f"{runtime} {listed}")
+        assert flow.name is not None
+        self.plan.kernels.setdefault(flow.name, last)
 
     def _copy(self, name: str, value: int | None, before: int) -> None:
         if value is not None and self.values[value].kind == "Tensor" and self._is_wanted(name):

@@ -20,23 +20,6 @@ _NO_HANDLE = 65535
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 _PLUMBING = {"StaticTranspose", "StaticReshape", "Convert", "Copy"}
 _ALWAYS_NHWC = ("Conv", "DepthwiseConv", "Pooling", "Resize")
-_MOVES = {
-    "view_copy",
-    "permute_copy",
-    "squeeze_copy",
-    "unsqueeze_copy",
-    "t_copy",
-    "transpose_copy",
-    "expand_copy",
-    "select_copy",
-    "clone",
-    "_clone_dim_order",
-    "_to_dim_order_copy",
-    "quantize_per_tensor",
-    "dequantize_per_tensor",
-    "quantize_per_token",
-    "quantize_affine",
-}
 _NORMS = {"_native_batch_norm_legit_no_training", "native_batch_norm"}
 _FUSED = {"relu", "hardtanh", "clamp", *_NORMS}
 _PASSED_ON = {"getitem", "clone", "_clone_dim_order", "_to_dim_order_copy"}
@@ -68,7 +51,7 @@ def read_values(blob: XnnpackBlob, flows: Sequence[Flow], call: Node) -> Iterato
         members = groups.get(handle, [])
         ends = [flow for flow in members if any(user not in members for user in flow.users)]
         if len(ends) == 1:
-            kept = [n for n in own_nodes if n.kind not in _PLUMBING or ends[0].op in _MOVES]
+            kept = [n for n in own_nodes if n.kind not in _PLUMBING or ends[0].only_moves]
             own_nodes = kept[-1:]
         if len(ends) != len(own_nodes):
             continue
