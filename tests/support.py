@@ -4,7 +4,6 @@ import functools
 import inspect
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -16,7 +15,6 @@ from numgap.results.inputs import Inputs
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
-EXECUTORCH = version("executorch")
 
 
 class Composed(torch.nn.Module):

@@ -1,10 +1,12 @@
 """Real faults of unmodified ExecuTorch releases, and their healthy twins."""
 
 import json
+from importlib.metadata import version
 
 import pytest
-from support import CASES, EXECUTORCH, compare_case
+from support import CASES, compare_case
 
+EXECUTORCH = version("executorch")
 EXPECTED = json.loads((CASES / "expected.json").read_text())
 
 

@@ -140,7 +140,9 @@ def test_keyword_inputs_metric_and_comparator():
         inputs,
         target="portable",
         samples=[dict(reversed(inputs.items()))],
-        metric=lambda reference, output: output["y"].sum() / reference["y"].sum() + 1,
+        metric=lambda reference, output: (
+            (output["y"] / reference["y"]).mean() + (output["none"] is None)
+        ),
         comparator=lambda reference, target: reference.zero_().numel(),
     )
     assert result.verdict == "match" and result.metric == pytest.approx(2)

@@ -69,7 +69,7 @@ def branching():
     def forward(self, x):
         x = self.first(x).relu()
         x = torch.cond(x.sum() > 12, lambda x: x.sin() * 2, lambda x: x.cos() + 1, (x,))
-        return self.second(x).cumsum(1).topk(2)
+        return tuple(self.second(x).cumsum(1).topk(2))
 
     model = Composed(forward, first=nn.Linear(8, 8), second=nn.Linear(8, 8))
     samples = [(torch.randn(4, 8) * scale,) for scale in (0.1, 9)]

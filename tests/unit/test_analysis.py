@@ -31,7 +31,7 @@ def planted(program, *inputs, changes=None, misread=None, hidden=()):
     }
     kernels = dict.fromkeys(tensors, Kernel("Kernel"))
     trace = Trace([Call(graph.outputs(values), tensors)], kernels=kernels)
-    error = OutputError(graph.outputs(reference), graph.outputs(values))
+    error = OutputError([graph.outputs(reference)], [graph.outputs(values)])
     return diagnose(program, [inputs], trace, error, "target")
 
 

@@ -85,3 +85,11 @@ def test_a_pt2_file_cannot_run_code(archive, tmp_path):
     with pytest.raises(InputError, match="pickled objects"):
         load(tmp_path / "bad.pt2")
     assert not (tmp_path / "ran").exists()
+
+
+def test_neighbours_of_one_name_are_not_mixed_up(tmp_path):
+    for layer in ("Tanh", "ReLU"):
+        (tmp_path / layer).mkdir()
+        (tmp_path / layer / "net.py").write_text(MODEL.replace("Tanh", layer), encoding="utf-8")
+        (tmp_path / layer / "model.py").write_text("from net import build")
+        assert type(load(tmp_path / layer / "model.py").model).__name__ == layer

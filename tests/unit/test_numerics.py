@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from numgap.numerics.closeness import bands, output_snr
 from numgap.numerics.grid import Grid
 from numgap.numerics.metrics import identical, measure
 
@@ -71,3 +72,18 @@ def test_a_spanning_grid_keeps_zero_and_is_within_a_step_of_each_value(values):
     assert grid.step.shape == (3, 1)
     assert ((rounded - values).abs() <= grid.step * 0.501).all()
     assert not rounded[values == 0].any()
+
+
+@given(tensors(12))
+def test_bands_hold_each_element_once(tensor):
+    assert (torch.stack(bands(tensor)).sum(0) == 1).all()
+
+
+def test_huge_values_do_not_drown_the_error_in_the_others():
+    scores, masks = torch.randn(50), torch.tensor([-1e4, -1e9, -2.1e9, -3e38])
+    masked = [[torch.cat([factor * scores, masks])] for factor in (1, 1.1)]
+    assert output_snr(masked[:1], masked[1:]) == pytest.approx(20, abs=1e-3)
+    stamped = [[factor * scores, torch.tensor(10**9)] for factor in (1, 1.1)]
+    assert output_snr(stamped[:1], stamped[1:]) == pytest.approx(20, abs=1e-3)
+    alike = [[factor * scores, 3 * scores] for factor in (1, 1.1)]
+    assert output_snr(alike[:1], alike[1:]) == pytest.approx(30, abs=1e-3)

@@ -27,6 +27,7 @@ from numgap.analysis.sources import Source, find_sources
 from numgap.analysis.verification import verify
 from numgap.graph.program import Program
 from numgap.graph.reference import Op, Role
+from numgap.numerics.closeness import MATCH_DB
 from numgap.numerics.metrics import ErrorMetrics, measure
 from numgap.results.comparison import Attribution, Finding, Site, SiteTensors, StageName
 from numgap.results.provenance import Operator, SourceLine
@@ -34,8 +35,6 @@ from numgap.results.trace import Trace
 
 Comparator = Callable[[Tensor, Tensor], float]
 
-MATCH_DB = 80.0
-"""Outputs at least this close are the same but for float32 rounding."""
 _SMALLEST_SHARE, _MOST_LOSSES = 0.02, 10
 _FLOAT32_NOISE_DB = 100.0
 
@@ -68,7 +67,8 @@ def diagnose(
         tensors = _tensors(measurement, source)
         sites[source] = _site(measurement, source, tensors, stage, program.folded, comparator)
         diagnosis.tensors |= {(source.name, call): t for call, t in enumerate(tensors)}
-        if explanation := _explain_failure(measurement, source):
+        if explanation := _explain_failure(measurement, source, program.frozen):
+            sites[source].stage = explanation.stage or sites[source].stage
             explanations[source] = explanation
             sites[source].fault = source.is_fault and explanation.cause != "overflow"
     diagnosis.sites = list(sites.values())
@@ -118,11 +118,21 @@ def lines_of(operators: Iterable[Operator]) -> list[SourceLine]:
     return list(dict.fromkeys(operator.source for operator in operators if operator.source))
 
 
-def _explain_failure(measurement: Measurement, source: Source) -> Explanation | None:
+def _explain_failure(
+    measurement: Measurement, source: Source, frozen: set[str]
+) -> Explanation | None:
     overflow = explain_overflow(measurement, source)
     if not source.is_fault:
         return overflow
     check = source.checks[0]
+    if any(op.name in frozen for op in check.span.ops):
+        text = (
+            "Quantization stores a buffer that the model changes as a constant. "
+            "Keep the operators that read it out of the quantizer."
+        )
+        return Explanation(
+            "state", text, {"first_sample": check.faulty_calls[0]}, stage="quantized"
+        )
     result = measurement.actual[0][check.span.end.name]
     # PyTorch widens a narrow format inside its operators, which a kernel need not do.
     if overflow and result.dtype == torch.float16:

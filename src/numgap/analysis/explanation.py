@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from numgap.graph.reference import Op
-from numgap.results.comparison import Cause
+from numgap.results.comparison import Cause, StageName
 
 
 @dataclass(frozen=True)
@@ -15,3 +15,5 @@ class Explanation:
     evidence: dict[str, float] = field(default_factory=dict)
     culprit: Op | None = None
     """The operator that the evidence singles out among the site's."""
+    stage: StageName | None = None
+    """Set if an earlier stage made the mistake that shows here."""

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from numgap.analysis import op_kinds
-from numgap.analysis.diagnosis import MATCH_DB, lines_of
+from numgap.analysis.diagnosis import lines_of
 from numgap.graph.eager import Watched, watch_last_call
 from numgap.graph.guards import Violation
 from numgap.graph.reference import ReferenceGraph, Role, Values
-from numgap.numerics.metrics import measure
+from numgap.numerics.closeness import MATCH_DB, worst_band_db
 from numgap.results.comparison import Cause
 from numgap.results.inputs import Inputs
 from numgap.results.provenance import SourceLine
@@ -38,7 +38,7 @@ def agree(reference: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
 
     pairs = zip(reference, outputs, strict=False)
     return len(reference) == len(outputs) and all(
-        measure([pair]).snr_db >= needed_db(pair[0]) for pair in pairs
+        worst_band_db([pair]) >= needed_db(pair[0]) for pair in pairs
     )
 
 

@@ -69,6 +69,8 @@ class _Inquiry:
             return Explanation("state", f"The buffer {end.attribute} changes between two calls.")
         if end.role is Role.STATE_WRITE and not self.computing:
             return Explanation("state", f"The buffer {end.attribute} does not get what is written.")
+        if (self.allowance.expected.isnan() & ~self.seen.isnan()).any():
+            return Explanation("kernel", f"{self.subject} gives numbers where PyTorch gives NaN.")
         names = " + ".join(op_kinds.short_name(op) for op in self.computing)
         if self.kernel is not None and not self.kernel.opaque:
             if self.kernel.fused and len(self.computing) > 1:

@@ -49,6 +49,8 @@ class Measurement:
 
     def grid(self, op: Op, tensor: Tensor) -> Grid:
         assert op.rounding is not None
+        # A dynamic range cannot be taken from an empty tensor.
+        tensor = tensor if tensor.numel() or not op.rounding.is_dynamic else tensor.new_ones(1)
         if op.name in self.trace.range_dims:
             return Grid.spanning(tensor, self.trace.range_dims[op.name], -128, 127)
         return op.rounding.grid(tensor)
@@ -91,8 +93,8 @@ class Measurement:
         if op.name not in self.observed:
             return result
         seen = self._seen[call][op.name]
-        if not isinstance(result, Tensor):
-            raise _Unusable([op.name], "the reference has no tensor here")
+        if not isinstance(result, Tensor) or result.is_complex():
+            raise _Unusable([op.name], "the reference has no real-valued tensor here")
         self.expected[call][op.name] = result
         if op.role is Role.OUTPUT:
             return seen

@@ -20,6 +20,7 @@ from numgap.analysis.conditioning import cancellation, summed_terms
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.spans import Span, evaluate
 from numgap.graph.reference import Op, Role, Values
+from numgap.numerics.closeness import bands
 from numgap.numerics.metrics import all_finite, difference, identical, rms, same_elements
 
 FAULT_FACTOR = 16
@@ -64,7 +65,7 @@ class Allowance:
         self._grid = measurement.grid(span.end, self.expected) if span.end.rounding else None
         self._noise = self._estimate(draws).nan_to_num(0, 0, 0)
         self.floor = rms(self._noise) if self._grid is None else rms(self._grid.step)
-        # Kernels differ freely in what they make of a NaN, and an earlier site is to blame for it.
+        # An earlier site is to blame for a NaN that the float model does not have.
         reference = measurement.reference[call]
         self._is_tainted = any(
             _is_tainted(self._native[name], reference[name])
@@ -95,7 +96,8 @@ class Allowance:
                 rms(steps) / (_RMS_STEPS + FAULT_FACTOR * rms(noise)),
                 steps.max().item() / (_PEAK_STEPS + FAULT_FACTOR * noise.max().item()),
             )
-        return max(_ratio(error[group], self._noise[group]) for group in _groups(expected))
+        # The noise of a mask's huge values would hide any fault in the rest.
+        return max(_ratio(error[band], self._noise[band]) for band in bands(expected))
 
     def _estimate(self, draws: int) -> Tensor:
         expected = self.expected
@@ -206,16 +208,7 @@ def _is_tainted(actual: Any, reference: Any) -> bool:
         return False
     if actual.shape != reference.shape:
         return True
-    unexpected = ~actual.isfinite() & ~same_elements(actual, reference)
-    return bool((actual.isnan() | unexpected).any())
-
-
-def _groups(expected: Tensor) -> list[Tensor]:
-    """A mask's huge values are judged apart, or their noise would hide any fault in the rest."""
-    magnitude = expected.double().abs().nan_to_num(0, 0, 0)
-    huge = magnitude >= magnitude.max() / 2
-    rest = magnitude.masked_fill(huge, 0).max()
-    return [huge, ~huge] if 0 < rest < magnitude.max() / 100 else [torch.ones_like(huge)]
+    return bool((~actual.isfinite() & ~same_elements(actual, reference)).any())
 
 
 def _ratio(error: Tensor, noise: Tensor) -> float:

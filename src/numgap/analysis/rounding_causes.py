@@ -96,11 +96,15 @@ def explain_overflow(measurement: Measurement, source: Source) -> Explanation | 
             if count and not any(_new_nonfinite(reference[n], actual[n]) for n in inputs):
                 sizes = [actual[n].double().abs().max().item() for n in inputs if actual[n].numel()]
                 largest = max(sizes, default=0.0)
-                text = (
-                    f"{count} results are infinite or NaN where the float model's are finite; "
-                    f"the largest input is {largest:.3g}."
+                evidence = {"nonfinite": float(count), "max_input": largest}
+                zeros = sum(_new_zeros(reference[name], actual[name]) for name in inputs)
+                reason = (
+                    f"{zeros} inputs have become zero before it"
+                    if zeros
+                    else f"the largest input is {largest:.3g}"
                 )
-                return Explanation("overflow", text, {"nonfinite": count, "max_input": largest})
+                text = f"{count} results are infinite or NaN, unlike the float model's; {reason}."
+                return Explanation("overflow", text, evidence | {"zeroed_inputs": zeros})
     return None
 
 
@@ -112,7 +116,8 @@ def explain_kernel_rounding(source: Source) -> Explanation:
 
 def _pairs(measurement: Measurement, op: Op) -> list[tuple[Tensor, Tensor]]:
     calls = range(1 if op.is_constant else len(measurement.samples))
-    return [measurement.before_and_after(op, call) for call in calls]
+    pairs = [measurement.before_and_after(op, call) for call in calls]
+    return [pair for pair in pairs if pair[0].numel()]
 
 
 def _fraction(mask: Tensor) -> float:
@@ -123,3 +128,7 @@ def _new_nonfinite(reference: Tensor, actual: Tensor) -> int:
     if all_finite(actual) or reference.shape != actual.shape:
         return 0
     return int((reference.isfinite() & ~actual.isfinite()).sum())
+
+
+def _new_zeros(reference: Tensor, actual: Tensor) -> int:
+    return int(((reference != 0) & (actual == 0)).sum()) if reference.shape == actual.shape else 0

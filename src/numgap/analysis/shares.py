@@ -17,22 +17,26 @@ import torch
 from torch import Tensor
 
 from numgap.analysis.replay import Replay
-from numgap.numerics.metrics import all_finite, difference, energy, measure
+from numgap.numerics.closeness import output_snr
+from numgap.numerics.metrics import all_finite, difference, energy
 from numgap.results.comparison import Attribution
+
+Outputs = Sequence[Tensor]
 
 TOLERANCE = 0.05
 _MOST_POINTS = 40
 
 
 class OutputError:
-    """The flattened outputs of all calls, from the float model and from the target."""
+    """The outputs of each call, from the float model and from the target."""
 
-    def __init__(self, reference: Sequence[Tensor], target: Sequence[Tensor]) -> None:
-        self.reference, self.target = reference, target
+    def __init__(self, reference_calls: Sequence[Outputs], target_calls: Sequence[Outputs]) -> None:
+        self.snr_db = output_snr(reference_calls, target_calls)
+        self.reference = reference = [output for call in reference_calls for output in call]
+        target = [output for call in target_calls for output in call]
         self.is_comparable = all(a.shape == b.shape for a, b in zip(reference, target, strict=True))
         self.deltas = list(map(difference, reference, target)) if self.is_comparable else []
         self.is_finite = all(map(all_finite, self.deltas))
-        self.snr_db = measure(zip(reference, target, strict=True)).snr_db
         self._total = sum(map(self._amount, self.deltas, self.deltas))
 
     def fraction(self, outputs: Sequence[Tensor]) -> float:

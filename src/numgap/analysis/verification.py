@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.replay import Replay
 from numgap.analysis.sources import Source
-from numgap.numerics.metrics import measure
+from numgap.numerics.closeness import output_snr
+from numgap.numerics.metrics import difference
 from numgap.results.comparison import Finding
 
 _MOST_VERIFIED = 8
@@ -22,18 +24,21 @@ def verify(
     findings: Mapping[Source, Finding],
 ) -> None:
     """Undo the findings one on top of the other, and mark those that improve the output."""
-    reference = [
-        out for values in measurement.reference for out in measurement.graph.outputs(values)
-    ]
+    reference = [measurement.graph.outputs(values) for values in measurement.reference]
 
-    def quality(undone: Collection[Source]) -> tuple[int, float]:
+    def quality(undone: Collection[Source]) -> tuple[float, float]:
+        """Fewer wrong infinities and NaN count first."""
         try:
-            metrics = measure(zip(reference, replay.without(undone), strict=True))
-        except (RuntimeError, IndexError):
-            return 0, math.nan
-        return -metrics.target_nonfinite, metrics.snr_db
+            outputs = replay.without(undone)
+            flat = zip(itertools.chain(*reference), outputs, strict=True)
+            nonfinite = sum(int((~difference(*pair).isfinite()).sum()) for pair in flat)
+        except (RuntimeError, IndexError, ValueError):
+            return -math.inf, math.nan
+        size = len(reference[0])
+        calls = [outputs[start : start + size] for start in range(0, len(outputs), size)]
+        return -nonfinite, output_snr(reference, calls)
 
-    def is_better(after: tuple[int, float], before: tuple[int, float]) -> bool:
+    def is_better(after: tuple[float, float], before: tuple[float, float]) -> bool:
         return after[0] > before[0] or after[1] > before[1] + _SMALLEST_GAIN_DB
 
     undone: set[Source] = set()

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from numgap.errors import InputError, summarize
 from numgap.graph.export import unlift
 from numgap.graph.origins import origin_of
 from numgap.graph.provenance import describe, op_name
@@ -51,7 +52,14 @@ def capture(
     """`operators` is what `mark_origins` returned for the module."""
     writers = _writers(module, operators)
     if any(_writes(node) or is_wrapper(node) for node in module.graph.nodes):
-        module = unlift(export_again(module).run_decompositions({}))
+        exported = export_again(module)
+        try:
+            module = unlift(exported.run_decompositions({}))
+        except Exception as error:
+            raise InputError(
+                f"torch cannot express the model's in-place updates: {summarize(error)}\n"
+                "Keep each tensor that forward() changes in a buffer, with register_buffer."
+            ) from error
     return _Capture(module, operators, writers).graph()
 
 

@@ -86,6 +86,9 @@ def watch_last_call(model: torch.nn.Module, samples: Sequence[Inputs]) -> Watche
 
 def _call(model: torch.nn.Module, sample: Inputs, index: int) -> list[Any]:
     args, kwargs = sample.copy()
+    # Export never takes the attention layers' fast path, which treats padding differently.
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
     try:
         with torch.no_grad():
             result = model(*args, **kwargs)
@@ -94,5 +97,7 @@ def _call(model: torch.nn.Module, sample: Inputs, index: int) -> list[Any]:
             f"The model fails in eager mode on sample {index}{place_of(error)}: "
             f"{summarize(error)}\nCheck that the inputs fit the model."
         ) from error
+    finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
     # A result may be a view of a buffer that the next call changes.
     return [as_output(leaf).clone() for leaf in pytree.tree_leaves(result)]

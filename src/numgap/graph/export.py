@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, summarize
 from numgap.graph.provenance import is_users_file
+from numgap.numerics.metrics import identical
 from numgap.results.inputs import Inputs
 
 
@@ -35,6 +36,18 @@ def copy_model(model: torch.nn.Module, *, share_parameters: bool) -> torch.nn.Mo
             f"{summarize(error)}\nRemove the attribute that cannot be copied, or export the "
             "model yourself and give the ExportedProgram."
         ) from error
+
+
+@contextlib.contextmanager
+def buffers_restored(model: torch.nn.Module | ExportedProgram) -> Iterator[None]:
+    """A closure in a copied model still reaches the original's buffers."""
+    saved = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, content in saved:
+            if not buffer.is_meta and not identical(content, buffer):
+                buffer.data.copy_(content)
 
 
 def export_model(

@@ -23,6 +23,8 @@ from numgap.graph.wrappers import inline_wrappers, is_wrapper
 from numgap.results.inputs import Inputs
 from numgap.results.provenance import Operator
 
+_STOCK = ("aten", "higher_order", "prims", "quantized_decomposed", "torchao")
+
 
 @dataclass
 class Program:
@@ -32,7 +34,16 @@ class Program:
     """What a target lowers. Call it once, after `fingerprint`; a cached build never needs it."""
     folded: dict[str, Operator] = field(default_factory=dict)
     """The batch norms that quantization folded away, by the operator that took them in."""
+    frozen: set[str] = field(default_factory=set)
+    """Roundings of a changing buffer that quantization has replaced by a constant."""
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_custom_operators(self) -> bool:
+        """Lowering may take in their code, which the fingerprint cannot see."""
+        graphs = [m.graph for m in self.module.modules() if isinstance(m, GraphModule)]
+        targets = (node.target for graph in graphs for node in graph.nodes)
+        return any(getattr(target, "namespace", "aten") not in _STOCK for target in targets)
 
     def fingerprint(self) -> str:
         """A hash of the operators, their arguments, the weights and the inputs' shapes."""
@@ -75,8 +86,12 @@ class Exported:
         inline_wrappers(module)
         graph = capture(module, mark_origins(module), self._export_again)
 
+        # Folding is slow and can wait for a build, unless there is state that it may freeze.
+        frozen = _fold_and_find_frozen(module, graph) if state else set()
+
         def export() -> ExportedProgram:
-            fold_weights(module)
+            if not state:
+                fold_weights(module)
             return self._export_again(module)
 
         norms = {
@@ -84,7 +99,7 @@ class Exported:
             for origin, norm in folded.items()
             for result in graph.results.get(origin, ())
         }
-        return Program(graph, module, export, norms, notes)
+        return Program(graph, module, export, norms, frozen, notes)
 
     def shapes(self) -> str:
         """The bounds that a build may depend on."""
@@ -112,6 +127,13 @@ class Exported:
                 f"torch.export cannot export the model's graph a second time: {summarize(error)}\n"
                 "If you quantize, narrow the quantizer or compare in float."
             ) from error
+
+
+def _fold_and_find_frozen(module: GraphModule, graph: ReferenceGraph) -> set[str]:
+    fold_weights(module)
+    constants = module.graph.find_nodes(op="get_attr")
+    ops = (graph.ops[r.name] for node in constants for r in graph.results.get(node.name, ()))
+    return {op.name for op in ops if op.rounding and not op.is_constant}
 
 
 def _hash_module(module: GraphModule, digest: Any) -> None:

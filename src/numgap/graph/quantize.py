@@ -31,6 +31,9 @@ def quantize(
             "Give a PT2E quantizer, such as XNNPACKQuantizer().set_global(config)."
         )
     initial = {path: attribute(module, path) for path in state}
+    # The module shares its weights with the model, and a quantizer may rescale them in place.
+    shared = {n.target: attribute(module, n.target) for n in module.graph.find_nodes(op="get_attr")}
+    _reset(module, {path: t for path, t in shared.items() if isinstance(t, torch.Tensor)})
     norms = [
         (node.args[0].name, describe(node))
         for node in module.graph.nodes

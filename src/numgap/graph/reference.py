@@ -131,7 +131,7 @@ class ReferenceGraph:
 def as_output(value: Any) -> torch.Tensor:
     """Models also return numbers, None and text. Only numbers can be compared."""
     if isinstance(value, torch.Tensor):
-        return value
+        return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
     return torch.tensor(value if isinstance(value, int | float) else [])
 
 

@@ -41,7 +41,7 @@ class Rounding:
 
     def apply(self, tensor: Tensor) -> Tensor:
         """Round with the graph's own operators, so that ties fall as they do there."""
-        return _evaluate(self._dequantize, tensor.detach(), {})
+        return _evaluate(self._dequantize, tensor.detach(), {}) if tensor.numel() else tensor
 
     def grid(self, tensor: Tensor) -> Grid:
         args, kwargs = _evaluate((self._quantize.args, self._quantize.kwargs), tensor.detach(), {})

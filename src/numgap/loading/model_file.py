@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib
 import itertools
 import linecache
 import sys
@@ -34,12 +35,24 @@ def open_model(path: Path, inputs: object = None) -> Iterator[Subject]:
             "your model and returns (model, example_inputs)."
         )
     folder = str(path.resolve().parent)
+    earlier = set(sys.modules)
     sys.path.insert(0, folder)
+    importlib.invalidate_caches()
     try:
         yield _load_python(path)
     finally:
+        # The next model may have neighbours of the same names, or these may be edited.
+        for name in [n for n in sys.modules.keys() - earlier if _is_from(Path(folder), n)]:
+            del sys.modules[name]
         with contextlib.suppress(ValueError):
             sys.path.remove(folder)
+
+
+def _is_from(folder: Path, module: str) -> bool:
+    top = module.partition(".")[0]
+    attributes = getattr(sys.modules.get(top), "__dict__", {})
+    places = [attributes.get("__file__"), *(attributes.get("__path__") or ())]
+    return bool({str(folder / top), str(folder / f"{top}.py")} & set(map(str, places)))
 
 
 def _load_python(path: Path) -> Subject:

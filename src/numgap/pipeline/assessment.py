@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from numgap.analysis.diagnosis import MATCH_DB, Diagnosis, diagnose, measure_with
+from numgap.analysis.diagnosis import Diagnosis, diagnose, measure_with
 from numgap.analysis.export_stage import agree
 from numgap.analysis.shares import OutputError
 from numgap.errors import InputError, summarize
 from numgap.graph.program import Program
-from numgap.graph.reference import Role, as_output, rounded
+from numgap.graph.reference import Ref, Role, as_output, rounded
 from numgap.loading.subject import Subject
+from numgap.numerics.closeness import MATCH_DB, output_snr
 from numgap.numerics.metrics import measure
 from numgap.pipeline.earlier_stages import diagnose_export, diagnose_quantizer
 from numgap.pipeline.export_check import ExportCheck, Outputs, Sample, outputs_of
@@ -46,7 +47,7 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
     flat = [sample.flat for sample in samples]
     reference = [sample.reference for sample in samples]
     results = [[as_output(value) for value in call.outputs] for call in run.trace.calls]
-    error = OutputError(_joined(reference), _joined(results))
+    error = OutputError(reference, results)
 
     outputs: dict[StageName, list[Outputs]] = {"exported": [s.exported or [] for s in samples]}
     parts = [diagnose_export(run.check, samples, error, comparator)]
@@ -57,6 +58,9 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
     outputs["target"] = results
     parts.append(diagnose(run.program, flat, run.trace, error, "target", comparator))
     whole = _merged(parts)
+    verdict = _verdict(whole.findings, error.snr_db)
+    if verdict != "match":
+        whole.attribution.unexplained = 1 - sum(site.share for site in whole.sites)
 
     per_output = zip(zip(*reference, strict=True), zip(*results, strict=True), strict=True)
     result = Comparison(
@@ -64,7 +68,7 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
         model=run.subject.name,
         target=run.target,
         quantize=run.scheme,
-        verdict=_verdict(whole.findings, error.snr_db),
+        verdict=verdict,
         snr_db=error.snr_db,
         faithful=run.trace.faithful,
         simulated=run.trace.simulated,
@@ -76,7 +80,7 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
         outputs=[measure_with(list(zip(a, b, strict=True)), comparator) for a, b in per_output],
         sites=whole.sites,
         unmatched=whole.unmatched,
-        notes=run.notes,
+        notes=[*run.notes, *_remarks(error, reference, results)],
         cached=run.cached,
         versions=run.versions,
     )
@@ -89,15 +93,25 @@ def _metric(run: FinishedRun, reference: list[Outputs], results: list[Outputs]) 
         return None
     score = _scoring(run.subject.metric, "metric")
     nesting = run.check.programs.exported.call_spec.out_spec
-    scores = [
-        score(pytree.tree_unflatten(a, nesting), pytree.tree_unflatten(b, nesting))
-        for a, b in zip(reference, results, strict=True)
-    ]
+    fixed = [op.args[0] for op in run.program.graph.with_role(Role.OUTPUT)]
+
+    def nested(outputs: Outputs) -> Any:
+        leaves = zip(fixed, outputs, strict=True)
+        return pytree.tree_unflatten([t if isinstance(f, Ref) else f for f, t in leaves], nesting)
+
+    scores = [score(nested(a), nested(b)) for a, b in zip(reference, results, strict=True)]
     return sum(scores) / len(scores)
 
 
-def _joined(calls: Iterable[Outputs]) -> Outputs:
-    return list(itertools.chain.from_iterable(calls))
+def _remarks(error: OutputError, reference: list[Outputs], results: list[Outputs]) -> Iterator[str]:
+    pairs = zip(itertools.chain(*reference), itertools.chain(*results), strict=True)
+    if not error.is_comparable:
+        yield "An output has another shape than the float model's, so it has no SNR or shares."
+    elif (pooled := measure(pairs).snr_db) > error.snr_db:
+        yield (
+            "The SNR is that of the worst output, without any huge values such as a mask's. "
+            f"Over all values it is {pooled:.1f} dB."
+        )
 
 
 def _scoring(function: Callable[[Any, Any], Any], name: str) -> Callable[[Any, Any], float]:
@@ -126,8 +140,6 @@ def _merged(parts: list[Diagnosis]) -> Diagnosis:
     whole.findings.sort(
         key=lambda f: ("nonfinite" not in f.evidence, not f.fault, -abs(f.share) * f.fault)
     )
-    if whole.findings or whole.attribution.method != "none":
-        whole.attribution.unexplained = 1 - sum(site.share for site in whole.sites)
     return whole
 
 
@@ -142,6 +154,6 @@ def _stages(
     before: list[Outputs], outputs: dict[StageName, list[Outputs]], findings: list[Finding]
 ) -> Iterator[Stage]:
     for name, after in outputs.items():
-        snr_db = measure(zip(_joined(before), _joined(after), strict=True)).snr_db
+        snr_db = output_snr(before, after)
         yield Stage(name, snr_db, _verdict([f for f in findings if f.stage == name], snr_db))
         before = after

@@ -110,6 +110,7 @@ def run_comparison(
     with target, contextlib.ExitStack() as stack:
         import torch
 
+        from numgap.graph.export import buffers_restored
         from numgap.loading.model_file import open_model
         from numgap.loading.subject import subject_of
         from numgap.pipeline.stages import StagedRun
@@ -122,7 +123,7 @@ def run_comparison(
             subject = subject_of(model, inputs)
         subject = amend(subject)
         # Quantizers draw random numbers, which must not shift the caller's.
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), buffers_restored(subject.model):
             result = StagedRun(subject, target, options).compare()
     if options.out is not None:
         run_folder.save(result, options.out)

@@ -45,6 +45,11 @@ class ExportCheck:
         model, inputs = subject.model, subject.samples or [subject.example]
         _require_cpu(model, [subject.example, *inputs])
         self._model = None if isinstance(model, ExportedProgram) else model
+        if self._model is None and subject.dynamic_shapes is not None:
+            raise InputError(
+                "The program is already exported, so dynamic_shapes cannot apply. "
+                "Pass them to torch.export.export, or give the module."
+            )
         if self._model is None:
             eager, exported = None, copy.deepcopy(model)
         else:

@@ -80,8 +80,9 @@ class StagedRun:
 
     def _build(self, job: Job, check: ExportCheck) -> bool:
         """Whether the build came from the cache."""
-        # What the user's own lowering depends on cannot be known.
-        cache = BuildCache.from_environment() if self._options.cache and not job.lower else None
+        # What the user's own code depends on cannot be known.
+        is_known = not job.lower and not job.program.has_custom_operators
+        cache = BuildCache.from_environment() if self._options.cache and is_known else None
         if cache is not None:
             how = (type(self._target), self._options.strict, self._versions, platform.machine())
             key = key_of([job.program.fingerprint(), check.programs.shapes(), *how])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -139,7 +140,8 @@ class Comparison:
         """No fault, no overflow and, if `min_snr` is given, at least that many dB."""
         if self.verdict == "fault" or any(f.cause == "overflow" for f in self.findings):
             return False
-        return min_snr is None or self.snr_db >= min_snr
+        # An SNR that is NaN meets no bar.
+        return self.snr_db >= (-math.inf if min_snr is None else min_snr)
 
     def tensors(self, site: Site | Finding | str, sample: int = 0) -> SiteTensors:
         """A site's tensors for one sample."""

@@ -155,7 +155,10 @@ class _Planner:
         self.plan.kernels.setdefault(flow.name, last)
 
     def _copy(self, name: str, value: int | None, before: int) -> None:
-        if value is not None and self.values[value].kind == "Tensor" and self._is_wanted(name):
+        if value is None or self.values[value].kind != "Tensor" or not self._is_wanted(name):
+            return
+        # The schema has no names for the complex types, which the analysis does not judge.
+        if not self.values[value].table.enum_name("scalar_type").isdecimal():
             self.plan.probes[name] = Probe(value, before)
 
     def _is_wanted(self, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -51,7 +52,10 @@ class PortableTarget(Target):
         from numgap.targets.executorch.probes import plan_probes
 
         graph, path = job.program.graph, job.folder / _PROGRAM
-        emitted = lower_into(path, job.program.export(), job.lower or self._lower)
+        exported = job.program.export()
+        # The program shares its weights with the model, and the user's passes may write to them.
+        exported = copy.deepcopy(exported) if job.lower else exported
+        emitted = lower_into(path, exported, job.lower or self._lower)
         if emitted is None:
             plan = ProbePlan(notes=["lower() gave bytes built elsewhere: only outputs were seen."])
         else:
