@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from numgap.errors import InputError, require, summarize
 from numgap.graph.capture import attribute
 from numgap.graph.provenance import describe, op_name
+from numgap.numerics.metrics import identical
 from numgap.results.inputs import Inputs
 from numgap.results.provenance import Operator
 
@@ -32,8 +33,8 @@ def quantize(
         )
     initial = {path: attribute(module, path) for path in state}
     # The module shares its weights with the model, and a quantizer may rescale them in place.
-    shared = {n.target: attribute(module, n.target) for n in module.graph.find_nodes(op="get_attr")}
-    _reset(module, {path: t for path, t in shared.items() if isinstance(t, torch.Tensor)})
+    shared = _tensors(module)
+    _reset(module, shared)
     norms = [
         (node.args[0].name, describe(node))
         for node in module.graph.nodes
@@ -54,6 +55,10 @@ def quantize(
             f"Quantization failed with {summarize(error.__cause__ or error)}\n"
             "Narrow the quantizer to the layers that it supports, or compare in float."
         ) from error
+    # Copies that came through unchanged are given up again, to save their memory.
+    for path, tensor in _tensors(converted).items():
+        if path in shared and path not in initial and identical(shared[path], tensor):
+            tensor.data = shared[path].data
     return converted, {feeder: norm for feeder, norm in norms if norm.name not in kept}
 
 
@@ -63,6 +68,12 @@ def fold_weights(module: GraphModule) -> None:
     from torchao.quantization.pt2e.quantize_pt2e import _quant_node_constraint
 
     constant_fold(module, _quant_node_constraint)
+
+
+def _tensors(module: GraphModule) -> dict[str, torch.Tensor]:
+    paths = (node.target for node in module.graph.find_nodes(op="get_attr"))
+    values = {path: attribute(module, path) for path in paths}
+    return {path: value for path, value in values.items() if isinstance(value, torch.Tensor)}
 
 
 def _reset(module: GraphModule, initial: dict[str, torch.Tensor]) -> None:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import platform
 import tempfile
-from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -16,6 +13,7 @@ from numgap.loading.subject import Subject
 from numgap.pipeline.assessment import FinishedRun, assess
 from numgap.pipeline.cache import BuildCache, key_of
 from numgap.pipeline.export_check import ExportCheck, Sample
+from numgap.pipeline.memory import collector_paused, release_garbage
 from numgap.pipeline.options import Options
 from numgap.results.comparison import Comparison
 from numgap.results.trace import Trace
@@ -35,7 +33,7 @@ class StagedRun:
     def compare(self) -> Comparison:
         announce = self._options.announce
         announce("Exporting")
-        with _collector_paused():
+        with collector_paused():
             check = ExportCheck(self._subject, self._options.strict)
             program = self._quantize(check)
         with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
@@ -88,10 +86,9 @@ class StagedRun:
             key = key_of([job.program.fingerprint(), check.programs.shapes(), *how])
             if cache.restore(key, job.folder):
                 return True
-        with _collector_paused():
+        with collector_paused():
             self._target.build(job)
-        # The analysis can then reuse the memory of the graphs that lowering left behind.
-        gc.collect()
+        release_garbage()
         if cache is not None:
             try:
                 cache.store(key, job.folder)
@@ -117,15 +114,3 @@ class StagedRun:
                     f"tensors cover {'the others' if kept else 'the example inputs'}."
                 )
             return samples, trace
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Tracing and lowering make millions of objects, which each collection would walk."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
