@@ -19,7 +19,8 @@ lint: .venv/installed
 	.venv/bin/lint-imports
 
 test-executorch-1.4: .venv-executorch-1.4/installed
-	.venv-executorch-1.4/bin/pytest tests/runtime/test_cases.py tests/runtime/test_observation.py
+	.venv-executorch-1.4/bin/pytest tests/runtime/test_cases.py \
+		tests/runtime/test_observation.py tests/runtime/test_own_flows.py
 
 benchmarks: .venv/installed
 	.venv/bin/python benchmarks/pretrained.py

@@ -31,19 +31,19 @@ def diagnose_export(
         metrics = measure_with(pairs or [(first, first.new_zeros(*first.shape, 0))], comparator)
         lines = list(fault.lines)
         site = Site(
-            name,
-            "export",
-            "exported",
-            fault.module,
-            [],
-            lines,
-            [],
-            None,
-            metrics,
-            metrics,
-            0.0,
-            True,
-            share,
+            name=name,
+            kind="export",
+            stage="exported",
+            module=fault.module,
+            ops=[],
+            lines=lines,
+            operators=[],
+            kernel=None,
+            local=metrics,
+            accumulated=metrics,
+            noise_floor=0.0,
+            fault=True,
+            share=share,
         )
         diagnosis.sites.append(site)
         diagnosis.findings.append(
