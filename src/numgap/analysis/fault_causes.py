@@ -79,6 +79,8 @@ class _Inquiry:
             if len(self.computing) == 1 or len(self.span.calls) == 1:
                 name = names or op_kinds.short_name(self.span.calls[0])
                 text = f"{self.subject} does not compute the {name} of the inputs that it got."
+                if any(self.measurement.graph.ops[n].is_constant for n in self.span.inputs):
+                    text += " Its weights were not observed, so lowering may have changed them."
                 return Explanation("kernel", text)
         return Explanation("unknown", "The result is wrong, and no known mistake reproduces it.")
 
