@@ -22,7 +22,7 @@ def convolutional():
 
     def forward(self, x):
         x = F.relu6(self.norm(self.conv(x)))
-        y = F.interpolate(F.max_pool2d(x, 2), scale_factor=2.0, mode="bilinear")
+        y = F.interpolate(F.max_pool2d(x, 2, stride=2), scale_factor=2.0, mode="bilinear")
         x = F.hardswish(self.mix(torch.cat([x, y], 1)))
         x = x * torch.sigmoid(self.gate(x.mean((2, 3), keepdim=True)))
         return self.head(x).softmax(-1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -32,9 +33,11 @@ def lower_into(
         raise
     except Exception as error:
         cause = error.__cause__ or error
+        frames = traceback.extract_tb(cause.__traceback__ or error.__traceback__)
         raise TargetError(
             f"ExecuTorch could not lower the model: {summarize(cause)}\n"
-            "Run with --verbose to see its log.",
+            f"It was raised at {frames[-1].filename}:{frames[-1].lineno}. "
+            "Run with --verbose to see the log and the traceback.",
             "build",
         ) from error
     if isinstance(built, bytes | bytearray | memoryview):
