@@ -57,8 +57,8 @@ def explain_rounding(measurement: Measurement, source: Source) -> Explanation:
     if not all_finite(lost) or energy(lost[clipped]) > energy(lost) / 2:
         part = _fraction(clipped)
         text = (
-            f"{part:.2%} of the values lie outside the {name} range of {span} and are cut off; "
-            f"the largest is {evidence['max_abs']:.3g}."
+            f"{part:.2%} of its {source.operand} lies outside the {name} range of {span} and is "
+            f"cut off; the largest magnitude is {evidence['max_abs']:.3g}."
         )
         return Explanation("clipping", text, evidence | {"clipped_fraction": part})
     if source.kind == "weight":
@@ -70,15 +70,15 @@ def explain_rounding(measurement: Measurement, source: Source) -> Explanation:
     if is_range_used and bulk.any() and between.sum() <= 0.02 * bulk.sum():
         typical = before[bulk].abs().median().item()
         text = (
-            f"Large values stretch the {name} range to {span}, in {steps}, while a typical "
-            f"value is {typical:.3g}."
+            f"Large values stretch the {name} range of its {source.operand} to {span}, in "
+            f"{steps}, while a typical value is {typical:.3g}."
         )
         return Explanation("outliers", text, evidence | {"typical_abs": typical})
     if flushed.sum() > (before != 0).sum() / 2 and energy(lost[flushed]) > energy(lost) / 4:
         part = _fraction(flushed)
-        text = f"{part:.0%} of the values are too small for {name} {steps} and become zero."
+        text = f"{part:.0%} of its {source.operand} is too small for {name} {steps} and becomes 0."
         return Explanation("underflow", text, evidence | {"flushed_fraction": part})
-    text = f"The tensor is rounded to {name}, in {steps}."
+    text = f"Its {source.operand} is rounded to {name}, in {steps}."
     if not is_range_used:
         text += (
             f" Its range of {span} is far wider than its values, which reach {largest:.3g}: "

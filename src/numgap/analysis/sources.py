@@ -28,6 +28,8 @@ class Source:
     checks: list[Check] = field(default_factory=list)
     """It owns the difference between the expected and the actual value at each one's end."""
     roundings: list[Op] = field(default_factory=list)
+    operand: str = "output"
+    """Which of the owner's tensors is rounded."""
 
     @property
     def is_fault(self) -> bool:
@@ -69,7 +71,7 @@ def _weight_sources(graph: ReferenceGraph) -> Iterator[Source]:
         if op.is_weight_rounding:
             weight = graph.ops[op.inputs[0]]
             name = f"{weight.attribute or weight.name}:weight"
-            yield Source(name, "weight", _first_consumer(graph, op), roundings=[op])
+            yield Source(name, "weight", _first_consumer(graph, op), [], [op], "weight")
 
 
 def _activation_sources(graph: ReferenceGraph) -> Iterator[Source]:
@@ -99,8 +101,8 @@ def _activation_sources(graph: ReferenceGraph) -> Iterator[Source]:
         merging = [mergers[op] for op in group if op in mergers]
         owner = merging[0] if merging else _producer(graph, group[0])
         is_input = graph.position[owner.name] > graph.position[group[0].name] and not merging
-        name = f"{owner.name}:{'input' if is_input else 'output'}"
-        yield Source(name, "activation", owner, roundings=group)
+        operand = "input" if is_input else "output"
+        yield Source(f"{owner.name}:{operand}", "activation", owner, [], group, operand)
 
 
 def _roundings_before(graph: ReferenceGraph, rounding: Op) -> tuple[list[Op], Op | None]:
