@@ -64,8 +64,9 @@ def diagnose(
     explanations: dict[Source, Explanation] = {}
     sites: dict[Source, Site] = {}
     for source in sources:
-        tensors = _tensors(measurement, source)
-        sites[source] = _site(measurement, source, tensors, stage, program.folded, comparator)
+        end = worst_rounding(measurement, source) if source.roundings else source.checks[0].span.end
+        tensors = _tensors(measurement, source, end)
+        sites[source] = _site(measurement, source, end, tensors, stage, program.folded, comparator)
         diagnosis.tensors |= {(source.name, call): t for call, t in enumerate(tensors)}
         if explanation := _explain_failure(measurement, source, program.frozen):
             sites[source].stage = explanation.stage or sites[source].stage
@@ -144,14 +145,12 @@ def _explain_failure(
     return Explanation(fault.cause, text, evidence, fault.culprit)
 
 
-def _tensors(measurement: Measurement, source: Source) -> list[SiteTensors]:
+def _tensors(measurement: Measurement, source: Source, op: Op) -> list[SiteTensors]:
     calls = range(len(measurement.samples))
     reference, actual = measurement.reference, measurement.actual
     if source.roundings:
-        op = worst_rounding(measurement, source)
         expected = [actual[call][op.inputs[0]] for call in calls]
     else:
-        op = source.checks[0].span.end
         expected = [measurement.expected[call][op.name] for call in calls]
     return [SiteTensors(reference[c][op.name], expected[c], actual[c][op.name]) for c in calls]
 
@@ -159,6 +158,7 @@ def _tensors(measurement: Measurement, source: Source) -> list[SiteTensors]:
 def _site(
     measurement: Measurement,
     source: Source,
+    end: Op,
     tensors: list[SiteTensors],
     stage: StageName,
     folded: Mapping[str, Operator],
@@ -167,14 +167,14 @@ def _site(
     kernel = None
     if source.roundings:
         members: list[Op] = [source.owner]
-        grid = measurement.grid(worst_rounding(measurement, source), tensors[0].expected)
+        grid = measurement.grid(end, tensors[0].expected)
         floor, stage = grid.step.mean().item(), "quantized"
     else:
         check = source.checks[0]
         members = check.span.calls
         members += [source.owner] if source.owner not in members else []
         floor = max(judgement.floor for judgement in check.judgements)
-        kernel = measurement.kernel(check.span.end.name)
+        kernel = measurement.kernel(end.name)
     operators, shown = [], []
     for op in members:
         own = [op.operator, *([folded[op.name]] if op.name in folded else [])]

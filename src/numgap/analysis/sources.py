@@ -110,7 +110,7 @@ def _roundings_before(graph: ReferenceGraph, rounding: Op) -> tuple[list[Op], Op
     op = graph.ops[rounding.inputs[0]]
     while op.role is Role.CALL:
         sources = [graph.ops[name] for name in op.inputs]
-        sources = [s for s in sources if not s.is_constant and op_kinds.short_name(s) != "sym_size"]
+        sources = [s for s in sources if not s.is_constant and not s.is_size]
         if len(sources) != 1:
             return [source for source in sources if source.role is Role.ROUND], op
         op = sources[0]
@@ -126,7 +126,7 @@ def _producer(graph: ReferenceGraph, rounding: Op) -> Op:
 
 def _first_consumer(graph: ReferenceGraph, op: Op) -> Op:
     while not op_kinds.computes(op):
-        users = [user for user in graph.users[op.name] if op_kinds.short_name(user) != "sym_size"]
+        users = [user for user in graph.users[op.name] if not user.is_size]
         if not users or users[0].role not in (Role.CALL, Role.ROUND):
             break
         op = users[0]

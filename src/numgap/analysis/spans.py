@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from numgap.analysis.measurement import Measurement
-from numgap.analysis.op_kinds import short_name
 from numgap.graph.reference import Op, ReferenceGraph, Role, Values
 
 Step = Callable[[Op, Values], Any]
@@ -36,7 +35,7 @@ def span_ending_at(graph: ReferenceGraph, name: str, observed: Container[str]) -
     inputs: dict[str, None] = {}
     while pending:
         op = pending.pop()
-        for source in () if _is_size(op) else map(graph.ops.__getitem__, op.inputs):
+        for source in () if op.is_size else map(graph.ops.__getitem__, op.inputs):
             if source.name in observed or source.role in _LEAVES or source.is_weight_rounding:
                 inputs[source.name] = None
             elif source.name not in members:
@@ -51,7 +50,7 @@ def next_observed(graph: ReferenceGraph, names: set[str], observed: set[str]) ->
     visited, pending = set(names), list(names)
     while pending:
         for user in graph.users[pending.pop()]:
-            if user.name not in visited and not _is_size(user):
+            if user.name not in visited and not user.is_size:
                 visited.add(user.name)
                 pending += [] if user.name in observed else [user.name]
     return (visited - names) & observed
@@ -70,7 +69,7 @@ def evaluate(
     for op in span.ops:
         if op.role in _LEAVES:
             values[op.name] = measurement.expected[call][op.name]
-        elif _is_size(op):
+        elif op.is_size:
             values[op.name] = actual[op.name]
         elif op.rounding is not None and op is span.end:
             values[op.name] = op.apply(values)
@@ -84,7 +83,3 @@ def evaluate(
 def plain_step(measurement: Measurement, op: Op, values: Values) -> Any:
     result = op.apply(values)
     return result if op.rounding is None else measurement.round(op, result)
-
-
-def _is_size(op: Op) -> bool:
-    return short_name(op) == "sym_size"

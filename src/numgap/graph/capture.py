@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch.fx.node import map_arg
 
 from numgap.errors import InputError, summarize
 from numgap.graph.export import unlift
-from numgap.graph.origins import origin_of
+from numgap.graph.origins import origin_of, result_index
 from numgap.graph.provenance import describe, op_name
 from numgap.graph.reference import Op, Ref, ReferenceGraph, Result, Role, as_output
 from numgap.graph.rounding import rounding_at
@@ -67,6 +66,10 @@ def attribute(module: torch.nn.Module, path: str) -> Any:
     return functools.reduce(getattr, path.split("."), module)
 
 
+def _operator_of(node: Node, operators: Mapping[str, Operator]) -> Operator:
+    return operators.get(origin_of(node) or "") or describe(node)
+
+
 def _writes(node: Node) -> bool:
     schema = getattr(node.target, "_schema", None)
     return schema is not None and schema.is_mutable
@@ -83,7 +86,7 @@ def _writers(module: GraphModule, operators: Mapping[str, Operator]) -> dict[str
                 break
             written = written.all_input_nodes[0]
         if written.op == "get_attr":
-            writers[str(written.target)] = operators.get(origin_of(node) or "", describe(node))
+            writers[str(written.target)] = _operator_of(node, operators)
     return writers
 
 
@@ -151,7 +154,7 @@ class _Capture:
             return Ref(self.names[argument])
 
         args, kwargs = map_arg((args, dict(kwargs or {})), refer)
-        source = self.operators.get(origin_of(node) or "", describe(node))
+        source = _operator_of(node, self.operators)
         label = op_name(node) if role is Role.CALL else role.name.lower()
         described = dataclasses.replace(source, name=name, op=label)
         op = Op(name, role, described, args=args, kwargs=kwargs, inputs=tuple(inputs), **rest)
@@ -177,11 +180,8 @@ class _Capture:
             is_end = node.op == "output" or node.target is aten.copy_.default
             return is_end or self.names[node] in self.ops
 
-        def index(node: Node) -> Any:
-            return node.args[1] if node.target is operator.getitem else -1
-
         results: dict[str, list[Result]] = {}
-        for node in sorted(self.module.graph.nodes, key=index):
+        for node in sorted(self.module.graph.nodes, key=result_index):
             origin, op = origin_of(node), self.ops.get(self.names[node])
             if origin is None or op is None or node.target is aten.copy_.default:
                 continue
@@ -204,7 +204,7 @@ def _place_passive_ops(graph: ReferenceGraph) -> None:
         for user in graph.users[op.name]:
             if user.role is Role.ROUND:
                 return consumer(user)
-            if user.role is not Role.OUTPUT and user.operator.op != "aten.sym_size":
+            if user.role is not Role.OUTPUT and not user.is_size:
                 return user
         return None
 

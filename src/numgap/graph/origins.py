@@ -7,6 +7,7 @@ its partitioners all carry along.
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 from torch.fx import GraphModule, Node
 from torch.fx.traceback import NodeSource
@@ -40,10 +41,6 @@ def origin_of(node: Node) -> str | None:
     # Passes make these anew and give them no history, or their neighbour's.
     if node.target is operator.getitem and isinstance(node.args[0], Node):
         return origin_of(node.args[0])
-    return marked_ancestor(node)
-
-
-def marked_ancestor(node: Node) -> str | None:
     pending = list(reversed(node.meta.get("from_node") or ()))
     while pending:
         source = pending.pop()
@@ -51,3 +48,8 @@ def marked_ancestor(node: Node) -> str | None:
             return source.name.removeprefix(_PREFIX)
         pending.extend(reversed(source.from_node))
     return None
+
+
+def result_index(node: Node) -> Any:
+    """Sorts an origin's results alike before and after lowering."""
+    return node.args[1] if node.target is operator.getitem else -1

@@ -43,7 +43,6 @@ def quantize(
     try:
         prepared = prepare_pt2e(module, quantizer)
         kept = {node.name for node in prepared.graph.nodes}
-        _reset(prepared, initial)
         with torch.no_grad():
             for sample in samples:
                 args, kwargs = sample.copy()

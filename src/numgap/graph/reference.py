@@ -56,6 +56,11 @@ class Op:
         return self.role is Role.ROUND and self.is_constant
 
     @property
+    def is_size(self) -> bool:
+        """It reads a tensor's shape and none of its elements."""
+        return self.operator.op == "aten.sym_size"
+
+    @property
     def parameters(self) -> list[Any]:
         return getattr(getattr(self.function, "_schema", None), "arguments", [])
 

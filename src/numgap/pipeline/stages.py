@@ -9,6 +9,7 @@ from pathlib import Path
 
 from numgap.errors import InputError, TargetError, summarize
 from numgap.graph.program import Program
+from numgap.graph.reference import Role
 from numgap.loading.subject import Subject
 from numgap.pipeline.assessment import FinishedRun, assess
 from numgap.pipeline.cache import BuildCache, key_of
@@ -72,7 +73,7 @@ class StagedRun:
         quantizer = self._target.quantizer(scheme) if scheme else own and own()
         fitting = [sample.inputs for sample in check.samples if sample.exported is not None]
         program = check.programs.quantized(quantizer, fitting or [self._subject.example])
-        if not any(op.rounding for op in program.graph.ops.values()):
+        if not program.graph.with_role(Role.ROUND):
             self._notes.append("The quantizer found nothing to quantize in this model.")
         return program
 

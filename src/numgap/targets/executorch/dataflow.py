@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from numgap.graph.origins import origin_of
+from numgap.graph.origins import origin_of, result_index
 from numgap.graph.reference import ReferenceGraph, Result
 
 _MOVES = {
@@ -108,7 +108,7 @@ class Dataflow:
 
     def _name_results(self, graph: ReferenceGraph) -> None:
         leaving: dict[str, list[tuple[Flow, frozenset[str]]]] = defaultdict(list)
-        for flow in sorted(self.flows, key=_result_index):
+        for flow in sorted(self.flows, key=lambda flow: result_index(flow.node)):
             consumers = frozenset(_consumers(flow) - {flow.origin})
             if flow.origin and consumers and _is_tensor(flow.node):
                 leaving[flow.origin].append((flow, consumers))
@@ -123,10 +123,6 @@ def producer_of(getitem: Node) -> Node:
     if short_name(source) != "alloc":
         return source
     return next((user for user in source.users if user.target is not operator.getitem), source)
-
-
-def _result_index(flow: Flow) -> Any:
-    return flow.node.args[1] if flow.node.target is operator.getitem else -1
 
 
 def _is_tensor(node: Node) -> bool:
