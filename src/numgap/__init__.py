@@ -7,29 +7,48 @@ from numgap.errors import InputError, NumgapError, TargetError
 from numgap.version import __version__
 
 if _TYPE_CHECKING:
+    from numgap.graph.source_functions import provenance, source_fn_stack, source_partitions
     from numgap.pipeline.compare import compare
+    from numgap.pipeline.delegation import delegation
+    from numgap.pipeline.inspection import inspect
     from numgap.results.comparison import Comparison, Finding, Site
+    from numgap.results.delegation import Delegation
+    from numgap.results.profile import Profile
     from numgap.results.run_folder import load
 
 __all__ = [
     "Comparison",
+    "Delegation",
     "Finding",
     "InputError",
     "NumgapError",
+    "Profile",
     "Site",
     "TargetError",
     "__version__",
     "compare",
+    "delegation",
+    "inspect",
     "load",
+    "provenance",
+    "source_fn_stack",
+    "source_partitions",
 ]
 
 # Loaded on first use, so that `numgap --help` does not wait for torch.
 _HOMES = {
     "Comparison": "numgap.results.comparison",
+    "Delegation": "numgap.results.delegation",
     "Finding": "numgap.results.comparison",
+    "Profile": "numgap.results.profile",
     "Site": "numgap.results.comparison",
     "compare": "numgap.pipeline.compare",
+    "delegation": "numgap.pipeline.delegation",
+    "inspect": "numgap.pipeline.inspection",
     "load": "numgap.results.run_folder",
+    "provenance": "numgap.graph.source_functions",
+    "source_fn_stack": "numgap.graph.source_functions",
+    "source_partitions": "numgap.graph.source_functions",
 }
 
 

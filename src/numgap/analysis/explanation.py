@@ -17,3 +17,5 @@ class Explanation:
     """The operator that the evidence singles out among the site's."""
     stage: StageName | None = None
     """Set if an earlier stage made the mistake that shows here."""
+    reproduced: bool = False
+    """Making this mistake on the site's inputs gives the target's result."""

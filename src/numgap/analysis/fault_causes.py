@@ -48,9 +48,7 @@ class _Inquiry:
         guesses = (self._stale_state(), self._skipped(), self._ignored(), self._misplaced())
         for explanation, guess in itertools.chain(*guesses):
             if self._reproduces(guess):
-                return Explanation(
-                    explanation.cause, explanation.text, evidence, explanation.culprit
-                )
+                return dataclasses.replace(explanation, evidence=evidence, reproduced=True)
         fallback = self._unreproduced()
         return Explanation(fallback.cause, fallback.text, evidence)
 

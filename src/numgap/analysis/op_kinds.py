@@ -30,7 +30,14 @@ _APPROXIMATED = _names(
 
 
 def short_name(op: Op) -> str:
-    return op.operator.op.rpartition(".")[2]
+    """The Edge dialect's copying twins go by the name of the operator that they stand for."""
+    name = op.operator.op.rpartition(".")[2]
+    name = name.replace("_clone_dim_order", "clone").replace("_dim_order", "")
+    return (
+        name
+        if name in ("_to_copy", "lift_fresh_copy", "index_copy")
+        else name.removesuffix("_copy")
+    )
 
 
 def is_bookkeeping(op: Op) -> bool:

@@ -1,5 +1,5 @@
 """The `numgap` command."""
 
-from numgap.cli.commands import main
+from numgap.cli.program import main
 
 __all__ = ["main"]

@@ -29,6 +29,13 @@ class PteFile:
         self._segment_data = view[segments_at:] if segments_at else memoryview(b"")
         self._segments = self.program["segments"]
 
+    def check_segments(self) -> None:
+        ends = (
+            segment["offset"] + segment["size"] for segment in self._segments if segment["size"]
+        )
+        if max(ends, default=0) > len(self._segment_data):
+            raise FormatError("it is cut short: its weights end past the end of the file")
+
     def method(self, name: str) -> Table:
         for plan in self.program["execution_plan"]:
             if plan["name"] == name:

@@ -16,8 +16,8 @@ from torch.fx.proxy import TracerBase
 from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, summarize
-from numgap.graph.provenance import is_users_file
 from numgap.numerics.metrics import identical
+from numgap.results.frames import is_users_file
 from numgap.results.inputs import Inputs
 
 

@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 
 from numgap.graph.export import input_values
-from numgap.graph.provenance import is_users_file
+from numgap.results.frames import is_users_file
 from numgap.results.provenance import SourceLine
 
 _USER_LOCATION = re.compile(r"# (.*):(\d+) in \S+$")

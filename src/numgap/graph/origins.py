@@ -18,14 +18,14 @@ from numgap.results.provenance import Operator
 _PREFIX = "numgap:"
 
 
-def mark_origins(module: GraphModule) -> dict[str, Operator]:
+def mark_origins(module: GraphModule, prefix: str = "") -> dict[str, Operator]:
     """Make each node its own origin, and say where each came from in the user's model."""
     operators = {}
     for path, submodule in module.named_modules():
         if not isinstance(submodule, GraphModule):
             continue
         for node in submodule.graph.nodes:
-            name = f"{path}.{node.name}" if path else node.name
+            name = prefix + (f"{path}.{node.name}" if path else node.name)
             node.meta.pop("from_node", None)
             source = NodeSource(node)
             assert source.node_info is not None

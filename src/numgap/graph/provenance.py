@@ -2,54 +2,39 @@
 
 from __future__ import annotations
 
-import re
-from pathlib import Path
+from typing import Any
 
-import torch
 from torch.fx import Node
 
-from numgap.results.provenance import Operator, SourceLine
-
-_FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
-_OWN_FOLDERS = (str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parent / "_")[:-1])
-# A .pt2 file names the folders of the machine that saved it.
-_INSTALLED_TORCH = re.compile(r"-packages[/\\](torch|torchao|executorch)[/\\]")
-_GENERATED = ("<eval_with_key>", "<frozen ", "fx_generated", "torch/")
-
-
-def is_users_file(file: str) -> bool:
-    """Outside torch. Model libraries such as transformers count as the user's."""
-    return not (file.startswith((*_OWN_FOLDERS, *_GENERATED)) or _INSTALLED_TORCH.search(file))
+from numgap.results.frames import innermost_line
+from numgap.results.provenance import Operator, module_path
 
 
 def describe(node: Node) -> Operator:
-    return Operator(node.name, op_name(node), _module(node), _function(node), _source(node))
+    module = module_path(node.meta.get("nn_module_stack") or {})
+    source = innermost_line(node.meta.get("stack_trace"))
+    return Operator(node.name, op_name(node), module, _function(node), source)
 
 
 def op_name(node: Node) -> str:
-    """`aten.linear` for `aten.linear.default`."""
+    """`aten.linear` for `aten.linear.default`, in any dialect."""
     if node.op != "call_function":
         return node.op
-    if isinstance(node.target, torch._ops.OpOverload):
-        return str(node.target.overloadpacket)
+    if schema := getattr(node.target, "_schema", None):
+        return schema.name.replace("::", ".")
     return getattr(node.target, "__name__", str(node.target))
 
 
-def _module(node: Node) -> str:
-    stack = list((node.meta.get("nn_module_stack") or {}).values())
-    path = stack[-1][0] if stack else ""
-    return "" if path == "_empty_nn_module_stack_from_metadata_hook" else path
+def recorded_stack(node: Node) -> list[tuple[str, Any]]:
+    """What strict export left. Older releases kept one pair, under `source_fn`."""
+    older = [node.meta["source_fn"]] if node.meta.get("source_fn") else []
+    return list(node.meta.get("source_fn_stack") or older)
 
 
 def _function(node: Node) -> str:
-    if stack := node.meta.get("source_fn_stack"):
+    if stack := recorded_stack(node):
         function = stack[-1][1]
         return getattr(function, "__name__", str(function)).rpartition(".")[2]
     if recorded := node.meta.get("torch_fn"):
         return recorded[1].rpartition(".")[2]
     return op_name(node).rpartition(".")[2]
-
-
-def _source(node: Node) -> SourceLine | None:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return next((SourceLine(f, int(n)) for f, n in reversed(frames) if is_users_file(f)), None)

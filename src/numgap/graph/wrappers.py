@@ -17,7 +17,7 @@ def inline_wrappers(module: GraphModule) -> bool:
     """Returns whether there were any."""
     found = False
     while wrapper := next(filter(_changes_no_result, module.graph.nodes), None):
-        _inline(module, wrapper)
+        inline_call(module, wrapper)
         found = True
     if found:
         module.recompile()
@@ -32,7 +32,8 @@ def _changes_no_result(node: Node) -> bool:
     return is_wrapper(node) and not (op_name(node) == "wrap_with_autocast" and node.args[2])
 
 
-def _inline(module: GraphModule, wrapper: Node) -> None:
+def inline_call(module: GraphModule, wrapper: Node) -> None:
+    """The first node among the arguments names the body, and the rest are its inputs."""
     graph = module.graph
     start = next(i for i, argument in enumerate(wrapper.args) if isinstance(argument, Node))
     body, *operands = wrapper.args[start:]

@@ -2,10 +2,10 @@
 
 import contextlib
 import importlib
+import json
 import os
 import pickle
 import re
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,9 +13,12 @@ import torch
 from torch.export import ExportedProgram
 
 from numgap.errors import InputError, summarize
+from numgap.formats.archive import Archive
+from numgap.formats.program_json import check_expressions
 
 # Entries that torch unpickles or links whatever `weights_only` says.
 _EXECUTABLE_ENTRY = re.compile(r"(^|/)(custom_obj_|opaque_obj_|aotinductor/)", re.IGNORECASE)
+_GRAPH_ENTRY = re.compile(r"(^|/)(models/[^/]*|serialized_exported_program)\.json$")
 _TRUST_IT = (
     "If you trust it, open it with torch.export.load in a model file whose build() returns "
     "(program, example_inputs)."
@@ -24,21 +27,21 @@ _TRUST_IT = (
 
 def load_pt2(path: Path) -> ExportedProgram:
     try:
-        with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-    except (zipfile.BadZipFile, OSError) as error:
+        with path.open("rb") as file:
+            archive = Archive(file)
+            names = archive.names
+            for name in filter(_GRAPH_ENTRY.search, names):
+                check_expressions(json.loads(archive.read(name)))
+    except (OSError, RecursionError, ValueError) as error:
         raise InputError(
             f"{path} is not a whole .pt2 archive ({summarize(error)}). "
             "Save it again with torch.export.save."
         ) from error
     if any(_EXECUTABLE_ENTRY.search(name) for name in names):
         raise InputError(f"{path} holds pickled objects or compiled code. {_TRUST_IT}")
-    # A program that is already quantized names operators that these imports register.
-    for module in ("torch.ao.quantization.fx._decomposed", "torchao.quantization.quant_primitives"):
-        with contextlib.suppress(ImportError):
-            importlib.import_module(module)
+    register_quantized_operators()
     try:
-        with _only_weights(), path.open("rb") as file:
+        with only_weights(), path.open("rb") as file:
             return torch.export.load(file)
     except pickle.UnpicklingError as error:
         raise InputError(f"{path} holds pickled objects besides tensors. {_TRUST_IT}") from error
@@ -49,8 +52,15 @@ def load_pt2(path: Path) -> ExportedProgram:
         ) from error
 
 
+def register_quantized_operators() -> None:
+    """A stored program that is quantized names operators that these imports register."""
+    for module in ("torch.ao.quantization.fx._decomposed", "torchao.quantization.quant_primitives"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+
+
 @contextlib.contextmanager
-def _only_weights() -> Iterator[None]:
+def only_weights() -> Iterator[None]:
     """torch.export.load passes `weights_only=False`, which only this variable overrides."""
     force, allow = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
     saved = {name: os.environ.pop(name) for name in (force, allow) if name in os.environ}

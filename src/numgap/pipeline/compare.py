@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import logging
 import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from numgap.errors import InputError
+from numgap.pipeline.opening import amending, opened_run
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
+from numgap.pipeline.quiet import quiet
 from numgap.results import run_folder
-from numgap.targets.registry import find_target
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -67,25 +63,11 @@ def compare(
         InputError: The model, an input or an option cannot be used.
         TargetError: The target could not build or run the model.
     """
-    if quantize is not None and quantizer is not None:
-        raise InputError("Both `quantize` and `quantizer` are given. Leave one out.")
     folder = None if out is None else Path(out).expanduser()
     options = Options(target, quantize, strict, cache, timeout, folder, comparator)
-
-    def amend(subject: Subject) -> Subject:
-        from numgap.loading.subject import as_inputs, as_samples
-
-        given = {
-            "example": None if inputs is None else as_inputs(inputs),
-            "samples": None if samples is None else as_samples(samples),
-            "dynamic_shapes": dynamic_shapes,
-            "quantizer": None if quantizer is None else lambda: quantizer,
-            "lower": lower,
-            "metric": metric,
-        }
-        return dataclasses.replace(subject, **{k: v for k, v in given.items() if v is not None})
-
-    with contextlib.nullcontext() if verbose else _quiet():
+    hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "metric": metric}
+    amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
+    with quiet(verbose):
         return run_comparison(model, inputs, options, amend)
 
 
@@ -95,48 +77,8 @@ def run_comparison(
     options: Options,
     amend: Callable[[Subject], Subject] = lambda subject: subject,
 ) -> Comparison:
-    # Mistakes in the options are caught before torch is imported, which takes seconds.
-    target = find_target(options.target)
-    if options.quantize not in (None, "none", *target.schemes):
-        raise InputError(
-            f"The target {target.name} has no quantization named {options.quantize!r}. "
-            f"Choose from: {', '.join([*target.schemes, 'none'])}."
-        )
-    if not 0 < options.timeout < 1e9:
-        raise InputError(f"The timeout is {options.timeout}. Give a positive number of seconds.")
-    if options.out is not None:
-        run_folder.check_writable(options.out)
-    options.announce("Loading the model")
-    with target, contextlib.ExitStack() as stack:
-        import torch
-
-        from numgap.graph.export import buffers_restored
-        from numgap.loading.model_file import open_model
-        from numgap.loading.subject import subject_of
-        from numgap.pipeline.stages import StagedRun
-
-        # Shares need gradients, whatever mode the caller is in.
-        stack.enter_context(torch.inference_mode(False))
-        if isinstance(model, str | os.PathLike):
-            subject = stack.enter_context(open_model(Path(model).expanduser(), inputs))
-        else:
-            subject = subject_of(model, inputs)
-        subject = amend(subject)
-        # Quantizers draw random numbers, which must not shift the caller's.
-        with torch.random.fork_rng(devices=[]), buffers_restored(subject.model):
-            result = StagedRun(subject, target, options).compare()
+    with opened_run(model, inputs, options, amend) as run:
+        result = run.compare()
     if options.out is not None:
         run_folder.save(result, options.out)
     return result
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.WARNING))
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)

@@ -59,8 +59,8 @@ class ExportCheck:
             )
         assert isinstance(exported, ExportedProgram)
         self._exported = exported
-        self.example = self._sample(0, subject.example)
-        self.samples = list(itertools.starmap(self._sample, enumerate(inputs)))
+        self.example = self.sample(0, subject.example)
+        self.samples = list(itertools.starmap(self.sample, enumerate(inputs)))
         self.programs = Exported(exported, subject.example, subject.dynamic_shapes)
         self.graph = self.programs.float_program.graph
         self.is_quantized = bool(self.graph.with_role(Role.ROUND))
@@ -90,7 +90,7 @@ class ExportCheck:
         self._run_graph(samples, self._model and run_eager(self._model, inputs))
         return samples
 
-    def _sample(self, number: int, inputs: Inputs) -> Sample:
+    def sample(self, number: int, inputs: Inputs) -> Sample:
         try:
             flat = flatten(self._exported, inputs)
             return Sample(number, inputs, flat, violations(self._exported, flat))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import platform
 import tempfile
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -16,7 +18,9 @@ from numgap.pipeline.cache import BuildCache, key_of
 from numgap.pipeline.export_check import ExportCheck, Sample
 from numgap.pipeline.memory import collector_paused, release_garbage
 from numgap.pipeline.options import Options
+from numgap.pipeline.timing import Timer
 from numgap.results.comparison import Comparison
+from numgap.results.delegation import Lowered
 from numgap.results.trace import Trace
 from numgap.targets.base import Job, Target
 from numgap.version import __version__
@@ -25,25 +29,27 @@ from numgap.version import __version__
 class StagedRun:
     def __init__(self, subject: Subject, target: Target, options: Options) -> None:
         self._subject, self._target, self._options = subject, target, options
+        self.model_name = subject.name
         self._notes: list[str] = []
         self._scheme: str | None = None
         self._versions = {"numgap": __version__, "python": platform.python_version()} | {
             name: metadata.version(name) for name in ("torch", *target.packages)
         }
 
+    def lower(self, timer: Timer) -> Lowered:
+        with self._built() as (check, job, _):
+            lowered = self._target.delegated(job)
+            lowered.notes += self._notes
+            timer.time(
+                lowered, lambda: self._target.profile(job.folder, check.example.flat, job.timeout)
+            )
+        return lowered
+
     def compare(self) -> Comparison:
-        announce = self._options.announce
-        announce("Exporting")
-        with collector_paused():
-            check = ExportCheck(self._subject, self._options.strict)
-            program = self._quantize(check)
-        with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
-            job = Job(program, Path(folder), self._subject.lower, self._options.timeout)
-            announce(f"Building for {self._target.name}")
-            cached = self._build(job, check)
-            announce(f"Running on {self._target.name}")
+        with self._built() as (check, job, cached):
             samples, trace = self._run(job, check)
-        announce("Analysing")
+        program = job.program
+        self._options.announce("Analysing")
         return assess(
             FinishedRun(
                 subject=self._subject,
@@ -59,6 +65,20 @@ class StagedRun:
             ),
             self._options.comparator,
         )
+
+    @contextlib.contextmanager
+    def _built(self) -> Iterator[tuple[ExportCheck, Job, bool]]:
+        announce = self._options.announce
+        announce("Exporting")
+        with collector_paused():
+            check = ExportCheck(self._subject, self._options.strict)
+            program = self._quantize(check)
+        with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
+            job = Job(program, Path(folder), self._subject.lower, self._options.timeout)
+            announce(f"Building for {self._target.name}")
+            cached = self._build(job, check)
+            announce(f"Running on {self._target.name}")
+            yield check, job, cached
 
     def _quantize(self, check: ExportCheck) -> Program:
         scheme, own = self._options.quantize, self._subject.quantizer

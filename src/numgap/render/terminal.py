@@ -1,4 +1,4 @@
-"""A comparison on one screen. Everything from the model goes in as `Text`, never as markup."""
+"""A comparison on one screen."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from numgap.results.comparison import Comparison, Finding, Site
-from numgap.results.provenance import SourceLine
+from numgap.render.text import columns, facts, place, plain, short_place
+from numgap.results.comparison import RECORDED, Comparison, Finding, Site
 
 _HEADLINES = {
     "match": ("MATCH", "bold green"),
@@ -36,13 +36,9 @@ _CAUSES = {
 _MOST_LOSSES, _MOST_EXPLAINED = 5, 3
 
 
-def plain(text: str, style: str = "") -> Text:
-    """Text in which control characters cannot steer the terminal."""
-    shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-    return Text("".join(shown), style)
-
-
-def comparison(result: Comparison, min_snr: float | None = None) -> RenderableType:
+def comparison(
+    result: Comparison, min_snr: float | None = None, out: Path | None = None
+) -> RenderableType:
     urgent = [f for f in result.findings if f.fault or f.cause == "overflow"]
     findings = result.findings[: max(len(urgent), _MOST_LOSSES)]
     parts: list[RenderableType] = [_headline(result)]
@@ -54,11 +50,12 @@ def comparison(result: Comparison, min_snr: float | None = None) -> RenderableTy
         parts.append(Text(f"and {hidden} smaller, listed by --json", "dim"))
     for number, finding in enumerate(findings[: max(len(urgent), _MOST_EXPLAINED)], start=1):
         parts += ["", *_details(number, finding)]
-    return Group(*parts, "", _facts(result))
+    stored = [] if out is None else [plain(f"Stored in {out}; open it with numgap.load.")]
+    return Group(*parts, "", _facts(result), *stored)
 
 
 def sites(result: Comparison) -> RenderableType:
-    table = _table("site", "module", "kernel", ">local dB", ">total dB", ">share")
+    table = columns("site", "module", "kernel", ">local dB", ">total dB", ">share")
     for site in result.sites:
         figures = (
             f"{site.local.snr_db:.1f}",
@@ -90,25 +87,10 @@ def _headline(result: Comparison) -> Text:
     return Text.assemble((label, style), f"   {distance}{meaning}{simulated}")
 
 
-def _table(*headers: str) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for header in headers:
-        is_number = header.startswith(">")
-        table.add_column(
-            header.lstrip(">"),
-            justify="right" if is_number else "left",
-            overflow="fold",
-            no_wrap=is_number,
-        )
-    return table
-
-
 def _findings_table(findings: list[Finding]) -> Table:
-    table = _table(">", ">share", "module", "cause", "line")
+    table = columns(">", ">share", "module", "cause", "line")
     for number, finding in enumerate(findings, start=1):
-        line = (
-            f"{Path(finding.lines[0].file).name}:{finding.lines[0].line}" if finding.lines else ""
-        )
+        line = short_place(finding.lines[0]) if finding.lines else ""
         table.add_row(
             str(number),
             f"{round(finding.share * 100)}%",
@@ -132,7 +114,7 @@ def _details(number: int, finding: Finding) -> Iterator[RenderableType]:
             )
         )
     body.append(Text(_verification(number, finding), "dim"))
-    body += [plain(_place(line), "cyan") for line in finding.lines[:4]]
+    body += [plain(place(line), "cyan") for line in finding.lines[:4]]
     yield Padding(Group(*body), (0, 0, 0, 3), expand=False)
 
 
@@ -164,6 +146,7 @@ def _facts(result: Comparison) -> Table:
         if result.faithful
         else "NOT FAITHFUL: the probed run gave other outputs"
     )
+    probe = "as the runtime logged them" if result.target == RECORDED else probe
     rows = [
         ("run", f"{result.target}{scheme}, {samples}{', cached build' * result.cached}"),
         ("stages", f"{', '.join(stages)} (each against the one before)"),
@@ -176,10 +159,7 @@ def _facts(result: Comparison) -> Table:
     if result.unmatched:
         rows.append(("unmatched", f"{len(result.unmatched)} tensors, listed by --json"))
     rows += [("note", note) for note in result.notes]
-    table = Table.grid(padding=(0, 2))
-    for label, text in rows:
-        table.add_row(Text(label, "dim"), plain(text))
-    return table
+    return facts(rows)
 
 
 def _stage_figure(snr_db: float) -> str:
@@ -201,9 +181,3 @@ def _attribution(result: Comparison) -> str:
 
 def _module(item: Finding | Site) -> str:
     return item.module or "(root)"
-
-
-def _place(line: SourceLine) -> str:
-    path = Path(line.file)
-    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    return f"{shown}:{line.line}"

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     import torch
 
 FORMAT = 1
+RECORDED = "recorded"
+"""The target of a comparison that was made from a runtime's own log."""
 
 Verdict = Literal["match", "precision", "fault"]
 StageName = Literal["exported", "quantized", "target"]

@@ -1,6 +1,8 @@
 """Where an operator came from in the user's model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -21,3 +23,11 @@ class Operator:
     """The torch function or layer that the model called."""
     source: SourceLine | None
     """The innermost frame outside torch."""
+
+
+def module_path(module_stack: Mapping[str, tuple[str, Any]]) -> str:
+    """The innermost module of an `nn_module_stack`, as `named_modules()` names it."""
+    path = next((path for path, _ in reversed(list(module_stack.values()))), "")
+    # Strict export names the root anew inside a branch.
+    path = path.removeprefix("_export_root").removeprefix(".")
+    return "" if path == "_empty_nn_module_stack_from_metadata_hook" else path

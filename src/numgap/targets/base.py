@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from numgap.errors import InputError
+from numgap.errors import InputError, TargetError
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from numgap.graph.program import Program
+    from numgap.results.delegation import Lowered
     from numgap.results.trace import Trace
 
 
@@ -57,3 +58,11 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
         """Feed flattened samples in order to one loaded program, and observe what it can."""
+
+    def delegated(self, job: Job) -> Lowered:
+        """The nodes of the built program, and where each runs."""
+        raise InputError(f"The target {self.name} delegates nothing. Choose another.")
+
+    def profile(self, folder: Path, sample: Sequence[Any], timeout: float) -> Path:
+        """Run the program in `folder` a few times, and return the ETDump of those runs."""
+        raise TargetError(f"The target {self.name} has no profiler.", "run")

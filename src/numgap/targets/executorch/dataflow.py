@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from numgap.graph.opened import delegate_border, is_delegate_call, lowered_module
 from numgap.graph.origins import origin_of, result_index
+from numgap.graph.provenance import op_name
 from numgap.graph.reference import ReferenceGraph, Result
+from numgap.results.trace import Kernel
 
 _MOVES = {
     *("view", "view_copy", "permute_copy", "squeeze_copy", "unsqueeze_copy", "t_copy"),
@@ -44,24 +48,22 @@ class Flow:
 
 
 def short_name(node: Node) -> str:
-    """`relu` for `aten.relu.default`, in any dialect."""
-    if node.op != "call_function":
-        return node.op
-    schema = getattr(node.target, "_schema", None)
-    return schema.name.partition("::")[2] if schema else getattr(node.target, "__name__", "")
-
-
-def is_delegate_call(node: Any) -> bool:
-    return isinstance(node, Node) and short_name(node) == "executorch_call_delegate"
+    """`relu` for `aten.relu.default`."""
+    return op_name(node).rpartition(".")[2]
 
 
 class Dataflow:
-    def __init__(self, emitted: ExportedProgram, graph: ReferenceGraph) -> None:
+    def __init__(
+        self,
+        emitted: ExportedProgram,
+        graph: ReferenceGraph,
+        origins: Callable[[Node], str | None] = origin_of,
+    ) -> None:
         self.flows: list[Flow] = []
         self.by_origin: dict[str | None, list[Flow]] = defaultdict(list)
         self.outer: dict[Node, Flow] = {}
         """For each node outside the delegates, the flow that computes its value."""
-        self._emitted = emitted
+        self._origins = origins
         delegate_results: dict[Node, list[Flow | None]] = {}
         for node in emitted.graph.nodes:
             if is_delegate_call(node):
@@ -73,30 +75,29 @@ class Dataflow:
                 self._add(node, self.outer, None)
         self._name_results(graph)
 
-    def lowered_module(self, call: Node) -> Any:
-        return getattr(self._emitted.graph_module, str(call.all_input_nodes[0].target))
+    def kernel_of(self, flow: Flow, last: Kernel) -> Kernel:
+        """The last kernel does not stand for an operator that was decomposed into several."""
+        steps = [step for step in self.by_origin[flow.origin] if not step.only_moves]
+        if last.opaque or last.fused or len(steps) <= (0 if flow.only_moves else 1):
+            return last
+        runtime = "XNNPACK" if all(step.call for step in steps) else "ExecuTorch"
+        names = list(dict.fromkeys(step.op for step in steps))
+        listed = " + ".join(names) if len(names) <= 3 else f"(a chain of {len(steps)} kernels)"
+        return replace(last, name=f"{runtime} {listed}")
 
     def _open(self, call: Node) -> list[Flow | None]:
-        inner = self.lowered_module(call).original_module
-        signature = inner.graph_signature
-        placeholders = zip(
-            inner.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True
-        )
-        inputs = [node for node, spec in placeholders if spec.kind.name == "USER_INPUT"]
+        arguments, results = delegate_border(call)
         scope = {
-            node: self.outer[argument]
-            for node, argument in zip(inputs, call.args[1:], strict=False)
-            if isinstance(argument, Node) and argument in self.outer
+            node: self.outer[given] for node, given in arguments.items() if given in self.outer
         }
-        for node in inner.graph.nodes:
+        for node in lowered_module(call).original_module.graph.nodes:
             if node.op == "call_function":
                 self._add(node, scope, call)
-        results = zip(inner.graph.output_node().args[0], signature.output_specs, strict=True)
-        return [scope.get(node) for node, spec in results if spec.kind.name == "USER_OUTPUT"]
+        return [scope.get(node) for node in results]
 
     def _add(self, node: Node, scope: dict[Node, Flow], call: Node | None) -> None:
         sources = [source for source in node.all_input_nodes if source in scope]
-        origin = origin_of(node)
+        origin = self._origins(node)
         if node.target is operator.getitem and not sources:
             sources = [source for source in [producer_of(node)] if source in scope]
             origin = scope[sources[0]].origin if sources else None

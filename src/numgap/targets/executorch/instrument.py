@@ -51,6 +51,8 @@ class ProbePlan:
     kernels: dict[str, Kernel] = field(default_factory=dict)
     range_dims: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    quantizes_unseen: bool = False
+    """The user's lowering adds roundings that the reference graph does not have."""
 
 
 def write_probed(pte: PteFile, probes: Sequence[Probe], file: BinaryIO) -> None:

@@ -26,7 +26,7 @@ class Observer:
         self._folder = program.parent
 
     def trace(self, samples: Sequence[Sequence[Any]], output_count: int) -> Trace:
-        torch.save([list(sample) for sample in samples], self._folder / "inputs.pt")
+        self._request = request_for(self._program, samples)
         plain = self._run(self._program)
         if len(plain[0]) < output_count:
             raise TargetError(
@@ -85,18 +85,22 @@ class Observer:
 
     def _run(self, program: Path) -> _Calls:
         outputs = self._folder / "outputs.pt"
-        request = {
-            "program": str(program),
-            "data": next(map(str, self._folder.glob("*.ptd")), None),
-            "inputs": str(self._folder / "inputs.pt"),
-            "outputs": str(outputs),
-            # Custom kernels register with the runtime when their library is loaded.
-            "libraries": [
-                library for library in torch.ops.loaded_libraries if _has_kernels(library)
-            ],
-        }
+        request = self._request | {"program": str(program), "outputs": str(outputs)}
         self._child.request(request, self._timeout)
         return torch.load(outputs, weights_only=True)
+
+
+def request_for(program: Path, samples: Sequence[Sequence[Any]]) -> dict[str, Any]:
+    """What the runner needs to feed these samples to the program."""
+    inputs = program.with_name("inputs.pt")
+    torch.save([list(sample) for sample in samples], inputs)
+    return {
+        "program": str(program),
+        "data": next(map(str, program.parent.glob("*.ptd")), None),
+        "inputs": str(inputs),
+        # Custom kernels register with the runtime when their library is loaded.
+        "libraries": [library for library in torch.ops.loaded_libraries if _has_kernels(library)],
+    }
 
 
 def _has_kernels(library: str) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 from typing import Any
 
@@ -14,12 +13,12 @@ from numgap.formats.flatbuffer import Table
 from numgap.formats.flatbuffer_schema import FormatError
 from numgap.formats.pte import PteFile
 from numgap.formats.xnnpack_blob import XnnpackBlob
+from numgap.graph.opened import is_delegate_call, lowered_module
 from numgap.graph.reference import ReferenceGraph, Role
 from numgap.results.trace import Kernel
 from numgap.targets.executorch.dataflow import (
     Dataflow,
     Flow,
-    is_delegate_call,
     producer_of,
     short_name,
 )
@@ -102,7 +101,7 @@ class _Planner:
         if known is None or not flow.op.startswith("quantize_"):
             self._copy(flow.name, value, position)
         if flow.call is not None:
-            backend = self.dataflow.lowered_module(flow.call).backend_id
+            backend = lowered_module(flow.call).backend_id
             kernel = Kernel(f"{backend} delegate", opaque=backend != "XnnpackBackend")
         else:
             source = producer_of(node) if node.target is operator.getitem else node
@@ -144,15 +143,8 @@ class _Planner:
                 )
 
     def _describe(self, flow: Flow, last: Kernel) -> None:
-        """The last kernel does not stand for an operator that was decomposed into several."""
-        steps = [step for step in self.dataflow.by_origin[flow.origin] if not step.only_moves]
-        if not last.opaque and not last.fused and len(steps) > (0 if flow.only_moves else 1):
-            runtime = "XNNPACK" if all(step.call for step in steps) else "ExecuTorch"
-            names = list(dict.fromkeys(step.op for step in steps))
-            listed = " + ".join(names) if len(names) <= 3 else f"(a chain of {len(steps)} kernels)"
-            last = dataclasses.replace(last, name=f"{runtime} {listed}")
         assert flow.name is not None
-        self.plan.kernels.setdefault(flow.name, last)
+        self.plan.kernels.setdefault(flow.name, self.dataflow.kernel_of(flow, last))
 
     def _copy(self, name: str, value: int | None, before: int) -> None:
         if value is None or self.values[value].kind != "Tensor" or not self._is_wanted(name):

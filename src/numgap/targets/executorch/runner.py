@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import time
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,16 @@ from executorch.runtime import Runtime
 
 from numgap.targets.child import Announce, serve
 
+_FEWEST_RUNS, _MOST_RUNS, _PROFILE_SECONDS = 3, 21, 3
+
 
 def _run(request: dict[str, Any], announce: Announce) -> None:
     announce("load", None)
     for library in request["libraries"]:
         torch.ops.load_library(library)
+    if "etdump" in request:
+        _profile(request, announce)
+        return
     if request["data"]:
         # In ExecuTorch 1.4, only this loader takes a separate file of weights.
         forward = portable_lib._load_for_executorch(request["program"], request["data"]).forward
@@ -29,6 +35,23 @@ def _run(request: dict[str, Any], announce: Announce) -> None:
         # The next call reuses the outputs' memory.
         calls.append([o.clone() if isinstance(o, torch.Tensor) else o for o in outputs])
     torch.save(calls, request["outputs"])
+
+
+def _profile(request: dict[str, Any], announce: Announce) -> None:
+    etdump, data = request["etdump"], {"data_path": request["data"]} if request["data"] else {}
+    program = Runtime.get().load_program(Path(request["program"]), enable_etdump=True, **data)
+    method = program.load_method("forward")
+    [sample] = torch.load(request["inputs"], weights_only=True)
+    end = time.monotonic() + _PROFILE_SECONDS
+    for count in range(1, _MOST_RUNS + 1):
+        announce("run", 0)
+        # The model may write to its inputs.
+        method.execute([x.clone() if isinstance(x, torch.Tensor) else x for x in sample])
+        if count >= _FEWEST_RUNS and time.monotonic() > end:
+            break
+    program.write_etdump_result_to_file(etdump, f"{etdump}.buffer")
+    if not Path(etdump).exists():
+        raise RuntimeError("this build of ExecuTorch has no event tracer")
 
 
 if __name__ == "__main__":

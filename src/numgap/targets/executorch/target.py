@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from numgap.errors import InputError, require
@@ -16,9 +17,10 @@ from numgap.targets.executorch.instrument import ProbePlan
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+    from numgap.results.delegation import Lowered
     from numgap.results.trace import Trace
 
-_PROGRAM, _PLAN = "model.pte", "probes.json"
+_PROGRAM, _PLAN, _NODES = "model.pte", "probes.json", "nodes.json"
 
 
 class PortableTarget(Target):
@@ -47,15 +49,18 @@ class PortableTarget(Target):
 
     def build(self, job: Job) -> None:
         from numgap.formats.pte import PteFile
+        from numgap.targets.executorch.built_nodes import store_nodes
         from numgap.targets.executorch.dataflow import Dataflow
         from numgap.targets.executorch.lowering import lower_into
+        from numgap.targets.executorch.partition_watch import partitioners_watched
         from numgap.targets.executorch.probes import plan_probes
 
         graph, path = job.program.graph, job.folder / _PROGRAM
         exported = job.program.export()
         # The program shares its weights with the model, and the user's passes may write to them.
         exported = copy.deepcopy(exported) if job.lower else exported
-        emitted = lower_into(path, exported, job.lower or self._lower)
+        with partitioners_watched() as partitioners:
+            emitted = lower_into(path, exported, job.lower or self._lower)
         if emitted is None:
             plan = ProbePlan(notes=["lower() gave bytes built elsewhere: only outputs were seen."])
         else:
@@ -64,11 +69,10 @@ class PortableTarget(Target):
                 op.rounding or "quantize" in op.operator.op for op in graph.ops.values()
             )
             if is_float and any("quantize_" in flow.op for flow in dataflow.flows):
-                raise InputError(
-                    "lower() quantizes the model, where numgap cannot tell rounding from a fault. "
-                    "Return the quantizer from quantizer(), and only lower in lower()."
-                )
-            plan = plan_probes(PteFile(path.read_bytes()), emitted, dataflow, graph)
+                plan = ProbePlan(quantizes_unseen=True)
+            else:
+                plan = plan_probes(PteFile(path.read_bytes()), emitted, dataflow, graph)
+            store_nodes(job.folder / _NODES, emitted, bool(partitioners))
         (job.folder / _PLAN).write_text(strict_json.dumps(plan), encoding="utf-8")
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
@@ -76,8 +80,34 @@ class PortableTarget(Target):
         from numgap.targets.executorch.observe import Observer
 
         plan = strict_json.structure(json.loads((job.folder / _PLAN).read_bytes()), ProbePlan)
+        if plan.quantizes_unseen:
+            raise InputError(
+                "lower() quantizes the model, where numgap cannot tell rounding from a fault. "
+                "Return the quantizer from quantizer(), and only lower in lower()."
+            )
         observer = Observer(self._child, job.folder / _PROGRAM, plan, job.timeout)
         return observer.trace(samples, len(job.program.graph.with_role(Role.OUTPUT)))
+
+    def delegated(self, job: Job) -> Lowered:
+        from numgap.formats.files import reading
+        from numgap.formats.pte_instructions import read_instructions
+        from numgap.targets.executorch.built_nodes import load_nodes
+        from numgap.targets.executorch.pte_nodes import list_pte_nodes
+
+        if (job.folder / _NODES).exists():
+            return load_nodes(job.folder / _NODES, job.program.module)
+        with reading("What lower() returned", "a .pte program"):
+            instructions = read_instructions((job.folder / _PROGRAM).read_bytes())
+        return list_pte_nodes(instructions, for_xnnpack=self.name == "xnnpack")
+
+    def profile(self, folder: Path, sample: Sequence[Any], timeout: float) -> Path:
+        from numgap.targets.executorch.observe import request_for
+
+        etdump = folder / "runs.etdump"
+        self._child.request(
+            request_for(folder / _PROGRAM, [sample]) | {"etdump": str(etdump)}, timeout
+        )
+        return etdump
 
     def _lower(self, exported: ExportedProgram) -> Any:
         from executorch.exir import to_edge_transform_and_lower

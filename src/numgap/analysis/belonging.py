@@ -1,0 +1,74 @@
+"""Checks that recorded tensors can have come from a graph and its inputs.
+
+A dump holds neither weights nor, as a rule, inputs. Other weights or inputs would look like wrong
+kernels, so the analysis must not run on them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+
+from numgap.analysis import op_kinds
+from numgap.analysis.checks import Check, check_all
+from numgap.analysis.fault_causes import explain_fault
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.noise import judge
+from numgap.analysis.spans import span_ending_at
+from numgap.graph.reference import Op, ReferenceGraph, Role
+from numgap.numerics.metrics import measure
+from numgap.results.trace import Trace
+
+# A delegate of unknown precision may lose more than we allow for, but not nearly everything.
+_UNRELATED_DB = 10.0
+
+
+@torch.no_grad()
+def first_doubt(
+    graph: ReferenceGraph, samples: Sequence[Sequence[Any]], trace: Trace, logged: Container[int]
+) -> tuple[int, Op] | None:
+    """The first call in which a reader of an input or buffer that was not logged looks wrong.
+
+    `logged` are the positions of the inputs that the dump holds.
+    """
+    unknown = {op.name for op in graph.with_role(Role.INPUT) if op.value not in logged}
+    unknown |= {op.name for op in graph.with_role(Role.STATE_READ)}
+    if not unknown:
+        return None
+    measurement = Measurement(graph, samples, trace)
+    observed = (name for name in graph.ops if name in measurement.observed)
+    spans = (span_ending_at(graph, name, measurement.observed) for name in observed)
+    doubts = []
+    for span in (span for span in spans if not unknown.isdisjoint(span.inputs)):
+        check = Check(span, [judge(measurement, span, call) for call in range(len(samples))])
+        if check.faulty_calls and not explain_fault(measurement, check).reproduced:
+            reader = next(filter(op_kinds.computes, span.ops), span.end)
+            doubts.append((check.faulty_calls[0], reader))
+    return min(doubts, key=lambda doubt: doubt[0], default=None)
+
+
+@torch.no_grad()
+def wrong_with_weights(
+    graph: ReferenceGraph, samples: Sequence[Sequence[Any]], trace: Trace
+) -> tuple[int, int]:
+    """How many of the sites that read weights are wrong without a known cause, out of how many."""
+    measurement = Measurement(graph, samples, trace)
+    wrong = total = 0
+    for name, check in check_all(measurement).items():
+        sources = (graph.ops[source] for source in check.span.inputs)
+        if not any(op.is_constant and _size(measurement, op) > 1 for op in sources):
+            continue
+        total += 1
+        if check.faulty_calls and not explain_fault(measurement, check).reproduced:
+            call, kernel = check.faulty_calls[0], measurement.kernel(name)
+            pair = measurement.expected[call][name], measurement.actual[call][name]
+            is_vague = kernel is not None and kernel.precision is not None
+            wrong += not is_vague or measure([pair]).snr_db < _UNRELATED_DB
+    return wrong, total
+
+
+def _size(measurement: Measurement, op: Op) -> int:
+    value = measurement.reference[0][op.name]
+    return value.numel() if isinstance(value, torch.Tensor) else 0

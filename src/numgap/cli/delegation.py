@@ -1,0 +1,71 @@
+"""The command `delegation`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from numgap.cli.options import Cache, Json, Quantize, Strict, Timeout, TimeScale, Top, Verbose
+from numgap.cli.running import guarded, show
+from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
+
+
+def delegation(
+    model: Annotated[
+        Path,
+        typer.Argument(metavar="MODEL", help="A model file, a .pt2 or .pte file, or an ETRecord."),
+    ],
+    target: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="xnnpack or portable. A lowered program needs none."),
+    ] = None,
+    quantize: Quantize = None,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WHAT",
+            help="Exit with 1 below a coverage such as 90%, or if an operator such as "
+            "aten.linear is left out. May be repeated.",
+        ),
+    ] = None,
+    graph: Annotated[
+        bool, typer.Option("--graph", help="Also print the graph, with its delegates opened.")
+    ] = False,
+    rank: Annotated[
+        str, typer.Option(metavar="BY", help="Order the lines by time or by splits.")
+    ] = "time",
+    top: Top = 10,
+    etdump: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take the times from this dump.")
+    ] = None,
+    time_scale: TimeScale = "ns",
+    strict: Strict = False,
+    cache: Cache = True,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Show which nodes a delegate takes, why it leaves the others, and what they cost."""
+
+    def work(announce: Callable[[str], None]) -> Any:
+        from numgap.pipeline.delegation import run_delegation
+        from numgap.pipeline.timing import Timer
+        from numgap.results.delegation import read_requirement
+
+        for item in require or ():
+            read_requirement(item)
+        options = Options(target or "", quantize, strict, cache, timeout, announce=announce)
+        return run_delegation(model, None, options, Timer(etdump, time_scale), rank)  # type: ignore[arg-type]
+
+    result = guarded(work, verbose)
+    unmet = result.unmet(*require or ())
+    if as_json:
+        result.notes += unmet
+        print(result.to_json())
+    else:
+        from numgap.render import delegation_screen
+
+        opened = [delegation_screen.graph(result), ""] if graph else []
+        show(*opened, delegation_screen.summary(result, top or None, unmet))
+    raise typer.Exit(1 if unmet else 0)

@@ -1,0 +1,39 @@
+"""The options that several commands share."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numgap.errors import InputError
+
+
+def _number(value: float | None) -> float | None:
+    if value is not None and math.isnan(value):
+        raise InputError("--min-snr is not a number. Give a level in dB, such as 20.")
+    return value
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show other libraries' output.")]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Store the comparison here, for numgap.load.")
+]
+Quantize = Annotated[
+    str | None,
+    typer.Option(metavar="SCHEME", help="int8, int8-dynamic or none; replaces quantizer()."),
+]
+MinSnr = Annotated[
+    float | None,
+    typer.Option(metavar="DB", callback=_number, help="Exit with 1 if the output's SNR is lower."),
+]
+Strict = Annotated[bool, typer.Option("--strict", help="Export with strict=True.")]
+Cache = Annotated[bool, typer.Option(help="Reuse and keep builds.")]
+Timeout = Annotated[
+    float, typer.Option(metavar="SECONDS", help="For loading the program, or one sample.")
+]
+Top = Annotated[int, typer.Option(metavar="N", min=0, help="Rows in each table; 0 shows all.")]
+TimeScale = Annotated[
+    str, typer.Option(metavar="UNIT", help="The dump's unit: ns, us, ms, s or cycles.")
+]

@@ -1,0 +1,43 @@
+"""Runs a command's work behind a spinner, and prints its result."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from numgap.errors import NumgapError, TargetError, summarize
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+T = TypeVar("T")
+
+
+def guarded(work: Callable[[Callable[[str], None]], T], verbose: bool) -> T:
+    """`work` gets a function to announce its steps with."""
+    from numgap.cli.streams import diverted, progress
+
+    with diverted(verbose) as console, progress(console, animated=not verbose) as announce:
+        try:
+            return work(announce)
+        except NumgapError:
+            if verbose:
+                traceback.print_exc()
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            # Status 1 would claim a finding.
+            raise TargetError(
+                f"numgap itself failed with {summarize(error)}\n"
+                "Run with --verbose for the traceback, and report it as a bug.",
+                "numgap",
+            ) from error
+
+
+def show(*parts: RenderableType) -> None:
+    from rich.console import Console
+
+    from numgap.render.text import as_text
+
+    print(as_text(Console(highlight=False), *parts))

@@ -1,0 +1,42 @@
+"""ExecuTorch's Inspector and delegation helpers, on numgap's own readers.
+
+docs/executorch.md lists where they differ from the stock ones.
+"""
+
+from numgap.compat.executorch.comparators import (
+    L1Comparator,
+    MSEComparator,
+    NumericalComparatorBase,
+    SNRComparator,
+)
+from numgap.compat.executorch.delegation import (
+    DelegationBreakdown,
+    DelegationInfo,
+    format_delegated_graph,
+    get_delegation_info,
+    print_delegated_graph,
+    print_delegation_info,
+)
+from numgap.compat.executorch.events import Event, EventBlock, PerfData
+from numgap.compat.executorch.inspector import Inspector
+from numgap.compat.executorch.outputs import compare_results
+from numgap.compat.executorch.time_scale import TimeScale
+
+__all__ = [
+    "DelegationBreakdown",
+    "DelegationInfo",
+    "Event",
+    "EventBlock",
+    "Inspector",
+    "L1Comparator",
+    "MSEComparator",
+    "NumericalComparatorBase",
+    "PerfData",
+    "SNRComparator",
+    "TimeScale",
+    "compare_results",
+    "format_delegated_graph",
+    "get_delegation_info",
+    "print_delegated_graph",
+    "print_delegation_info",
+]

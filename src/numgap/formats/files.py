@@ -1,0 +1,54 @@
+"""Opens other tools' files, and turns whatever is wrong with one into a clear error."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from numgap.errors import InputError
+from numgap.formats.flatbuffer_schema import FormatError
+
+_MARKS = (
+    (8, b"ED00", "an ETDump"),
+    (4, b"ET12", "a .pte program"),
+    (30, b"ETRECORD_V0", "an ETRecord"),
+    (0, b"\x1f\x8b", "compressed with gzip"),
+    (0, b"version https://git-lfs", "a Git LFS pointer"),
+)
+
+
+def map_file(path: Path, kind: str) -> mmap.mmap:
+    """`kind` is what the file should be, such as "an ETDump"."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{path} is not a file. Name {kind}.")
+        if status.st_size == 0:
+            raise InputError(f"{path} is empty. Write or copy it again; it should be {kind}.")
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except FileNotFoundError as error:
+        raise InputError(f"There is no file {path}. Name {kind}.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Name {kind}.") from error
+
+
+def kind_of(data: bytes | mmap.mmap) -> str | None:
+    return next((kind for at, mark, kind in _MARKS if data[at : at + len(mark)] == mark), None)
+
+
+@contextlib.contextmanager
+def reading(name: str | os.PathLike[str], kind: str, head: bytes = b"") -> Iterator[None]:
+    """`head` is the file's start, which may show that it is something else."""
+    try:
+        yield
+    except FormatError as error:
+        if (actual := kind_of(head)) not in (None, kind):
+            raise InputError(f"{name} is {actual}, and should be {kind}. Name one.") from error
+        raise InputError(
+            f"{name} cannot be read as {kind}: {error}. Write or copy it again."
+        ) from error

@@ -1,0 +1,104 @@
+"""The front door for the delegation report."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from numgap.analysis.coverage import Rank, report
+from numgap.errors import InputError
+from numgap.formats.files import map_file
+from numgap.pipeline import finished_programs
+from numgap.pipeline.inspection import File
+from numgap.pipeline.opening import amending, opened_run
+from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
+from numgap.pipeline.quiet import quiet
+from numgap.pipeline.timing import Timer
+from numgap.results.borrowed_places import place_nodes
+from numgap.results.delegation import Delegation
+
+if TYPE_CHECKING:
+    from numgap.loading.subject import Subject
+
+
+def delegation(
+    model: Any,
+    inputs: Any = None,
+    *,
+    target: str | None = None,
+    quantize: str | None = None,
+    dynamic_shapes: Any = None,
+    quantizer: Any = None,
+    lower: Callable[[Any], Any] | None = None,
+    strict: bool = False,
+    etdump: File | None = None,
+    time_scale: str = "ns",
+    rank: Rank = "time",
+    cache: bool = True,
+    timeout: float = DEFAULT_TIMEOUT,
+    verbose: bool = False,
+) -> Delegation:
+    """Say which nodes a delegate takes, why it leaves the others, and what they cost.
+
+    Args:
+        model: Anything that `compare` takes, which is then lowered. Or a finished program: what
+            `to_edge_transform_and_lower` or `to_executorch` returns, a `.pte` or an ETRecord.
+        inputs: The example inputs. With them, a finished program is run and timed too.
+        target: `"xnnpack"` or `"portable"`. A finished program needs none.
+        etdump: Take the times from this dump, such as a device's, in place of running here.
+        time_scale: The dump's unit: `"ns"`, `"us"`, `"ms"` or `"s"`.
+        rank: Order the lines by `"time"`, or by the partitions that they split: `"splits"`.
+
+    The other arguments are those of `compare`.
+
+    Raises:
+        InputError: The model, a file or an option cannot be used.
+        TargetError: The target could not build the model.
+    """
+    options = Options(target or "", quantize, strict, cache, timeout)
+    hooks = {"dynamic_shapes": dynamic_shapes, "quantizer": quantizer, "lower": lower}
+    amend = amending(inputs, quantize, **hooks)
+    with quiet(verbose):
+        return run_delegation(
+            model,
+            inputs,
+            options,
+            Timer(etdump, time_scale),
+            rank,
+            amend,
+            any(h is not None for h in hooks.values()),
+        )
+
+
+def run_delegation(
+    model: Any,
+    inputs: Any,
+    options: Options,
+    timer: Timer,
+    rank: Rank,
+    amend: Callable[[Subject], Subject] = lambda subject: subject,
+    has_hooks: bool = False,
+) -> Delegation:
+    if rank not in ("time", "splits"):
+        raise InputError(f"Cannot rank by {rank!r}. Choose from: time, splits.")
+    if isinstance(model, str | os.PathLike):
+        model = Path(model).expanduser()
+        map_file(model, "a model file, a .pt2 or .pte file, or an ETRecord").close()
+    if finished_programs.is_finished(model):
+        if options.quantize or options.strict or has_hooks:
+            raise InputError(
+                "The program is already lowered, so it cannot be exported, quantized or lowered. "
+                "Leave those options out, or give the model."
+            )
+        name, lowered = finished_programs.read(model, inputs, options, timer)
+    elif not options.target:
+        raise InputError(
+            "The model has to be lowered for a target. Name one, such as --target xnnpack."
+        )
+    else:
+        with opened_run(model, inputs, options, amend) as run:
+            name, lowered = run.model_name, run.lower(timer)
+    place_nodes(lowered.nodes)
+    return report(lowered, name, options.target or None, rank)

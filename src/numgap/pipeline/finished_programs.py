@@ -1,0 +1,139 @@
+"""Reads programs that are already lowered: in memory, as a `.pte` or as an ETRecord."""
+
+from __future__ import annotations
+
+import copy
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from numgap.errors import InputError, TargetError, require, summarize
+from numgap.formats.files import kind_of, map_file, reading
+from numgap.pipeline.inspection import open_record, open_recording
+from numgap.pipeline.options import Options
+from numgap.pipeline.timing import Timer
+from numgap.profiling.link import kernels_of
+from numgap.results.delegation import Lowered
+from numgap.targets.executorch.finished import ACCEPTED, ASKED_AFTERWARDS, without_partitioner
+from numgap.targets.registry import find_target
+
+_PTE = "a .pte program"
+
+_Writer = Callable[[Path], object]
+"""Writes the program into a folder as `model.pte`."""
+
+
+def is_finished(model: Any) -> bool:
+    if isinstance(model, Path):
+        return model.suffix.lower() not in (".py", ".pt2")
+    if isinstance(model, bytes | bytearray | memoryview) or hasattr(model, "edge_dialect_program"):
+        return True
+    if hasattr(model, "exported_program") or hasattr(model, "original_module"):
+        return True
+    targets = (node.target for node in getattr(getattr(model, "graph", None), "nodes", ()))
+    return any(
+        "executorch" in f"{type(t).__module__} {getattr(t, '__module__', '')} {t}" for t in targets
+    )
+
+
+def read(model: Any, inputs: Any, options: Options, timer: Timer) -> tuple[str, Lowered]:
+    for_xnnpack = bool(options.target) and find_target(options.target).name == "xnnpack"
+    name = str(model) if isinstance(model, Path) else type(model).__name__
+    write: _Writer | None = None
+    if isinstance(model, bytes | bytearray | memoryview) or _is_pte(model):
+        data = model.read_bytes() if isinstance(model, Path) else bytes(model)
+        lowered = _read_pte(name, data, for_xnnpack)
+        write = lambda folder: (folder / "model.pte").write_bytes(data)  # noqa: E731
+    elif isinstance(model, Path) or hasattr(model, "edge_dialect_program"):
+        lowered = _read_record(model, timer, for_xnnpack)
+    else:
+        lowered = _read_graphs(model, for_xnnpack)
+        write = (lambda folder: _emit(model, folder)) if hasattr(model, "methods") else None
+    with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
+
+        def run() -> Path:
+            assert write is not None
+            write(Path(folder))
+            return _run(Path(folder), inputs, options.timeout)
+
+        timer.time(lowered, None if inputs is None or write is None else run)
+    return name, lowered
+
+
+def _is_pte(model: Any) -> bool:
+    if not isinstance(model, Path):
+        return False
+    with map_file(model, _PTE) as data:
+        kind, is_zip = kind_of(data), data[:2] == b"PK"
+    if kind == _PTE or model.suffix.lower() == ".pte":
+        return kind != "an ETRecord"
+    if not is_zip:
+        raise InputError(
+            f"{model} is {kind or 'of an unknown kind'}. Give a Python file that defines build(), "
+            "a .pt2 or .pte file, or an ETRecord."
+        )
+    return False
+
+
+def _read_pte(name: str, data: bytes, for_xnnpack: bool) -> Lowered:
+    require("executorch", extra="executorch", purpose="Reading a .pte file")
+    from numgap.formats.pte_instructions import read_instructions
+    from numgap.targets.executorch.pte_nodes import list_pte_nodes
+
+    with reading(name, _PTE, data[:64]):
+        instructions = read_instructions(data)
+    return list_pte_nodes(instructions, for_xnnpack=for_xnnpack)
+
+
+def _read_record(model: Any, timer: Timer, for_xnnpack: bool) -> Lowered:
+    from numgap.pipeline.record_nodes import list_record_nodes
+
+    record = open_record(model)
+    links = open_recording(timer.etdump, record, None).links.values() if timer.etdump else ()
+    sole = (own[0] for own in links if len(own) == 1)
+    kernels = {link.method.name: kernels_of(link.block, link.method) for link in sole}
+    return list_record_nodes(record, kernels, for_xnnpack=for_xnnpack)
+
+
+def _read_graphs(model: Any, for_xnnpack: bool) -> Lowered:
+    from numgap.graph.opened import OpenedGraph, lowered_module, programs_of
+    from numgap.targets.executorch.graph_nodes import list_nodes
+    from numgap.targets.executorch.partition_watch import ask_afterwards
+
+    if hasattr(model, "original_module"):
+        raise InputError("That is one delegate's module. Give the program that calls it.")
+    programs, lowered = programs_of(model), Lowered()
+    graphs = (OpenedGraph(program.graph) for program in programs.values())
+    backends = {lowered_module(call).backend_id for graph in graphs for call in graph.calls}
+    can_ask = for_xnnpack or "XnnpackBackend" in backends
+    for method, program in programs.items():
+        if can_ask:
+            list_nodes(lowered, method, program, ask_afterwards(program), ACCEPTED)
+        else:
+            list_nodes(
+                lowered, method, program, lambda _: None, without_partitioner(bool(backends))
+            )
+    lowered.notes += [ASKED_AFTERWARDS] if can_ask else []
+    return lowered
+
+
+def _emit(manager: Any, folder: Path) -> None:
+    from numgap.targets.executorch.lowering import lower_into
+
+    # Emitting changes the graphs of an Edge program.
+    own = copy.deepcopy(manager) if hasattr(manager, "to_executorch") else manager
+    try:
+        lower_into(folder / "model.pte", manager, lambda _: own)
+    except InputError as error:
+        raise TargetError(summarize(error), "build") from error
+
+
+def _run(folder: Path, inputs: Any, timeout: float) -> Path:
+    from torch.utils import _pytree as pytree
+
+    from numgap.loading.subject import as_inputs
+    from numgap.targets.executorch.target import PortableTarget
+
+    with PortableTarget() as target:
+        return target.profile(folder, pytree.tree_leaves(as_inputs(inputs)), timeout)

@@ -1,0 +1,75 @@
+"""Checks the options, starts the target and loads the model, for any run on a target."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from numgap.errors import InputError
+from numgap.pipeline.options import Options
+from numgap.results import run_folder
+from numgap.targets.registry import find_target
+
+if TYPE_CHECKING:
+    from numgap.loading.subject import Subject
+    from numgap.pipeline.stages import StagedRun
+
+
+def amending(
+    inputs: Any, quantize: str | None, *, samples: Any = None, quantizer: Any = None, **hooks: Any
+) -> Callable[[Subject], Subject]:
+    """Arguments of a Python call take the place of a model file's functions."""
+    if quantize is not None and quantizer is not None:
+        raise InputError("Both `quantize` and `quantizer` are given. Leave one out.")
+
+    def amend(subject: Subject) -> Subject:
+        from numgap.loading.subject import as_inputs, as_samples
+
+        given: dict[str, Any] = hooks | {
+            "example": None if inputs is None else as_inputs(inputs),
+            "samples": None if samples is None else as_samples(samples),
+            "quantizer": None if quantizer is None else lambda: quantizer,
+        }
+        return dataclasses.replace(subject, **{k: v for k, v in given.items() if v is not None})
+
+    return amend
+
+
+@contextlib.contextmanager
+def opened_run(
+    model: object, inputs: object, options: Options, amend: Callable[[Subject], Subject]
+) -> Iterator[StagedRun]:
+    # Mistakes in the options are caught before torch is imported, which takes seconds.
+    target = find_target(options.target)
+    if options.quantize not in (None, "none", *target.schemes):
+        raise InputError(
+            f"The target {target.name} has no quantization named {options.quantize!r}. "
+            f"Choose from: {', '.join([*target.schemes, 'none'])}."
+        )
+    if not 0 < options.timeout < 1e9:
+        raise InputError(f"The timeout is {options.timeout}. Give a positive number of seconds.")
+    if options.out is not None:
+        run_folder.check_writable(options.out)
+    options.announce("Loading the model")
+    with target, contextlib.ExitStack() as stack:
+        import torch
+
+        from numgap.graph.export import buffers_restored
+        from numgap.loading.model_file import open_model
+        from numgap.loading.subject import subject_of
+        from numgap.pipeline.stages import StagedRun
+
+        # Shares need gradients, whatever mode the caller is in.
+        stack.enter_context(torch.inference_mode(False))
+        if isinstance(model, str | os.PathLike):
+            subject = stack.enter_context(open_model(Path(model).expanduser(), inputs))
+        else:
+            subject = subject_of(model, inputs)
+        subject = amend(subject)
+        # Quantizers draw random numbers, which must not shift the caller's.
+        with torch.random.fork_rng(devices=[]), buffers_restored(subject.model):
+            yield StagedRun(subject, target, options)

@@ -1,0 +1,266 @@
+"""Runs the analysis of `compare` on the tensors that a runtime logged."""
+
+from __future__ import annotations
+
+import itertools
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from numgap.analysis.belonging import first_doubt, wrong_with_weights
+from numgap.errors import InputError, require
+from numgap.formats.etrecord import EXPORTED, Record
+from numgap.graph.reference import Op, Role
+from numgap.loading.subject import Subject
+from numgap.numerics.metrics import identical
+from numgap.pipeline import recorded_runs
+from numgap.pipeline.assessment import FinishedRun, assess
+from numgap.pipeline.export_check import ExportCheck
+from numgap.pipeline.recorded_runs import RecordedRun
+from numgap.profiling.recording import Recording
+from numgap.profiling.xnnpack_kernels import BACKEND
+from numgap.results.comparison import RECORDED, Comparison
+from numgap.results.inputs import Inputs
+from numgap.results.trace import Call, Trace
+from numgap.version import __version__
+
+_MOST_TRIED, _MOST_KEPT = 32, 8
+
+Paired = tuple[RecordedRun, list[Any]]
+"""A run with its flattened inputs."""
+
+
+class RecordedAnalysis:
+    def __init__(self, recording: Recording, samples: Sequence[Sequence[Any]] | None) -> None:
+        """`samples` are the flattened inputs of the runs, in order, if the user knows them."""
+        runs = recorded_runs.runs_of(recording)
+        assert recording.record is not None
+        self.recording, self.record, self.link = recording, recording.record, runs[0].link
+        self.notes: list[str] = []
+        self._given = samples
+        self.stored = recorded_runs.stored_inputs(self.record, self.link)
+        example = self._example(runs)
+        require("executorch", extra="executorch", purpose="Comparing a dump's tensors")
+        from numgap.targets.executorch.record_programs import RebuiltGraph
+        from numgap.targets.executorch.recorded_trace import RecordedNames
+
+        self.lowered = RebuiltGraph(self.record, self.link.method.lowered_graph)
+        self._check_parameters(runs[0])
+        self._check_steps(runs[0])
+        self.exported = self._exported_program(self.record)
+        self.reference, self.origins = self.exported or self.lowered.as_aten(example)
+        if self.exported is None:
+            self.notes.append(
+                "The reference is the record's Edge program, since no exported program is linked "
+                "to it. A mistake in lowering to Edge does not show."
+            )
+        subject = Subject(self.record.name, self.reference, Inputs(tuple(example), {}))
+        self._subject, self._check = subject, ExportCheck(subject, strict=False)
+        copied = zip(
+            self.reference.graph.nodes, self._check.programs.exported.graph.nodes, strict=True
+        )
+        renamed = {node.name: copy.name for node, copy in copied}
+        origins = {node: renamed[name] for node, name in self.origins.items()}
+        self._names = RecordedNames(self.lowered, origins, self._check.graph)
+        self.has_state = bool(self._check.graph.with_role(Role.STATE_READ))
+        self.runs = self._confirmed(runs)
+        self._check_weights()
+
+    def compare(self) -> Comparison:
+        check, trace = self._check, self._trace(self.runs)
+        inputs = (Inputs(tuple(flat), {}) for _, flat in self.runs)
+        samples = check.restrict(list(itertools.starmap(check.sample, enumerate(inputs))))
+        versions = {"numgap": __version__, "python": platform.python_version()}
+        versions |= {name: metadata.version(name) for name in ("torch", "executorch")}
+        result = assess(
+            FinishedRun(
+                subject=self._subject,
+                target=RECORDED,
+                scheme=None,
+                check=check,
+                program=check.programs.float_program,
+                samples=samples,
+                trace=trace,
+                cached=False,
+                notes=[*self.recording.notes, *self.notes, *trace.notes],
+                versions=versions,
+            ),
+            None,
+        )
+        if check.is_quantized:
+            result.notes.append(
+                "The record holds only quantized weights, so the reference is its graph without "
+                "the rounding of activations. `numgap compare` also sees what the weights lost."
+            )
+        if any(
+            finding.fault and finding.cause in ("unknown", "kernel") for finding in result.findings
+        ):
+            result.notes.append("A record with other weights in one layer would look like a fault.")
+        return result
+
+    def _example(self, runs: list[RecordedRun]) -> list[Any]:
+        if self._given is not None:
+            if len(self._given) != len(runs):
+                raise InputError(
+                    f"There are {len(self._given)} samples, and the dump has {len(runs)} runs of "
+                    f"{self.link.method.name}. Give the inputs of each run, in order."
+                )
+            if not all(recorded_runs.fit_method(flat, self.link) for flat in self._given):
+                raise InputError(
+                    "A sample does not fit the record's inputs. Give those of the runs."
+                )
+        choices = self._choices(runs[0])
+        if not choices:
+            raise InputError(
+                f"Neither {self.record.name} nor the dump holds the model's inputs. Call "
+                "update_representative_inputs(inputs) on the record before saving it."
+            )
+        return choices[0]
+
+    def _choices(self, run: RecordedRun) -> list[list[Any]]:
+        """The inputs that a run may have had."""
+        logged = run.logged_inputs()
+        known = self.stored if self._given is None else [self._given[run.number]]
+        if len(logged) == len(self.link.graph.inputs):
+            return [list(logged.values())]
+        return [[logged.get(at, value) for at, value in enumerate(flat)] for flat in known]
+
+    def _exported_program(self, record: Record) -> tuple[ExportedProgram, dict[Node, str]] | None:
+        from numgap.targets.executorch.record_programs import RebuiltGraph
+
+        if EXPORTED not in record.entries:
+            return None
+        exported = RebuiltGraph(record, EXPORTED)
+        origins = self.lowered.origins_in(exported, record.export_graph_id)
+        has_same_ends = all(
+            len(getattr(record.graph(EXPORTED), ends)) == len(getattr(self.link.graph, ends))
+            for ends in ("inputs", "outputs")
+        )
+        return (exported.program, origins) if origins and has_same_ends else None
+
+    def _check_parameters(self, run: RecordedRun) -> None:
+        for value, weight in self.lowered.transposed_weights().items():
+            if (logged := run.tensor(value)) is not None and not identical(weight, logged):
+                assert value.producer is not None
+                module = self.link.operators[value.producer].module or "the model"
+                self._foreign(f"the run's weights in {module} are not the record's")
+                return
+
+    def _check_steps(self, run: RecordedRun) -> None:
+        verdicts = []
+        for value, step in self.lowered.steps().items():
+            logged, spot = run.tensor(value), run.link.spots.of.get(value)
+            is_exact = spot and spot.step and run.link.backend(spot.step) in (None, BACKEND)
+            if is_exact and logged is not None and value.dtype == "float32" and logged.any():
+                codes = logged.double() / step
+                verdicts.append(
+                    bool(((codes - codes.round()).abs() <= 0.01 + 1e-6 * codes.abs()).all())
+                )
+        if verdicts and not any(verdicts):
+            self._foreign("no dequantized tensor lies on the record's quantization steps")
+
+    def _check_weights(self) -> None:
+        first = self.runs[:1]
+        wrong, total = wrong_with_weights(self._check.graph, [first[0][1]], self._trace(first))
+        if wrong >= 2 and 2 * wrong >= total:
+            self._foreign(f"{wrong} of the {total} places that use weights give other results")
+
+    def _foreign(self, sign: str) -> None:
+        self.recording.doubt(
+            f"{self.record.name} and the debug buffer are not of the same model: {sign}.",
+            "Give the record of the same build, and the buffer of the same run.",
+        )
+
+    def _confirmed(self, runs: list[RecordedRun]) -> list[Paired]:
+        """The runs whose inputs are known, and agree with the first tensors made from them."""
+        has_state = self.has_state
+        tried = runs[:_MOST_KEPT] if has_state else recorded_runs.distinct(runs)
+        kept: list[Paired] = []
+        doubted: dict[int, Op | None] = {}
+        for run in itertools.islice(tried, _MOST_TRIED):
+            for flat in self._choices(run):
+                is_sound, reader = self._holds([*(kept if has_state else ()), (run, flat)])
+                if is_sound:
+                    kept.append((run, flat))
+                    doubted.pop(run.number, None)
+                    break
+                doubted.setdefault(run.number, reader)
+            # Each call of a model with state depends on all before it.
+            if len(kept) == _MOST_KEPT or (has_state and doubted):
+                break
+        if not kept:
+            self.recording.doubt(
+                f"No run of {self.recording.name} can be compared: "
+                f"{_explain(next(iter(doubted.values()), None), has_state)}",
+                "Store the run's inputs with update_representative_inputs, or use numgap compare.",
+            )
+            return [(runs[0], self._choices(runs[0])[0])]
+        if doubted:
+            reason = _explain(next(iter(doubted.values())), has_state)
+            self.notes.append(f"The runs {sorted(doubted)} are left out: {reason}")
+        if len(kept) < len(runs):
+            numbers = [run.number for run, _ in kept]
+            self.notes.append(
+                f"Of {len(runs)} runs, {numbers} are the samples. At most {_MOST_KEPT} are taken, "
+                "and none that repeats another."
+            )
+        return kept
+
+    def _holds(self, runs: list[Paired]) -> tuple[bool, Op | None]:
+        logged = set.intersection(*(set(run.logged_inputs()) for run, _ in runs))
+        samples, trace = [flat for _, flat in runs], self._trace(runs)
+        try:
+            doubt = first_doubt(self._check.graph, samples, trace, logged)
+        except (RuntimeError, IndexError):
+            return False, None
+        return doubt is None, doubt and doubt[1]
+
+    def _trace(self, runs: list[Paired]) -> Trace:
+        trace = Trace([], unmatched=list(runs[0][0].link.spots.unmatched))
+        for run, _ in runs:
+            call = Call(self._outputs(run))
+            for value, name in self._names.of.items():
+                if (tensor := run.tensor(value)) is not None:
+                    call.tensors[name] = tensor
+                    step = run.link.spots.of[value].step
+                    assert step is not None
+                    kernel = step.kernel_name.partition(".")[0]
+                    trace.kernels[name] = self._names.kernel(value, kernel, run.link.backend(step))
+            trace.calls.append(call)
+        if vague := sorted({kernel.name for kernel in trace.kernels.values() if kernel.precision}):
+            trace.notes.append(
+                f"The {' and the '.join(vague)} may compute in float16 without fault."
+            )
+        return trace
+
+    def _outputs(self, run: RecordedRun) -> list[Any]:
+        outputs: list[Any] = run.outputs()
+        ends = zip(self._check.graph.with_role(Role.OUTPUT), self.link.graph.outputs, strict=True)
+        for index, (op, value) in enumerate(ends):
+            if value is None:
+                outputs[index] = op.args[0]
+            elif value.shape is None:
+                outputs[index] = run.number_output(index)
+            if outputs[index] is None and value is not None:
+                raise InputError(
+                    f"{self.recording.name} does not hold output {index} of run {run.number}. "
+                    "Run again with the program's outputs logged."
+                )
+        return outputs
+
+
+def _explain(reader: Op | None, has_state: bool) -> str:
+    known = "inputs and buffers" if has_state else "inputs"
+    if reader is None:
+        return f"their tensors do not fit the known {known}."
+    source = reader.operator.source
+    place = f" at {Path(source.file).name}:{source.line}" if source else ""
+    return (
+        f"{reader.operator.op}{place} gave another result than the known {known} give. The run "
+        f"had other {known} or weights, or that kernel is wrong; the files cannot tell."
+    )

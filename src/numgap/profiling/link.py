@@ -1,0 +1,161 @@
+"""Ties a block of runs to one method of a record, and collects the evidence against the pair."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+from numgap.formats.etrecord import Method
+from numgap.formats.etrecord_graph import RecordGraph, RecordNode
+from numgap.profiling import xnnpack_kernels
+from numgap.profiling.blocks import Block, Instruction
+from numgap.profiling.placement import Placement, may_run_as, plain_name
+from numgap.profiling.tensor_spots import TensorSpots
+from numgap.results.borrowed_places import borrow_places
+from numgap.results.frames import innermost_line
+from numgap.results.provenance import Operator, module_path
+
+# Kernels that are added after the record's graph is taken.
+ADDED_LATE = {"copy", "clone", "et_view", "et_copy_index", "h2d_copy", "d2h_copy"}
+
+
+def operators_of(graph: RecordGraph) -> dict[RecordNode, Operator]:
+    operators: dict[RecordNode, Operator] = {}
+    for node in graph.nodes:
+        module, source = module_path(node.module_stack), innermost_line(node.stack_trace)
+        if node.parent is not None:
+            outer = operators[node.parent]
+            module, source = module or outer.module, source or outer.source
+        operators[node] = Operator(node.name, node.op, module, node.short_name, source)
+    return borrow_places(operators, lambda n: [v.producer for v in n.inputs if v.producer])
+
+
+class MethodGraph:
+    """What all blocks of one method share."""
+
+    def __init__(self, method: Method, graph: RecordGraph) -> None:
+        self.method, self.graph = method, graph
+        self.operators = operators_of(graph)
+        self.nested = [node for node in graph.nodes if node.parent is not None]
+        self._placements: dict[frozenset[tuple[int, str]], Placement] = {}
+
+    def placement(self, block: Block) -> Placement:
+        kernels = kernels_of(block, self.method)
+        key = frozenset(kernels.items())
+        if key not in self._placements:
+            self._placements[key] = Placement(self.graph, self.method, kernels)
+        return self._placements[key]
+
+
+def kernels_of(block: Block, method: Method) -> dict[int, str]:
+    steps = (step for step in block.instructions.values() if step.number in method.handles)
+    return {step.number: step.kernel_name for step in steps if step.kernel_name}
+
+
+class Link:
+    def __init__(self, block: Block, shared: MethodGraph) -> None:
+        self.block, self.method, self.graph = block, shared.method, shared.graph
+        self.operators, self._nested = shared.operators, shared.nested
+        self.placement = shared.placement(block)
+        self._inner: dict[int, dict[int | str, list[RecordNode]] | None] = {}
+
+    def backend(self, step: Instruction) -> str | None:
+        call = self.method.delegates.get(step.number)
+        return call.backend if call else None
+
+    def nodes(self, step: Instruction) -> list[RecordNode]:
+        """The nodes that the instruction runs, or may run."""
+        if step.number in self.method.handles:
+            handles = set(self.method.handles_of(step.number))
+            members = self.placement.members(step.number)
+            return members or [node for node in self.graph.nodes if node.handle in handles]
+        # A record lists no instruction inside a branch or a loop.
+        name = plain_name(step.kernel_name)
+        alike = [node for node in self._nested if plain_name(node.short_name) == name]
+        return [] if name in ADDED_LATE else alike
+
+    def inner_nodes(self, step: Instruction, identifier: int | str) -> list[RecordNode]:
+        """The nodes behind one of a delegate's own events. Empty unless that is certain."""
+        return (self._inner_of(step) or {}).get(identifier, [])
+
+    @functools.cached_property
+    def spots(self) -> TensorSpots:
+        return TensorSpots(self.block, self.graph, self.placement, self.inner_nodes)
+
+    @functools.cached_property
+    def conflict(self) -> str | None:
+        """The first sign that the runs are not of this method."""
+        return next(self._conflicts(), None)
+
+    def _inner_of(self, step: Instruction) -> dict[int | str, list[RecordNode]] | None:
+        if step.number not in self._inner:
+            self._inner[step.number] = self._tie_inner(step)
+        return self._inner[step.number]
+
+    def _tie_inner(self, step: Instruction) -> dict[int | str, list[RecordNode]] | None:
+        call = self.method.delegates.get(step.number)
+        if call is None or not (step.inner or step.inner_logged):
+            return {}
+        members = self.nodes(step)
+        if call.backend == xnnpack_kernels.BACKEND and not call.identifiers:
+            names = [str(name) for name in step.inner]
+            if not names:
+                return {}
+            tied = xnnpack_kernels.tie_kernels(names, members, self.placement.is_certain)
+            if tied is None:
+                return None
+            return {name: [node] for name, node in zip(step.inner, tied, strict=True) if node}
+        tied_nodes = {}
+        for identifier in (*step.inner, *step.inner_logged):
+            handles = handles_behind(str(identifier), call.identifiers)
+            tied_nodes[identifier] = [node for node in members if node.handle in handles]
+        return tied_nodes
+
+    def _conflicts(self) -> Iterator[str]:
+        steps, listed = self.block.instructions, self.method.handles
+        if any(step.call for step in steps.values()):
+            # Operators and delegates are profiled together, or not at all.
+            for number in sorted(listed.keys() - steps.keys()):
+                yield f"the record has an instruction {number}, which never ran"
+        for step in steps.values():
+            if found := self._conflict_at(step):
+                yield f"instruction {step.number} {found}"
+        yield from self.spots.conflicts
+
+    def _conflict_at(self, step: Instruction) -> str | None:
+        backend = self.backend(step)
+        ran = "a delegate" if step.is_delegate else step.kernel_name or "an operator"
+        if step.number not in self.method.handles:
+            is_added = not step.is_delegate and plain_name(step.kernel_name) in {"", *ADDED_LATE}
+            is_nested = self._nested and (self.block.has_jumps or not step.timed)
+            return None if is_added or is_nested else f"ran {ran}, and the record has nothing there"
+        nodes = self.nodes(step)
+        if step.is_delegate != bool(backend) and step.timed:
+            return f"ran {ran}, and the record has {backend or _names(nodes)} there"
+        if step.kernel_name and nodes and not any(may_run_as(n, step.kernel_name) for n in nodes):
+            return f"ran {ran}, and the record has {_names(nodes)} there"
+        if self._inner_of(step) is None:
+            return f"ran kernels in XNNPACK that the record's {_names(nodes)} cannot give"
+        for name in step.inner if backend == xnnpack_kernels.BACKEND else ():
+            for node in self.inner_nodes(step, name):
+                if not xnnpack_kernels.has_same_precision(str(name), node, nodes):
+                    return f"ran {name}, and the record has {node.op} in another precision"
+        return None
+
+
+def handles_behind(identifier: str, known: dict[str, list[int]]) -> list[int]:
+    """Some delegates add to a name when they log it, as in `aten_add:OpId_7 (cycles)`."""
+    if identifier in known:
+        return known[identifier]
+    found = [
+        name
+        for name in known
+        if not name.isdecimal() and identifier.startswith(name)
+        if not (identifier[len(name)].isalnum() or identifier[len(name)] == "_")
+    ]
+    return known[max(found, key=len)] if found else []
+
+
+def _names(nodes: list[RecordNode]) -> str:
+    names = list(dict.fromkeys(node.op for node in nodes))
+    return ", ".join(names[:4]) + ", ..." * (len(names) > 4) or "another operator"

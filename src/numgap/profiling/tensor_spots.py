@@ -1,0 +1,171 @@
+"""Says which value of a record's graph each logged tensor is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from numgap.formats.etdump import LoggedTensor
+from numgap.formats.etrecord_graph import RecordGraph, RecordNode, Value
+from numgap.profiling.blocks import Block, Columns, Instruction
+from numgap.profiling.placement import Placement, is_view
+
+
+@dataclass(frozen=True)
+class Spot:
+    column: int
+    item: int
+    """Its place in the event's list of tensors."""
+    step: Instruction | None
+    """None for one of the run's outputs."""
+    identifier: int | str | None = None
+    is_viewed: bool = False
+    """The value is a view of the logged tensor, with a shape of its own."""
+
+    def tensor(self, block: Block, run: int) -> LoggedTensor | None:
+        tensors = block.tensors(self.column, run)
+        return tensors[self.item] if self.item < len(tensors) else None
+
+
+_Found = list[tuple[Spot, LoggedTensor]]
+
+
+class TensorSpots:
+    def __init__(
+        self,
+        block: Block,
+        graph: RecordGraph,
+        placement: Placement,
+        inner_nodes: Callable[[Instruction, int | str], list[RecordNode]],
+    ) -> None:
+        self._block, self._placement = block, placement
+        self.of: dict[Value, Spot] = {}
+        """Results, in execution order, and those of the model's inputs that a delegate logged."""
+        self.outputs: list[Spot | None] = [None] * len(graph.outputs)
+        self.handovers: list[tuple[Spot, list[Spot]]] = []
+        """A result, and the logged arguments of a delegate that reads it."""
+        self.conflicts: list[str] = []
+        self.unmatched: list[str] = []
+        for step in block.instructions.values():
+            members = placement.members(step.number)
+            for identifier, columns in step.inner_logged.items():
+                self._match_inner(step, identifier, columns, inner_nodes(step, identifier))
+            if not (members and step.logged):
+                continue
+            if not all(map(placement.is_certain, members)):
+                self.unmatched.append(f"instruction {step.number}: its nodes are not certain")
+            elif members[0].call is not None or step.is_delegate or len(members) > 1:
+                self._match_call(step, members)
+            else:
+                self._match_kernel(step, members[0])
+        self._match_outputs(graph.outputs)
+        self._follow_views(placement.nodes)
+
+    def _found(self, step: Instruction | None, columns: Columns) -> _Found:
+        return [
+            (Spot(column, item, step), tensor)
+            for column in columns
+            for item, tensor in enumerate(self._block.tensors(column))
+        ]
+
+    def _match_kernel(self, step: Instruction, node: RecordNode) -> None:
+        values, found = _tensors(node.outputs), self._found(step, step.logged)
+        # A fused kernel has the handle of one of its operators and the result of another.
+        if step.kernel_name.startswith(("quantized_", "embedding_")):
+            self.unmatched.append(f"instruction {step.number}: {step.kernel_name} is fused")
+        elif _all_fit(values, found):
+            self.of |= {value: spot for value, (spot, _) in zip(values, found, strict=True)}
+        else:
+            self._disagree(f"instruction {step.number}", values, found, len(values) == len(found))
+
+    def _match_call(self, step: Instruction, members: list[RecordNode]) -> None:
+        """The runtime logs a delegate's arguments: its inputs, and then its outputs."""
+        inside = set(members)
+        produced = (value for node in members for value in _tensors(node.outputs))
+        results = [v for v in produced if v.is_output or not inside.issuperset(v.users)]
+        found = self._found(step, step.logged)
+        given, returned = found[: len(found) - len(results)], found[len(found) - len(results) :]
+        if not _all_fit(results, returned):
+            is_absent = any(not any(fits(v, tensor) for _, tensor in found) for v in results)
+            self._disagree(f"instruction {step.number}", results, returned, is_absent)
+            return
+        self.of |= {value: spot for value, (spot, _) in zip(results, returned, strict=True)}
+        read = dict.fromkeys(value for node in members for value in _tensors(node.inputs))
+        taken = [v for v in read if v.producer not in inside and v.kind != "constant"]
+        arguments = [spot for spot, _ in given]
+        known = (self.of[value] for value in taken if value.producer and value in self.of)
+        self.handovers += [(spot, arguments) for spot in known if arguments]
+        in_order = _all_fit(taken, given)
+        for place, value in enumerate(taken):
+            # Constants that stayed outside are arguments too, and then only shapes can tell.
+            alike = [given[place]] if in_order else [f for f in given if fits(value, f[1])]
+            if value.kind == "input" and len(alike) == 1:
+                self.of.setdefault(value, alike[0][0])
+
+    def _match_inner(
+        self, step: Instruction, identifier: int | str, columns: Columns, nodes: list[RecordNode]
+    ) -> None:
+        found = self._found(step, columns)
+        values = _tensors(nodes[-1].outputs)[: len(found)] if nodes else []
+        if not _all_fit(values, found, any_float=True):
+            self.unmatched.append(f"{identifier} in instruction {step.number}: it fits no node")
+            return
+        # Of the steps that one operator was split into, the last has its result.
+        for value, (spot, _) in zip(values, found, strict=True):
+            self.of[value] = replace(spot, identifier=identifier)
+
+    def _match_outputs(self, outputs: list[Value | None]) -> None:
+        # Inputs that the model changes are returned ahead of its own outputs.
+        columns = self._block.outputs[-len(outputs) :]
+        if not self._block.outputs or not outputs:
+            return
+        if len(columns) < len(outputs):
+            self.conflicts.append(f"a run has {len(columns)} outputs, not {len(outputs)}")
+            return
+        for index, (value, column) in enumerate(zip(outputs, columns, strict=True)):
+            values, found = _tensors([value] if value else []), self._found(None, [column])
+            if _all_fit(values, found):
+                self.outputs[index] = Spot(column, 0, None)
+            else:
+                self._disagree(f"output {index}", values, found, True)
+
+    def _follow_views(self, nodes: list[RecordNode]) -> None:
+        for node in nodes:
+            if is_view(node) and self._placement.choices[node] == {None} and node.inputs:
+                spot = self.of.get(node.inputs[0])
+                if spot and node.inputs[0].kind == "result" and node.outputs:
+                    self.of[node.outputs[0]] = replace(spot, is_viewed=True)
+
+    def _disagree(self, place: str, values: list[Value], found: _Found, is_proof: bool) -> None:
+        logged, wanted = _describe([tensor for _, tensor in found]), _describe(values)
+        text = f"{place} logged {logged}, and the record has {wanted}"
+        (self.conflicts if is_proof else self.unmatched).append(text)
+
+
+def fits(value: Value, tensor: LoggedTensor, *, any_float: bool = False) -> bool:
+    assert value.shape is not None
+    both_float = any_float and "float" in tensor.dtype and "float" in (value.dtype or "")
+    if value.dtype not in (None, tensor.dtype) and not both_float:
+        return False
+    # XNNPACK gives a scalar one dimension.
+    if not value.shape:
+        return set(tensor.shape) <= {1}
+    return len(value.shape) == len(tensor.shape) and all(
+        size in (None, logged) for size, logged in zip(value.shape, tensor.shape, strict=True)
+    )
+
+
+def _all_fit(values: list[Value], found: _Found, *, any_float: bool = False) -> bool:
+    return len(values) == len(found) and all(
+        fits(value, tensor, any_float=any_float)
+        for value, (_, tensor) in zip(values, found, strict=True)
+    )
+
+
+def _tensors(values: list[Value]) -> list[Value]:
+    return [value for value in values if value.shape is not None]
+
+
+def _describe(tensors: Sequence[Value | LoggedTensor]) -> str:
+    shapes = (str(list(tensor.shape or ())).replace("None", "?") for tensor in tensors[:3])
+    return ", ".join(f"{t.dtype}{s}" for t, s in zip(tensors, shapes, strict=False)) or "no tensor"

@@ -1,0 +1,79 @@
+"""Pieces of every screen. Everything from the model goes in as `Text`, never as markup."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sized
+from pathlib import Path
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from numgap.results.provenance import SourceLine
+
+_LOG_WIDTH = 160
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text in which control characters cannot steer the terminal."""
+    shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return Text("".join(shown), style)
+
+
+def columns(*headers: str) -> Table:
+    """A header that starts with `>` is that of a number."""
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for header in headers:
+        is_number = header.startswith(">")
+        table.add_column(
+            header.lstrip(">"),
+            justify="right" if is_number else "left",
+            overflow="fold",
+            no_wrap=is_number,
+        )
+    return table
+
+
+def facts(rows: Iterable[tuple[str, str]]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in rows:
+        table.add_row(Text(label, "dim"), plain(text))
+    return table
+
+
+def place(line: SourceLine) -> str:
+    path = Path(line.file)
+    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return f"{shown}:{line.line}"
+
+
+def short_place(line: SourceLine) -> str:
+    return f"{file_name(line.file)}:{line.line}"
+
+
+def file_name(path: str) -> str:
+    """The path may be of another operating system."""
+    return re.split(r"[/\\]", path)[-1]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def as_text(console: Console, *parts: RenderableType) -> str:
+    if not console.is_terminal and "COLUMNS" not in os.environ:
+        # Logs have no width, and a path broken across lines cannot be searched for.
+        console.width = max(console.width, _LOG_WIDTH)
+    with console.capture() as captured:
+        for part in parts:
+            console.print(part)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def more_rows(rows: Sized, top: int | None) -> list[Text]:
+    hidden = len(rows) - (top or len(rows))
+    return [Text(f"and {hidden:,} more; --top 0 shows all", "dim")] if hidden > 0 else []

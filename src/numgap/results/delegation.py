@@ -1,0 +1,173 @@
+"""Which nodes of a lowered program a delegate took, and why it left the others."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from numgap.errors import InputError
+from numgap.results import strict_json
+from numgap.results.provenance import SourceLine
+
+FORMAT = 1
+
+Refusal = Literal[
+    "operator", "dtype", "constraint", "neighbour", "branch", "configuration", "runtime", "unknown"
+]
+
+_BOOKKEEPING = re.compile(
+    r"(aten|executorch_prim)\.(sym_|_assert|_local_scalar_dense|_functional_assert).*"
+    r"|executorch_prim\.(?!et_view).*|getitem|alloc|free"
+)
+
+
+def is_bookkeeping(op: str, *, returns_tensor: bool = True) -> bool:
+    """It picks from a tuple, reserves memory, or works out or checks a size."""
+    return not returns_tensor or bool(_BOOKKEEPING.fullmatch(op))
+
+
+@dataclass
+class DelegationNode:
+    name: str
+    op: str
+    delegated: bool | None
+    """None where the file does not tell."""
+    inputs: list[str]
+    result: str
+    """Its type and shape."""
+    method: str = "forward"
+    module: str = ""
+    lines: list[SourceLine] = field(default_factory=list)
+    reason: str | None = None
+    cause: Refusal | None = None
+    partition: int | None = None
+    inside: str | None = None
+    """The name of the `cond` or `map` that holds it."""
+    instruction: int | None = None
+    time_ms: float | None = None
+
+
+@dataclass
+class Partition:
+    backend: str
+    method: str = "forward"
+    instruction: int | None = None
+    is_open: bool = True
+    """Its nodes are known."""
+    nodes: int = 0
+    inputs: list[str] = field(default_factory=list)
+    """The nodes outside it that it reads. A closed partition is read as `partition N`."""
+    time_ms: float | None = None
+
+
+@dataclass
+class Lowered:
+    """What a program holds, before anything is counted. Nodes are in execution order."""
+
+    nodes: list[DelegationNode] = field(default_factory=list)
+    partitions: list[Partition] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class OperatorCount:
+    op: str
+    delegated: int
+    left_out: int
+    time_ms: float | None
+    """Of the nodes that are left out."""
+
+
+@dataclass
+class Reason:
+    op: str
+    reason: str
+    nodes: int
+
+
+@dataclass
+class LeftOutLine:
+    source: SourceLine | None
+    modules: list[str]
+    nodes: int
+    time_ms: float | None
+    splits: int
+    """At how many places its nodes stand between two partitions."""
+    reasons: list[Reason]
+
+
+@dataclass
+class Delegation:
+    format: int
+    model: str
+    target: str | None
+    coverage: float | None
+    """The part of the nodes that is delegated. None if some are not known."""
+    delegated: int
+    left_out: int
+    time_ms: float | None
+    left_out_ms: float | None
+    lines: list[LeftOutLine]
+    operators: list[OperatorCount]
+    partitions: list[Partition]
+    nodes: list[DelegationNode]
+    notes: list[str]
+
+    def __repr__(self) -> str:
+        return (
+            f"<Delegation: {self.delegated} nodes in {len(self.partitions)} partitions, "
+            f"{self.left_out} left out>"
+        )
+
+    def unmet(self, *require: str | float) -> list[str]:
+        """Why each requirement fails: a coverage such as `"90%"`, or an operator's name."""
+        return [text for item in require if (text := self._unmet(read_requirement(item)))]
+
+    def passes(self, *require: str | float) -> bool:
+        return not self.unmet(*require)
+
+    def to_json(self) -> str:
+        return strict_json.dumps(self)
+
+    def _unmet(self, requirement: str | float) -> str | None:
+        if self.coverage is None:
+            raise InputError(
+                f"{self.model} does not tell where all of its nodes run, so no requirement can be "
+                "checked. Give the model, or the lowered program in Python."
+            )
+        if not isinstance(requirement, str):
+            is_met = self.coverage >= requirement - 1e-12
+            short = f"{self.delegated} of {len(self.nodes)} nodes are delegated"
+            return None if is_met else f"{short}, and {100 * requirement:g}% are required."
+        named = [o for o in self.operators if requirement in (o.op, o.op.rpartition(".")[2])]
+        if not named:
+            close = difflib.get_close_matches(requirement, [o.op for o in self.operators], 1, 0.5)
+            advice = (
+                f"Did you mean {close[0]}?" if close else "Name one from the table by operator."
+            )
+            raise InputError(f"The lowered program has no operator {requirement!r}. {advice}")
+        left = sum(operator.left_out for operator in named)
+        return f"{requirement} is required, and {left} of its nodes are left out." if left else None
+
+
+def methods_of(nodes: list[DelegationNode], partitions: list[Partition]) -> list[str]:
+    return list(dict.fromkeys([*(n.method for n in nodes), *(p.method for p in partitions)]))
+
+
+def read_requirement(item: str | float) -> str | float:
+    """An operator's name, or a coverage from 0 to 1. A number above 1 is a percentage."""
+    text = str(item).strip()
+    if re.fullmatch(r"[A-Za-z_][\w.]*", text) and text.lower() not in ("nan", "inf"):
+        return text
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        number = -1
+    if not 0 <= number <= 100:
+        raise InputError(
+            f"Cannot require {text!r}. Give a coverage such as 90%, or an operator such as "
+            "aten.linear."
+        )
+    return number / 100 if text.endswith("%") or number > 1 else number

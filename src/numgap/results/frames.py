@@ -1,0 +1,31 @@
+"""Finds the user's own line in the stack trace that export recorded. Needs no torch."""
+
+import functools
+import importlib.util
+import re
+from pathlib import Path
+
+from numgap.results.provenance import SourceLine
+
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d{1,9})', re.MULTILINE)
+# A stored graph names the folders of the machine that saved it.
+_INSTALLED_TORCH = re.compile(r"-packages[/\\](torch|torchao|executorch)[/\\]")
+_GENERATED = ("<eval_with_key>", "<frozen ", "fx_generated", "torch/")
+
+
+def is_users_file(file: str) -> bool:
+    """Outside torch. Model libraries such as transformers count as the user's."""
+    return not (file.startswith((*_own_folders(), *_GENERATED)) or _INSTALLED_TORCH.search(file))
+
+
+def innermost_line(stack_trace: str | None) -> SourceLine | None:
+    frames = _FRAME.findall(stack_trace or "")
+    return next((SourceLine(f, int(n)) for f, n in reversed(frames) if is_users_file(f)), None)
+
+
+@functools.cache
+def _own_folders() -> tuple[str, ...]:
+    torch = importlib.util.find_spec("torch")
+    folders = [*((torch and torch.submodule_search_locations) or ())]
+    tracer = Path(__file__).parent.parent / "graph"
+    return tuple(str(Path(folder, "_"))[:-1] for folder in (*folders, tracer))

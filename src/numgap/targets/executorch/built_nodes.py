@@ -1,0 +1,50 @@
+"""Keeps a build's nodes with the build.
+
+A cached build outlives edits that only move lines, so each node is stored with its origin, and
+gets its module and line from the model as it is now.
+"""
+
+from __future__ import annotations
+
+import json
+import operator
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from numgap.graph.opened import OpenedGraph
+from numgap.graph.origins import origin_of
+from numgap.graph.provenance import describe
+from numgap.results import strict_json
+from numgap.results.delegation import Lowered
+
+
+@dataclass
+class _Stored:
+    lowered: Lowered
+    origins: list[str | None]
+
+
+def store_nodes(path: Path, emitted: ExportedProgram, was_partitioned: bool) -> None:
+    from numgap.targets.executorch.graph_nodes import list_nodes
+    from numgap.targets.executorch.partition_watch import noted_refusal
+    from numgap.targets.executorch.refusals import NO_PARTITIONER, Why
+
+    added = Why("runtime", "A pass added it after partitioning.")
+    unseen = added if was_partitioned else NO_PARTITIONER
+    lowered = Lowered()
+    listed = list_nodes(lowered, "forward", emitted, noted_refusal, unseen)
+    path.write_text(strict_json.dumps(_Stored(lowered, list(map(origin_of, listed)))), "utf-8")
+
+
+def load_nodes(path: Path, module: GraphModule) -> Lowered:
+    stored = strict_json.structure(json.loads(path.read_bytes()), _Stored)
+    written = (n for n in OpenedGraph(module.graph).nodes if n.target is not operator.getitem)
+    places = {origin: describe(node) for node in written if (origin := origin_of(node))}
+    for node, origin in zip(stored.lowered.nodes, stored.origins, strict=True):
+        if origin in places:
+            place = places[origin]
+            node.module, node.lines = place.module, [place.source] if place.source else []
+    return stored.lowered

@@ -1,0 +1,37 @@
+"""Names the tensors of a record's lowered graph as the reference graph does."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from torch.fx import Node
+
+from numgap.formats.etrecord_graph import Value
+from numgap.graph.reference import ReferenceGraph
+from numgap.results.trace import Kernel
+from numgap.targets.executorch.dataflow import Dataflow
+from numgap.targets.executorch.record_programs import RebuiltGraph
+
+
+class RecordedNames:
+    def __init__(
+        self, lowered: RebuiltGraph, origins: Mapping[Node, str], graph: ReferenceGraph
+    ) -> None:
+        def origin(node: Any) -> str | None:
+            return origins.get(node.args[0] if node.target is operator.getitem else node)
+
+        self._dataflow = Dataflow(lowered.program, graph, origin)
+        flows = (
+            flow for flow in self._dataflow.flows if flow.name and flow.node in lowered.value_of
+        )
+        self._flows = {lowered.value_of[flow.node]: flow for flow in flows}
+        self.of: dict[Value, str] = {value: str(flow.name) for value, flow in self._flows.items()}
+        """In execution order, so that a rounding's floats come after its codes."""
+
+    def kernel(self, value: Value, name: str, backend: str | None) -> Kernel:
+        if backend is None:
+            return self._dataflow.kernel_of(self._flows[value], Kernel(f"ExecuTorch {name}"))
+        precision = None if backend == "XnnpackBackend" else "float16"
+        return Kernel(f"{backend} delegate", opaque=True, precision=precision)
