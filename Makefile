@@ -25,6 +25,7 @@ test-executorch-1.4: .venv-executorch-1.4/installed
 benchmarks: .venv/installed
 	.venv/bin/python benchmarks/pretrained.py
 	.venv/bin/python benchmarks/cost.py
+	.venv/bin/python benchmarks/inspector.py
 
 $(UV):
 	$(PYTHON) -m venv .tools

@@ -1,30 +1,17 @@
 """Time and memory of `numgap compare` on MiniLM int8, as ratios to a script that only runs it."""
 
 import argparse
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from measuring import measure
 
 HERE = Path(__file__).parent
 MODEL = HERE.parent / "tests" / "cases" / "minilm_int8.py"
 PLAIN = [sys.executable, HERE / "plain_script.py", MODEL]
 COMPARE = [sys.executable, "-m", "numgap", "compare", MODEL, "--target", "xnnpack"]
-
-
-def measure(command, **environment):
-    """Wall seconds, and the peak memory in MB of the command's largest process."""
-    start = time.perf_counter()
-    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen(command, env=os.environ | environment, **silent)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"Failed: {' '.join(map(str, command))}")
-    unit = 2**20 if sys.platform == "darwin" else 2**10
-    return time.perf_counter() - start, usage.ru_maxrss / unit
 
 
 def main():

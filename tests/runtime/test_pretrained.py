@@ -52,3 +52,14 @@ def test_shares_sum_to_one_and_agree_with_removing_each_site(minilm):
     print(f"sum {sum(by_gradient):.3f}, correlation {correlation:.3f} over {count} sites")
     assert result.attribution.method == "gradient"
     assert sum(by_gradient) == pytest.approx(1, abs=0.05) and correlation >= 0.95
+
+
+def test_every_node_that_is_left_out_has_a_specific_reason_and_a_line(minilm):
+    report = numgap.delegation(CASES / "minilm_int8.py", target="xnnpack")
+    left = [node for node in report.nodes if not node.delegated]
+    print(f"{len(left)} of {len(report.nodes)} nodes are left out")
+    assert len(left) > 40 and report.left_out_ms > 0
+    for node in left:
+        assert node.cause in ("operator", "dtype", "constraint") and node.op in node.reason
+        assert "transformers" in node.lines[0].file
+    assert report.lines[0].splits >= 5

@@ -11,15 +11,15 @@ from numgap.formats.flatbuffer_schema import FormatError, Schema, read_schema
 
 
 def program_schema() -> Schema:
-    return _installed("exir/_serialize/program.fbs")
+    return installed_schema("exir/_serialize/program.fbs")
 
 
 def xnnpack_schema() -> Schema:
-    return _installed("backends/xnnpack/serialization/schema.fbs")
+    return installed_schema("backends/xnnpack/serialization/schema.fbs")
 
 
 @functools.cache
-def _installed(relative_path: str) -> Schema:
+def installed_schema(relative_path: str) -> Schema:
     spec = importlib.util.find_spec("executorch")
     for folder in (spec and spec.submodule_search_locations) or ():
         if (path := Path(folder, relative_path)).is_file():

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from numgap.formats.etrecord import Method, Record
 from numgap.formats.etrecord_graph import RecordNode, Value
 from numgap.profiling.link import operators_of
-from numgap.profiling.placement import Placement
+from numgap.profiling.placement import Placement, is_view
 from numgap.profiling.xnnpack_kernels import BACKEND
 from numgap.results.delegation import DelegationNode, Lowered, Partition, Refusal, is_bookkeeping
 from numgap.targets.executorch.finished import ACCEPTED, ASKED_AFTERWARDS, without_partitioner
@@ -64,10 +64,13 @@ def _add_method(
     def is_delegable(node: RecordNode) -> bool | None:
         why = refusals.get(node)
         # Options widen the types that XNNPACK takes, and a rounding goes with its neighbour.
-        is_firm = why and why[0] != "neighbour" and "bf16" not in why[1]
+        is_firm = why and why[0] in ("operator", "dtype", "constraint") and "bf16" not in why[1]
         return False if only_xnnpack and is_firm else None
 
     placement = Placement(graph, method, kernels, is_delegable)
+    # Another release or other options may have taken what the default partitioner refuses.
+    if any(placement.choices.get(node) == {None} and not is_view(node) for node in counted):
+        placement = Placement(graph, method, kernels)
     numbers = {i: len(lowered.partitions) + n for n, i in enumerate(sorted(method.delegates))}
     lowered.partitions += [Partition(method.delegates[i].backend, method.name, i) for i in numbers]
     names: dict[RecordNode | None, str] = {}

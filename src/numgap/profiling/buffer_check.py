@@ -51,6 +51,9 @@ def _signs(buffer: DebugBuffer, block: Block, run: int, link: Link | None) -> It
     everything = stored([c for c, key in enumerate(block.keys) if key.type in ("logged", "output")])
     if len(results) > 1 and all(_is_zero(buffer.read(tensor)) for tensor in everything):
         yield "it holds only zeros where a run's tensors should be"
+    floats = [tensor for tensor in everything if "float" in tensor.dtype and tensor.size > 4]
+    if sum(_is_erased(buffer.read(tensor)) for tensor in floats) > max(len(floats) / 2, 1):
+        yield "most of a run's tensors are one byte, repeated"
     if any(buffer.read(t).strip(b"\0\1") for t in everything if t.dtype == "bool"):
         yield "a tensor of booleans holds other numbers than 0 and 1"
     if _has_filled_gaps(buffer, everything):
@@ -90,6 +93,10 @@ def _has_filled_gaps(buffer: DebugBuffer, tensors: _Tensors) -> bool:
         0 < end - start < _ALIGNMENT and not _is_zero(span(start, end - start))
         for start, end in gaps
     )
+
+
+def _is_erased(content: bytes) -> bool:
+    return content[0] != 0 and content[0] == content[-1] and not content.strip(content[:1])
 
 
 def _is_zero(content: bytes) -> bool:

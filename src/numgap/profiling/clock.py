@@ -41,7 +41,7 @@ class Clock:
     def time(self, ticks: Array, identifier: int | str | None = None) -> Array:
         scale = self.scale if identifier is None else self.delegate_scale or self.scale
         if isinstance(scale, str):
-            return ticks * (1e3 / PER_SECOND.get(scale, 1e3))
+            return ticks / (PER_SECOND.get(scale, 1e3) / 1e3)
         assert identifier is not None
         try:
             times = [float(scale(identifier, count)) for count in ticks.ravel().tolist()]

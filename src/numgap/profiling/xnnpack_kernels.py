@@ -48,6 +48,8 @@ _OPS_OF = {
         "leakyrelu": "leaky_relu",
         "prelu": "prelu",
         "elu": "elu",
+        # The name that a quantized function gets when it runs as a table.
+        "invalidunaryop": "sigmoid tanh gelu hardswish leaky_relu elu",
         "abs": "abs",
         "negate": "neg",
         "exp": "exp",

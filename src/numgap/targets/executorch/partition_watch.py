@@ -75,6 +75,7 @@ def ask_afterwards(program: Any) -> Callable[[Node], Why | None]:
     shadow.output(shadow.graph_copy(graph, copies))
     for copy in copies.values():
         _undo_emission(copy)
+        _make_positional(copy)
     whole = {c.get_original_aten() for c in (refusals.configs_of(partitioner) or {}).values()}
     names = {op.overloadpacket.__name__ for op in whole if op is not None}
 
@@ -140,3 +141,15 @@ def _undo_emission(node: Node) -> None:
             node.target = getattr(getattr(space, packet.__name__), name)
             node.kwargs = {key: value for key, value in node.kwargs.items() if key not in outs}
             return
+
+
+def _make_positional(node: Node) -> None:
+    """A stored graph comes back with keywords, where the partitioner looks at positions."""
+    arguments = getattr(getattr(node.target, "_schema", None), "arguments", [])[len(node.args) :]
+    left = [argument for argument in arguments if not argument.kwarg_only]
+    given = [index for index, argument in enumerate(left, start=1) if argument.name in node.kwargs]
+    moved = {
+        a.name: node.kwargs.get(a.name, a.default_value) for a in left[: max(given, default=0)]
+    }
+    node.args = (*node.args, *moved.values())
+    node.kwargs = {name: value for name, value in node.kwargs.items() if name not in moved}

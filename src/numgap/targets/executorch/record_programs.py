@@ -66,6 +66,7 @@ class RebuiltGraph:
     """One graph of a record, both as plain nodes and as a program."""
 
     def __init__(self, record: Record, entry: str) -> None:
+        self._record, self._entry = record, entry
         self.program = load_program(record, entry)
         self.opened = OpenedGraph(self.program.graph)
         rebuilt = [node for node in self.opened.nodes if node.target is not operator.getitem]
@@ -98,11 +99,12 @@ class RebuiltGraph:
 
     def as_aten(self, inputs: Sequence[Any]) -> tuple[ExportedProgram, dict[Node, str]]:
         """The same graph without delegates or Edge operators, and where each node went in it."""
-        mark_origins(self.program.graph_module)
-        for number, call in enumerate(self.opened.calls):
+        own = RebuiltGraph(self._record, self._entry)
+        mark_origins(own.program.graph_module)
+        for number, call in enumerate(own.opened.calls):
             mark_origins(lowered_module(call).original_module.graph_module, f"{number}:")
         try:
-            module = unlift(self.program)
+            module = unlift(own.program)
             for call in list(filter(is_delegate_call, module.graph.nodes)):
                 name = str(call.all_input_nodes[0].target)
                 setattr(module, name, _unlifted_delegate(lowered_module(call).original_module))
@@ -118,7 +120,7 @@ class RebuiltGraph:
             ) from error
         kept = (node for node in exported.graph.nodes if node.target is not operator.getitem)
         names = {origin_of(node): node.name for node in kept}
-        marks = {node: origin_of(node) for node in self.node_of.values()}
+        marks = {self.node_of[plain]: origin_of(node) for plain, node in own.node_of.items()}
         return exported, {node: names[mark] for node, mark in marks.items() if mark in names}
 
     def transposed_weights(self) -> dict[Value, torch.Tensor]:
