@@ -98,8 +98,8 @@ def test_a_record_gives_the_counts_of_its_program(files):
         report = numgap.delegation(files().etrecord, etdump=etdump)
         assert counts(report) == counts(truth) and report.coverage == truth.coverage
     assert report.left_out_ms == pytest.approx(truth.left_out_ms) and truth.left_out_ms > 0
-    assert [(l.source, l.splits) for l in report.lines] == [
-        (l.source, l.splits) for l in truth.lines
+    assert [(row.source, row.splits) for row in report.lines] == [
+        (row.source, row.splits) for row in truth.lines
     ]
     from_pte = numgap.delegation(files().pte, etdump=files().etdump)
     assert from_pte.time_ms == pytest.approx(truth.time_ms)

@@ -50,8 +50,15 @@ def assert_same_table(ours, stock):
 
 @pytest.mark.parametrize(
     "name",
-    ["__init__", "to_dataframe", "print_data_tabular", "save_data_to_tsv"]
-    + ["find_total_for_module", "get_exported_program", "calculate_numeric_gap"],
+    [
+        "__init__",
+        "to_dataframe",
+        "print_data_tabular",
+        "save_data_to_tsv",
+        "find_total_for_module",
+        "get_exported_program",
+        "calculate_numeric_gap",
+    ],
 )
 def test_methods_take_the_same_arguments(name):
     ours, stock = (
