@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -57,4 +58,6 @@ def line_of(function, text):
 
 def run_numgap(*arguments, **options):
     command = [sys.executable, "-m", "numgap", *map(str, arguments)]
+    # pytest's readline sets COLUMNS behind os.environ's back.
+    options.setdefault("env", dict(os.environ))
     return subprocess.run(command, capture_output=True, text=True, **options)

@@ -62,4 +62,4 @@ def _show(result: Any, as_json: bool, min_snr: float | None, sites: bool, out: P
     from numgap.render import terminal
 
     listed = [terminal.sites(result), ""] if sites else []
-    show(*listed, terminal.comparison(result, min_snr, out))
+    show(*listed, terminal.comparison(result, min_snr, out), has_paths=True)

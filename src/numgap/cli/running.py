@@ -35,9 +35,9 @@ def guarded(work: Callable[[Callable[[str], None]], T], verbose: bool) -> T:
             ) from error
 
 
-def show(*parts: RenderableType) -> None:
+def show(*parts: RenderableType, has_paths: bool = False) -> None:
     from rich.console import Console
 
     from numgap.render.text import as_text
 
-    print(as_text(Console(highlight=False), *parts))
+    print(as_text(Console(highlight=False), *parts, has_paths=has_paths))

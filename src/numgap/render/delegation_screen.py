@@ -46,7 +46,7 @@ def _headline(result: Delegation) -> Text:
             + f", in {where}" * bool(where)
         )
     if result.time_ms and result.left_out:
-        text += f"; those left out take {result.left_out_ms:.3g} of {result.time_ms:.3g} ms"
+        text += f"\nThose left out take {result.left_out_ms:.3g} of {result.time_ms:.3g} ms."
     return Text.assemble(
         (label, "bold yellow" if result.left_out else "bold green"), "   ", plain(text)
     )

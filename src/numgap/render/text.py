@@ -64,8 +64,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def as_text(console: Console, *parts: RenderableType) -> str:
-    if not console.is_terminal and "COLUMNS" not in os.environ:
+def as_text(console: Console, *parts: RenderableType, has_paths: bool = False) -> str:
+    if not console.is_terminal and (has_paths or "COLUMNS" not in os.environ):
         # Logs have no width, and a path broken across lines cannot be searched for.
         console.width = max(console.width, _LOG_WIDTH)
     with console.capture() as captured:
