@@ -20,7 +20,8 @@ lint: .venv/installed
 
 test-executorch-1.4: .venv-executorch-1.4/installed
 	.venv-executorch-1.4/bin/pytest tests/runtime/test_cases.py \
-		tests/runtime/test_observation.py tests/runtime/test_own_flows.py
+		tests/runtime/test_observation.py tests/runtime/test_own_flows.py \
+		tests/runtime/test_delegation.py::test_each_node_has_its_own_reason_and_line
 
 benchmarks: .venv/installed
 	.venv/bin/python benchmarks/pretrained.py

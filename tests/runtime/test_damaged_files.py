@@ -112,6 +112,7 @@ def test_weights_are_loaded_only_when_needed_and_nothing_in_a_record_is_run(tmp_
         ("representative_inputs", lambda _: pickle.dumps(Plants(planted)), "not a whole zip"),
         (GRAPH, lambda old: old.replace(b'set": {"as_int": 0}', b'set": ' + code), "arithmetic"),
         (GRAPH, lambda old: old.replace(b'"x"', b'"x=print(1)"'), "valid name"),
+        (GRAPH, lambda old: old.replace(b'"conv.bias"', b"true"), "valid name"),
     ):
         path.write_bytes(rewritten(files.etrecord, {entry: change}))
         assert numgap.inspect(files.etdump, path).methods[0].by_line

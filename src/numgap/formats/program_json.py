@@ -33,8 +33,10 @@ def check_expressions(document: Any) -> None:
 def check_names(document: Any) -> None:
     for key, value in _fields(document):
         pattern = r"[^\"'\\\n\r]*" if key in _PATHS else _NAMES.get(key)
-        if pattern and isinstance(value, str) and not re.fullmatch(pattern, value):
-            raise FormatError(f"{value[:60]!r} is no valid name")
+        is_valid = isinstance(value, str) and re.fullmatch(pattern or "", value)
+        # Older releases give a node no name.
+        if pattern and not is_valid and (key, value) != ("name", None):
+            raise FormatError(f"{str(value)[:60]!r} is no valid name")
         if key in ("in_spec", "out_spec") and isinstance(value, str) and value:
             _check_nesting(json.loads(value)[1], has_keywords=key == "in_spec")
 

@@ -92,7 +92,7 @@ class RebuiltGraph:
             pending = list(node.meta.get("from_node") or ())
             while pending and node not in origins:
                 source = pending.pop()
-                if source.graph_id == graph_id and source.name in names:
+                if source.graph_id == graph_id and str(source.name) in names:
                     origins[node] = names[source.name]
                 pending += source.from_node
         return origins
