@@ -98,7 +98,7 @@ def quantized(exported, inputs, scheme="int8"):
     return torch.export.export(convert_pt2e(prepared), inputs)
 
 
-def build(exported, inputs, partitioner=None, *, after_partitioning=False, **options):
+def build(exported, inputs, partitioner=None, *, after_partitioning=False, config=None, **options):
     """The program and its record, not yet run."""
     import executorch.kernels.quantized  # noqa: F401
     from executorch.devtools import generate_etrecord
@@ -111,7 +111,7 @@ def build(exported, inputs, partitioner=None, *, after_partitioning=False, **opt
             exported, partitioner=partitioner, generate_etrecord=not after_partitioning, **options
         )
         edge_copy = copy.deepcopy(edge) if after_partitioning else None
-        program = edge.to_executorch()
+        program = edge.to_executorch(config)
     if after_partitioning:
         generate_etrecord(etrecord, edge_copy, program)
     else:

@@ -163,6 +163,8 @@ def test_requirements():
     percent = 100 * report.coverage
     assert report.passes(f"{percent}%", report.coverage, int(percent), "linear", "aten.tanh")
     assert len(report.unmet(percent + 1, "aten.cumsum", "1")) == 3
+    # It was decomposed, so no node has its name.
+    assert not report.passes("aten.max_pool2d") and not report.passes("softmax")
     for wrong, message in (("aten.lineer", "Did you mean aten.linear"), ("101", "Cannot require")):
         with pytest.raises(InputError, match=message):
             report.passes(wrong)

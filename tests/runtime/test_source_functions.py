@@ -73,6 +73,19 @@ def test_each_call_is_a_partition_under_any_spelling(strict):
     ]
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_reflected_and_in_place_operators(strict):
+    class Arithmetic(nn.Module):
+        def forward(self, x):
+            x = 3 / ((2 - x) % 3)
+            x += 1
+            return x
+
+    program = torch.export.export(Arithmetic(), (torch.ones(2),), strict=strict)
+    sources = [operator.sub, operator.mod, operator.truediv, operator.iadd]
+    assert list(numgap.source_partitions(program, sources)) == sources
+
+
 def stages():
     yield torch.export.export(Net(), (image(),))
     yield quantized(torch.export.export(Net(), (image(),)), (image(),))

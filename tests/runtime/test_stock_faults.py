@@ -192,6 +192,12 @@ def test_several_methods():
     profile = numgap.inspect(timed.etdump, timed.etrecord)
     assert [m.name for m in profile.methods] == ["decode or prefill", "encode"]
     assert "--method" in profile.notes[0]
+    alone = built.run_again((x,), methods=["decode"], tensors=False)
+    for program in (files.etrecord, files.pte):
+        with pytest.raises(InputError, match="decode or prefill"):
+            numgap.delegation(program, etdump=alone.etdump)
+        nodes = numgap.delegation(program, etdump=alone.etdump, method="decode").nodes
+        assert {node.method for node in nodes if node.time_ms} == {"decode"}
 
 
 def test_paths_may_be_path_objects():

@@ -35,6 +35,8 @@ def assert_same(ours, stock):
         assert len(ours) == len(stock)
         for pair in zip(ours, stock, strict=True):
             assert_same(*pair)
+    elif stock is None:
+        assert ours is None
     elif pandas.isna(stock):
         assert pandas.isna(ours)
     else:

@@ -35,8 +35,8 @@ def test_compare_takes_these_arguments():
 
 def test_delegation_and_inspect_take_these_arguments():
     assert " ".join(inspect.signature(numgap.delegation).parameters) == (
-        "model inputs target quantize dynamic_shapes quantizer lower strict etdump time_scale rank "
-        "cache timeout verbose"
+        "model inputs target quantize dynamic_shapes quantizer lower strict etdump time_scale "
+        "method rank cache timeout verbose"
     )
     assert " ".join(inspect.signature(numgap.inspect).parameters) == (
         "etdump etrecord buffer baseline baseline_etrecord method depth time_scale "

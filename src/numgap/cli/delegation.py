@@ -6,7 +6,17 @@ from typing import Annotated, Any
 
 import typer
 
-from numgap.cli.options import Cache, Json, Quantize, Strict, Timeout, TimeScale, Top, Verbose
+from numgap.cli.options import (
+    Cache,
+    Json,
+    Method,
+    Quantize,
+    Strict,
+    Timeout,
+    TimeScale,
+    Top,
+    Verbose,
+)
 from numgap.cli.running import guarded, show
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 
@@ -40,6 +50,7 @@ def delegation(
         Path | None, typer.Option(metavar="FILE", help="Take the times from this dump.")
     ] = None,
     time_scale: TimeScale = "ns",
+    method: Method = None,
     strict: Strict = False,
     cache: Cache = True,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -56,7 +67,7 @@ def delegation(
         for item in require or ():
             read_requirement(item)
         options = Options(target or "", quantize, strict, cache, timeout, announce=announce)
-        return run_delegation(model, None, options, Timer(etdump, time_scale), rank)  # type: ignore[arg-type]
+        return run_delegation(model, None, options, Timer(etdump, time_scale, method), rank)  # type: ignore[arg-type]
 
     result = guarded(work, verbose)
     unmet = result.unmet(*require or ())

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from numgap.cli.options import Json, MinSnr, Out, TimeScale, Top, Verbose
+from numgap.cli.options import Json, Method, MinSnr, Out, TimeScale, Top, Verbose
 from numgap.cli.running import guarded, show
 from numgap.errors import InputError
 
@@ -37,9 +37,7 @@ def inspect(
     baseline_etrecord: Annotated[Path | None, _file("Its record, if that is another.")] = None,
     csv: Annotated[Path | None, _file("Write every row and event as CSV.")] = None,
     perfetto: Annotated[Path | None, _file("Write a trace for ui.perfetto.dev.")] = None,
-    method: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The method that ran, if that is in doubt.")
-    ] = None,
+    method: Method = None,
     time_scale: TimeScale = "ns",
     delegate_time_scale: Annotated[
         str | None, typer.Option(metavar="UNIT", help="The unit of events inside delegates.")

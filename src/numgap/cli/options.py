@@ -37,3 +37,6 @@ Top = Annotated[int, typer.Option(metavar="N", min=0, help="Rows in each table; 
 TimeScale = Annotated[
     str, typer.Option(metavar="UNIT", help="The dump's unit: ns, us, ms, s or cycles.")
 ]
+Method = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The method that ran, if the dump is in doubt.")
+]

@@ -135,6 +135,11 @@ def read_dump(data: Any) -> Dump:
     return _Reader(Buffer(_without_prefix(memoryview(data)))).read()
 
 
+def is_whole(data: Any) -> bool:
+    """It starts as a dump, and has the length that it says."""
+    return data[8:12] == _IDENTIFIER and int.from_bytes(data[:4], "little") == len(data) - 4
+
+
 def _without_prefix(view: memoryview) -> memoryview:
     if view[4:8] == _IDENTIFIER:
         return view

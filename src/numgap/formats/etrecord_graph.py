@@ -41,6 +41,9 @@ class RecordNode:
     name: str
     target: str
     """For example `aten.add.Tensor`."""
+    is_edge: bool
+    function: str
+    """The torch function that the model called."""
     handle: int | None
     stack_trace: str | None
     module_stack: dict[str, tuple[str, str]]
@@ -164,6 +167,8 @@ def _node(
     return RecordNode(
         name=str(entry.get("name") or next(iter(names), target)),
         target=target,
+        is_edge=entry["target"].startswith("executorch."),
+        function=metadata.get("torch_fn", "").partition(";")[2].partition(".")[2],
         handle=None if handle in (None, "None") else int(handle),
         stack_trace=None if stack_trace is None else str(stack_trace),
         module_stack={_key(parts): (_path(parts), parts[-1]) for parts in fields},

@@ -42,7 +42,9 @@ def kind_of(data: bytes | mmap.mmap) -> str | None:
 
 
 @contextlib.contextmanager
-def reading(name: str | os.PathLike[str], kind: str, head: bytes = b"") -> Iterator[None]:
+def reading(
+    name: str | os.PathLike[str], kind: str, head: bytes = b"", hint: str = ""
+) -> Iterator[None]:
     """`head` is the file's start, which may show that it is something else."""
     try:
         yield
@@ -50,5 +52,5 @@ def reading(name: str | os.PathLike[str], kind: str, head: bytes = b"") -> Itera
         if (actual := kind_of(head)) not in (None, kind):
             raise InputError(f"{name} is {actual}, and should be {kind}. Name one.") from error
         raise InputError(
-            f"{name} cannot be read as {kind}: {error}. Write or copy it again."
+            f"{name} cannot be read as {kind}: {error}. Write or copy it again.{hint}"
         ) from error

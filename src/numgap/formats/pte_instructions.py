@@ -11,6 +11,8 @@ from numgap.formats.pte import PteFile
 from numgap.formats.scalar_types import SCALAR_TYPES
 from numgap.formats.xnnpack_blob import XnnpackBlob
 
+JUMP = "jump"
+
 
 @dataclass(frozen=True)
 class PteTensor:
@@ -67,6 +69,8 @@ def _of_method(pte: PteFile, plan: Table) -> Iterator[PteInstruction]:
         traces = chain["stacktrace"]
         for number, entry in enumerate(chain["instructions"]):
             kind, call = entry["instr_args"]
+            if kind == "JumpFalseCall":
+                yield PteInstruction(method, number, JUMP, [], [])
             if kind not in ("KernelCall", "DelegateCall"):
                 continue
             arguments = call["args"]

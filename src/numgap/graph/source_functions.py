@@ -23,7 +23,11 @@ Entry = tuple[str, Any]
 _LAYERS = re.compile(r"torch\.(ao\.)?nn\.(?!modules\.(container|module)\.)")
 # Non-strict export runs a branch through generated code, whose lines stay in the stack trace.
 _HIGHER_ORDER_CALL = re.compile(r"(\w+) = torch\.ops\.higher_order\.(\w+)\(")
-_OPERATOR_NAMES = {"truediv": "div", "itruediv": "div", "floordiv": "floor_divide"}
+_OPERATORS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"} | {
+    name: name for name in ("add", "sub", "mul", "div", "pow", "matmul", "and", "or", "xor")
+}
+# With their reflected and in-place forms.
+_OPERATOR_NAMES = {f"{form}{a}": b for a, b in _OPERATORS.items() for form in ("", "r", "i")}
 
 
 def provenance(node: Node, program: Any = None) -> Operator:
@@ -176,9 +180,11 @@ def _call_name(node: Node, source: Any) -> str | None:
     if isinstance(source, type):
         function = _class(function)
         return name if isinstance(function, type) and issubclass(function, source) else None
+    names = {_function_name(function)}
     if called := node.meta.get("torch_fn"):
-        name, function = called[0], called[1].partition(".")[2]
-    return name if _function_name(function) == _function_name(source) else None
+        name = called[0]
+        names.add(_function_name(called[1].partition(".")[2]))
+    return name if _function_name(source) in names else None
 
 
 def _function_name(function: Any) -> str:

@@ -35,6 +35,7 @@ def delegation(
     strict: bool = False,
     etdump: File | None = None,
     time_scale: str = "ns",
+    method: str | None = None,
     rank: Rank = "time",
     cache: bool = True,
     timeout: float = DEFAULT_TIMEOUT,
@@ -49,6 +50,7 @@ def delegation(
         target: `"xnnpack"` or `"portable"`. A finished program needs none.
         etdump: Take the times from this dump, such as a device's, in place of running here.
         time_scale: The dump's unit: `"ns"`, `"us"`, `"ms"` or `"s"`.
+        method: The method that the dump is of, where several fit.
         rank: Order the lines by `"time"`, or by the partitions that they split: `"splits"`.
 
     The other arguments are those of `compare`.
@@ -65,7 +67,7 @@ def delegation(
             model,
             inputs,
             options,
-            Timer(etdump, time_scale),
+            Timer(etdump, time_scale, method),
             rank,
             amend,
             any(h is not None for h in hooks.values()),
@@ -86,6 +88,8 @@ def run_delegation(
     if isinstance(model, str | os.PathLike):
         model = Path(model).expanduser()
         map_file(model, "a model file, a .pt2 or .pte file, or an ETRecord").close()
+    if type(model).__name__ == "BundledProgram":
+        model = model.executorch_program
     if finished_programs.is_finished(model):
         if options.quantize or options.strict or has_hooks:
             raise InputError(

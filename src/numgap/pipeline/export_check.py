@@ -40,7 +40,8 @@ class Sample:
 
 
 class ExportCheck:
-    def __init__(self, subject: Subject, strict: bool) -> None:
+    def __init__(self, subject: Subject, strict: bool, *, runs_eager: bool = True) -> None:
+        """Without `runs_eager` it only exports, and finds the samples that the graph can run."""
         self._subject, self._strict = subject, strict
         model, inputs = subject.model, subject.samples or [subject.example]
         _require_cpu(model, [subject.example, *inputs])
@@ -53,7 +54,7 @@ class ExportCheck:
         if self._model is None:
             eager, exported = None, copy.deepcopy(model)
         else:
-            eager = run_eager(self._model, inputs)
+            eager = run_eager(self._model, inputs) if runs_eager else None
             exported = export_model(
                 self._model, subject.example, subject.dynamic_shapes, strict=strict
             )
@@ -72,7 +73,9 @@ class ExportCheck:
             )
         self.faults: dict[ExportFault, bool] = {}
         """Each fault, and whether exporting with its sample removes it."""
+        random_state = torch.get_rng_state()
         self._run_graph(self.samples, eager)
+        self._is_random = not random_state.equal(torch.get_rng_state())
         if eager is not None:
             self._find_faults(eager)
         for sample in self.samples:
@@ -82,6 +85,13 @@ class ExportCheck:
                     f"{sample.broken[0].sizes}."
                     + (" The exported graph is still right on it." if eager else "")
                 )
+
+    def require_repeatable(self) -> None:
+        if self._is_random:
+            raise InputError(
+                "The program draws random numbers, so no two runs can be compared. Export it in "
+                "eval mode, and pass any noise as an input."
+            )
 
     def restrict(self, samples: list[Sample]) -> list[Sample]:
         """Outputs for a run without some samples, since each call may depend on those before."""
@@ -101,7 +111,9 @@ class ExportCheck:
             ) from error
 
     def _run_graph(self, samples: list[Sample], eager: Any) -> None:
-        runnable = [s for s in samples if not (eager and s.broken and self._fails_on(s))]
+        runnable = [
+            s for s in samples if not (self._model is not None and s.broken and self._fails_on(s))
+        ]
         try:
             results = outputs_of(self.graph, runnable)
         except Exception as error:

@@ -10,10 +10,10 @@ from typing import Any
 
 from numgap.errors import InputError, TargetError, require, summarize
 from numgap.formats.files import kind_of, map_file, reading
-from numgap.pipeline.inspection import open_record, open_recording
+from numgap.pipeline.inspection import open_record
 from numgap.pipeline.options import Options
+from numgap.pipeline.record_nodes import list_record_nodes
 from numgap.pipeline.timing import Timer
-from numgap.profiling.link import kernels_of
 from numgap.results.delegation import Lowered
 from numgap.targets.executorch.finished import ACCEPTED, ASKED_AFTERWARDS, without_partitioner
 from numgap.targets.registry import find_target
@@ -29,9 +29,10 @@ def is_finished(model: Any) -> bool:
         return model.suffix.lower() not in (".py", ".pt2")
     if isinstance(model, bytes | bytearray | memoryview) or hasattr(model, "edge_dialect_program"):
         return True
-    if hasattr(model, "exported_program") or hasattr(model, "original_module"):
+    if type(model).__module__.startswith("executorch.exir."):
         return True
-    targets = (node.target for node in getattr(getattr(model, "graph", None), "nodes", ()))
+    nodes = getattr(getattr(model, "graph", None), "nodes", ())
+    targets = (getattr(node, "target", None) for node in nodes)
     return any(
         "executorch" in f"{type(t).__module__} {getattr(t, '__module__', '')} {t}" for t in targets
     )
@@ -46,10 +47,11 @@ def read(model: Any, inputs: Any, options: Options, timer: Timer) -> tuple[str, 
         lowered = _read_pte(name, data, for_xnnpack)
         write = lambda folder: (folder / "model.pte").write_bytes(data)  # noqa: E731
     elif isinstance(model, Path) or hasattr(model, "edge_dialect_program"):
-        lowered = _read_record(model, timer, for_xnnpack)
+        return name, list_record_nodes(open_record(model), timer, for_xnnpack=for_xnnpack)
     else:
         lowered = _read_graphs(model, for_xnnpack)
-        write = (lambda folder: _emit(model, folder)) if hasattr(model, "methods") else None
+        can_run = "forward" in getattr(model, "methods", ())
+        write = (lambda folder: _emit(model, folder)) if can_run else None
     with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
 
         def run() -> Path:
@@ -84,16 +86,6 @@ def _read_pte(name: str, data: bytes, for_xnnpack: bool) -> Lowered:
     with reading(name, _PTE, data[:64]):
         instructions = read_instructions(data)
     return list_pte_nodes(instructions, for_xnnpack=for_xnnpack)
-
-
-def _read_record(model: Any, timer: Timer, for_xnnpack: bool) -> Lowered:
-    from numgap.pipeline.record_nodes import list_record_nodes
-
-    record = open_record(model)
-    links = open_recording(timer.etdump, record, None).links.values() if timer.etdump else ()
-    sole = (own[0] for own in links if len(own) == 1)
-    kernels = {link.method.name: kernels_of(link.block, link.method) for link in sole}
-    return list_record_nodes(record, kernels, for_xnnpack=for_xnnpack)
 
 
 def _read_graphs(model: Any, for_xnnpack: bool) -> Lowered:

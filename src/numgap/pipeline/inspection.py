@@ -96,7 +96,7 @@ def open_recording(
     buffer: File | None,
     *,
     method: str | None = None,
-    trust: bool = False,
+    trust: bool | None = False,
 ) -> Recording:
     is_data = isinstance(etdump, bytes | bytearray | memoryview)
     return Recording(

@@ -7,7 +7,10 @@ from collections.abc import Callable
 
 from numgap.formats.etrecord import Method, Record
 from numgap.formats.etrecord_graph import RecordNode, Value
-from numgap.profiling.link import operators_of
+from numgap.pipeline.timing import Timer
+from numgap.profiling.clock import Clock
+from numgap.profiling.link import Link, kernels_of, operators_of
+from numgap.profiling.node_times import median_time
 from numgap.profiling.placement import Placement, is_view
 from numgap.profiling.xnnpack_kernels import BACKEND
 from numgap.results.delegation import DelegationNode, Lowered, Partition, Refusal, is_bookkeeping
@@ -16,10 +19,8 @@ from numgap.targets.executorch.finished import ACCEPTED, ASKED_AFTERWARDS, witho
 _Ask = Callable[[RecordNode], tuple[Refusal, str] | None]
 
 
-def list_record_nodes(
-    record: Record, kernels: dict[str, dict[int, str]], *, for_xnnpack: bool
-) -> Lowered:
-    """`kernels` are the names that a dump gives to each method's instructions."""
+def list_record_nodes(record: Record, timer: Timer, *, for_xnnpack: bool) -> Lowered:
+    links = timer.links(record)
     lowered = Lowered()
     for method in record.methods.values():
         record.graph(method.lowered_graph)
@@ -32,7 +33,12 @@ def list_record_nodes(
         lowered.notes.append(ASKED_AFTERWARDS)
     for method in record.methods.values():
         ask = _asking(record, method) if can_ask else None
-        _add_method(lowered, record, method, kernels.get(method.name, {}), ask, backends)
+        own = [link for link in links if link.method is method]
+        kernels = {i: name for link in own for i, name in kernels_of(link.block, method).items()}
+        listed = _add_method(lowered, record, method, kernels, ask, backends)
+        for link in own:
+            _add_times(lowered, listed, link, timer.clock)
+    lowered.notes.append(timer.note)
     if unknown := sum(node.delegated is None for node in lowered.nodes):
         lowered.notes.append(f"The record does not tell where {unknown} nodes run. A dump may.")
     return lowered
@@ -54,7 +60,7 @@ def _add_method(
     kernels: dict[int, str],
     ask: _Ask | None,
     backends: set[str],
-) -> None:
+) -> dict[RecordNode, DelegationNode]:
     graph = record.graph(method.lowered_graph)
     operators = operators_of(graph)
     counted = [n for n in graph.nodes if not is_bookkeeping(n.op, returns_tensor=_has_tensor(n))]
@@ -75,6 +81,7 @@ def _add_method(
     lowered.partitions += [Partition(method.delegates[i].backend, method.name, i) for i in numbers]
     names: dict[RecordNode | None, str] = {}
     taken: set[str] = set()
+    listed = {}
     for node in counted:
         names[node] = f"{node.name}#{len(names)}" if node.name in taken else node.name
         taken.add(names[node])
@@ -93,6 +100,7 @@ def _add_method(
             result=", ".join(map(_describe, node.outputs)),
             method=method.name,
             module=place.module,
+            function=node.function,
             lines=[place.source] if place.source else [],
             partition=numbers.get(only) if only is not None else None,
             inside=names.get(node.parent),
@@ -101,7 +109,27 @@ def _add_method(
         if item.delegated is False:
             why = (refusals.get(node) or ACCEPTED) if ask else without_partitioner(bool(backends))
             item.cause, item.reason = why
-        lowered.nodes.append(item)
+        listed[node] = item
+    lowered.nodes += listed.values()
+    return listed
+
+
+def _add_times(
+    lowered: Lowered, listed: dict[RecordNode, DelegationNode], link: Link, clock: Clock
+) -> None:
+    """Nodes that an instruction may equally be share its time. One without any takes none."""
+    calls = {p.instruction: p for p in lowered.partitions if p.method == link.method.name}
+    times = {node: 0.0 for node in listed if link.placement.choices.get(node) == {None}}
+    for step in (step for step in link.block.instructions.values() if step.timed):
+        time = median_time(link.block, step, clock)
+        if step.number in calls:
+            calls[step.number].time_ms = time
+            continue
+        nodes = [node for node in link.nodes(step) if node in listed]
+        for node in nodes:
+            times[node] = times.get(node, 0.0) + time / len(nodes)
+    for node, time in times.items():
+        listed[node].time_ms = time
 
 
 def _has_tensor(node: RecordNode) -> bool:

@@ -17,13 +17,12 @@ from numgap.errors import InputError, require
 from numgap.formats.etrecord import EXPORTED, Record
 from numgap.graph.reference import Op, Role
 from numgap.loading.subject import Subject
-from numgap.numerics.metrics import identical
 from numgap.pipeline import recorded_runs
 from numgap.pipeline.assessment import FinishedRun, assess
 from numgap.pipeline.export_check import ExportCheck
+from numgap.pipeline.foreign_tensors import foreign_tensors
 from numgap.pipeline.recorded_runs import RecordedRun
 from numgap.profiling.recording import Recording
-from numgap.profiling.xnnpack_kernels import BACKEND
 from numgap.results.comparison import RECORDED, Comparison
 from numgap.results.inputs import Inputs
 from numgap.results.trace import Call, Trace
@@ -50,8 +49,8 @@ class RecordedAnalysis:
         from numgap.targets.executorch.recorded_trace import RecordedNames
 
         self.lowered = RebuiltGraph(self.record, self.link.method.lowered_graph)
-        self._check_parameters(runs[0])
-        self._check_steps(runs[0])
+        if sign := foreign_tensors(self.lowered, runs[0]):
+            self._foreign(sign)
         self.exported = self._exported_program(self.record)
         self.reference, self.origins = self.exported or self.lowered.as_aten(example)
         if self.exported is None:
@@ -73,6 +72,7 @@ class RecordedAnalysis:
 
     def compare(self) -> Comparison:
         check, trace = self._check, self._trace(self.runs)
+        check.require_repeatable()
         inputs = (Inputs(tuple(flat), {}) for _, flat in self.runs)
         samples = check.restrict(list(itertools.starmap(check.sample, enumerate(inputs))))
         versions = {"numgap": __version__, "python": platform.python_version()}
@@ -120,15 +120,11 @@ class RecordedAnalysis:
                 f"Neither {self.record.name} nor the dump holds the model's inputs. Call "
                 "update_representative_inputs(inputs) on the record before saving it."
             )
-        return choices[0]
+        return choices[0][0]
 
-    def _choices(self, run: RecordedRun) -> list[list[Any]]:
-        """The inputs that a run may have had."""
-        logged = run.logged_inputs()
+    def _choices(self, run: RecordedRun) -> list[tuple[list[Any], set[int]]]:
         known = self.stored if self._given is None else [self._given[run.number]]
-        if len(logged) == len(self.link.graph.inputs):
-            return [list(logged.values())]
-        return [[logged.get(at, value) for at, value in enumerate(flat)] for flat in known]
+        return recorded_runs.input_choices(run, known)
 
     def _exported_program(self, record: Record) -> tuple[ExportedProgram, dict[Node, str]] | None:
         from numgap.targets.executorch.record_programs import RebuiltGraph
@@ -142,27 +138,6 @@ class RecordedAnalysis:
             for ends in ("inputs", "outputs")
         )
         return (exported.program, origins) if origins and has_same_ends else None
-
-    def _check_parameters(self, run: RecordedRun) -> None:
-        for value, weight in self.lowered.transposed_weights().items():
-            if (logged := run.tensor(value)) is not None and not identical(weight, logged):
-                assert value.producer is not None
-                module = self.link.operators[value.producer].module or "the model"
-                self._foreign(f"the run's weights in {module} are not the record's")
-                return
-
-    def _check_steps(self, run: RecordedRun) -> None:
-        verdicts = []
-        for value, step in self.lowered.steps().items():
-            logged, spot = run.tensor(value), run.link.spots.of.get(value)
-            is_exact = spot and spot.step and run.link.backend(spot.step) in (None, BACKEND)
-            if is_exact and logged is not None and value.dtype == "float32" and logged.any():
-                codes = logged.double() / step
-                verdicts.append(
-                    bool(((codes - codes.round()).abs() <= 0.01 + 1e-6 * codes.abs()).all())
-                )
-        if verdicts and not any(verdicts):
-            self._foreign("no dequantized tensor lies on the record's quantization steps")
 
     def _check_weights(self) -> None:
         first = self.runs[:1]
@@ -183,8 +158,8 @@ class RecordedAnalysis:
         kept: list[Paired] = []
         doubted: dict[int, Op | None] = {}
         for run in itertools.islice(tried, _MOST_TRIED):
-            for flat in self._choices(run):
-                is_sound, reader = self._holds([*(kept if has_state else ()), (run, flat)])
+            for flat, logged in self._choices(run):
+                is_sound, reader = self._holds([*(kept if has_state else ()), (run, flat)], logged)
                 if is_sound:
                     kept.append((run, flat))
                     doubted.pop(run.number, None)
@@ -199,7 +174,7 @@ class RecordedAnalysis:
                 f"{_explain(next(iter(doubted.values()), None), has_state)}",
                 "Store the run's inputs with update_representative_inputs, or use numgap compare.",
             )
-            return [(runs[0], self._choices(runs[0])[0])]
+            return [(runs[0], self._choices(runs[0])[0][0])]
         if doubted:
             reason = _explain(next(iter(doubted.values())), has_state)
             self.notes.append(f"The runs {sorted(doubted)} are left out: {reason}")
@@ -211,8 +186,7 @@ class RecordedAnalysis:
             )
         return kept
 
-    def _holds(self, runs: list[Paired]) -> tuple[bool, Op | None]:
-        logged = set.intersection(*(set(run.logged_inputs()) for run, _ in runs))
+    def _holds(self, runs: list[Paired], logged: set[int]) -> tuple[bool, Op | None]:
         samples, trace = [flat for _, flat in runs], self._trace(runs)
         try:
             doubt = first_doubt(self._check.graph, samples, trace, logged)
@@ -230,9 +204,13 @@ class RecordedAnalysis:
                     step = run.link.spots.of[value].step
                     assert step is not None
                     kernel = step.kernel_name.partition(".")[0]
-                    trace.kernels[name] = self._names.kernel(value, kernel, run.link.backend(step))
+                    trace.kernels[name] = self._names.kernel(
+                        value, kernel, run.link.backend(step), run.link.nodes(step)
+                    )
             trace.calls.append(call)
-        if vague := sorted({kernel.name for kernel in trace.kernels.values() if kernel.precision}):
+        if vague := sorted(
+            {kernel.name for kernel in trace.kernels.values() if kernel.precision == "float16"}
+        ):
             trace.notes.append(
                 f"The {' and the '.join(vague)} may compute in float16 without fault."
             )

@@ -14,9 +14,12 @@ from torch.utils import _pytree as pytree
 from numgap.errors import InputError
 from numgap.formats.etrecord import Record
 from numgap.formats.etrecord_graph import Value
+from numgap.numerics.metrics import identical
 from numgap.profiling.link import Link
 from numgap.profiling.recording import Recording
 from numgap.profiling.tensor_spots import Spot, fits
+
+_MOST_ORDERS = 12
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,17 @@ class RecordedRun:
     def tensor(self, value: Value) -> torch.Tensor | None:
         return self._read(value, self.link.spots.of.get(value))
 
-    def logged_inputs(self) -> dict[int, torch.Tensor]:
-        tensors = (self.tensor(value) if value else None for value in self.link.graph.inputs)
-        return {position: t for position, t in enumerate(tensors) if t is not None}
+    def logged_inputs(self) -> dict[int, list[torch.Tensor]]:
+        """By position: the different tensors that the input may be."""
+        found: dict[int, list[torch.Tensor]] = {}
+        for position, value in enumerate(self.link.graph.inputs):
+            for spot in self.link.spots.inputs.get(value, ()) if value else ():
+                tensor = self._read(value, spot) if value else None
+                if tensor is not None and not any(
+                    identical(tensor, t) for t in found.get(position, ())
+                ):
+                    found.setdefault(position, []).append(tensor)
+        return found
 
     def outputs(self) -> list[torch.Tensor | None]:
         spots = self.link.spots
@@ -41,9 +52,13 @@ class RecordedRun:
         return [self._read(v, spot or spots.of.get(v)) if v else None for v, spot in pairs]
 
     def number_output(self, index: int) -> Any:
-        block = self.link.block
-        columns = block.outputs[-len(self.link.graph.outputs) :]
-        return block.dump.value(int(block.events(columns)[self.index, index])) if columns else None
+        """Counted from the end, since the outputs that are None are not logged."""
+        block, outputs = self.link.block, self.link.graph.outputs
+        if any(value is None for value in outputs[index:]):
+            return None
+        later = sum(value is not None and value.shape is None for value in outputs[index:])
+        events = block.events(block.numbers)[self.index]
+        return block.dump.value(int(events[-later])) if len(events) >= later else None
 
     def digest(self) -> bytes:
         """Equal for runs that logged the same tensors."""
@@ -133,11 +148,47 @@ def fit_method(flat: Sequence[Any], link: Link) -> bool:
 
 
 def same_inputs(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return all(
-        a.equal(b)
-        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
-        else a is b or a == b
-        for a, b in itertools.zip_longest(first, second)
+    return len(first) == len(second) and all(map(_same, first, second))
+
+
+def input_choices(
+    run: RecordedRun, known: Sequence[Sequence[Any]]
+) -> list[tuple[list[Any], set[int]]]:
+    """The inputs that a run may have had, likeliest first, each with the positions beyond doubt."""
+    logged = run.logged_inputs()
+    certain = {position for position, tensors in logged.items() if len(tensors) == 1}
+    count = len(run.link.graph.inputs)
+    seen = [
+        list(flat)
+        for flat in known
+        if all(any(_same(flat[at], tensor) for tensor in logged[at]) for at in logged)
+    ]
+    choices = list(seen)
+    for flat in known if len(logged) < count else [[None] * count]:
+        options = [logged.get(position, [value]) for position, value in enumerate(flat)]
+        # Two inputs are rarely one tensor.
+        orders = itertools.islice(itertools.product(*options), _MOST_ORDERS**2)
+        choices += sorted(map(list, orders), key=lambda order: -len(set(map(_content, order))))[
+            :_MOST_ORDERS
+        ]
+    unique = [
+        flat for i, flat in enumerate(choices) if not any(same_inputs(flat, f) for f in choices[:i])
+    ]
+    # If no order of the logged tensors explains the run, known inputs among them settle it.
+    return [(flat, certain) for flat in unique] + [
+        (flat, set(logged)) for flat in seen if certain != set(logged)
+    ]
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
+        return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and identical(a, b)
+    return bool(a == b)
+
+
+def _content(value: Any) -> object:
+    return (
+        (value.shape, value.double().sum().item()) if isinstance(value, torch.Tensor) else object()
     )
 
 

@@ -37,7 +37,7 @@ class StagedRun:
         }
 
     def lower(self, timer: Timer) -> Lowered:
-        with self._built() as (check, job, _):
+        with self._built(compares=False) as (check, job, _):
             lowered = self._target.delegated(job)
             lowered.notes += self._notes
             timer.time(
@@ -46,7 +46,7 @@ class StagedRun:
         return lowered
 
     def compare(self) -> Comparison:
-        with self._built() as (check, job, cached):
+        with self._built(compares=True) as (check, job, cached):
             samples, trace = self._run(job, check)
         program = job.program
         self._options.announce("Analysing")
@@ -67,11 +67,13 @@ class StagedRun:
         )
 
     @contextlib.contextmanager
-    def _built(self) -> Iterator[tuple[ExportCheck, Job, bool]]:
+    def _built(self, *, compares: bool) -> Iterator[tuple[ExportCheck, Job, bool]]:
         announce = self._options.announce
         announce("Exporting")
         with collector_paused():
-            check = ExportCheck(self._subject, self._options.strict)
+            check = ExportCheck(self._subject, self._options.strict, runs_eager=compares)
+            if compares:
+                check.require_repeatable()
             program = self._quantize(check)
         with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
             job = Job(program, Path(folder), self._subject.lower, self._options.timeout)

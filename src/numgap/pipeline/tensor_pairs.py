@@ -49,7 +49,7 @@ def pair_tensors(analysis: RecordedAnalysis, graph_name: str | None) -> TensorPa
     for node in program.graph.nodes:
         if (handle := handles.get(node.name)) is not None:
             names[handle,].append(node.name)
-    results = dict(_reference_results(analysis, origins, values))
+    results = dict(_reference_results(analysis, program, origins, values))
     traces = {node.name: node.meta.get("stack_trace") for node in program.graph.nodes}
     found = TensorPairs(run.number, [], dict(names), {}, traces)
     _add_pairs(found, run, results)
@@ -122,27 +122,45 @@ def _run(program: ExportedProgram, samples: list[list[Any]]) -> dict[str, Any]:
 
 
 def _reference_results(
-    analysis: RecordedAnalysis, origins: Mapping[Node, str], values: dict[str, Any]
+    analysis: RecordedAnalysis,
+    program: ExportedProgram,
+    origins: Mapping[Node, str],
+    values: dict[str, Any],
 ) -> Iterator[tuple[Value, torch.Tensor]]:
     """For each value that ends an operator of the reference."""
-    lowered = analysis.lowered
-    ends: dict[str, list[tuple[Value, int]]] = defaultdict(list)
+    lowered, returned = analysis.lowered, analysis.link.graph.outputs
+    ends: dict[str, dict[Value, set[object]]] = defaultdict(dict)
     for own, node in lowered.node_of.items():
-        origin = origins.get(node)
-        for index, value in enumerate(own.outputs if origin in values else ()):
-            readers = {origins.get(lowered.node_of[user]) for user in value.users}
+        origin = origins.get(node, "")
+        # What `empty` returns is whatever was in memory.
+        for value in own.outputs if origin in values and "empty" not in own.op else ():
+            readers: set[object] = {origins.get(lowered.node_of[user]) for user in value.users}
+            readers |= {i - len(returned) for i, output in enumerate(returned) if output is value}
             if value.is_output or readers - {origin}:
-                ends[str(origin)].append((value, index))
+                ends[origin][value] = readers - {origin}
+    nodes = {node.name: node for node in program.graph.nodes}
     for origin, found in ends.items():
         result = values[origin]
         if isinstance(result, torch.Tensor):
-            yield found[-1][0], result
+            yield list(found)[-1], result
         elif isinstance(result, tuple | list):
-            is_one_node = len({value.producer for value, _ in found}) == 1
-            if is_one_node and len(found[0][0].producer.outputs) == len(result):  # type: ignore[union-attr]
-                yield from ((value, result[index]) for value, index in found)
-            elif len(found) == len(result):
-                yield from zip(map(operator.itemgetter(0), found), result, strict=True)
+            indices = _indices(found, nodes[origin], len(result))
+            yield from ((value, result[index]) for value, index in indices.items())
+
+
+def _indices(found: dict[Value, set[object]], node: Node, count: int) -> dict[Value, int]:
+    """Which of an operator's several results each value is. `found` has their readers."""
+    [producer, *others] = {value.producer for value in found}
+    if producer is not None and not others and len(producer.outputs) == count:
+        return {value: producer.outputs.index(value) for value in found}
+    readers: dict[int, set[object]] = defaultdict(set)
+    for item in (user for user in node.users if user.target is operator.getitem):
+        for user in item.users:
+            given: Any = user.args[0] if user.op == "output" else ()
+            places = {i - len(given) for i, output in enumerate(given) if output is item}
+            readers[item.args[1]] |= places or {user.name}  # type: ignore[index]
+    fitting = {v: [i for i in readers if readers[i] == own] for v, own in found.items()}
+    return {value: indices[0] for value, indices in fitting.items() if len(indices) == 1}
 
 
 def _add_pairs(found: TensorPairs, run: RecordedRun, results: dict[Value, torch.Tensor]) -> None:

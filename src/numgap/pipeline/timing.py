@@ -6,34 +6,69 @@ from collections.abc import Callable
 from pathlib import Path
 
 from numgap.errors import InputError, TargetError
+from numgap.formats.etrecord import Record
 from numgap.pipeline.inspection import File, open_recording
 from numgap.profiling.clock import Clock
-from numgap.profiling.node_times import add_times
+from numgap.profiling.link import Link
+from numgap.profiling.node_times import Pairing
 from numgap.profiling.recording import Recording
-from numgap.results.delegation import Lowered
+from numgap.results.delegation import Lowered, methods_of
+
+_WHICH_METHOD = "A dump does not name its method, and its runs fit {}. Name one with --method."
 
 
 class Timer:
-    def __init__(self, etdump: File | None, time_scale: str) -> None:
-        self._clock = Clock(time_scale)
-        if self._clock.unit != "ms":
+    def __init__(self, etdump: File | None, time_scale: str, method: str | None) -> None:
+        self.clock = Clock(time_scale)
+        if self.clock.unit != "ms":
             raise InputError("The report is in milliseconds, so it cannot use a dump in cycles.")
-        self.etdump = etdump
+        if method is not None and etdump is None:
+            raise InputError("--method names the method that a dump is of. Give the dump too.")
+        self._etdump, self._method = etdump, method
         self._given = None if etdump is None else open_recording(etdump, None, None)
 
+    @property
+    def note(self) -> str:
+        if self._given is None:
+            return "Nothing was timed. Give a dump of the program, with --etdump."
+        return f"Times are medians from {self._given.name}."
+
+    def links(self, record: Record) -> list[Link]:
+        """The given dump's runs, tied to a record's methods. The most frequent come last."""
+        if self._etdump is None:
+            return []
+        found = open_recording(self._etdump, record, None, method=self._method, trust=None).links
+        if not any(len(own) == 1 for own in found.values()):
+            names = [link.method.name for link in next(iter(found.values()), [])]
+            raise InputError(_WHICH_METHOD.format(" or ".join(names) or "none"))
+        sole = (own[0] for own in found.values() if len(own) == 1)
+        return sorted(sole, key=lambda link: len(link.block.runs))
+
     def time(self, lowered: Lowered, run: Callable[[], Path] | None) -> None:
-        """`run` runs the program and returns its dump."""
+        """`run` runs the method `forward` and returns its dump."""
         if self._given is not None:
-            if not add_times(lowered, self._given.blocks, self._clock):
-                raise InputError(
-                    f"No run in {self._given.name} has the kernels of exactly one method of this "
-                    "program. Give a dump of the same build, with operators profiled."
-                )
-            lowered.notes.append(f"Times are medians from {self._given.name}.")
-        elif run is None:
-            lowered.notes.append("Nothing was timed. Give a dump of the program, with --etdump.")
-        else:
+            self._use_given(lowered, self._given)
+        if self._given is None and run is not None:
             self._measure(lowered, run)
+        else:
+            lowered.notes.append(self.note)
+
+    def _use_given(self, lowered: Lowered, recording: Recording) -> None:
+        methods = methods_of(lowered.nodes, lowered.partitions)
+        if self._method is not None and self._method not in methods:
+            raise InputError(
+                f"There is no method {self._method!r}. Choose from: {', '.join(methods)}."
+            )
+        fitting = _fitting(lowered, recording, [self._method] if self._method else methods)
+        if not fitting:
+            raise InputError(
+                f"No run in {recording.name} has the kernels of this program. Give a dump of the "
+                "same build, with operators profiled."
+            )
+        if not (sole := [own[0] for own in fitting if len(own) == 1]):
+            raise InputError(_WHICH_METHOD.format(" or ".join(p.method for p in fitting[0])))
+        for pairing in sole:
+            pairing.add_times(self.clock)
 
     def _measure(self, lowered: Lowered, run: Callable[[], Path]) -> None:
         try:
@@ -42,7 +77,18 @@ class Timer:
             lowered.notes.append(f"Nothing was timed. {str(error).splitlines()[0]}")
             return
         runs = sum(len(block.runs) for block in recording.blocks if block.is_run)
-        if add_times(lowered, recording.blocks, Clock(), "forward"):
-            lowered.notes.append(f"Times are medians of {runs} runs on this computer's CPU.")
-        else:
-            lowered.notes.append("Nothing was timed: the runtime's events do not fit the nodes.")
+        fitting = _fitting(lowered, recording, ["forward"])
+        for [pairing] in fitting:
+            pairing.add_times(Clock())
+        lowered.notes.append(
+            f"Times are medians of {runs} runs on this computer's CPU."
+            if fitting
+            else "Nothing was timed: the runtime's events do not fit the nodes."
+        )
+
+
+def _fitting(lowered: Lowered, recording: Recording, methods: list[str]) -> list[list[Pairing]]:
+    """For each block that fits at all, the most frequent last."""
+    blocks = sorted(recording.blocks, key=lambda block: len(block.runs))
+    tried = ([Pairing(lowered, method, block) for method in methods] for block in blocks)
+    return [own for pairings in tried if (own := [p for p in pairings if p.fits()])]

@@ -55,6 +55,8 @@ class Block:
         self.instructions: dict[int, Instruction] = {}
         self.whole: Columns = []
         self.outputs: Columns = []
+        self.numbers: Columns = []
+        """Outputs that are no tensors, which the runtime does not mark as outputs."""
         self.others: dict[EventKey, Columns] = {}
         for column, key in enumerate(self.keys):
             self._sort(column, key)
@@ -89,6 +91,8 @@ class Block:
             self.outputs.append(column)
         elif key.type == "timed" and key.name == RUN:
             self.whole.append(column)
+        elif key.type == "logged" and key.chain < 0:
+            self.numbers.append(column)
         elif key.type == "logged" and key.instruction >= 0:
             step = self._instruction(key)
             if key.identifier is None:

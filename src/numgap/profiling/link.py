@@ -9,8 +9,9 @@ from numgap.formats.etrecord import Method
 from numgap.formats.etrecord_graph import RecordGraph, RecordNode
 from numgap.profiling import xnnpack_kernels
 from numgap.profiling.blocks import Block, Instruction
-from numgap.profiling.placement import Placement, may_run_as, plain_name
-from numgap.profiling.tensor_spots import TensorSpots
+from numgap.profiling.placement import Placement, is_fused, may_run_as, plain_name
+from numgap.profiling.tensor_spots import TensorSpots, may_be_result
+from numgap.profiling.xnnpack_evidence import rules_out
 from numgap.results.borrowed_places import borrow_places
 from numgap.results.frames import innermost_line
 from numgap.results.provenance import Operator, module_path
@@ -43,7 +44,9 @@ class MethodGraph:
         kernels = kernels_of(block, self.method)
         key = frozenset(kernels.items())
         if key not in self._placements:
-            self._placements[key] = Placement(self.graph, self.method, kernels)
+            self._placements[key] = Placement(
+                self.graph, self.method, kernels, fits=functools.partial(may_be_result, block)
+            )
         return self._placements[key]
 
 
@@ -69,9 +72,12 @@ class Link:
             handles = set(self.method.handles_of(step.number))
             members = self.placement.members(step.number)
             return members or [node for node in self.graph.nodes if node.handle in handles]
-        # A record lists no instruction inside a branch or a loop.
+        # A record lists no instruction inside a branch, and none that a late pass has rewritten.
         name = plain_name(step.kernel_name)
-        alike = [node for node in self._nested if plain_name(node.short_name) == name]
+        unlisted = [*self._nested, *self.placement.members(None)]
+        alike = [node for node in unlisted if plain_name(node.short_name) == name]
+        if not alike and is_fused(step.kernel_name):
+            alike = [node for node in unlisted if plain_name(node.short_name) in name.split("_")]
         return [] if name in ADDED_LATE else alike
 
     def inner_nodes(self, step: Instruction, identifier: int | str) -> list[RecordNode]:
@@ -122,11 +128,21 @@ class Link:
                 yield f"instruction {step.number} {found}"
         yield from self.spots.conflicts
 
+    def _rules_out(self, step: Instruction, nodes: list[RecordNode]) -> bool:
+        is_sure = self.placement.is_certain
+        sure = [
+            n.short_name
+            for n in nodes
+            if is_sure(n) and any(v.kind != "constant" for v in n.inputs)
+        ]
+        return rules_out(list(map(str, step.inner)), [node.short_name for node in nodes], sure)
+
     def _conflict_at(self, step: Instruction) -> str | None:
         backend = self.backend(step)
         ran = "a delegate" if step.is_delegate else step.kernel_name or "an operator"
         if step.number not in self.method.handles:
             is_added = not step.is_delegate and plain_name(step.kernel_name) in {"", *ADDED_LATE}
+            is_added = is_added or is_fused(step.kernel_name) or bool(self.nodes(step))
             is_nested = self._nested and (self.block.has_jumps or not step.timed)
             return None if is_added or is_nested else f"ran {ran}, and the record has nothing there"
         nodes = self.nodes(step)
@@ -134,12 +150,9 @@ class Link:
             return f"ran {ran}, and the record has {backend or _names(nodes)} there"
         if step.kernel_name and nodes and not any(may_run_as(n, step.kernel_name) for n in nodes):
             return f"ran {ran}, and the record has {_names(nodes)} there"
-        if self._inner_of(step) is None:
+        is_xnnpack = backend == xnnpack_kernels.BACKEND and step.inner
+        if is_xnnpack and (self._inner_of(step) is None or self._rules_out(step, nodes)):
             return f"ran kernels in XNNPACK that the record's {_names(nodes)} cannot give"
-        for name in step.inner if backend == xnnpack_kernels.BACKEND else ():
-            for node in self.inner_nodes(step, name):
-                if not xnnpack_kernels.has_same_precision(str(name), node, nodes):
-                    return f"ran {name}, and the record has {node.op} in another precision"
         return None
 
 

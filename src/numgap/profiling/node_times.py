@@ -9,62 +9,78 @@ import numpy as np
 from numgap.profiling.blocks import Block, Instruction
 from numgap.profiling.clock import Clock
 from numgap.profiling.link import ADDED_LATE
-from numgap.profiling.placement import plain_name
-from numgap.results.delegation import DelegationNode, Lowered, Partition, methods_of
+from numgap.profiling.placement import is_fused, plain_name
+from numgap.profiling.xnnpack_evidence import rules_out
+from numgap.profiling.xnnpack_kernels import BACKEND
+from numgap.results.delegation import DelegationNode, Lowered, Partition
 
-_Pairs = list[tuple[DelegationNode | Partition, Instruction | None]]
+_Item = DelegationNode | Partition
 _DELEGATE = "a delegate"
+# The operators behind the nodes that a .pte file names in XNNPACK's own way.
+_PTE_OPS = {"FullyConnected": "linear", "BatchMatrixMultiply": "bmm", "Softmax": "_softmax"}
+_PTE_OPS |= dict.fromkeys(("Conv2d", "DepthwiseConv2d", "ConvTranspose2d"), "convolution")
 
 
-def add_times(
-    lowered: Lowered, blocks: list[Block], clock: Clock, method: str | None = None
-) -> bool:
-    """Returns whether any of the runs fit the program."""
-    methods = [method] if method else methods_of(lowered.nodes, lowered.partitions)
-    timed = False
-    for block in sorted(blocks, key=lambda block: len(block.runs)):
-        fitting = [pairs for name in methods if (pairs := _pair(lowered, name, block))]
-        # Times must not go to a method that only looks like the one that ran.
-        for item, step in fitting[0] if len(fitting) == 1 else ():
-            ticks = block.ticks(step.timed) if step else np.zeros(1)
-            item.time_ms = float(np.median(clock.time(ticks)))
-            item.instruction = step.number if step else None
-            timed = True
-    return timed
+def median_time(block: Block, step: Instruction, clock: Clock) -> float:
+    return float(np.median(clock.time(block.ticks(step.timed))))
 
 
-def _pair(lowered: Lowered, method: str, block: Block) -> _Pairs:
-    """Kernels of one name run in the order of their nodes. Empty if the runs do not fit."""
-    steps: dict[str, list[Instruction]] = defaultdict(list)
-    for step in block.instructions.values():
-        if step.timed:
-            steps[_DELEGATE if step.is_delegate else plain_name(step.kernel_name)].append(step)
-    left = [node for node in lowered.nodes if node.method == method and node.delegated is False]
-    items: dict[str, list[DelegationNode | Partition]] = defaultdict(list)
-    items[_DELEGATE] += [p for p in lowered.partitions if p.method == method]
-    for node in left:
-        items[plain_name(node.op.rpartition(".")[2])].append(node)
-    has_branches = block.has_jumps
-    if not steps or (not has_branches and _is_foreign(items, steps)):
-        return []
-    pairs: _Pairs = []
-    for name, own in items.items():
-        known = {step.number: step for step in steps[name]}
-        if all(item.instruction is not None for item in own):
-            pairs += [(item, known[item.instruction]) for item in own if item.instruction in known]
-        elif len(own) == len(steps[name]):
-            pairs += zip(own, steps[name], strict=True)
-        elif name == "view_copy" and not steps[name]:
-            pairs += [(item, None) for item in own]
-    return pairs
+class Pairing:
+    """One block of runs against one method. Kernels of one name run in the order of their nodes."""
 
+    def __init__(self, lowered: Lowered, method: str, block: Block) -> None:
+        self.method, self._lowered, self._block = method, lowered, block
+        self._steps: dict[str, list[Instruction]] = defaultdict(list)
+        for step in block.instructions.values():
+            if step.timed:
+                name = _DELEGATE if step.is_delegate else plain_name(step.kernel_name)
+                self._steps[name].append(step)
+        self._nodes = [node for node in lowered.nodes if node.method == method]
+        self._items: dict[str, list[_Item]] = defaultdict(list)
+        self._items[_DELEGATE] += [p for p in lowered.partitions if p.method == method]
+        for node in self._nodes:
+            if node.delegated is False:
+                self._items[plain_name(node.op.rpartition(".")[2])].append(node)
 
-def _is_foreign(
-    items: dict[str, list[DelegationNode | Partition]], steps: dict[str, list[Instruction]]
-) -> bool:
-    is_rewritten = any(
-        name.startswith(("quantized_", "embedding_")) for name in steps.keys() - items
-    )
-    names = {_DELEGATE} if is_rewritten else {_DELEGATE, *steps, *(() if steps.get("") else items)}
-    compared = names - {"", "view_copy", *ADDED_LATE}
-    return any(len(items.get(name, ())) != len(steps.get(name, ())) for name in compared)
+    def fits(self) -> bool:
+        steps, items = self._steps, self._items
+        # A .pte file does not say which nodes are inside its branches.
+        may_branch = self._lowered.has_jumps or any(node.inside for node in self._nodes)
+        if not any(steps.values()) or (self._block.has_jumps and not may_branch):
+            return False
+        names = {_DELEGATE, *steps, *(() if steps.get("") else items)} - {"", "view_copy"}
+        if any(is_fused(name) and name not in items for name in steps):
+            names = {_DELEGATE}
+        for name in names - ADDED_LATE:
+            ran, listed = len(steps.get(name, ())), len(items.get(name, ()))
+            if ran > listed or (ran < listed and not self._block.has_jumps):
+                return False
+        return not any(self._is_ruled_out(item, step) for item, step in self._pairs(_DELEGATE))
+
+    def add_times(self, clock: Clock) -> None:
+        for name, items in self._items.items():
+            for item, step in self._pairs(name):
+                item.time_ms = median_time(self._block, step, clock)
+            if name == "view_copy" and not self._steps.get(name):
+                for item in items:
+                    item.time_ms = item.time_ms or 0.0
+
+    def _pairs(self, name: str) -> list[tuple[_Item, Instruction]]:
+        steps = {step.number: step for step in self._steps.get(name, ())}
+        items = self._items[name]
+        pairs = [(item, steps.pop(item.instruction)) for item in items if item.instruction in steps]
+        rest = [item for item in items if item.instruction is None]
+        return pairs + (
+            list(zip(rest, steps.values(), strict=True)) if len(rest) == len(steps) else []
+        )
+
+    def _is_ruled_out(self, partition: _Item, step: Instruction) -> bool:
+        assert isinstance(partition, Partition)
+        if partition.backend != BACKEND or not step.inner:
+            return False
+        inside = (n for n in self._nodes if n.partition is not None)
+        own = [n for n in inside if self._lowered.partitions[n.partition or 0] is partition]
+        ops = [_PTE_OPS.get(name := node.op.rpartition(".")[2], name) for node in own]
+        if any(node.result.startswith("q") for node in own):
+            ops.append("quantize_per_tensor")
+        return rules_out(list(map(str, step.inner)), ops, ops)

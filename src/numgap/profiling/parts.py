@@ -13,6 +13,7 @@ from numgap.formats.flatbuffer_columns import Array
 from numgap.profiling.blocks import Block, Columns, Instruction
 from numgap.profiling.clock import Clock
 from numgap.profiling.link import Link
+from numgap.profiling.placement import is_fused
 from numgap.profiling.xnnpack_kernels import kernel_kind
 from numgap.results.profile import EventKind
 from numgap.results.provenance import Operator, SourceLine
@@ -103,7 +104,7 @@ class Parts:
                 yield Part(OVERHEAD, "delegate", rest, OVERHEAD, [], step.number, None, backend)
         elif step.timed:
             kernel = step.kernel_name.partition(".")[0]
-            is_named = len(whole.ops) == 1 and not kernel.startswith("quantized_")
+            is_named = len(whole.ops) == 1 and not is_fused(kernel)
             whole.label = whole.ops[0] if is_named else kernel or f"({_UNNAMED.get(name, 'jumps')})"
             yield whole
 

@@ -8,7 +8,7 @@ of the data flow narrow the choices. What stays open is left open.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from numgap.formats.etrecord import Method
 from numgap.formats.etrecord_graph import RecordGraph, RecordNode
@@ -21,9 +21,14 @@ def plain_name(name: str) -> str:
     return name.partition(".")[0].replace("_dim_order", "").strip("_")
 
 
+def is_fused(kernel: str) -> bool:
+    """It stands for an operator and the roundings around it."""
+    return kernel.startswith(("quantized_", "embedding_", "mixed_"))
+
+
 def may_run_as(node: RecordNode, kernel: str) -> bool:
     # Passes that come after the record fuse quantized operators and unwrap mutating ones.
-    is_rewritten = kernel.startswith(("quantized_", "embedding_")) or "." not in node.target
+    is_rewritten = is_fused(kernel) or "." not in node.target
     return is_rewritten or plain_name(kernel) == plain_name(node.short_name)
 
 
@@ -39,8 +44,12 @@ class Placement:
         method: Method,
         kernels: Mapping[int, str],
         is_delegable: Callable[[RecordNode], bool | None] = lambda node: None,
+        fits: Callable[[RecordNode, int], bool] = lambda node, instruction: True,
     ) -> None:
-        """`kernels` names the kernels of instructions outside delegates, as far as known."""
+        """`kernels` names the kernels of instructions outside delegates, as far as known.
+
+        `fits` says whether the tensors that an instruction logged can be a node's.
+        """
         self._method = method
         self.nodes = [node for node in graph.nodes if node.parent is None]
         self._room: dict[int | None, Counter[int]] = defaultdict(Counter)
@@ -52,7 +61,7 @@ class Placement:
             self._groups[node.handle].append(node)
         self.choices: dict[RecordNode, set[int | None]] = {}
         """Each node's possible instructions. None stands for having none."""
-        self._start(kernels, is_delegable)
+        self._start(kernels, is_delegable, fits)
         for _ in range(_MOST_ROUNDS):
             before = sum(map(len, self.choices.values()))
             for handle in self._groups:
@@ -68,8 +77,10 @@ class Placement:
     def is_certain(self, node: RecordNode) -> bool:
         return len(self.choices[node]) == 1
 
-    def members(self, instruction: int) -> list[RecordNode]:
+    def members(self, instruction: int | None) -> list[RecordNode]:
         """The nodes that it may hold, in its own order."""
+        if instruction is None:
+            return self._members.get(None, [])
         places: dict[int | None, list[int]] = defaultdict(list)
         for place, handle in enumerate(self._method.handles_of(instruction)):
             places[handle].append(place)
@@ -81,7 +92,10 @@ class Placement:
         return sorted(order, key=order.__getitem__)
 
     def _start(
-        self, kernels: Mapping[int, str], is_delegable: Callable[[RecordNode], bool | None]
+        self,
+        kernels: Mapping[int, str],
+        is_delegable: Callable[[RecordNode], bool | None],
+        fits: Callable[[RecordNode, int], bool],
     ) -> None:
         delegates = self._method.delegates
         embedded = sorted({node.call for node in self.nodes if node.call is not None})
@@ -90,15 +104,26 @@ class Placement:
         for handle, group in self._groups.items():
             inside = {i for i in self._room[handle] if i in delegates}
             outside = sorted(self._room[handle].keys() - inside)
-            left_out = [n for n in group if n.call is None and (known or not is_delegable(n))]
-            paired = _pair_in_order(left_out, outside, kernels, is_delegable, bool(known))
-            free = sorted(set(outside) - set(paired.values()))
+            has_names = any(instruction in kernels for instruction in outside)
+            left_out = [
+                node
+                for node in group
+                if node.call is None and (known or has_names or is_delegable(node) is False)
+            ]
+            paired: dict[RecordNode, set[int | None]] = {}
+            for alike, own in _alike_groups(left_out, outside, kernels):
+                # Partitioning holds back the nodes that wait for a delegate, and only those.
+                keeps_order = not delegates or all(n.inputs == alike[0].inputs for n in alike)
+                for node, instruction in zip(alike, own, strict=True):
+                    fitting: set[int | None] = {i for i in own if not keeps_order and fits(node, i)}
+                    paired[node] = {instruction} if keeps_order else fitting or set(own)
+            free = sorted(set(outside).difference(*paired.values()))
             for node in group:
                 choices: set[int | None] = set()
                 if node.call in known:
                     choices.add(known[node.call])
                 elif node in paired:
-                    choices.add(paired[node])
+                    choices = paired[node]
                 else:
                     choices |= {i for i in free if i not in kernels or may_run_as(node, kernels[i])}
                     is_refused = is_delegable(node) is False and (outside or is_view(node))
@@ -142,22 +167,17 @@ class Placement:
                 bounds[node] = min(bound if i is None else sign * i for i in kept)
 
 
-def _pair_in_order(
-    nodes: list[RecordNode],
-    instructions: list[int],
-    kernels: Mapping[int, str],
-    is_delegable: Callable[[RecordNode], bool | None],
-    all_left_out: bool,
-) -> dict[RecordNode, int]:
-    """Where one handle has as many kernels of a name as nodes, they keep their order."""
+def _alike_groups(
+    nodes: list[RecordNode], instructions: list[int], kernels: Mapping[int, str]
+) -> Iterator[tuple[list[RecordNode], list[int]]]:
+    """Nodes of one handle that must fill these instructions, since there are as many of each."""
     if not any(instruction in kernels for instruction in instructions):
-        nodes = [n for n in nodes if not is_view(n) and (all_left_out or is_delegable(n) is False)]
-        return (
-            dict(zip(nodes, instructions, strict=True)) if len(nodes) == len(instructions) else {}
-        )
-    paired: dict[RecordNode, int] = {}
+        computing = [node for node in nodes if not is_view(node)]
+        if len(computing) == len(instructions):
+            yield computing, instructions
+        return
     for name in {plain_name(kernels[i]) for i in instructions if i in kernels}:
         own = [i for i in instructions if plain_name(kernels.get(i, "")) == name]
         alike = [node for node in nodes if plain_name(node.short_name) == name]
-        paired |= dict(zip(alike, own, strict=True)) if len(alike) == len(own) else {}
-    return paired
+        if len(alike) == len(own):
+            yield alike, own

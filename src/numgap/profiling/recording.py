@@ -6,7 +6,7 @@ from pathlib import Path
 
 from numgap.errors import InputError
 from numgap.formats.debug_buffer import DebugBuffer
-from numgap.formats.etdump import read_dump
+from numgap.formats.etdump import is_whole, read_dump
 from numgap.formats.etrecord import Record
 from numgap.formats.files import map_file, reading
 from numgap.profiling.blocks import Block, group_runs
@@ -14,6 +14,10 @@ from numgap.profiling.buffer_check import check_buffer
 from numgap.profiling.link import Link, MethodGraph
 
 _KIND = "an ETDump"
+_HALF_PRECISION = (
+    " ExecuTorch 1.6 also writes such dumps when it logs float16, bfloat16 or complex tensors; "
+    "then run without a debug buffer."
+)
 
 
 class Recording:
@@ -24,16 +28,19 @@ class Recording:
         buffer: Path | None = None,
         *,
         method: str | None = None,
-        trust: bool = False,
+        trust: bool | None = False,
     ) -> None:
-        """With `trust`, signs that the files do not belong together become notes."""
+        """With `trust`, signs that the files do not belong together become notes.
+
+        None is for a caller that offers no such choice.
+        """
         self.name = str(etdump) if isinstance(etdump, Path) else "The given data"
         self.record, self.trust = record, trust
         self.notes: list[str] = []
         data = map_file(etdump, _KIND) if isinstance(etdump, Path) else etdump
         # The methods of one model often run the same kernels, on other shapes.
         by_shape = record is not None and len(record.methods) > 1
-        with reading(self.name, _KIND, bytes(data[:64])):
+        with reading(self.name, _KIND, bytes(data[:64]), _HALF_PRECISION * is_whole(data)):
             self.dump = read_dump(data)
             del data
             self.blocks = group_runs(self.dump, by_shape=by_shape)
@@ -57,7 +64,8 @@ class Recording:
 
     def doubt(self, finding: str, advice: str) -> None:
         if not self.trust:
-            raise InputError(f"{finding} {advice} To go on regardless, pass --trust (trust=True).")
+            way_out = " To go on regardless, pass --trust (trust=True)." * (self.trust is False)
+            raise InputError(f"{finding} {advice}{way_out}")
         self.notes.append(f"TRUSTED AGAINST THE EVIDENCE. {finding}")
 
     def _link(self, record: Record, name: str | None) -> None:
@@ -79,7 +87,7 @@ class Recording:
             self.doubt(
                 f"{record.name} is not the record of the program that wrote {self.name}: "
                 f"{strays[0][0].conflict}.",
-                "Give the record of the same build, made after its last pass.",
+                "Give the record of the same build.",
             )
             self.links = tried
         elif strays:

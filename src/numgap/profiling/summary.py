@@ -93,6 +93,8 @@ def _line(part: Part) -> str:
 
 
 def _unplaced(part: Part) -> str:
+    if part.operators:
+        return "(no line outside torch)"
     return "(not in the record)" if part.columns else part.label
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from numgap.formats.etdump import LoggedTensor
 from numgap.formats.etrecord_graph import RecordGraph, RecordNode, Value
 from numgap.profiling.blocks import Block, Columns, Instruction
-from numgap.profiling.placement import Placement, is_view
+from numgap.profiling.placement import Placement, is_fused, is_view
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ class TensorSpots:
     ) -> None:
         self._block, self._placement = block, placement
         self.of: dict[Value, Spot] = {}
-        """Results, in execution order, and those of the model's inputs that a delegate logged."""
+        """Results, in execution order."""
+        self.inputs: dict[Value, list[Spot]] = {}
+        """For each of the model's inputs that a delegate logged: the tensors that it may be."""
         self.outputs: list[Spot | None] = [None] * len(graph.outputs)
         self.handovers: list[tuple[Spot, list[Spot]]] = []
         """A result, and the logged arguments of a delegate that reads it."""
@@ -53,7 +55,8 @@ class TensorSpots:
             if not (members and step.logged):
                 continue
             if not all(map(placement.is_certain, members)):
-                self.unmatched.append(f"instruction {step.number}: its nodes are not certain")
+                if any(_ends_operator(value) for node in members for value in node.outputs):
+                    self.unmatched.append(f"instruction {step.number}: its nodes are not certain")
             elif members[0].call is not None or step.is_delegate or len(members) > 1:
                 self._match_call(step, members)
             else:
@@ -71,7 +74,7 @@ class TensorSpots:
     def _match_kernel(self, step: Instruction, node: RecordNode) -> None:
         values, found = _tensors(node.outputs), self._found(step, step.logged)
         # A fused kernel has the handle of one of its operators and the result of another.
-        if step.kernel_name.startswith(("quantized_", "embedding_")):
+        if is_fused(step.kernel_name):
             self.unmatched.append(f"instruction {step.number}: {step.kernel_name} is fused")
         elif _all_fit(values, found):
             self.of |= {value: spot for value, (spot, _) in zip(values, found, strict=True)}
@@ -89,18 +92,21 @@ class TensorSpots:
             is_absent = any(not any(fits(v, tensor) for _, tensor in found) for v in results)
             self._disagree(f"instruction {step.number}", results, returned, is_absent)
             return
-        self.of |= {value: spot for value, (spot, _) in zip(results, returned, strict=True)}
+        for value, (spot, tensor) in zip(results, returned, strict=True):
+            rivals = (other for other in results if other is not value and fits(other, tensor))
+            if all(_has_fixed_order(value, other, inside) for other in rivals):
+                self.of[value] = spot
         read = dict.fromkeys(value for node in members for value in _tensors(node.inputs))
-        taken = [v for v in read if v.producer not in inside and v.kind != "constant"]
         arguments = [spot for spot, _ in given]
-        known = (self.of[value] for value in taken if value.producer and value in self.of)
-        self.handovers += [(spot, arguments) for spot in known if arguments]
-        in_order = _all_fit(taken, given)
-        for place, value in enumerate(taken):
-            # Constants that stayed outside are arguments too, and then only shapes can tell.
-            alike = [given[place]] if in_order else [f for f in given if fits(value, f[1])]
-            if value.kind == "input" and len(alike) == 1:
-                self.of.setdefault(value, alike[0][0])
+        for value in (value for value in read if value.producer not in inside and arguments):
+            if value in self.of:
+                self.handovers.append((self.of[value], arguments))
+            # The order of the inputs differs between releases of torch, and so only shapes tell.
+            alike = [
+                spot for spot, tensor in given if value.kind == "input" and fits(value, tensor)
+            ]
+            if alike and len(alike) < len(self.inputs.get(value, [*alike, None])):
+                self.inputs[value] = alike
 
     def _match_inner(
         self, step: Instruction, identifier: int | str, columns: Columns, nodes: list[RecordNode]
@@ -115,19 +121,17 @@ class TensorSpots:
             self.of[value] = replace(spot, identifier=identifier)
 
     def _match_outputs(self, outputs: list[Value | None]) -> None:
+        wanted = [(i, v) for i, v in enumerate(outputs) if v is not None and v.shape is not None]
+        found = self._found(None, self._block.outputs)
+        if found and len(found) < len(wanted):
+            self.conflicts.append(f"a run returns {len(found)} tensors, not {len(wanted)}")
+            return
         # Inputs that the model changes are returned ahead of its own outputs.
-        columns = self._block.outputs[-len(outputs) :]
-        if not self._block.outputs or not outputs:
-            return
-        if len(columns) < len(outputs):
-            self.conflicts.append(f"a run has {len(columns)} outputs, not {len(outputs)}")
-            return
-        for index, (value, column) in enumerate(zip(outputs, columns, strict=True)):
-            values, found = _tensors([value] if value else []), self._found(None, [column])
-            if _all_fit(values, found):
-                self.outputs[index] = Spot(column, 0, None)
+        for (index, value), own in zip(reversed(wanted), reversed(found), strict=False):
+            if fits(value, own[1]):
+                self.outputs[index] = own[0]
             else:
-                self._disagree(f"output {index}", values, found, True)
+                self._disagree(f"output {index}", [value], [own], True)
 
     def _follow_views(self, nodes: list[RecordNode]) -> None:
         for node in nodes:
@@ -142,6 +146,15 @@ class TensorSpots:
         (self.conflicts if is_proof else self.unmatched).append(text)
 
 
+def may_be_result(block: Block, node: RecordNode, instruction: int) -> bool:
+    step = block.instructions.get(instruction)
+    logged = [
+        tensor for column in (step.logged if step else ()) for tensor in block.tensors(column)
+    ]
+    values = _tensors(node.outputs)
+    return not logged or (len(values) == len(logged) and all(map(fits, values, logged)))
+
+
 def fits(value: Value, tensor: LoggedTensor, *, any_float: bool = False) -> bool:
     assert value.shape is not None
     both_float = any_float and "float" in tensor.dtype and "float" in (value.dtype or "")
@@ -153,6 +166,29 @@ def fits(value: Value, tensor: LoggedTensor, *, any_float: bool = False) -> bool
     return len(value.shape) == len(tensor.shape) and all(
         size in (None, logged) for size, logged in zip(value.shape, tensor.shape, strict=True)
     )
+
+
+def _ends_operator(value: Value) -> bool:
+    handle = value.producer.handle if value.producer else None
+    return value.is_output or any(user.handle != handle for user in value.users)
+
+
+def _has_fixed_order(first: Value, second: Value, inside: set[RecordNode]) -> bool:
+    """A record gives the order of a delegate's handles, but not of the nodes that share one."""
+    a, b = first.producer, second.producer
+    assert a is not None and b is not None
+    if a.handle != b.handle or a.inputs == b.inputs:
+        return True
+    for start, goal in ((a, b), (b, a)):
+        seen, pending = {start}, [start]
+        while pending:
+            sources = {v.producer for v in pending.pop().inputs if v.producer in inside} - seen
+            if goal in sources:
+                return True
+            fresh = [source for source in sources if source is not None]
+            seen.update(fresh)
+            pending += fresh
+    return False
 
 
 def _all_fit(values: list[Value], found: _Found, *, any_float: bool = False) -> bool:

@@ -14,16 +14,16 @@ from numgap.results.borrowed_places import is_quantizer_op
 
 BACKEND = "XnnpackBackend"
 
-_NORMS = "_native_batch_norm_legit_no_training native_batch_norm"
-_PRODUCTS = "linear addmm mm bmm convolution"
+NORMS = "_native_batch_norm_legit_no_training native_batch_norm"
+PRODUCTS = "linear addmm mm bmm convolution"
 _MOVES = "view_copy unsqueeze_copy permute_copy clone _clone_dim_order _to_dim_order_copy"
-_OPS_OF = {
+OPS_OF = {
     kernel: frozenset(ops.split())
     for kernel, ops in {
-        "fullyconnected": f"{_PRODUCTS} {_NORMS}",
-        "dynamicfullyconnected": _PRODUCTS,
+        "fullyconnected": f"{PRODUCTS} {NORMS}",
+        "dynamicfullyconnected": PRODUCTS,
         "batchmatrixmultiply": "bmm mm",
-        "convolution": f"convolution {_NORMS}",
+        "convolution": f"convolution {NORMS}",
         "deconvolution": "convolution",
         "softmax": "_softmax",
         "maxpooling": "max_pool2d max_pool2d_with_indices",
@@ -66,18 +66,18 @@ _OPS_OF = {
         "convert": "quantize_per_tensor dequantize_per_tensor quantize_affine",
     }.items()
 }
-_KNOWN_OPS = frozenset().union(*_OPS_OF.values())
+KNOWN_OPS = frozenset().union(*OPS_OF.values())
 # XNNPACK neither makes these out of other operators, nor drops them.
 _ANCHORS = {"fullyconnected", "dynamicfullyconnected", "batchmatrixmultiply", "softmax"} | {
     "convolution",
     "deconvolution",
 }
-_ANCHOR_OPS = {*_PRODUCTS.split(), "_softmax"}
-_MAY_VANISH = set(f"{_MOVES} {_NORMS} relu hardtanh clamp constant_pad_nd slice_copy cat".split())
+_ANCHOR_OPS = {*PRODUCTS.split(), "_softmax"}
+_MAY_VANISH = set(f"{_MOVES} {NORMS} relu hardtanh clamp constant_pad_nd slice_copy cat".split())
 # Around these the back end changes the layout.
-_IMAGE_OPS = set(f"{_NORMS} convolution prelu mean max upsample_bilinear2d".split()) | {
-    *_OPS_OF["maxpooling"],
-    *_OPS_OF["averagepooling"],
+_IMAGE_OPS = set(f"{NORMS} convolution prelu mean max upsample_bilinear2d".split()) | {
+    *OPS_OF["maxpooling"],
+    *OPS_OF["averagepooling"],
 }
 _ALWAYS_INSERTED, _LAYOUT = {"convert", "copy"}, {"transpose", "staticreshape"}
 
@@ -91,13 +91,13 @@ def tie_kernels(
     names: Sequence[str], nodes: Sequence[RecordNode], is_certain: Callable[[RecordNode], bool]
 ) -> list[RecordNode | None] | None:
     """A node or None for each kernel. None in place of the list if these nodes cannot have run."""
-    kernels = [kernel_kind(name).replace(" ", "").lower() for name in names]
-    unknown = {kernel for kernel in kernels if kernel not in _OPS_OF}
+    kernels = list(map(kernel_key, names))
+    unknown = {kernel for kernel in kernels if kernel not in OPS_OF}
     ops = [node.short_name for node in nodes]
 
     def droppable(node: RecordNode) -> bool:
         is_constant = all(value.kind == "constant" for value in node.inputs)
-        return is_constant or not is_certain(node) or node.short_name not in _KNOWN_OPS
+        return is_constant or not is_certain(node) or node.short_name not in KNOWN_OPS
 
     fusable = [
         droppable(node) or is_quantizer_op(node.op) or node.short_name in _MAY_VANISH
@@ -105,7 +105,7 @@ def tie_kernels(
     ]
     # An unknown kernel may stand for a product, and an unknown operator may hold some.
     loose = [droppable(n) or bool(unknown) or n.short_name not in _ANCHOR_OPS for n in nodes]
-    is_familiar = all(op in _KNOWN_OPS or is_quantizer_op(op) for op in ops)
+    is_familiar = all(op in KNOWN_OPS or is_quantizer_op(op) for op in ops)
     inserted = _ALWAYS_INSERTED | unknown
     attempts = [(inserted, fusable)] if _IMAGE_OPS.isdisjoint(ops) else []
     attempts += [(inserted | _LAYOUT, fusable), (set(kernels) - _ANCHORS, loose)]
@@ -115,15 +115,8 @@ def tie_kernels(
     return None if is_familiar else [None] * len(names)
 
 
-def has_same_precision(name: str, node: RecordNode, partition: Sequence[RecordNode]) -> bool:
-    """A product's name holds its number formats, as in `Convolution (NHWC, QC8) IGEMM #1`."""
-    if node.short_name not in _PRODUCTS.split():
-        return True
-    sources = [value.producer for value in node.inputs if value.producer in partition]
-    rounded = sum(source is not None and is_quantizer_op(source.op) for source in sources)
-    if re.search(r"\bQ[A-Z]+\d", name):
-        return any(is_quantizer_op(member.op) for member in partition)
-    return rounded < 2 or "F32" not in name or node.short_name == "bmm"
+def kernel_key(name: str) -> str:
+    return kernel_kind(name).replace(" ", "").lower()
 
 
 def _agreed(choices: list[RecordNode | None]) -> RecordNode | None:
@@ -142,7 +135,7 @@ def _line_up(
         if kernel in extra:
             yield None, start
         for index in range(start, len(ops)):
-            if kernel not in _OPS_OF or ops[index] in _OPS_OF[kernel]:
+            if kernel not in OPS_OF or ops[index] in OPS_OF[kernel]:
                 yield index, index + 1
             if not optional[index]:
                 break

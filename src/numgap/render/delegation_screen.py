@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -77,7 +78,7 @@ def _operators(result: Delegation, top: int | None) -> Table:
     return table
 
 
-def _graph_lines(result: Delegation) -> Iterator[Text]:
+def _graph_lines(result: Delegation) -> Iterator[RenderableType]:
     members: dict[int | None, list[DelegationNode]] = defaultdict(list)
     for node in result.nodes:
         members[node.partition].append(node)
@@ -98,7 +99,7 @@ def _graph_lines(result: Delegation) -> Iterator[Text]:
                 indent += 1
             for node in own:
                 depth[method, node.name] = indent
-                yield _node_line(node, indent)
+                yield Padding(_node_line(node), (0, 0, 0, 2 * indent), expand=False)
 
 
 def _in_order(result: Delegation, method: str) -> list[DelegationNode | int]:
@@ -121,10 +122,8 @@ def _in_order(result: Delegation, method: str) -> list[DelegationNode | int]:
     return [entry for _, entry in sorted(places, key=lambda place: place[0])]
 
 
-def _node_line(node: DelegationNode, indent: int) -> Text:
-    line = plain(
-        f"{'  ' * indent}{node.name} = {node.op}({', '.join(node.inputs)}) -> {node.result}"
-    )
+def _node_line(node: DelegationNode) -> Text:
+    line = plain(f"{node.name} = {node.op}({', '.join(node.inputs)}) -> {node.result}")
     if node.lines:
         line += plain(f"  {short_place(node.lines[0])}", "cyan")
     if not node.delegated:

@@ -39,6 +39,8 @@ class DelegationNode:
     """Its type and shape."""
     method: str = "forward"
     module: str = ""
+    function: str = ""
+    """The torch function that the model called, which the operator may be a part of."""
     lines: list[SourceLine] = field(default_factory=list)
     reason: str | None = None
     cause: Refusal | None = None
@@ -69,6 +71,8 @@ class Lowered:
     nodes: list[DelegationNode] = field(default_factory=list)
     partitions: list[Partition] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    has_jumps: bool = False
+    """It has branches whose nodes are not marked."""
 
 
 @dataclass
@@ -141,14 +145,19 @@ class Delegation:
             is_met = self.coverage >= requirement - 1e-12
             short = f"{self.delegated} of {len(self.nodes)} nodes are delegated"
             return None if is_met else f"{short}, and {100 * requirement:g}% are required."
-        named = [o for o in self.operators if requirement in (o.op, o.op.rpartition(".")[2])]
+        # An operator that is refused may be decomposed, and then only its function tells.
+        short = requirement.removeprefix("aten.")
+        named = [
+            n
+            for n in self.nodes
+            if requirement == n.op or short in (n.op.rpartition(".")[2], n.function)
+        ]
         if not named:
-            close = difflib.get_close_matches(requirement, [o.op for o in self.operators], 1, 0.5)
-            advice = (
-                f"Did you mean {close[0]}?" if close else "Name one from the table by operator."
-            )
+            ops = [count.op for count in self.operators]
+            close = difflib.get_close_matches(requirement, ops, 1, 0.7)
+            advice = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(sorted(ops))}."
             raise InputError(f"The lowered program has no operator {requirement!r}. {advice}")
-        left = sum(operator.left_out for operator in named)
+        left = sum(not node.delegated for node in named)
         return f"{requirement} is required, and {left} of its nodes are left out." if left else None
 
 

@@ -186,7 +186,7 @@ class Event:
         else:
             handles, self.debug_handles = method.handles_of(number), method.handles[number]
         for node in (node for handle in handles for node in nodes.get(handle, ())):
-            self.op_types.append(node.target)
+            self.op_types.append(node.target if node.is_edge else _without_namespace(node.target))
             self.stack_traces[f"{node.name}_"] = node.stack_trace
             self.module_hierarchy[f"{node.name}_"] = node.module_stack or None
 
@@ -250,6 +250,10 @@ class EventBlock:
                 )
             rows.append(row)
         return rows
+
+
+def _without_namespace(target: str) -> str:
+    return target.partition(".")[2] or target
 
 
 def _values(block: Block, columns: Columns, run: int, settings: Settings) -> list[Any]:

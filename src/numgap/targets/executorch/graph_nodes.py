@@ -63,10 +63,13 @@ def list_nodes(
             ),
             method=method,
             module=place.module,
+            function=(node.meta.get("torch_fn") or ("", ""))[1].partition(".")[2],
             lines=[place.source] if place.source else [],
             partition=numbers.get(nesting.call) if nesting.call else None,
             inside=listed[nesting.parents[-1]].name if nesting.parents else None,
         )
+        if nesting.call is None and not nesting.parents and _is_emitted_kernel(node):
+            item.instruction = node.meta.get("debug_handle")
         if nesting.call is None:
             item.cause, item.reason = (
                 WRITE_BACK if op == "aten.copy_" else why_not(node) or otherwise
@@ -74,3 +77,9 @@ def list_nodes(
         listed[node] = item
     lowered.nodes += listed.values()
     return listed
+
+
+def _is_emitted_kernel(node: Node) -> bool:
+    """Emitting replaces the debug handle of an out variant by its instruction's number."""
+    arguments = getattr(getattr(node.target, "_schema", None), "arguments", ())
+    return "spec" in node.meta and any(argument.is_out for argument in arguments)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from numgap.formats.pte_instructions import PteInstruction, PteTensor
+from numgap.formats.pte_instructions import JUMP, PteInstruction, PteTensor
 from numgap.formats.xnnpack_blob import XnnpackBlob
 from numgap.results.borrowed_places import is_quantizer_op
 from numgap.results.delegation import DelegationNode, Lowered, Partition, Refusal, is_bookkeeping
@@ -15,7 +15,7 @@ from numgap.targets.executorch.finished import without_partitioner
 
 
 def list_pte_nodes(instructions: list[PteInstruction], *, for_xnnpack: bool) -> Lowered:
-    lowered = Lowered()
+    lowered = Lowered(has_jumps=any(item.name == JUMP for item in instructions))
     backends = {item.name for item in instructions if item.is_delegate}
     explain = _Explainer(for_xnnpack or "XnnpackBackend" in backends, bool(backends))
     writers: dict[Hashable, str] = {}
@@ -31,7 +31,7 @@ def list_pte_nodes(instructions: list[PteInstruction], *, for_xnnpack: bool) -> 
             lowered.partitions.append(
                 Partition(item.name, item.method, item.number, is_open, 0, inputs)
             )
-        elif is_bookkeeping(op):
+        elif is_bookkeeping(op) or item.name == JUMP:
             continue
         else:
             name = f"{op.rpartition('.')[2]}_{item.number}"

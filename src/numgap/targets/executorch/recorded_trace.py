@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.fx import Node
 
-from numgap.formats.etrecord_graph import Value
+from numgap.formats.etrecord_graph import RecordNode, Value
 from numgap.graph.reference import ReferenceGraph
 from numgap.results.trace import Kernel
 from numgap.targets.executorch.dataflow import Dataflow
 from numgap.targets.executorch.record_programs import RebuiltGraph
+
+_BLOCKWISE = ("dequantize_affine", "dequantize_per_channel_group")
 
 
 class RecordedNames:
@@ -30,8 +32,14 @@ class RecordedNames:
         self.of: dict[Value, str] = {value: str(flow.name) for value, flow in self._flows.items()}
         """In execution order, so that a rounding's floats come after its codes."""
 
-    def kernel(self, value: Value, name: str, backend: str | None) -> Kernel:
+    def kernel(
+        self, value: Value, name: str, backend: str | None, nodes: Sequence[RecordNode]
+    ) -> Kernel:
         if backend is None:
             return self._dataflow.kernel_of(self._flows[value], Kernel(f"ExecuTorch {name}"))
-        precision = None if backend == "XnnpackBackend" else "float16"
+        precision: str | None = "float16"
+        if backend == "XnnpackBackend":
+            # Blockwise weights keep their scales in bfloat16.
+            is_blockwise = any(node.short_name in _BLOCKWISE for node in nodes)
+            precision = "bfloat16" if is_blockwise else None
         return Kernel(f"{backend} delegate", opaque=True, precision=precision)
