@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from executorch.exir import to_edge_transform_and_lower
-from recordings import Block, Net, attention, build, image, net, xnnpack
+from recordings import Block, Net, attention, branching, build, image, net, xnnpack
 from support import Composed, line_of, run_numgap
 from torch import nn
 
@@ -127,6 +127,11 @@ def test_splits_are_counted_for_each_call_of_a_line():
     assert [line.splits for line in numgap.delegation(net("xnnpack").pte).lines] == [2, 1]
 
 
+def test_data_is_followed_out_of_a_ptes_branches():
+    nodes = {node.op: node for node in numgap.delegation(branching().pte).nodes}
+    assert nodes["aten.tanh"].inputs in ([nodes["aten.sin"].name], [nodes["aten.cos"].name])
+
+
 def test_the_users_own_partitioner_is_the_one_that_answers():
     from executorch.backends.xnnpack.partition.config import LinearConfig
 
@@ -196,7 +201,7 @@ def test_the_command_and_a_cached_build_whose_lines_moved(tmp_path):
     for text in (
         "2 of 3 nodes are delegated, and 90% are required.",
         "  partition 1 on XnnpackBackend",
-        "    aten_tanh_default = aten.tanh(aten_cumsum_default) -> float32[3]  model.py:5",
+        "    %2 = aten.tanh(%1) -> float32[3]  model.py:5",
         "model.py:5  XNNPACK has no support for aten.cumsum.",
     ):
         assert text in done.stdout

@@ -11,7 +11,7 @@ from numgap.formats.pte import PteFile
 from numgap.formats.scalar_types import SCALAR_TYPES
 from numgap.formats.xnnpack_blob import XnnpackBlob
 
-JUMP = "jump"
+JUMP, MOVE = "jump", "move"
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,16 @@ def _of_method(pte: PteFile, plan: Table) -> Iterator[PteInstruction]:
             kind, call = entry["instr_args"]
             if kind == "JumpFalseCall":
                 yield PteInstruction(method, number, JUMP, [], [])
+            if kind == "MoveCall":
+                moved = tensors(call["move_from"]), tensors(call["move_to"])
+                yield PteInstruction(method, number, MOVE, *moved)
             if kind not in ("KernelCall", "DelegateCall"):
                 continue
             arguments = call["args"]
             if kind == "KernelCall":
                 name = operators[call["op_index"]]["name"] or ""
                 item = PteInstruction(method, number, name, [], [])
-                results = arguments[-1:]
+                results = arguments[:1] if name.endswith("::et_copy_index") else arguments[-1:]
             else:
                 delegate = delegates[call["delegate_index"]]
                 item = PteInstruction(method, number, delegate["id"] or "", [], [], True)

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from numgap.render.text import columns, counted, facts, more_rows, plain, short_place
-from numgap.results.delegation import Delegation, DelegationNode, methods_of
+from numgap.results.delegation import Delegation, DelegationNode, Reason, methods_of
 
 _MOST_REASONS = 4
 
@@ -32,42 +32,38 @@ def graph(result: Delegation) -> RenderableType:
 
 
 def _headline(result: Delegation) -> Text:
-    backends = " and ".join(dict.fromkeys(partition.backend for partition in result.partitions))
-    where = f"{counted(len(result.partitions), 'partition')} on {backends}" if backends else ""
     if result.coverage is None:
-        label, text = (
-            "COVERAGE UNKNOWN",
-            f"{where}; " * bool(where) + f"{counted(result.left_out, 'node')} left out",
-        )
+        label, text = "COVERAGE UNKNOWN", f"{counted(result.left_out, 'node')} left out"
     else:
         # Rounding must not turn a node that is left out into 100%.
         label = f"{min(result.coverage, 0.999 if result.left_out else 1):.1%} DELEGATED"
-        text = (
-            f"{result.delegated:,} of {counted(len(result.nodes), 'node')}"
-            + f", in {where}" * bool(where)
-        )
+        text = f"{result.delegated:,} of {counted(len(result.nodes), 'node')}"
+    if backends := " and ".join(dict.fromkeys(p.backend for p in result.partitions)):
+        joint = ", beside" if result.coverage is None else ", in"
+        text += f"{joint} {counted(len(result.partitions), 'partition')} on {backends}"
     if result.time_ms and result.left_out:
         text += f"\nThose left out take {result.left_out_ms:.3g} of {result.time_ms:.3g} ms."
-    return Text.assemble(
-        (label, "bold yellow" if result.left_out else "bold green"), "   ", plain(text)
-    )
+    style = "bold yellow" if result.left_out else "bold green"
+    return Text.assemble((label, style), "   ", plain(text))
 
 
 def _lines(result: Delegation, top: int | None) -> Table:
     table = columns(">ms", ">splits", ">nodes", "line", "why they are left out")
     for line in result.lines[:top]:
-        reasons = [
-            f"{item.reason}"
-            + f" ({item.op})" * (item.op not in item.reason)
-            + f" x{item.nodes}" * (len(line.reasons) > 1 and item.nodes > 1)
-            for item in line.reasons[: top and _MOST_REASONS]
-        ]
+        shown = line.reasons[: top and _MOST_REASONS]
+        reasons = [_reason(item, has_others=len(line.reasons) > 1) for item in shown]
         hidden = len(line.reasons) - len(reasons)
         reasons += [f"and {hidden} more"] if hidden else []
         place = short_place(line.source) if line.source else "(unknown)"
         figures = _milliseconds(line.time_ms), str(line.splits), str(line.nodes)
         table.add_row(*figures, plain(place, "cyan"), plain("\n".join(reasons)))
     return table
+
+
+def _reason(item: Reason, *, has_others: bool) -> str:
+    details = [item.op] * (item.op not in item.reason)
+    details += [counted(item.nodes, "node")] * (has_others and item.nodes > 1)
+    return f"{item.reason} ({', '.join(details)})" if details else item.reason
 
 
 def _operators(result: Delegation, top: int | None) -> Table:
@@ -82,6 +78,8 @@ def _graph_lines(result: Delegation) -> Iterator[RenderableType]:
     members: dict[int | None, list[DelegationNode]] = defaultdict(list)
     for node in result.nodes:
         members[node.partition].append(node)
+    # Nodes' own names only repeat their operators, at length.
+    labels = {(node.method, node.name): f"%{number}" for number, node in enumerate(result.nodes)}
     depth: dict[tuple[str, str | None], int] = defaultdict(int)
     for method in methods_of(result.nodes, result.partitions):
         yield plain(f"{method}:", "bold")
@@ -99,7 +97,10 @@ def _graph_lines(result: Delegation) -> Iterator[RenderableType]:
                 indent += 1
             for node in own:
                 depth[method, node.name] = indent
-                yield Padding(_node_line(node), (0, 0, 0, 2 * indent), expand=False)
+                yield Padding(_node_line(node, labels), (0, 0, 0, 2 * indent), expand=False)
+                if not node.delegated:
+                    reason = plain(node.reason or "The file does not tell where it runs.", "yellow")
+                    yield Padding(reason, (0, 0, 0, 2 * indent + 4), expand=False)
 
 
 def _in_order(result: Delegation, method: str) -> list[DelegationNode | int]:
@@ -122,12 +123,11 @@ def _in_order(result: Delegation, method: str) -> list[DelegationNode | int]:
     return [entry for _, entry in sorted(places, key=lambda place: place[0])]
 
 
-def _node_line(node: DelegationNode) -> Text:
-    line = plain(f"{node.name} = {node.op}({', '.join(node.inputs)}) -> {node.result}")
+def _node_line(node: DelegationNode, labels: dict[tuple[str, str], str]) -> Text:
+    inputs = ", ".join(labels.get((node.method, name), name) for name in node.inputs)
+    line = plain(f"{labels[node.method, node.name]} = {node.op}({inputs}) -> {node.result}")
     if node.lines:
         line += plain(f"  {short_place(node.lines[0])}", "cyan")
-    if not node.delegated:
-        line += plain(f"  # {node.reason or 'The file does not tell where it runs.'}", "yellow")
     return line
 
 

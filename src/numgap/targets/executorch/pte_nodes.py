@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from numgap.formats.pte_instructions import JUMP, PteInstruction, PteTensor
+from numgap.formats.pte_instructions import JUMP, MOVE, PteInstruction, PteTensor
 from numgap.formats.xnnpack_blob import XnnpackBlob
 from numgap.results.borrowed_places import is_quantizer_op
 from numgap.results.delegation import DelegationNode, Lowered, Partition, Refusal, is_bookkeeping
@@ -31,8 +31,8 @@ def list_pte_nodes(instructions: list[PteInstruction], *, for_xnnpack: bool) -> 
             lowered.partitions.append(
                 Partition(item.name, item.method, item.number, is_open, 0, inputs)
             )
-        elif is_bookkeeping(op) or item.name == JUMP:
-            continue
+        elif is_bookkeeping(op) or item.name in (JUMP, MOVE):
+            name = next(iter(inputs), "")
         else:
             name = f"{op.rpartition('.')[2]}_{item.number}"
             node = DelegationNode(name, op, False, inputs, _describe(item.outputs), item.method)
