@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from executorch.exir import to_edge_transform_and_lower
-from recordings import Block, Net, attention, branching, build, image, net, xnnpack
+from recordings import Block, Net, attention, branching, build, image, net, record, xnnpack
 from support import Composed, line_of, run_numgap
 from torch import nn
 
@@ -173,6 +173,39 @@ def test_requirements():
     for wrong, message in (("aten.lineer", "Did you mean aten.linear"), ("101", "Cannot require")):
         with pytest.raises(InputError, match=message):
             report.passes(wrong)
+
+
+def test_a_refused_operator_inside_a_layer_fails_its_requirement():
+    layer = nn.MultiheadAttention(4, 1).bfloat16()
+    model = Composed(lambda m, x, y: (m.a(x), m.b(y, y, y)[0]), a=nn.Linear(4, 4), b=layer)
+    inputs = torch.randn(2, 4), torch.randn(2, 4).bfloat16()
+    files = build(torch.export.export(model, inputs), inputs, xnnpack())
+    for program in (files.program, files.etrecord):
+        report = numgap.delegation(program)
+        assert [node.delegated for node in report.nodes if node.op == "aten.linear"] == [True]
+        assert not report.passes("aten.linear")
+
+
+def test_reasons_that_would_mislead_on_their_own():
+    from executorch.exir import to_edge
+
+    model = Composed(lambda m, x: torch.cat([F.max_pool2d(x, 2, 2)] * 2))
+    pooling, joining = numgap.delegation(
+        model, image(), target="xnnpack", lower=lambda ep: to_edge(ep).to_backend(*xnnpack())
+    ).nodes
+    assert "part of aten.max_pool2d" in pooling.reason and "to_edge always" in pooling.reason
+    assert "given several times only once" in joining.reason
+
+
+def test_time_in_branches_with_the_same_operator_is_not_lost():
+    model = Composed(
+        lambda m, x: torch.cond(x[0] > 0, lambda x: x.erf().sin(), lambda x: x.erf().cos(), (x,))
+    )
+    files = record(model, torch.ones(20_000))
+    [run] = numgap.inspect(files.etdump).methods
+    in_kernels = sum(event.time.p50 for event in run.events if event.name.endswith("out"))
+    for program in (files.program, files.etrecord, files.pte):
+        assert numgap.delegation(program, etdump=files.etdump).time_ms >= 0.999 * in_kernels
 
 
 def test_a_foreign_dump_and_options_that_cannot_apply_are_refused():

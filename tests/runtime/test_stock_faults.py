@@ -150,7 +150,7 @@ def test_runs_with_different_inputs():
     assert table.attrs["run"] == 1 and worst(table) < 1e-10
     result = analyse(files)
     assert (result.verdict, result.samples) == ("match", 1)
-    assert "The runs [0, 2] are left out" in result.notes[0]
+    assert "Left out runs 0, 2" in result.notes[0]
     assert analyse(files, samples=runs).samples == 3
     assert analyse(net("xnnpack").run_again(*runs)).samples == 3
 

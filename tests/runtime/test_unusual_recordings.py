@@ -82,6 +82,14 @@ def test_a_program_that_draws_random_numbers_has_a_report_and_no_comparison():
     assert numgap.delegation(model, x, target="xnnpack").left_out == 1
 
 
+def test_a_run_outside_the_exported_sizes_is_not_called_checked():
+    model = Composed(lambda m, x: x.tanh() if x.shape[0] > 8 else x.sigmoid())
+    shapes, runs = (({0: torch.export.Dim.AUTO},),), [(torch.randn(n),) for n in (16, 6)]
+    files = record(model, *runs[0], partitioner=xnnpack(), runs=runs, dynamic_shapes=shapes)
+    [note] = analyse(files).notes
+    assert note.startswith("NOT CHECKED") and "run 1 has" in note
+
+
 @functools.cache
 def activated(name):
     layers = [nn.Linear(4, 4), getattr(nn, name)(), nn.Linear(4, 4)]

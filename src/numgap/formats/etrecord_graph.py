@@ -42,8 +42,8 @@ class RecordNode:
     target: str
     """For example `aten.add.Tensor`."""
     is_edge: bool
-    function: str
-    """The torch function that the model called."""
+    ancestors: list[str]
+    """The targets of the nodes that it was made from."""
     handle: int | None
     stack_trace: str | None
     module_stack: dict[str, tuple[str, str]]
@@ -168,7 +168,7 @@ def _node(
         name=str(entry.get("name") or next(iter(names), target)),
         target=target,
         is_edge=entry["target"].startswith("executorch."),
-        function=metadata.get("torch_fn", "").partition(";")[2].partition(".")[2],
+        ancestors=re.findall(r'"target": "([^"]*)"', metadata.get("from_node", "")),
         handle=None if handle in (None, "None") else int(handle),
         stack_trace=None if stack_trace is None else str(stack_trace),
         module_stack={_key(parts): (_path(parts), parts[-1]) for parts in fields},

@@ -14,9 +14,9 @@ from torch.utils import _pytree as pytree
 from numgap.errors import InputError, summarize
 from numgap.graph.export import copy_model, place_of
 from numgap.graph.reference import as_output
-from numgap.results.frames import is_users_file
 from numgap.results.inputs import Inputs
 from numgap.results.provenance import SourceLine
+from numgap.results.stack_frames import is_users_file
 
 
 def run_eager(model: torch.nn.Module, samples: Sequence[Inputs]) -> list[list[Any]]:

@@ -17,8 +17,8 @@ from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, summarize
 from numgap.numerics.metrics import identical
-from numgap.results.frames import is_users_file
 from numgap.results.inputs import Inputs
+from numgap.results.stack_frames import is_users_file
 
 
 def copy_model(model: torch.nn.Module, *, share_parameters: bool) -> torch.nn.Module:

@@ -12,8 +12,8 @@ import torch
 from torch.export import ExportedProgram
 
 from numgap.graph.export import input_values
-from numgap.results.frames import is_users_file
 from numgap.results.provenance import SourceLine
+from numgap.results.stack_frames import is_users_file
 
 _USER_LOCATION = re.compile(r"# (.*):(\d+) in \S+$")
 

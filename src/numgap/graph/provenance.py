@@ -6,8 +6,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from numgap.results.frames import innermost_line
+from numgap.results.borrowed_places import earlier_ops
 from numgap.results.provenance import Operator, module_path
+from numgap.results.stack_frames import innermost_line
 
 
 def describe(node: Node) -> Operator:
@@ -23,6 +24,15 @@ def op_name(node: Node) -> str:
     if schema := getattr(node.target, "_schema", None):
         return schema.name.replace("::", ".")
     return getattr(node.target, "__name__", str(node.target))
+
+
+def lowered_from(node: Node) -> list[str]:
+    targets, pending = [], list(node.meta.get("from_node") or ())
+    while pending:
+        source = pending.pop()
+        targets.append(str(source.target))
+        pending += source.from_node
+    return earlier_ops(op_name(node), targets)
 
 
 def recorded_stack(node: Node) -> list[tuple[str, Any]]:

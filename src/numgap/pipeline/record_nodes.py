@@ -13,6 +13,7 @@ from numgap.profiling.link import Link, kernels_of, operators_of
 from numgap.profiling.node_times import median_time
 from numgap.profiling.placement import Placement, is_view
 from numgap.profiling.xnnpack_kernels import BACKEND
+from numgap.results.borrowed_places import earlier_ops
 from numgap.results.delegation import DelegationNode, Lowered, Partition, Refusal, is_bookkeeping
 from numgap.targets.executorch.finished import ACCEPTED, ASKED_AFTERWARDS, without_partitioner
 
@@ -100,7 +101,7 @@ def _add_method(
             result=", ".join(map(_describe, node.outputs)),
             method=method.name,
             module=place.module,
-            function=node.function,
+            lowered_from=earlier_ops(node.op, node.ancestors),
             lines=[place.source] if place.source else [],
             partition=numbers.get(only) if only is not None else None,
             inside=names.get(node.parent),

@@ -92,13 +92,21 @@ class RecordedAnalysis:
             ),
             None,
         )
+        for (run, _), sample in zip(self.runs, samples, strict=True):
+            result.notes += [
+                f"NOT CHECKED against the model: export assumed {broken.condition}, and run "
+                f"{run.number} has {broken.sizes}. The model may take a branch there that the "
+                "record does not hold; numgap compare can tell."
+                for broken in sample.broken[:1]
+            ]
         if check.is_quantized:
             result.notes.append(
                 "The record holds only quantized weights, so the reference is its graph without "
                 "the rounding of activations. `numgap compare` also sees what the weights lost."
             )
         if any(
-            finding.fault and finding.cause in ("unknown", "kernel") for finding in result.findings
+            f.fault and (f.cause == "unknown" or "weights" in f.explanation)
+            for f in result.findings
         ):
             result.notes.append("A record with other weights in one layer would look like a fault.")
         return result
@@ -177,13 +185,12 @@ class RecordedAnalysis:
             return [(runs[0], self._choices(runs[0])[0][0])]
         if doubted:
             reason = _explain(next(iter(doubted.values())), has_state)
-            self.notes.append(f"The runs {sorted(doubted)} are left out: {reason}")
-        if len(kept) < len(runs):
-            numbers = [run.number for run, _ in kept]
-            self.notes.append(
-                f"Of {len(runs)} runs, {numbers} are the samples. At most {_MOST_KEPT} are taken, "
-                "and none that repeats another."
-            )
+            self.notes.append(f"Left out {_runs(sorted(doubted))}: {reason}")
+        # Runs that only repeat another need no word.
+        is_cut = len(kept) == _MOST_KEPT or len(kept) + len(doubted) == _MOST_TRIED
+        if len(kept) < len(runs) and (doubted or is_cut):
+            compared = _runs([run.number for run, _ in kept])
+            self.notes.append(f"Compared {compared}, counting from 0, of {len(runs)}.")
         return kept
 
     def _holds(self, runs: list[Paired], logged: set[int]) -> tuple[bool, Op | None]:
@@ -230,6 +237,10 @@ class RecordedAnalysis:
                     "Run again with the program's outputs logged."
                 )
         return outputs
+
+
+def _runs(numbers: list[int]) -> str:
+    return f"run{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
 
 
 def _explain(reader: Op | None, has_state: bool) -> str:

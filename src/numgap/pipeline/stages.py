@@ -40,6 +40,8 @@ class StagedRun:
         with self._built(compares=False) as (check, job, _):
             lowered = self._target.delegated(job)
             lowered.notes += self._notes
+            if any("native_dropout" in node.op for node in lowered.nodes):
+                lowered.notes.append("The model's dropout is active. Call eval() before exporting.")
             timer.time(
                 lowered, lambda: self._target.profile(job.folder, check.example.flat, job.timeout)
             )

@@ -14,6 +14,7 @@ from numgap.profiling.node_times import Pairing
 from numgap.profiling.recording import Recording
 from numgap.results.delegation import Lowered, methods_of
 
+_NOTABLE = 0.05
 _WHICH_METHOD = "A dump does not name its method, and its runs fit {}. Name one with --method."
 
 
@@ -67,8 +68,7 @@ class Timer:
             )
         if not (sole := [own[0] for own in fitting if len(own) == 1]):
             raise InputError(_WHICH_METHOD.format(" or ".join(p.method for p in fitting[0])))
-        for pairing in sole:
-            pairing.add_times(self.clock)
+        _add_times(lowered, sole, self.clock)
 
     def _measure(self, lowered: Lowered, run: Callable[[], Path]) -> None:
         try:
@@ -78,13 +78,19 @@ class Timer:
             return
         runs = sum(len(block.runs) for block in recording.blocks if block.is_run)
         fitting = _fitting(lowered, recording, ["forward"])
-        for [pairing] in fitting:
-            pairing.add_times(Clock())
+        _add_times(lowered, [own[0] for own in fitting], Clock())
         lowered.notes.append(
             f"Times are medians of {runs} runs on this computer's CPU."
             if fitting
             else "Nothing was timed: the runtime's events do not fit the nodes."
         )
+
+
+def _add_times(lowered: Lowered, pairings: list[Pairing], clock: Clock) -> None:
+    untied = max((pairing.add_times(clock) for pairing in pairings), default=0.0)
+    tied = sum(node.time_ms or 0 for node in lowered.nodes)
+    if untied > _NOTABLE * (tied + sum(partition.time_ms or 0 for partition in lowered.partitions)):
+        lowered.notes.append(f"Another {untied:.3g} ms of a run could not be tied to any node.")
 
 
 def _fitting(lowered: Lowered, recording: Recording, methods: list[str]) -> list[list[Pairing]]:

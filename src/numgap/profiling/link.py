@@ -13,8 +13,8 @@ from numgap.profiling.placement import Placement, is_fused, may_run_as, plain_na
 from numgap.profiling.tensor_spots import TensorSpots, may_be_result
 from numgap.profiling.xnnpack_evidence import rules_out
 from numgap.results.borrowed_places import borrow_places
-from numgap.results.frames import innermost_line
 from numgap.results.provenance import Operator, module_path
+from numgap.results.stack_frames import innermost_line
 
 # Kernels that are added after the record's graph is taken.
 ADDED_LATE = {"copy", "clone", "et_view", "et_copy_index", "h2d_copy", "d2h_copy"}

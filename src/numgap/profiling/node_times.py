@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 
 import numpy as np
@@ -57,13 +58,41 @@ class Pairing:
                 return False
         return not any(self._is_ruled_out(item, step) for item, step in self._pairs(_DELEGATE))
 
-    def add_times(self, clock: Clock) -> None:
+    def add_times(self, clock: Clock) -> float:
+        """Returns the time that belongs to no node that is known."""
+        left = {step.number: step for steps in self._steps.values() for step in steps}
         for name, items in self._items.items():
             for item, step in self._pairs(name):
-                item.time_ms = median_time(self._block, step, clock)
+                item.time_ms = median_time(self._block, left.pop(step.number), clock)
             if name == "view_copy" and not self._steps.get(name):
                 for item in items:
                     item.time_ms = item.time_ms or 0.0
+        spans, untied = self._branch_spans(), 0.0
+        times: dict[str, float] = defaultdict(float)
+        for step in left.values():
+            time = median_time(self._block, step, clock)
+            around = [node for node, low, high in spans if low < step.number < high]
+            untied += 0.0 if around else time
+            for node in around:
+                times[node.name] += time / len(around)
+        for node, _, _ in spans:
+            node.time_ms = times.get(node.name)
+        return untied
+
+    def _branch_spans(self) -> list[tuple[DelegationNode, float, float]]:
+        """Each outermost `cond` or `map`, with the known instructions before and after it."""
+        holders = {node.inside for node in self._nodes}
+        top = [node for node in self._nodes if node.inside is None]
+        numbers = [node.instruction for node in top]
+        return [
+            (
+                node,
+                max((n for n in numbers[:at] if n is not None), default=-math.inf),
+                min((n for n in numbers[at:] if n is not None), default=math.inf),
+            )
+            for at, node in enumerate(top)
+            if node.name in holders and not node.delegated
+        ]
 
     def _pairs(self, name: str) -> list[tuple[_Item, Instruction]]:
         steps = {step.number: step for step in self._steps.get(name, ())}

@@ -61,17 +61,20 @@ def _rows(placed: _Placed, total: Array, name_of: Callable[[Part], str]) -> list
     times: dict[str, Array] = defaultdict(lambda: np.zeros(len(total)))
     calls: dict[str, int] = defaultdict(int)
     delegated: dict[str, float] = defaultdict(float)
+    outside: set[str] = set()
     for part, runs, _ in placed:
         name = name_of(part)
         times[name][runs] += part.times
         calls[name] += len(part.columns) * len(part.times)
-        delegated[name] += float(part.times.sum()) * (part.kind in ("delegate", "inner"))
+        is_delegated = part.kind in ("delegate", "inner")
+        delegated[name] += float(part.times.sum()) * is_delegated
+        outside |= set() if is_delegated else {name}
     rows = [
         Row(
             name,
             calls[name] / len(total),
             _ratio(own.sum(), total.sum()),
-            _ratio(delegated[name], own.sum()),
+            _ratio(delegated[name], own.sum()) if name in outside else 1.0,
             timing(own),
         )
         for name, own in times.items()

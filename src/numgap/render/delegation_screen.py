@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from numgap.render.text import columns, counted, facts, more_rows, plain, short_place
-from numgap.results.delegation import Delegation, DelegationNode, Reason, methods_of
+from numgap.results.delegation import Delegation, DelegationNode, LeftOutLine, Reason, methods_of
 
 _MOST_REASONS = 4
 
@@ -54,10 +54,15 @@ def _lines(result: Delegation, top: int | None) -> Table:
         reasons = [_reason(item, has_others=len(line.reasons) > 1) for item in shown]
         hidden = len(line.reasons) - len(reasons)
         reasons += [f"and {hidden} more"] if hidden else []
-        place = short_place(line.source) if line.source else "(unknown)"
+        place = short_place(line.source) if line.source else _modules(line)
         figures = _milliseconds(line.time_ms), str(line.splits), str(line.nodes)
         table.add_row(*figures, plain(place, "cyan"), plain("\n".join(reasons)))
     return table
+
+
+def _modules(line: LeftOutLine) -> str:
+    named = [module for module in line.modules if module]
+    return f"in {', '.join(named[:3])}{', ...' * (len(named) > 3)}" if named else "(unknown)"
 
 
 def _reason(item: Reason, *, has_others: bool) -> str:

@@ -105,7 +105,7 @@ def _details(number: int, finding: Finding) -> Iterator[RenderableType]:
     ops = f" ({', '.join(dict.fromkeys(finding.ops))})" if finding.ops else ""
     yield Text.assemble(f"{number}. ", plain(_module(finding), "bold"), plain(ops))
     body = [plain(finding.explanation)]
-    if {"rms_error", "noise_floor"} <= finding.evidence.keys():
+    if math.isfinite(finding.evidence.get("rms_error", math.nan)):
         error, floor = finding.evidence["rms_error"], finding.evidence["noise_floor"]
         sample = int(finding.evidence["first_sample"])
         body.append(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
@@ -15,6 +16,13 @@ Node = TypeVar("Node", bound=Hashable)
 def is_quantizer_op(op: str) -> bool:
     name = op.rpartition(".")[2]
     return name.startswith(("quantize_", "dequantize_", "choose_qparams"))
+
+
+def earlier_ops(op: str, targets: Iterable[str]) -> list[str]:
+    """`targets` are those of a node's ancestors. A rounding descends from what it rounds."""
+    found = (re.search(r"\baten\.\w+", target) for target in targets)
+    ops = dict.fromkeys(match[0] for match in found if match)
+    return [] if is_quantizer_op(op) else [other for other in ops if other != op]
 
 
 def borrow_places(

@@ -39,8 +39,8 @@ class DelegationNode:
     """Its type and shape."""
     method: str = "forward"
     module: str = ""
-    function: str = ""
-    """The torch function that the model called, which the operator may be a part of."""
+    lowered_from: list[str] = field(default_factory=list)
+    """Other operators that it was, or was a part of, at earlier stages."""
     lines: list[SourceLine] = field(default_factory=list)
     reason: str | None = None
     cause: Refusal | None = None
@@ -145,12 +145,13 @@ class Delegation:
             is_met = self.coverage >= requirement - 1e-12
             short = f"{self.delegated} of {len(self.nodes)} nodes are delegated"
             return None if is_met else f"{short}, and {100 * requirement:g}% are required."
-        # An operator that is refused may be decomposed, and then only its function tells.
-        short = requirement.removeprefix("aten.")
+        # An operator that is refused may be decomposed, and then no node has its name.
         named = [
-            n
-            for n in self.nodes
-            if requirement == n.op or short in (n.op.rpartition(".")[2], n.function)
+            node
+            for node in self.nodes
+            if any(
+                requirement in (op, op.rpartition(".")[2]) for op in (node.op, *node.lowered_from)
+            )
         ]
         if not named:
             ops = [count.op for count in self.operators]

@@ -6,7 +6,7 @@ import abc
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from numgap.compat.executorch.frames import data_frame
+from numgap.compat.executorch.data_frames import data_frame
 from numgap.errors import InputError
 from numgap.numerics.metrics import ErrorMetrics, measure
 

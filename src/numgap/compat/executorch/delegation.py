@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from numgap.compat.executorch.frames import data_frame
+from numgap.compat.executorch.data_frames import data_frame
 from numgap.errors import InputError
 
 _COLUMNS = ("op_type", "occurrences_in_delegated_graphs", "occurrences_in_non_delegated_graphs")

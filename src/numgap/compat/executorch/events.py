@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numgap.compat.executorch.frames import data_frame
+from numgap.compat.executorch.data_frames import data_frame
 from numgap.compat.executorch.time_scale import TimeScale
 from numgap.formats.debug_buffer import DebugBuffer
 from numgap.formats.etdump import EventKey, Logged, LoggedTensor

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from numgap.compat.executorch.comparators import comparator_for, gap_table
+from numgap.compat.executorch.data_frames import data_frame
 from numgap.compat.executorch.events import EventBlock, Settings
-from numgap.compat.executorch.frames import data_frame
 from numgap.compat.executorch.time_scale import TimeScale
 from numgap.errors import InputError, require
 from numgap.formats.etrecord import EDGE, Method

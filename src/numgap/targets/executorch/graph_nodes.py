@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from numgap.graph.opened import OpenedGraph, lowered_module
-from numgap.graph.provenance import describe, op_name
+from numgap.graph.provenance import describe, lowered_from, op_name
 from numgap.results.delegation import DelegationNode, Lowered, Partition, Refusal, is_bookkeeping
 from numgap.targets.executorch.dataflow import producer_of
 from numgap.targets.executorch.refusals import WRITE_BACK, Why
@@ -63,7 +63,7 @@ def list_nodes(
             ),
             method=method,
             module=place.module,
-            function=(node.meta.get("torch_fn") or ("", ""))[1].partition(".")[2],
+            lowered_from=[other for other in lowered_from(node) if other != op],
             lines=[place.source] if place.source else [],
             partition=numbers.get(nesting.call) if nesting.call else None,
             inside=listed[nesting.parents[-1]].name if nesting.parents else None,

@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 
 from numgap.graph.opened import OpenedGraph
 from numgap.graph.origins import origin_of
-from numgap.graph.provenance import op_name
+from numgap.graph.provenance import lowered_from, op_name
 from numgap.targets.executorch import refusals
 from numgap.targets.executorch.refusals import Why
 
@@ -76,18 +76,12 @@ def ask_afterwards(program: Any) -> Callable[[Node], Why | None]:
     for copy in copies.values():
         _undo_emission(copy)
         _make_positional(copy)
-    whole = {c.get_original_aten() for c in (refusals.configs_of(partitioner) or {}).values()}
-    names = {op.overloadpacket.__name__ for op in whole if op is not None}
 
     def ask(node: Node) -> Why | None:
         if node not in copies:
             return refusals.in_branch(partitioner)
         why = refusals.why_not(partitioner, copies[node], program)
-        called = (node.meta.get("torch_fn") or ("", ""))[1].rpartition(".")[2]
-        if why and called in names and op_name(node).rpartition(".")[2] != called:
-            text = f"It is part of a {called} that was decomposed, which XNNPACK takes only whole."
-            return Why(why.cause, f"{why.text} {text}")
-        return why
+        return why and _with_whole(partitioner, node, why)
 
     return ask
 
@@ -106,9 +100,25 @@ def _note(
         elif nesting.parents:
             why = refusals.in_branch(partitioner)
         else:
-            why = decomposed.get(origin_of(node)) or refusals.why_not(partitioner, node, program)
+            why = refusals.why_not(partitioner, node, program)
+            why = decomposed.get(origin_of(node)) or (why and _with_whole(partitioner, node, why))
         why = why or Why("neighbour", f"{backend} accepts it, but it ended up in no partition.")
         node.meta[_KEY] = (*node.meta.get(_KEY, ()), tuple(why))
+
+
+def _with_whole(partitioner: Any, node: Node, why: Why) -> Why:
+    """Says so if the node is a part of an operator that the partitioner could take in one piece."""
+    originals = (
+        config.get_original_aten() for config in (refusals.configs_of(partitioner) or {}).values()
+    )
+    whole = {str(op.overloadpacket) for op in originals if op is not None}
+    for op in whole.intersection(lowered_from(node)):
+        text = (
+            f"It is a part of {op}, which to_edge_transform_and_lower keeps whole if "
+            f"{refusals.backend_name(partitioner)} takes it; to_edge always decomposes it."
+        )
+        return Why(why.cause, f"{why.text} {text}")
+    return why
 
 
 def _why_decomposed(partitioner: Any, node: Node, program: Any) -> Why:

@@ -9,8 +9,8 @@ from numgap.formats.pte_instructions import JUMP, MOVE, PteInstruction, PteTenso
 from numgap.formats.xnnpack_blob import XnnpackBlob
 from numgap.results.borrowed_places import is_quantizer_op
 from numgap.results.delegation import DelegationNode, Lowered, Partition, Refusal, is_bookkeeping
-from numgap.results.frames import is_users_file
 from numgap.results.provenance import SourceLine
+from numgap.results.stack_frames import is_users_file
 from numgap.targets.executorch.finished import without_partitioner
 
 

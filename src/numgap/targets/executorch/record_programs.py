@@ -44,7 +44,7 @@ def load_program(record: Record, entry: str, *, flat: bool = True) -> ExportedPr
     except Exception as error:
         raise InputError(
             f"ExecuTorch cannot rebuild {entry} of {record.name} ({summarize(error)}). "
-            "Use the release that wrote the record, and import any custom operators first."
+            "If another release wrote it, use that one; if it has custom operators, import them."
         ) from error
 
 

@@ -102,6 +102,11 @@ def broken_constraint(backend: str, config: Any, node: Node, program: Any) -> Wh
     if said == "not enabled precision types":
         return Why("configuration", f"The partitioner's `config_precisions` leave out {op}.")
     said = said or _failed_check(config, node, program)
+    lists = (argument for argument in node.args if isinstance(argument, list))
+    if len(node.all_input_nodes) == 1 and any(
+        given.count(node.all_input_nodes[0]) > 1 for given in lists
+    ):
+        said = f"{said}. It counts a tensor that is given several times only once"
     cause: Refusal = "dtype" if any(w in said for w in ("dtype", "bf16", "fp16")) else "constraint"
     return Why(cause, f"{backend} refuses this {op}: {' '.join(said.split()).rstrip('.')}.")
 
