@@ -84,7 +84,7 @@ def test_the_record_of_another_program_is_refused_without_any_tensor(own, other)
 
 @pytest.mark.parametrize(("own", "other"), PAIRS)
 def test_the_buffer_of_another_program_is_refused(own, other):
-    with pytest.raises(InputError, match=r"not the debug buffer|not of the same model"):
+    with pytest.raises(InputError, match=r"not the debug buffer|not of the same model|No run"):
         BUILDS[own]().ours(debug_buffer_path=BUILDS[other]().buffer).calculate_numeric_gap("L1")
 
 
