@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import platform
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +20,11 @@ from numgap.pipeline.assessment import FinishedRun, assess
 from numgap.pipeline.export_check import ExportCheck
 from numgap.pipeline.foreign_tensors import foreign_tensors
 from numgap.pipeline.recorded_runs import RecordedRun
+from numgap.pipeline.versions import versions_with
 from numgap.profiling.recording import Recording
 from numgap.results.comparison import RECORDED, Comparison
 from numgap.results.inputs import Inputs
 from numgap.results.trace import Call, Trace
-from numgap.version import __version__
 
 _MOST_TRIED, _MOST_KEPT = 32, 8
 
@@ -75,8 +73,6 @@ class RecordedAnalysis:
         check.require_repeatable()
         inputs = (Inputs(tuple(flat), {}) for _, flat in self.runs)
         samples = check.restrict(list(itertools.starmap(check.sample, enumerate(inputs))))
-        versions = {"numgap": __version__, "python": platform.python_version()}
-        versions |= {name: metadata.version(name) for name in ("torch", "executorch")}
         result = assess(
             FinishedRun(
                 subject=self._subject,
@@ -88,7 +84,7 @@ class RecordedAnalysis:
                 trace=trace,
                 cached=False,
                 notes=[*self.recording.notes, *self.notes, *trace.notes],
-                versions=versions,
+                versions=versions_with("executorch"),
             ),
             None,
         )

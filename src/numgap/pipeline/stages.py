@@ -6,7 +6,6 @@ import contextlib
 import platform
 import tempfile
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 
 from numgap.errors import InputError, TargetError, summarize
@@ -19,11 +18,11 @@ from numgap.pipeline.export_check import ExportCheck, Sample
 from numgap.pipeline.memory import collector_paused, release_garbage
 from numgap.pipeline.options import Options
 from numgap.pipeline.timing import Timer
+from numgap.pipeline.versions import versions_with
 from numgap.results.comparison import Comparison
 from numgap.results.delegation import Lowered
 from numgap.results.trace import Trace
 from numgap.targets.base import Job, Target
-from numgap.version import __version__
 
 
 class StagedRun:
@@ -32,9 +31,7 @@ class StagedRun:
         self.model_name = subject.name
         self._notes: list[str] = []
         self._scheme: str | None = None
-        self._versions = {"numgap": __version__, "python": platform.python_version()} | {
-            name: metadata.version(name) for name in ("torch", *target.packages)
-        }
+        self._versions = versions_with(*target.packages)
 
     def lower(self, timer: Timer) -> Lowered:
         with self._built(compares=False) as (check, job, _):

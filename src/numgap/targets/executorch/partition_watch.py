@@ -111,8 +111,8 @@ def _with_whole(partitioner: Any, node: Node, why: Why) -> Why:
     originals = (
         config.get_original_aten() for config in (refusals.configs_of(partitioner) or {}).values()
     )
-    whole = {str(op.overloadpacket) for op in originals if op is not None}
-    for op in whole.intersection(lowered_from(node)):
+    whole = {str(original.overloadpacket) for original in originals if original is not None}
+    if op := next((op for op in lowered_from(node) if op in whole), None):
         text = (
             f"It is a part of {op}, which to_edge_transform_and_lower keeps whole if "
             f"{refusals.backend_name(partitioner)} takes it; to_edge always decomposes it."
