@@ -9,7 +9,7 @@ from numgap.formats.flatbuffer import Table
 from numgap.formats.flatbuffer_schema import FormatError
 from numgap.formats.pte import PteFile
 from numgap.formats.scalar_types import SCALAR_TYPES
-from numgap.formats.xnnpack_blob import XnnpackBlob
+from numgap.formats.xnnpack_blob import XNNPACK_BACKEND, XnnpackBlob
 
 JUMP, MOVE = "jump", "move"
 
@@ -85,7 +85,7 @@ def _of_method(pte: PteFile, plan: Table) -> Iterator[PteInstruction]:
                 delegate = delegates[call["delegate_index"]]
                 item = PteInstruction(method, number, delegate["id"] or "", [], [], True)
                 results = [index for index in arguments if index not in seen]
-                if item.name == "XnnpackBackend":
+                if item.name == XNNPACK_BACKEND:
                     item.blob = XnnpackBlob(pte.delegate_blob(delegate))
                     made = (v for v in item.blob.values.values() if v.external_id is not None)
                     count = sum(not value.is_input for value in made)

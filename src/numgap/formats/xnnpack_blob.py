@@ -9,6 +9,8 @@ from numgap.formats.executorch_schemas import xnnpack_schema
 from numgap.formats.flatbuffer import Table, Variant
 from numgap.formats.flatbuffer_schema import FormatError
 
+XNNPACK_BACKEND = "XnnpackBackend"
+
 # Padding, magic, header length, the graph's offset and size, the constants' offset and size.
 _HEADER = struct.Struct("<4x4sHIIIQ")
 _HEADER_MAGIC = b"XH00"

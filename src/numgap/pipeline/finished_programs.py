@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from numgap.errors import InputError, TargetError, require, summarize
-from numgap.formats.files import kind_of, map_file, reading
+from numgap.formats.files import kind_of, map_file
+from numgap.formats.xnnpack_blob import XNNPACK_BACKEND
 from numgap.pipeline.inspection import open_record
 from numgap.pipeline.options import Options
 from numgap.pipeline.record_nodes import list_record_nodes
 from numgap.pipeline.timing import Timer
 from numgap.results.delegation import Lowered
+from numgap.targets.executorch import pte_nodes
 from numgap.targets.executorch.finished import ACCEPTED, ASKED_AFTERWARDS, without_partitioner
 from numgap.targets.registry import find_target
-
-_PTE = "a .pte program"
 
 _Writer = Callable[[Path], object]
 """Writes the program into a folder as `model.pte`."""
@@ -44,7 +44,8 @@ def read(model: Any, inputs: Any, options: Options, timer: Timer) -> tuple[str, 
     write: _Writer | None = None
     if isinstance(model, bytes | bytearray | memoryview) or _is_pte(model):
         data = model.read_bytes() if isinstance(model, Path) else bytes(model)
-        lowered = _read_pte(name, data, for_xnnpack)
+        require("executorch", extra="executorch", purpose="Reading a .pte file")
+        lowered = pte_nodes.list_pte_nodes(name, data, for_xnnpack=for_xnnpack)
         write = lambda folder: (folder / "model.pte").write_bytes(data)  # noqa: E731
     elif isinstance(model, Path) or hasattr(model, "edge_dialect_program"):
         return name, list_record_nodes(open_record(model), timer, for_xnnpack=for_xnnpack)
@@ -66,9 +67,9 @@ def read(model: Any, inputs: Any, options: Options, timer: Timer) -> tuple[str, 
 def _is_pte(model: Any) -> bool:
     if not isinstance(model, Path):
         return False
-    with map_file(model, _PTE) as data:
+    with map_file(model, pte_nodes.KIND) as data:
         kind, is_zip = kind_of(data), data[:2] == b"PK"
-    if kind == _PTE or model.suffix.lower() == ".pte":
+    if kind == pte_nodes.KIND or model.suffix.lower() == ".pte":
         return kind != "an ETRecord"
     if not is_zip:
         raise InputError(
@@ -76,16 +77,6 @@ def _is_pte(model: Any) -> bool:
             "a .pt2 or .pte file, or an ETRecord."
         )
     return False
-
-
-def _read_pte(name: str, data: bytes, for_xnnpack: bool) -> Lowered:
-    require("executorch", extra="executorch", purpose="Reading a .pte file")
-    from numgap.formats.pte_instructions import read_instructions
-    from numgap.targets.executorch.pte_nodes import list_pte_nodes
-
-    with reading(name, _PTE, data[:64]):
-        instructions = read_instructions(data)
-    return list_pte_nodes(instructions, for_xnnpack=for_xnnpack)
 
 
 def _read_graphs(model: Any, for_xnnpack: bool) -> Lowered:
@@ -98,7 +89,7 @@ def _read_graphs(model: Any, for_xnnpack: bool) -> Lowered:
     programs, lowered = programs_of(model), Lowered()
     graphs = (OpenedGraph(program.graph) for program in programs.values())
     backends = {lowered_module(call).backend_id for graph in graphs for call in graph.calls}
-    can_ask = for_xnnpack or "XnnpackBackend" in backends
+    can_ask = for_xnnpack or XNNPACK_BACKEND in backends
     for method, program in programs.items():
         if can_ask:
             list_nodes(lowered, method, program, ask_afterwards(program), ACCEPTED)

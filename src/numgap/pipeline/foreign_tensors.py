@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from numgap.formats.xnnpack_blob import XNNPACK_BACKEND
 from numgap.numerics.metrics import identical
 from numgap.pipeline.recorded_runs import RecordedRun
-from numgap.profiling.xnnpack_kernels import BACKEND
 
 if TYPE_CHECKING:
     from numgap.targets.executorch.record_programs import RebuiltGraph
@@ -23,7 +23,7 @@ def foreign_tensors(lowered: RebuiltGraph, run: RecordedRun) -> str | None:
     on_steps = []
     for value, step in lowered.steps().items():
         logged, spot = run.tensor(value), run.link.spots.of.get(value)
-        is_exact = spot and spot.step and run.link.backend(spot.step) in (None, BACKEND)
+        is_exact = spot and spot.step and run.link.backend(spot.step) in (None, XNNPACK_BACKEND)
         if is_exact and logged is not None and value.dtype == "float32" and logged.any():
             on_steps.append(_is_multiple(logged, step))
     if on_steps and not any(on_steps):

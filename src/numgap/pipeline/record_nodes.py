@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from numgap.formats.etrecord import Method, Record
 from numgap.formats.etrecord_graph import RecordNode, Value
+from numgap.formats.xnnpack_blob import XNNPACK_BACKEND
 from numgap.pipeline.timing import Timer
 from numgap.profiling.clock import Clock
 from numgap.profiling.link import Link, kernels_of, operators_of
 from numgap.profiling.node_times import median_time
 from numgap.profiling.placement import Placement, is_view
-from numgap.profiling.xnnpack_kernels import BACKEND
 from numgap.results.borrowed_places import earlier_ops
 from numgap.results.delegation import DelegationNode, Lowered, Partition, Refusal, is_bookkeeping
 from numgap.targets.executorch.finished import ACCEPTED, ASKED_AFTERWARDS, without_partitioner
@@ -23,10 +23,11 @@ _Ask = Callable[[RecordNode], tuple[Refusal, str] | None]
 def list_record_nodes(record: Record, timer: Timer, *, for_xnnpack: bool) -> Lowered:
     links = timer.links(record)
     lowered = Lowered()
+    # A damaged graph is refused before ExecuTorch is imported.
     for method in record.methods.values():
         record.graph(method.lowered_graph)
     backends = {call.backend for m in record.methods.values() for call in m.delegates.values()}
-    can_ask = for_xnnpack or BACKEND in backends
+    can_ask = for_xnnpack or XNNPACK_BACKEND in backends
     if can_ask and importlib.util.find_spec("executorch") is None:
         can_ask = False
         lowered.notes.append('Reasons need ExecuTorch: pip install ".[executorch]".')
@@ -66,7 +67,7 @@ def _add_method(
     operators = operators_of(graph)
     counted = [n for n in graph.nodes if not is_bookkeeping(n.op, returns_tensor=_has_tensor(n))]
     refusals = {node: ask(node) for node in counted if ask and node.call is None}
-    only_xnnpack = backends <= {BACKEND}
+    only_xnnpack = backends <= {XNNPACK_BACKEND}
 
     def is_delegable(node: RecordNode) -> bool | None:
         why = refusals.get(node)

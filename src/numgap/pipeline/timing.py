@@ -49,10 +49,10 @@ class Timer:
         """`run` runs the method `forward` and returns its dump."""
         if self._given is not None:
             self._use_given(lowered, self._given)
-        if self._given is None and run is not None:
+        elif run is not None:
             self._measure(lowered, run)
-        else:
-            lowered.notes.append(self.note)
+            return
+        lowered.notes.append(self.note)
 
     def _use_given(self, lowered: Lowered, recording: Recording) -> None:
         methods = methods_of(lowered.nodes, lowered.partitions)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from numgap.formats.etrecord import Method
 from numgap.formats.etrecord_graph import RecordGraph, RecordNode
+from numgap.formats.xnnpack_blob import XNNPACK_BACKEND
 from numgap.profiling import xnnpack_kernels
 from numgap.profiling.blocks import Block, Instruction
 from numgap.profiling.placement import Placement, is_fused, may_run_as, plain_name
@@ -69,9 +70,10 @@ class Link:
     def nodes(self, step: Instruction) -> list[RecordNode]:
         """The nodes that the instruction runs, or may run."""
         if step.number in self.method.handles:
+            if members := self.placement.members(step.number):
+                return members
             handles = set(self.method.handles_of(step.number))
-            members = self.placement.members(step.number)
-            return members or [node for node in self.graph.nodes if node.handle in handles]
+            return [node for node in self.graph.nodes if node.handle in handles]
         # A record lists no instruction inside a branch, and none that a late pass has rewritten.
         name = plain_name(step.kernel_name)
         unlisted = [*self._nested, *self.placement.members(None)]
@@ -103,7 +105,7 @@ class Link:
         if call is None or not (step.inner or step.inner_logged):
             return {}
         members = self.nodes(step)
-        if call.backend == xnnpack_kernels.BACKEND and not call.identifiers:
+        if call.backend == XNNPACK_BACKEND and not call.identifiers:
             names = [str(name) for name in step.inner]
             if not names:
                 return {}
@@ -150,7 +152,7 @@ class Link:
             return f"ran {ran}, and the record has {backend or _names(nodes)} there"
         if step.kernel_name and nodes and not any(may_run_as(n, step.kernel_name) for n in nodes):
             return f"ran {ran}, and the record has {_names(nodes)} there"
-        is_xnnpack = backend == xnnpack_kernels.BACKEND and step.inner
+        is_xnnpack = backend == XNNPACK_BACKEND and step.inner
         if is_xnnpack and (self._inner_of(step) is None or self._rules_out(step, nodes)):
             return f"ran kernels in XNNPACK that the record's {_names(nodes)} cannot give"
         return None

@@ -7,12 +7,12 @@ from collections import defaultdict
 
 import numpy as np
 
+from numgap.formats.xnnpack_blob import XNNPACK_BACKEND
 from numgap.profiling.blocks import Block, Instruction
 from numgap.profiling.clock import Clock
 from numgap.profiling.link import ADDED_LATE
 from numgap.profiling.placement import is_fused, plain_name
 from numgap.profiling.xnnpack_evidence import rules_out
-from numgap.profiling.xnnpack_kernels import BACKEND
 from numgap.results.delegation import DelegationNode, Lowered, Partition
 
 _Item = DelegationNode | Partition
@@ -105,7 +105,7 @@ class Pairing:
 
     def _is_ruled_out(self, partition: _Item, step: Instruction) -> bool:
         assert isinstance(partition, Partition)
-        if partition.backend != BACKEND or not step.inner:
+        if partition.backend != XNNPACK_BACKEND or not step.inner:
             return False
         inside = (n for n in self._nodes if n.partition is not None)
         own = [n for n in inside if self._lowered.partitions[n.partition or 0] is partition]

@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from numgap.formats.etrecord_graph import RecordNode
 from numgap.results.borrowed_places import is_quantizer_op
 
-BACKEND = "XnnpackBackend"
-
 NORMS = "_native_batch_norm_legit_no_training native_batch_norm"
 PRODUCTS = "linear addmm mm bmm convolution"
 _MOVES = "view_copy unsqueeze_copy permute_copy clone _clone_dim_order _to_dim_order_copy"

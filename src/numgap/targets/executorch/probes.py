@@ -12,7 +12,7 @@ from torch.fx import Node
 from numgap.formats.flatbuffer import Table
 from numgap.formats.flatbuffer_schema import FormatError
 from numgap.formats.pte import PteFile
-from numgap.formats.xnnpack_blob import XnnpackBlob
+from numgap.formats.xnnpack_blob import XNNPACK_BACKEND, XnnpackBlob
 from numgap.graph.opened import is_delegate_call, lowered_module
 from numgap.graph.reference import ReferenceGraph, Role
 from numgap.results.trace import Kernel
@@ -102,7 +102,7 @@ class _Planner:
             self._copy(flow.name, value, position)
         if flow.call is not None:
             backend = lowered_module(flow.call).backend_id
-            kernel = Kernel(f"{backend} delegate", opaque=backend != "XnnpackBackend")
+            kernel = Kernel(f"{backend} delegate", opaque=backend != XNNPACK_BACKEND)
         else:
             source = producer_of(node) if node.target is operator.getitem else node
             kernel = Kernel(f"ExecuTorch {short_name(source)}")
@@ -112,7 +112,7 @@ class _Planner:
         instruction = self.instructions[index].table
         delegate = self.method["delegates"][instruction["delegate_index"]]
         try:
-            if delegate["id"] != "XnnpackBackend":
+            if delegate["id"] != XNNPACK_BACKEND:
                 raise FormatError("numgap does not read its format")
             blob = XnnpackBlob(self.pte.delegate_blob(delegate))
         except (FormatError, KeyError) as error:

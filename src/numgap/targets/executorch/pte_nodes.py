@@ -5,19 +5,24 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from numgap.formats.pte_instructions import JUMP, MOVE, PteInstruction, PteTensor
-from numgap.formats.xnnpack_blob import XnnpackBlob
+from numgap.formats.files import reading
+from numgap.formats.pte_instructions import JUMP, MOVE, PteInstruction, PteTensor, read_instructions
+from numgap.formats.xnnpack_blob import XNNPACK_BACKEND, XnnpackBlob
 from numgap.results.borrowed_places import is_quantizer_op
 from numgap.results.delegation import DelegationNode, Lowered, Partition, Refusal, is_bookkeeping
 from numgap.results.provenance import SourceLine
 from numgap.results.stack_frames import is_users_file
 from numgap.targets.executorch.finished import without_partitioner
 
+KIND = "a .pte program"
 
-def list_pte_nodes(instructions: list[PteInstruction], *, for_xnnpack: bool) -> Lowered:
+
+def list_pte_nodes(file_name: str, data: bytes, *, for_xnnpack: bool) -> Lowered:
+    with reading(file_name, KIND, data[:64]):
+        instructions = read_instructions(data)
     lowered = Lowered(has_jumps=any(item.name == JUMP for item in instructions))
     backends = {item.name for item in instructions if item.is_delegate}
-    explain = _Explainer(for_xnnpack or "XnnpackBackend" in backends, bool(backends))
+    explain = _Explainer(for_xnnpack or XNNPACK_BACKEND in backends, bool(backends))
     writers: dict[Hashable, str] = {}
     for item in instructions:
         known = (writers.get((item.method, tensor.place)) for tensor in item.inputs)

@@ -9,6 +9,7 @@ from typing import Any
 from torch.fx import Node
 
 from numgap.formats.etrecord_graph import RecordNode, Value
+from numgap.formats.xnnpack_blob import XNNPACK_BACKEND
 from numgap.graph.reference import ReferenceGraph
 from numgap.results.trace import Kernel
 from numgap.targets.executorch.dataflow import Dataflow
@@ -38,7 +39,7 @@ class RecordedNames:
         if backend is None:
             return self._dataflow.kernel_of(self._flows[value], Kernel(f"ExecuTorch {name}"))
         precision: str | None = "float16"
-        if backend == "XnnpackBackend":
+        if backend == XNNPACK_BACKEND:
             # Blockwise weights keep their scales in bfloat16.
             is_blockwise = any(node.short_name in _BLOCKWISE for node in nodes)
             precision = "bfloat16" if is_blockwise else None

@@ -18,6 +18,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from numgap.errors import summarize
+from numgap.formats.xnnpack_blob import XNNPACK_BACKEND
 from numgap.graph.provenance import op_name
 from numgap.results.borrowed_places import is_quantizer_op
 from numgap.results.delegation import Refusal
@@ -47,7 +48,7 @@ def configs_of(partitioner: Any) -> dict[str, Any] | None:
 
 def backend_name(partitioner: Any) -> str:
     backend = getattr(getattr(partitioner, "delegation_spec", None), "backend_id", None)
-    return "XNNPACK" if backend == "XnnpackBackend" else str(backend or type(partitioner).__name__)
+    return "XNNPACK" if backend == XNNPACK_BACKEND else str(backend or type(partitioner).__name__)
 
 
 def in_branch(partitioner: Any) -> Why:

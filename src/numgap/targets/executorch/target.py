@@ -89,16 +89,13 @@ class PortableTarget(Target):
         return observer.trace(samples, len(job.program.graph.with_role(Role.OUTPUT)))
 
     def delegated(self, job: Job) -> Lowered:
-        from numgap.formats.files import reading
-        from numgap.formats.pte_instructions import read_instructions
         from numgap.targets.executorch.built_nodes import load_nodes
         from numgap.targets.executorch.pte_nodes import list_pte_nodes
 
         if (job.folder / _NODES).exists():
             return load_nodes(job.folder / _NODES, job.program.module)
-        with reading("What lower() returned", "a .pte program"):
-            instructions = read_instructions((job.folder / _PROGRAM).read_bytes())
-        return list_pte_nodes(instructions, for_xnnpack=self.name == "xnnpack")
+        data = (job.folder / _PROGRAM).read_bytes()
+        return list_pte_nodes("What lower() returned", data, for_xnnpack=self.name == "xnnpack")
 
     def profile(self, folder: Path, sample: Sequence[Any], timeout: float) -> Path:
         from numgap.targets.executorch.observe import request_for
