@@ -26,6 +26,7 @@ _CAUSES = {
     "outliers": "outliers set the range",
     "weight_rounding": "weight rounding",
     "rounding": "rounding",
+    "conversion": "wrong conversion",
     "kernel": "wrong kernel",
     "fusion": "wrong fusion",
     "layout": "wrong memory layout",

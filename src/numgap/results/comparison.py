@@ -22,7 +22,7 @@ RECORDED = "recorded"
 """The target of a comparison that was made from a runtime's own log."""
 
 Verdict = Literal["match", "precision", "fault"]
-StageName = Literal["exported", "quantized", "target"]
+StageName = Literal["exported", "quantized", "converted", "optimized", "target"]
 SiteKind = Literal["kernel", "weight", "activation", "state", "input", "output", "export"]
 Cause = Literal[
     "overflow",
@@ -31,6 +31,7 @@ Cause = Literal[
     "outliers",
     "weight_rounding",
     "rounding",
+    "conversion",
     "kernel",
     "fusion",
     "layout",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,11 @@ class Kernel:
     opaque: bool = False
     """The tensor comes out of a delegate whose inside was not observed."""
     precision: str | None = None
-    """A torch dtype that the kernel uses inside, where that is coarser than its output's."""
+    """A torch dtype, coarser than the model's, in which it holds inputs, weights or results."""
+    weights: str | None = None
+    """The format, such as `int4`, to which the target itself has compressed its weights."""
+    weight_error: float = 0.0
+    """The RMS error that this format can give those weights, as a fraction of their RMS."""
 
 
 @dataclass
@@ -36,7 +41,9 @@ class Call:
 class Trace:
     calls: list[Call]
     faithful: bool = True
-    """The run that gave the inner tensors had the same outputs, bit for bit, as the plain one."""
+    """The run that gave the inner tensors had the same outputs as the plain one."""
+    probe_snr_db: float = math.inf
+    """How close those outputs were. A second build may round differently and still be faithful."""
     simulated: bool = False
     kernels: dict[str, Kernel] = field(default_factory=dict)
     range_dims: dict[str, int] = field(default_factory=dict)

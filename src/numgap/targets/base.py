@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -14,8 +14,18 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from numgap.graph.program import Program
+    from numgap.results.comparison import StageName
     from numgap.results.delegation import Lowered
     from numgap.results.trace import Trace
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Options that only some targets take."""
+
+    autocast: bool = False
+    device: str | None = None
+    compute_units: str | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,7 @@ class Job:
     """The user's own lowering."""
     timeout: float
     """Seconds that loading the program, or one call of it, may take."""
+    settings: Settings = Settings()
 
 
 class Target(abc.ABC):
@@ -40,6 +51,8 @@ class Target(abc.ABC):
     """Distributions whose versions a build depends on."""
     schemes: tuple[str, ...] = ()
     """What `--quantize` may be."""
+    takes: tuple[str, ...] = ()
+    """The fields of `Settings` that it reads, and `lower` if it calls the user's."""
 
     def __enter__(self) -> Self:
         return self
@@ -58,6 +71,15 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
         """Feed flattened samples in order to one loaded program, and observe what it can."""
+
+    def earlier_runs(
+        self, job: Job, samples: Sequence[Sequence[Any]]
+    ) -> Iterator[tuple[StageName, Trace]]:
+        """Runs of the forms that the model had on its way to the artefact, earliest first.
+
+        Asked for only if `run` gave no match, to find the stage that made each fault.
+        """
+        return iter(())
 
     def delegated(self, job: Job) -> Lowered:
         """The nodes of the built program, and where each runs."""

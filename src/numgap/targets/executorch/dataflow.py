@@ -12,10 +12,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from numgap.graph.naming import pair_results
 from numgap.graph.opened import delegate_border, is_delegate_call, lowered_module
 from numgap.graph.origins import origin_of, result_index
 from numgap.graph.provenance import op_name
-from numgap.graph.reference import ReferenceGraph, Result
+from numgap.graph.reference import ReferenceGraph
 from numgap.results.trace import Kernel
 
 _MOVES = {
@@ -114,7 +115,7 @@ class Dataflow:
             if flow.origin and consumers and _is_tensor(flow.node):
                 leaving[flow.origin].append((flow, consumers))
         for origin, found in leaving.items():
-            for flow, name in _pair(found, graph.results.get(origin, [])):
+            for flow, name in pair_results(found, graph.results.get(origin, [])):
                 flow.name = name
 
 
@@ -139,16 +140,3 @@ def _consumers(flow: Flow) -> set[Any]:
         elif user.op != "sym_size":
             found |= {user.origin} if user.origin else _consumers(user)
     return found
-
-
-def _pair(found: list[tuple[Flow, frozenset[str]]], wanted: list[Result]) -> list[tuple[Flow, str]]:
-    """Tell an origin's several results apart by who reads them, or else by their order."""
-    if len(wanted) == 1:
-        return [(found[-1][0], wanted[0].name)]
-    if len(wanted) != len(found):
-        return []
-    by_readers = sorted(found, key=lambda item: sorted(item[1]))
-    results = sorted(wanted, key=lambda result: sorted(result.consumers))
-    if [readers for _, readers in by_readers] == [result.consumers for result in results]:
-        found, wanted = by_readers, results
-    return [(flow, result.name) for (flow, _), result in zip(found, wanted, strict=True)]

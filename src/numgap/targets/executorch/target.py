@@ -27,6 +27,7 @@ class PortableTarget(Target):
     name = "portable"
     packages = ("executorch", "torchao")
     schemes = ("int8", "int8-dynamic")
+    takes = ("lower",)
 
     def __init__(self) -> None:
         require("executorch", extra="executorch", purpose=f"The target {self.name}")
