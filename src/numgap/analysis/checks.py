@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from numgap.analysis.hidden_formats import find_hidden_formats
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.noise import Judgement, judge
 from numgap.analysis.spans import Span, next_observed, span_ending_at
@@ -36,6 +37,9 @@ def check_all(measurement: Measurement) -> dict[str, Check]:
             for name in graph.ops
             if name in measurement.observed
         }
+        wrong = ((c.span, c.faulty_calls[0]) for c in checks.values() if c.faulty_calls)
+        if find_hidden_formats(measurement, wrong):
+            continue
         misread: set[str] = set()
         for name, check in checks.items():
             # Inputs, outputs and buffers are found by their position, which leaves no doubt.
@@ -43,7 +47,7 @@ def check_all(measurement: Measurement) -> dict[str, Check]:
             if check.faulty_calls and is_inner and name not in misread:
                 misread |= _misread_run(measurement, checks, name)
         if not misread:
-            return checks
+            return {name: _excused(measurement, check) for name, check in checks.items()}
         measurement.discard(
             sorted(misread, key=graph.position.__getitem__),
             "differs from the reference, but the operators that read it are right",
@@ -52,6 +56,13 @@ def check_all(measurement: Measurement) -> dict[str, Check]:
 
 def _check(measurement: Measurement, span: Span) -> Check:
     return Check(span, [judge(measurement, span, call) for call in range(len(measurement.samples))])
+
+
+def _excused(measurement: Measurement, check: Check) -> Check:
+    kernel = measurement.kernel(check.span.end.name)
+    if kernel is None or not kernel.is_reference:
+        return check
+    return Check(check.span, [replace(each, is_excused=True) for each in check.judgements])
 
 
 def _misread_run(measurement: Measurement, checks: dict[str, Check], first: str) -> set[str]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from numgap.analysis import op_kinds
-from numgap.analysis.diagnosis import lines_of
+from numgap.analysis.site_records import lines_of
 from numgap.graph.eager import Watched, watch_last_call
 from numgap.graph.guards import Violation
 from numgap.graph.reference import ReferenceGraph, Role, Values

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,10 +28,18 @@ class Measurement:
     makes of the actual inputs.
     """
 
-    def __init__(self, graph: ReferenceGraph, samples: Sequence[Sequence[Any]], trace: Trace):
+    def __init__(
+        self,
+        graph: ReferenceGraph,
+        samples: Sequence[Sequence[Any]],
+        trace: Trace,
+        reference: list[Values] | None = None,
+    ) -> None:
         self.graph, self.samples, self.trace = graph, samples, trace
-        self.reference = graph.run(samples)
+        self.reference = reference or graph.run(samples)
         self.unmatched: list[str] = []
+        self.notes: list[str] = []
+        self._kernels = dict(trace.kernels)
         outputs = [op.name for op in graph.with_role(Role.OUTPUT)]
         self._seen = [
             call.tensors | dict(zip(outputs, map(as_output, call.outputs), strict=True))
@@ -45,7 +54,22 @@ class Measurement:
         self._run()
 
     def kernel(self, name: str) -> Kernel | None:
-        return self.trace.kernels.get(name)
+        return self._kernels.get(name)
+
+    def format_of(self, ops: Iterable[Op]) -> torch.dtype | None:
+        """The coarsest format that the target says it uses for these operators."""
+        kernels = filter(None, (self.kernel(op.name) for op in ops))
+        dtypes = [getattr(torch, kernel.precision) for kernel in kernels if kernel.precision]
+        return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+
+    def assume_format(self, kernel_name: str, precision: str) -> None:
+        for name, kernel in self._kernels.items():
+            if kernel.name == kernel_name:
+                self._kernels[name] = dataclasses.replace(kernel, precision=precision)
+        self.notes.append(
+            f"The tensors of {kernel_name} show that it works in {precision}, so it is allowed "
+            "that format's rounding."
+        )
 
     def grid(self, op: Op, tensor: Tensor) -> Grid:
         assert op.rounding is not None

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from numgap.analysis import op_kinds
 from numgap.analysis.conditioning import cancellation, summed_terms
 from numgap.analysis.measurement import Measurement
+from numgap.analysis.narrow import beyond_range
 from numgap.analysis.spans import Span, evaluate
 from numgap.graph.reference import Op, Role, Values
 from numgap.numerics.closeness import bands
@@ -37,10 +38,13 @@ class Judgement:
     floor: float
     excess: float
     """The error as a multiple of the most that a correct kernel may lose."""
+    is_beyond_range: bool = False
+    """Elements that the kernel's format cannot hold had to be left out of `excess`."""
+    is_excused: bool = False
 
     @property
     def is_fault(self) -> bool:
-        return self.excess > 1
+        return self.excess > 1 and not self.is_excused
 
 
 def judge(measurement: Measurement, span: Span, call: int) -> Judgement:
@@ -51,6 +55,12 @@ def judge(measurement: Measurement, span: Span, call: int) -> Judgement:
     if excess > 1 and (excess < 4 or seen.numel() < 256 or not seen.is_floating_point()):
         allowance = Allowance(measurement, span, call)
         excess = allowance.excess(allowance.expected, seen)
+    dtype = measurement.format_of(span.ops)
+    if excess > 1 and dtype is not None and seen.shape == allowance.expected.shape:
+        beyond = beyond_range(measurement, span, call, dtype)
+        if beyond.any():
+            rest = allowance.excess(allowance.expected, allowance.expected.where(beyond, seen))
+            return Judgement(allowance.floor, rest, is_beyond_range=True)
     return Judgement(allowance.floor, excess)
 
 
@@ -60,6 +70,9 @@ class Allowance:
     ) -> None:
         self._measurement, self._span, self._call = measurement, span, call
         self._native = evaluate(measurement, span, call)
+        self._format = measurement.format_of(span.ops)
+        # Hardware may flush all that lies below a narrow format's smallest normal number.
+        self._flushed = torch.finfo(self._format).tiny / FAULT_FACTOR if self._format else 0.0
         self._random = torch.Generator().manual_seed(0)
         self.expected: Tensor = self._native[span.end.name]
         self._grid = measurement.grid(span.end, self.expected) if span.end.rounding else None
@@ -103,11 +116,12 @@ class Allowance:
         expected = self.expected
         noise = torch.zeros(expected.shape, dtype=torch.float64)
         if expected.is_floating_point():
-            noise = (
-                expected.double().abs() * self._unit(expected) + torch.finfo(expected.dtype).tiny
-            )
+            smallest = torch.finfo(expected.dtype).tiny + self._flushed
+            noise = expected.double().abs() * self._unit(expected) + smallest
+            noise = noise.hypot(self._weight_noise())
         ops = self._span.ops
-        if all(map(op_kinds.is_exact, ops)) and not any(op.rounding for op in ops[:-1]):
+        is_exact = all(op_kinds.is_exact(op) and not self._is_noisy(op) for op in ops)
+        if is_exact and not any(op.rounding for op in ops[:-1]):
             return noise
         # Some operators have no float64 kernel.
         for widen in (True, False):
@@ -127,13 +141,35 @@ class Allowance:
         def step(op: Op, values: Values) -> Any:
             if op.rounding is not None:
                 return self._hidden_rounding(op, widen, noisy)
-            if not noisy or op_kinds.is_exact(op) or op_kinds.has_steps(op):
+            if not noisy or not self._is_noisy(op):
                 return _widened(op.apply(values), widen)
             return self._noisy_call(op, values, widen)
 
         return evaluate(self._measurement, self._span, self._call, step, inputs)[
             self._span.end.name
         ]
+
+    def _is_noisy(self, op: Op) -> bool:
+        if op.role is Role.CALL and op_kinds.has_steps(op):
+            # A narrow format moves the steps themselves, by rounding thresholds and inputs.
+            return self._format is not None
+        return not op_kinds.is_exact(op)
+
+    def _weight_noise(self) -> Tensor:
+        """What weights that the target has compressed itself can do to the result."""
+        kernels = filter(None, (self._measurement.kernel(op.name) for op in self._span.ops))
+        error = max((kernel.weight_error for kernel in kernels), default=0.0) * 2 * _KNOWN_BOUND
+        ops, native = self._measurement.graph.ops, self._native
+        weights = {
+            name: native[name] + self._signs(native[name]) * (rms(native[name]) * error)
+            for name in self._span.inputs
+            if error and ops[name].is_constant and _is_float(native[name])
+            if native[name].dim() > 1
+        }
+        if not weights:
+            return torch.zeros((), dtype=torch.float64)
+        moved = evaluate(self._measurement, self._span, self._call, inputs=weights)
+        return difference(self.expected, moved[self._span.end.name])
 
     def _hidden_rounding(self, op: Op, widen: bool, noisy: bool) -> Tensor:
         """The target may round ties the other way, pick another range or not round at all."""
@@ -153,7 +189,7 @@ class Allowance:
         terms = summed_terms(op, list(tensors.values()), self._native[op.name])
         scale = unit * max(1, 0.3 * math.sqrt(terms))
         shaken = {
-            name: self._shake(tensor, scale)
+            name: self._shake(tensor, scale, self._flushed_from(name))
             for name, tensor in tensors.items()
             if not (ops[name].is_constant and tensor.dim() > 1 and len(tensors) > 1)
         }
@@ -163,9 +199,14 @@ class Allowance:
         # Adding many terms of one sign in turn loses in proportion to their number.
         scale = max(scale, unit * terms / (4 * FAULT_FACTOR))
         scale *= cancellation(op, values)
-        absolute = unit if op_kinds.is_approximated(op) else 0.0
+        absolute = unit if op_kinds.is_approximated(op) else self._flushed
         result = _widened(op.apply(values | shaken), widen)
         return pytree.tree_map_only(Tensor, lambda t: self._shake(t, scale, absolute), result)
+
+    def _flushed_from(self, name: str) -> float:
+        """An observed input is in the kernel's format already."""
+        kernel = self._measurement.kernel(name) if name in self._measurement.observed else None
+        return 0.0 if kernel and kernel.precision else self._flushed
 
     def _bias_step(self, op: Op) -> float:
         """Integer kernels round the bias to the product of the input's and the weight's step."""
@@ -188,8 +229,7 @@ class Allowance:
         return (bits * 2 - 1).to(like.dtype)
 
     def _unit(self, tensor: Tensor) -> float:
-        kernel = self._measurement.kernel(self._span.end.name)
-        inner = getattr(torch, kernel.precision) if kernel and kernel.precision else tensor.dtype
+        inner = self._format or tensor.dtype
         return max(torch.finfo(tensor.dtype).eps, torch.finfo(inner).eps) / 2
 
 

@@ -27,6 +27,10 @@ _APPROXIMATED = _names(
     "celu cos elu erf erfc expm1 gelu hardsigmoid hardswish log log10 log1p log2 log_sigmoid "
     "log_softmax mish selu sigmoid silu sin softplus tanh"
 )
+_SQUARING = _names(
+    "cosine_similarity group_norm instance_norm layer_norm linalg_norm linalg_vector_norm norm "
+    "rms_norm std var"
+)
 
 
 def short_name(op: Op) -> str:
@@ -69,6 +73,10 @@ def has_steps(op: Op) -> bool:
 def is_approximated(op: Op) -> bool:
     """Fast kernels bound its absolute error, not its relative error."""
     return short_name(op) in _APPROXIMATED
+
+
+def squares_input(op: Op) -> bool:
+    return op.role is Role.CALL and short_name(op).removeprefix("native_") in _SQUARING
 
 
 def is_pointwise(op: Op) -> bool:

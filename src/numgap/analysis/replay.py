@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +14,18 @@ from numgap.analysis.sources import Source
 from numgap.graph.reference import Op, Role, Values
 from numgap.numerics.metrics import all_finite, identical, same_elements
 
+Choice = Callable[[Tensor, Tensor], Tensor]
+"""From the correct tensor and the target's to a mask."""
+
+_HUGE = 2.0**16
+
 
 class _Error:
     """The step from one tensor to another. Integers, infinities and NaN have no way between."""
 
     def __init__(self, source: int, before: Tensor, after: Tensor, is_rounding: bool) -> None:
         self.source, self.is_rounding = source, is_rounding
-        self._after = after
+        self.before, self.after = before, after
         self._delta = after - before if after.is_floating_point() else None
         self._jumps = None
         if self._delta is None:
@@ -28,14 +33,21 @@ class _Error:
         elif not all_finite(self._delta):
             self._jumps = ~self._delta.isfinite() & ~same_elements(before, after)
             self._delta = self._delta.nan_to_num(0, 0, 0)
+        if self._delta is not None and self._delta.abs().max() > _HUGE:
+            # Adding the step from a mask's -3e38 to -65504 would give 0.
+            swamped = self._delta.abs() > _HUGE * after.abs().clamp(min=1)
+            self._jumps = swamped if self._jumps is None else self._jumps | swamped
+            self._delta = self._delta.masked_fill(swamped, 0)
+        has_jumps = self._jumps is not None and bool(self._jumps.any())
+        self.leaves_range = has_jumps and after.is_floating_point()
 
     def add_to(self, value: Tensor, weight: Any) -> Tensor:
-        if value.shape != self._after.shape:
+        if value.shape != self.after.shape:
             return value
         if self._delta is not None:
             value = value + weight * self._delta
         if self._jumps is not None and weight > 0.5:
-            value = torch.where(self._jumps, self._after, value)
+            value = torch.where(self._jumps, self.after, value)
         return value
 
 
@@ -54,6 +66,13 @@ class Replay:
                     self._record(index, call, op, before[op.name], after[op.name], False)
         self.active = {error.source for errors in self._errors.values() for error in errors}
         """The sources that add any error."""
+        self.abrupt = {
+            error.source
+            for errors in self._errors.values()
+            for error in errors
+            if error.leaves_range
+        }
+        """Those that take floats to infinity, or bring them back from there or near it."""
 
     def batches(self) -> Iterator[range]:
         """Runs of calls that do not depend on each other."""
@@ -70,6 +89,18 @@ class Replay:
             return value
 
         return self._outputs(adjust, calls)
+
+    def mending(self, source: int, where: Choice) -> list[Tensor]:
+        """The target's outputs, without one source's error in some elements."""
+
+        def adjust(call: int, op: Op, value: Any) -> Any:
+            for error in self._errors_at(call, op):
+                wrong = error.add_to(value, 1)
+                is_mended = error.source == source and value.shape == error.before.shape
+                value = value.where(where(error.before, error.after), wrong) if is_mended else wrong
+            return value
+
+        return self._outputs(adjust, None)
 
     def without(self, undone: Collection[Source]) -> list[Tensor]:
         """The outputs with some sources mended and each later tensor rounded afresh."""

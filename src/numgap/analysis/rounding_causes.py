@@ -13,6 +13,8 @@ from numgap.analysis.sources import Source
 from numgap.graph.reference import Op
 from numgap.numerics.metrics import all_finite, decibels, difference, energy
 
+_MASK = -6e4
+
 
 def worst_rounding(measurement: Measurement, source: Source) -> Op:
     """Of the roundings that share a range, the one that keeps least of its tensor."""
@@ -104,7 +106,9 @@ def explain_overflow(measurement: Measurement, source: Source) -> Explanation | 
                     else f"the largest input is {largest:.3g}"
                 )
                 text = f"{count} results are infinite or NaN, unlike the float model's; {reason}."
-                return Explanation("overflow", text, evidence | {"zeroed_inputs": zeros})
+                evidence["zeroed_inputs"] = zeros
+                is_mask = _are_masked(measurement, check.span.end.name)
+                return Explanation("overflow", text, evidence, may_be_harmless=is_mask)
     return None
 
 
@@ -128,6 +132,16 @@ def _new_nonfinite(reference: Tensor, actual: Tensor) -> int:
     if all_finite(actual) or reference.shape != actual.shape:
         return 0
     return int((reference.isfinite() & ~actual.isfinite()).sum())
+
+
+def _are_masked(measurement: Measurement, name: str) -> bool:
+    """Every new infinity is negative, and stands for a value that was far below the others."""
+    for actual, reference in zip(measurement.actual, measurement.reference, strict=True):
+        if _new_nonfinite(reference[name], actual[name]):
+            new = reference[name].isfinite() & ~actual[name].isfinite()
+            if not (actual[name][new].isneginf() & (reference[name][new] <= _MASK)).all():
+                return False
+    return True
 
 
 def _new_zeros(reference: Tensor, actual: Tensor) -> int:

@@ -79,12 +79,24 @@ def by_intervention(
     """What correcting each source alone takes away."""
     shares = [0.0] * count
     whole = error.fraction(replay.scaled([1] * count))
-    for index in replay.active.intersection(suspects):
+
+    def removed_by(group: Sequence[int]) -> float:
+        weights = [int(index not in group) for index in range(count)]
         try:
-            rest = error.fraction(replay.scaled([int(i != index) for i in range(count)]))
+            return whole - error.fraction(replay.scaled(weights))
         except (RuntimeError, IndexError):
-            continue
-        shares[index] = whole - rest if math.isfinite(whole - rest) else 0.0
+            return math.nan
+
+    chosen = sorted(replay.active.intersection(suspects))
+    # Few sources bear on a count of infinities, so whole groups can be ruled out at once.
+    pending = [[index] for index in chosen] if error.is_finite or not chosen else [chosen]
+    while pending:
+        group = pending.pop()
+        removed = removed_by(group)
+        if len(group) == 1:
+            shares[group[0]] = removed if math.isfinite(removed) else 0.0
+        elif removed != 0:
+            pending += [group[: len(group) // 2], group[len(group) // 2 :]]
     return shares
 
 
@@ -101,12 +113,16 @@ class _Stretch(NamedTuple):
 def _by_gradient(
     replay: Replay, error: OutputError, count: int
 ) -> tuple[list[float], Attribution] | None:
-    """Halve the stretch that misses most, until all together miss little."""
+    """Halve the stretch that misses most, until all together miss little.
+
+    An overflow has no gradient, so those sources come in afterwards, whole and one at a time.
+    """
     points = 0
+    is_smooth = torch.tensor([float(index not in replay.abrupt) for index in range(count)])
 
     @functools.cache
     def fraction_at(position: float) -> float:
-        return error.fraction(replay.scaled([position] * count))
+        return error.fraction(replay.scaled((is_smooth * position).tolist()))
 
     def integrate(start: float, end: float, order: int) -> _Stretch:
         nonlocal points
@@ -114,7 +130,8 @@ def _by_gradient(
         half = (end - start) / 2
         shares = torch.zeros(count, dtype=torch.float64)
         for node, weight in zip(*numpy.polynomial.legendre.leggauss(order), strict=True):
-            shares += _gradient(replay, error, count, start + half * (node + 1)) * half * weight
+            scales = is_smooth * (start + half * (node + 1))
+            shares += _gradient(replay, error, scales) * is_smooth * half * weight
         miss = abs(shares.sum().item() - (fraction_at(end) - fraction_at(start)))
         return _Stretch(start, end, shares, miss)
 
@@ -131,15 +148,20 @@ def _by_gradient(
     if math.isnan(miss):
         return None
     shares = torch.stack([stretch.shares for stretch in stretches]).sum(0)
-    return shares.tolist(), Attribution("gradient", points)
+    weights, reached = is_smooth.tolist(), fraction_at(1)
+    for index in sorted(replay.abrupt):
+        weights[index] = 1
+        before, reached = reached, error.fraction(replay.scaled(weights))
+        shares[index] = reached - before
+    return (shares.tolist(), Attribution("gradient", points)) if all_finite(shares) else None
 
 
-def _gradient(replay: Replay, error: OutputError, count: int, position: float) -> Tensor:
-    gradient = torch.zeros(count, dtype=torch.float64)
+def _gradient(replay: Replay, error: OutputError, position: Tensor) -> Tensor:
+    gradient = torch.zeros(len(position), dtype=torch.float64)
     directions = iter(error.directions())
     for calls in replay.batches():
         with torch.enable_grad():
-            scales = torch.full((count,), position, requires_grad=True)
+            scales = position.clone().requires_grad_()
             pairs = [(output, next(directions)) for output in replay.scaled(scales.unbind(), calls)]
             if pairs := [(y, d.to(y.dtype)) for y, d in pairs if y.requires_grad]:
                 outputs, weights = zip(*pairs, strict=True)

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from numgap.analysis.diagnosis import Diagnosis, diagnose, measure_with
+from numgap.analysis.diagnosis import Diagnosis, diagnose
 from numgap.analysis.export_stage import agree
+from numgap.analysis.inheritance import EarlierRuns
 from numgap.analysis.shares import OutputError
+from numgap.analysis.site_records import measure_with
 from numgap.errors import InputError, summarize
 from numgap.graph.program import Program
 from numgap.graph.reference import Ref, Role, as_output, rounded
@@ -38,6 +40,8 @@ class FinishedRun:
     cached: bool
     notes: list[str]
     versions: dict[str, str]
+    earlier: EarlierRuns = ()
+    """Run only if they are asked for."""
 
 
 @torch.no_grad()
@@ -46,7 +50,7 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
     samples, graph = run.samples, run.program.graph
     flat = [sample.flat for sample in samples]
     reference = [sample.reference for sample in samples]
-    results = [[as_output(value) for value in call.outputs] for call in run.trace.calls]
+    results = _outputs_of(run.trace)
     error = OutputError(reference, results)
 
     outputs: dict[StageName, list[Outputs]] = {"exported": [s.exported or [] for s in samples]}
@@ -55,8 +59,17 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
         outputs["quantized"] = outputs_of(graph, samples, rounded)
     if run.scheme and not all(map(agree, outputs["exported"], outputs_of(graph, samples))):
         parts.append(diagnose_quantizer(run.check.programs.float_program, run.program, flat, error))
+    notes = list(run.notes)
+
+    def earlier() -> Iterator[tuple[StageName, Trace]]:
+        for stage, trace in run.earlier:
+            notes.extend(note for note in trace.notes if note not in notes)
+            if trace.calls:
+                outputs[stage] = _outputs_of(trace)
+            yield stage, trace
+
+    parts.append(diagnose(run.program, flat, run.trace, error, "target", comparator, earlier()))
     outputs["target"] = results
-    parts.append(diagnose(run.program, flat, run.trace, error, "target", comparator))
     whole = _merged(parts)
     verdict = _verdict(whole.findings, error.snr_db)
     if verdict != "match":
@@ -80,12 +93,17 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
         outputs=[measure_with(list(zip(a, b, strict=True)), comparator) for a, b in per_output],
         sites=whole.sites,
         unmatched=whole.unmatched,
-        notes=[*run.notes, *_remarks(error, reference, results)],
+        notes=[*notes, *whole.notes, *_remarks(error, reference, results)],
         cached=run.cached,
         versions=run.versions,
+        probe_snr_db=run.trace.probe_snr_db,
     )
     result._tensors = whole.tensors
     return result
+
+
+def _outputs_of(trace: Trace) -> list[Outputs]:
+    return [[as_output(value) for value in call.outputs] for call in trace.calls]
 
 
 def _metric(run: FinishedRun, reference: list[Outputs], results: list[Outputs]) -> float | None:
@@ -136,6 +154,7 @@ def _merged(parts: list[Diagnosis]) -> Diagnosis:
         whole.findings += part.findings
         whole.tensors |= part.tensors
         whole.unmatched += part.unmatched
+        whole.notes += part.notes
     # The sort is stable, so each stage's own order stands within a class.
     whole.findings.sort(
         key=lambda f: ("nonfinite" not in f.evidence, not f.fault, -abs(f.share) * f.fault)

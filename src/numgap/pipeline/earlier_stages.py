@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from numgap.analysis.diagnosis import Comparator, Diagnosis, diagnose, measure_with
+from numgap.analysis.diagnosis import Diagnosis, diagnose
 from numgap.analysis.shares import OutputError
+from numgap.analysis.site_records import Comparator, measure_with
 from numgap.graph.program import Program
 from numgap.graph.reference import Role
 from numgap.pipeline.export_check import ExportCheck, Sample

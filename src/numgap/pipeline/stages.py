@@ -47,23 +47,21 @@ class StagedRun:
     def compare(self) -> Comparison:
         with self._built(compares=True) as (check, job, cached):
             samples, trace = self._run(job, check)
-        program = job.program
-        self._options.announce("Analysing")
-        return assess(
-            FinishedRun(
+            self._options.announce("Analysing")
+            run = FinishedRun(
                 subject=self._subject,
                 target=self._target.name,
                 scheme=self._scheme,
                 check=check,
-                program=program,
+                program=job.program,
                 samples=samples,
                 trace=trace,
                 cached=cached,
-                notes=[*check.notes, *program.notes, *self._notes, *trace.notes],
+                notes=[*check.notes, *job.program.notes, *self._notes, *trace.notes],
                 versions=self._versions,
-            ),
-            self._options.comparator,
-        )
+                earlier=self._target.earlier_runs(job, [sample.flat for sample in samples]),
+            )
+            return assess(run, self._options.comparator)
 
     @contextlib.contextmanager
     def _built(self, *, compares: bool) -> Iterator[tuple[ExportCheck, Job, bool]]:

@@ -41,6 +41,20 @@ Cause = Literal[
 ]
 
 
+@dataclass(frozen=True)
+class RangeUse:
+    """Where a site's correct results lie in the range of its narrow float format."""
+
+    format: str
+    max_abs: float
+    headroom: float
+    """The format's largest value over `max_abs`. Below 1, the site overflows."""
+    underflow: float
+    """The fraction of the nonzero results that round to zero."""
+    subnormal: float
+    """The fraction that keeps fewer digits than the format has."""
+
+
 @dataclass
 class Site:
     """The operators between observed tensors, or one rounding, with the error that they add."""
@@ -61,6 +75,7 @@ class Site:
     """The RMS error of a correct kernel; for a quantized tensor, its step."""
     fault: bool
     share: float = 0.0
+    range: RangeUse | None = None
 
 
 @dataclass
@@ -129,6 +144,8 @@ class Comparison:
     notes: list[str]
     cached: bool
     versions: dict[str, str]
+    probe_snr_db: float = math.inf
+    """Of the probed run's outputs against the plain run's."""
     _tensors: Mapping[tuple[str, int], SiteTensors] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -182,6 +199,8 @@ def _row(site: Site, cause: Cause | None) -> dict[str, Any]:
         "fault": site.fault,
         "cause": cause,
         "noise_floor": site.noise_floor,
+        "headroom": site.range.headroom if site.range else None,
+        "underflow": site.range.underflow if site.range else None,
         **{
             f"{scope}_{name}": value
             for scope, metrics in errors.items()

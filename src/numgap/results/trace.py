@@ -25,6 +25,8 @@ class Kernel:
     """The format, such as `int4`, to which the target itself has compressed its weights."""
     weight_error: float = 0.0
     """The RMS error that this format can give those weights, as a fraction of their RMS."""
+    is_reference: bool = False
+    """It is the eager kernel that the reference uses too, so only its format can make it differ."""
 
 
 @dataclass

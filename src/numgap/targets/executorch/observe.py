@@ -13,6 +13,7 @@ from numgap.formats.flatbuffer_schema import FormatError
 from numgap.formats.pte import PteFile
 from numgap.numerics.metrics import identical
 from numgap.results.trace import Call, Trace
+from numgap.targets.bisection import harmless_probes
 from numgap.targets.child import Child
 from numgap.targets.executorch.instrument import Probe, ProbePlan, write_probed
 
@@ -57,19 +58,12 @@ class Observer:
         return trace
 
     def _harmless(self, names: list[str], plain: _Calls) -> tuple[list[str], _Calls]:
-        """Bisect for the probes that leave the outputs as they are."""
-        kept: list[str] = []
-        calls, pending = plain, _halves(names)
-        for _ in range(_MOST_PROBED_RUNS):
-            if not pending:
-                break
-            group = pending.pop(0)
-            probed = self._run_probed([*kept, *group])
-            if probed is not None and _same_outputs(plain, probed):
-                kept, calls = [*kept, *group], probed
-            else:
-                pending += _halves(group)
-        return kept, calls
+        def attempt(chosen: list[str]) -> _Calls | None:
+            probed = self._run_probed(chosen)
+            return probed if probed is not None and _same_outputs(plain, probed) else None
+
+        kept, calls = harmless_probes(names, attempt, _MOST_PROBED_RUNS)
+        return kept, calls or plain
 
     def _run_probed(self, names: list[str]) -> _Calls | None:
         path = self._folder / "probed.pte"
@@ -105,11 +99,6 @@ def request_for(program: Path, samples: Sequence[Sequence[Any]]) -> dict[str, An
 
 def _has_kernels(library: str) -> bool:
     return not {"torchao", "torchvision", "torchaudio"} & set(Path(library).parts)
-
-
-def _halves(names: list[str]) -> list[list[str]]:
-    middle = len(names) // 2
-    return [names[:middle], names[middle:]] if middle else []
 
 
 def _same_outputs(plain: _Calls, probed: _Calls) -> bool:

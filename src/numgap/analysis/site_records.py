@@ -1,0 +1,105 @@
+"""Writes up a source of error as a site, and its explanation as a finding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from torch import Tensor
+
+from numgap.analysis import op_kinds
+from numgap.analysis.explanation import Explanation
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.narrow import range_use
+from numgap.analysis.sources import Source
+from numgap.graph.reference import Op, Role
+from numgap.numerics.metrics import ErrorMetrics, measure
+from numgap.results.comparison import Finding, Site, SiteTensors, StageName
+from numgap.results.provenance import Operator, SourceLine
+
+Comparator = Callable[[Tensor, Tensor], float]
+
+
+def measure_with(
+    pairs: Sequence[tuple[Tensor, Tensor]], comparator: Comparator | None
+) -> ErrorMetrics:
+    if comparator is None:
+        return measure(pairs)
+    values = [comparator(a, b) if a.shape == b.shape else math.nan for a, b in pairs]
+    return measure(pairs, sum(values) / len(values))
+
+
+def lines_of(operators: Iterable[Operator]) -> list[SourceLine]:
+    return list(dict.fromkeys(operator.source for operator in operators if operator.source))
+
+
+def tensors_of(measurement: Measurement, source: Source, op: Op) -> list[SiteTensors]:
+    calls = range(len(measurement.samples))
+    reference, actual = measurement.reference, measurement.actual
+    if source.roundings:
+        expected = [actual[call][op.inputs[0]] for call in calls]
+    else:
+        expected = [measurement.expected[call][op.name] for call in calls]
+    return [SiteTensors(reference[c][op.name], expected[c], actual[c][op.name]) for c in calls]
+
+
+def site_of(
+    measurement: Measurement,
+    source: Source,
+    end: Op,
+    tensors: list[SiteTensors],
+    stage: StageName,
+    folded: Mapping[str, Operator],
+    comparator: Comparator | None,
+) -> Site:
+    kernel = use = None
+    if source.roundings:
+        members: list[Op] = [source.owner]
+        grid = measurement.grid(end, tensors[0].expected)
+        floor, stage = grid.step.mean().item(), "quantized"
+    else:
+        check = source.checks[0]
+        members = check.span.calls
+        members += [source.owner] if source.owner not in members else []
+        floor = max(judgement.floor for judgement in check.judgements)
+        kernel, use = measurement.kernel(end.name), range_use(measurement, check.span)
+    operators, shown = [], []
+    for op in members:
+        own = [op.operator, *([folded[op.name]] if op.name in folded else [])]
+        operators += own
+        shown += [] if op.role is Role.CALL and op_kinds.is_bookkeeping(op) else own
+    if source.kind == "weight":
+        local = accumulated = measure_with([tensors[0][1:]], comparator)
+    else:
+        local = measure_with([(t.expected, t.target) for t in tensors], comparator)
+        accumulated = measure_with([(t.reference, t.target) for t in tensors], comparator)
+    return Site(
+        name=source.name,
+        kind=source.kind,
+        stage=stage,
+        module=source.owner.operator.module,
+        ops=[operator.op for operator in shown or operators],
+        lines=lines_of(shown or operators),
+        operators=operators,
+        kernel=kernel.name if kernel else None,
+        local=local,
+        accumulated=accumulated,
+        noise_floor=floor,
+        fault=source.is_fault,
+        range=use,
+    )
+
+
+def finding_of(site: Site, blamed: Op, explanation: Explanation) -> Finding:
+    return Finding(
+        site=site.name,
+        module=blamed.operator.module,
+        lines=list(dict.fromkeys([*lines_of([blamed.operator]), *site.lines])),
+        ops=site.ops,
+        stage=site.stage,
+        cause=explanation.cause,
+        fault=site.fault,
+        share=site.share,
+        explanation=explanation.text,
+        evidence=explanation.evidence,
+    )
