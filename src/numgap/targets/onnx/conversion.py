@@ -1,0 +1,129 @@
+"""Runs `torch.onnx.export`, and keeps the model from before and after its optimizer."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+from torch.fx import Node
+
+from numgap.errors import TargetError, summarize
+from numgap.graph.naming import name_nodes
+from numgap.graph.program import Program
+from numgap.graph.provenance import describe
+from numgap.graph.reference import ReferenceGraph
+from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED, Plan
+
+_COLOURS = re.compile(r"\x1b\[\d+m")
+# The others have no NumPy type to come back in, or have another shape in ONNX.
+_READABLE = (torch.float16, torch.float32, torch.float64)
+
+
+def convert(program: Program, folder: Path) -> Plan:
+    exported = program.export()
+    try:
+        converted = torch.onnx.export(exported, optimize=False, verbose=False)
+    except Exception as error:
+        raise _refusal(error) from error
+    assert converted is not None and converted.exported_program is not None
+    plan = _plan(converted.exported_program, program.graph, converted.model.graph)
+    _save(converted, folder / CONVERTED)
+    try:
+        # The last step of a default export.
+        converted.optimize()
+    except Exception as error:
+        raise TargetError(
+            f"The optimizer of torch.onnx.export failed with {_root_cause(error)}\n"
+            "Try another release of onnxscript, or ship the model with optimize=False.",
+            "build",
+        ) from error
+    _save(converted, folder / OPTIMIZED)
+    return plan
+
+
+def _save(converted: Any, path: Path) -> None:
+    try:
+        # With the weights beside it, a model may exceed 2 GB, and its graph is quick to read.
+        converted.save(path, external_data=True)
+    except Exception as error:
+        raise TargetError(
+            f"The ONNX model could not be written: {_root_cause(error)}\n"
+            "It needs room for three copies of the weights. TMPDIR says where they go.",
+            "build",
+        ) from error
+
+
+def _plan(decomposed: ExportedProgram, graph: ReferenceGraph, onnx_graph: Any) -> Plan:
+    signature = decomposed.graph_signature
+    inputs = [s.arg for s in signature.input_specs if s.kind is InputKind.USER_INPUT]
+    outputs = [s.arg for s in signature.output_specs if s.kind is OutputKind.USER_OUTPUT]
+    plan = Plan(
+        names=_names(decomposed, graph),
+        inputs=[i for i, arg in enumerate(inputs) if not isinstance(arg, ConstantArgument)],
+        outputs=[],
+        changed_inputs=list(signature.user_inputs_to_mutate.values()),
+    )
+    for arg in outputs:
+        is_number = not isinstance(arg, TensorArgument)
+        is_none = isinstance(arg, ConstantArgument)
+        plan.outputs.append("none" if is_none else "number" if is_number else "tensor")
+    wanted = len(plan.inputs), sum(kind != "none" for kind in plan.outputs)
+    found = len(onnx_graph.inputs), len(onnx_graph.outputs)
+    if found != wanted:
+        raise TargetError(
+            f"The ONNX model has {found[0]} inputs and {found[1]} outputs, where the model has "
+            f"{wanted[0]} and {wanted[1]}. Make forward() take and return only tensors.",
+            "build",
+        )
+    return plan
+
+
+def _names(decomposed: ExportedProgram, graph: ReferenceGraph) -> dict[str, str]:
+    """The exporter names each value after the node that it translates."""
+    names = {}
+    for node, name in name_nodes(decomposed.graph, graph).items():
+        dtype = node.meta["val"].dtype
+        if dtype in _READABLE or not (dtype.is_floating_point or dtype.is_complex):
+            names[node.name] = name
+    return names
+
+
+def _refusal(error: Exception) -> TargetError:
+    node = _node_in_translation(error)
+    subject, advice = "the model", "Change the model until torch.onnx.export(model, inputs) works."
+    if node is not None and node.op == "output":
+        subject, advice = "the model's outputs", "Make forward() return only tensors."
+    elif node is not None and node.op == "call_function":
+        operator = describe(node)
+        place = f" at {operator.source.file}:{operator.source.line}" if operator.source else ""
+        subject, advice = operator.op + place, "Write that step with other operators."
+    message = f"torch.onnx.export cannot convert {subject}: {_root_cause(error)}\n{advice}"
+    return TargetError(message, "build")
+
+
+def _node_in_translation(error: BaseException) -> Node | None:
+    """The exporter's errors print the node without its source, but their frames still hold it."""
+    found = None
+    for cause in _causes(error):
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            node = frame.f_locals.get("node")
+            if isinstance(node, Node) and frame.f_globals["__name__"].startswith("torch.onnx"):
+                found = node
+    return found
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _root_cause(error: BaseException) -> str:
+    *_, root = _causes(error)
+    return _COLOURS.sub("", summarize(root))

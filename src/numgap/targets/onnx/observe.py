@@ -1,0 +1,146 @@
+"""Runs a build's models with probes, and checks that the probes changed nothing."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from numgap.errors import TargetError
+from numgap.numerics.closeness import output_snr
+from numgap.numerics.metrics import identical
+from numgap.results.trace import Call, Trace
+from numgap.targets.base import Job
+from numgap.targets.bisection import harmless_probes
+from numgap.targets.child import Child
+from numgap.targets.onnx.feeder import Feeder, Results
+from numgap.targets.onnx.kernels import describe_kernels
+from numgap.targets.onnx.model_graph import ModelGraph
+from numgap.targets.onnx.plan import Plan
+from numgap.targets.onnx.probes import Probe, folded_constants, named_probes, runtime_probes
+from numgap.targets.onnx.state import frozen_state, state_notes
+
+_MOST_PROBED_RUNS = 40
+
+
+class Observer:
+    """Observes one of the models in a build's folder."""
+
+    def __init__(self, child: Child, job: Job, file: str, samples: Sequence[Sequence[Any]]) -> None:
+        self._graph = job.program.graph
+        self._plan = Plan.load(job.folder)
+        self._model = ModelGraph(job.folder / file)
+        self._feeder = Feeder(child, job, self._plan, self._model, samples)
+
+    def evaluated(self) -> Trace:
+        """What the model computes by ONNX's definitions. Nothing is fused, so probes are safe."""
+        probes = named_probes(self._model, self._plan.names)
+        results = self._feeder.run(self._model, "evaluator", list(probes.values()))
+        kernels = describe_kernels(self._model, probes, self._graph, "ONNX")
+        return Trace(self._calls(results, results, probes), kernels=kernels)
+
+    def on_runtime(self) -> Trace:
+        try:
+            plain = self._feeder.run(self._model, "default")
+        except TargetError as error:
+            raise self._placed(error) from error
+        trace = Trace([], notes=state_notes(self._graph, self._plan))
+        try:
+            probes, probed = self._look_inside(plain, trace)
+        except TargetError as error:
+            probes, probed = {}, plain
+            trace.notes.append(
+                "Only the outputs were seen, since the graph that ONNX Runtime optimized does not "
+                f"run once it is saved. {str(error).splitlines()[0]}"
+            )
+        trace.calls = self._calls(plain, probed, probes)
+        return trace
+
+    def _look_inside(self, plain: Results, trace: Trace) -> tuple[dict[str, Probe], Results]:
+        # Outputs added before ONNX Runtime has optimized the model would stop it from fusing.
+        runtime = self._feeder.optimized_by_runtime(self._model)
+        probes, trace.unmatched = runtime_probes(runtime, self._model, self._plan.names)
+
+        def run(names: Sequence[str]) -> Results | None:
+            try:
+                return self._feeder.run(runtime, "verbatim", [probes[name] for name in names])
+            except TargetError:
+                return None
+
+        def harmless(names: Sequence[str]) -> Results | None:
+            results = run(names)
+            return results if results is not None and _same_outputs(plain, results) else None
+
+        kept = list(probes)
+        probed = run(kept)
+        if probed is not None and _same_outputs(plain, probed):
+            pass
+        elif probed is not None and not self._repeats(plain):
+            trace.faithful = False
+            trace.probe_snr_db = output_snr(plain, [r[: len(runtime.outputs)] for r in probed])
+            trace.notes.append("The model's outputs differ from run to run without probes.")
+        else:
+            reloads = _same_outputs(plain, self._feeder.run(runtime, "verbatim"))
+            kept, probed = (
+                harmless_probes(kept, harmless, _MOST_PROBED_RUNS) if reloads else ([], None)
+            )
+            trace.unmatched += [
+                f"{name}: not observed, since its probe could not be shown harmless"
+                for name in probes
+                if name not in kept
+            ]
+        probes = {name: probes[name] for name in kept}
+        trace.kernels = describe_kernels(runtime, probes, self._graph, "ONNX Runtime")
+        return probes, probed or plain
+
+    def _repeats(self, plain: Results) -> bool:
+        return _same_outputs(plain, self._feeder.run(self._model, "default"))
+
+    def _calls(self, plain: Results, probed: Results, probes: Mapping[str, Probe]) -> list[Call]:
+        folded = folded_constants(self._model, self._plan.names)
+        fixed = {name: torch.tensor(self._model.constant(value)) for name, value in folded.items()}
+        fixed |= frozen_state(self._graph)
+        count = len(self._model.outputs)
+        calls = []
+        for outputs, everything in zip(plain, probed, strict=True):
+            inner = dict(zip(probes, everything[count:], strict=True))
+            calls.append(Call(self._as_returned(outputs[:count]), fixed | inner))
+        return calls
+
+    def _as_returned(self, outputs: list[torch.Tensor]) -> list[Any]:
+        remaining = iter(outputs)
+        returned = []
+        for kind in self._plan.outputs:
+            output = None if kind == "none" else next(remaining)
+            is_number = output is not None and kind == "number" and output.numel() == 1
+            returned.append(output.item() if output is not None and is_number else output)
+        return returned
+
+    def _placed(self, error: TargetError) -> TargetError:
+        """Adds the user's line, if the runtime's message names a node."""
+        words = set(re.findall(r"[\w.]+", str(error)))
+        nodes = (node for node in self._model.nodes if node.name in words)
+        values = (value for node in nodes for value in self._model.downstream(node))
+        name = next((self._plan.names[v] for v in values if v in self._plan.names), None)
+        if name is not None:
+            operator = self._graph.ops[name].operator
+            place = f" at {operator.source.file}:{operator.source.line}" if operator.source else ""
+            advice = (
+                f"That node is part of {operator.op}{place}. Try other types or operators there."
+            )
+        else:
+            advice = "Check that ONNX Runtime runs what torch.onnx.export(model, inputs) gives."
+        is_advised = "--timeout" in str(error)
+        return TargetError(
+            f"{error}" if is_advised else f"{error}\n{advice}", error.stage, error.sample
+        )
+
+
+def _same_outputs(plain: Results, probed: Results) -> bool:
+    return all(
+        identical(a, b)
+        for outputs, everything in zip(plain, probed, strict=True)
+        for a, b in zip(outputs, everything, strict=False)
+    )

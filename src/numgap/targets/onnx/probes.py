@@ -1,0 +1,83 @@
+"""Finds the reference graph's tensors in an ONNX model, and writes a copy that returns them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from numgap.targets.onnx import blocked_layout
+from numgap.targets.onnx.model_graph import ModelGraph
+
+# Where it has no float16 kernel, ONNX Runtime computes in float32 under this name.
+_WIDENED = "InsertedPrecisionFreeCast_"
+_TAKE_IN_BATCH_NORMS = ("Conv", "ConvTranspose", "Gemm")
+
+
+@dataclass(frozen=True)
+class Probe:
+    value: str
+    channels: int | None = None
+    """How many the tensor has, if it is held in the blocked layout, which pads them."""
+
+    @property
+    def output(self) -> str:
+        return self.value if self.channels is None else f"{self.value}/unblocked"
+
+
+def named_probes(model: ModelGraph, names: Mapping[str, str]) -> dict[str, Probe]:
+    """By reference operator: the computed values that still have the exporter's names."""
+    return {names[value]: Probe(value) for value in model.producers if value in names}
+
+
+def runtime_probes(
+    runtime: ModelGraph, given: ModelGraph, names: Mapping[str, str]
+) -> tuple[dict[str, Probe], list[str]]:
+    """The probes for what ONNX Runtime made of `given`, and the results that have no name."""
+    # It may coin a name that the exporter's optimizer has freed.
+    names = {value: name for value, name in names.items() if value in given.producers}
+    probes = named_probes(runtime, {_WIDENED + value: name for value, name in names.items()})
+    probes |= named_probes(runtime, names)
+    unmatched = []
+    for value, source in blocked_layout.blocked_values(runtime, given).items():
+        shape = given.shape(source) if source else []
+        if source in names and len(shape) == 4 and shape[1]:
+            probes[names[source]] = Probe(value, channels=shape[1])
+        elif source is None:
+            node = runtime.producers[value]
+            unmatched.append(f"{node.name}: an NCHWc {node.op_type} whose source is not known")
+    return probes, unmatched
+
+
+def folded_constants(model: ModelGraph, names: Mapping[str, str]) -> dict[str, str]:
+    """By reference operator: the initializers that the exporter's optimizer has computed."""
+    return {
+        names[value]: value
+        for value in model.initializers
+        if value in names
+        # A weight keeps its name when a batch norm is folded into it.
+        and not any(node.op_type in _TAKE_IN_BATCH_NORMS for node in model.readers[value])
+    }
+
+
+def write_probed(model: ModelGraph, probes: Sequence[Probe], path: Path) -> None:
+    """`path` must lie beside the model, whose file of weights it shares."""
+    probed = onnx.ModelProto()
+    probed.CopyFrom(model.proto)
+    for probe in probes:
+        if probe.channels is not None:
+            # The size of a block depends on the processor, so the runtime undoes it itself.
+            probed.graph.node.append(
+                onnx.helper.make_node(
+                    "ReorderOutput",
+                    [probe.value],
+                    [probe.output],
+                    domain=blocked_layout.DOMAIN,
+                    channels=probe.channels,
+                )
+            )
+        if probe.output not in model.outputs:
+            probed.graph.output.add().name = probe.output
+    path.write_bytes(probed.SerializeToString())

@@ -1,0 +1,50 @@
+"""The child process: loads one ONNX model and feeds it the samples in order. Needs no torch."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from numgap.targets.child import Announce, serve
+
+_Run = Callable[[list[str], dict[str, Any]], list[Any]]
+_ERRORS_ONLY = 3
+
+
+def _handle(request: dict[str, Any], announce: Announce) -> None:
+    announce("load", None)
+    run = _evaluator(request["model"]) if request["engine"] == "evaluator" else _runtime(request)
+    for index, (source, destination) in enumerate(request["calls"]):
+        announce("run", index)
+        with np.load(source) as stored:
+            feeds = {name: stored[f"arr_{i}"] for i, name in enumerate(request["inputs"])}
+        np.savez(destination, *run(request["outputs"], feeds), allow_pickle=False)
+
+
+def _runtime(request: dict[str, Any]) -> _Run:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ERRORS_ONLY
+    if request["engine"] == "verbatim":
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if saved := request.get("save"):
+        options.optimized_model_filepath = saved
+        options.add_session_config_entry(
+            "session.optimized_model_external_initializers_file_name", f"{Path(saved).name}.data"
+        )
+    return onnxruntime.InferenceSession(request["model"], options, ["CPUExecutionProvider"]).run
+
+
+def _evaluator(path: str) -> _Run:
+    import onnx
+    from onnx.reference import ReferenceEvaluator
+
+    return ReferenceEvaluator(onnx.load(path)).run
+
+
+if __name__ == "__main__":
+    onnxruntime.disable_telemetry_events()
+    # The evaluator computes with NumPy, whose warnings would crowd out an error's log.
+    np.seterr(all="ignore")
+    serve(_handle)

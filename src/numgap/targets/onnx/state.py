@@ -1,0 +1,52 @@
+"""What becomes of a model's in-place updates. An ONNX model keeps nothing between calls."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from numgap.graph.reference import ReferenceGraph, Role
+from numgap.targets.onnx.plan import Plan
+
+
+def frozen_state(graph: ReferenceGraph) -> dict[str, Tensor]:
+    """The exporter stores a changing buffer as a constant, so it always holds its first values."""
+    first = _buffers_that_matter(graph)
+    ops = (*graph.with_role(Role.STATE_READ), *graph.with_role(Role.STATE_WRITE))
+    return {op.name: first[op.attribute] for op in ops if op.attribute in first}
+
+
+def state_notes(graph: ReferenceGraph, plan: Plan) -> list[str]:
+    notes = []
+    mattering = _buffers_that_matter(graph)
+    idle = [
+        op.attribute for op in graph.with_role(Role.STATE_WRITE) if op.attribute not in mattering
+    ]
+    if mattering:
+        notes.append(
+            f"torch.onnx.export drops the updates of {', '.join(mattering)}, so every call starts "
+            "from the first values. Pass the state in as an input, and return its new value."
+        )
+    if idle:
+        notes.append(
+            f"torch.onnx.export drops the updates of {', '.join(idle)}, on which no output depends."
+        )
+    if plan.changed_inputs:
+        notes.append(
+            f"The model writes to its input {', '.join(plan.changed_inputs)}, and the ONNX model "
+            "does not. If the caller needs the new value, return it."
+        )
+    return notes
+
+
+def _buffers_that_matter(graph: ReferenceGraph) -> dict[str, Tensor]:
+    """The first values of the buffers that reach an output, in this call or a later one."""
+    writes = {op.attribute: op for op in graph.with_role(Role.STATE_WRITE)}
+    pending = graph.with_role(Role.OUTPUT)
+    reached = set(pending)
+    while pending:
+        op = pending.pop()
+        sources = [] if op.is_size else [graph.ops[name] for name in op.inputs]
+        sources += [writes[op.attribute]] if op.role is Role.STATE_READ else []
+        pending += [source for source in sources if source not in reached]
+        reached.update(sources)
+    return {op.attribute: op.value for op in graph.with_role(Role.STATE_READ) if op in reached}

@@ -1,0 +1,65 @@
+"""The target `onnxruntime`. Imports stay lazy: a cached build does not need the exporter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from numgap.errors import TargetError, require
+from numgap.results.trace import Trace
+from numgap.targets.base import Job, Target
+from numgap.targets.child import Child
+from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED
+
+if TYPE_CHECKING:
+    from numgap.results.comparison import StageName
+
+_EARLIER: tuple[tuple[StageName, str, str], ...] = (
+    ("converted", CONVERTED, "the exporter's"),
+    ("optimized", OPTIMIZED, "the optimizer's"),
+)
+
+
+class OnnxRuntimeTarget(Target):
+    name = "onnxruntime"
+    packages = ("onnx", "onnx-ir", "onnxscript", "onnxruntime")
+
+    def __init__(self) -> None:
+        for module in ("onnx", "onnxscript", "onnxruntime"):
+            require(module, extra="onnxruntime", purpose=f"The target {self.name}")
+        self._child = Child("numgap.targets.onnx.runner")
+
+    def __enter__(self) -> Self:
+        self._child.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._child.stop()
+
+    def build(self, job: Job) -> None:
+        from numgap.targets.onnx.conversion import convert
+
+        convert(job.program, job.folder).save(job.folder)
+
+    def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
+        from numgap.targets.onnx.observe import Observer
+
+        return Observer(self._child, job, OPTIMIZED, samples).on_runtime()
+
+    def earlier_runs(
+        self, job: Job, samples: Sequence[Sequence[Any]]
+    ) -> Iterator[tuple[StageName, Trace]]:
+        """These avoid ONNX Runtime, whose own faults would else seem to be the exporter's."""
+        from numgap.targets.onnx.observe import Observer
+
+        for stage, file, whose in _EARLIER:
+            try:
+                trace = Observer(self._child, job, file, samples).evaluated()
+            except TargetError as error:
+                problem = str(error).splitlines()[0].replace("the runtime", "it", 1)
+                note = (
+                    f"ONNX's reference evaluator cannot run the {stage} model, so a fault that is "
+                    f"given to a later stage may be {whose}. {problem}"
+                )
+                trace = Trace([], notes=[note])
+            yield stage, trace
