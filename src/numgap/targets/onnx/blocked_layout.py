@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from numgap.targets.onnx.model_graph import ModelGraph, attribute
+from numgap.targets.onnx.model_graph import WIDENED, ModelGraph, attribute
 
 DOMAIN = "com.microsoft.nchwc"
 _MADE_NAME = re.compile(r"(.+?)(_bn|_mul)?_nchwc(_token_\d+)?")
@@ -19,36 +19,46 @@ _SUM_INPUT = 3
 def blocked_values(runtime: ModelGraph, given: ModelGraph) -> dict[str, str | None]:
     """For each blocked result in `runtime`: the value of `given` that it holds, if that is sure."""
     by_name = {node.name: node for node in given.nodes}
-    blocked: dict[str, str | None] = {}
-    holds_input: set[str] = set()
+    holds: dict[str, str | None] = {}
+    results = []
     # To broadcast, it reshapes the operands to five dimensions and the result back to four.
-    reshaped: dict[str, str | None] = {}
+    reshaped: set[str] = set()
     for node in runtime.nodes:
-        result, sources = node.output[0], set(node.input)
-        kept = by_name[node.name].output[0] if node.name in by_name else None
-        if node.domain == DOMAIN:
-            if node.op_type == "ReorderInput":
-                holds_input.add(result)
-            elif node.op_type != "ReorderOutput":
-                blocked[result] = _value_of_made(node, given)
-        elif sources & reshaped.keys():
-            if node.op_type == "Reshape":
-                blocked[result] = reshaped[node.input[0]]
+        result, sources = node.output[0], [holds[value] for value in node.input if value in holds]
+        if node.op_type == "ReorderInput":
+            holds[result] = _unblocked_name(node, node.input[0])
+        elif node.op_type == "ReorderOutput":
+            holds[node.input[0]] = _unblocked_name(node, result) or sources[0]
+        elif node.domain == DOMAIN:
+            holds[result] = _value_of_made(node, given)
+            results.append(result)
+        elif sources and node.op_type == "Reshape":
+            holds[result] = sources[0]
+            if node.input[0] in reshaped:
+                results.append(result)
             else:
-                reshaped[result] = kept
-        elif sources & (blocked.keys() | holds_input):
-            if node.op_type == "Reshape":
-                reshaped[result] = None
+                reshaped.add(result)
+        elif sources:
+            holds[result] = _value_of_reused(by_name.get(node.name), sources)
+            if reshaped.intersection(node.input):
+                reshaped.add(result)
             else:
-                blocked[result] = kept
-    for node in runtime.nodes:
-        if node.op_type == "ReorderOutput" and not attribute(node, "channels_last"):
-            blocked[node.input[0]] = node.output[0]
-    return blocked
+                results.append(result)
+    return {result: holds[result] for result in results}
+
+
+def _unblocked_name(reorder: Any, value: str) -> str | None:
+    return None if attribute(reorder, "channels_last") else value.removeprefix(WIDENED)
+
+
+def _value_of_reused(original: Any, sources: list[str | None]) -> str | None:
+    # A node that was moved across a transpose reads other values, and gives another one too.
+    is_unmoved = original is not None and all(source in original.input for source in sources)
+    return original.output[0] if is_unmoved else None
 
 
 def _value_of_made(node: Any, given: ModelGraph) -> str | None:
-    match = _MADE_NAME.fullmatch(node.name)
+    match = _MADE_NAME.fullmatch(node.name.removeprefix(WIDENED))
     if match is None:
         return None
     # The source's own name may end in `_mul` or `_bn`.
@@ -58,8 +68,6 @@ def _value_of_made(node: Any, given: ModelGraph) -> str | None:
         value = _next_value(given, value, ("Add", "Sum"))
     activation = attribute(node, "activation")
     if value and activation and given.producers[value].op_type != activation:
-        if activation == "Clip" and given.producers[value].op_type == "Relu":
-            return None
         value = _next_value(given, value, (activation,))
     return value
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -63,7 +62,7 @@ class Feeder:
 
     def optimized_by_runtime(self, model: ModelGraph) -> ModelGraph:
         """The graph that ONNX Runtime runs on this processor when it is given `model`."""
-        saved: Path = self._folder / "runtime.onnx"
+        saved = self._folder / "runtime.onnx"
         request = {"model": str(model.path), "engine": "default", "save": str(saved), "calls": []}
         self._child.request(request, self._timeout)
         return ModelGraph(saved)

@@ -15,6 +15,7 @@ _SIZES = ("Shape", "Size")
 _PLUMBING = (
     *("Cast", "CastLike", "Constant", "Expand", "Flatten", "Identity", "ReorderInput"),
     *("ReorderOutput", "Reshape", "Squeeze", "Transpose", "Unsqueeze"),
+    *("DequantizeLinear", "QuantizeLinear"),
 )
 _MOST_NAMED = 4
 
@@ -31,11 +32,12 @@ def describe_kernels(
         nodes.sort(key=lambda node: order[id(node)])
         working = [node for node in nodes if node.op_type not in _PLUMBING] or nodes[-1:]
         labels = list(dict.fromkeys(map(_label, working)))
-        if len(labels) > _MOST_NAMED:
-            labels[_MOST_NAMED - 1 : -1] = ["..."]
+        label = (
+            " + ".join(labels) if len(labels) <= _MOST_NAMED else f"subgraph of {len(nodes)} nodes"
+        )
         is_joint = len(working) == 1 or any(n.domain.startswith("com.microsoft") for n in working)
         fused = is_joint and _follows_hidden_call(graph, name, probes)
-        kernels[name] = Kernel(f"{owner} {' + '.join(labels)}", fused=fused)
+        kernels[name] = Kernel(f"{owner} {label}", fused=fused)
     return kernels
 
 

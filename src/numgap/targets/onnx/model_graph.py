@@ -9,6 +9,9 @@ from typing import Any
 
 import onnx
 
+WIDENED = "InsertedPrecisionFreeCast_"
+"""Where ONNX Runtime has no float16 kernel, it puts this before a name and uses float32."""
+
 
 class ModelGraph:
     def __init__(self, path: Path) -> None:

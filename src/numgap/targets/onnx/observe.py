@@ -11,11 +11,13 @@ import torch
 from numgap.errors import TargetError
 from numgap.numerics.closeness import output_snr
 from numgap.numerics.metrics import identical
+from numgap.results.provenance import Operator
 from numgap.results.trace import Call, Trace
 from numgap.targets.base import Job
 from numgap.targets.bisection import harmless_probes
 from numgap.targets.child import Child
 from numgap.targets.onnx.feeder import Feeder, Results
+from numgap.targets.onnx.integer_kernels import could_saturate, saturation_test
 from numgap.targets.onnx.kernels import describe_kernels
 from numgap.targets.onnx.model_graph import ModelGraph
 from numgap.targets.onnx.plan import Plan
@@ -45,7 +47,7 @@ class Observer:
         try:
             plain = self._feeder.run(self._model, "default")
         except TargetError as error:
-            raise self._placed(error) from error
+            raise TargetError(self._explained(error), error.stage, error.sample) from error
         trace = Trace([], notes=state_notes(self._graph, self._plan))
         try:
             probes, probed = self._look_inside(plain, trace)
@@ -62,6 +64,11 @@ class Observer:
         # Outputs added before ONNX Runtime has optimized the model would stop it from fusing.
         runtime = self._feeder.optimized_by_runtime(self._model)
         probes, trace.unmatched = runtime_probes(runtime, self._model, self._plan.names)
+        if could_saturate(runtime) and self._saturates():
+            trace.notes.append(
+                "On this processor, ONNX Runtime's 8-bit kernels saturate when large codes meet "
+                "large weights. To rule that out, keep the weights' codes between -64 and 64."
+            )
 
         def run(names: Sequence[str]) -> Results | None:
             try:
@@ -73,27 +80,27 @@ class Observer:
             results = run(names)
             return results if results is not None and _same_outputs(plain, results) else None
 
-        kept = list(probes)
-        probed = run(kept)
-        if probed is not None and _same_outputs(plain, probed):
-            pass
-        elif probed is not None and not self._repeats(plain):
-            trace.faithful = False
-            trace.probe_snr_db = output_snr(plain, [r[: len(runtime.outputs)] for r in probed])
-            trace.notes.append("The model's outputs differ from run to run without probes.")
-        else:
-            reloads = _same_outputs(plain, self._feeder.run(runtime, "verbatim"))
-            kept, probed = (
-                harmless_probes(kept, harmless, _MOST_PROBED_RUNS) if reloads else ([], None)
-            )
-            trace.unmatched += [
-                f"{name}: not observed, since its probe could not be shown harmless"
-                for name in probes
-                if name not in kept
-            ]
+        kept, probed = list(probes), run(list(probes))
+        if probed is None or not _same_outputs(plain, probed):
+            if probed is not None and not self._repeats(plain):
+                trace.faithful = False
+                trace.probe_snr_db = output_snr(plain, [r[: len(runtime.outputs)] for r in probed])
+                trace.notes.append("The model's outputs differ from run to run without probes.")
+            elif _same_outputs(plain, self._feeder.run(runtime, "verbatim")):
+                kept, probed = harmless_probes(kept, harmless, _MOST_PROBED_RUNS)
+            else:
+                kept, probed = [], None
+        trace.unmatched += [
+            f"{name}: not observed, since its probe could not be shown harmless"
+            for name in sorted(probes.keys() - set(kept), key=self._graph.position.__getitem__)
+        ]
         probes = {name: probes[name] for name in kept}
         trace.kernels = describe_kernels(runtime, probes, self._graph, "ONNX Runtime")
         return probes, probed or plain
+
+    def _saturates(self) -> bool:
+        model, right = saturation_test(self._model.path.with_name("saturation.onnx"))
+        return bool((self._feeder.run(model, "verbatim")[0][0] != right).any())
 
     def _repeats(self, plain: Results) -> bool:
         return _same_outputs(plain, self._feeder.run(self._model, "default"))
@@ -105,7 +112,8 @@ class Observer:
         count = len(self._model.outputs)
         calls = []
         for outputs, everything in zip(plain, probed, strict=True):
-            inner = dict(zip(probes, everything[count:], strict=True))
+            found = zip(probes.items(), everything[count:], strict=True)
+            inner = {name: t.movedim(-1, 1) if p.channels_last else t for (name, p), t in found}
             calls.append(Call(self._as_returned(outputs[:count]), fixed | inner))
         return calls
 
@@ -118,24 +126,35 @@ class Observer:
             returned.append(output.item() if output is not None and is_number else output)
         return returned
 
-    def _placed(self, error: TargetError) -> TargetError:
-        """Adds the user's line, if the runtime's message names a node."""
-        words = set(re.findall(r"[\w.]+", str(error)))
-        nodes = (node for node in self._model.nodes if node.name in words)
-        values = (value for node in nodes for value in self._model.downstream(node))
-        name = next((self._plan.names[v] for v in values if v in self._plan.names), None)
-        if name is not None:
-            operator = self._graph.ops[name].operator
+    def _explained(self, error: TargetError) -> str:
+        if "--timeout" in str(error):
+            return str(error)
+        lines = [str(error)]
+        if operator := self._operator_named_in(str(error)):
             place = f" at {operator.source.file}:{operator.source.line}" if operator.source else ""
-            advice = (
-                f"That node is part of {operator.op}{place}. Try other types or operators there."
+            lines.append(f"That is part of {operator.op}{place}.")
+        try:
+            self._feeder.run(self._model, "verbatim")
+        except TargetError:
+            lines.append(
+                "Write that step with other types or operators."
+                if operator
+                else "Check that ONNX Runtime runs what torch.onnx.export(model, inputs) gives."
             )
         else:
-            advice = "Check that ONNX Runtime runs what torch.onnx.export(model, inputs) gives."
-        is_advised = "--timeout" in str(error)
-        return TargetError(
-            f"{error}" if is_advised else f"{error}\n{advice}", error.stage, error.sample
-        )
+            lines.append(
+                "The model runs with ONNX Runtime's graph optimizations off, so one of them breaks "
+                "it. Lower graph_optimization_level, or write that step another way."
+            )
+        return "\n".join(lines)
+
+    def _operator_named_in(self, message: str) -> Operator | None:
+        words = set(re.findall(r"[\w.]+", message))
+        quoted = set(re.findall(r"'([\w.]+)'", message))
+        nodes = (n for n in self._model.nodes if n.name in words or quoted.intersection(n.output))
+        values = (value for node in nodes for value in self._model.downstream(node))
+        names = (self._plan.names[value] for value in values if value in self._plan.names)
+        return next((self._graph.ops[name].operator for name in names), None)
 
 
 def _same_outputs(plain: Results, probed: Results) -> bool:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 
 from numgap.targets.onnx import blocked_layout
-from numgap.targets.onnx.model_graph import ModelGraph
+from numgap.targets.onnx.integer_kernels import is_rounded, rounded_results
+from numgap.targets.onnx.model_graph import WIDENED, ModelGraph, attribute
 
-# Where it has no float16 kernel, ONNX Runtime computes in float32 under this name.
-_WIDENED = "InsertedPrecisionFreeCast_"
 _TAKE_IN_BATCH_NORMS = ("Conv", "ConvTranspose", "Gemm")
 
 
@@ -21,10 +21,28 @@ class Probe:
     value: str
     channels: int | None = None
     """How many the tensor has, if it is held in the blocked layout, which pads them."""
+    grid: tuple[str, ...] = ()
+    """The scale and the zero point, if it is held as codes."""
+    channels_last: bool = False
 
     @property
     def output(self) -> str:
-        return self.value if self.channels is None else f"{self.value}/unblocked"
+        return f"{self.value}/decoded" if self.channels or self.grid else self.value
+
+    def decoder(self) -> Any:
+        """The node that turns the value into the output."""
+        if self.grid:
+            return onnx.helper.make_node(
+                "DequantizeLinear", [self.value, *self.grid], [self.output]
+            )
+        # The size of a block depends on the processor, so the runtime undoes it itself.
+        return onnx.helper.make_node(
+            "ReorderOutput",
+            [self.value],
+            [self.output],
+            domain=blocked_layout.DOMAIN,
+            channels=self.channels,
+        )
 
 
 def named_probes(model: ModelGraph, names: Mapping[str, str]) -> dict[str, Probe]:
@@ -38,8 +56,12 @@ def runtime_probes(
     """The probes for what ONNX Runtime made of `given`, and the results that have no name."""
     # It may coin a name that the exporter's optimizer has freed.
     names = {value: name for value, name in names.items() if value in given.producers}
-    probes = named_probes(runtime, {_WIDENED + value: name for value, name in names.items()})
+    probes = named_probes(runtime, {WIDENED + value: name for value, name in names.items()})
     probes |= named_probes(runtime, names)
+    for node, grid, decoded in rounded_results(runtime, given):
+        is_last = bool(attribute(node, "channels_last"))
+        probe = Probe(node.output[0], grid=tuple(grid), channels_last=is_last)
+        probes |= {names[value]: probe for value in decoded if value in names}
     unmatched = []
     for value, source in blocked_layout.blocked_values(runtime, given).items():
         shape = given.shape(source) if source else []
@@ -48,6 +70,14 @@ def runtime_probes(
         elif source is None:
             node = runtime.producers[value]
             unmatched.append(f"{node.name}: an NCHWc {node.op_type} whose source is not known")
+    # It also moves a rounding ahead of a transpose or a pooling, whose result keeps its name.
+    for value, name in names.items():
+        if (
+            name in probes
+            and is_rounded(runtime, probes[name].value)
+            and not is_rounded(given, value)
+        ):
+            del probes[name]
     return probes, unmatched
 
 
@@ -66,18 +96,9 @@ def write_probed(model: ModelGraph, probes: Sequence[Probe], path: Path) -> None
     """`path` must lie beside the model, whose file of weights it shares."""
     probed = onnx.ModelProto()
     probed.CopyFrom(model.proto)
-    for probe in probes:
-        if probe.channels is not None:
-            # The size of a block depends on the processor, so the runtime undoes it itself.
-            probed.graph.node.append(
-                onnx.helper.make_node(
-                    "ReorderOutput",
-                    [probe.value],
-                    [probe.output],
-                    domain=blocked_layout.DOMAIN,
-                    channels=probe.channels,
-                )
-            )
+    for probe in dict.fromkeys(probes):
+        if probe.output != probe.value:
+            probed.graph.node.append(probe.decoder())
         if probe.output not in model.outputs:
             probed.graph.output.add().name = probe.output
     path.write_bytes(probed.SerializeToString())
