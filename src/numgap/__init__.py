@@ -15,6 +15,7 @@ if _TYPE_CHECKING:
     from numgap.results.delegation import Delegation
     from numgap.results.profile import Profile
     from numgap.results.run_folder import load
+    from numgap.results.side_by_side import SideBySide
 
 __all__ = [
     "Comparison",
@@ -23,6 +24,7 @@ __all__ = [
     "InputError",
     "NumgapError",
     "Profile",
+    "SideBySide",
     "Site",
     "TargetError",
     "__version__",
@@ -41,6 +43,7 @@ _HOMES = {
     "Delegation": "numgap.results.delegation",
     "Finding": "numgap.results.comparison",
     "Profile": "numgap.results.profile",
+    "SideBySide": "numgap.results.side_by_side",
     "Site": "numgap.results.comparison",
     "compare": "numgap.pipeline.compare",
     "delegation": "numgap.pipeline.delegation",

@@ -13,6 +13,7 @@ def test_the_package_exports_these_names():
         "InputError",
         "NumgapError",
         "Profile",
+        "SideBySide",
         "Site",
         "TargetError",
         "__version__",
@@ -29,7 +30,7 @@ def test_the_package_exports_these_names():
 def test_compare_takes_these_arguments():
     assert " ".join(inspect.signature(numgap.compare).parameters) == (
         "model inputs target quantize samples dynamic_shapes quantizer lower metric comparator "
-        "strict out cache timeout verbose"
+        "strict out cache timeout verbose autocast device compute_units"
     )
 
 

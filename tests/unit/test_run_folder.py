@@ -26,7 +26,16 @@ def test_a_run_of_format_1_opens_whole():
     torch.testing.assert_close(target, expected * 10)
     stored = json.loads((FORMAT_1 / "result.json").read_text())
     del stored["kind"], stored["tensor_file"]
-    assert {key: json.loads(result.to_json())[key] for key in stored} == stored
+    assert holds(json.loads(result.to_json()), stored)
+
+
+def holds(document, older):
+    """Later releases may add keys."""
+    if isinstance(older, dict):
+        return all(key in document and holds(document[key], older[key]) for key in older)
+    if isinstance(older, list):
+        return len(document) == len(older) and all(map(holds, document, older))
+    return document == older
 
 
 def test_saving_again_replaces_only_our_own_files(run):

@@ -60,7 +60,7 @@ def _check(measurement: Measurement, span: Span) -> Check:
 
 def _excused(measurement: Measurement, check: Check) -> Check:
     kernel = measurement.kernel(check.span.end.name)
-    if kernel is None or not kernel.is_reference:
+    if kernel is None or not kernel.is_trusted:
         return check
     return Check(check.span, [replace(each, is_excused=True) for each in check.judgements])
 

@@ -28,7 +28,7 @@ from numgap.analysis.shares import OutputError, divide
 from numgap.analysis.site_records import Comparator, finding_of, site_of, tensors_of
 from numgap.analysis.sources import Source, find_sources
 from numgap.analysis.verification import verify
-from numgap.graph.program import Program
+from numgap.graph.program import Reference
 from numgap.numerics.closeness import MATCH_DB
 from numgap.results.comparison import Attribution, Finding, Site, SiteTensors, StageName
 from numgap.results.trace import Trace
@@ -49,7 +49,7 @@ class Diagnosis:
 
 @torch.no_grad()
 def diagnose(
-    program: Program,
+    program: Reference,
     samples: Sequence[Sequence[Any]],
     trace: Trace,
     error: OutputError,

@@ -65,12 +65,17 @@ class _Inquiry:
             return Explanation("state", text)
         if end.role is Role.STATE_READ:
             return Explanation("state", f"The buffer {end.attribute} changes between two calls.")
-        if end.role is Role.STATE_WRITE and not self.computing:
-            return Explanation("state", f"The buffer {end.attribute} does not get what is written.")
+        writes = [
+            op
+            for op in (end, *self.measurement.graph.users[end.name])
+            if op.role is Role.STATE_WRITE
+        ]
+        if writes and all(map(op_kinds.is_exact, self.span.ops)):
+            return Explanation("state", f"{_stored(writes[0])} does not get what is written.")
         if (self.allowance.expected.isnan() & ~self.seen.isnan()).any():
             return Explanation("kernel", f"{self.subject} gives numbers where PyTorch gives NaN.")
         names = " + ".join(op_kinds.short_name(op) for op in self.computing)
-        if self.kernel is not None and not self.kernel.opaque:
+        if self.kernel is not None:
             if self.kernel.fused and len(self.computing) > 1:
                 text = f"{self.subject} fuses {names}, and its result is not theirs."
                 return Explanation("fusion", text)
@@ -167,6 +172,11 @@ class _Inquiry:
 
         name = self.span.end.name
         return lambda: evaluate(self.measurement, self.span, self.call, step, inputs)[name]
+
+
+def _stored(write: Op) -> str:
+    is_input = write.attribute.startswith("input ")
+    return f"The {write.attribute}" if is_input else f"The buffer {write.attribute}"
 
 
 def _argument(name: str, value: Any) -> str:

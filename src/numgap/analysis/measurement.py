@@ -42,7 +42,8 @@ class Measurement:
         self._kernels = dict(trace.kernels)
         outputs = [op.name for op in graph.with_role(Role.OUTPUT)]
         self._seen = [
-            call.tensors | dict(zip(outputs, map(as_output, call.outputs), strict=True))
+            call.tensors
+            | dict(zip(outputs, map(as_output, call.probed_outputs or call.outputs), strict=True))
             for call in trace.calls
         ]
         # A range that the target picks for each consumer is better derived than read.

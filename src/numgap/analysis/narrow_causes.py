@@ -75,8 +75,9 @@ def explain_narrow_kernel(
         text = f"Most of its error comes from rounding its weights or constants to {use.format}."
         return Explanation("weight_rounding", text, evidence)
     step = info.eps * 2.0 ** torch.tensor(max(use.max_abs, info.tiny)).log2().floor().item()
+    subject = "It rounds" if span.calls else f"The {source.kind} is rounded"
     text = (
-        f"It rounds to {use.format}. Its values reach {use.max_abs:.3g}, where the step is "
+        f"{subject} to {use.format}. Its values reach {use.max_abs:.3g}, where the step is "
         f"{step:.3g}."
     )
     return Explanation("rounding", text, evidence | {"step": step})

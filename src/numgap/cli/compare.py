@@ -10,6 +10,7 @@ import typer
 from numgap.cli.options import Cache, Json, MinSnr, Out, Quantize, Strict, Timeout, Verbose
 from numgap.cli.running import guarded, show
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
+from numgap.targets.base import Settings
 
 
 def compare(
@@ -20,11 +21,28 @@ def compare(
             help="A .pt2 file, or a Python file whose build() returns (model, example_inputs).",
         ),
     ],
-    target: Annotated[str, typer.Option(metavar="NAME", help="portable or xnnpack.")],
+    target: Annotated[
+        list[str],
+        typer.Option(
+            metavar="NAME",
+            help="portable, xnnpack, coreml, openvino, onnxruntime, inductor, fp16 or bf16. "
+            "Several, as in fp16,bf16, are shown side by side.",
+        ),
+    ],
     quantize: Quantize = None,
     min_snr: MinSnr = None,
     out: Out = None,
     sites: Annotated[bool, typer.Option("--sites", help="Also list every site.")] = False,
+    autocast: Annotated[
+        bool,
+        typer.Option("--autocast", help="fp16, bf16: use autocast, and do not cast the model."),
+    ] = False,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="fp16, bf16, inductor: cpu or cuda.")
+    ] = None,
+    compute_units: Annotated[
+        str | None, typer.Option(metavar="UNITS", help="coreml: all, cpu, cpu-gpu or cpu-ne.")
+    ] = None,
     strict: Strict = False,
     cache: Cache = True,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -33,24 +51,30 @@ def compare(
 ) -> None:
     """Run a model on a target, and show where and why it parts from eager PyTorch."""
     out = out and out.expanduser()
-    options = Options(target, quantize, strict, cache, timeout, out)
-    result = _run(model, options, verbose)
+    settings = Settings(autocast, device, compute_units)
+    options = Options("", quantize, strict, cache, timeout, out, settings=settings)
+    names = [name.strip() for given in target for name in given.split(",") if name.strip()]
+    result = _run(model, names, options, verbose)
     _show(result, as_json, min_snr, sites, out)
-    raise typer.Exit(0 if result.passes(min_snr) else 1)
+    failures = [failure.status for failure in getattr(result, "failures", ())]
+    raise typer.Exit(max(failures, default=0 if result.passes(min_snr) else 1))
 
 
 def demo(out: Out = None, as_json: Json = False, verbose: Verbose = False) -> None:
     """Find a real fault of the XNNPACK delegate in a small built-in model."""
     out = out and out.expanduser()
-    result = _run(Path(__file__).with_name("demo_model.py"), Options("xnnpack", out=out), verbose)
-    _show(result, as_json, None, False, out)
+    model = Path(__file__).with_name("demo_model.py")
+    _show(_run(model, ["xnnpack"], Options("", out=out), verbose), as_json, None, False, out)
 
 
-def _run(model: Path, options: Options, verbose: bool) -> Any:
+def _run(model: Path, targets: list[str], options: Options, verbose: bool) -> Any:
     def work(announce: Callable[[str], None]) -> Any:
-        from numgap.pipeline.compare import run_comparison
+        from numgap.pipeline.compare import run_comparison, run_side_by_side
 
-        return run_comparison(model, None, replace(options, announce=announce))
+        announced = replace(options, announce=announce)
+        if len(targets) == 1:
+            return run_comparison(model, None, targets[0], announced)
+        return run_side_by_side(model, None, targets, announced)
 
     return guarded(work, verbose)
 
@@ -60,6 +84,10 @@ def _show(result: Any, as_json: bool, min_snr: float | None, sites: bool, out: P
         print(result.to_json())
         return
     from numgap.render import terminal
+    from numgap.render.side_by_side import side_by_side
 
-    listed = [terminal.sites(result), ""] if sites else []
-    show(*listed, terminal.comparison(result, min_snr, out), has_paths=True)
+    several = getattr(result, "comparisons", None)
+    listed = (several if several is not None else [result]) if sites else []
+    tables = [part for each in listed for part in (terminal.sites(each), "")]
+    screen = terminal.comparison if several is None else side_by_side
+    show(*tables, screen(result, min_snr, out), has_paths=True)

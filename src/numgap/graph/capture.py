@@ -34,7 +34,7 @@ def _copy(destination: torch.Tensor, source: torch.Tensor, *_: Any) -> torch.Ten
 
 # A target's tensors come back with strides of their own, which `view` may refuse. Eager `cond`
 # compiles its branches on each call, and `copy` has no derivative.
-_STAND_INS: dict[Any, Callable[..., Any]] = {
+STAND_INS: dict[Any, Callable[..., Any]] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
@@ -110,9 +110,9 @@ class _Capture:
             if node not in self.names:
                 self.names[node] = node.name
                 self._add_node(node)
-        self._drop_dead_ops()
+        self.ops = live_ops(self.ops)
         graph = ReferenceGraph(list(self.ops.values()), self._results())
-        _place_passive_ops(graph)
+        place_passive_ops(graph)
         return graph
 
     def _add_node(self, node: Node) -> None:
@@ -141,7 +141,7 @@ class _Capture:
             self._add(node.name, Role.ROUND, node, node.args[:1], rounding=rounding)
             self.names |= dict.fromkeys(node.users, node.name)
         elif node.op == "call_function":
-            function = _STAND_INS.get(node.target, node.target)
+            function = STAND_INS.get(node.target, node.target)
             self._add(node.name, Role.CALL, node, node.args, node.kwargs, function=function)
 
     def _add(
@@ -168,13 +168,6 @@ class _Capture:
         value = attribute(self.module, str(node.target))
         return value.detach() if isinstance(value, torch.Tensor) else value
 
-    def _drop_dead_ops(self) -> None:
-        live = set()
-        for op in reversed(self.ops.values()):
-            if op.name in live or op.role in (Role.INPUT, Role.OUTPUT, Role.STATE_WRITE):
-                live |= {op.name, *op.inputs}
-        self.ops = {name: op for name, op in self.ops.items() if name in live}
-
     def _results(self) -> dict[str, list[Result]]:
         def is_live(node: Node) -> bool:
             is_end = node.op == "output" or node.target is aten.copy_.default
@@ -192,7 +185,15 @@ class _Capture:
         return results
 
 
-def _place_passive_ops(graph: ReferenceGraph) -> None:
+def live_ops(ops: Mapping[str, Op]) -> dict[str, Op]:
+    live = set()
+    for op in reversed(list(ops.values())):
+        if op.name in live or op.role in (Role.INPUT, Role.OUTPUT, Role.STATE_WRITE):
+            live |= {op.name, *op.inputs}
+    return {name: op for name, op in ops.items() if name in live}
+
+
+def place_passive_ops(graph: ReferenceGraph) -> None:
     """Give operators that the user did not write the place of a neighbour that they did."""
 
     def producer(op: Op) -> Op | None:

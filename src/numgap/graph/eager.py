@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -33,6 +34,17 @@ def run_eager(model: torch.nn.Module, samples: Sequence[Inputs]) -> list[list[An
                     f"The model draws random numbers, so no two runs can be compared. {advice}."
                 )
     return outputs
+
+
+@contextlib.contextmanager
+def plain_attention() -> Iterator[None]:
+    """Without the attention layers' fast path: one operator that treats padding differently."""
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
 
 
 @dataclass
@@ -86,18 +98,13 @@ def watch_last_call(model: torch.nn.Module, samples: Sequence[Inputs]) -> Watche
 
 def _call(model: torch.nn.Module, sample: Inputs, index: int) -> list[Any]:
     args, kwargs = sample.copy()
-    # Export never takes the attention layers' fast path, which treats padding differently.
-    had_fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), plain_attention():
             result = model(*args, **kwargs)
     except Exception as error:
         raise InputError(
             f"The model fails in eager mode on sample {index}{place_of(error)}: "
             f"{summarize(error)}\nCheck that the inputs fit the model."
         ) from error
-    finally:
-        torch.backends.mha.set_fastpath_enabled(had_fast_path)
     # A result may be a view of a buffer that the next call changes.
     return [as_output(leaf).clone() for leaf in pytree.tree_leaves(result)]

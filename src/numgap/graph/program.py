@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
@@ -27,15 +27,20 @@ _STOCK = ("aten", "higher_order", "prims", "quantized_decomposed", "torchao")
 
 
 @dataclass
-class Program:
+class Reference:
     graph: ReferenceGraph
-    module: GraphModule
-    export: Callable[[], ExportedProgram]
-    """What a target lowers. Call it once, after `fingerprint`; a cached build never needs it."""
+    _: KW_ONLY
     folded: dict[str, Operator] = field(default_factory=dict)
     """The batch norms that quantization folded away, by the operator that took them in."""
     frozen: set[str] = field(default_factory=set)
     """Roundings of a changing buffer that quantization has replaced by a constant."""
+
+
+@dataclass
+class Program(Reference):
+    module: GraphModule
+    export: Callable[[], ExportedProgram]
+    """What a target lowers. Call it after `fingerprint`; a cached build never needs it."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -99,7 +104,7 @@ class Exported:
             for origin, norm in folded.items()
             for result in graph.results.get(origin, ())
         }
-        return Program(graph, module, export, norms, frozen, notes)
+        return Program(graph, module, export, notes, folded=norms, frozen=frozen)
 
     def shapes(self) -> str:
         """The bounds that a build may depend on."""

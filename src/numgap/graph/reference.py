@@ -106,6 +106,10 @@ class ReferenceGraph:
     def with_role(self, role: Role) -> list[Op]:
         return [op for op in self.ops.values() if op.role is role]
 
+    @property
+    def output_count(self) -> int:
+        return len(self.with_role(Role.OUTPUT))
+
     def outputs(self, values: Values) -> list[Any]:
         return [values[op.name] for op in self.with_role(Role.OUTPUT)]
 

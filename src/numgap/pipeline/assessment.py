@@ -16,7 +16,7 @@ from numgap.analysis.inheritance import EarlierRuns
 from numgap.analysis.shares import OutputError
 from numgap.analysis.site_records import measure_with
 from numgap.errors import InputError, summarize
-from numgap.graph.program import Program
+from numgap.graph.program import Reference
 from numgap.graph.reference import Ref, Role, as_output, rounded
 from numgap.loading.subject import Subject
 from numgap.numerics.closeness import MATCH_DB, output_snr
@@ -33,8 +33,9 @@ class FinishedRun:
     target: str
     scheme: str | None
     """How numgap quantized the model, if it did."""
-    check: ExportCheck
-    program: Program
+    check: ExportCheck | None
+    """None if the target ran the module itself."""
+    program: Reference
     samples: list[Sample]
     trace: Trace
     cached: bool
@@ -42,6 +43,8 @@ class FinishedRun:
     versions: dict[str, str]
     earlier: EarlierRuns = ()
     """Run only if they are asked for."""
+    nesting: pytree.TreeSpec | None = None
+    """Of the model's outputs, where no export tells."""
 
 
 @torch.no_grad()
@@ -51,14 +54,22 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
     flat = [sample.flat for sample in samples]
     reference = [sample.reference for sample in samples]
     results = _outputs_of(run.trace)
-    error = OutputError(reference, results)
+    snr_db = output_snr(reference, results)
+    # Sites can explain only the run that showed them.
+    probed = [call.probed_outputs or call.outputs for call in run.trace.calls]
+    error = OutputError(reference, [list(map(as_output, values)) for values in probed])
 
-    outputs: dict[StageName, list[Outputs]] = {"exported": [s.exported or [] for s in samples]}
-    parts = [diagnose_export(run.check, samples, error, comparator)]
+    outputs: dict[StageName, list[Outputs]] = {}
+    parts = []
+    if run.check is not None:
+        outputs["exported"] = [sample.exported or [] for sample in samples]
+        parts.append(diagnose_export(run.check, samples, error, comparator))
     if graph.with_role(Role.ROUND):
         outputs["quantized"] = outputs_of(graph, samples, rounded)
-    if run.scheme and not all(map(agree, outputs["exported"], outputs_of(graph, samples))):
-        parts.append(diagnose_quantizer(run.check.programs.float_program, run.program, flat, error))
+    if run.check and run.scheme:
+        floating = run.check.programs.float_program
+        if not all(map(agree, outputs["exported"], outputs_of(graph, samples))):
+            parts.append(diagnose_quantizer(floating, run.program, flat, error))
     notes = list(run.notes)
 
     def earlier() -> Iterator[tuple[StageName, Trace]]:
@@ -71,7 +82,7 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
     parts.append(diagnose(run.program, flat, run.trace, error, "target", comparator, earlier()))
     outputs["target"] = results
     whole = _merged(parts)
-    verdict = _verdict(whole.findings, error.snr_db)
+    verdict = _verdict(whole.findings, snr_db)
     if verdict != "match":
         whole.attribution.unexplained = 1 - sum(site.share for site in whole.sites)
 
@@ -82,7 +93,7 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
         target=run.target,
         quantize=run.scheme,
         verdict=verdict,
-        snr_db=error.snr_db,
+        snr_db=snr_db,
         faithful=run.trace.faithful,
         simulated=run.trace.simulated,
         samples=len(samples),
@@ -93,7 +104,7 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
         outputs=[measure_with(list(zip(a, b, strict=True)), comparator) for a, b in per_output],
         sites=whole.sites,
         unmatched=whole.unmatched,
-        notes=[*notes, *whole.notes, *_remarks(error, reference, results)],
+        notes=[*notes, *whole.notes, *_remarks(error, snr_db, reference, results)],
         cached=run.cached,
         versions=run.versions,
         probe_snr_db=run.trace.probe_snr_db,
@@ -110,7 +121,8 @@ def _metric(run: FinishedRun, reference: list[Outputs], results: list[Outputs]) 
     if run.subject.metric is None:
         return None
     score = _scoring(run.subject.metric, "metric")
-    nesting = run.check.programs.exported.call_spec.out_spec
+    nesting = run.check.programs.exported.call_spec.out_spec if run.check else run.nesting
+    assert nesting is not None
     fixed = [op.args[0] for op in run.program.graph.with_role(Role.OUTPUT)]
 
     def nested(outputs: Outputs) -> Any:
@@ -121,11 +133,13 @@ def _metric(run: FinishedRun, reference: list[Outputs], results: list[Outputs]) 
     return sum(scores) / len(scores)
 
 
-def _remarks(error: OutputError, reference: list[Outputs], results: list[Outputs]) -> Iterator[str]:
+def _remarks(
+    error: OutputError, snr_db: float, reference: list[Outputs], results: list[Outputs]
+) -> Iterator[str]:
     pairs = zip(itertools.chain(*reference), itertools.chain(*results), strict=True)
     if not error.is_comparable:
         yield "An output has another shape than the float model's, so it has no SNR or shares."
-    elif (pooled := measure(pairs).snr_db) > error.snr_db:
+    elif (pooled := measure(pairs).snr_db) > snr_db:
         yield (
             "The SNR is that of the worst output, without any huge values such as a mask's. "
             f"Over all values it is {pooled:.1f} dB."

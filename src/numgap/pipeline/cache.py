@@ -11,6 +11,7 @@ import functools
 import hashlib
 import os
 import re
+import shutil
 import time
 import uuid
 import zipfile
@@ -47,7 +48,7 @@ class BuildCache:
                 archive.extractall(destination)
         except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile):
             for file in destination.iterdir():
-                file.unlink()
+                shutil.rmtree(file) if file.is_dir() else file.unlink()
             return False
         with contextlib.suppress(OSError):
             os.utime(path)
@@ -55,7 +56,7 @@ class BuildCache:
 
     def store(self, key: str, source: Path) -> None:
         """Keep the files of `source`. Raises OSError if the cache cannot be written."""
-        files = sorted(source.iterdir())
+        files = sorted(source.rglob("*"))
         if sum(file.stat().st_size for file in files) > self.max_bytes:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -63,7 +64,7 @@ class BuildCache:
         try:
             with zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
                 for file in files:
-                    archive.write(file, file.name)
+                    archive.write(file, file.relative_to(source))
             draft.replace(self._path(key))
         finally:
             draft.unlink(missing_ok=True)

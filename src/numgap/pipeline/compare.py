@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
-from numgap.pipeline.opening import amending, opened_run
+from numgap.errors import InputError, NumgapError
+from numgap.pipeline.opening import amending, opened_subject, undisturbed
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.pipeline.quiet import quiet
-from numgap.results import run_folder
+from numgap.results import run_folder, side_by_side
+from numgap.results.side_by_side import Failure, SideBySide
+from numgap.targets.base import AnyTarget, ModuleTarget, Settings, Target
+from numgap.targets.registry import find_target
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,12 +24,24 @@ if TYPE_CHECKING:
     from numgap.loading.subject import Subject
     from numgap.results.comparison import Comparison
 
+Choice = str | AnyTarget | type[AnyTarget]
 
+
+@overload
+def compare(model: Any, inputs: Any = None, *, target: Choice, **options: Any) -> Comparison: ...
+
+
+@overload
 def compare(
+    model: Any, inputs: Any = None, *, target: list[Any] | tuple[Any, ...], **options: Any
+) -> SideBySide: ...
+
+
+def compare(  # type: ignore[misc]  # the overloads leave the options to this signature
     model: Module | ExportedProgram | str | os.PathLike[str],
     inputs: Any = None,
     *,
-    target: str,
+    target: Choice | list[Choice] | tuple[Choice, ...],
     quantize: str | None = None,
     samples: Iterable[Any] | None = None,
     dynamic_shapes: Any = None,
@@ -38,14 +54,18 @@ def compare(
     cache: bool = True,
     timeout: float = DEFAULT_TIMEOUT,
     verbose: bool = False,
-) -> Comparison:
+    autocast: bool = False,
+    device: str | None = None,
+    compute_units: str | None = None,
+) -> Comparison | SideBySide:
     """Run `model` on `target`, and find where and why its numbers part from eager PyTorch's.
 
     Args:
         model: A module, an exported program, or the path of a model file or a `.pt2` file.
             Arguments given here take the place of a model file's functions.
         inputs: The example inputs: a tuple, a dict of keyword arguments or one tensor.
-        target: `"portable"` or `"xnnpack"`.
+        target: A name such as `"xnnpack"`, or your own target's class. For a list of targets,
+            the result is a `SideBySide`.
         quantize: `"int8"`, `"int8-dynamic"`, or `"none"` to pass over a model file's quantizer.
         samples: Inputs to feed in order to one loaded program. They also calibrate the quantizer.
         dynamic_shapes: What `torch.export.export` takes.
@@ -58,27 +78,77 @@ def compare(
         cache: Reuse and keep builds.
         timeout: Seconds that the runtime may take to load the program or to run one sample.
         verbose: Let other libraries' warnings and logs through.
+        autocast: For `fp16` and `bf16`: run under `torch.autocast`, and do not cast the model.
+        device: For those and `inductor`: `"cpu"`, `"cuda"` or `"cuda:N"`.
+        compute_units: For `coreml` on macOS: `"all"`, `"cpu"`, `"cpu-gpu"` or `"cpu-ne"`.
 
     Raises:
         InputError: The model, an input or an option cannot be used.
         TargetError: The target could not build or run the model.
     """
     folder = None if out is None else Path(out).expanduser()
-    options = Options(target, quantize, strict, cache, timeout, folder, comparator)
+    settings = Settings(autocast, device, compute_units)
+    options = Options("", quantize, strict, cache, timeout, folder, comparator, settings=settings)
     hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "metric": metric}
     amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
     with quiet(verbose):
-        return run_comparison(model, inputs, options, amend)
+        if isinstance(target, list | tuple):
+            return run_side_by_side(model, inputs, target, options, amend)
+        return run_comparison(model, inputs, target, options, amend)
 
 
 def run_comparison(
     model: object,
     inputs: object,
+    choice: Choice,
     options: Options,
     amend: Callable[[Subject], Subject] = lambda subject: subject,
 ) -> Comparison:
-    with opened_run(model, inputs, options, amend) as run:
-        result = run.compare()
+    target = find_target(choice)
     if options.out is not None:
-        run_folder.save(result, options.out)
+        run_folder.check_writable(options.out)
+    with opened_subject(model, inputs, [target], options, amend) as subject:
+        return _compare_on(subject, target, options, options.out)
+
+
+def run_side_by_side(
+    model: object,
+    inputs: object,
+    choices: Sequence[Choice],
+    options: Options,
+    amend: Callable[[Subject], Subject] = lambda subject: subject,
+) -> SideBySide:
+    """A target that fails does not keep the others from running."""
+    targets = list({target.name: target for target in map(find_target, choices)}.values())
+    if not targets:
+        raise InputError("The list of targets is empty. Name at least one.")
+    folders = [options.out and options.out / target.name for target in targets]
+    for destination in filter(None, folders):
+        run_folder.check_writable(destination)
+    with opened_subject(model, inputs, targets, options, amend) as subject:
+        results = SideBySide(side_by_side.FORMAT, subject.name, [], [])
+        for target, folder in zip(targets, folders, strict=True):
+            try:
+                results.comparisons.append(_compare_on(subject, target, options, folder))
+            except NumgapError as error:
+                failure = Failure(target.name, str(error), error.stage, error.exit_status)
+                results.failures.append(failure)
+    return results
+
+
+def _compare_on(
+    subject: Subject, target: AnyTarget, options: Options, out: Path | None
+) -> Comparison:
+    with undisturbed(subject):
+        if isinstance(target, Target):
+            from numgap.pipeline.stages import StagedRun
+
+            result = StagedRun(subject, target, options).compare()
+        else:
+            from numgap.pipeline.module_run import compare_module
+
+            assert isinstance(target, ModuleTarget)
+            result = compare_module(subject, target, options)
+    if out is not None:
+        run_folder.save(result, out)
     return result

@@ -9,7 +9,7 @@ from typing import Any
 from numgap.analysis.diagnosis import Diagnosis, diagnose
 from numgap.analysis.shares import OutputError
 from numgap.analysis.site_records import Comparator, measure_with
-from numgap.graph.program import Program
+from numgap.graph.program import Reference
 from numgap.graph.reference import Role
 from numgap.pipeline.export_check import ExportCheck, Sample
 from numgap.results.comparison import Finding, Site, SiteTensors
@@ -69,7 +69,7 @@ def diagnose_export(
 
 
 def diagnose_quantizer(
-    floating: Program, quantized: Program, samples: Sequence[Sequence[Any]], error: OutputError
+    floating: Reference, quantized: Reference, samples: Sequence[Sequence[Any]], error: OutputError
 ) -> Diagnosis:
     """Without its roundings, the quantized graph should compute what the float one does."""
     names: dict[str, str] = {}

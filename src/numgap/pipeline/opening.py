@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
 from numgap.pipeline.options import Options
-from numgap.results import run_folder
+from numgap.targets.base import AnyTarget, Target
 from numgap.targets.registry import find_target
 
 if TYPE_CHECKING:
@@ -43,33 +43,64 @@ def amending(
 def opened_run(
     model: object, inputs: object, options: Options, amend: Callable[[Subject], Subject]
 ) -> Iterator[StagedRun]:
-    # Mistakes in the options are caught before torch is imported, which takes seconds.
     target = find_target(options.target)
-    if options.quantize not in (None, "none", *target.schemes):
-        raise InputError(
-            f"The target {target.name} has no quantization named {options.quantize!r}. "
-            f"Choose from: {', '.join([*target.schemes, 'none'])}."
-        )
-    if not 0 < options.timeout < 1e9:
-        raise InputError(f"The timeout is {options.timeout}. Give a positive number of seconds.")
-    if options.out is not None:
-        run_folder.check_writable(options.out)
+    if not isinstance(target, Target):
+        raise InputError(f"The target {target.name} delegates nothing. Choose another.")
+    with opened_subject(model, inputs, [target], options, amend) as subject:
+        from numgap.pipeline.stages import StagedRun
+
+        with undisturbed(subject):
+            yield StagedRun(subject, target, options)
+
+
+@contextlib.contextmanager
+def opened_subject(
+    model: object,
+    inputs: object,
+    targets: Sequence[AnyTarget],
+    options: Options,
+    amend: Callable[[Subject], Subject],
+) -> Iterator[Subject]:
+    # Mistakes in the options are caught before torch is imported, which takes seconds.
+    _check_options(targets, options)
     options.announce("Loading the model")
-    with target, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        for target in targets:
+            stack.enter_context(target)
         import torch
 
-        from numgap.graph.export import buffers_restored
         from numgap.loading.model_file import open_model
         from numgap.loading.subject import subject_of
-        from numgap.pipeline.stages import StagedRun
 
         # Shares need gradients, whatever mode the caller is in.
         stack.enter_context(torch.inference_mode(False))
         if isinstance(model, str | os.PathLike):
-            subject = stack.enter_context(open_model(Path(model).expanduser(), inputs))
+            yield amend(stack.enter_context(open_model(Path(model).expanduser(), inputs)))
         else:
-            subject = subject_of(model, inputs)
-        subject = amend(subject)
-        # Quantizers draw random numbers, which must not shift the caller's.
-        with torch.random.fork_rng(devices=[]), buffers_restored(subject.model):
-            yield StagedRun(subject, target, options)
+            yield amend(subject_of(model, inputs))
+
+
+@contextlib.contextmanager
+def undisturbed(subject: Subject) -> Iterator[None]:
+    import torch
+
+    from numgap.graph.export import buffers_restored
+
+    # Quantizers draw random numbers, which must not shift the caller's.
+    with torch.random.fork_rng(devices=[]), buffers_restored(subject.model):
+        yield
+
+
+def _check_options(targets: Sequence[AnyTarget], options: Options) -> None:
+    for target in targets:
+        if options.quantize not in (None, "none", *target.schemes):
+            raise InputError(
+                f"The target {target.name} has no quantization named {options.quantize!r}. "
+                f"Choose from: {', '.join([*target.schemes, 'none'])}."
+            )
+    for name, value in dataclasses.asdict(options.settings).items():
+        if value and not any(name in target.takes for target in targets):
+            listed = " or ".join(target.name for target in targets)
+            raise InputError(f"--{name.replace('_', '-')} is not for {listed}. Leave it out.")
+    if not 0 < options.timeout < 1e9:
+        raise InputError(f"The timeout is {options.timeout}. Give a positive number of seconds.")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from numgap.targets.base import Settings
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -21,3 +23,4 @@ class Options:
     comparator: Callable[[Any, Any], Any] | None = None
     announce: Callable[[str], None] = lambda step: None
     """Told each long step as it starts."""
+    settings: Settings = field(default_factory=Settings)

@@ -8,14 +8,14 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from numgap.errors import InputError, TargetError, summarize
+from numgap.errors import InputError, TargetError
 from numgap.graph.program import Program
 from numgap.graph.reference import Role
 from numgap.loading.subject import Subject
 from numgap.pipeline.assessment import FinishedRun, assess
-from numgap.pipeline.cache import BuildCache, key_of
+from numgap.pipeline.building import Builder, code_of
 from numgap.pipeline.export_check import ExportCheck, Sample
-from numgap.pipeline.memory import collector_paused, release_garbage
+from numgap.pipeline.memory import collector_paused
 from numgap.pipeline.options import Options
 from numgap.pipeline.timing import Timer
 from numgap.pipeline.versions import versions_with
@@ -72,10 +72,15 @@ class StagedRun:
             if compares:
                 check.require_repeatable()
             program = self._quantize(check)
+        builder = Builder(self._identity(program, check), self._notes)
+        lower = self._subject.lower if "lower" in self._target.takes else None
+        if lower is not self._subject.lower:
+            self._notes.append(f"lower() was not used: {self._target.name} is not ExecuTorch.")
         with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
-            job = Job(program, Path(folder), self._subject.lower, self._options.timeout)
+            timeout, settings = self._options.timeout, self._options.settings
+            job = Job(program, Path(folder), lower, timeout, settings, builder.variant)
             announce(f"Building for {self._target.name}")
-            cached = self._build(job, check)
+            cached = builder.build_into(job.folder, lambda _: self._target.build(job))
             announce(f"Running on {self._target.name}")
             yield check, job, cached
 
@@ -96,25 +101,14 @@ class StagedRun:
             self._notes.append("The quantizer found nothing to quantize in this model.")
         return program
 
-    def _build(self, job: Job, check: ExportCheck) -> bool:
-        """Whether the build came from the cache."""
+    def _identity(self, program: Program, check: ExportCheck) -> list[object] | None:
+        kind = type(self._target)
         # What the user's own code depends on cannot be known.
-        is_known = not job.lower and not job.program.has_custom_operators
-        cache = BuildCache.from_environment() if self._options.cache and is_known else None
-        if cache is not None:
-            how = (type(self._target), self._options.strict, self._versions, platform.machine())
-            key = key_of([job.program.fingerprint(), check.programs.shapes(), *how])
-            if cache.restore(key, job.folder):
-                return True
-        with collector_paused():
-            self._target.build(job)
-        release_garbage()
-        if cache is not None:
-            try:
-                cache.store(key, job.folder)
-            except OSError as error:
-                self._notes.append(f"The build was not cached ({summarize(error)}).")
-        return False
+        is_lowered = self._subject.lower and "lower" in self._target.takes
+        if not self._options.cache or is_lowered or program.has_custom_operators:
+            return None
+        how = (kind, code_of(kind), self._options.strict, self._versions, platform.machine())
+        return [program.fingerprint(), check.programs.shapes(), *how] if how[1] else None
 
     def _run(self, job: Job, check: ExportCheck) -> tuple[list[Sample], Trace]:
         """Samples that export is already blamed for are left out if nothing can run them."""

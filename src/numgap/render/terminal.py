@@ -14,11 +14,9 @@ from rich.text import Text
 from numgap.render.text import columns, facts, place, plain, short_place
 from numgap.results.comparison import RECORDED, Comparison, Finding, Site
 
-_HEADLINES = {
-    "match": ("MATCH", "bold green"),
-    "precision": ("PRECISION LOSS", "bold yellow"),
-    "fault": ("FAULT", "bold red"),
-}
+VERDICT_STYLES = {"match": "bold green", "precision": "bold yellow", "fault": "bold red"}
+_HEADLINES = {"match": "MATCH", "precision": "PRECISION LOSS", "fault": "FAULT"}
+_MAKERS = {"converted": "converter", "optimized": "converter's optimizer"}
 _CAUSES = {
     "overflow": "overflow",
     "underflow": "small values round to zero",
@@ -40,7 +38,7 @@ _MOST_LOSSES, _MOST_EXPLAINED = 5, 3
 def comparison(
     result: Comparison, min_snr: float | None = None, out: Path | None = None
 ) -> RenderableType:
-    urgent = [f for f in result.findings if f.fault or f.cause == "overflow"]
+    urgent = [f for f in result.findings if f.is_urgent]
     findings = result.findings[: max(len(urgent), _MOST_LOSSES)]
     parts: list[RenderableType] = [_headline(result)]
     if min_snr is not None and not result.snr_db >= min_snr:
@@ -56,20 +54,22 @@ def comparison(
 
 
 def sites(result: Comparison) -> RenderableType:
-    table = columns("site", "module", "kernel", ">local dB", ">total dB", ">share")
+    ranges = (">headroom", ">underflow") if any(site.range for site in result.sites) else ()
+    table = columns("site", "module", "kernel", ">local dB", ">total dB", ">share", *ranges)
     for site in result.sites:
+        use = (_times(site.range.headroom), f"{site.range.underflow:.2%}") if site.range else ()
         figures = (
             f"{site.local.snr_db:.1f}",
             f"{site.accumulated.snr_db:.1f}",
             f"{site.share:.1%}",
         )
-        cells = (site.name, _module(site), site.kernel or site.kind, *figures)
+        cells = (site.name, _module(site), site.kernel or site.kind, *figures, *use)
         table.add_row(*map(plain, cells), style="red" if site.fault else None)
     return table
 
 
 def _headline(result: Comparison) -> Text:
-    label, style = _HEADLINES[result.verdict]
+    label, style = _HEADLINES[result.verdict], VERDICT_STYLES[result.verdict]
     if result.snr_db == math.inf:
         distance = "the output equals the float model's"
     elif math.isfinite(result.snr_db):
@@ -79,9 +79,11 @@ def _headline(result: Comparison) -> Text:
     else:
         distance = "the output differs from the float model's beyond measure"
     faults = sum(finding.fault for finding in result.findings)
+    overflows = sum(finding.cause == "overflow" for finding in result.findings)
+    overflowing = f"; {overflows} {'place overflows' if overflows == 1 else 'places overflow'}"
     meaning = {
         "match": "" if result.snr_db == math.inf else ", within float32 rounding",
-        "precision": "; no kernel is at fault",
+        "precision": overflowing if overflows else "; no kernel is at fault",
         "fault": f"; {faults} {'place computes' if faults == 1 else 'places compute'} wrongly",
     }[result.verdict]
     simulated = " (simulated)" if result.simulated else ""
@@ -106,6 +108,8 @@ def _details(number: int, finding: Finding) -> Iterator[RenderableType]:
     ops = f" ({', '.join(dict.fromkeys(finding.ops))})" if finding.ops else ""
     yield Text.assemble(f"{number}. ", plain(_module(finding), "bold"), plain(ops))
     body = [plain(finding.explanation)]
+    if maker := _MAKERS.get(finding.stage):
+        body.append(Text(f"The {maker} made this mistake, before the runtime got the model."))
     if math.isfinite(finding.evidence.get("rms_error", math.nan)):
         error, floor = finding.evidence["rms_error"], finding.evidence["noise_floor"]
         sample = int(finding.evidence["first_sample"])
@@ -142,16 +146,11 @@ def _facts(result: Comparison) -> Table:
         f"{s.name} {_stage_figure(s.snr_db)}{' FAULT' * (s.verdict == 'fault')}"
         for s in result.stages
     ]
-    probe = (
-        "probes left the output bit-identical"
-        if result.faithful
-        else "NOT FAITHFUL: the probed run gave other outputs"
-    )
-    probe = "as the runtime logged them" if result.target == RECORDED else probe
     rows = [
         ("run", f"{result.target}{scheme}, {samples}{', cached build' * result.cached}"),
         ("stages", f"{', '.join(stages)} (each against the one before)"),
-        ("sites", f"{len(result.sites)}; {probe}"),
+        ("sites", f"{len(result.sites)}; {_probing(result)}"),
+        *_ranges(result.sites),
     ]
     if result.metric is not None:
         rows.append(("metric", f"{result.metric:.6g}"))
@@ -161,6 +160,46 @@ def _facts(result: Comparison) -> Table:
         rows.append(("unmatched", f"{len(result.unmatched)} tensors, listed by --json"))
     rows += [("note", note) for note in result.notes]
     return facts(rows)
+
+
+def _probing(result: Comparison) -> str:
+    if result.target == RECORDED:
+        return "as the runtime logged them"
+    is_moved = result.probe_snr_db != math.inf
+    if not result.faithful:
+        apart = f", {result.probe_snr_db:.1f} dB apart" * is_moved
+        return f"NOT FAITHFUL: the probed run gave other outputs{apart}"
+    if is_moved:
+        return f"probes moved the output by next to nothing ({result.probe_snr_db:.1f} dB)"
+    return (
+        "read from the simulation" if result.simulated else "probes left the output bit-identical"
+    )
+
+
+def _ranges(all_sites: list[Site]) -> Iterator[tuple[str, str]]:
+    uses = [(site.range, site) for site in all_sites if site.range]
+    if not uses:
+        return
+    use, site = min(uses, key=lambda pair: pair[0].headroom)
+    reach = f"{use.max_abs:.3g} in {use.format}"
+    yield "headroom", f"least at {_named(site)}: {_times(use.headroom)}, with values up to {reach}"
+    use, site = max(uses, key=lambda pair: pair[0].underflow)
+    most = f"most at {_named(site)}: {use.underflow:.2%} of its values become 0"
+    yield "underflow", most if use.underflow else "none"
+
+
+def _named(site: Site) -> str:
+    return f"{_module(site)} ({site.name})"
+
+
+def _times(factor: float) -> str:
+    return (
+        "-"
+        if factor == math.inf
+        else f"{factor:,.0f}x"
+        if 100 <= factor < 1e6
+        else f"{factor:.2g}x"
+    )
 
 
 def _stage_figure(snr_db: float) -> str:

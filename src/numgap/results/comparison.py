@@ -95,6 +95,10 @@ class Finding:
     replayed_snr_db: float | None = None
     """Simulated: the output's SNR with this finding and those before it undone."""
 
+    @property
+    def is_urgent(self) -> bool:
+        return self.fault or self.cause == "overflow"
+
 
 @dataclass
 class Stage:
@@ -158,7 +162,7 @@ class Comparison:
 
     def passes(self, min_snr: float | None = None) -> bool:
         """No fault, no overflow and, if `min_snr` is given, at least that many dB."""
-        if self.verdict == "fault" or any(f.cause == "overflow" for f in self.findings):
+        if self.verdict == "fault" or any(finding.is_urgent for finding in self.findings):
             return False
         # An SNR that is NaN meets no bar.
         return self.snr_db >= (-math.inf if min_snr is None else min_snr)

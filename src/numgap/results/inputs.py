@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,10 @@ class Inputs(NamedTuple):
 
     def copy(self) -> Inputs:
         """With tensors of their own, in the same memory layout: models may write to them."""
-        return Inputs(*pytree.tree_map_only(torch.Tensor, _copy, (self.args, self.kwargs)))
+        return self.map(_copy)
+
+    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
+        return Inputs(*pytree.tree_map_only(torch.Tensor, function, (self.args, self.kwargs)))
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

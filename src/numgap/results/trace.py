@@ -18,15 +18,15 @@ class Kernel:
     fused: bool = False
     """One kernel stands for several operators."""
     opaque: bool = False
-    """The tensor comes out of a delegate whose inside was not observed."""
+    """It belongs to a closed back end, which does not say what it runs."""
     precision: str | None = None
     """A torch dtype, coarser than the model's, in which it holds inputs, weights or results."""
     weights: str | None = None
     """The format, such as `int4`, to which the target itself has compressed its weights."""
     weight_error: float = 0.0
     """The RMS error that this format can give those weights, as a fraction of their RMS."""
-    is_reference: bool = False
-    """It is the eager kernel that the reference uses too, so only its format can make it differ."""
+    is_trusted: bool = False
+    """No difference here is a fault: it is PyTorch's own kernel, or had unseen inputs."""
 
 
 @dataclass
@@ -37,6 +37,8 @@ class Call:
     """The flattened outputs of the program as it ships, without probes."""
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     """Inner tensors, with their elements in the reference's order. A rounding's may be codes."""
+    probed_outputs: list[Any] | None = None
+    """The outputs of the run that gave the tensors, if they are other ones."""
 
 
 @dataclass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -12,10 +13,13 @@ from numgap.errors import InputError, TargetError
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+    from torch.nn import Module
 
     from numgap.graph.program import Program
+    from numgap.graph.routes import Route
     from numgap.results.comparison import StageName
     from numgap.results.delegation import Lowered
+    from numgap.results.inputs import Inputs
     from numgap.results.trace import Trace
 
 
@@ -37,10 +41,21 @@ class Job:
     """The user's own lowering."""
     timeout: float
     """Seconds that loading the program, or one call of it, may take."""
-    settings: Settings = Settings()
+    settings: Settings
+    variant: Callable[[str, Callable[[Path], None]], AbstractContextManager[Path]]
+    """From a label and a function that fills a folder to a further build, cached like the first."""
 
 
-class Target(abc.ABC):
+@dataclass(frozen=True)
+class ModuleJob:
+    model: Module
+    """On the CPU. It may be the user's own, so run a copy."""
+    samples: list[Inputs]
+    routes: list[Route]
+    settings: Settings
+
+
+class AnyTarget:
     """Registered under the entry point group `numgap.targets`.
 
     It is entered before the model is loaded, so that it can start a child process early.
@@ -59,6 +74,21 @@ class Target(abc.ABC):
 
     def __exit__(self, *exception: object) -> None:
         return None
+
+
+class ModuleTarget(AnyTarget, abc.ABC):
+    """Runs the module itself, so the model need not export."""
+
+    narrows = False
+    """It changes the number format, so the reference must be in float32."""
+
+    @abc.abstractmethod
+    def run(self, job: ModuleJob) -> list[Trace]:
+        """Feed the samples in order to one copy of the model. Returns a trace for each route."""
+
+
+class Target(AnyTarget, abc.ABC):
+    """Builds an artefact from the exported model, and runs that."""
 
     def quantizer(self, scheme: str) -> Any:
         """The PT2E quantizer for one of `schemes`."""

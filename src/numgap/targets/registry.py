@@ -4,10 +4,12 @@ import difflib
 from importlib.metadata import entry_points
 
 from numgap.errors import InputError, summarize
-from numgap.targets.base import Target
+from numgap.targets.base import AnyTarget, ModuleTarget, Target
 
 
-def find_target(name: str) -> Target:
+def find_target(name: str | AnyTarget | type[AnyTarget]) -> AnyTarget:
+    if not isinstance(name, str):
+        return _checked(name() if isinstance(name, type) else name)
     known = {entry.name: entry for entry in entry_points(group="numgap.targets")}
     if name not in known:
         close = difflib.get_close_matches(name.lower(), known, n=1)
@@ -21,4 +23,13 @@ def find_target(name: str) -> Target:
         raise InputError(
             f"The target {name} cannot be loaded ({summarize(error)}). Reinstall its package."
         ) from error
-    return kind()
+    return _checked(kind())
+
+
+def _checked(target: object) -> AnyTarget:
+    if not isinstance(target, Target | ModuleTarget) or not hasattr(target, "name"):
+        raise InputError(
+            f"A value of type {type(target).__name__} is no target. Give a target's name, or a "
+            "subclass of numgap.targets.ClosedTarget that sets `name`."
+        )
+    return target

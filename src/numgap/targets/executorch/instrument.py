@@ -51,6 +51,8 @@ class ProbePlan:
     kernels: dict[str, Kernel] = field(default_factory=dict)
     range_dims: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    closed: list[str] = field(default_factory=list)
+    """Tensors inside closed delegates, which only a build with more outputs can show."""
     quantizes_unseen: bool = False
     """The user's lowering adds roundings that the reference graph does not have."""
 

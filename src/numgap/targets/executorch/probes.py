@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from executorch.exir.tensor import scalar_type_enum
@@ -27,11 +28,17 @@ from numgap.targets.executorch.xnnpack_values import read_values
 
 
 def plan_probes(
-    pte: PteFile, emitted: ExportedProgram, dataflow: Dataflow, graph: ReferenceGraph
+    pte: PteFile,
+    emitted: ExportedProgram,
+    dataflow: Dataflow,
+    graph: ReferenceGraph,
+    cuts: Sequence[str] = (),
 ) -> ProbePlan:
+    """`cuts` are the tensors that a second build could return."""
     planner = _Planner(pte, emitted, dataflow, graph)
     planner.probe_inputs_and_state()
     planner.probe_instructions()
+    planner.list_closed(cuts)
     return planner.plan
 
 
@@ -41,6 +48,7 @@ class _Planner:
     ) -> None:
         self.pte, self.emitted, self.dataflow, self.graph = pte, emitted, dataflow, graph
         self.plan = ProbePlan()
+        self.closed_backends: set[str] = set()
         self.method = pte.method("forward")
         self.values = [entry["val"] for entry in self.method["values"]]
         self.instructions = [i["instr_args"] for i in self.method["chains"][0]["instructions"]]
@@ -92,6 +100,15 @@ class _Planner:
                 located.add(node)
                 self._probe_outer(node, value, position)
 
+    def list_closed(self, cuts: Sequence[str]) -> None:
+        """The user's passes may leave an operator no node, so any unseen tensor counts."""
+        if self.closed_backends:
+            self.plan.closed = [name for name in cuts if name not in self.plan.probes]
+        for flow in self.dataflow.flows:
+            backend = flow.call and lowered_module(flow.call).backend_id
+            if flow.name and backend in self.closed_backends:
+                self.plan.kernels.setdefault(flow.name, Kernel(f"{backend} delegate", opaque=True))
+
     def _probe_outer(self, node: Node, value: int, position: int) -> None:
         flow = self.dataflow.outer.get(node)
         if flow is None or flow.name is None:
@@ -111,9 +128,10 @@ class _Planner:
     def _probe_delegate(self, call: Node, index: int) -> None:
         instruction = self.instructions[index].table
         delegate = self.method["delegates"][instruction["delegate_index"]]
+        if delegate["id"] != XNNPACK_BACKEND:
+            self.closed_backends.add(delegate["id"])
+            return
         try:
-            if delegate["id"] != XNNPACK_BACKEND:
-                raise FormatError("numgap does not read its format")
             blob = XnnpackBlob(self.pte.delegate_blob(delegate))
         except (FormatError, KeyError) as error:
             note = f"The inside of {delegate['id']} was not observed: {error}."

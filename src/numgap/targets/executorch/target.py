@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -25,15 +27,17 @@ _PROGRAM, _PLAN, _NODES = "model.pte", "probes.json", "nodes.json"
 
 class PortableTarget(Target):
     name = "portable"
-    packages = ("executorch", "torchao")
-    schemes = ("int8", "int8-dynamic")
-    takes = ("lower",)
+    packages: tuple[str, ...] = ("executorch", "torchao")
+    schemes: tuple[str, ...] = ("int8", "int8-dynamic")
+    takes: tuple[str, ...] = ("lower",)
 
     def __init__(self) -> None:
         require("executorch", extra="executorch", purpose=f"The target {self.name}")
         self._child = Child("numgap.targets.executorch.runner")
 
     def __enter__(self) -> Self:
+        # OpenVINO, which any lower() may use, reports each import unless this module is missing.
+        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
         self._child.start()
         return self
 
@@ -49,17 +53,41 @@ class PortableTarget(Target):
         return xnnpack.XNNPACKQuantizer().set_global(config)
 
     def build(self, job: Job) -> None:
+        exported = job.program.export()
+        # The program shares its weights with the model, and the user's passes may write to them.
+        self._build(job, copy.deepcopy(exported) if job.lower else exported, job.folder)
+
+    def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
+        from numgap.targets.executorch.observe import Observer
+        from numgap.targets.rebuilding import observe_with_outputs
+
+        def run(folder: Path, count: int) -> Trace:
+            observer = Observer(self._child, folder / _PROGRAM, _plan_in(folder), job.timeout)
+            return observer.trace(samples, count)
+
+        plan = _plan_in(job.folder)
+        if plan.quantizes_unseen:
+            raise InputError(
+                "lower() quantizes the model, where numgap cannot tell rounding from a fault. "
+                "Return the quantizer from quantizer(), and only lower in lower()."
+            )
+        plain = run(job.folder, job.program.graph.output_count)
+        if not plan.closed:
+            return plain
+        build = functools.partial(self._build, job)
+        return observe_with_outputs(job, samples, plain, plan.closed, build, run)
+
+    def _build(self, job: Job, exported: ExportedProgram, folder: Path) -> None:
         from numgap.formats.pte import PteFile
+        from numgap.graph.exposing import exposable
         from numgap.targets.executorch.built_nodes import store_nodes
         from numgap.targets.executorch.dataflow import Dataflow
         from numgap.targets.executorch.lowering import lower_into
         from numgap.targets.executorch.partition_watch import partitioners_watched
         from numgap.targets.executorch.probes import plan_probes
 
-        graph, path = job.program.graph, job.folder / _PROGRAM
-        exported = job.program.export()
-        # The program shares its weights with the model, and the user's passes may write to them.
-        exported = copy.deepcopy(exported) if job.lower else exported
+        graph, path = job.program.graph, folder / _PROGRAM
+        cuts = exposable(exported, graph)
         with partitioners_watched() as partitioners:
             emitted = lower_into(path, exported, job.lower or self._lower)
         if emitted is None:
@@ -72,22 +100,9 @@ class PortableTarget(Target):
             if is_float and any("quantize_" in flow.op for flow in dataflow.flows):
                 plan = ProbePlan(quantizes_unseen=True)
             else:
-                plan = plan_probes(PteFile(path.read_bytes()), emitted, dataflow, graph)
-            store_nodes(job.folder / _NODES, emitted, bool(partitioners))
-        (job.folder / _PLAN).write_text(strict_json.dumps(plan), encoding="utf-8")
-
-    def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
-        from numgap.graph.reference import Role
-        from numgap.targets.executorch.observe import Observer
-
-        plan = strict_json.structure(json.loads((job.folder / _PLAN).read_bytes()), ProbePlan)
-        if plan.quantizes_unseen:
-            raise InputError(
-                "lower() quantizes the model, where numgap cannot tell rounding from a fault. "
-                "Return the quantizer from quantizer(), and only lower in lower()."
-            )
-        observer = Observer(self._child, job.folder / _PROGRAM, plan, job.timeout)
-        return observer.trace(samples, len(job.program.graph.with_role(Role.OUTPUT)))
+                plan = plan_probes(PteFile(path.read_bytes()), emitted, dataflow, graph, cuts)
+            store_nodes(folder / _NODES, emitted, bool(partitioners))
+        (folder / _PLAN).write_text(strict_json.dumps(plan), encoding="utf-8")
 
     def delegated(self, job: Job) -> Lowered:
         from numgap.targets.executorch.built_nodes import load_nodes
@@ -114,6 +129,10 @@ class PortableTarget(Target):
 
     def _partitioners(self) -> list[Any]:
         return []
+
+
+def _plan_in(folder: Path) -> ProbePlan:
+    return strict_json.structure(json.loads((folder / _PLAN).read_bytes()), ProbePlan)
 
 
 class XnnpackTarget(PortableTarget):

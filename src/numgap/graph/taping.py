@@ -1,0 +1,110 @@
+"""Runs a module on its samples in eager mode, with a tape for each call."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from numgap.graph.eager import plain_attention
+from numgap.graph.reference import Ref, Role, as_output
+from numgap.graph.slots import slots_of
+from numgap.graph.tape import Place, Tape
+from numgap.results.inputs import Inputs
+from numgap.results.provenance import SourceLine
+from numgap.results.stack_frames import is_users_file
+
+
+@dataclass
+class TapedCall:
+    tape: Tape
+    inputs: list[Any]
+    """Flattened, as they were before the call."""
+    outputs: list[Tensor]
+    nesting: pytree.TreeSpec
+
+
+def input_slot(position: int) -> str:
+    """Stands where a buffer's path does, for an input that the model writes to."""
+    return f"input {position}"
+
+
+def taped_calls(
+    model: torch.nn.Module, samples: Sequence[Inputs], *, keeps_results: bool
+) -> Iterator[TapedCall]:
+    """It runs the model itself and leaves hooks on it, so give it a copy."""
+    running: list[str] = []
+
+    def leave(*_: object) -> None:
+        running.pop()
+
+    for path, module in model.named_modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            module.register_forward_pre_hook(lambda *_, path=path: running.append(path))
+            module.register_forward_hook(leave, always_call=True)
+    for sample in samples:
+        yield _tape_call(model, sample, lambda: running[-1] if running else "", keeps_results)
+
+
+def flat_inputs(sample: Inputs) -> list[Any]:
+    return pytree.tree_leaves((sample.args, dict(sorted(sample.kwargs.items()))))
+
+
+def _tape_call(
+    model: torch.nn.Module, sample: Inputs, module: Callable[[], str], keeps_results: bool
+) -> TapedCall:
+    def place() -> Place:
+        return module(), _users_line(sys._getframe())
+
+    before, given = slots_of(model), sample.copy()
+    tape = Tape(place, before, keeps_results=keeps_results)
+    inputs = flat_inputs(given)
+    for position, value in enumerate(inputs):
+        tape.add_input(value, position)
+    with plain_attention(), tape.running():
+        result = model(*given.args, **given.kwargs)
+    leaves, nesting = pytree.tree_flatten(result)
+    for position, value in enumerate(inputs):
+        if isinstance(value, Tensor) and tape.ops[tape.name_of(value)].role is Role.CALL:
+            _add_write(tape, input_slot(position), value)
+    _add_state(tape, before, slots_of(model))
+    for leaf in leaves:
+        is_number = isinstance(leaf, Tensor | int | float)
+        tape.add("output", Role.OUTPUT, (leaf if is_number else None,), function=as_output)
+    outputs = [as_output(leaf).to("cpu", copy=True) for leaf in leaves]
+    tape.let_go()
+    return TapedCall(tape, flat_inputs(sample), outputs, nesting)
+
+
+def _add_state(tape: Tape, before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> None:
+    reads = {op.attribute: op for op in tape.ops.values() if op.role is Role.CONSTANT}
+    for path, tensor in after.items():
+        if not tape.knows(tensor):
+            continue
+        last = tape.ops[tape.name_of(tensor)]
+        if last.role is Role.CONSTANT and before.get(path) is tensor:
+            continue
+        if path in reads:
+            reads[path].role = Role.STATE_READ
+        _add_write(tape, path, tensor)
+
+
+def _add_write(tape: Tape, path: str, tensor: Tensor) -> None:
+    writer = tape.ops[tape.name_of(tensor)]
+    op = tape.add("write", Role.STATE_WRITE, (Ref(writer.name),), attribute=path)
+    op.operator = dataclasses.replace(writer.operator, name=op.name, op="state_write")
+
+
+def _users_line(frame: FrameType | None) -> SourceLine | None:
+    while frame is not None and frame.f_code is not _tape_call.__code__:
+        if is_users_file(frame.f_code.co_filename):
+            return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return None

@@ -1,0 +1,132 @@
+"""Compares a model on a target that runs the module itself. The reference is its eager run."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from numgap.analysis.export_stage import agree
+from numgap.errors import InputError, summarize
+from numgap.graph.eager import run_eager
+from numgap.graph.export import copy_model, place_of
+from numgap.graph.program import Reference
+from numgap.graph.reference import Role
+from numgap.graph.routes import Route, find_routes
+from numgap.graph.taping import taped_calls
+from numgap.loading.subject import Subject
+from numgap.pipeline.assessment import FinishedRun, assess
+from numgap.pipeline.export_check import Sample
+from numgap.pipeline.options import Options
+from numgap.pipeline.versions import versions_with
+from numgap.results.comparison import Comparison
+from numgap.results.inputs import Inputs
+from numgap.results.trace import Kernel
+from numgap.targets.base import ModuleJob, ModuleTarget
+
+_NARROW = (torch.float16, torch.bfloat16)
+
+
+def compare_module(subject: Subject, target: ModuleTarget, options: Options) -> Comparison:
+    notes: list[str] = []
+    if subject.quantizer is not None and options.quantize is None:
+        notes.append(f"The model's quantizer was not used: {target.name} runs the module itself.")
+    job = _job(subject, target, options, notes)
+    options.announce(f"Running on {target.name}")
+    traces = target.run(job)
+    options.announce("Analysing")
+    results = []
+    for route, trace in zip(job.routes, traces, strict=True):
+        samples = [
+            Sample(number, job.samples[number], flat, [], call.outputs)
+            for number, flat, call in zip(route.numbers, route.inputs, route.calls, strict=True)
+        ]
+        # A later route starts from state that holds the errors of the calls before it.
+        for op in route.graph.with_role(Role.STATE_READ) if route.numbers[0] else ():
+            kernel = trace.kernels.get(op.name, Kernel(target.name))
+            trace.kernels[op.name] = dataclasses.replace(kernel, is_trusted=True)
+        run = FinishedRun(
+            subject=subject,
+            target=target.name,
+            scheme=None,
+            check=None,
+            program=Reference(route.graph),
+            samples=samples,
+            trace=trace,
+            cached=False,
+            notes=[*notes, *trace.notes],
+            versions=versions_with(*target.packages),
+            nesting=route.calls[0].nesting,
+        )
+        results.append(assess(run, options.comparator))
+    return _worst(job.routes, results)
+
+
+def _job(subject: Subject, target: ModuleTarget, options: Options, notes: list[str]) -> ModuleJob:
+    if not isinstance(subject.model, torch.nn.Module):
+        raise InputError(
+            f"The target {target.name} runs the module itself, and an exported program holds only "
+            "its graph. Give the module, or a model file whose build() returns it."
+        )
+    # What torch.compile returns wraps the module.
+    model = getattr(subject.model, "_orig_mod", subject.model)
+    samples = subject.samples or [subject.example]
+    leaves = pytree.tree_leaves([tuple(sample) for sample in samples])
+    tensors = [*model.parameters(), *(leaf for leaf in leaves if isinstance(leaf, Tensor))]
+    settings = options.settings
+    if device := next((t.device for t in tensors if t.device.type != "cpu"), None):
+        settings = dataclasses.replace(settings, device=settings.device or str(device))
+        model = copy_model(model, share_parameters=False).cpu()
+        samples = [sample.map(Tensor.cpu) for sample in samples]
+    if target.narrows and any(tensor.dtype in _NARROW for tensor in tensors):
+        notes.append("The model was in a narrow format already, so the reference is its float().")
+        model = copy_model(model, share_parameters=False).float()
+        samples = [s.map(lambda t: t.float() if t.dtype in _NARROW else t) for s in samples]
+    options.announce("Running in eager mode")
+    return ModuleJob(model, samples, _routes(model, samples), settings)
+
+
+@torch.no_grad()
+def _routes(model: torch.nn.Module, samples: list[Inputs]) -> list[Route]:
+    """Every figure rests on the taped operators giving what the model gives without a tape."""
+    eager = run_eager(model, samples)
+    try:
+        private = copy_model(model, share_parameters=False)
+        routes = find_routes(list(taped_calls(private, samples, keeps_results=False)))
+        if all(
+            agree(eager[number], route.graph.outputs(values))
+            for route in routes
+            for number, values in zip(route.numbers, route.graph.run(route.inputs), strict=True)
+        ):
+            return routes
+        problem = "give another result"
+    except Exception as error:
+        problem = f"fail{place_of(error)} with {summarize(error)}"
+    raise InputError(
+        f"numgap cannot follow this model: run one by one, its operators {problem}.\n"
+        "Look for code that needs gradients, or writes to a tensor through numpy() or a pointer."
+    )
+
+
+def _worst(routes: list[Route], results: list[Comparison]) -> Comparison:
+    def urgency(index: int) -> tuple[bool, bool, float]:
+        result = results[index]
+        snr_db = -math.inf if math.isnan(result.snr_db) else result.snr_db
+        return result.verdict != "fault", result.passes(), snr_db
+
+    first, *others = sorted(range(len(results)), key=urgency)
+    if others:
+        rest = "; ".join(
+            f"{routes[i].numbers}: {results[i].verdict}, {results[i].snr_db:.1f} dB"
+            for i in itertools.islice(others, 5)
+        )
+        results[first].notes.append(
+            f"The samples take {len(routes)} ways through the code. The figures and the numbering "
+            f"of tensors cover the worst, that of the samples {routes[first].numbers}. "
+            f"Then come {rest}."
+        )
+    return results[first]

@@ -1,0 +1,85 @@
+"""Several targets' results in one table."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from numgap.render.terminal import VERDICT_STYLES
+from numgap.render.text import columns, facts, plain, short_place
+from numgap.results.comparison import Comparison, Finding
+from numgap.results.side_by_side import SideBySide
+
+_LOSSES_EACH = 3
+
+_Place = tuple[str, str]
+
+
+def side_by_side(
+    results: SideBySide, min_snr: float | None = None, out: Path | None = None
+) -> RenderableType:
+    done = results.comparisons
+    table = columns("", "")
+    for name in [r.target for r in done] + [failure.target for failure in results.failures]:
+        table.add_column(plain(name, "bold not dim"), justify="right", overflow="fold")
+    failed = [Text("failed", "bold red") for _ in results.failures]
+    table.add_row("verdict", "", *map(_verdict, done), *failed)
+    table.add_row("SNR (dB)", "", *(_snr(result, min_snr) for result in done))
+    table.add_row("sites", "", *(str(len(result.sites)) for result in done))
+    table.add_row("faithful", "", *("yes" if result.faithful else "NO" for result in done))
+    ranked = sorted(
+        (finding for result in done for finding in _leading(result)),
+        key=lambda finding: (not finding.is_urgent, -abs(finding.share)),
+    )
+    if ranked:
+        table.add_row()
+    for place in dict.fromkeys(map(_place, ranked)):
+        shares = (_share(result, place) for result in done)
+        table.add_row(plain(place[0], "bold"), plain(place[1]), *shares)
+    remarks = list(_remarks(results, min_snr, out))
+    return Group(table, "", facts(remarks)) if remarks else table
+
+
+def _verdict(result: Comparison) -> Text:
+    return Text(result.verdict + " (simulated)" * result.simulated, VERDICT_STYLES[result.verdict])
+
+
+def _snr(result: Comparison, min_snr: float | None) -> Text:
+    is_low = min_snr is not None and not result.snr_db >= min_snr
+    return Text("exact" if result.snr_db == math.inf else f"{result.snr_db:.1f}", "red" * is_low)
+
+
+def _leading(result: Comparison) -> list[Finding]:
+    urgent = [finding for finding in result.findings if finding.is_urgent]
+    return result.findings[: max(len(urgent), _LOSSES_EACH)]
+
+
+def _place(finding: Finding) -> _Place:
+    return finding.module or "(root)", short_place(finding.lines[0]) if finding.lines else ""
+
+
+def _share(result: Comparison, place: _Place) -> Text:
+    own = [finding for finding in result.findings if _place(finding) == place]
+    if not own:
+        return Text("-", "dim")
+    share = round(sum(finding.share for finding in own) * 100)
+    return Text(f"{own[0].cause.replace('_', ' ')} {share}%", "red" * own[0].is_urgent)
+
+
+def _remarks(
+    results: SideBySide, min_snr: float | None, out: Path | None
+) -> Iterator[tuple[str, str]]:
+    for result in results.comparisons:
+        for finding in result.findings:
+            if finding.is_urgent:
+                yield result.target, f"{_place(finding)[0]}: {finding.explanation}"
+        if min_snr is not None and not result.snr_db >= min_snr:
+            yield result.target, f"It is below --min-snr {min_snr:g}."
+        yield from ((result.target, note) for note in result.notes)
+    yield from ((failure.target, failure.message) for failure in results.failures)
+    if out is not None and results.comparisons:
+        yield "stored", f"in {out}, one folder for each target; open them with numgap.load."

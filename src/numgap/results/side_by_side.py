@@ -1,0 +1,52 @@
+"""One model's results on several targets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from numgap.errors import InputError
+from numgap.results import strict_json
+from numgap.results.comparison import Comparison
+
+FORMAT = 1
+
+
+@dataclass
+class Failure:
+    """A target that gave no result."""
+
+    target: str
+    message: str
+    stage: str | None
+    status: int
+    """What the command would exit with for this target alone."""
+
+
+@dataclass
+class SideBySide:
+    format: int
+    model: str
+    comparisons: list[Comparison]
+    failures: list[Failure]
+
+    def __repr__(self) -> str:
+        verdicts = [f"{result.target}: {result.verdict}" for result in self.comparisons]
+        verdicts += [f"{failure.target}: failed" for failure in self.failures]
+        return f"<SideBySide {', '.join(verdicts)}>"
+
+    def __getitem__(self, target: str) -> Comparison:
+        for result in self.comparisons:
+            if result.target == target:
+                return result
+        for failure in self.failures:
+            if failure.target == target:
+                raise InputError(f"The target {target} gave no result. {failure.message}")
+        names = ", ".join(result.target for result in self.comparisons)
+        raise InputError(f"There is no result for {target!r}. Choose from: {names}.")
+
+    def passes(self, min_snr: float | None = None) -> bool:
+        """Every target ran, and its comparison passes."""
+        return not self.failures and all(result.passes(min_snr) for result in self.comparisons)
+
+    def to_json(self) -> str:
+        return strict_json.dumps(self)

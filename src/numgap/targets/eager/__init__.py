@@ -1,0 +1,1 @@
+"""Targets that run the module itself, with no export."""

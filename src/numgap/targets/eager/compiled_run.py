@@ -1,0 +1,134 @@
+"""Runs the model under `torch.compile`, plainly and with probes. Uses torch's private names."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch._dynamo
+
+from numgap.graph.alignment import Step, align, steps_of
+from numgap.graph.export import copy_model
+from numgap.graph.reference import Op, Ref
+from numgap.graph.routes import Route, plain_arguments
+from numgap.graph.slots import slots_of
+from numgap.results.trace import Call, Kernel, Trace
+from numgap.targets.base import ModuleJob
+from numgap.targets.eager.dynamo_graphs import GraphCall, Probing
+from numgap.targets.eager.placing import chosen_device, device_notes, failures_placed, plain_calls
+from numgap.targets.rebuilding import observe_by_rebuilding
+
+_KERNEL = Kernel("Inductor", opaque=True)
+_TRUSTED = dataclasses.replace(_KERNEL, is_trusted=True)
+
+
+class CompiledRun:
+    def __init__(self, job: ModuleJob) -> None:
+        self._job, self._device = job, chosen_device(job.settings.device)
+        self._samples = [s.map(lambda tensor: tensor.to(self._device)) for s in job.samples]
+
+    def traces(self) -> list[Trace]:
+        """The plain run also shows which graphs each sample goes through."""
+        plain, self._graph_calls = self._run(Probing({}, is_taped=True))
+        return [self._trace(route, plain) for route in self._job.routes]
+
+    def _run(self, probing: Probing) -> tuple[list[Call], list[list[GraphCall]]]:
+        model = copy_model(self._job.model, share_parameters=False).to(self._device)
+        probing.slots = lambda: slots_of(model)
+        calls, graph_calls = [], []
+        advice = "Check that torch.compile(model) works, which on a CPU needs a C++ compiler."
+        with _fresh_compiler(), failures_placed("under torch.compile", advice):
+            compiled = torch.compile(model, backend=probing.compile)
+            for call in plain_calls(model, compiled, self._samples, self._job.routes):
+                calls.append(call)
+                graph_calls.append(probing.take_calls())
+        return calls, graph_calls
+
+    def _trace(self, route: Route, plain: list[Call]) -> Trace:
+        graph = route.graph
+        kernels = dict.fromkeys(graph.ops, _KERNEL)
+        # For each sample and each call of a graph in it: the nodes' names in the reference.
+        names = [
+            self._names(route, steps_of(call.tape), self._graph_calls[number], kernels)
+            for number, call in zip(route.numbers, route.calls, strict=True)
+        ]
+        for name in route.borrowed:
+            kernels |= dict.fromkeys(_first_readers(route, name, names[0]), _TRUSTED)
+
+        def trace_of(calls: list[Call]) -> Trace:
+            own = [calls[number] for number in route.numbers]
+            return Trace(own, kernels=dict(kernels), notes=self._notes(route))
+
+        def run_probed(chosen: list[str]) -> Trace:
+            wanted: dict[int, set[str]] = {}
+            for number, named in zip(route.numbers, names, strict=True):
+                for call, nodes in zip(self._graph_calls[number], named, strict=True):
+                    exposed = {node for node, name in nodes.items() if name in chosen}
+                    wanted.setdefault(call.graph, set()).update(exposed)
+            calls, graph_calls = self._run(Probing(wanted))
+            for number, named in zip(route.numbers, names, strict=True):
+                order = [call.graph for call in self._graph_calls[number]]
+                if [call.graph for call in graph_calls[number]] == order:
+                    for call, nodes in zip(graph_calls[number], named, strict=True):
+                        seen = {nodes[n]: t for n, t in call.tensors.items() if n in nodes}
+                        calls[number].tensors = seen | calls[number].tensors
+            return trace_of(calls)
+
+        found = {name for named in names for nodes in named for name in nodes.values()}
+        outside = plain[route.numbers[0]].tensors
+        probes = [name for name in graph.ops if name in found and name not in outside]
+        reference = [call.outputs for call in route.calls]
+        return observe_by_rebuilding(graph, reference, trace_of(plain), probes, run_probed)
+
+    def _names(
+        self, route: Route, steps: list[Step], calls: list[GraphCall], kernels: dict[str, Kernel]
+    ) -> list[dict[str, str]]:
+        own = [step for call in calls if call.tape for step in steps_of(call.tape)]
+        twins = align(steps, own, by_module=False)
+        names = []
+        for call in calls:
+            tied = {node: twins[op] for node, op in call.results.items() if op in twins}
+            names.append({n: op.name for n, op in tied.items() if op.name in route.graph.ops})
+        for op, twin in twins.items():
+            # A number that Python took out of a tensor has the error of all that came before.
+            if _numbers(op) != _numbers(twin) and twin.name in route.graph.ops:
+                kernels |= dict.fromkeys(_first_readers(route, twin.name, names), _TRUSTED)
+        return names
+
+    def _notes(self, route: Route) -> list[str]:
+        count = max(len(self._graph_calls[number]) for number in route.numbers)
+        notes = device_notes(self._device)
+        if count == 0:
+            notes.append("torch.compile compiled nothing, so the model ran in eager mode.")
+        elif count > 1:
+            notes.append(f"Graph breaks split a call into {count} compiled parts.")
+        return notes
+
+
+def _numbers(op: Op) -> list[Any]:
+    return [isinstance(a, Ref) or a for a in plain_arguments(op) if isinstance(a, Ref | float)]
+
+
+def _first_readers(route: Route, name: str, names: list[dict[str, str]]) -> set[str]:
+    """The operator itself and those after it, up to the first that can be observed."""
+    observed = {name for nodes in names for name in nodes.values()}
+    found, pending = {name}, [name]
+    while pending:
+        if (current := pending.pop()) not in observed:
+            readers = {user.name for user in route.graph.users[current]} - found
+            found |= readers
+            pending += readers
+    return found
+
+
+@contextlib.contextmanager
+def _fresh_compiler() -> Iterator[None]:
+    """Dynamo remembers each function's compilations, and stops compiling after a few."""
+    torch.compiler.reset()
+    try:
+        yield
+    finally:
+        torch.compiler.reset()

@@ -1,0 +1,27 @@
+"""The targets `fp16` and `bf16`: the model cast to a narrow format, or run under autocast."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from numgap.targets.base import ModuleJob, ModuleTarget
+
+if TYPE_CHECKING:
+    from numgap.results.trace import Trace
+
+
+class Float16Target(ModuleTarget):
+    name = "fp16"
+    takes = ("autocast", "device")
+    narrows = True
+    _format = "float16"
+
+    def run(self, job: ModuleJob) -> list[Trace]:
+        from numgap.targets.eager.half_run import HalfRun
+
+        return HalfRun(job, self._format).traces()
+
+
+class BFloat16Target(Float16Target):
+    name = "bf16"
+    _format = "bfloat16"

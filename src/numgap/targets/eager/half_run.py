@@ -1,0 +1,127 @@
+"""Runs the model in a narrow format, plainly and under a tape, and names the tape's tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numgap.graph.alignment import Step, align, steps_of
+from numgap.graph.export import copy_model
+from numgap.graph.reference import Op, Role
+from numgap.graph.routes import Route
+from numgap.graph.tape import Tape
+from numgap.graph.taping import TapedCall, taped_calls
+from numgap.numerics.closeness import output_snr
+from numgap.numerics.metrics import identical
+from numgap.results.trace import Call, Kernel, Trace
+from numgap.targets.base import ModuleJob
+from numgap.targets.eager.placing import chosen_device, device_notes, failures_placed, plain_calls
+
+_NARROW = (torch.float16, torch.bfloat16)
+_CASTS = ("aten.to", "aten._to_copy", "aten.type_as")
+
+
+class HalfRun:
+    def __init__(self, job: ModuleJob, format: str) -> None:
+        self._job, self._format, self._dtype = job, format, getattr(torch, format)
+        self._device, self._autocast = chosen_device(job.settings.device), job.settings.autocast
+
+    def traces(self) -> list[Trace]:
+        job = self._job
+        samples = [sample.map(self._placed) for sample in job.samples]
+        with self._running():
+            model = self._model()
+            plain = list(plain_calls(model, model, samples, job.routes))
+            taped = list(taped_calls(self._model(), samples, keeps_results=True))
+        return [
+            self._trace(route, [(plain[number], taped[number]) for number in route.numbers])
+            for route in job.routes
+        ]
+
+    def _model(self) -> torch.nn.Module:
+        model = copy_model(self._job.model, share_parameters=False).to(self._device)
+        if self._autocast:
+            return model
+        return model.half() if self._dtype is torch.float16 else model.bfloat16()
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        is_cast = tensor.is_floating_point() and not self._autocast
+        return tensor.to(self._device, self._dtype if is_cast else tensor.dtype)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        activity = f"under {self._format} autocast" if self._autocast else f"in {self._format}"
+        advice = "Mend that line, or try --autocast, which casts each operator's inputs."
+        with (
+            failures_placed(activity, "Mend that line." if self._autocast else advice),
+            torch.autocast(self._device.type, self._dtype, self._autocast, cache_enabled=False),
+        ):
+            yield
+
+    def _trace(self, route: Route, runs: list[tuple[Call, TapedCall]]) -> Trace:
+        how = "under autocast" if self._autocast else "with its weights and inputs cast"
+        notes = [f"The model ran in {self._format} {how}.", *device_notes(self._device)]
+        trace = Trace([], notes=notes)
+        for reference, (plain, taped) in zip(route.calls, runs, strict=True):
+            steps, own = steps_of(reference.tape), steps_of(taped.tape)
+            twins = align(steps, own)
+            for op, twin in twins.items():
+                if twin.name in route.graph.ops and op.name in taped.tape.results:
+                    plain.tensors[twin.name] = taped.tape.results[op.name]
+                    trace.kernels[twin.name] = self._kernel(taped.tape, op)
+            for name, tensor in plain.tensors.items():
+                trace.kernels.setdefault(name, self._storage(tensor.dtype))
+            if (note := self._parting(steps, own, twins)) and note not in notes:
+                notes.append(note)
+            trace.calls.append(Call(_like(reference.outputs, plain.outputs), plain.tensors))
+        # What was not observed, such as a weight that is returned, is in the same format.
+        for index, op in enumerate(route.graph.with_role(Role.OUTPUT)):
+            trace.kernels[op.name] = self._storage(runs[0][0].outputs[index].dtype)
+        plain_outputs = [plain.outputs for plain, _ in runs]
+        taped_outputs = [taped.outputs for _, taped in runs]
+        if not all(map(identical, chain(*plain_outputs), chain(*taped_outputs))):
+            trace.faithful, trace.probe_snr_db = False, output_snr(plain_outputs, taped_outputs)
+            for call, outputs in zip(trace.calls, taped_outputs, strict=True):
+                call.probed_outputs = _like(call.outputs, outputs)
+        return trace
+
+    def _kernel(self, tape: Tape, op: Op) -> Kernel:
+        """A float32 result is still rounded if it comes from weights that were cast."""
+        made = tape.ops[op.inputs[0]] if op.operator.op == "getitem" else op
+        result = tape.dtypes[op.name]
+        rounded = [name for name in made.inputs if tape.ops[name].role is Role.CONSTANT]
+        sources = rounded if result.is_floating_point else made.inputs
+        dtypes = [result, *(tape.dtypes.get(name) for name in sources)]
+        precision = next((_name(dtype) for dtype in dtypes if dtype in _NARROW), None)
+        name = f"{made.operator.function} in {precision or _name(result)}"
+        # A custom operator may have a kernel of its own for each format.
+        return Kernel(name, precision=precision, is_trusted=made.operator.op.startswith("aten."))
+
+    def _storage(self, dtype: torch.dtype) -> Kernel:
+        precision = _name(dtype) if dtype in _NARROW else None
+        return Kernel(f"{_name(dtype)} tensor", precision=precision, is_trusted=True)
+
+    def _parting(self, steps: list[Step], own: list[Step], twins: dict[Op, Op]) -> str | None:
+        tied = {*twins, *twins.values()}
+        alone = [
+            op.operator
+            for tape, op in (*steps, *own)
+            if op not in tied and op.name in tape.fresh and op.operator.op not in _CASTS
+        ]
+        line = next((operator.source for operator in alone if operator.source), None)
+        place = f", first at {line.file}:{line.line}" if line else ""
+        return f"In {self._format} the model runs other operators{place}." if alone else None
+
+
+def _like(reference: list[Tensor], outputs: list[Any]) -> list[Tensor]:
+    pairs = zip(reference, outputs, strict=True)
+    return [b.to(a.dtype) if a.is_floating_point() else b for a, b in pairs]
+
+
+def _name(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,91 @@
+"""Copies of the model and its inputs on the chosen device, and plain runs of them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from numgap.errors import InputError, NumgapError, TargetError, summarize
+from numgap.graph.eager import plain_attention
+from numgap.graph.export import place_of
+from numgap.graph.reference import Role, as_output
+from numgap.graph.routes import Route
+from numgap.graph.slots import slots_of
+from numgap.graph.taping import flat_inputs, input_slot
+from numgap.results.inputs import Inputs
+from numgap.results.trace import Call
+
+
+def chosen_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or "cpu")
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"There is no device named {name!r}. Choose cpu, cuda or cuda:N.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"PyTorch finds no GPU {device} on this computer. Leave out --device.")
+    return device
+
+
+def device_notes(device: torch.device) -> list[str]:
+    untested = f"It ran on {device}. numgap's own tests have not run on a GPU."
+    return [] if device.type == "cpu" else [untested]
+
+
+@contextlib.contextmanager
+def failures_placed(activity: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except NumgapError:
+        raise
+    except Exception as error:
+        message = f"The model fails {activity}{place_of(error)}: {summarize(error)}\n{advice}"
+        raise TargetError(message, "run") from error
+
+
+def plain_calls(
+    model: torch.nn.Module,
+    forward: Callable[..., Any],
+    samples: Sequence[Inputs],
+    routes: Sequence[Route],
+) -> Iterator[Call]:
+    """Each call's outputs, with what can be seen from outside: inputs and state."""
+    taken = {number: route for route in routes for number in route.numbers}
+    for number, sample in enumerate(samples):
+        graph, given = taken[number].graph, sample.copy()
+        inputs = flat_inputs(given)
+        has_state = bool(graph.with_role(Role.STATE_WRITE))
+        seen: dict[str, Any] = {
+            op.name: inputs[op.value] for op in graph.with_role(Role.INPUT)[: len(inputs)]
+        }
+        slots = slots_of(model) if has_state else {}
+        seen |= {op.name: slots.get(op.attribute) for op in graph.with_role(Role.STATE_READ)}
+        tensors = _copies(seen)
+        with torch.no_grad(), plain_attention():
+            result = forward(*given.args, **given.kwargs)
+        slots = slots_of(model) if has_state else {}
+        slots |= {input_slot(position): value for position, value in enumerate(inputs)}
+        for op in graph.with_role(Role.STATE_WRITE):
+            # Later readers of the new content read this, whatever it should have been.
+            made = op.inputs if graph.ops[op.inputs[0]].role is Role.CALL else ()
+            tensors |= _copies(dict.fromkeys([op.name, *made], slots.get(op.attribute)))
+        outputs = [as_output(leaf).to("cpu", copy=True) for leaf in pytree.tree_leaves(result)]
+        if len(outputs) != graph.output_count:
+            raise TargetError(
+                f"On sample {number} the model returns {len(outputs)} values, and "
+                f"{graph.output_count} in float32. Make it return the same in both.",
+                "run",
+                number,
+            )
+        yield Call(outputs, tensors)
+
+
+def _copies(values: dict[str, Any]) -> dict[str, Tensor]:
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    return {n: t.detach().to("cpu", copy=True) for n, t in tensors.items() if not t.is_complex()}

@@ -1,0 +1,163 @@
+"""Observes a closed back end by building again with more outputs.
+
+An extra output can break a fusion and take a fault away with it. So a probed build counts only if
+it behaves as the plain one does, and the probes that prevent that are found by bisection.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from numgap.errors import TargetError
+from numgap.graph.exposing import with_outputs
+from numgap.graph.reference import ReferenceGraph, Role, as_output
+from numgap.numerics.closeness import MATCH_DB, output_snr, worst_band_db
+from numgap.numerics.metrics import identical
+from numgap.results.trace import Trace
+from numgap.targets.base import Job
+from numgap.targets.bisection import harmless_probes
+
+_MOST_BUILDS = 24
+_FLOAT32_DB, _NEGLIGIBLE_DB, _ALIKE_DB = 100.0, 30.0, 4.0
+
+_Calls = list[list[Tensor]]
+
+
+def observe_with_outputs(
+    job: Job,
+    samples: Sequence[Sequence[Any]],
+    plain: Trace,
+    names: Sequence[str],
+    build: Callable[[ExportedProgram, Path], None],
+    run: Callable[[Path, int], Trace],
+) -> Trace:
+    """For a target that builds from the exported program. `run` is told the number of outputs."""
+    graph, count = job.program.graph, job.program.graph.output_count
+
+    def run_probed(chosen: list[str]) -> Trace:
+        def fill(folder: Path) -> None:
+            build(with_outputs(job.program.export(), graph, chosen), folder)
+
+        with job.variant(repr(chosen), fill) as folder:
+            trace = run(folder, count + len(chosen))
+        for call in trace.calls:
+            call.tensors |= dict(zip(chosen, call.outputs[count:], strict=True))
+            del call.outputs[count:]
+        trace.kernels = plain.kernels | trace.kernels
+        return trace
+
+    with torch.no_grad():
+        reference = [graph.outputs(values) for values in graph.run(samples)]
+    return observe_by_rebuilding(graph, reference, plain, names, run_probed)
+
+
+def observe_by_rebuilding(
+    graph: ReferenceGraph,
+    reference: _Calls,
+    plain: Trace,
+    names: Sequence[str],
+    run_probed: Callable[[list[str]], Trace],
+) -> Trace:
+    """`run_probed` builds with outputs for some of `names`, which are in execution order."""
+    failures: list[TargetError] = []
+
+    def attempt(chosen: list[str]) -> Trace | None:
+        try:
+            probed = run_probed(chosen)
+        except TargetError as error:
+            failures.append(error)
+            return None
+        return _vouched_for(graph, reference, plain, probed)
+
+    def kind_of(name: str) -> object:
+        operator = graph.ops[name].operator
+        readers = sorted(user.operator.op for user in graph.users[name])
+        return (operator.op, operator.source, *readers) if operator.source else name
+
+    if not names:
+        return plain
+    if trace := attempt(list(names)):
+        return trace
+    kept, trace = harmless_probes(names, attempt, _MOST_BUILDS, kind_of)
+    trace = trace or plain
+    hidden = [name for name in names if name not in kept]
+    listed = ", ".join(hidden[:4]) + ", ..." * (len(hidden) > 4)
+    effect = "fails" if failures else "changes the outputs"
+    trace.notes.append(f"Exposing {listed} {effect}, so the sites there span several operators.")
+    if not failures:
+        _mark_fusions(graph, trace, hidden)
+    return trace
+
+
+def _vouched_for(
+    graph: ReferenceGraph, reference: _Calls, plain: Trace, probed: Trace
+) -> Trace | None:
+    """The probed run's tensors with the plain run's outputs, if the two belong together."""
+    state = [op.name for op in graph.with_role(Role.STATE_WRITE)]
+    ships, seen = _outputs(plain), _outputs(probed)
+    for name in state:
+        pairs = zip(plain.calls, probed.calls, strict=True)
+        held = [(a.tensors.get(name), b.tensors.get(name)) for a, b in pairs]
+        both = [(a, b) for a, b in held if a is not None and b is not None]
+        if not worst_band_db(both) >= _state_bar(both):
+            return None
+    if all(map(identical, itertools.chain(*ships), itertools.chain(*seen))):
+        return probed
+    apart = output_snr(ships, seen)
+    loss, probed_loss = output_snr(reference, ships), output_snr(reference, seen)
+    is_alike = abs(loss - probed_loss) <= _ALIKE_DB
+    is_faithful = apart >= min(_FLOAT32_DB, loss + _NEGLIGIBLE_DB) or (
+        is_alike and apart >= MATCH_DB
+    )
+    if not is_faithful and not (is_alike and _rounds_coarsely(graph, seen)):
+        return None
+    probed.faithful, probed.probe_snr_db = probed.faithful and is_faithful, apart
+    if not is_faithful:
+        probed.notes.append(
+            f"The probed build rounds differently, and is {probed_loss:.1f} dB from the float "
+            "model. The sites and shares are that build's."
+        )
+    for call, own in zip(probed.calls, plain.calls, strict=True):
+        call.outputs, call.probed_outputs = own.outputs, call.outputs
+    return probed
+
+
+def _state_bar(pairs: list[tuple[Tensor, Tensor]]) -> float:
+    is_narrow = any(a.dtype in (torch.float16, torch.bfloat16) for a, _ in pairs)
+    return _NEGLIGIBLE_DB if is_narrow else MATCH_DB
+
+
+def _rounds_coarsely(graph: ReferenceGraph, outputs: _Calls) -> bool:
+    """Where a fusion skips a coarse rounding, no probe can leave the outputs as they are."""
+    floats = [tensor for tensor in itertools.chain(*outputs) if tensor.is_floating_point()]
+    are_narrow = any(
+        all(identical(tensor, tensor.to(dtype).to(tensor.dtype)) for tensor in floats)
+        for dtype in (torch.float16, torch.bfloat16)
+    )
+    return bool(graph.with_role(Role.ROUND)) or (bool(floats) and are_narrow)
+
+
+def _mark_fusions(graph: ReferenceGraph, trace: Trace, hidden: Sequence[str]) -> None:
+    """A tensor that cannot be exposed without effect lies inside a fusion."""
+    observed = trace.calls[0].tensors
+    pending, visited = list(hidden), set(hidden)
+    while pending:
+        for user in graph.users[pending.pop()]:
+            is_end = user.name in observed or user.role is Role.OUTPUT
+            if is_end and user.name in trace.kernels:
+                trace.kernels[user.name] = dataclasses.replace(trace.kernels[user.name], fused=True)
+            elif not is_end and user.name not in visited:
+                visited.add(user.name)
+                pending.append(user.name)
+
+
+def _outputs(trace: Trace) -> _Calls:
+    return [[as_output(value) for value in call.outputs] for call in trace.calls]
