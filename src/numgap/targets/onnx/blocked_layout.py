@@ -13,6 +13,8 @@ from numgap.targets.onnx.model_graph import WIDENED, ModelGraph, attribute
 
 DOMAIN = "com.microsoft.nchwc"
 _MADE_NAME = re.compile(r"(.+?)(_bn|_mul)?_nchwc(_token_\d+)?")
+# A fused SiLU is named after its product.
+_SWISH = re.compile(r"/QuickGeluFusion/.*")
 _SUM_INPUT = 3
 
 
@@ -39,7 +41,7 @@ def blocked_values(runtime: ModelGraph, given: ModelGraph) -> dict[str, str | No
             else:
                 reshaped.add(result)
         elif sources:
-            holds[result] = _value_of_reused(by_name.get(node.name), sources)
+            holds[result] = _value_of_reused(by_name.get(_SWISH.sub("", node.name)), sources)
             if reshaped.intersection(node.input):
                 reshaped.add(result)
             else:

@@ -18,10 +18,11 @@ from numgap.graph.naming import name_nodes
 from numgap.graph.program import Program
 from numgap.graph.provenance import describe
 from numgap.graph.reference import ReferenceGraph
+from numgap.results.stack_frames import innermost_line
 from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED, Plan
 
 _COLOURS = re.compile(r"\x1b\[\d+m")
-# The others have no NumPy type to come back in, or have another shape in ONNX.
+# Other floats have no NumPy type to come back in, and complex ones have another shape in ONNX.
 _READABLE = (torch.float16, torch.float32, torch.float64)
 
 
@@ -103,6 +104,9 @@ def _refusal(error: Exception) -> TargetError:
         operator = describe(node)
         place = f" at {operator.source.file}:{operator.source.line}" if operator.source else ""
         subject, advice = operator.op + place, "Write that step with other operators."
+    elif source := innermost_line(str(_root(error)).partition("Original traceback:")[2]):
+        # While decomposing, torch quotes the stack that it recorded for the node.
+        subject += f" at {source.file}:{source.line}"
     message = f"torch.onnx.export cannot convert {subject}: {_root_cause(error)}\n{advice}"
     return TargetError(message, "build")
 
@@ -124,6 +128,10 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
+def _root(error: BaseException) -> BaseException:
+    return list(_causes(error))[-1]
+
+
 def _root_cause(error: BaseException) -> str:
-    *_, root = _causes(error)
-    return _COLOURS.sub("", summarize(root))
+    text = _COLOURS.sub("", summarize(_root(error), max_length=300))
+    return text.partition(" While executing %")[0]

@@ -17,6 +17,11 @@ _PLUMBING = (
     *("ReorderOutput", "Reshape", "Squeeze", "Transpose", "Unsqueeze"),
     *("DequantizeLinear", "QuantizeLinear"),
 )
+# Standard operators that optimizers merge others into. Beside the rest, one has only gone missing.
+_ABSORBING = (
+    *("AveragePool", "Clip", "Conv", "ConvTranspose", "Gelu", "Gemm", "LayerNormalization"),
+    *("MaxPool", "QLinearConv", "RMSNormalization", "SimplifiedLayerNormalization"),
+)
 _MOST_NAMED = 4
 
 
@@ -35,14 +40,18 @@ def describe_kernels(
         label = (
             " + ".join(labels) if len(labels) <= _MOST_NAMED else f"subgraph of {len(nodes)} nodes"
         )
-        is_joint = len(working) == 1 or any(n.domain.startswith("com.microsoft") for n in working)
-        fused = is_joint and _follows_hidden_call(graph, name, probes)
+        fused = _can_be_fusion(working) and _follows_hidden_call(graph, name, probes)
         kernels[name] = Kernel(f"{owner} {label}", fused=fused)
     return kernels
 
 
 def _label(node: Any) -> str:
     return f"NCHWc {node.op_type}" if node.domain == blocked_layout.DOMAIN else node.op_type
+
+
+def _can_be_fusion(nodes: list[Any]) -> bool:
+    is_runtimes_own = any(node.domain.startswith("com.microsoft") for node in nodes)
+    return is_runtimes_own or (len(nodes) == 1 and nodes[0].op_type in _ABSORBING)
 
 
 def _computed_from_inputs(model: ModelGraph) -> set[str]:

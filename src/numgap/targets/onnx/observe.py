@@ -58,6 +58,9 @@ class Observer:
                 f"run once it is saved. {str(error).splitlines()[0]}"
             )
         trace.calls = self._calls(plain, probed, probes)
+        if not trace.faithful:
+            for call, results in zip(trace.calls, probed, strict=True):
+                call.probed_outputs = self._as_returned(results)
         return trace
 
     def _look_inside(self, plain: Results, trace: Trace) -> tuple[dict[str, Probe], Results]:
@@ -114,10 +117,11 @@ class Observer:
         for outputs, everything in zip(plain, probed, strict=True):
             found = zip(probes.items(), everything[count:], strict=True)
             inner = {name: t.movedim(-1, 1) if p.channels_last else t for (name, p), t in found}
-            calls.append(Call(self._as_returned(outputs[:count]), fixed | inner))
+            calls.append(Call(self._as_returned(outputs), fixed | inner))
         return calls
 
     def _as_returned(self, outputs: list[torch.Tensor]) -> list[Any]:
+        """The PyTorch model's outputs, from the first of the ONNX model's."""
         remaining = iter(outputs)
         returned = []
         for kind in self._plan.outputs:
