@@ -27,6 +27,8 @@ benchmarks: .venv/installed
 	.venv/bin/python benchmarks/pretrained.py
 	.venv/bin/python benchmarks/cost.py
 	.venv/bin/python benchmarks/inspector.py
+	.venv/bin/python benchmarks/targets.py
+	.venv/bin/python benchmarks/coreml_interpreter.py
 
 $(UV):
 	$(PYTHON) -m venv .tools

@@ -1,4 +1,4 @@
-"""Real faults of unmodified ExecuTorch releases, and their healthy twins."""
+"""Real faults of unmodified runtimes, and their healthy twins."""
 
 import json
 from importlib.metadata import version
@@ -8,6 +8,10 @@ from support import CASES, compare_case
 
 EXECUTORCH = version("executorch")
 EXPECTED = json.loads((CASES / "expected.json").read_text())
+
+
+def is_lossy(case):
+    return "quantize" in case or case["target"] == "fp16"
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -21,22 +25,22 @@ def test_first_finding_names_the_module_line_and_cause(name):
     assert (str(CASES / f"{name}.py"), case["line"]) in [(s.file, s.line) for s in first.lines]
     assert first.verified and first.share > 0.8
     assert result.faithful and not result.unmatched
-    assert result.verdict == ("precision" if "quantize" in case else "fault")
-    assert [f for f in result.findings[1:] if f.fault or "quantize" not in case] == []
+    assert result.verdict == ("precision" if is_lossy(case) else "fault")
+    assert [f for f in result.findings[1:] if f.fault or not is_lossy(case)] == []
 
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_healthy_twin_has_no_fault(name):
     case = EXPECTED[name]
     result = compare_case(f"healthy/{name}", case["target"], case.get("quantize"))
-    assert result.verdict == ("precision" if "quantize" in case else "match")
+    assert result.verdict == ("precision" if is_lossy(case) else "match")
     assert result.passes() and result.faithful and not result.unmatched
 
 
 @pytest.mark.skipif(not EXECUTORCH.startswith("1.6"), reason="needs the release that mends them")
 @pytest.mark.parametrize("name", [name for name, case in EXPECTED.items() if "only_on" in case])
 def test_mended_faults_are_not_reported(name):
-    result = compare_case(name, "xnnpack")
+    result = compare_case(name, EXPECTED[name]["target"], None)
     assert result.verdict == "match" and not result.unmatched
 
 

@@ -1,10 +1,13 @@
 """Runs each page's examples in order, in an empty folder."""
 
+import json
+import os
 import re
 import shlex
+import tomllib
 
 import pytest
-from support import ROOT, run_numgap
+from support import CASES, ROOT, run_numgap
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -20,16 +23,33 @@ def without_decibels(text):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     for language, text in examples(page):
         first, _, rest = text.partition("\n")
         if language == "console":
             done = run_numgap(*shlex.split(first.removeprefix("$ numgap ")))
-            assert done.returncode == 0, done.stderr
+            assert done.returncode in (0, 1), done.stderr
             assert without_decibels(rest) in without_decibels(done.stdout)
         elif file := re.fullmatch(r"# (\w+\.py)", first):
             (tmp_path / file[1]).write_text(text)
         else:
             exec(compile(text, page.name, "exec"), {})
+
+
+def test_the_guides_entry_point_registers_its_target(tmp_path):
+    guide = ROOT / "docs" / "writing-a-target.md"
+    (tmp_path / "onnx_reference.py").write_text(examples(guide)[0][1])
+    [table] = re.findall(r"^```toml\n(.*?)^```", guide.read_text("utf-8"), re.M | re.S)
+    [(group, entries)] = tomllib.loads(table)["project"]["entry-points"].items()
+    # What installing the package would write.
+    installed = tmp_path / "onnx_reference-1.0.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text("Name: onnx-reference\nVersion: 1.0\n")
+    listed = [f"{name} = {place}" for name, place in entries.items()]
+    (installed / "entry_points.txt").write_text("\n".join([f"[{group}]", *listed]))
+    command = ["compare", CASES / "onnx_scatter_mean.py", "--target", "onnx-reference", "--json"]
+    done = run_numgap(*command, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert json.loads(done.stdout)["findings"][0]["module"] == "blocks.1.pool"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

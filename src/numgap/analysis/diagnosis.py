@@ -25,7 +25,7 @@ from numgap.analysis.rounding_causes import (
     worst_rounding,
 )
 from numgap.analysis.shares import OutputError, divide
-from numgap.analysis.site_records import Comparator, finding_of, site_of, tensors_of
+from numgap.analysis.site_records import Comparator, by_urgency, finding_of, site_of, tensors_of
 from numgap.analysis.sources import Source, find_sources
 from numgap.analysis.verification import verify
 from numgap.graph.program import Reference
@@ -103,10 +103,6 @@ def diagnose(
         if not (has_effect and abs(owned_by(source, _is_far_off)) >= _SMALLEST_SHARE):
             del explanations[source]
 
-    ranked = sorted(
-        explanations,
-        key=lambda s: ("nonfinite" not in explanations[s].evidence, -abs(sites[s].share)),
-    )
     losses = sorted((s for s in sources if s not in explanations), key=lambda s: -sites[s].share)
     for rank, source in enumerate([] if is_match else losses[:_MOST_LOSSES]):
         # A loss spread thinly over many sites still has a largest part.
@@ -119,12 +115,11 @@ def diagnose(
                 else explain_narrow_kernel(measurement, source, sites[source].range, part)
                 or explain_kernel_rounding(source)
             )
-            ranked.append(source)
-    findings = {
-        s: finding_of(sites[s], explanations[s].culprit or s.owner, explanations[s]) for s in ranked
-    }
-    verify(replay, measurement, sources, findings)
-    diagnosis.findings = list(findings.values())
+    diagnosis.findings = by_urgency(
+        [finding_of(sites[s], why.culprit or s.owner, why) for s, why in explanations.items()]
+    )
+    named = {source.name: source for source in sources}
+    verify(replay, measurement, sources, {named[f.site]: f for f in diagnosis.findings})
     return diagnosis
 
 

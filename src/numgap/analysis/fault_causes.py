@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from numgap.analysis.checks import Check
 from numgap.analysis.explanation import Explanation
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.noise import Allowance
+from numgap.analysis.saturation import can_saturate, saturated
 from numgap.analysis.spans import evaluate, plain_step
 from numgap.graph.reference import Op, Role, Values
 from numgap.numerics.metrics import difference, rms
@@ -46,7 +48,7 @@ class _Inquiry:
         evidence["rms_error"] = rms(difference(expected, self.seen))
         evidence["noise_floor"] = self.allowance.floor
         guesses = (self._stale_state(), self._skipped(), self._ignored(), self._misplaced())
-        for explanation, guess in itertools.chain(*guesses):
+        for explanation, guess in itertools.chain(*guesses, self._saturated()):
             if self._reproduces(guess):
                 return dataclasses.replace(explanation, evidence=evidence, reproduced=True)
         fallback = self._unreproduced()
@@ -82,7 +84,7 @@ class _Inquiry:
             if len(self.computing) == 1 or len(self.span.calls) == 1:
                 name = names or op_kinds.short_name(self.span.calls[0])
                 text = f"{self.subject} does not compute the {name} of the inputs that it got."
-                if any(self.measurement.graph.ops[n].is_constant for n in self.span.inputs):
+                if any(_is_weight(self.measurement, name) for name in self.span.inputs):
                     text += " Its weights were not observed, so lowering may have changed them."
                 return Explanation("kernel", text)
         return Explanation("unknown", "The result is wrong, and no known mistake reproduces it.")
@@ -159,6 +161,16 @@ class _Inquiry:
                 lambda: expected.flatten().sort()[0][ranks].view(expected.shape),
             )
 
+    def _saturated(self) -> Iterator[tuple[Explanation, _Guess]]:
+        for op in self.computing[-_MOST_OPERATORS_TRIED:]:
+            if can_saturate(self.measurement, op):
+                text = (
+                    f"{self.subject} adds int8 products in pairs in 16 bits, which saturate, as on "
+                    "x86 CPUs without VNNI. Give the weights 7 bits."
+                )
+                imitated = functools.partial(saturated, self.measurement, op, self.call)
+                yield Explanation("kernel", text, culprit=op), self._with(op, imitated)
+
     def _with(
         self,
         changed: Op | None = None,
@@ -172,6 +184,12 @@ class _Inquiry:
 
         name = self.span.end.name
         return lambda: evaluate(self.measurement, self.span, self.call, step, inputs)[name]
+
+
+def _is_weight(measurement: Measurement, name: str) -> bool:
+    value = measurement.actual[0][name]
+    is_float = isinstance(value, Tensor) and value.is_floating_point()
+    return is_float and value.dim() > 1 and measurement.graph.ops[name].is_constant
 
 
 def _stored(write: Op) -> str:

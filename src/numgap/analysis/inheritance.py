@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from numgap.analysis.checks import check_all
@@ -11,6 +12,7 @@ from numgap.analysis.fault_causes import explain_fault
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.noise import FAULT_FACTOR
 from numgap.analysis.sources import Source, find_sources
+from numgap.numerics.metrics import difference, rms
 from numgap.results.comparison import StageName
 from numgap.results.trace import Trace
 
@@ -41,13 +43,25 @@ def inherited_faults(
     return inherited
 
 
+def _may_be_same(
+    measurement: Measurement, heir: Source, origin: Source, fault: Explanation
+) -> bool:
+    """What ran the earlier stage can have a fault of its own in the same place."""
+    name, call = heir.checks[0].span.end.name, int(fault.evidence["first_sample"])
+    expected, seen = measurement.expected[call][name], measurement.actual[call][name]
+    if name != origin.checks[0].span.end.name or expected.shape != seen.shape:
+        return True
+    sizes = rms(difference(expected, seen)), fault.evidence.get("rms_error", math.nan)
+    return not all(map(math.isfinite, sizes)) or max(sizes) <= 2 * min(sizes)
+
+
 def _heirs(
     measurement: Measurement, sources: Sequence[Source], origin: Source, fault: Explanation
 ) -> Iterator[Source]:
     suspects = {fault.culprit} if fault.culprit else set(origin.checks[0].span.ops)
     sharing = [s for s in sources if s.checks and not suspects.isdisjoint(s.checks[0].span.ops)]
     if wrong := [source for source in sharing if source.is_fault]:
-        yield from wrong
+        yield from (source for source in wrong if _may_be_same(measurement, source, origin, fault))
         return
     # A fault can hide in the rounding of a narrower format. Otherwise it did not reach the runtime.
     for source in sharing:

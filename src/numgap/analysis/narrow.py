@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from numgap.analysis import op_kinds
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.spans import Span, evaluate, plain_step
-from numgap.graph.reference import Op, Role, Values
+from numgap.graph.reference import Op, Values
 from numgap.numerics.closeness import bands
 from numgap.numerics.metrics import all_finite
 from numgap.results.comparison import RangeUse
@@ -99,7 +99,7 @@ def range_use(measurement: Measurement, span: Span) -> RangeUse | None:
     info = torch.finfo(dtype)
     largest, nonzero, subnormal, flushed = 0.0, 0, 0, 0
     for expected, actual in zip(measurement.expected, measurement.actual, strict=True):
-        inner = [actual[op.name] for op in span.ops[:-1] if op.role is Role.CALL]
+        inner = [actual[op.name] for op in span.ops[:-1] if op_kinds.computes(op)]
         result = expected[span.end.name]
         largest = max(largest, *(_largest(_on_floats(_unmasked, v)) for v in (*inner, result)))
         size = result.abs()

@@ -20,6 +20,7 @@ from numgap.analysis.conditioning import cancellation, summed_terms
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.narrow import beyond_range
 from numgap.analysis.spans import Span, evaluate
+from numgap.analysis.weight_noise import compression_error, tie_error
 from numgap.graph.reference import Op, Role, Values
 from numgap.numerics.closeness import bands
 from numgap.numerics.metrics import all_finite, difference, identical, rms, same_elements
@@ -29,6 +30,7 @@ FAULT_FACTOR = 16
 # A bound that is not an estimate, such as half a step, needs a margin of only two.
 _KNOWN_BOUND = 2 / FAULT_FACTOR
 _CONFIRMING_DRAWS = 16
+_SMALLEST_KEPT = 1e-30
 # What an integer kernel may lose beyond the half step of exact rounding, in steps.
 _RMS_STEPS, _PEAK_STEPS = 0.2, 1.0
 
@@ -51,8 +53,10 @@ def judge(measurement: Measurement, span: Span, call: int) -> Judgement:
     allowance = Allowance(measurement, span, call, draws=1)
     seen = measurement.actual[call][span.end.name]
     excess = allowance.excess(allowance.expected, seen)
-    # One draw can come out small by chance, or miss a tie between sorted elements.
-    if excess > 1 and (excess < 4 or seen.numel() < 256 or not seen.is_floating_point()):
+    # One draw can come out small by chance, where few elements count, and it looks at no ties.
+    has_few = seen.numel() < 256 or not (seen.is_floating_point() and seen.all())
+    has_codes = any(measurement.graph.ops[name].is_weight_rounding for name in span.inputs)
+    if excess > 1 and (excess < 4 or has_few or has_codes):
         allowance = Allowance(measurement, span, call)
         excess = allowance.excess(allowance.expected, seen)
     dtype = measurement.format_of(span.ops)
@@ -110,7 +114,11 @@ class Allowance:
                 steps.max().item() / (_PEAK_STEPS + FAULT_FACTOR * noise.max().item()),
             )
         # The noise of a mask's huge values would hide any fault in the rest.
-        return max(_ratio(error[band], self._noise[band]) for band in bands(expected))
+        parts = bands(expected)
+        # So would that of ordinary values hide an epsilon that is lost.
+        if expected.is_floating_point() and not seen.all():
+            parts.append((seen == 0) & (expected.abs() > _SMALLEST_KEPT))
+        return max(_ratio(error[part], self._noise[part]) for part in parts)
 
     def _estimate(self, draws: int) -> Tensor:
         expected = self.expected
@@ -118,7 +126,7 @@ class Allowance:
         if expected.is_floating_point():
             smallest = torch.finfo(expected.dtype).tiny + self._flushed
             noise = expected.double().abs() * self._unit(expected) + smallest
-            noise = noise.hypot(self._weight_noise())
+        noise = noise.hypot(self._weight_noise(draws))
         ops = self._span.ops
         is_exact = all(op_kinds.is_exact(op) and not self._is_noisy(op) for op in ops)
         if is_exact and not any(op.rounding for op in ops[:-1]):
@@ -155,21 +163,10 @@ class Allowance:
             return self._format is not None
         return not op_kinds.is_exact(op)
 
-    def _weight_noise(self) -> Tensor:
-        """What weights that the target has compressed itself can do to the result."""
-        kernels = filter(None, (self._measurement.kernel(op.name) for op in self._span.ops))
-        error = max((kernel.weight_error for kernel in kernels), default=0.0) * 2 * _KNOWN_BOUND
-        ops, native = self._measurement.graph.ops, self._native
-        weights = {
-            name: native[name] + self._signs(native[name]) * (rms(native[name]) * error)
-            for name in self._span.inputs
-            if error and ops[name].is_constant and _is_float(native[name])
-            if native[name].dim() > 1
-        }
-        if not weights:
-            return torch.zeros((), dtype=torch.float64)
-        moved = evaluate(self._measurement, self._span, self._call, inputs=weights)
-        return difference(self.expected, moved[self._span.end.name])
+    def _weight_noise(self, draws: int) -> Tensor:
+        place = (self._measurement, self._span, self._call)
+        compressed = 2 * compression_error(*place, self._signs)
+        return _KNOWN_BOUND * (compressed.hypot(tie_error(*place)) if draws > 1 else compressed)
 
     def _hidden_rounding(self, op: Op, widen: bool, noisy: bool) -> Tensor:
         """The target may round ties the other way, pick another range or not round at all."""

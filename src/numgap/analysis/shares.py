@@ -83,11 +83,14 @@ def by_intervention(
     def removed_by(group: Sequence[int]) -> float:
         weights = [int(index not in group) for index in range(count)]
         try:
-            return whole - error.fraction(replay.scaled(weights))
+            removed = whole - error.fraction(replay.scaled(weights))
+            # Later errors, put onto the mended values, can leave a function's domain.
+            alone = [1 - weight for weight in weights]
+            return removed if math.isfinite(removed) else error.fraction(replay.scaled(alone))
         except (RuntimeError, IndexError):
             return math.nan
 
-    chosen = sorted(replay.active.intersection(suspects))
+    chosen = sorted(replay.active.intersection(suspects) if error.is_finite else replay.active)
     # Few sources bear on a count of infinities, so whole groups can be ruled out at once.
     pending = [[index] for index in chosen] if error.is_finite or not chosen else [chosen]
     while pending:

@@ -29,6 +29,19 @@ def measure_with(
     return measure(pairs, sum(values) / len(values))
 
 
+def by_urgency(findings: Sequence[Finding]) -> list[Finding]:
+    """Sites that make infinities or NaN, then faults, then the rest in the order given."""
+    is_explained = any(finding.fault and finding.share > 0.5 for finding in findings)
+
+    def rank(finding: Finding) -> tuple[bool, bool, float]:
+        # The logarithm of a zero that a fault has made is only that fault's symptom.
+        is_symptom = is_explained and not finding.fault and abs(finding.share) < 0.01
+        leads = "nonfinite" in finding.evidence and not is_symptom
+        return not leads, not finding.fault, -abs(finding.share) * finding.is_urgent
+
+    return sorted(findings, key=rank)
+
+
 def lines_of(operators: Iterable[Operator]) -> list[SourceLine]:
     return list(dict.fromkeys(operator.source for operator in operators if operator.source))
 

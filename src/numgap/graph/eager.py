@@ -20,9 +20,11 @@ from numgap.results.provenance import SourceLine
 from numgap.results.stack_frames import is_users_file
 
 
-def run_eager(model: torch.nn.Module, samples: Sequence[Inputs]) -> list[list[Any]]:
+def run_eager(
+    model: torch.nn.Module, samples: Sequence[Inputs], *, share_parameters: bool = False
+) -> list[list[Any]]:
     """The flattened outputs of each call."""
-    private = copy_model(model, share_parameters=False)
+    private = copy_model(model, share_parameters=share_parameters)
     outputs = []
     for index, sample in enumerate(samples):
         with torch.random.fork_rng(devices=[]):
@@ -94,6 +96,12 @@ def watch_last_call(model: torch.nn.Module, samples: Sequence[Inputs]) -> Watche
         if names := [k for k, v in vars(module).items() if attributes.get(k) is not v]:
             watched.changed[paths[module]] = names
     return watched
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Parts that the user has compiled run in eager mode too."""
+    is_in_use = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_in_use else contextlib.nullcontext()
 
 
 def _call(model: torch.nn.Module, sample: Inputs, index: int) -> list[Any]:

@@ -22,7 +22,9 @@ from numgap.results.stack_frames import is_users_file
 
 
 def copy_model(model: torch.nn.Module, *, share_parameters: bool) -> torch.nn.Module:
-    shared: dict[int, Any] = {id(p): p for p in model.parameters()} if share_parameters else {}
+    """Shared parameters have their memory in common, so casting or moving the copy is safe."""
+    shared: dict[int, Any] = {id(p): _twin(p) for p in model.parameters() if share_parameters}
+    shared = {key: twin for key, twin in shared.items() if twin is not None}
     # deepcopy refuses tensors with a history, which weight norm and cached activations leave.
     for module in model.modules():
         for value in itertools.chain(vars(module).values(), module.buffers(recurse=False)):
@@ -36,6 +38,23 @@ def copy_model(model: torch.nn.Module, *, share_parameters: bool) -> torch.nn.Mo
             f"{summarize(error)}\nRemove the attribute that cannot be copied, or export the "
             "model yourself and give the ExportedProgram."
         ) from error
+
+
+def copy_program(exported: ExportedProgram) -> ExportedProgram:
+    """deepcopy renames a node such as `input`, which the signature then fails to find."""
+    private = copy.deepcopy(exported)
+    for node, original in zip(private.graph.nodes, exported.graph.nodes, strict=True):
+        node.name = original.name
+    private.graph_module.recompile()
+    return private
+
+
+def _twin(parameter: torch.nn.Parameter) -> torch.nn.Parameter | None:
+    if type(parameter) is not torch.nn.Parameter:
+        return None
+    twin = torch.nn.Parameter(parameter.data, parameter.requires_grad)
+    vars(twin).update(vars(parameter))
+    return twin
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from numgap.graph.export import copy_program
 from numgap.graph.naming import name_nodes
 from numgap.graph.reference import Op, ReferenceGraph, Role
 
@@ -31,10 +31,17 @@ def with_outputs(
     exported: ExportedProgram, graph: ReferenceGraph, names: Sequence[str]
 ) -> ExportedProgram:
     """A copy whose flattened outputs are followed by these operators' results."""
-    probed = copy.deepcopy(exported)
+    probed = copy_program(exported)
     nodes, output = _nodes_by_name(probed, graph), probed.graph.output_node()
     has_writes = any(_schema(node) and _schema(node).is_mutable for node in probed.graph.nodes)
-    added = [_copied(nodes[name]) if has_writes else nodes[name] for name in names]
+    added = []
+    for name in names:
+        if graph.ops[name].role is Role.ROUND:
+            # A back end need not have the codes, and may want each dequantize node for one reader.
+            with probed.graph.inserting_after(nodes[name]):
+                added.append(probed.graph.node_copy(nodes[name]))
+        else:
+            added.append(_copied(nodes[name]) if has_writes else nodes[name])
     output.args = ((*output.args[0], *added),)
     specs = probed.graph_signature.output_specs
     specs += [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in added]
@@ -47,8 +54,8 @@ def with_outputs(
 
 
 def _nodes_by_name(exported: ExportedProgram, graph: ReferenceGraph) -> dict[str, Node]:
-    """Of a rounding's nodes the first, which has its integer codes."""
-    return {name: node for node, name in reversed(name_nodes(exported.graph, graph).items())}
+    """Of a rounding's nodes the last, which gives floats again."""
+    return {name: node for node, name in name_nodes(exported.graph, graph).items()}
 
 
 def _is_cut(graph: ReferenceGraph, op: Op) -> bool:

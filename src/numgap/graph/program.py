@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -68,12 +69,17 @@ class Exported:
         module = unlift(exported)
         if inline_wrappers(module):
             graph = capture(module, mark_origins(module), self._export_again)
-            self.float_program = Program(graph, module, lambda: self._export_again(module))
+            self.float_program = Program(
+                graph, module, functools.cache(lambda: self._export_again(module))
+            )
         else:
             graph = capture(module, operators, self._export_again)
             self.float_program = Program(graph, module, lambda: exported)
 
-    def quantized(self, quantizer: Any, samples: Sequence[Inputs]) -> Program:
+    def quantized(
+        self, quantizer: Any, samples: Sequence[Inputs], *, folds: bool = True
+    ) -> Program:
+        """With `folds`, the program that a target gets holds its weights as integers."""
         state = [op.attribute for op in self.float_program.graph.with_role(Role.STATE_WRITE)]
         notes = []
         try:
@@ -92,10 +98,11 @@ class Exported:
         graph = capture(module, mark_origins(module), self._export_again)
 
         # Folding is slow and can wait for a build, unless there is state that it may freeze.
-        frozen = _fold_and_find_frozen(module, graph) if state else set()
+        frozen = _fold_and_find_frozen(module, graph) if state and folds else set()
 
+        @functools.cache
         def export() -> ExportedProgram:
-            if not state:
+            if folds and not state:
                 fold_weights(module)
             return self._export_again(module)
 

@@ -8,6 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+ALLOCATING = frozenset(
+    f"aten::{name}" for name in ("empty", "empty_like", "empty_strided", "new_empty")
+)
 # Their schemas do not say that they update these in training.
 _UNDECLARED = ("running_mean", "running_var")
 
@@ -60,6 +63,16 @@ def writes_undeclared(function: Any) -> bool:
 
 def _is_written(parameter: Any) -> bool:
     return bool(parameter.alias_info and parameter.alias_info.is_write)
+
+
+@dataclass(frozen=True)
+class Zeroed:
+    """An operator that only allocates, and so would give something else each time."""
+
+    function: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.function(*args, **kwargs).zero_()
 
 
 @dataclass(frozen=True)

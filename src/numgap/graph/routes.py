@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,9 @@ from numgap.graph.capture import live_ops, place_passive_ops
 from numgap.graph.reference import Op, Ref, ReferenceGraph, Role
 from numgap.graph.taping import TapedCall
 from numgap.numerics.metrics import identical
+
+# `numpy()` and `tolist()` show as the last.
+_EXITS = ("aten.item", "aten._local_scalar_dense", "aten.resolve_neg")
 
 
 @dataclass
@@ -48,6 +51,12 @@ def find_routes(calls: Sequence[TapedCall]) -> list[Route]:
     return [_route(numbers, [calls[number] for number in numbers]) for numbers in groups]
 
 
+def leave_parameters(model: torch.nn.Module, routes: Sequence[Route]) -> bool:
+    """No call writes to a parameter, so copies of the model can share them."""
+    written = {op.attribute for route in routes for op in route.graph.with_role(Role.STATE_WRITE)}
+    return written.isdisjoint(dict(model.named_parameters()))
+
+
 def plain_arguments(op: Op) -> list[Any]:
     """Its arguments, flattened, with tensors as references."""
     leaves: list[Any] = []
@@ -69,7 +78,7 @@ def _outline(call: TapedCall) -> Hashable:
 def _route(numbers: list[int], calls: list[TapedCall]) -> Route:
     inputs = [list(call.inputs) for call in calls]
     ops: dict[str, Op] = {}
-    borrowed = set()
+    borrowed = _made_outside(calls[0].tape.ops)
 
     def add_input(name: str, like: Op, values: Sequence[Any]) -> Ref:
         operator = dataclasses.replace(like.operator, name=name, op="input")
@@ -96,7 +105,13 @@ def _route(numbers: list[int], calls: list[TapedCall]) -> Route:
         )
     graph = ReferenceGraph(list(ops.values()), {})
     place_passive_ops(graph)
-    return Route(graph, numbers, calls, inputs, borrowed)
+    return Route(graph, numbers, calls, inputs, borrowed & ops.keys())
+
+
+def _made_outside(ops: Mapping[str, Op]) -> set[str]:
+    """Tensors of no known origin that appear after values have left PyTorch."""
+    later = itertools.dropwhile(lambda op: op.operator.op not in _EXITS, ops.values())
+    return {op.name for op in later if op.role is Role.CONSTANT and not op.attribute}
 
 
 def _with_arguments(op: Op, arguments: list[Any]) -> Op:

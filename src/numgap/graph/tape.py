@@ -19,8 +19,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from numgap.graph.capture import STAND_INS
 from numgap.graph.pure_forms import (
+    ALLOCATING,
     Geometry,
     OnCopies,
+    Zeroed,
     read_view,
     write_view,
     writes_undeclared,
@@ -136,6 +138,7 @@ class Tape(TorchDispatchMode):
         if written or writes_undeclared(func):
             function = OnCopies(func, returns_copies=bool(written) and not is_plain)
         name = func._schema.name if hasattr(func, "_schema") else func.name()
+        function = Zeroed(func) if name in ALLOCATING else function
         label = name.replace("::", ".").strip("_") if written else name.replace("::", ".")
         op = self.add(label, Role.CALL, args, kwargs, function=function)
         for tensor in written:
@@ -209,8 +212,7 @@ class Tape(TorchDispatchMode):
         self.dtypes[name] = tensor.dtype
 
     def _keep(self, name: str, tensor: Tensor) -> None:
-        # Memory that is only allocated holds anything.
-        is_defined = "empty" not in self.ops[name].operator.op
+        is_defined = not isinstance(self.ops[name].function, Zeroed)
         if is_defined and _geometry(tensor) is not None and not tensor.is_complex():
             self.fresh.add(name)
             if self._keeps_results:

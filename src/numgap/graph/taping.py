@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from numgap.graph.eager import plain_attention
+from numgap.graph.eager import plain_attention, uncompiled
 from numgap.graph.reference import Ref, Role, as_output
 from numgap.graph.slots import slots_of
 from numgap.graph.tape import Place, Tape
@@ -68,7 +68,7 @@ def _tape_call(
     inputs = flat_inputs(given)
     for position, value in enumerate(inputs):
         tape.add_input(value, position)
-    with plain_attention(), tape.running():
+    with plain_attention(), uncompiled(), tape.running():
         result = model(*given.args, **given.kwargs)
     leaves, nesting = pytree.tree_flatten(result)
     for position, value in enumerate(inputs):

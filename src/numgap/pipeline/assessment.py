@@ -14,7 +14,7 @@ from numgap.analysis.diagnosis import Diagnosis, diagnose
 from numgap.analysis.export_stage import agree
 from numgap.analysis.inheritance import EarlierRuns
 from numgap.analysis.shares import OutputError
-from numgap.analysis.site_records import measure_with
+from numgap.analysis.site_records import by_urgency, measure_with
 from numgap.errors import InputError, summarize
 from numgap.graph.program import Reference
 from numgap.graph.reference import Ref, Role, as_output, rounded
@@ -169,10 +169,7 @@ def _merged(parts: list[Diagnosis]) -> Diagnosis:
         whole.tensors |= part.tensors
         whole.unmatched += part.unmatched
         whole.notes += part.notes
-    # The sort is stable, so each stage's own order stands within a class.
-    whole.findings.sort(
-        key=lambda f: ("nonfinite" not in f.evidence, not f.fault, -abs(f.share) * f.fault)
-    )
+    whole.findings = by_urgency(whole.findings)
     return whole
 
 

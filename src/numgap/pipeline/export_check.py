@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from numgap.analysis.export_stage import ExportFault, agree, explain_export
 from numgap.errors import InputError, summarize
 from numgap.graph.eager import run_eager
-from numgap.graph.export import export_model, flatten
+from numgap.graph.export import copy_program, export_model, flatten
 from numgap.graph.guards import Violation, violations
 from numgap.graph.program import Exported
 from numgap.graph.reference import Adjust, ReferenceGraph, Role, rounded
@@ -52,13 +52,13 @@ class ExportCheck:
                 "Pass them to torch.export.export, or give the module."
             )
         if self._model is None:
-            eager, exported = None, copy.deepcopy(model)
+            assert isinstance(model, ExportedProgram)
+            eager, exported = None, copy_program(model)
         else:
             eager = run_eager(self._model, inputs) if runs_eager else None
             exported = export_model(
                 self._model, subject.example, subject.dynamic_shapes, strict=strict
             )
-        assert isinstance(exported, ExportedProgram)
         self._exported = exported
         self.example = self.sample(0, subject.example)
         self.samples = list(itertools.starmap(self.sample, enumerate(inputs)))

@@ -12,11 +12,11 @@ from torch.utils import _pytree as pytree
 
 from numgap.analysis.export_stage import agree
 from numgap.errors import InputError, summarize
-from numgap.graph.eager import run_eager
+from numgap.graph.eager import run_eager, uncompiled
 from numgap.graph.export import copy_model, place_of
 from numgap.graph.program import Reference
 from numgap.graph.reference import Role
-from numgap.graph.routes import Route, find_routes
+from numgap.graph.routes import Route, find_routes, leave_parameters
 from numgap.graph.taping import taped_calls
 from numgap.loading.subject import Subject
 from numgap.pipeline.assessment import FinishedRun, assess
@@ -90,23 +90,39 @@ def _job(subject: Subject, target: ModuleTarget, options: Options, notes: list[s
     return ModuleJob(model, samples, _routes(model, samples), settings)
 
 
-@torch.no_grad()
 def _routes(model: torch.nn.Module, samples: list[Inputs]) -> list[Route]:
     """Every figure rests on the taped operators giving what the model gives without a tape."""
-    eager = run_eager(model, samples)
     try:
-        private = copy_model(model, share_parameters=False)
-        routes = find_routes(list(taped_calls(private, samples, keeps_results=False)))
-        if all(
-            agree(eager[number], route.graph.outputs(values))
-            for route in routes
-            for number, values in zip(route.numbers, route.graph.run(route.inputs), strict=True)
-        ):
-            return routes
-        problem = "give another result"
-    except Exception as error:
-        problem = f"fail{place_of(error)} with {summarize(error)}"
-    raise InputError(
+        routes, replayed = _taped_and_replayed(model, samples)
+    except Exception:
+        # This blames the model if it is at fault, and loads what cannot load under a tape.
+        run_eager(model, samples)
+        try:
+            routes, replayed = _taped_and_replayed(model, samples)
+        except Exception as error:
+            raise _cannot_follow(f"fail{place_of(error)} with {summarize(error)}") from error
+    with uncompiled():
+        eager = run_eager(model, samples, share_parameters=leave_parameters(model, routes))
+    if not all(agree(eager[number], outputs) for number, outputs in replayed.items()):
+        raise _cannot_follow("give another result")
+    return routes
+
+
+@torch.no_grad()
+def _taped_and_replayed(
+    model: torch.nn.Module, samples: list[Inputs]
+) -> tuple[list[Route], dict[int, list[Tensor]]]:
+    private = copy_model(model, share_parameters=False)
+    routes = find_routes(list(taped_calls(private, samples, keeps_results=False)))
+    return routes, {
+        number: route.graph.outputs(values)
+        for route in routes
+        for number, values in zip(route.numbers, route.graph.run(route.inputs), strict=True)
+    }
+
+
+def _cannot_follow(problem: str) -> InputError:
+    return InputError(
         f"numgap cannot follow this model: run one by one, its operators {problem}.\n"
         "Look for code that needs gradients, or writes to a tensor through numpy() or a pointer."
     )

@@ -96,7 +96,9 @@ class StagedRun:
         self._scheme = scheme or "custom"
         quantizer = self._target.quantizer(scheme) if scheme else own and own()
         fitting = [sample.inputs for sample in check.samples if sample.exported is not None]
-        program = check.programs.quantized(quantizer, fitting or [self._subject.example])
+        program = check.programs.quantized(
+            quantizer, fitting or [self._subject.example], folds=self._target.folds_weights
+        )
         if not program.graph.with_role(Role.ROUND):
             self._notes.append("The quantizer found nothing to quantize in this model.")
         return program

@@ -90,6 +90,9 @@ class ModuleTarget(AnyTarget, abc.ABC):
 class Target(AnyTarget, abc.ABC):
     """Builds an artefact from the exported model, and runs that."""
 
+    folds_weights = True
+    """It takes a quantized model's weights as integers, and not as floats to be rounded."""
+
     def quantizer(self, scheme: str) -> Any:
         """The PT2E quantizer for one of `schemes`."""
         raise InputError(f"The target {self.name} has no quantizer. Leave out --quantize.")

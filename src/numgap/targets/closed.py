@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import copy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,8 +33,11 @@ class ClosedTarget(Target):
         """Feed the flattened samples in order to one loaded program. Returns each one's outputs."""
 
     def build(self, job: Job) -> None:
+        from numgap.graph.export import copy_program
+
+        exported = copy_program(job.program.export())
         with self._failing("build"):
-            self.compile(copy.deepcopy(job.program.export()), job.folder)
+            self.compile(exported, job.folder)
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
         from numgap.graph.exposing import exposable

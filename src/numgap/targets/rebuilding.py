@@ -27,6 +27,8 @@ from numgap.targets.bisection import harmless_probes
 
 _MOST_BUILDS = 24
 _FLOAT32_DB, _NEGLIGIBLE_DB, _ALIKE_DB = 100.0, 30.0, 4.0
+# A sensitive model can magnify float32 rounding to this.
+_SENSITIVE_DB = 60.0
 
 _Calls = list[list[Tensor]]
 
@@ -114,10 +116,14 @@ def _vouched_for(
     apart = output_snr(ships, seen)
     loss, probed_loss = output_snr(reference, ships), output_snr(reference, seen)
     is_alike = abs(loss - probed_loss) <= _ALIKE_DB
-    is_faithful = apart >= min(_FLOAT32_DB, loss + _NEGLIGIBLE_DB) or (
-        is_alike and apart >= MATCH_DB
+    is_coarse = _rounds_coarsely(graph, seen)
+    is_faithful = (
+        apart >= _FLOAT32_DB
+        or (is_alike and apart >= MATCH_DB)
+        or (is_coarse and apart >= max(loss, 0) + _NEGLIGIBLE_DB)
     )
-    if not is_faithful and not (is_alike and _rounds_coarsely(graph, seen)):
+    # Other roundings give another error of the same size, and no choice of probes prevents that.
+    if not is_faithful and not (is_alike and (is_coarse or loss >= _SENSITIVE_DB)):
         return None
     probed.faithful, probed.probe_snr_db = probed.faithful and is_faithful, apart
     if not is_faithful:
@@ -136,7 +142,6 @@ def _state_bar(pairs: list[tuple[Tensor, Tensor]]) -> float:
 
 
 def _rounds_coarsely(graph: ReferenceGraph, outputs: _Calls) -> bool:
-    """Where a fusion skips a coarse rounding, no probe can leave the outputs as they are."""
     floats = [tensor for tensor in itertools.chain(*outputs) if tensor.is_floating_point()]
     are_narrow = any(
         all(identical(tensor, tensor.to(dtype).to(tensor.dtype)) for tensor in floats)

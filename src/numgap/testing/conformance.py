@@ -14,6 +14,7 @@ import torch
 from torch.export import ExportedProgram
 
 from numgap.errors import NumgapError
+from numgap.graph.export import copy_program
 from numgap.pipeline.compare import compare
 from numgap.results.comparison import Comparison
 from numgap.targets.base import AnyTarget, Job, ModuleJob, Target
@@ -22,7 +23,7 @@ from numgap.testing.kit_models import Layers, remembering
 
 # bfloat16 keeps about 45 dB in these models.
 _LOWEST_DB = 30.0
-_LAYERS = ("conv", "hidden", "norm", "head")
+_LAYERS = {"conv", "hidden", "norm", "head"}
 
 _Make = Callable[[], AnyTarget]
 
@@ -59,9 +60,9 @@ def _healthy_model(make: _Make) -> Iterator[str]:
         yield "observing it changes the outputs"
     if result.unmatched:
         yield f"tensors are unmatched, such as {result.unmatched[0]}"
-    owners = {site.module for site in result.sites}
-    if missing := [layer for layer in _LAYERS if layer not in owners]:
-        yield f"no site belongs to the modules {missing}"
+    for site in result.sites:
+        if len(layers := _LAYERS & {operator.module for operator in site.operators}) > 1:
+            yield f"the layers {sorted(layers)} share one site"
     try:
         torch.testing.assert_close((model.state_dict(), samples), before, rtol=0, atol=0)
     except AssertionError:
@@ -114,7 +115,7 @@ def _tampered(target: Any) -> AnyTarget:
             return dataclasses.replace(job, model=model)
 
         def export() -> ExportedProgram:
-            exported = copy.deepcopy(job.program.export())
+            exported = copy_program(job.program.export())
             tamper(exported.state_dict)
             return exported
 

@@ -11,14 +11,19 @@ import torch
 import torch._dynamo
 
 from numgap.graph.alignment import Step, align, steps_of
-from numgap.graph.export import copy_model
 from numgap.graph.reference import Op, Ref
 from numgap.graph.routes import Route, plain_arguments
 from numgap.graph.slots import slots_of
 from numgap.results.trace import Call, Kernel, Trace
 from numgap.targets.base import ModuleJob
 from numgap.targets.eager.dynamo_graphs import GraphCall, Probing
-from numgap.targets.eager.placing import chosen_device, device_notes, failures_placed, plain_calls
+from numgap.targets.eager.placing import (
+    chosen_device,
+    device_notes,
+    failures_placed,
+    placed_copy,
+    plain_calls,
+)
 from numgap.targets.rebuilding import observe_by_rebuilding
 
 _KERNEL = Kernel("Inductor", opaque=True)
@@ -36,7 +41,7 @@ class CompiledRun:
         return [self._trace(route, plain) for route in self._job.routes]
 
     def _run(self, probing: Probing) -> tuple[list[Call], list[list[GraphCall]]]:
-        model = copy_model(self._job.model, share_parameters=False).to(self._device)
+        model = placed_copy(self._job, self._device)
         probing.slots = lambda: slots_of(model)
         calls, graph_calls = [], []
         advice = "Check that torch.compile(model) works, which on a CPU needs a C++ compiler."

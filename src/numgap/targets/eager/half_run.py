@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from numgap.graph.alignment import Step, align, steps_of
-from numgap.graph.export import copy_model
+from numgap.graph.eager import uncompiled
 from numgap.graph.reference import Op, Role
 from numgap.graph.routes import Route
 from numgap.graph.tape import Tape
@@ -20,7 +20,13 @@ from numgap.numerics.closeness import output_snr
 from numgap.numerics.metrics import identical
 from numgap.results.trace import Call, Kernel, Trace
 from numgap.targets.base import ModuleJob
-from numgap.targets.eager.placing import chosen_device, device_notes, failures_placed, plain_calls
+from numgap.targets.eager.placing import (
+    chosen_device,
+    device_notes,
+    failures_placed,
+    placed_copy,
+    plain_calls,
+)
 
 _NARROW = (torch.float16, torch.bfloat16)
 _CASTS = ("aten.to", "aten._to_copy", "aten.type_as")
@@ -44,7 +50,7 @@ class HalfRun:
         ]
 
     def _model(self) -> torch.nn.Module:
-        model = copy_model(self._job.model, share_parameters=False).to(self._device)
+        model = placed_copy(self._job, self._device)
         if self._autocast:
             return model
         return model.half() if self._dtype is torch.float16 else model.bfloat16()
@@ -56,9 +62,12 @@ class HalfRun:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         activity = f"under {self._format} autocast" if self._autocast else f"in {self._format}"
-        advice = "Mend that line, or try --autocast, which casts each operator's inputs."
+        advice = "Mend the model, or try --autocast, which casts each operator's inputs."
         with (
-            failures_placed(activity, "Mend that line." if self._autocast else advice),
+            failures_placed(
+                activity, "Check that it runs under torch.autocast." if self._autocast else advice
+            ),
+            uncompiled(),
             torch.autocast(self._device.type, self._dtype, self._autocast, cache_enabled=False),
         ):
             yield

@@ -12,13 +12,14 @@ from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, NumgapError, TargetError, summarize
 from numgap.graph.eager import plain_attention
-from numgap.graph.export import place_of
+from numgap.graph.export import copy_model, place_of
 from numgap.graph.reference import Role, as_output
-from numgap.graph.routes import Route
+from numgap.graph.routes import Route, leave_parameters
 from numgap.graph.slots import slots_of
 from numgap.graph.taping import flat_inputs, input_slot
 from numgap.results.inputs import Inputs
 from numgap.results.trace import Call
+from numgap.targets.base import ModuleJob
 
 
 def chosen_device(name: str | None) -> torch.device:
@@ -31,6 +32,11 @@ def chosen_device(name: str | None) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"PyTorch finds no GPU {device} on this computer. Leave out --device.")
     return device
+
+
+def placed_copy(job: ModuleJob, device: torch.device) -> torch.nn.Module:
+    can_share = leave_parameters(job.model, job.routes)
+    return copy_model(job.model, share_parameters=can_share).to(device)
 
 
 def device_notes(device: torch.device) -> list[str]:

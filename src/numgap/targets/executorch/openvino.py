@@ -12,6 +12,7 @@ class OpenvinoTarget(PortableTarget):
     name = "openvino"
     packages = (*PortableTarget.packages, "openvino")
     schemes = ("int8",)
+    folds_weights = False
 
     def __init__(self) -> None:
         super().__init__()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import json
 import sys
@@ -53,9 +52,11 @@ class PortableTarget(Target):
         return xnnpack.XNNPACKQuantizer().set_global(config)
 
     def build(self, job: Job) -> None:
+        from numgap.graph.export import copy_program
+
         exported = job.program.export()
         # The program shares its weights with the model, and the user's passes may write to them.
-        self._build(job, copy.deepcopy(exported) if job.lower else exported, job.folder)
+        self._build(job, copy_program(exported) if job.lower else exported, job.folder)
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
         from numgap.targets.executorch.observe import Observer

@@ -1,0 +1,50 @@
+"""What weights that were not observed may cost a span, where the target rounds them itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.spans import Span, evaluate
+from numgap.graph.reference import Values
+from numgap.numerics.metrics import difference, rms
+
+_TIE_STEPS = 1e-3
+
+
+def compression_error(
+    measurement: Measurement, span: Span, call: int, signs: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """The effect of errors of the size that the target's compressed weights have."""
+    kernels = filter(None, (measurement.kernel(op.name) for op in span.ops))
+    error = max((kernel.weight_error for kernel in kernels), default=0.0)
+    actual, ops = measurement.actual[call], measurement.graph.ops
+    constants = {name: actual[name] for name in span.inputs if error and ops[name].is_constant}
+    moved = {
+        name: weight + signs(weight) * (rms(weight) * error)
+        for name, weight in constants.items()
+        if isinstance(weight, Tensor) and weight.is_floating_point() and weight.dim() > 1
+    }
+    return _effect(measurement, span, call, moved)
+
+
+def tie_error(measurement: Measurement, span: Span, call: int) -> Tensor:
+    """The effect of rounding weights that lie halfway between two codes the other way."""
+    moved = {}
+    for op in (measurement.graph.ops[name] for name in span.inputs):
+        if op.is_weight_rounding:
+            before, after = measurement.before_and_after(op, call)
+            steps = (before - after).abs() / measurement.grid(op, before).step
+            if (is_tie := (steps - 0.5).abs() < _TIE_STEPS).any():
+                moved[op.name] = torch.where(is_tie, 2 * before - after, after)
+    return _effect(measurement, span, call, moved)
+
+
+def _effect(measurement: Measurement, span: Span, call: int, moved: Values) -> Tensor:
+    if not moved:
+        return torch.zeros((), dtype=torch.float64)
+    results = (evaluate(measurement, span, call, inputs=inputs) for inputs in (None, moved))
+    return difference(*(values[span.end.name] for values in results)).nan_to_num(0, 0, 0)
