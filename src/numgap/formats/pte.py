@@ -46,7 +46,10 @@ class PteFile:
         reference = delegate["processed"]
         if reference.enum_name("location") == "INLINE":
             return self.program["backend_delegate_data"][reference["index"]].raw("data")
-        segment = self._segments[reference["index"]]
+        return self.segment(reference["index"])
+
+    def segment(self, index: int) -> memoryview:
+        segment = self._segments[index]
         return self._segment_data[segment["offset"] : segment["offset"] + segment["size"]]
 
     def write(self, program: Draft, file: BinaryIO) -> None:

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from numgap.analysis.belonging import first_doubt, wrong_with_weights
 from numgap.errors import InputError, require
+from numgap.formats.coreml_blob import COREML_BACKEND
 from numgap.formats.etrecord import EXPORTED, Record
 from numgap.graph.reference import Op, Role
 from numgap.loading.subject import Subject
@@ -105,6 +106,12 @@ class RecordedAnalysis:
             for f in result.findings
         ):
             result.notes.append("A record with other weights in one layer would look like a fault.")
+        backends = {call.backend for call in self.link.method.delegates.values()}
+        if COREML_BACKEND in backends and result.verdict == "fault":
+            result.notes.append(
+                "Weights that Core ML's converter compressed would look like a fault, since the "
+                "record does not show that. numgap compare --target coreml can tell."
+            )
         return result
 
     def _example(self, runs: list[RecordedRun]) -> list[Any]:
@@ -204,16 +211,16 @@ class RecordedAnalysis:
             for value, name in self._names.of.items():
                 if (tensor := run.tensor(value)) is not None:
                     call.tensors[name] = tensor
-                    step = run.link.spots.of[value].step
+                    spot = run.link.spots.of[value]
+                    step = spot.step
                     assert step is not None
                     kernel = step.kernel_name.partition(".")[0]
                     trace.kernels[name] = self._names.kernel(
-                        value, kernel, run.link.backend(step), run.link.nodes(step)
+                        value, kernel, run.link.backend(step), run.link.nodes(step), spot.identifier
                     )
             trace.calls.append(call)
-        if vague := sorted(
-            {kernel.name for kernel in trace.kernels.values() if kernel.precision == "float16"}
-        ):
+        halves = (kernel for kernel in trace.kernels.values() if kernel.precision == "float16")
+        if vague := sorted({k.name if k.opaque else f"{COREML_BACKEND} delegate" for k in halves}):
             trace.notes.append(
                 f"The {' and the '.join(vague)} may compute in float16 without fault."
             )

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
+from numgap.formats.coreml_blob import COREML_BACKEND
 from numgap.formats.etrecord import Method
 from numgap.formats.etrecord_graph import RecordGraph, RecordNode
 from numgap.formats.xnnpack_blob import XNNPACK_BACKEND
-from numgap.profiling import xnnpack_kernels
+from numgap.profiling import coreml_events, xnnpack_kernels
 from numgap.profiling.blocks import Block, Instruction
 from numgap.profiling.placement import Placement, is_fused, may_run_as, plain_name
 from numgap.profiling.tensor_spots import TensorSpots, may_be_result
@@ -88,7 +89,9 @@ class Link:
 
     @functools.cached_property
     def spots(self) -> TensorSpots:
-        return TensorSpots(self.block, self.graph, self.placement, self.inner_nodes)
+        return TensorSpots(
+            self.block, self.graph, self.placement, self.inner_nodes, self.method.delegates
+        )
 
     @functools.cached_property
     def conflict(self) -> str | None:
@@ -113,6 +116,8 @@ class Link:
             if tied is None:
                 return None
             return {name: [node] for name, node in zip(step.inner, tied, strict=True) if node}
+        if call.backend == COREML_BACKEND:
+            return coreml_events.nodes_by_symbol(members, call.identifiers)
         tied_nodes = {}
         for identifier in (*step.inner, *step.inner_logged):
             handles = handles_behind(str(identifier), call.identifiers)
@@ -139,6 +144,13 @@ class Link:
         ]
         return rules_out(list(map(str, step.inner)), [node.short_name for node in nodes], sure)
 
+    def _stray_symbol(self, step: Instruction) -> int | str | None:
+        """Tensors are logged only under known symbols. Timed operations may have no handle."""
+        known = self.method.delegates[step.number].identifiers
+        is_foreign = known and len(step.inner) > 2 and known.keys().isdisjoint(step.inner)
+        events = (*step.inner_logged, *(step.inner if is_foreign else ()))
+        return next((symbol for symbol in events if symbol not in known), None)
+
     def _conflict_at(self, step: Instruction) -> str | None:
         backend = self.backend(step)
         ran = "a delegate" if step.is_delegate else step.kernel_name or "an operator"
@@ -152,6 +164,8 @@ class Link:
             return f"ran {ran}, and the record has {backend or _names(nodes)} there"
         if step.kernel_name and nodes and not any(may_run_as(n, step.kernel_name) for n in nodes):
             return f"ran {ran}, and the record has {_names(nodes)} there"
+        if backend == COREML_BACKEND and (stray := self._stray_symbol(step)):
+            return f"logged {stray}, which the record's Core ML program does not have"
         is_xnnpack = backend == XNNPACK_BACKEND and step.inner
         if is_xnnpack and (self._inner_of(step) is None or self._rules_out(step, nodes)):
             return f"ran kernels in XNNPACK that the record's {_names(nodes)} cannot give"

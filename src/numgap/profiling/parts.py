@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from numgap.formats.coreml_symbols import operator_of
 from numgap.formats.etrecord_graph import RecordNode
 from numgap.formats.flatbuffer_columns import Array
 from numgap.profiling.blocks import Block, Columns, Instruction
 from numgap.profiling.clock import Clock
+from numgap.profiling.coreml_events import Estimate, estimate_in
 from numgap.profiling.link import Link
 from numgap.profiling.placement import is_fused
 from numgap.profiling.xnnpack_kernels import kernel_kind
@@ -41,6 +43,8 @@ class Part:
     is_tied: bool = True
     counts: bool = True
     """False if other parts hold its time."""
+    estimate: Estimate | None = None
+    """Set if the delegate worked its time out, and did not measure it."""
 
     @property
     def ops(self) -> list[str]:
@@ -78,6 +82,9 @@ class Parts:
         ticks = self.block.dump.elapsed(self.block.events(columns)).astype(np.float64)
         return self._clock.time(ticks, identifier).sum(axis=1)
 
+    def _first_event(self, columns: Columns) -> int:
+        return int(self.block.dump.bounds[self.block.runs[0]]) + columns[0]
+
     def _operators(self, nodes: list[RecordNode]) -> list[Operator]:
         return [self._link.operators[node] for node in nodes] if self._link else []
 
@@ -91,6 +98,8 @@ class Parts:
         if step.is_delegate:
             whole.kind, whole.label = "delegate", f"{backend or 'delegate'} call"
             inner = [self._inner(step, identifier, whole) for identifier in step.inner]
+            if any(part.estimate for part in inner):
+                inner.sort(key=lambda part: self.block.dump.start[self._first_event(part.columns)])
             inside = sum((part.times for part in inner), np.zeros(len(whole.times)))
             is_overrun = bool(step.timed) and inside.sum() > _MOST_EXCESS * whole.times.sum()
             self.overrun |= {backend or "a delegate"} if is_overrun else set()
@@ -115,6 +124,10 @@ class Parts:
         tied = self._operators(self._link.inner_nodes(step, identifier) if self._link else [])
         part.operators, part.is_tied = tied or whole.operators, bool(tied)
         kind = kernel_kind(name) if isinstance(identifier, str) else f"event {name}"
+        if ":" in name:
+            metadata = self.block.dump.metadata(np.array([self._first_event(columns)]))
+            part.estimate = estimate_in(b"".join(metadata))
+            kind = operator_of(name) if part.estimate else kind
         part.label = (
             " + ".join(part.ops) if tied else f"{kind} (in {whole.backend or 'a delegate'})"
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from numgap.profiling.clock import Clock
+from numgap.profiling.coreml_events import ESTIMATES
 from numgap.profiling.link import Link
 from numgap.profiling.parts import Parts
 from numgap.profiling.recording import Recording
@@ -19,10 +20,16 @@ def profile_of(
     notes = list(recording.notes)
     named: list[tuple[str | None, Parts]] = []
     methods: dict[str | int, list[Parts]] = defaultdict(list)
+    kinds: dict[object, int] = {}
     for number, block in enumerate(recording.blocks):
         name, link = _choose(recording.links.get(block, []), notes)
         parts = Parts(block, link, clock)
         named.append((name, parts))
+        # Core ML's events come in another order each run, and only if their time is not zero.
+        if any(part.estimate for part in parts.items):
+            notes.append(ESTIMATES)
+            outer = tuple(key for key in block.keys if key.identifier is None)
+            number = kinds.setdefault((block.name, block.bundled_input, outer), number)
         if block.is_run and (block.whole or any(part.counts for part in parts.items)):
             methods[name or number].append(parts)
     for backend in sorted({backend for _, parts in named for backend in parts.overrun}):

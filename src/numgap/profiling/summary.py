@@ -36,6 +36,7 @@ def summarize_method(
         placed += [(part, slice(first, first + len(parts.total)), parts) for part in parts.items]
         first += len(parts.total)
     counted = [item for item in placed if item[0].counts]
+    estimated = [item for item in counted if item[0].estimate]
     has_places = any(part.operators for part, _, _ in counted)
     return MethodProfile(
         name=name,
@@ -45,6 +46,7 @@ def summarize_method(
         by_module=_rows(counted, total, lambda part: _module(part, depth)) if has_places else [],
         by_line=_rows(counted, total, _line) if has_places else [],
         events=_events(placed, len(total), parser),
+        by_compute_unit=_rows(estimated, total, _compute_unit),
     )
 
 
@@ -88,6 +90,10 @@ def _module(part: Part, depth: int | None) -> str:
     return ".".join(part.module.split(".")[:depth]) or "(root)"
 
 
+def _compute_unit(part: Part) -> str:
+    return (part.estimate and part.estimate.compute_unit) or "(not named)"
+
+
 def _line(part: Part) -> str:
     if len(part.lines) == 1:
         return f"{part.lines[0].file}:{part.lines[0].line}"
@@ -126,6 +132,8 @@ def _events(placed: _Placed, runs: int, parser: MetadataParser | None) -> list[P
                 calls=sum(len(own.columns) * len(own.times) for own, _, _ in items) / runs,
                 time=timing(np.concatenate([own.times for own, _, _ in items])),
                 metadata=_parsed(metadata, parser) if metadata else None,
+                estimated=part.estimate is not None,
+                compute_unit=part.estimate.compute_unit if part.estimate else None,
             )
         )
     return events

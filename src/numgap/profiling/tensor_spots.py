@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from numgap.formats.coreml_blob import COREML_BACKEND
+from numgap.formats.coreml_symbols import Layout, Output, operator_of, tie_results
 from numgap.formats.etdump import LoggedTensor
+from numgap.formats.etrecord import DelegateCall
 from numgap.formats.etrecord_graph import RecordGraph, RecordNode, Value
 from numgap.profiling.blocks import Block, Columns, Instruction
 from numgap.profiling.placement import Placement, is_fused, is_view
@@ -37,6 +40,7 @@ class TensorSpots:
         graph: RecordGraph,
         placement: Placement,
         inner_nodes: Callable[[Instruction, int | str], list[RecordNode]],
+        delegates: Mapping[int, DelegateCall],
     ) -> None:
         self._block, self._placement = block, placement
         self.of: dict[Value, Spot] = {}
@@ -50,8 +54,12 @@ class TensorSpots:
         self.unmatched: list[str] = []
         for step in block.instructions.values():
             members = placement.members(step.number)
-            for identifier, columns in step.inner_logged.items():
-                self._match_inner(step, identifier, columns, inner_nodes(step, identifier))
+            call = delegates.get(step.number)
+            if call and call.backend == COREML_BACKEND and step.inner_logged:
+                self._match_symbols(step, members, call)
+            else:
+                for identifier, columns in step.inner_logged.items():
+                    self._match_inner(step, identifier, columns, inner_nodes(step, identifier))
             if not (members and step.logged):
                 continue
             if not all(map(placement.is_certain, members)):
@@ -120,6 +128,31 @@ class TensorSpots:
         for value, (spot, _) in zip(values, found, strict=True):
             self.of[value] = replace(spot, identifier=identifier)
 
+    def _match_symbols(
+        self, step: Instruction, members: list[RecordNode], call: DelegateCall
+    ) -> None:
+        """Core ML logs the first output of one operation for each handle, in no fixed order."""
+        found = {
+            Output(str(symbol)): item
+            for symbol, columns in step.inner_logged.items()
+            for item in self._found(step, columns)[:1]
+        }
+
+        def layout_of(output: Output) -> Layout | None:
+            return (found[output][1].dtype, found[output][1].shape) if output in found else None
+
+        inside = set(members)
+        nodes = [node for node in self._placement.nodes if node in inside]
+        tied = tie_results(nodes, call.identifiers, layout_of)
+        for value, output in tied.items():
+            if value.producer and self._placement.is_certain(value.producer):
+                self.of[value] = replace(found[output][0], identifier=output.symbol)
+        self.unmatched += [
+            f"{symbol} in instruction {step.number}: it is not known to be a result of the model"
+            for symbol, _ in sorted(found.keys() - set(tied.values()))
+            if operator_of(symbol) != "cast"
+        ]
+
     def _match_outputs(self, outputs: list[Value | None]) -> None:
         wanted = [(i, v) for i, v in enumerate(outputs) if v is not None and v.shape is not None]
         found = self._found(None, self._block.outputs)
@@ -156,9 +189,11 @@ def may_be_result(block: Block, node: RecordNode, instruction: int) -> bool:
 
 
 def fits(value: Value, tensor: LoggedTensor, *, any_float: bool = False) -> bool:
+    """`any_float` is for a delegate's own tensors, whose numbers may be of another width."""
     assert value.shape is not None
     both_float = any_float and "float" in tensor.dtype and "float" in (value.dtype or "")
-    if value.dtype not in (None, tensor.dtype) and not both_float:
+    is_narrowed = any_float and (value.dtype, tensor.dtype) == ("int64", "int32")
+    if value.dtype not in (None, tensor.dtype) and not (both_float or is_narrowed):
         return False
     # XNNPACK gives a scalar one dimension.
     if not value.shape:

@@ -50,4 +50,6 @@ def _details(part: Part) -> dict[str, Any]:
     lines = [f"{line.file}:{line.line}" for line in part.lines]
     details = {"instruction": part.instruction, "backend": part.backend, "module": part.module}
     details |= {"ops": ", ".join(part.ops[:8]), "lines": ", ".join(lines[:8])}
+    if part.estimate:
+        details |= {"time": "estimated", "compute unit": part.estimate.compute_unit}
     return {key: value for key, value in details.items() if value not in (None, "")}

@@ -13,7 +13,7 @@ from rich.text import Text
 from numgap.render.text import columns, counted, facts, file_name, more_rows, plain, short_place
 from numgap.results.profile import GROUPINGS, Change, MethodProfile, Profile, Row, Timing
 
-_TITLES = {"op": "operator", "module": "module", "line": "line"}
+_TITLES = {"op": "operator", "module": "module", "line": "line", "unit": "compute unit (estimated)"}
 _MOST_METHODS = 4
 
 
@@ -58,6 +58,8 @@ def _tables(
             yield [_changes(changes[:top], by, unit), *more_rows(changes, top)]
         elif rows := method.rows(by):
             yield [_rows(rows[:top], by, unit), *more_rows(rows, top)]
+    if method.by_compute_unit and "op" in names:
+        yield [_rows(method.by_compute_unit, "unit", unit)]
     if "event" in names:
         yield [_events(method, unit)]
 
@@ -92,7 +94,10 @@ def _events(method: MethodProfile, unit: str) -> Table:
     for event in method.events:
         name = f"{event.backend or ''} call".strip() if event.kind == "delegate" else event.name
         source = [event.module or "", *map(short_place, event.lines[: len(event.lines) == 1])]
-        source += [] if event.metadata is None else [json.dumps(event.metadata)[:200]]
+        if event.estimated:
+            source.append(f"(estimated, on {event.compute_unit or 'an unnamed unit'})")
+        elif event.metadata is not None:
+            source.append(json.dumps(event.metadata)[:200])
         table.add_row(
             "" if event.instruction is None or event.kind == "inner" else str(event.instruction),
             *_percentiles(event.time, unit),

@@ -56,6 +56,9 @@ class ProfileEvent:
     calls: float
     time: Timing
     metadata: Any = None
+    estimated: bool = False
+    """The delegate worked its time out from a cost model, and did not measure it."""
+    compute_unit: str | None = None
 
 
 @dataclass
@@ -81,6 +84,8 @@ class MethodProfile:
     events: list[ProfileEvent]
     changes: list[Change] = field(default_factory=list)
     """From the baseline, largest first."""
+    by_compute_unit: list[Row] = field(default_factory=list)
+    """The estimated time inside Core ML."""
 
     def rows(self, by: Grouping) -> list[Row]:
         return {"op": self.by_op, "module": self.by_module, "line": self.by_line}[by]

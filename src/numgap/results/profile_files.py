@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 CSV_MARK = b"method,by,name,instruction,backend,ops,module,lines,calls,share,unit,"
 TRACE_MARK = b'{"otherData": {"writer": "numgap"'
 _STATISTICS = ("p10", "p50", "p90", "p99", "mean", "min", "max")
+_ESTIMATES = ("estimated", "compute_unit")
 
 
 class Span(NamedTuple):
@@ -33,7 +34,7 @@ class Span(NamedTuple):
 def save_csv(profile: Profile, path: str | os.PathLike[str]) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(
-        text, [*CSV_MARK.decode().split(",")[:-1], *_STATISTICS, "baseline_p50"]
+        text, [*CSV_MARK.decode().split(",")[:-1], *_STATISTICS, "baseline_p50", *_ESTIMATES]
     )
     writer.writeheader()
     for number, method in enumerate(profile.methods, start=1):
@@ -81,6 +82,9 @@ def _rows(method: MethodProfile) -> Iterator[dict[str, Any]]:
             } | figures
     for (grouping, name), time in before.items():
         yield {"by": grouping, "name": name, "calls": 0, "baseline_p50": time}
+    for row in method.by_compute_unit:
+        figures = {"calls": row.calls, "share": row.share} | dataclasses.asdict(row.time)
+        yield {"by": "compute_unit", "name": row.name, "estimated": True} | figures
     for event in method.events:
         yield {
             "by": "event",
@@ -91,6 +95,8 @@ def _rows(method: MethodProfile) -> Iterator[dict[str, Any]]:
             "module": event.module,
             "lines": " ".join(f"{line.file}:{line.line}" for line in event.lines),
             "calls": event.calls,
+            "estimated": event.estimated or None,
+            "compute_unit": event.compute_unit,
         } | dataclasses.asdict(event.time)
 
 

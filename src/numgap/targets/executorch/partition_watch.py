@@ -20,6 +20,7 @@ from numgap.graph.opened import OpenedGraph
 from numgap.graph.origins import origin_of
 from numgap.graph.provenance import lowered_from, op_name
 from numgap.targets.executorch import refusals
+from numgap.targets.executorch.coreml_refusals import coreml_reasons
 from numgap.targets.executorch.refusals import Why
 
 _KEY = "numgap_refusals"
@@ -40,10 +41,10 @@ def partitioners_watched() -> Iterator[list[Any]]:
     ops_to_keep = ConfigerationBasedPartitioner.ops_to_not_decompose
 
     def watched_partition(partitioner: Any, program: Any) -> Any:
-        with refusals.logged_reasons() as logged:
+        with refusals.logged_reasons() as logged, coreml_reasons() as heard:
             result = partition(partitioner, program)
         ran.append(partitioner)
-        _note(partitioner, result.tagged_exported_program, logged, decomposed)
+        _note(partitioner, result.tagged_exported_program, logged, heard, decomposed)
         return result
 
     def watched_ops_to_keep(partitioner: Any, program: Any) -> Any:
@@ -87,14 +88,20 @@ def ask_afterwards(program: Any) -> Callable[[Node], Why | None]:
 
 
 def _note(
-    partitioner: Any, program: Any, logged: dict[Node, list[str]], decomposed: dict[str | None, Why]
+    partitioner: Any,
+    program: Any,
+    logged: dict[Node, list[str]],
+    heard: dict[Node, Why],
+    decomposed: dict[str | None, Why],
 ) -> None:
     backend = refusals.backend_name(partitioner)
     for node, nesting in OpenedGraph(program.graph).nodes.items():
         if nesting.call or node.meta.get("delegation_tag") or node.target is operator.getitem:
             continue
         why: Why | None
-        if refusals.configs_of(partitioner) is None:
+        if node in heard:
+            why = heard[node]
+        elif refusals.configs_of(partitioner) is None:
             why = Why("unknown", f"{backend} did not take it, and gave no reason.")
             why = Why("constraint", f"{backend}: {logged[node][0]}") if node in logged else why
         elif nesting.parents:

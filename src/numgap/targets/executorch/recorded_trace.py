@@ -8,6 +8,8 @@ from typing import Any
 
 from torch.fx import Node
 
+from numgap.formats.coreml_blob import COREML_BACKEND
+from numgap.formats.coreml_symbols import operator_of
 from numgap.formats.etrecord_graph import RecordNode, Value
 from numgap.formats.xnnpack_blob import XNNPACK_BACKEND
 from numgap.graph.reference import ReferenceGraph
@@ -34,11 +36,19 @@ class RecordedNames:
         """In execution order, so that a rounding's floats come after its codes."""
 
     def kernel(
-        self, value: Value, name: str, backend: str | None, nodes: Sequence[RecordNode]
+        self,
+        value: Value,
+        name: str,
+        backend: str | None,
+        nodes: Sequence[RecordNode],
+        identifier: int | str | None,
     ) -> Kernel:
+        """`identifier` is set for a tensor that a delegate logged itself."""
         if backend is None:
             return self._dataflow.kernel_of(self._flows[value], Kernel(f"ExecuTorch {name}"))
         precision: str | None = "float16"
+        if backend == COREML_BACKEND and identifier is not None:
+            return Kernel(f"Core ML {operator_of(str(identifier))}", precision=precision)
         if backend == XNNPACK_BACKEND:
             # Blockwise weights keep their scales in bfloat16.
             is_blockwise = any(node.short_name in _BLOCKWISE for node in nodes)

@@ -18,6 +18,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from numgap.errors import summarize
+from numgap.formats.coreml_blob import COREML_BACKEND
 from numgap.formats.xnnpack_blob import XNNPACK_BACKEND
 from numgap.graph.provenance import op_name
 from numgap.results.borrowed_places import is_quantizer_op
@@ -48,7 +49,8 @@ def configs_of(partitioner: Any) -> dict[str, Any] | None:
 
 def backend_name(partitioner: Any) -> str:
     backend = getattr(getattr(partitioner, "delegation_spec", None), "backend_id", None)
-    return "XNNPACK" if backend == XNNPACK_BACKEND else str(backend or type(partitioner).__name__)
+    name = str(backend or type(partitioner).__name__)
+    return {XNNPACK_BACKEND: "XNNPACK", COREML_BACKEND: "Core ML"}.get(name, name)
 
 
 def in_branch(partitioner: Any) -> Why:

@@ -1,0 +1,1 @@
+"""The target `coreml`: what the Core ML delegate computes, simulated or on a Mac."""

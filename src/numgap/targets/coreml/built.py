@@ -1,0 +1,76 @@
+"""A built program with its samples, and the three ways to run it."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from numgap.formats.pte import PteFile
+from numgap.graph.reference import ReferenceGraph, Role
+from numgap.results.trace import Call, Trace
+from numgap.targets.coreml import device
+from numgap.targets.coreml.interpreter import Interpreter, require_operators
+from numgap.targets.coreml.partitions import Partition, in_float32, read_partitions
+from numgap.targets.coreml.plan import Plan, Plans
+from numgap.targets.coreml.tracing import Load, Predict, run_calls
+
+_SIMULATED = (
+    "Core ML was simulated: each operation of its program ran in float32 and was rounded to its "
+    "declared type. A device fuses and accumulates in its own way."
+)
+_UNTRIED = "numgap's way of running Core ML has never been tried on Apple hardware."
+
+
+class Built:
+    def __init__(
+        self, path: Path, plans: Plans, graph: ReferenceGraph, samples: Sequence[Sequence[Any]]
+    ) -> None:
+        self._folder, self._plans, self._samples = path.parent, plans, samples
+        self._pte = PteFile(path.read_bytes())
+        self._partitions = read_partitions(self._pte)
+        self._output_count = len(graph.with_role(Role.OUTPUT))
+
+    def simulate(self) -> Trace:
+        trace = self._simulate(self._partitions, self._plans.shipped, widen=False)
+        trace.notes += [_SIMULATED, *self._notes()]
+        return trace
+
+    def simulate_in_float32(self) -> Trace:
+        copies = in_float32(self._partitions, self._folder)
+        if copies is not None and self._plans.converted is not None:
+            return self._simulate(copies, self._plans.converted, widen=False)
+        # The weights stay rounded, so the kernels keep their precision.
+        return self._simulate(self._partitions, self._plans.shipped, widen=True)
+
+    def run_packages(self, load_package: device.LoadPackage) -> Trace:
+        has_float16 = any(partition.has_float16 for partition in self._partitions)
+        with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
+            load = device.with_probes(load_package, Path(folder))
+            run = functools.partial(self._run, self._partitions, load)
+            trace = device.observe(run, self._plans.shipped, has_float16)
+        trace.notes += [_UNTRIED, *self._notes()]
+        return trace
+
+    def _simulate(self, partitions: list[Partition], plan: Plan, *, widen: bool) -> Trace:
+        def load(partition: Partition, wanted: Collection[str]) -> Predict:
+            interpreter = Interpreter(partition.function, widen=widen)
+            return functools.partial(interpreter.run, wanted={*wanted, *partition.outputs})
+
+        require_operators(partition.function for partition in partitions)
+        return Trace(self._run(partitions, load, plan), simulated=True, kernels=plan.kernels)
+
+    def _run(self, partitions: list[Partition], load: Load, plan: Plan) -> list[Call]:
+        return run_calls(self._pte, partitions, plan, load, self._samples, self._output_count)
+
+    def _notes(self) -> list[str]:
+        notes = list(self._plans.shipped.notes)
+        names = (entry["name"] for entry in self._pte.method("forward")["operators"])
+        kernels = [name.replace("::", ".") for name in names if "executorch_prim" not in name]
+        if outside := sorted(set(kernels) - {"aten.sym_size"}):
+            notes.append(
+                f"Operators outside Core ML ran in PyTorch, not ExecuTorch: {', '.join(outside)}."
+            )
+        return notes

@@ -1,0 +1,103 @@
+"""Keeps each partition's MIL program as it is just before the converter casts it to float16.
+
+The weights that ship are already rounded, so only this copy can run in float32. Taking it costs
+far less than converting a second time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from numgap.formats.coreml_blob import CoreMLBlob
+from numgap.formats.mil import Function, read_function
+
+_PARTS = ("mlmodel", "weights", "json")
+
+
+@contextlib.contextmanager
+def conversions_watched(folder: Path) -> Iterator[None]:
+    """Files in `folder` are named by the identifier of the blob that they led to."""
+    from coremltools.converters.mil.mil.passes.defs.quantization import FP16ComputePrecision
+    from executorch.backends.apple.coreml.compiler import CoreMLBackend
+
+    preprocess, cast = CoreMLBackend.preprocess, FP16ComputePrecision.apply
+    drafts: list[Path] = []
+
+    def watched_cast(self: Any, program: Any) -> Any:
+        # Without the copy, the widened program stands in. That is no reason to fail a build.
+        if drafts and not any(drafts[-1].iterdir()):
+            with contextlib.suppress(Exception):
+                _export(program, drafts[-1])
+        return cast(self, program)
+
+    def watched_preprocess(*args: Any, **kwargs: Any) -> Any:
+        with tempfile.TemporaryDirectory(dir=folder) as name:
+            drafts.append(Path(name))
+            try:
+                result = preprocess(*args, **kwargs)
+            finally:
+                draft = drafts.pop()
+            if (draft / "json").exists():
+                identifier = CoreMLBlob(result.processed_bytes).identifier
+                for part in _PARTS:
+                    (draft / part).rename(folder / f"{identifier}.{part}")
+        return result
+
+    CoreMLBackend.preprocess = staticmethod(watched_preprocess)
+    FP16ComputePrecision.apply = watched_cast
+    try:
+        with _without_progress_bars():
+            yield
+    finally:
+        CoreMLBackend.preprocess = staticmethod(preprocess)
+        FP16ComputePrecision.apply = cast
+
+
+def read_copy(folder: Path, blob: CoreMLBlob) -> tuple[Function, dict[str, list[int]]] | None:
+    """The float32 program behind a blob, and the debug handles of its symbols."""
+    paths = {path.suffix[1:]: path for path in folder.iterdir() if path.stem == blob.identifier}
+    if paths.keys() != set(_PARTS):
+        return None
+    model, weights, handles = (paths[part].read_bytes() for part in _PARTS)
+    return read_function(model, {"weight.bin": weights}), json.loads(handles)
+
+
+@contextlib.contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """The converter has no switch for them."""
+    bar = importlib.import_module("tqdm").tqdm
+    original = bar.__dict__["__init__"]
+    bar.__init__ = functools.partialmethod(original, disable=True)
+    try:
+        yield
+    finally:
+        bar.__init__ = original
+
+
+def _export(program: Any, draft: Path) -> None:
+    from coremltools.converters.mil.backend.mil.load import MILProtoExporter
+    from coremltools.converters.mil.mil.scope import ScopeSource
+    from coremltools.proto.Model_pb2 import Model
+
+    function = program.functions["main"]
+    model = Model()
+    model.mlProgram.CopyFrom(
+        MILProtoExporter(program, str(draft), int(function.opset_version)).export()
+    )
+    (draft / "weight.bin").touch()
+    (draft / "weight.bin").rename(draft / "weights")
+    (draft / "mlmodel").write_bytes(model.SerializeToString())
+    handles = {
+        f"{op.outputs[0].name}:{op.op_type}": [handle]
+        for op in function.operations
+        for handle in op.scopes.get(ScopeSource.EXIR_DEBUG_HANDLE, ())
+        if handle is not None and op.outputs
+    }
+    (draft / "json").write_text(json.dumps(handles), encoding="utf-8")

@@ -1,0 +1,59 @@
+"""Describes the MIL operations between one observed variable and those before it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+from numgap.formats.mil import Operation
+from numgap.results.trace import Kernel
+from numgap.targets.coreml.compression import compression_of
+from numgap.targets.coreml.interpreter import evaluate_constants
+from numgap.targets.coreml.partitions import Partition
+
+_PASSIVE = {"cast", "reshape", "transpose", "expand_dims", "squeeze", "identity", "read_state"}
+
+
+class Kernels:
+    def __init__(self, partition: Partition, observed: Collection[str]) -> None:
+        self._function, self._observed = partition.function, observed
+        self._producers = self._function.producers()
+        self._variables = self._function.variables()
+        self._constants = self._function.constants()
+        self._position = {op: at for at, op in enumerate(self._function.operations)}
+
+    def describe(self, variables: Collection[str], *, fused: bool, is_quantized: bool) -> Kernel:
+        """If the model `is_quantized` there, its compressed weights are the reference's own."""
+        ops, touched = self._behind(variables)
+        kinds = [op.kind for op in ops if op.kind not in _PASSIVE]
+        kinds = kinds or [op.kind for op in ops if op.kind != "cast"][-1:] or ["cast"]
+        names = list(dict.fromkeys(kinds))
+        listed = " + ".join(names) if len(names) <= 3 else f"(a chain of {len(kinds)} operations)"
+        is_half = any(self._variables[name].dtype == "float16" for name in touched)
+        compressed = [
+            compression_of(name, self._producers, self._constant_values)
+            for name in touched & self._constants
+            if self._producers[name].kind != "const" and not is_quantized
+        ]
+        weights, error = max(filter(None, compressed), key=lambda c: c.error, default=(None, 0.0))
+        precision = "float16" if is_half else None
+        return Kernel(f"Core ML {listed}", fused, False, precision, weights, error)
+
+    @functools.cached_property
+    def _constant_values(self) -> dict[str, Any]:
+        return evaluate_constants(self._function)
+
+    def _behind(self, variables: Collection[str]) -> tuple[list[Operation], set[str]]:
+        """The operations in order, and every variable that they read or write."""
+        ops, touched, pending = set(), set(variables), list(variables)
+        while pending:
+            name = pending.pop()
+            op = self._producers.get(name)
+            if op is None or name in self._constants:
+                continue
+            ops.add(op)
+            fresh = set(op.sources) - touched
+            touched |= fresh
+            pending += (source for source in fresh if source not in self._observed)
+        return sorted(ops, key=self._position.__getitem__), touched

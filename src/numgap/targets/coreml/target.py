@@ -1,0 +1,148 @@
+"""The target `coreml`. Imports stay lazy: simulating a cached build needs no coremltools."""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from numgap.errors import InputError, TargetError, require
+from numgap.results import strict_json
+from numgap.targets.base import Job, Settings, Target
+from numgap.targets.child import Child
+from numgap.targets.coreml.plan import Plans
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from numgap.results.comparison import StageName
+    from numgap.results.delegation import Lowered
+    from numgap.results.trace import Trace
+    from numgap.targets.coreml.built import Built
+
+_PROGRAM, _PLANS, _NODES = "model.pte", "plans.json", "nodes.json"
+_UNITS = {"all": "ALL", "cpu": "CPU_ONLY", "cpu-gpu": "CPU_AND_GPU", "cpu-ne": "CPU_AND_NE"}
+
+
+class CoreMLTarget(Target):
+    name = "coreml"
+    packages = ("executorch", "coremltools", "torchao")
+    schemes = ("int8",)
+    takes = ("lower", "compute_units")
+
+    def __init__(self) -> None:
+        for package in ("executorch", "coremltools"):
+            require(package, extra="coreml", purpose="The target coreml")
+        self._child = Child("numgap.targets.coreml.device_runner")
+
+    def __exit__(self, *exception: object) -> None:
+        self._child.stop()
+
+    def quantizer(self, scheme: str) -> Any:
+        import torch
+        from coremltools.optimize.torch import quantization
+        from executorch.backends.apple.coreml.quantizer import CoreMLQuantizer
+
+        layers = quantization.ModuleLinearQuantizerConfig(
+            quantization_scheme="symmetric",
+            activation_dtype=torch.quint8,
+            weight_dtype=torch.qint8,
+            weight_per_channel=True,
+        )
+        return CoreMLQuantizer(quantization.LinearQuantizerConfig(global_config=layers))
+
+    def build(self, job: Job) -> None:
+        _compute_units(job.settings)
+        from numgap.graph.export import copy_program
+        from numgap.graph.reference import Role
+        from numgap.targets.coreml.conversion_watch import conversions_watched
+        from numgap.targets.coreml.planning import make_plans
+        from numgap.targets.executorch.built_nodes import store_nodes
+        from numgap.targets.executorch.lowering import lower_into
+        from numgap.targets.executorch.partition_watch import partitioners_watched
+
+        exported = job.program.export()
+        # The program shares its weights with the model, and the user's passes may write to them.
+        exported = copy_program(exported) if job.lower else exported
+        has_state = bool(job.program.graph.with_role(Role.STATE_WRITE))
+        with partitioners_watched() as partitioners, conversions_watched(job.folder):
+            lower = job.lower or functools.partial(_lower, has_state=has_state)
+            emitted = lower_into(job.folder / _PROGRAM, exported, lower)
+        if emitted is not None:
+            store_nodes(job.folder / _NODES, emitted, bool(partitioners))
+        plans = make_plans(job.folder / _PROGRAM, emitted, job.program.graph)
+        (job.folder / _PLANS).write_text(strict_json.dumps(plans), encoding="utf-8")
+
+    def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
+        units, built = _compute_units(job.settings), _built(job, samples)
+        if sys.platform != "darwin":
+            return built.simulate()
+        from numgap.targets.coreml.device import child_loader
+
+        return built.run_packages(child_loader(self._child, units, job.timeout))
+
+    def earlier_runs(
+        self, job: Job, samples: Sequence[Sequence[Any]]
+    ) -> Iterator[tuple[StageName, Trace]]:
+        yield "converted", _built(job, samples).simulate_in_float32()
+
+    def delegated(self, job: Job) -> Lowered:
+        from numgap.targets.executorch.built_nodes import load_nodes
+        from numgap.targets.executorch.pte_nodes import list_pte_nodes
+
+        if (job.folder / _NODES).exists():
+            return load_nodes(job.folder / _NODES, job.program.module)
+        data = (job.folder / _PROGRAM).read_bytes()
+        return list_pte_nodes("What lower() returned", data, for_xnnpack=False)
+
+    def profile(self, folder: Path, sample: Sequence[Any], timeout: float) -> Path:
+        raise TargetError("Core ML's times need a device's dump, given with --etdump.", "run")
+
+
+def _compute_units(settings: Settings) -> str | None:
+    if settings.compute_units is None:
+        return None
+    if settings.compute_units not in _UNITS:
+        raise InputError(
+            f"There are no compute units named {settings.compute_units!r}. "
+            f"Choose from: {', '.join(_UNITS)}."
+        )
+    if sys.platform != "darwin":
+        raise InputError(
+            "Choosing compute units needs macOS; here Core ML is simulated. "
+            "Leave out --compute-units."
+        )
+    return _UNITS[settings.compute_units]
+
+
+def _built(job: Job, samples: Sequence[Sequence[Any]]) -> Built:
+    from numgap.targets.coreml.built import Built
+
+    plans = strict_json.structure(json.loads((job.folder / _PLANS).read_bytes()), Plans)
+    if plans.quantizes_unseen:
+        raise InputError(
+            "lower() quantizes the model, where numgap cannot tell rounding from a fault. "
+            "Return the quantizer from quantizer(), and only lower in lower()."
+        )
+    return Built(job.folder / _PROGRAM, plans, job.program.graph, samples)
+
+
+def _lower(exported: ExportedProgram, *, has_state: bool) -> Any:
+    import coremltools
+    from executorch.backends.apple.coreml.compiler import CoreMLBackend
+    from executorch.backends.apple.coreml.partition import CoreMLPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    # The converter takes state from iOS 18 on, and quantized activations from iOS 17.
+    targets = {str(node.target) for node in exported.graph.nodes}
+    version = None
+    if any(target.startswith("quantized_decomposed.") for target in targets):
+        version = coremltools.target.iOS17
+    if any(target.startswith("torchao.") for target in targets) or has_state:
+        version = coremltools.target.iOS18
+    specs = version and CoreMLBackend.generate_compile_specs(minimum_deployment_target=version)
+    partitioner = CoreMLPartitioner(compile_specs=specs)
+    return to_edge_transform_and_lower(exported, partitioner=[partitioner])

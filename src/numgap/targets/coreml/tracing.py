@@ -1,0 +1,75 @@
+"""Feeds samples to a built program, and collects the tensors that its plan names."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numgap.errors import TargetError
+from numgap.formats.pte import PteFile
+from numgap.results.trace import Call
+from numgap.targets.coreml.method_runner import Delegate, MethodRunner
+from numgap.targets.coreml.partitions import Partition
+from numgap.targets.coreml.plan import Plan
+
+Predict = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+"""From a loaded partition's inputs to its outputs and the inner variables that were asked for."""
+Load = Callable[[Partition, Collection[str]], Predict]
+"""Takes the inner variables to show."""
+
+
+@torch.no_grad()
+def run_calls(
+    pte: PteFile,
+    partitions: Sequence[Partition],
+    plan: Plan,
+    load: Load,
+    samples: Sequence[Sequence[Any]],
+    output_count: int,
+) -> list[Call]:
+    tensors: dict[str, Tensor] = {}
+
+    def call(own: Partition, predict: Predict, names: dict[str, str], given: list[Any]) -> Any:
+        values = predict(_named_inputs(own, given))
+        tensors.update((name, values[variable]) for name, variable in names.items())
+        return [values[name] for name in own.outputs]
+
+    def watch(instruction: int, results: list[Any]) -> None:
+        for name, place in plan.results.get(instruction, {}).items():
+            tensors[name] = results[place].clone()
+
+    delegates = []
+    for index, partition in enumerate(partitions):
+        names = plan.variables.get(index, {})
+        predict = load(partition, list(dict.fromkeys(names.values())))
+        delegates.append(
+            Delegate(len(partition.inputs), functools.partial(call, partition, predict, names))
+        )
+    runner, calls = MethodRunner(pte, delegates), []
+    for number, sample in enumerate(samples):
+        tensors.update((name, runner.read(index).clone()) for name, index in plan.buffers.items())
+        try:
+            outputs = runner.run(sample, watch)
+        except TargetError as error:
+            raise TargetError(f"On sample {number}: {error}", error.stage, number) from error
+        if len(outputs) < output_count:
+            raise TargetError(
+                f"The program returns {len(outputs)} values, and the model {output_count}. "
+                "Make lower() keep the model's outputs.",
+                "run",
+            )
+        # Inputs that the model changes are returned ahead of its own outputs.
+        calls.append(Call(outputs[len(outputs) - output_count :], dict(tensors)))
+        tensors.clear()
+    return calls
+
+
+def _named_inputs(partition: Partition, given: list[Any]) -> dict[str, Tensor]:
+    """Core ML takes a scalar as a tensor of one element."""
+    declared = {variable.name: variable for variable in partition.function.inputs}
+    tensors = zip(partition.inputs, map(torch.as_tensor, given), strict=True)
+    return {n: torch.atleast_1d(t) if declared[n].shape else t for n, t in tensors}
