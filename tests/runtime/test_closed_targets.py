@@ -9,6 +9,7 @@ from support import line_of
 from torch import nn
 
 import numgap
+from numgap.testing.kit_models import remembering
 
 
 class Block(nn.Module):
@@ -86,6 +87,18 @@ def test_a_lost_epsilon_is_a_fault_and_comes_before_the_infinities_that_it_cause
     first, second = numgap.compare(Energy(), torch.randn(64), target=Dropping).findings
     assert first.fault and first.lines[0].line == line_of(Energy.forward, "1e-9")
     assert (second.cause, second.ops) == ("overflow", ["aten.log"])
+
+
+def test_a_back_end_that_loses_state_is_not_said_to_have_a_wrong_kernel():
+    class Reloading(Stored):
+        def execute(self, folder, samples):
+            return [Stored.execute(self, folder, [sample])[0] for sample in samples]
+
+    samples = [torch.randn(4, 8) for _ in range(3)]
+    [finding] = numgap.compare(
+        remembering(), samples[0], samples=samples, target=Reloading
+    ).findings
+    assert (finding.module, finding.cause, finding.evidence["first_sample"]) == ("1", "state", 1)
 
 
 def test_a_back_end_that_fails_or_loses_outputs_is_named():

@@ -16,9 +16,9 @@ def test_our_target_conforms(name):
     check_target(name)
 
 
-class Reloading(Stored):
+class Repeating(Stored):
     def execute(self, folder, samples):
-        return [super(Reloading, self).execute(folder, [sample])[0] for sample in samples]
+        return super().execute(folder, samples[:1]) * len(samples)
 
 
 class Reversing(Stored):
@@ -41,7 +41,7 @@ class Remembering(Stored):
 @pytest.mark.parametrize(
     ("kind", "problem"),
     [
-        (Reloading, "state: it finds a fault"),
+        (Repeating, "state: it finds a fault: 0"),
         (Reversing, "healthy model: it finds a fault"),
         (Remembering, "healthy model: .*could not run"),
     ],

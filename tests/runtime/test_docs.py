@@ -17,7 +17,7 @@ def examples(page):
 
 
 def without_decibels(text):
-    return re.sub(r"[\d.]+ dB", "dB", text)
+    return re.sub(r"[\d.]+ dB|(?<=SNR \(dB\)).*", "dB", text)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)

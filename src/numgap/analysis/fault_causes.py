@@ -93,6 +93,9 @@ class _Inquiry:
         graph, actual = self.measurement.graph, self.measurement.actual[self.call]
         written = {op.attribute: actual[op.name] for op in graph.with_role(Role.STATE_WRITE)}
         for op in graph.with_role(Role.STATE_READ):
+            if op.name in self.span.inputs and op.name not in self.measurement.observed:
+                text = f"The buffer {op.attribute} starts each call with its first content again."
+                yield Explanation("state", text), self._with(inputs={op.name: op.value})
             readers = {op.name} | {
                 user.name for user in graph.users[op.name] if op_kinds.only_rearranges(user)
             }

@@ -91,7 +91,8 @@ def _state(make: _Make) -> Iterator[str]:
     """A runtime may lose state. Then the finding must be about the module that keeps it."""
     samples = [(torch.randn(4, 8),) for _ in range(3)]
     result = compare(remembering(), samples[0], samples=samples, target=make())
-    if not any(finding.cause == "state" and finding.module == "1" for finding in result.findings):
+    faults = {(finding.module, finding.cause) for finding in result.findings if finding.fault}
+    if faults != {("1", "state")}:
         yield from _no_fault(result)
 
 

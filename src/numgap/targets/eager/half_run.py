@@ -73,8 +73,7 @@ class HalfRun:
             yield
 
     def _trace(self, route: Route, runs: list[tuple[Call, TapedCall]]) -> Trace:
-        how = "under autocast" if self._autocast else "with its weights and inputs cast"
-        notes = [f"The model ran in {self._format} {how}.", *device_notes(self._device)]
+        notes = ["The model ran under autocast."] * self._autocast + device_notes(self._device)
         trace = Trace([], notes=notes)
         for reference, (plain, taped) in zip(route.calls, runs, strict=True):
             steps, own = steps_of(reference.tape), steps_of(taped.tape)
