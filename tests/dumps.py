@@ -1,5 +1,7 @@
 """Writes ETDumps by ExecuTorch's own schema, for events that no runtime here can log."""
 
+import math
+
 from numgap.formats import flatbuffer
 from numgap.formats.executorch_schemas import installed_schema
 from numgap.formats.flatbuffer import new
@@ -35,7 +37,8 @@ def logged(value, instruction=0, identifier=None):
 
 
 def tensor(shape, offset, scalar_type="FLOAT", is_output=False):
-    layout = new(scalar_type=scalar_type, sizes=list(shape), offset=offset)
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    layout = new(scalar_type=scalar_type, sizes=list(shape), strides=strides, offset=offset)
     return new(val="Tensor", tensor=layout, output=new(bool_val=is_output))
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from numgap.formats.etrecord_graph import RecordNode, Value
@@ -90,18 +90,16 @@ def symbols_by_handle(handles: Mapping[str, Sequence[int]]) -> dict[int, list[st
 
 
 def carried_over(
-    earlier: Mapping[str, Sequence[int]], symbols: Sequence[str]
+    earlier: Mapping[str, Sequence[int]], symbols: Collection[str]
 ) -> dict[str, list[int]]:
-    """Handles for a program that has lost them, from those of an earlier form of it."""
-    later: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for symbol in symbols:
-        later[_stem(symbol), operator_of(symbol)].append(symbol)
-    handles: dict[str, list[int]] = {}
-    for handle, own in symbols_by_handle(earlier).items():
-        found = [later[_stem(symbol), operator_of(symbol)] for symbol in _computing(own)]
-        if all(len(alike) == 1 for alike in found):
-            handles |= {symbol: [handle] for [symbol] in found}
-    return handles
+    """For a program that has lost its handles: the earlier ones whose operations it all has."""
+    return {
+        symbol: [handle]
+        for handle, own in symbols_by_handle(earlier).items()
+        if all(symbol in symbols for symbol in _computing(own))
+        for symbol in own
+        if symbol in symbols
+    }
 
 
 def absorbed_by(node: RecordNode, symbols: Mapping[int, list[str]]) -> Iterator[RecordNode]:

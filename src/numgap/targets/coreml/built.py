@@ -8,11 +8,14 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from numgap.formats.coreml_blob import COREML_BACKEND
 from numgap.formats.pte import PteFile
 from numgap.graph.reference import ReferenceGraph, Role
 from numgap.results.trace import Call, Trace
 from numgap.targets.coreml import device
+from numgap.targets.coreml.conversion_watch import read_copy
 from numgap.targets.coreml.interpreter import Interpreter, require_operators
+from numgap.targets.coreml.other_delegates import load_stand_in
 from numgap.targets.coreml.partitions import Partition, in_float32, read_partitions
 from numgap.targets.coreml.plan import Plan, Plans
 from numgap.targets.coreml.tracing import Load, Predict, run_calls
@@ -31,6 +34,8 @@ class Built:
         self._folder, self._plans, self._samples = path.parent, plans, samples
         self._pte = PteFile(path.read_bytes())
         self._partitions = read_partitions(self._pte)
+        backends = enumerate(entry["id"] for entry in self._pte.method("forward")["delegates"])
+        self._others = {index: name for index, name in backends if name != COREML_BACKEND}
         self._output_count = len(graph.with_role(Role.OUTPUT))
 
     def simulate(self) -> Trace:
@@ -39,9 +44,10 @@ class Built:
         return trace
 
     def simulate_in_float32(self) -> Trace:
-        copies = in_float32(self._partitions, self._folder)
-        if copies is not None and self._plans.converted is not None:
-            return self._simulate(copies, self._plans.converted, widen=False)
+        copies = [read_copy(self._folder, partition.blob) for partition in self._partitions]
+        partitions = in_float32(self._partitions, copies)
+        if partitions is not None and self._plans.converted is not None:
+            return self._simulate(partitions, self._plans.converted, widen=False)
         # The weights stay rounded, so the kernels keep their precision.
         return self._simulate(self._partitions, self._plans.shipped, widen=True)
 
@@ -63,7 +69,10 @@ class Built:
         return Trace(self._run(partitions, load, plan), simulated=True, kernels=plan.kernels)
 
     def _run(self, partitions: list[Partition], load: Load, plan: Plan) -> list[Call]:
-        return run_calls(self._pte, partitions, plan, load, self._samples, self._output_count)
+        others = {i: load_stand_in(self._folder, i, name) for i, name in self._others.items()}
+        return run_calls(
+            self._pte, partitions, plan, load, others, self._samples, self._output_count
+        )
 
     def _notes(self) -> list[str]:
         notes = list(self._plans.shipped.notes)
@@ -73,4 +82,6 @@ class Built:
             notes.append(
                 f"Operators outside Core ML ran in PyTorch, not ExecuTorch: {', '.join(outside)}."
             )
+        if backends := " and ".join(sorted(set(self._others.values()))):
+            notes.append(f"What {backends} was given ran in PyTorch, so its faults do not show.")
         return notes

@@ -12,13 +12,32 @@ import importlib
 import json
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numgap.formats.coreml_blob import CoreMLBlob
+from numgap.formats.coreml_symbols import symbol_of
 from numgap.formats.mil import Function, read_function
 
 _PARTS = ("mlmodel", "weights", "json")
+
+Handles = dict[str, list[int]]
+"""By debug symbol."""
+
+
+class Copy(NamedTuple):
+    function: Function
+    handles: Handles
+    final_handles: Handles
+    """Those of the program at the end of its conversion."""
+
+
+@dataclass
+class _Draft:
+    folder: Path
+    program: Any = None
+    handles: Handles = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -28,26 +47,30 @@ def conversions_watched(folder: Path) -> Iterator[None]:
     from executorch.backends.apple.coreml.compiler import CoreMLBackend
 
     preprocess, cast = CoreMLBackend.preprocess, FP16ComputePrecision.apply
-    drafts: list[Path] = []
+    drafts: list[_Draft] = []
 
     def watched_cast(self: Any, program: Any) -> Any:
         # Without the copy, the widened program stands in. That is no reason to fail a build.
-        if drafts and not any(drafts[-1].iterdir()):
+        if drafts and drafts[-1].program is None:
             with contextlib.suppress(Exception):
-                _export(program, drafts[-1])
+                _export(program, drafts[-1].folder)
+                drafts[-1].handles, drafts[-1].program = _handles(program), program
         return cast(self, program)
 
     def watched_preprocess(*args: Any, **kwargs: Any) -> Any:
         with tempfile.TemporaryDirectory(dir=folder) as name:
-            drafts.append(Path(name))
+            drafts.append(_Draft(Path(name)))
             try:
                 result = preprocess(*args, **kwargs)
             finally:
                 draft = drafts.pop()
-            if (draft / "json").exists():
+            if draft.program is not None:
+                # The later passes have changed the program in place.
+                handles = [draft.handles, _handles(draft.program)]
+                (draft.folder / "json").write_text(json.dumps(handles), encoding="utf-8")
                 identifier = CoreMLBlob(result.processed_bytes).identifier
                 for part in _PARTS:
-                    (draft / part).rename(folder / f"{identifier}.{part}")
+                    (draft.folder / part).rename(folder / f"{identifier}.{part}")
         return result
 
     CoreMLBackend.preprocess = staticmethod(watched_preprocess)
@@ -60,13 +83,13 @@ def conversions_watched(folder: Path) -> Iterator[None]:
         FP16ComputePrecision.apply = cast
 
 
-def read_copy(folder: Path, blob: CoreMLBlob) -> tuple[Function, dict[str, list[int]]] | None:
-    """The float32 program behind a blob, and the debug handles of its symbols."""
+def read_copy(folder: Path, blob: CoreMLBlob) -> Copy | None:
+    """The float32 program behind a blob."""
     paths = {path.suffix[1:]: path for path in folder.iterdir() if path.stem == blob.identifier}
     if paths.keys() != set(_PARTS):
         return None
     model, weights, handles = (paths[part].read_bytes() for part in _PARTS)
-    return read_function(model, {"weight.bin": weights}), json.loads(handles)
+    return Copy(read_function(model, {"weight.bin": weights}), *json.loads(handles))
 
 
 @contextlib.contextmanager
@@ -83,7 +106,6 @@ def _without_progress_bars() -> Iterator[None]:
 
 def _export(program: Any, draft: Path) -> None:
     from coremltools.converters.mil.backend.mil.load import MILProtoExporter
-    from coremltools.converters.mil.mil.scope import ScopeSource
     from coremltools.proto.Model_pb2 import Model
 
     function = program.functions["main"]
@@ -94,10 +116,14 @@ def _export(program: Any, draft: Path) -> None:
     (draft / "weight.bin").touch()
     (draft / "weight.bin").rename(draft / "weights")
     (draft / "mlmodel").write_bytes(model.SerializeToString())
-    handles = {
-        f"{op.outputs[0].name}:{op.op_type}": [handle]
-        for op in function.operations
+
+
+def _handles(program: Any) -> Handles:
+    from coremltools.converters.mil.mil.scope import ScopeSource
+
+    return {
+        symbol_of(op.outputs[0].name, op.op_type): [handle]
+        for op in program.functions["main"].operations
         for handle in op.scopes.get(ScopeSource.EXIR_DEBUG_HANDLE, ())
         if handle is not None and op.outputs
     }
-    (draft / "json").write_text(json.dumps(handles), encoding="utf-8")

@@ -43,6 +43,7 @@ class Interpreter:
             for variable in function.inputs
             if variable.is_state
         }
+        self._misdeclared: set[str] = set()
         constants = function.constants()
         self.constants: dict[str, Any] = {}
         self._steps = []
@@ -71,7 +72,7 @@ class Interpreter:
             for variable, result in zip(op.outputs, self._results(op, values), strict=True):
                 if isinstance(result, Tensor):
                     result = self._stored(result, variable.dtype)
-                    _check_shape(result, variable)
+                    self._check_shape(op, result, variable)
                 values[variable.name] = result
         except (LookupError, RuntimeError, TypeError, ValueError, AttributeError) as error:
             place = f" that gives {op.outputs[0].name}" if op.outputs else ""
@@ -99,6 +100,16 @@ class Interpreter:
         }
         results = function(**arguments)
         return results if isinstance(results, list) else [results]
+
+    def _check_shape(self, op: Operation, result: Tensor, variable: Variable) -> None:
+        """Another shape means that an operator was misread, so nothing after it would hold."""
+        if variable.shape is None or _fits(result, variable.shape):
+            return
+        # The converter leaves a dynamic condition out of the shape that it gives a select.
+        if op.kind != "select" and self._misdeclared.isdisjoint(op.sources):
+            shapes = f"{list(result.shape)}, and the program has {list(variable.shape)}"
+            raise ValueError(f"its shape is {shapes}")
+        self._misdeclared.add(variable.name)
 
     def _stored(self, tensor: Tensor, dtype: str) -> Tensor:
         if dtype in _WIDER:
@@ -154,11 +165,6 @@ def _sizes(variable: Variable) -> list[int]:
     return [size or 0 for size in variable.shape or ()]
 
 
-def _check_shape(result: Tensor, variable: Variable) -> None:
-    """A result of another shape means that an operator was misread, so nothing after it holds."""
-    declared = variable.shape
-    if declared is not None and (
-        len(declared) != result.dim()
-        or any(size not in (None, own) for size, own in zip(declared, result.shape, strict=True))
-    ):
-        raise ValueError(f"its shape is {list(result.shape)}, and the program has {list(declared)}")
+def _fits(tensor: Tensor, shape: tuple[int | None, ...]) -> bool:
+    sizes = zip(shape, tensor.shape, strict=False)
+    return len(shape) == tensor.dim() and all(size in (None, own) for size, own in sizes)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,7 @@ class Delegate(NamedTuple):
 
 
 class MethodRunner:
-    def __init__(self, pte: PteFile, delegates: Sequence[Delegate]) -> None:
+    def __init__(self, pte: PteFile, delegates: Mapping[int, Delegate]) -> None:
         self._pte, self._delegates = pte, delegates
         self._plan = pte.method("forward")
         self._entries = [entry["val"] for entry in self._plan["values"]]
@@ -49,7 +49,9 @@ class MethodRunner:
             if kind == "Tensor" and table["data_buffer_idx"] and table["allocation_info"]:
                 self.read(index).copy_(self._stored(table))
 
-    def run(self, sample: Sequence[Any], watch: Callable[[int, list[Any]], None]) -> list[Any]:
+    def run(
+        self, sample: Sequence[Any], watch: Callable[[int, list[Any]], None] = lambda *_: None
+    ) -> list[Any]:
         """`watch` gets each instruction's number and results, which later ones may overwrite."""
         if len(sample) != len(self._plan["inputs"]):
             raise TargetError(

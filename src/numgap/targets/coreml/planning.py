@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from numgap.errors import NumgapError
+from numgap.formats.coreml_blob import COREML_BACKEND
 from numgap.formats.coreml_symbols import (
     Layout,
     Output,
@@ -28,8 +29,10 @@ from numgap.formats.pte import PteFile
 from numgap.graph.opened import delegate_border, is_delegate_call, lowered_module
 from numgap.graph.reference import ReferenceGraph, Role
 from numgap.results.trace import Kernel
+from numgap.targets.coreml.conversion_watch import read_copy
 from numgap.targets.coreml.edge_nodes import plain_nodes
 from numgap.targets.coreml.kernels import Kernels
+from numgap.targets.coreml.other_delegates import write_stand_in
 from numgap.targets.coreml.partitions import Partition, in_float32, read_partitions, with_handles
 from numgap.targets.coreml.plan import Plan, Plans
 from numgap.targets.executorch.dataflow import Dataflow, Flow, producer_of, short_name
@@ -54,10 +57,13 @@ def make_plans(path: Path, emitted: ExportedProgram | None, graph: ReferenceGrap
     is_float = not any(op.rounding or "quantize" in op.operator.op for op in graph.ops.values())
     if is_float and any("quantize_" in flow.op for flow in dataflow.flows):
         return Plans(Plan(), quantizes_unseen=True)
-    planner, converted = _Planner(pte, emitted, dataflow, graph), in_float32(shipped, path.parent)
-    if converted is None:
-        return Plans(planner.plan(shipped))
-    return Plans(planner.plan(list(map(with_handles, shipped, converted))), planner.plan(converted))
+    copies = [read_copy(path.parent, partition.blob) for partition in shipped]
+    planner, converted = _Planner(pte, emitted, dataflow, graph), in_float32(shipped, copies)
+    for index, call in planner.calls.items():
+        if lowered_module(call).backend_id != COREML_BACKEND:
+            write_stand_in(path.parent, index, lowered_module(call))
+    plan = planner.plan(list(map(with_handles, shipped, copies)))
+    return Plans(plan, None if converted is None else planner.plan(converted))
 
 
 class _Planner:
@@ -68,15 +74,20 @@ class _Planner:
         self._method = pte.method("forward")
         self._instructions = [i["instr_args"] for i in self._method["chains"][0]["instructions"]]
         self._operators = [entry["name"] for entry in self._method["operators"]]
+        self.calls: dict[int, Node] = {
+            self._instructions[number].table["delegate_index"]: call
+            for call in filter(is_delegate_call, emitted.graph.nodes)
+            if (number := self._instruction(call)) is not None
+        }
+        """By delegate."""
 
     def plan(self, partitions: Sequence[Partition]) -> Plan:
         plan = Plan()
         self._tie_outside(plan)
         self._tie_buffers(plan)
-        for call in filter(is_delegate_call, self._emitted.graph.nodes):
-            if (number := self._instruction(call)) is not None:
-                index = self._instructions[number].table["delegate_index"]
-                plan.variables[index] = self._tie_inside(plan, call, partitions[index])
+        for partition in partitions:
+            if call := self.calls.get(partition.index):
+                plan.variables[partition.index] = self._tie_inside(plan, call, partition)
         seen = set[str]().union(*plan.variables.values(), *plan.results.values())
         for op in self._graph.with_role(Role.OUTPUT):
             # An output that is not simply an observed tensor may come from anywhere.
@@ -94,8 +105,10 @@ class _Planner:
             # A rounding shows as codes and again as floats, and the later reading stands.
             place: Any = node.args[1] if is_item else 0
             plan.results.setdefault(number, {})[flow.name] = place
-            if flow.call is None:
-                plan.kernels[flow.name] = Kernel(f"PyTorch {short_name(source)}")
+            if flow.call is None or lowered_module(flow.call).backend_id != COREML_BACKEND:
+                plan.kernels[flow.name] = Kernel(
+                    f"PyTorch {flow.op if flow.call else short_name(source)}"
+                )
 
     def _tie_buffers(self, plan: Plan) -> None:
         buffers = self._emitted.graph_signature.inputs_to_buffers

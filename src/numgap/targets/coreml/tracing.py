@@ -28,9 +28,11 @@ def run_calls(
     partitions: Sequence[Partition],
     plan: Plan,
     load: Load,
+    others: Mapping[int, Delegate],
     samples: Sequence[Sequence[Any]],
     output_count: int,
 ) -> list[Call]:
+    """`others` stand for the delegates that are not Core ML."""
     tensors: dict[str, Tensor] = {}
 
     def call(own: Partition, predict: Predict, names: dict[str, str], given: list[Any]) -> Any:
@@ -42,13 +44,12 @@ def run_calls(
         for name, place in plan.results.get(instruction, {}).items():
             tensors[name] = results[place].clone()
 
-    delegates = []
-    for index, partition in enumerate(partitions):
-        names = plan.variables.get(index, {})
+    delegates = dict(others)
+    for partition in partitions:
+        names = plan.variables.get(partition.index, {})
         predict = load(partition, list(dict.fromkeys(names.values())))
-        delegates.append(
-            Delegate(len(partition.inputs), functools.partial(call, partition, predict, names))
-        )
+        own = functools.partial(call, partition, predict, names)
+        delegates[partition.index] = Delegate(len(partition.inputs), own)
     runner, calls = MethodRunner(pte, delegates), []
     for number, sample in enumerate(samples):
         tensors.update((name, runner.read(index).clone()) for name, index in plan.buffers.items())
@@ -71,5 +72,6 @@ def run_calls(
 def _named_inputs(partition: Partition, given: list[Any]) -> dict[str, Tensor]:
     """Core ML takes a scalar as a tensor of one element."""
     declared = {variable.name: variable for variable in partition.function.inputs}
-    tensors = zip(partition.inputs, map(torch.as_tensor, given), strict=True)
+    # Copies, since a result may be a view of its input, whose memory the program uses again.
+    tensors = zip(partition.inputs, (torch.as_tensor(x).clone() for x in given), strict=True)
     return {n: torch.atleast_1d(t) if declared[n].shape else t for n, t in tensors}
