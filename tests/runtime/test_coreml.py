@@ -289,15 +289,18 @@ def test_the_package_with_probes_reloads_and_gives_the_same_values(built):
         assert all(t.double().equal(expected.tensors[n].double()) for n, t in ours.tensors.items())
 
 
-def test_probes_that_change_the_outputs_are_not_called_faithful(built):
+def test_a_probe_that_changes_the_outputs_is_given_up(built):
     def change(function, inputs):
-        is_probed = any(name.startswith("numgap") for name in function.outputs)
+        producers = function.producers()
+        probes = [producers[name] for name in function.outputs if name.startswith("numgap")]
+        is_probed = any(producers[op.inputs["x"][0]].kind == "linear" for op in probes)
         return {n: t * 2 if is_probed and t.is_floating_point() else t for n, t in inputs.items()}
 
+    simulated = built.simulate()
     trace = built.run_packages(functools.partial(interpret, change=change))
-    assert not trace.faithful
-    assert trace.probe_snr_db < 20
-    assert identical(trace.calls[0].outputs[0], built.simulate().calls[0].outputs[0])
+    assert simulated.calls[0].tensors.keys() - trace.calls[0].tensors.keys() == {"linear"}
+    assert trace.faithful
+    assert identical(trace.calls[-1].outputs[0], simulated.calls[-1].outputs[0])
 
 
 def test_the_child_gets_as_far_as_core_ml_itself(built):

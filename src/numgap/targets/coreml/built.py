@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from numgap.errors import TargetError
 from numgap.formats.coreml_blob import COREML_BACKEND
 from numgap.formats.pte import PteFile
-from numgap.graph.reference import ReferenceGraph, Role
+from numgap.graph.reference import ReferenceGraph
 from numgap.results.trace import Call, Trace
 from numgap.targets.coreml import device
 from numgap.targets.coreml.conversion_watch import read_copy
@@ -32,11 +34,11 @@ class Built:
         self, path: Path, plans: Plans, graph: ReferenceGraph, samples: Sequence[Sequence[Any]]
     ) -> None:
         self._folder, self._plans, self._samples = path.parent, plans, samples
+        self._graph = graph
         self._pte = PteFile(path.read_bytes())
         self._partitions = read_partitions(self._pte)
         backends = enumerate(entry["id"] for entry in self._pte.method("forward")["delegates"])
         self._others = {index: name for index, name in backends if name != COREML_BACKEND}
-        self._output_count = len(graph.with_role(Role.OUTPUT))
 
     def simulate(self) -> Trace:
         trace = self._simulate(self._partitions, self._plans.shipped, widen=False)
@@ -47,16 +49,20 @@ class Built:
         copies = [read_copy(self._folder, partition.blob) for partition in self._partitions]
         partitions = in_float32(self._partitions, copies)
         if partitions is not None and self._plans.converted is not None:
-            return self._simulate(partitions, self._plans.converted, widen=False)
-        # The weights stay rounded, so the kernels keep their precision.
-        return self._simulate(self._partitions, self._plans.shipped, widen=True)
+            with contextlib.suppress(TargetError):
+                return self._simulate(partitions, self._plans.converted, widen=False)
+        try:
+            # The weights stay rounded, so the kernels keep their precision.
+            return self._simulate(self._partitions, self._plans.shipped, widen=True)
+        except TargetError as error:
+            problem = str(error).splitlines()[0]
+            return Trace([], notes=[f"The converter was not checked on its own. {problem}"])
 
     def run_packages(self, load_package: device.LoadPackage) -> Trace:
-        has_float16 = any(partition.has_float16 for partition in self._partitions)
         with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
             load = device.with_probes(load_package, Path(folder))
             run = functools.partial(self._run, self._partitions, load)
-            trace = device.observe(run, self._plans.shipped, has_float16)
+            trace = device.observe(run, self._plans.shipped, self._graph, self._samples)
         trace.notes += [_UNTRIED, *self._notes()]
         return trace
 
@@ -71,7 +77,7 @@ class Built:
     def _run(self, partitions: list[Partition], load: Load, plan: Plan) -> list[Call]:
         others = {i: load_stand_in(self._folder, i, name) for i, name in self._others.items()}
         return run_calls(
-            self._pte, partitions, plan, load, others, self._samples, self._output_count
+            self._pte, partitions, plan, load, others, self._samples, self._graph.output_count
         )
 
     def _notes(self) -> list[str]:

@@ -23,6 +23,10 @@ class Compression(NamedTuple):
     """The RMS error, as a fraction of the weight's RMS."""
 
 
+def is_compressed(name: str, producers: Mapping[str, Operation]) -> bool:
+    return any(_decompressing(name, producers))
+
+
 def compression_of(
     name: str, producers: Mapping[str, Operation], constants: Mapping[str, Tensor]
 ) -> Compression | None:

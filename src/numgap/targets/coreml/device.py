@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from numgap.errors import TargetError
-from numgap.graph.reference import as_output
-from numgap.numerics.closeness import output_snr
+from numgap.graph.reference import ReferenceGraph
 from numgap.results.trace import Call, Trace
 from numgap.targets.child import Child
 from numgap.targets.coreml.exposed_package import write_package
 from numgap.targets.coreml.partitions import Partition
 from numgap.targets.coreml.plan import Plan
 from numgap.targets.coreml.tracing import Predict
+from numgap.targets.rebuilding import observe_by_rebuilding
 
 LoadPackage = Callable[[Path, Partition], Predict]
-
-# Outputs change what Core ML fuses and where it runs, so float16 results are rounded otherwise.
-_FAITHFUL_DB = {True: 50.0, False: 100.0}
 
 
 def child_loader(child: Child, compute_units: str | None, timeout: float) -> LoadPackage:
@@ -70,26 +67,24 @@ def with_probes(load_package: LoadPackage, folder: Path) -> Callable[..., Predic
     return load
 
 
-def observe(run: Callable[[Plan], list[Call]], plan: Plan, has_float16: bool) -> Trace:
-    """`run` loads the program afresh, with a probe for each of the plan's variables."""
-    plain = run(dataclasses.replace(plan, variables={}))
-    trace = Trace(plain, kernels=plan.kernels)
-    if not any(plan.variables.values()):
-        return trace
-    try:
-        probed = run(plan)
-    except TargetError as error:
-        trace.kernels = {n: dataclasses.replace(k, opaque=True) for n, k in plan.kernels.items()}
-        trace.notes.append(
-            "Only the partitions' outputs were seen, since Core ML does not run them with probes. "
-            + str(error).splitlines()[0]
-        )
-        return trace
-    before, after = ([list(map(as_output, c.outputs)) for c in calls] for calls in (plain, probed))
-    trace.probe_snr_db = output_snr(before, after)
-    trace.faithful = trace.probe_snr_db >= _FAITHFUL_DB[has_float16]
-    trace.calls = [Call(a.outputs, b.tensors) for a, b in zip(plain, probed, strict=True)]
-    if trace.faithful and trace.probe_snr_db < float("inf"):
-        # The outputs are from one run and the tensors before them from another.
-        trace.notes.append(f"With probes, the outputs are {trace.probe_snr_db:.0f} dB from these.")
-    return trace
+@torch.no_grad()
+def observe(
+    run: Callable[[Plan], list[Call]],
+    plan: Plan,
+    graph: ReferenceGraph,
+    samples: Sequence[Sequence[Any]],
+) -> Trace:
+    """`run` loads the program afresh. Probes change what Core ML fuses, and where it runs."""
+
+    def run_probed(chosen: Collection[str]) -> Trace:
+        variables = {
+            index: {name: variable for name, variable in own.items() if name in chosen}
+            for index, own in plan.variables.items()
+        }
+        calls = run(dataclasses.replace(plan, variables=variables))
+        return Trace(calls, kernels=dict(plan.kernels))
+
+    wanted = set[str]().union(*plan.variables.values())
+    reference = [graph.outputs(values) for values in graph.run(samples)]
+    names = [name for name in graph.ops if name in wanted]
+    return observe_by_rebuilding(graph, reference, run_probed(()), names, run_probed)

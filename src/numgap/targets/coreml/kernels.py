@@ -8,7 +8,7 @@ from typing import Any
 
 from numgap.formats.mil import Operation
 from numgap.results.trace import Kernel
-from numgap.targets.coreml.compression import compression_of
+from numgap.targets.coreml.compression import compression_of, is_compressed
 from numgap.targets.coreml.interpreter import evaluate_constants
 from numgap.targets.coreml.partitions import Partition
 
@@ -34,7 +34,7 @@ class Kernels:
         compressed = [
             compression_of(name, self._producers, self._constant_values)
             for name in touched & self._constants
-            if self._producers[name].kind != "const" and not is_quantized
+            if not is_quantized and is_compressed(name, self._producers)
         ]
         weights, error = max(filter(None, compressed), key=lambda c: c.error, default=(None, 0.0))
         precision = "float16" if is_half else None
