@@ -3,6 +3,8 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode
+# A file's tests share builds, so each file stays in one of the two processes.
+PYTEST := pytest -n 2 --dist loadfile
 
 .PHONY: demo test lint test-executorch-1.4 benchmarks
 
@@ -10,7 +12,7 @@ demo: .venv/installed
 	.venv/bin/numgap demo
 
 test: .venv/installed
-	.venv/bin/pytest
+	OMP_NUM_THREADS=1 .venv/bin/$(PYTEST)
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -19,7 +21,7 @@ lint: .venv/installed
 	.venv/bin/lint-imports
 
 test-executorch-1.4: .venv-executorch-1.4/installed
-	.venv-executorch-1.4/bin/pytest tests/runtime/test_cases.py \
+	OMP_NUM_THREADS=1 .venv-executorch-1.4/bin/$(PYTEST) tests/runtime/test_cases.py \
 		tests/runtime/test_observation.py tests/runtime/test_own_flows.py \
 		tests/runtime/test_delegation.py::test_each_node_has_its_own_reason_and_line
 

@@ -46,6 +46,19 @@ class Fusing(Stored):
         fuse_badly(graph)
 
 
+class Rewriting(Stored):
+    """Has `function` in place of each call of `operator`."""
+
+    def __init__(self, operator, function):
+        self.operator, self.function = operator, function
+
+    def call(self, module, args, kwargs):
+        for node in module.graph.find_nodes(op="call_function", target=self.operator):
+            node.target = self.function
+        module.recompile()
+        return module(*args, **kwargs)
+
+
 class Narrow(Stored):
     """Works in bfloat16, and does not say so."""
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 import torch
-from closed_back_ends import Fusing, Narrow, Stored, fuse_badly
-from support import line_of
+from closed_back_ends import Fusing, Narrow, Rewriting, Stored, fuse_badly
+from support import Composed, line_of
 from torch import nn
 
 import numgap
@@ -71,6 +71,36 @@ def test_a_fault_in_such_a_back_end_is_still_found():
 
     result = numgap.compare(blocks(2), 3 * torch.randn(4, 16), target=Both)
     assert [finding.module for finding in result.findings if finding.fault] == ["2"]
+
+
+def test_a_coarse_table_is_not_taken_for_a_narrow_format():
+    target = Rewriting(torch.ops.aten.tanh.default, lambda x: (x.tanh() * 32).floor() / 32)
+    result = numgap.compare(nn.Sequential(Block(False)), torch.randn(4, 16), target=target)
+    assert result.verdict == "fault" and result.findings[0].ops == ["aten.tanh"]
+
+
+def test_a_lost_transpose_is_not_blamed_on_the_layer_after_it():
+    def forward(model, x):
+        turned = x.transpose(0, 1)
+        return model.layer(turned)
+
+    target = Rewriting(torch.ops.aten.transpose.int, lambda x, *dims: x)
+    model = Composed(forward, layer=nn.Linear(4, 4))
+    [first] = numgap.compare(model, torch.randn(4, 4), target=target).findings
+    assert (first.cause, first.lines[0].line) == ("layout", line_of(forward, "transpose"))
+
+
+def test_a_wrong_write_is_not_blamed_on_the_next_reader():
+    def forward(model, x):
+        result = x + model.last
+        model.last.copy_(x.tanh())
+        return result
+
+    model, samples = Composed(forward), [torch.randn(8), torch.randn(8)]
+    model.register_buffer("last", torch.zeros(8))
+    target = Rewriting(torch.ops.aten.copy_.default, lambda buffer, x: buffer.copy_(x / 2))
+    [first] = numgap.compare(model, samples[0], samples=samples, target=target).findings
+    assert (first.cause, first.lines[0].line) == ("state", line_of(forward, "copy_"))
 
 
 def test_a_lost_epsilon_is_a_fault_and_comes_before_the_infinities_that_it_causes():

@@ -1,5 +1,6 @@
 """The targets fp16 and bf16."""
 
+import dataclasses
 import math
 
 import pytest
@@ -69,6 +70,7 @@ def test_an_epsilon_that_underflows_owns_the_infinities_after_it():
         (["aten.log"], "overflow", 0),
         (["aten.add"], "underflow", 1),
     ]
+    assert "They underflow at" in result.findings[0].explanation
 
 
 def attention(mask_of):
@@ -106,6 +108,64 @@ def test_code_that_depends_on_the_dtype_is_no_fault():
     assert result.verdict == "precision" and first.ops == ["aten.add"]
     assert "depends on the dtype" in first.explanation
     assert any(f":{line_of(forward, 'clamp')}" in note for note in result.notes)
+
+
+def test_an_overflow_after_a_harmless_mask_is_found():
+    def forward(model, x):
+        scores = model.layer(x) * 20 + torch.full((8, 8), -1e9).triu(1).to(x.dtype)
+        weights = scores.exp()
+        return weights / weights.sum(-1, keepdim=True)
+
+    result = numgap.compare(with_layer(forward), torch.randn(8, 8), target="fp16")
+    assert (result.findings[0].ops, result.findings[0].cause) == (["aten.exp"], "overflow")
+
+
+def test_padded_rows_give_shares_that_sum_to_one():
+    def mask(dtype):
+        return torch.full((4, 4), torch.finfo(dtype).min, dtype=dtype).triu()
+
+    result = numgap.compare(attention(mask), 3 * torch.randn(4, 8), target="fp16")
+    assert result.attribution.method == "gradient"
+    assert sum(abs(site.share) for site in result.sites) < 3
+
+
+def test_an_overflow_that_the_model_clamps_again_keeps_its_share():
+    def forward(model, x):
+        large = model.layer(x) * 1e3 * 1e2
+        if x.dtype == torch.float16:
+            large = large.clamp(-6e4, 6e4)
+        return large / 1e4
+
+    first = numgap.compare(with_layer(forward), torch.randn(16, 8), target="fp16").findings[0]
+    assert (first.cause, first.ops) == ("overflow", ["aten.mul"]) and first.share > 0.9
+
+
+@pytest.mark.parametrize(("value", "cause"), [(1e5, "overflow"), (1e-9, "underflow")])
+def test_a_buffer_that_does_not_fit_is_named(value, cause):
+    model = Composed(lambda model, x: x / model.scale if value > 1 else x * 1e4 * model.scale * 1e4)
+    model.register_buffer("scale", torch.full((8,), value))
+    first = numgap.compare(model, torch.randn(16, 8), target="fp16").findings[0]
+    assert first.cause == cause and "weight or constant" in first.explanation
+
+
+def test_an_overflow_that_only_steers_a_branch_is_found():
+    def forward(model, x):
+        energy = (x * 100).square().sum()
+        return model.layer(x) if energy < 1e9 else x.tanh()
+
+    first, second = numgap.compare(with_layer(forward), torch.randn(16, 8), target="fp16").findings
+    assert (first.cause, first.lines[0].line) == ("overflow", line_of(forward, "square"))
+    assert second.cause == "unknown" and "went another way" in second.explanation
+
+
+def test_tensors_in_plain_objects_are_inputs_and_outputs():
+    @dataclasses.dataclass
+    class Held:
+        tensor: torch.Tensor
+
+    model = with_layer(lambda model, given: Held((model.layer(given.tensor) * 400) ** 2))
+    result = numgap.compare(model, (Held(torch.randn(16, 8)),), target="fp16")
+    assert result.findings[0].ops == ["aten.pow"] and result.outputs[0].target_nonfinite
 
 
 def test_samples_that_take_other_ways_are_each_analysed_and_the_worst_is_shown():

@@ -1,7 +1,7 @@
 """The target inductor. Its faults here are real: it floors a rounded quotient."""
 
 import torch
-from support import line_of
+from support import Composed, line_of
 from torch import nn
 
 import numgap
@@ -63,6 +63,14 @@ def test_a_fault_that_reaches_only_a_mutated_input_is_found():
     assert [finding.module for finding in result.findings] == ["bins"]
     assert not samples[0][1].any()
     assert {site.kind for site in result.sites} == {"kernel", "state"}
+
+
+def test_a_rounding_that_inductor_skips_in_a_narrow_model_is_no_fault():
+    model = Composed(
+        lambda model, x: (x + model.layer(x)).float().softmax(-1), layer=nn.Linear(8, 8)
+    )
+    result = numgap.compare(model.bfloat16(), torch.randn(16, 8).bfloat16(), target="inductor")
+    assert result.verdict == "precision" and result.passes(min_snr=35)
 
 
 def test_a_run_that_compiles_nothing_says_so():

@@ -13,7 +13,7 @@ from numgap.results.inputs import Inputs
 # Each takes two square tensors, and gives one.
 STEPS = [
     lambda a, b: a.t(),
-    lambda a, b: a.t_(),
+    lambda a, b: a[:].t_(),
     lambda a, b: a.float(),
     lambda a, b: a.contiguous(),
     lambda a, b: a.reshape(-1).view(3, 3),

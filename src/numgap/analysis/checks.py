@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from numgap.analysis.exits import first_turn
 from numgap.analysis.hidden_formats import find_hidden_formats
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.noise import Judgement, judge
@@ -37,7 +38,7 @@ def check_all(measurement: Measurement) -> dict[str, Check]:
             for name in graph.ops
             if name in measurement.observed
         }
-        wrong = ((c.span, c.faulty_calls[0]) for c in checks.values() if c.faulty_calls)
+        wrong = [(c.span, c.faulty_calls[0]) for c in checks.values() if c.faulty_calls]
         if find_hidden_formats(measurement, wrong):
             continue
         misread: set[str] = set()
@@ -47,7 +48,7 @@ def check_all(measurement: Measurement) -> dict[str, Check]:
             if check.faulty_calls and is_inner and name not in misread:
                 misread |= _misread_run(measurement, checks, name)
         if not misread:
-            return {name: _excused(measurement, check) for name, check in checks.items()}
+            return _excused(measurement, checks)
         measurement.discard(
             sorted(misread, key=graph.position.__getitem__),
             "differs from the reference, but the operators that read it are right",
@@ -58,11 +59,14 @@ def _check(measurement: Measurement, span: Span) -> Check:
     return Check(span, [judge(measurement, span, call) for call in range(len(measurement.samples))])
 
 
-def _excused(measurement: Measurement, check: Check) -> Check:
-    kernel = measurement.kernel(check.span.end.name)
-    if kernel is None or not kernel.is_trusted:
-        return check
-    return Check(check.span, [replace(each, is_excused=True) for each in check.judgements])
+def _excused(measurement: Measurement, checks: dict[str, Check]) -> dict[str, Check]:
+    position, turn = measurement.graph.position, first_turn(measurement)
+    for name, check in checks.items():
+        kernel = measurement.kernel(name)
+        if (kernel and kernel.is_trusted) or (turn and position[name] > position[turn.name]):
+            judgements = [replace(each, is_excused=True) for each in check.judgements]
+            checks[name] = Check(check.span, judgements)
+    return checks
 
 
 def _misread_run(measurement: Measurement, checks: dict[str, Check], first: str) -> set[str]:

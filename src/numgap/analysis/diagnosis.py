@@ -12,11 +12,17 @@ import torch
 from torch import Tensor
 
 from numgap.analysis.checks import check_all
+from numgap.analysis.exits import explain_return
 from numgap.analysis.explanation import Explanation
 from numgap.analysis.fault_causes import explain_fault
 from numgap.analysis.inheritance import EarlierRuns, inherited_faults
 from numgap.analysis.measurement import Measurement
-from numgap.analysis.narrow_causes import explain_narrow_kernel, explain_range
+from numgap.analysis.narrow_causes import (
+    PartOfShare,
+    explain_narrow_kernel,
+    explain_own_overflow,
+    explain_range,
+)
 from numgap.analysis.replay import Choice, Replay
 from numgap.analysis.rounding_causes import (
     explain_kernel_rounding,
@@ -25,7 +31,14 @@ from numgap.analysis.rounding_causes import (
     worst_rounding,
 )
 from numgap.analysis.shares import OutputError, divide
-from numgap.analysis.site_records import Comparator, by_urgency, finding_of, site_of, tensors_of
+from numgap.analysis.site_records import (
+    Comparator,
+    by_urgency,
+    finding_of,
+    point_to_zeros,
+    site_of,
+    tensors_of,
+)
 from numgap.analysis.sources import Source, find_sources
 from numgap.analysis.verification import verify
 from numgap.graph.program import Reference
@@ -79,6 +92,9 @@ def diagnose(
     is_match = error.snr_db >= MATCH_DB
     if is_match and not explanations:
         return diagnosis
+    for source in () if is_match else sources:
+        if source not in explanations and (own := explain_own_overflow(measurement, source)):
+            explanations[source] = own
     for source, fault in inherited_faults(measurement, sources, earlier).items():
         seen_later = explanations[source].evidence if source in explanations else {}
         explanations[source] = dataclasses.replace(fault, evidence=seen_later | fault.evidence)
@@ -109,18 +125,26 @@ def diagnose(
         is_first = rank == 0 and not explanations and sum(shares) > 0.5
         if is_first or sites[source].share >= _SMALLEST_SHARE:
             part = functools.partial(part_of_share, source)
-            explanations[source] = (
-                explain_rounding(measurement, source)
-                if source.roundings
-                else explain_narrow_kernel(measurement, source, sites[source].range, part)
-                or explain_kernel_rounding(source)
-            )
+            explanations[source] = _explain_loss(measurement, source, sites[source], part)
     diagnosis.findings = by_urgency(
         [finding_of(sites[s], why.culprit or s.owner, why) for s, why in explanations.items()]
     )
+    point_to_zeros(diagnosis.findings)
     named = {source.name: source for source in sources}
     verify(replay, measurement, sources, {named[f.site]: f for f in diagnosis.findings})
     return diagnosis
+
+
+def _explain_loss(
+    measurement: Measurement, source: Source, site: Site, part_of_share: PartOfShare
+) -> Explanation:
+    if source.roundings:
+        return explain_rounding(measurement, source)
+    check = source.checks[0]
+    if check.excess > 1 and (returned := explain_return(measurement, check.span.end)):
+        return returned
+    narrow = explain_narrow_kernel(measurement, source, site.range, part_of_share)
+    return narrow or explain_kernel_rounding(source)
 
 
 def _is_far_off(right: Tensor, seen: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ class _Inquiry:
             if self._reproduces(guess):
                 return dataclasses.replace(explanation, evidence=evidence, reproduced=True)
         fallback = self._unreproduced()
-        return Explanation(fallback.cause, fallback.text, evidence)
+        return Explanation(fallback.cause, fallback.text, evidence, fallback.culprit)
 
     def _reproduces(self, guess: _Guess) -> bool:
         try:
@@ -74,6 +74,12 @@ class _Inquiry:
         ]
         if writes and all(map(op_kinds.is_exact, self.span.ops)):
             return Explanation("state", f"{_stored(writes[0])} does not get what is written.")
+        if write := self._unseen_write():
+            text = (
+                f"The result is right at first and wrong on sample {self.call}, so the buffer "
+                f"{write.attribute}, which was not observed, may not hold what is written here."
+            )
+            return Explanation("state", text, culprit=write)
         if (self.allowance.expected.isnan() & ~self.seen.isnan()).any():
             return Explanation("kernel", f"{self.subject} gives numbers where PyTorch gives NaN.")
         names = " + ".join(op_kinds.short_name(op) for op in self.computing)
@@ -81,13 +87,22 @@ class _Inquiry:
             if self.kernel.fused and len(self.computing) > 1:
                 text = f"{self.subject} fuses {names}, and its result is not theirs."
                 return Explanation("fusion", text)
-            if len(self.computing) == 1 or len(self.span.calls) == 1:
+            is_alone = len(self.computing) == 1 and not (
+                self.kernel.opaque and any(map(op_kinds.reorders, self.span.calls))
+            )
+            if is_alone or len(self.span.calls) == 1:
                 name = names or op_kinds.short_name(self.span.calls[0])
                 text = f"{self.subject} does not compute the {name} of the inputs that it got."
                 if any(_is_weight(self.measurement, name) for name in self.span.inputs):
                     text += " Its weights were not observed, so lowering may have changed them."
                 return Explanation("kernel", text)
         return Explanation("unknown", "The result is wrong, and no known mistake reproduces it.")
+
+    def _unseen_write(self) -> Op | None:
+        graph, observed = self.measurement.graph, self.measurement.observed
+        unseen = (graph.ops[name] for name in self.span.inputs if name not in observed)
+        read = {op.attribute for op in unseen if op.role is Role.STATE_READ and self.call}
+        return next((op for op in graph.with_role(Role.STATE_WRITE) if op.attribute in read), None)
 
     def _stale_state(self) -> Iterator[tuple[Explanation, _Guess]]:
         graph, actual = self.measurement.graph, self.measurement.actual[self.call]
@@ -141,6 +156,13 @@ class _Inquiry:
 
     def _misplaced(self) -> Iterator[tuple[Explanation, _Guess]]:
         actual, expected = self.measurement.actual[self.call], self.allowance.expected
+        for op in filter(op_kinds.reorders, self.span.calls):
+            text = f"{self.subject} only reshapes where the model has a {op_kinds.short_name(op)}."
+
+            def reshape(values: Values, op: Op = op) -> Tensor:
+                return values[op.inputs[0]].reshape(actual[op.name].shape)
+
+            yield Explanation("layout", text, culprit=op), self._with(op, reshape)
         strided = {n: _as_stored(actual[n]) for n in self.span.inputs if _is_permuted(actual[n])}
         text = f"{self.subject} takes a tensor in another memory order as if it were contiguous."
         in_order = Explanation("layout", text)

@@ -2,50 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from numgap.analysis.measurement import Measurement
-from numgap.analysis.narrow import NARROW, format_name, with_rounded
+from numgap.analysis.narrow import format_name, with_rounded, with_rounded_steps
 from numgap.analysis.noise import Allowance
 from numgap.analysis.spans import Span
-from numgap.numerics.metrics import same_elements
+from numgap.numerics.closeness import NARROW
+from numgap.numerics.metrics import difference, rms, same_elements
 
 # Each value fits float16 by chance once in 8,192 times.
 _FEWEST_VALUES = 4
+_MOST_TIMES_SIMULATED = 3
 
 
-def find_hidden_formats(measurement: Measurement, wrong: Iterable[tuple[Span, int]]) -> bool:
-    """Look at spans, each with a call, that seem wrong. Returns whether it found a format."""
-    found: dict[str, torch.dtype] = {}
+def find_hidden_formats(measurement: Measurement, wrong: Sequence[tuple[Span, int]]) -> bool:
+    """Look at spans, each with a call, that seem wrong. Returns whether it explained any."""
+    unknown: dict[str, list[tuple[Span, int]]] = {}
     for span, call in wrong:
         kernel = measurement.kernel(span.end.name)
-        is_unknown = kernel and kernel.opaque and not kernel.precision and kernel.name not in found
-        if kernel and is_unknown and (dtype := _format_shown(measurement, span, call)):
-            found[kernel.name] = dtype
-    for name, dtype in found.items():
-        measurement.assume_format(name, format_name(dtype))
-    return bool(found)
+        if kernel and kernel.opaque and not kernel.precision and not span.end.rounding:
+            unknown.setdefault(kernel.name, []).append((span, call))
+    is_found = False
+    for name, suspects in unknown.items():
+        dtype = next(filter(None, (_format_shown(measurement, *each) for each in suspects)), None)
+        if dtype is None:
+            continue
+        # A back end may keep some kernels in float32, and those have no claim to the allowance.
+        narrow = [
+            end
+            for end in measurement.observed
+            if (kernel := measurement.kernel(end)) and kernel.name == name
+            if all(_fits(actual[end], dtype).all() for actual in measurement.actual)
+        ]
+        narrow += [s.end.name for s, call in suspects if _has_size_of(measurement, s, call, dtype)]
+        measurement.assume_format(narrow, name, format_name(dtype))
+        is_found = True
+    return is_found
 
 
 def _format_shown(measurement: Measurement, span: Span, call: int) -> torch.dtype | None:
     seen, expected = (v[call][span.end.name] for v in (measurement.actual, measurement.expected))
-    if seen.dtype != torch.float32 or seen.shape != expected.shape or span.end.rounding:
+    if seen.dtype != torch.float32 or seen.shape != expected.shape:
         return None
-    for dtype in reversed(NARROW):
+    possible = [dtype for dtype in NARROW if _has_size_of(measurement, span, call, dtype)]
+    for dtype in reversed(possible):
         # Zeros and whole numbers, which many faults give, fit any format.
         telling = seen[~_fits(expected, dtype) & (seen != seen.round()) & seen.isfinite()]
         if _fits(seen, dtype).all() and telling.unique().numel() >= _FEWEST_VALUES:
             return dtype
     allowance = Allowance(measurement, span, call, draws=1)
-    for dtype in NARROW:
+    for dtype in possible:
         rounded = with_rounded(measurement, span, call, dtype, only_weights=False)
         weights_only = with_rounded(measurement, span, call, dtype, only_weights=True)
         if any(allowance.excess(guess, seen) <= 1 for guess in (rounded, weights_only)):
             return dtype
     return None
+
+
+def _has_size_of(measurement: Measurement, span: Span, call: int, dtype: torch.dtype) -> bool:
+    """The span's error is not far above what rounding each step to the format gives."""
+    seen, expected = (v[call][span.end.name] for v in (measurement.actual, measurement.expected))
+    simulated = with_rounded_steps(measurement, span, call, dtype)
+    if not seen.shape == expected.shape == simulated.shape:
+        return False
+    error, bound = (rms(difference(expected, tensor)) for tensor in (seen, simulated))
+    return error <= _MOST_TIMES_SIMULATED * bound
 
 
 def _fits(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from numgap.graph.reference import Op, ReferenceGraph, Role, Values, as_output
+from numgap.numerics.closeness import NARROW
 from numgap.numerics.grid import Grid
 from numgap.numerics.metrics import identical
 from numgap.results.trace import Kernel, Trace
@@ -57,20 +58,22 @@ class Measurement:
     def kernel(self, name: str) -> Kernel | None:
         return self._kernels.get(name)
 
-    def format_of(self, ops: Iterable[Op]) -> torch.dtype | None:
-        """The coarsest format that the target says it uses for these operators."""
+    def format_of(self, ops: Sequence[Op]) -> torch.dtype | None:
+        """The coarsest narrow format of these operators, in the target or in the model itself."""
         kernels = filter(None, (self.kernel(op.name) for op in ops))
-        dtypes = [getattr(torch, kernel.precision) for kernel in kernels if kernel.precision]
+        dtypes = {getattr(torch, kernel.precision) for kernel in kernels if kernel.precision}
+        values = (self.reference[0][name] for op in ops for name in (op.name, *op.inputs))
+        dtypes |= {value.dtype for value in values if isinstance(value, Tensor)} & set(NARROW)
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
-    def assume_format(self, kernel_name: str, precision: str) -> None:
-        for name, kernel in self._kernels.items():
-            if kernel.name == kernel_name:
-                self._kernels[name] = dataclasses.replace(kernel, precision=precision)
-        self.notes.append(
-            f"The tensors of {kernel_name} show that it works in {precision}, so it is allowed "
-            "that format's rounding."
+    def assume_format(self, names: Iterable[str], back_end: str, precision: str) -> None:
+        for name in names:
+            self._kernels[name] = dataclasses.replace(self._kernels[name], precision=precision)
+        note = (
+            f"The tensors of {back_end} show that it works in {precision}, so it is allowed that "
+            "format's rounding."
         )
+        self.notes += [note] if note not in self.notes else []
 
     def grid(self, op: Op, tensor: Tensor) -> Grid:
         assert op.rounding is not None

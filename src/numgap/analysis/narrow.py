@@ -13,12 +13,10 @@ from torch.utils import _pytree as pytree
 from numgap.analysis import op_kinds
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.spans import Span, evaluate, plain_step
-from numgap.graph.reference import Op, Values
-from numgap.numerics.closeness import bands
+from numgap.graph.reference import Op, Role, Values
+from numgap.numerics.closeness import NARROW, bands
 from numgap.numerics.metrics import all_finite
 from numgap.results.comparison import RangeUse
-
-NARROW = (torch.float16, torch.bfloat16)
 
 
 class Excess(NamedTuple):
@@ -40,11 +38,30 @@ def with_rounded(
     """The span's result when its weights, or all its inputs, are rounded first."""
     actual, ops = measurement.actual[call], measurement.graph.ops
     inputs = {
-        name: _on_floats(lambda tensor: tensor.to(dtype).to(tensor.dtype), actual[name])
+        name: _rounded(actual[name], dtype)
         for name in span.inputs
         if ops[name].is_constant or not only_weights
     }
     return evaluate(measurement, span, call, inputs=inputs)[span.end.name]
+
+
+def with_rounded_steps(
+    measurement: Measurement, span: Span, call: int, dtype: torch.dtype
+) -> Tensor:
+    """The span's result when its inputs and each operator's result are rounded."""
+
+    def step(op: Op, values: Values) -> Any:
+        return _rounded(plain_step(measurement, op, values), dtype)
+
+    inputs = {name: _rounded(measurement.actual[call][name], dtype) for name in span.inputs}
+    return evaluate(measurement, span, call, step, inputs)[span.end.name]
+
+
+def weights_of(measurement: Measurement, span: Span) -> list[Tensor]:
+    """The float constants that the span reads, without a mask's values."""
+    ops, actual = measurement.graph.ops, measurement.actual[0]
+    values = (actual[name] for name in span.inputs if ops[name].is_constant)
+    return [_unmasked(v) for v in values if isinstance(v, Tensor) and v.is_floating_point()]
 
 
 def first_excess(
@@ -54,9 +71,12 @@ def first_excess(
     for op in span.ops:
         # A weight or an input that does not fit shows at the operator that reads it.
         own = [values[op.name], *(values[name] for name in op.inputs if name in span.inputs)]
-        if (largest := max(map(_largest, own))) > limit:
+        if (largest := max(map(largest_in, own))) > limit:
             return Excess(op, largest, False)
-        if op_kinds.squares_input(op) and (largest := _largest(values[op.inputs[0]]) ** 2) > limit:
+        if (
+            op_kinds.squares_input(op)
+            and (largest := largest_in(values[op.inputs[0]]) ** 2) > limit
+        ):
             return Excess(op, largest, True)
     return None
 
@@ -90,18 +110,29 @@ def beyond_range(measurement: Measurement, span: Span, call: int, dtype: torch.d
     return affected
 
 
+def own_overflow(measurement: Measurement, span: Span, call: int) -> Op | None:
+    """An operator in or just before the span whose narrow result is infinite in eager mode too."""
+    reference, ops = measurement.reference[call], measurement.graph.ops
+    for op in (*map(ops.__getitem__, span.inputs), *span.ops):
+        value = reference[op.name]
+        is_narrow = isinstance(value, Tensor) and value.dtype in NARROW and op.role is Role.CALL
+        if is_narrow and not op.is_constant and not all_finite(value) and value.isposinf().any():
+            return op
+    return None
+
+
 def range_use(measurement: Measurement, span: Span) -> RangeUse | None:
     """How the results of a site that works in a narrow format lie in that format's range."""
     result = measurement.expected[0][span.end.name]
-    dtype = measurement.format_of(span.ops) or result.dtype
-    if dtype not in NARROW or not result.is_floating_point():
+    dtype = measurement.format_of(span.ops)
+    if dtype is None or not result.is_floating_point():
         return None
     info = torch.finfo(dtype)
-    largest, nonzero, subnormal, flushed = 0.0, 0, 0, 0
+    largest, nonzero, subnormal, flushed = largest_in(weights_of(measurement, span)), 0, 0, 0
     for expected, actual in zip(measurement.expected, measurement.actual, strict=True):
         inner = [actual[op.name] for op in span.ops[:-1] if op_kinds.computes(op)]
         result = expected[span.end.name]
-        largest = max(largest, *(_largest(_on_floats(_unmasked, v)) for v in (*inner, result)))
+        largest = max(largest, *(largest_in(_on_floats(_unmasked, v)) for v in (*inner, result)))
         size = result.abs()
         small = size[size < info.tiny]
         small = small[small > 0]
@@ -124,12 +155,16 @@ def _unmasked(tensor: Tensor) -> Tensor:
     return tensor[bands(tensor)[0] & (tensor > -1e30) | (tensor > 0)]
 
 
-def _largest(value: Any) -> float:
+def largest_in(value: Any) -> float:
     """The largest finite magnitude in a value's float tensors."""
     leaves = (leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor))
     tensors = (leaf for leaf in leaves if leaf.is_floating_point() and leaf.numel())
     finite = (tensor if all_finite(tensor) else tensor.nan_to_num(0, 0, 0) for tensor in tensors)
-    return max((tensor.abs().max().item() for tensor in finite), default=0.0)
+    return max((abs(end.item()) for tensor in finite for end in tensor.aminmax()), default=0.0)
+
+
+def _rounded(value: Any, dtype: torch.dtype) -> Any:
+    return _on_floats(lambda tensor: tensor.to(dtype).to(tensor.dtype), value)
 
 
 def _on_floats(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from numgap.analysis import op_kinds
 from numgap.analysis.explanation import Explanation
 from numgap.analysis.measurement import Measurement
-from numgap.analysis.narrow import first_excess, format_name, with_rounded
+from numgap.analysis.narrow import (
+    first_excess,
+    format_name,
+    largest_in,
+    own_overflow,
+    weights_of,
+    with_rounded,
+)
 from numgap.analysis.replay import Choice
 from numgap.analysis.sources import Source
-from numgap.numerics.metrics import difference, energy
+from numgap.analysis.spans import Span
+from numgap.numerics.metrics import all_finite, difference, energy
 from numgap.results.comparison import RangeUse
 
 PartOfShare = Callable[[Choice], float]
 """From a choice among the site's elements to the part of its share that these own."""
 
-_FEWEST_SMALL = 1e-3
+_FEWEST_SMALL, _ONLY_MASKS = 1e-3, 1e30
 
 
 def explain_range(measurement: Measurement, source: Source) -> Explanation | None:
@@ -37,6 +47,8 @@ def explain_range(measurement: Measurement, source: Source) -> Explanation | Non
                     f"{subject} {verb} {excess.largest:.3g}, and {format_name(dtype)} ends at "
                     f"{limit:.5g}."
                 )
+                if excess.largest > _ONLY_MASKS:
+                    text += " If that is a mask, look for rows that it covers whole."
                 evidence = {"max_abs": excess.largest, "format_max": limit}
                 return Explanation("overflow", text, evidence, excess.op if is_call else None)
     return None
@@ -54,6 +66,16 @@ def explain_narrow_kernel(
     if dtype is None or use is None:
         return None
     info = torch.finfo(dtype)
+    excess = max(check.excess for check in source.checks)
+    evidence = {"fraction_of_allowance": excess, "max_abs": use.max_abs}
+    if weights := _explain_weights(measurement, span, dtype):
+        return dataclasses.replace(weights, evidence=evidence)
+    if excess > 1:
+        text = (
+            f"It loses more in {use.format} than rounding its inputs and result does. Look for a "
+            "constant or a step that depends on the dtype, or a long sum."
+        )
+        return Explanation("rounding", text, evidence)
     small = use.underflow + use.subnormal
     if small >= _FEWEST_SMALL and part_of_share(lambda right, _: right.abs() < info.tiny) > 0.5:
         text = (
@@ -61,19 +83,6 @@ def explain_narrow_kernel(
             f"digits, and {use.underflow:.1%} become 0."
         )
         return Explanation("underflow", text, {"flushed_fraction": use.underflow})
-    excess = max(check.excess for check in source.checks)
-    evidence = {"fraction_of_allowance": excess, "max_abs": use.max_abs}
-    if excess > 1:
-        text = (
-            f"It loses more in {use.format} than rounding its inputs and result does. Look for a "
-            "constant that depends on the dtype, or a long sum."
-        )
-        return Explanation("rounding", text, evidence)
-    expected, seen = (v[0][span.end.name] for v in (measurement.expected, measurement.actual))
-    rounded = with_rounded(measurement, span, 0, dtype, only_weights=True)
-    if energy(difference(expected, rounded)) > 0.6 * energy(difference(expected, seen)) > 0:
-        text = f"Most of its error comes from rounding its weights or constants to {use.format}."
-        return Explanation("weight_rounding", text, evidence)
     step = info.eps * 2.0 ** torch.tensor(max(use.max_abs, info.tiny)).log2().floor().item()
     subject = "It rounds" if span.calls else f"The {source.kind} is rounded"
     text = (
@@ -81,3 +90,46 @@ def explain_narrow_kernel(
         f"{step:.3g}."
     )
     return Explanation("rounding", text, evidence | {"step": step})
+
+
+def _explain_weights(
+    measurement: Measurement, span: Span, dtype: torch.dtype
+) -> Explanation | None:
+    """Set if rounding only the span's constants gives most of its error."""
+    expected, seen = (v[0][span.end.name] for v in (measurement.expected, measurement.actual))
+    rounded = with_rounded(measurement, span, 0, dtype, only_weights=True)
+    if not rounded.shape == expected.shape == seen.shape:
+        return None
+    if not energy(difference(rounded, seen)) < 0.4 * energy(difference(expected, seen)):
+        return None
+    weights, info, name = weights_of(measurement, span), torch.finfo(dtype), format_name(dtype)
+    if (largest := largest_in(weights)) > info.max:
+        text = (
+            f"A weight or constant of it reaches {largest:.3g}, and {name} ends at {info.max:.5g}."
+        )
+        return Explanation("overflow", text)
+    if small := [size for size in map(largest_in, weights) if 0 < size < info.tiny]:
+        text = (
+            f"A weight or constant of it is at most {min(small):.3g}, and {name} loses digits "
+            f"below {info.tiny:.2g}."
+        )
+        return Explanation("underflow", text)
+    text = f"Most of its error comes from rounding its weights or constants to {name}."
+    return Explanation("weight_rounding", text)
+
+
+def explain_own_overflow(measurement: Measurement, source: Source) -> Explanation | None:
+    """Set where a model that is narrow itself first overflows, which makes it a poor reference."""
+    for check in source.checks:
+        for call, reference in enumerate(measurement.reference):
+            op = own_overflow(measurement, check.span, call)
+            given = [reference[name] for name in op.inputs] if op in check.span.ops and op else []
+            if op and given and all(all_finite(t) for t in given if isinstance(t, Tensor)):
+                text = (
+                    f"The {op_kinds.short_name(op)} is infinite in eager mode too, in the model's "
+                    f"own {format_name(reference[op.name].dtype)}. A target that fuses it may not "
+                    "be, so the operators that read it were not judged."
+                )
+                count = float(reference[op.name].isposinf().sum())
+                return Explanation("overflow", text, {"nonfinite": count}, op)
+    return None

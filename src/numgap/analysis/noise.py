@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from numgap.analysis import op_kinds
 from numgap.analysis.conditioning import cancellation, summed_terms
 from numgap.analysis.measurement import Measurement
-from numgap.analysis.narrow import beyond_range
+from numgap.analysis.narrow import beyond_range, own_overflow
 from numgap.analysis.spans import Span, evaluate
 from numgap.analysis.weight_noise import compression_error, tie_error
 from numgap.graph.reference import Op, Role, Values
@@ -61,6 +61,9 @@ def judge(measurement: Measurement, span: Span, call: int) -> Judgement:
         excess = allowance.excess(allowance.expected, seen)
     dtype = measurement.format_of(span.ops)
     if excess > 1 and dtype is not None and seen.shape == allowance.expected.shape:
+        # A fused kernel may never store what overflows in the model's own narrow format.
+        if own_overflow(measurement, span, call):
+            return Judgement(allowance.floor, 0.0)
         beyond = beyond_range(measurement, span, call, dtype)
         if beyond.any():
             rest = allowance.excess(allowance.expected, allowance.expected.where(beyond, seen))
@@ -77,6 +80,9 @@ class Allowance:
         self._format = measurement.format_of(span.ops)
         # Hardware may flush all that lies below a narrow format's smallest normal number.
         self._flushed = torch.finfo(self._format).tiny / FAULT_FACTOR if self._format else 0.0
+        # Against a narrow format, float32 serves as well as float64.
+        dtypes = {value.dtype for value in self._native.values() if _is_float(value)}
+        self._is_wide_enough = self._format is not None and dtypes <= {torch.float32}
         self._random = torch.Generator().manual_seed(0)
         self.expected: Tensor = self._native[span.end.name]
         self._grid = measurement.grid(span.end, self.expected) if span.end.rounding else None
@@ -132,10 +138,10 @@ class Allowance:
         if is_exact and not any(op.rounding for op in ops[:-1]):
             return noise
         # Some operators have no float64 kernel.
-        for widen in (True, False):
+        for widen in (False,) if self._is_wide_enough else (True, False):
             try:
                 inputs = {name: _widened(self._native[name], widen) for name in self._span.inputs}
-                exact = self._run(inputs, widen, noisy=False)
+                exact = self._run(inputs, widen, noisy=False) if widen else expected
                 noise = noise.hypot(difference(exact, expected))
                 for _ in range(draws):
                     drawn = difference(exact, self._run(inputs, widen, noisy=True))
@@ -182,7 +188,8 @@ class Allowance:
             return _widened(op.apply(values), widen)
         ops = self._measurement.graph.ops
         # In the operands' own format, anything less than two units would be rounded away.
-        unit = max(self._unit(self._native[name]) for name in tensors) * (1 if widen else 2)
+        unit = max(self._unit(self._native[name]) for name in tensors)
+        unit *= 1 if widen or self._is_wide_enough else 2
         terms = summed_terms(op, list(tensors.values()), self._native[op.name])
         scale = unit * max(1, 0.3 * math.sqrt(terms))
         shaken = {

@@ -55,6 +55,10 @@ def only_rearranges(op: Op) -> bool:
     return short_name(op) in _REARRANGING or is_bookkeeping(op)
 
 
+def reorders(op: Op) -> bool:
+    return short_name(op) in ("movedim", "permute", "swapaxes", "t", "transpose", "numpy_T", "mT")
+
+
 def computes(op: Op) -> bool:
     """An operator that a user would blame."""
     return op.role is Role.CALL and not op.is_constant and not only_rearranges(op)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,13 @@ from torch import Tensor
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.sources import Source
 from numgap.graph.reference import Op, Role, Values
+from numgap.numerics.closeness import MASK
 from numgap.numerics.metrics import all_finite, identical, same_elements
 
 Choice = Callable[[Tensor, Tensor], Tensor]
 """From the correct tensor and the target's to a mask."""
 
-_HUGE = 2.0**16
+_HUGE, _NEAR_LOWEST = 2.0**16, -65000.0
 
 
 class _Error:
@@ -27,28 +28,36 @@ class _Error:
         self.source, self.is_rounding = source, is_rounding
         self.before, self.after = before, after
         self._delta = after - before if after.is_floating_point() else None
-        self._jumps = None
-        if self._delta is None:
-            self._jumps = before != after
-        elif not all_finite(self._delta):
-            self._jumps = ~self._delta.isfinite() & ~same_elements(before, after)
+        self._jumps = before != after if self._delta is None else _jumps(before, after, self._delta)
+        if self._delta is not None and self._jumps is not None:
+            self._delta = self._delta.masked_fill(self._jumps, 0)
+        if self._delta is not None and not all_finite(self._delta):
             self._delta = self._delta.nan_to_num(0, 0, 0)
-        if self._delta is not None and self._delta.abs().max() > _HUGE:
-            # Adding the step from a mask's -3e38 to -65504 would give 0.
-            swamped = self._delta.abs() > _HUGE * after.abs().clamp(min=1)
-            self._jumps = swamped if self._jumps is None else self._jumps | swamped
-            self._delta = self._delta.masked_fill(swamped, 0)
-        has_jumps = self._jumps is not None and bool(self._jumps.any())
-        self.leaves_range = has_jumps and after.is_floating_point()
+        self.leaves_range = self._delta is not None and self._jumps is not None
+        self.is_mask = self.leaves_range and bool((before[self._jumps] <= MASK).all())
 
-    def add_to(self, value: Tensor, weight: Any) -> Tensor:
+    def add_to(self, value: Tensor, weight: Any, jumping: Container[int] | None = None) -> Tensor:
         if value.shape != self.after.shape:
             return value
         if self._delta is not None:
             value = value + weight * self._delta
-        if self._jumps is not None and weight > 0.5:
+        is_chosen = jumping is not None and self.leaves_range
+        if self._jumps is not None and (
+            self.source in (jumping or ()) if is_chosen else weight > 0.5
+        ):
             value = torch.where(self._jumps, self.after, value)
         return value
+
+
+def _jumps(before: Tensor, after: Tensor, delta: Tensor) -> Tensor | None:
+    """The floats that adding `delta` would not lead to."""
+    if all_finite(delta) and after.min() > MASK and delta.abs().max() <= _HUGE:
+        return None
+    # The step from a mask's -3e38 to -65504 gives 0, and there float32 is too coarse for the rest.
+    is_swamped = delta.abs() > _HUGE * after.abs().clamp(min=1)
+    is_lowest = (after <= _NEAR_LOWEST) & (after >= torch.finfo(torch.float16).min)
+    jumps = (~delta.isfinite() | is_swamped | is_lowest) & ~same_elements(before, after)
+    return jumps if jumps.any() else None
 
 
 class Replay:
@@ -66,13 +75,11 @@ class Replay:
                     self._record(index, call, op, before[op.name], after[op.name], False)
         self.active = {error.source for errors in self._errors.values() for error in errors}
         """The sources that add any error."""
-        self.abrupt = {
-            error.source
-            for errors in self._errors.values()
-            for error in errors
-            if error.leaves_range
-        }
-        """Those that take floats to infinity, or bring them back from there or near it."""
+        far = [error for errors in self._errors.values() for error in errors if error.leaves_range]
+        self.abrupt = {error.source for error in far if not error.is_mask}
+        """Those that take floats to infinity, or bring them back from there."""
+        self.masks = {error.source for error in far} - self.abrupt
+        """Those that do so only to values which are meant to be out of reach."""
 
     def batches(self) -> Iterator[range]:
         """Runs of calls that do not depend on each other."""
@@ -80,12 +87,20 @@ class Replay:
         size = count if self._measurement.graph.with_role(Role.STATE_WRITE) else 1
         return (range(start, start + size) for start in range(0, count, size))
 
-    def scaled(self, weights: Sequence[Any], calls: range | None = None) -> list[Tensor]:
-        """The outputs with each source's error times its weight. All ones give the target's."""
+    def scaled(
+        self,
+        weights: Sequence[Any],
+        calls: range | None = None,
+        jumping: Container[int] | None = None,
+    ) -> list[Tensor]:
+        """The outputs with each source's error times its weight. All ones give the target's.
+
+        If `jumping` is given, only those sources' floats leave their range, whatever the weights.
+        """
 
         def adjust(call: int, op: Op, value: Any) -> Any:
             for error in self._errors_at(call, op):
-                value = error.add_to(value, weights[error.source])
+                value = error.add_to(value, weights[error.source], jumping)
             return value
 
         return self._outputs(adjust, calls)

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from numgap.analysis.explanation import Explanation
 from numgap.analysis.measurement import Measurement
+from numgap.analysis.narrow import largest_in
 from numgap.analysis.sources import Source
 from numgap.graph.reference import Op
+from numgap.numerics.closeness import MASK
 from numgap.numerics.metrics import all_finite, decibels, difference, energy
-
-_MASK = -6e4
+from numgap.results.comparison import Cause
 
 
 def worst_rounding(measurement: Measurement, source: Source) -> Op:
@@ -90,14 +91,19 @@ def explain_rounding(measurement: Measurement, source: Source) -> Explanation:
 
 
 def explain_overflow(measurement: Measurement, source: Source) -> Explanation | None:
-    """Set if the source makes infinities or NaN out of inputs that had no new ones."""
+    """Set if the source makes infinities or NaN that the float model does not have."""
     for check in source.checks:
-        for actual, reference in zip(measurement.actual, measurement.reference, strict=True):
-            count = _new_nonfinite(reference[check.span.end.name], actual[check.span.end.name])
+        name = check.span.end.name
+        for call, actual in enumerate(measurement.actual):
+            reference = measurement.reference[call]
+            count = _new_nonfinite(reference[name], actual[name])
             inputs = [name for name in check.span.inputs if isinstance(actual[name], Tensor)]
-            if count and not any(_new_nonfinite(reference[n], actual[n]) for n in inputs):
-                sizes = [actual[n].double().abs().max().item() for n in inputs if actual[n].numel()]
-                largest = max(sizes, default=0.0)
+            if count and any(_new_nonfinite(reference[n], actual[n]) for n in inputs):
+                # Only what PyTorch does not make of those inputs is this site's.
+                count = _new_nonfinite(measurement.expected[call][name], actual[name])
+                count *= measurement.format_of(check.span.ops) is not None
+            if count:
+                largest = largest_in([actual[n].double() for n in inputs])
                 evidence = {"nonfinite": float(count), "max_input": largest}
                 zeros = sum(_new_zeros(reference[name], actual[name]) for name in inputs)
                 reason = (
@@ -107,7 +113,7 @@ def explain_overflow(measurement: Measurement, source: Source) -> Explanation | 
                 )
                 text = f"{count} results are infinite or NaN, unlike the float model's; {reason}."
                 evidence["zeroed_inputs"] = zeros
-                is_mask = _are_masked(measurement, check.span.end.name)
+                is_mask = _are_masked(measurement, name)
                 return Explanation("overflow", text, evidence, may_be_harmless=is_mask)
     return None
 
@@ -115,7 +121,10 @@ def explain_overflow(measurement: Measurement, source: Source) -> Explanation | 
 def explain_kernel_rounding(source: Source) -> Explanation:
     excess = max(check.excess for check in source.checks)
     text = "The kernel loses no more than rounding can, but the model is sensitive to it here."
-    return Explanation("rounding", text, {"fraction_of_allowance": excess})
+    if excess > 1:
+        text = "Its result is off, but it may have had other inputs than those that were seen."
+    cause: Cause = "unknown" if excess > 1 else "rounding"
+    return Explanation(cause, text, {"fraction_of_allowance": excess})
 
 
 def _pairs(measurement: Measurement, op: Op) -> list[tuple[Tensor, Tensor]]:
@@ -139,7 +148,7 @@ def _are_masked(measurement: Measurement, name: str) -> bool:
     for actual, reference in zip(measurement.actual, measurement.reference, strict=True):
         if _new_nonfinite(reference[name], actual[name]):
             new = reference[name].isfinite() & ~actual[name].isfinite()
-            if not (actual[name][new].isneginf() & (reference[name][new] <= _MASK)).all():
+            if not (actual[name][new].isneginf() & (reference[name][new] <= MASK)).all():
                 return False
     return True
 

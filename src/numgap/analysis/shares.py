@@ -25,6 +25,7 @@ Outputs = Sequence[Tensor]
 
 TOLERANCE = 0.05
 _MOST_POINTS = 40
+_LARGEST_REPLAY_MISS = 2.0
 
 
 class OutputError:
@@ -70,6 +71,12 @@ def divide(
             return found
     except (RuntimeError, IndexError):
         pass  # Not every operator has a derivative.
+    # Shares of an error that the replay does not reproduce would mean nothing.
+    if (
+        abs(1 - error.fraction(replay.scaled([1] * count))) > _LARGEST_REPLAY_MISS
+        and error.is_finite
+    ):
+        return [0.0] * count, Attribution("none")
     return by_intervention(replay, error, count, suspects), Attribution("intervention")
 
 
@@ -116,16 +123,12 @@ class _Stretch(NamedTuple):
 def _by_gradient(
     replay: Replay, error: OutputError, count: int
 ) -> tuple[list[float], Attribution] | None:
-    """Halve the stretch that misses most, until all together miss little.
-
-    An overflow has no gradient, so those sources come in afterwards, whole and one at a time.
-    """
+    """Halve the stretch that misses most, until all together miss little."""
     points = 0
-    is_smooth = torch.tensor([float(index not in replay.abrupt) for index in range(count)])
 
     @functools.cache
     def fraction_at(position: float) -> float:
-        return error.fraction(replay.scaled((is_smooth * position).tolist()))
+        return error.fraction(replay.scaled([position] * count, jumping=()))
 
     def integrate(start: float, end: float, order: int) -> _Stretch:
         nonlocal points
@@ -133,8 +136,7 @@ def _by_gradient(
         half = (end - start) / 2
         shares = torch.zeros(count, dtype=torch.float64)
         for node, weight in zip(*numpy.polynomial.legendre.leggauss(order), strict=True):
-            scales = is_smooth * (start + half * (node + 1))
-            shares += _gradient(replay, error, scales) * is_smooth * half * weight
+            shares += _gradient(replay, error, count, start + half * (node + 1)) * half * weight
         miss = abs(shares.sum().item() - (fraction_at(end) - fraction_at(start)))
         return _Stretch(start, end, shares, miss)
 
@@ -151,21 +153,34 @@ def _by_gradient(
     if math.isnan(miss):
         return None
     shares = torch.stack([stretch.shares for stretch in stretches]).sum(0)
-    weights, reached = is_smooth.tolist(), fraction_at(1)
-    for index in sorted(replay.abrupt):
-        weights[index] = 1
-        before, reached = reached, error.fraction(replay.scaled(weights))
-        shares[index] = reached - before
+    shares += _of_jumps(replay, error, count, fraction_at(1))
     return (shares.tolist(), Attribution("gradient", points)) if all_finite(shares) else None
 
 
-def _gradient(replay: Replay, error: OutputError, position: Tensor) -> Tensor:
-    gradient = torch.zeros(len(position), dtype=torch.float64)
+def _of_jumps(replay: Replay, error: OutputError, count: int, reached: float) -> Tensor:
+    """An overflow has no gradient, so these come in after all other errors, one at a time."""
+    shares = torch.zeros(count, dtype=torch.float64)
+    jumping: set[int] = set()
+    owner = None
+    # Half of a mask's changes, without those of the sum that it goes into, would open it.
+    for group in filter(None, [replay.masks, *({index} for index in sorted(replay.abrupt))]):
+        jumping |= group
+        owner = min(group) if owner is None else owner
+        fraction = error.fraction(replay.scaled([1] * count, jumping=jumping))
+        # An infinity that a later step clamps again is still the first one's doing.
+        if math.isfinite(fraction):
+            shares[owner], reached, owner = fraction - reached, fraction, None
+    return shares if owner is None else shares + math.nan
+
+
+def _gradient(replay: Replay, error: OutputError, count: int, position: float) -> Tensor:
+    gradient = torch.zeros(count, dtype=torch.float64)
     directions = iter(error.directions())
     for calls in replay.batches():
         with torch.enable_grad():
-            scales = position.clone().requires_grad_()
-            pairs = [(output, next(directions)) for output in replay.scaled(scales.unbind(), calls)]
+            scales = torch.full((count,), position, requires_grad=True)
+            replayed = replay.scaled(scales.unbind(), calls, jumping=())
+            pairs = [(output, next(directions)) for output in replayed]
             if pairs := [(y, d.to(y.dtype)) for y, d in pairs if y.requires_grad]:
                 outputs, weights = zip(*pairs, strict=True)
                 gradient += torch.autograd.grad(outputs, scales, weights)[0]

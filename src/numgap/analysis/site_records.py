@@ -31,15 +31,25 @@ def measure_with(
 
 def by_urgency(findings: Sequence[Finding]) -> list[Finding]:
     """Sites that make infinities or NaN, then faults, then the rest in the order given."""
-    is_explained = any(finding.fault and finding.share > 0.5 for finding in findings)
+    is_explained = any(finding.is_urgent and finding.share > 0.5 for finding in findings)
 
     def rank(finding: Finding) -> tuple[bool, bool, float]:
-        # The logarithm of a zero that a fault has made is only that fault's symptom.
-        is_symptom = is_explained and not finding.fault and abs(finding.share) < 0.01
-        leads = "nonfinite" in finding.evidence and not is_symptom
+        # Such as the logarithm of a zero that a fault has made, or an overflow without effect.
+        is_minor = is_explained and not finding.fault and abs(finding.share) < 0.01
+        leads = "nonfinite" in finding.evidence and not is_minor
         return not leads, not finding.fault, -abs(finding.share) * finding.is_urgent
 
     return sorted(findings, key=rank)
+
+
+def point_to_zeros(findings: Sequence[Finding]) -> None:
+    """A division by zero leads, but the line to mend is the one that made the zero."""
+    owner = next((f for f in findings if f.cause == "underflow" and f.share > 0.5), None)
+    for finding in findings:
+        if owner and owner.lines and finding.evidence.get("zeroed_inputs"):
+            line = owner.lines[0]
+            finding.explanation += f" They underflow at {line.file}:{line.line}."
+            finding.lines = list(dict.fromkeys([*finding.lines, line]))
 
 
 def lines_of(operators: Iterable[Operator]) -> list[SourceLine]:

@@ -185,10 +185,11 @@ class _Capture:
         return results
 
 
-def live_ops(ops: Mapping[str, Op]) -> dict[str, Op]:
+def live_ops(ops: Mapping[str, Op], *, with_exits: bool = False) -> dict[str, Op]:
     live = set()
     for op in reversed(list(ops.values())):
-        if op.name in live or op.role in (Role.INPUT, Role.OUTPUT, Role.STATE_WRITE):
+        is_end = op.role in (Role.INPUT, Role.OUTPUT, Role.STATE_WRITE)
+        if op.name in live or is_end or (with_exits and op.is_exit):
             live |= {op.name, *op.inputs}
     return {name: op for name, op in ops.items() if name in live}
 

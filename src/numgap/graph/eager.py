@@ -16,6 +16,7 @@ from numgap.errors import InputError, summarize
 from numgap.graph.export import copy_model, place_of
 from numgap.graph.reference import as_output
 from numgap.results.inputs import Inputs
+from numgap.results.objects import opened
 from numgap.results.provenance import SourceLine
 from numgap.results.stack_frames import is_users_file
 
@@ -115,4 +116,4 @@ def _call(model: torch.nn.Module, sample: Inputs, index: int) -> list[Any]:
             f"{summarize(error)}\nCheck that the inputs fit the model."
         ) from error
     # A result may be a view of a buffer that the next call changes.
-    return [as_output(leaf).clone() for leaf in pytree.tree_leaves(result)]
+    return [as_output(leaf).clone() for leaf in pytree.tree_leaves(opened(result))]

@@ -16,6 +16,9 @@ from numgap.results.provenance import Operator
 Values = dict[str, Any]
 """Each operator's result in one call, by name."""
 
+# `numpy()` and `tolist()` show as the last.
+_EXITS = {f"aten.{name}" for name in ("allclose", "equal", "is_nonzero", "item", "resolve_neg")}
+
 
 class Role(enum.Enum):
     INPUT = enum.auto()
@@ -59,6 +62,11 @@ class Op:
     def is_size(self) -> bool:
         """It reads a tensor's shape and none of its elements."""
         return self.operator.op == "aten.sym_size"
+
+    @property
+    def is_exit(self) -> bool:
+        """Through it a tensor's values reach Python, where the graph cannot follow them."""
+        return self.operator.op in _EXITS
 
     @property
     def parameters(self) -> list[Any]:

@@ -21,9 +21,6 @@ from numgap.graph.reference import Op, Ref, ReferenceGraph, Role
 from numgap.graph.taping import TapedCall
 from numgap.numerics.metrics import identical
 
-# `numpy()` and `tolist()` show as the last.
-_EXITS = ("aten.item", "aten._local_scalar_dense", "aten.resolve_neg")
-
 
 @dataclass
 class Route:
@@ -87,7 +84,7 @@ def _route(numbers: list[int], calls: list[TapedCall]) -> Route:
             own.append(value)
         return Ref(name)
 
-    for name, first in live_ops(calls[0].tape.ops).items():
+    for name, first in live_ops(calls[0].tape.ops, with_exits=True).items():
         twins = [call.tape.ops[name] for call in calls]
         if first.role is Role.CONSTANT and not all(_same(first.value, t.value) for t in twins):
             add_input(name, first, [_trainable(twin.value) for twin in twins])
@@ -110,7 +107,7 @@ def _route(numbers: list[int], calls: list[TapedCall]) -> Route:
 
 def _made_outside(ops: Mapping[str, Op]) -> set[str]:
     """Tensors of no known origin that appear after values have left PyTorch."""
-    later = itertools.dropwhile(lambda op: op.operator.op not in _EXITS, ops.values())
+    later = itertools.dropwhile(lambda op: not op.is_exit, ops.values())
     return {op.name for op in later if op.role is Role.CONSTANT and not op.attribute}
 
 

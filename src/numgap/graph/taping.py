@@ -18,6 +18,7 @@ from numgap.graph.reference import Ref, Role, as_output
 from numgap.graph.slots import slots_of
 from numgap.graph.tape import Place, Tape
 from numgap.results.inputs import Inputs
+from numgap.results.objects import opened
 from numgap.results.provenance import SourceLine
 from numgap.results.stack_frames import is_users_file
 
@@ -54,7 +55,7 @@ def taped_calls(
 
 
 def flat_inputs(sample: Inputs) -> list[Any]:
-    return pytree.tree_leaves((sample.args, dict(sorted(sample.kwargs.items()))))
+    return pytree.tree_leaves(opened((sample.args, dict(sorted(sample.kwargs.items())))))
 
 
 def _tape_call(
@@ -70,7 +71,7 @@ def _tape_call(
         tape.add_input(value, position)
     with plain_attention(), uncompiled(), tape.running():
         result = model(*given.args, **given.kwargs)
-    leaves, nesting = pytree.tree_flatten(result)
+    leaves, nesting = pytree.tree_flatten(opened(result))
     for position, value in enumerate(inputs):
         if isinstance(value, Tensor) and tape.ops[tape.name_of(value)].role is Role.CALL:
             _add_write(tape, input_slot(position), value)

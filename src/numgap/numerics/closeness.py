@@ -10,8 +10,11 @@ from torch import Tensor
 
 from numgap.numerics.metrics import measure
 
+NARROW = (torch.float16, torch.bfloat16)
 MATCH_DB = 80.0
 """Outputs at least this close are the same but for float32 rounding."""
+MASK = -6e4
+"""An attention mask's values lie below this, in any format."""
 _DROWNED_DB = 40.0
 # In powers of two: a band of its own starts at 512 or more, and at least 128 times above the rest.
 _HUGE, _GAP = 10, 7

@@ -8,7 +8,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from numgap.analysis.export_stage import agree
 from numgap.errors import InputError, summarize
@@ -17,8 +16,9 @@ from numgap.graph.export import copy_model, place_of
 from numgap.graph.program import Reference
 from numgap.graph.reference import Role
 from numgap.graph.routes import Route, find_routes, leave_parameters
-from numgap.graph.taping import taped_calls
+from numgap.graph.taping import flat_inputs, taped_calls
 from numgap.loading.subject import Subject
+from numgap.numerics.closeness import NARROW
 from numgap.pipeline.assessment import FinishedRun, assess
 from numgap.pipeline.export_check import Sample
 from numgap.pipeline.options import Options
@@ -27,8 +27,6 @@ from numgap.results.comparison import Comparison
 from numgap.results.inputs import Inputs
 from numgap.results.trace import Kernel
 from numgap.targets.base import ModuleJob, ModuleTarget
-
-_NARROW = (torch.float16, torch.bfloat16)
 
 
 def compare_module(subject: Subject, target: ModuleTarget, options: Options) -> Comparison:
@@ -74,18 +72,20 @@ def _job(subject: Subject, target: ModuleTarget, options: Options, notes: list[s
         )
     # What torch.compile returns wraps the module.
     model = getattr(subject.model, "_orig_mod", subject.model)
+    if model is not subject.model:
+        notes.append("The model was compiled already. Its options for torch.compile were not used.")
     samples = subject.samples or [subject.example]
-    leaves = pytree.tree_leaves([tuple(sample) for sample in samples])
+    leaves = [leaf for sample in samples for leaf in flat_inputs(sample)]
     tensors = [*model.parameters(), *(leaf for leaf in leaves if isinstance(leaf, Tensor))]
     settings = options.settings
     if device := next((t.device for t in tensors if t.device.type != "cpu"), None):
         settings = dataclasses.replace(settings, device=settings.device or str(device))
         model = copy_model(model, share_parameters=False).cpu()
         samples = [sample.map(Tensor.cpu) for sample in samples]
-    if target.narrows and any(tensor.dtype in _NARROW for tensor in tensors):
+    if target.narrows and any(tensor.dtype in NARROW for tensor in tensors):
         notes.append("The model was in a narrow format already, so the reference is its float().")
         model = copy_model(model, share_parameters=False).float()
-        samples = [s.map(lambda t: t.float() if t.dtype in _NARROW else t) for s in samples]
+        samples = [s.map(lambda t: t.float() if t.dtype in NARROW else t) for s in samples]
     options.announce("Running in eager mode")
     return ModuleJob(model, samples, _routes(model, samples), settings)
 
@@ -101,6 +101,8 @@ def _routes(model: torch.nn.Module, samples: list[Inputs]) -> list[Route]:
             routes, replayed = _taped_and_replayed(model, samples)
         except Exception as error:
             raise _cannot_follow(f"fail{place_of(error)} with {summarize(error)}") from error
+    if not any(output.numel() for outputs in replayed.values() for output in outputs):
+        raise InputError("The model returns no numbers to compare. Make forward() return tensors.")
     with uncompiled():
         eager = run_eager(model, samples, share_parameters=leave_parameters(model, routes))
     if not all(agree(eager[number], outputs) for number, outputs in replayed.items()):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
+
+from numgap.results.objects import tensors_in
 
 
 class Inputs(NamedTuple):
@@ -18,7 +21,13 @@ class Inputs(NamedTuple):
         return self.map(_copy)
 
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
-        return Inputs(*pytree.tree_map_only(torch.Tensor, function, (self.args, self.kwargs)))
+        def mapped(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return function(leaf)
+            held = {id(tensor): function(tensor) for _, tensor in tensors_in(leaf)}
+            return copy.deepcopy(leaf, held) if held else leaf
+
+        return Inputs(*pytree.tree_map(mapped, (self.args, self.kwargs)))
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

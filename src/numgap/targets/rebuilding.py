@@ -19,7 +19,7 @@ from torch.export import ExportedProgram
 from numgap.errors import TargetError
 from numgap.graph.exposing import with_outputs
 from numgap.graph.reference import ReferenceGraph, Role, as_output
-from numgap.numerics.closeness import MATCH_DB, output_snr, worst_band_db
+from numgap.numerics.closeness import MATCH_DB, NARROW, output_snr, worst_band_db
 from numgap.numerics.metrics import identical
 from numgap.results.trace import Trace
 from numgap.targets.base import Job
@@ -137,7 +137,7 @@ def _vouched_for(
 
 
 def _state_bar(pairs: list[tuple[Tensor, Tensor]]) -> float:
-    is_narrow = any(a.dtype in (torch.float16, torch.bfloat16) for a, _ in pairs)
+    is_narrow = any(a.dtype in NARROW for a, _ in pairs)
     return _NEGLIGIBLE_DB if is_narrow else MATCH_DB
 
 
@@ -145,7 +145,7 @@ def _rounds_coarsely(graph: ReferenceGraph, outputs: _Calls) -> bool:
     floats = [tensor for tensor in itertools.chain(*outputs) if tensor.is_floating_point()]
     are_narrow = any(
         all(identical(tensor, tensor.to(dtype).to(tensor.dtype)) for tensor in floats)
-        for dtype in (torch.float16, torch.bfloat16)
+        for dtype in NARROW
     )
     return bool(graph.with_role(Role.ROUND)) or (bool(floats) and are_narrow)
 

@@ -18,6 +18,7 @@ from numgap.graph.routes import Route, leave_parameters
 from numgap.graph.slots import slots_of
 from numgap.graph.taping import flat_inputs, input_slot
 from numgap.results.inputs import Inputs
+from numgap.results.objects import opened
 from numgap.results.trace import Call
 from numgap.targets.base import ModuleJob
 
@@ -81,7 +82,8 @@ def plain_calls(
             # Later readers of the new content read this, whatever it should have been.
             made = op.inputs if graph.ops[op.inputs[0]].role is Role.CALL else ()
             tensors |= _copies(dict.fromkeys([op.name, *made], slots.get(op.attribute)))
-        outputs = [as_output(leaf).to("cpu", copy=True) for leaf in pytree.tree_leaves(result)]
+        leaves = pytree.tree_leaves(opened(result))
+        outputs = [as_output(leaf).to("cpu", copy=True) for leaf in leaves]
         if len(outputs) != graph.output_count:
             raise TargetError(
                 f"On sample {number} the model returns {len(outputs)} values, and "
