@@ -95,7 +95,10 @@ def diagnose(
     for source in () if is_match else sources:
         if source not in explanations and (own := explain_own_overflow(measurement, source)):
             explanations[source] = own
-    for source, fault in inherited_faults(measurement, sources, earlier).items():
+    inherited, cleared = inherited_faults(measurement, sources, earlier)
+    for source in (source for source in cleared if sites[source].fault):
+        explanations[source], sites[source].fault = cleared[source], False
+    for source, fault in inherited.items():
         seen_later = explanations[source].evidence if source in explanations else {}
         explanations[source] = dataclasses.replace(fault, evidence=seen_later | fault.evidence)
         sites[source].stage, sites[source].fault = fault.stage or stage, True

@@ -10,6 +10,7 @@ from numgap.analysis.checks import check_all
 from numgap.analysis.explanation import Explanation
 from numgap.analysis.fault_causes import explain_fault
 from numgap.analysis.measurement import Measurement
+from numgap.analysis.narrow import format_name
 from numgap.analysis.noise import FAULT_FACTOR
 from numgap.analysis.sources import Source, find_sources
 from numgap.numerics.metrics import difference, rms
@@ -21,12 +22,17 @@ EarlierRuns = Iterable[tuple[StageName, Trace]]
 
 def inherited_faults(
     measurement: Measurement, sources: Sequence[Source], earlier: EarlierRuns
-) -> dict[Source, Explanation]:
-    """For sources of the final run: the fault that the earliest stage has in their operators."""
+) -> tuple[dict[Source, Explanation], dict[Source, Explanation]]:
+    """For sources of the final run: the fault that the earliest stage has in their operators.
+
+    Second come those that only seem to be faults, as an earlier stage in float32 shows.
+    """
     inherited: dict[Source, Explanation] = {}
+    has_run = False
     for stage, trace in earlier:
         if not trace.calls:
             continue
+        has_run = True
         before = Measurement(measurement.graph, measurement.samples, trace, measurement.reference)
         for origin in find_sources(before, check_all(before)):
             if not origin.is_fault:
@@ -40,7 +46,20 @@ def inherited_faults(
                 inherited.setdefault(
                     heir, dataclasses.replace(fault, culprit=culprit if is_own else None)
                 )
-    return inherited
+    # A simulation has no kernels to be wrong, so only the format is left.
+    others = (s for s in sources if s.is_fault and s not in inherited)
+    cleared = {s: _inside_operator(measurement, s) for s in others if measurement.trace.simulated}
+    return inherited, {s: why for s, why in cleared.items() if why and has_run}
+
+
+def _inside_operator(measurement: Measurement, source: Source) -> Explanation | None:
+    if (dtype := measurement.format_of(source.checks[0].span.ops)) is None:
+        return None
+    text = (
+        f"It is right in float32, and loses far more in {format_name(dtype)} than rounding does. "
+        "A value in the steps that it was converted to may not fit that format."
+    )
+    return Explanation("unknown", text)
 
 
 def _may_be_same(
