@@ -1,10 +1,12 @@
 """A taped call must replay to what eager code gives, whatever it writes to."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Composed, line_of
+from support import Composed, export, line_of
 
+from numgap.graph.local_writes import writes_are_local
 from numgap.graph.reference import Role
 from numgap.graph.routes import find_routes
 from numgap.graph.taping import taped_calls
@@ -54,6 +56,24 @@ def test_any_writes_through_views_replay_on_other_inputs(program):
     samples, model = [torch.randn(3, 3) for _ in range(3)], fresh()
     for sample, values in zip(samples, route.graph.run([[s] for s in samples]), strict=True):
         torch.testing.assert_close(route.graph.outputs(values), model(sample.clone()))
+
+
+@pytest.mark.parametrize(
+    ("function", "is_local"),
+    [
+        (lambda _, x: (x + 1).relu_().add_(x), True),
+        (lambda _, x: x.relu_() + 1, False),
+        (lambda _, x: torch.dropout(x, 0.5, False).relu_() + 1, False),
+        (lambda _, x: (y := x + 1, y[0].neg_(), y)[2], False),
+        (lambda _, x: (y := x + 1, view := y.t(), y.neg_(), view + 1)[3], False),
+    ],
+)
+def test_an_export_skips_functionalization_only_where_nothing_else_sees_a_write(function, is_local):
+    x = torch.randn(3, 3)
+    program = export(Composed(function), x).float_program
+    assert writes_are_local(program.module.graph) == is_local
+    [values] = program.graph.run([[x]])
+    torch.testing.assert_close(program.graph.outputs(values), [function(None, x.clone())])
 
 
 def test_operators_come_whole_with_their_module_and_line():

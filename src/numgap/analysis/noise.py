@@ -29,7 +29,7 @@ FAULT_FACTOR = 16
 """An error this many times the noise is a fault."""
 # A bound that is not an estimate, such as half a step, needs a margin of only two.
 _KNOWN_BOUND = 2 / FAULT_FACTOR
-_CONFIRMING_DRAWS = 16
+_CONFIRMING_DRAWS, _CLEARLY_RIGHT = 16, 0.3
 _SMALLEST_KEPT = 1e-30
 # What an integer kernel may lose beyond the half step of exact rounding, in steps.
 _RMS_STEPS, _PEAK_STEPS = 0.2, 1.0
@@ -50,9 +50,13 @@ class Judgement:
 
 
 def judge(measurement: Measurement, span: Span, call: int) -> Judgement:
-    allowance = Allowance(measurement, span, call, draws=1)
     seen = measurement.actual[call][span.end.name]
-    excess = allowance.excess(allowance.expected, seen)
+    # float64 is slow, and is needed only where the answer is close.
+    for is_rough in (False,) if span.end.rounding else (True, False):
+        allowance = Allowance(measurement, span, call, draws=1, is_rough=is_rough)
+        excess = allowance.excess(allowance.expected, seen)
+        if excess <= _CLEARLY_RIGHT:
+            break
     # One draw can come out small by chance, where few elements count, and it looks at no ties.
     has_few = seen.numel() < 256 or not (seen.is_floating_point() and seen.all())
     has_codes = any(measurement.graph.ops[name].is_weight_rounding for name in span.inputs)
@@ -73,8 +77,16 @@ def judge(measurement: Measurement, span: Span, call: int) -> Judgement:
 
 class Allowance:
     def __init__(
-        self, measurement: Measurement, span: Span, call: int, draws: int = _CONFIRMING_DRAWS
+        self,
+        measurement: Measurement,
+        span: Span,
+        call: int,
+        draws: int = _CONFIRMING_DRAWS,
+        *,
+        is_rough: bool = False,
     ) -> None:
+        """A rough one does without float64, and allows up to twice as much."""
+        self._is_rough = is_rough
         self._measurement, self._span, self._call = measurement, span, call
         self._native = evaluate(measurement, span, call)
         self._format = measurement.format_of(span.ops)
@@ -138,7 +150,7 @@ class Allowance:
         if is_exact and not any(op.rounding for op in ops[:-1]):
             return noise
         # Some operators have no float64 kernel.
-        for widen in (False,) if self._is_wide_enough else (True, False):
+        for widen in (False,) if self._is_wide_enough or self._is_rough else (True, False):
             try:
                 inputs = {name: _widened(self._native[name], widen) for name in self._span.inputs}
                 exact = self._run(inputs, widen, noisy=False) if widen else expected

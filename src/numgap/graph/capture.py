@@ -14,8 +14,10 @@ from torch.fx.node import map_arg
 
 from numgap.errors import InputError, summarize
 from numgap.graph.export import unlift
+from numgap.graph.local_writes import writes, writes_are_local
 from numgap.graph.origins import origin_of, result_index
 from numgap.graph.provenance import describe, op_name
+from numgap.graph.pure_forms import OnCopies
 from numgap.graph.reference import Op, Ref, ReferenceGraph, Result, Role, as_output
 from numgap.graph.rounding import rounding_at
 from numgap.graph.wrappers import is_wrapper
@@ -50,7 +52,7 @@ def capture(
 ) -> ReferenceGraph:
     """`operators` is what `mark_origins` returned for the module."""
     writers = _writers(module, operators)
-    if any(_writes(node) or is_wrapper(node) for node in module.graph.nodes):
+    if any(map(is_wrapper, module.graph.nodes)) or not writes_are_local(module.graph):
         exported = export_again(module)
         try:
             module = unlift(exported.run_decompositions({}))
@@ -70,15 +72,10 @@ def _operator_of(node: Node, operators: Mapping[str, Operator]) -> Operator:
     return operators.get(origin_of(node) or "") or describe(node)
 
 
-def _writes(node: Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
-    return schema is not None and schema.is_mutable
-
-
 def _writers(module: GraphModule, operators: Mapping[str, Operator]) -> dict[str, Operator]:
     """The last operator that changes each buffer. Functionalization forgets it."""
     writers = {}
-    for node in filter(_writes, module.graph.nodes):
+    for node in filter(writes, module.graph.nodes):
         written = node
         while written.op == "call_function" and written.all_input_nodes:
             schema = getattr(written.target, "_schema", None)
@@ -140,6 +137,10 @@ class _Capture:
         elif rounding := rounding_at(node, self._fetch):
             self._add(node.name, Role.ROUND, node, node.args[:1], rounding=rounding)
             self.names |= dict.fromkeys(node.users, node.name)
+        elif writes(node):
+            function: Any = OnCopies(node.target, returns_copies=False)
+            op = self._add(node.name, Role.CALL, node, node.args, node.kwargs, function=function)
+            op.operator = dataclasses.replace(op.operator, op=op.operator.op.removesuffix("_"))
         elif node.op == "call_function":
             function = STAND_INS.get(node.target, node.target)
             self._add(node.name, Role.CALL, node, node.args, node.kwargs, function=function)

@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from numgap.graph.export import copy_program
+from numgap.graph.local_writes import writes
 from numgap.graph.naming import name_nodes
 from numgap.graph.reference import Op, ReferenceGraph, Role
 
@@ -33,7 +34,7 @@ def with_outputs(
     """A copy whose flattened outputs are followed by these operators' results."""
     probed = copy_program(exported)
     nodes, output = _nodes_by_name(probed, graph), probed.graph.output_node()
-    has_writes = any(_schema(node) and _schema(node).is_mutable for node in probed.graph.nodes)
+    has_writes = any(map(writes, probed.graph.nodes))
     added = []
     for name in names:
         if graph.ops[name].role is Role.ROUND:
