@@ -65,6 +65,29 @@ def test_a_fault_below_the_rounding_of_float16_is_found(version, precision):
     assert (result.verdict, result.findings[0].stage) == ("fault", "converted")
 
 
+def test_a_converters_fault_is_found_behind_an_overflow():
+    model = Composed(lambda _, x: F.softplus(x * x / 60000, threshold=1))
+    result = numgap.compare(model, 260 * (1 + torch.rand(64)), target="coreml")
+    found = {(finding.cause, finding.stage, finding.ops[-1]) for finding in result.findings}
+    assert {
+        ("overflow", "target", "aten.mul"),
+        ("conversion", "converted", "aten.softplus"),
+    } <= found
+
+
+def test_a_result_that_overflows_only_when_it_is_cast_is_blamed_on_its_maker():
+    model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16))
+    model[0].weight.data *= 1e6
+    first = numgap.compare(model, torch.randn(4, 16), target="coreml").findings[0]
+    assert (first.module, first.cause) == ("0", "overflow")
+
+
+def test_what_mil_leaves_open_is_no_fault():
+    model = Composed(lambda _, x: F.interpolate(x, scale_factor=1.7))
+    result = numgap.compare(model, torch.randn(1, 3, 6, 6), target="coreml")
+    assert result.verdict == "precision" and "does not define" in result.findings[0].explanation
+
+
 def test_fused_and_transposed_values_are_not_mistaken_for_the_models():
     def forward(m, x):
         x = m.norm(m.conv(x))

@@ -144,6 +144,9 @@ def _explain_loss(
     if source.roundings:
         return explain_rounding(measurement, source)
     check = source.checks[0]
+    kernel = measurement.kernel(check.span.end.name)
+    if check.excess > 1 and kernel and kernel.caveat:
+        return Explanation("unknown", kernel.caveat)
     if check.excess > 1 and (returned := explain_return(measurement, check.span.end)):
         return returned
     narrow = explain_narrow_kernel(measurement, source, site.range, part_of_share)

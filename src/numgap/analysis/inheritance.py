@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from numgap.analysis.checks import check_all
 from numgap.analysis.explanation import Explanation
 from numgap.analysis.fault_causes import explain_fault
 from numgap.analysis.measurement import Measurement
-from numgap.analysis.narrow import format_name
-from numgap.analysis.noise import FAULT_FACTOR
+from numgap.analysis.narrow_causes import explain_inner_steps
 from numgap.analysis.sources import Source, find_sources
 from numgap.numerics.metrics import difference, rms
 from numgap.results.comparison import StageName
@@ -48,18 +47,10 @@ def inherited_faults(
                 )
     # A simulation has no kernels to be wrong, so only the format is left.
     others = (s for s in sources if s.is_fault and s not in inherited)
-    cleared = {s: _inside_operator(measurement, s) for s in others if measurement.trace.simulated}
-    return inherited, {s: why for s, why in cleared.items() if why and has_run}
-
-
-def _inside_operator(measurement: Measurement, source: Source) -> Explanation | None:
-    if (dtype := measurement.format_of(source.checks[0].span.ops)) is None:
-        return None
-    text = (
-        f"It is right in float32, and loses far more in {format_name(dtype)} than rounding does. "
-        "A value in the steps that it was converted to may not fit that format."
-    )
-    return Explanation("unknown", text)
+    if not (has_run and measurement.trace.simulated):
+        return inherited, {}
+    cleared = {source: explain_inner_steps(measurement, source) for source in others}
+    return inherited, {source: why for source, why in cleared.items() if why}
 
 
 def _may_be_same(
@@ -76,20 +67,12 @@ def _may_be_same(
 
 def _heirs(
     measurement: Measurement, sources: Sequence[Source], origin: Source, fault: Explanation
-) -> Iterator[Source]:
+) -> list[Source]:
     suspects = {fault.culprit} if fault.culprit else set(origin.checks[0].span.ops)
     sharing = [s for s in sources if s.checks and not suspects.isdisjoint(s.checks[0].span.ops)]
-    if wrong := [source for source in sharing if source.is_fault]:
-        yield from (source for source in wrong if _may_be_same(measurement, source, origin, fault))
-        return
-    # A fault can hide in the rounding of a narrower format. Otherwise it did not reach the runtime.
-    for source in sharing:
-        check = source.checks[0]
-        allowed = FAULT_FACTOR * max(judgement.floor for judgement in check.judgements)
-        is_hidden = measurement.format_of(check.span.ops) is not None and (
-            fault.evidence.get("rms_error", 0) <= 2 * allowed
-            or any(judgement.is_beyond_range for judgement in check.judgements)
-        )
-        if is_hidden and (fault.culprit or origin.owner) in check.span.ops:
-            yield source
-            return
+    # A narrow format can hide the fault in its rounding, or give the operator other inputs.
+    narrow = [s for s in sharing if measurement.format_of(s.checks[0].span.ops) is not None]
+    wrong = [source for source in sharing if source.is_fault]
+    if wrong:
+        return [s for s in wrong if s in narrow or _may_be_same(measurement, s, origin, fault)]
+    return [s for s in narrow if (fault.culprit or origin.owner) in s.checks[0].span.ops][:1]

@@ -61,18 +61,19 @@ def weights_of(measurement: Measurement, span: Span) -> list[Tensor]:
     """The float constants that the span reads, without a mask's values."""
     ops, actual = measurement.graph.ops, measurement.actual[0]
     values = (actual[name] for name in span.inputs if ops[name].is_constant)
-    return [_unmasked(v) for v in values if isinstance(v, Tensor) and v.is_floating_point()]
+    return [_unmasked(v) for v in values if _is_plain_float(v)]
 
 
 def first_excess(
     measurement: Measurement, span: Span, call: int, dtype: torch.dtype
 ) -> Excess | None:
     limit, values = torch.finfo(dtype).max, evaluate(measurement, span, call)
-    for op in span.ops:
-        # A weight or an input that does not fit shows at the operator that reads it.
-        own = [values[op.name], *(values[name] for name in op.inputs if name in span.inputs)]
-        if (largest := max(map(largest_in, own))) > limit:
+    # An input may have been made in float32, and overflow only when it is cast.
+    for op in (*map(measurement.graph.ops.__getitem__, span.inputs), *span.ops):
+        if (largest := largest_in(values[op.name])) > limit:
             return Excess(op, largest, False)
+        if op not in span.ops:
+            continue
         if (
             op_kinds.squares_input(op)
             and (largest := largest_in(values[op.inputs[0]]) ** 2) > limit
@@ -133,12 +134,11 @@ def range_use(measurement: Measurement, span: Span) -> RangeUse | None:
         inner = [actual[op.name] for op in span.ops[:-1] if op_kinds.computes(op)]
         result = expected[span.end.name]
         largest = max(largest, *(largest_in(_on_floats(_unmasked, v)) for v in (*inner, result)))
-        size = result.abs()
-        small = size[size < info.tiny]
-        small = small[small > 0]
+        size, seen = result.abs(), actual[span.end.name]
+        is_small = (size < info.tiny) & (size > 0)
         nonzero += int(size.count_nonzero())
-        subnormal += small.numel()
-        flushed += int((small.to(dtype) == 0).sum())
+        subnormal += int(is_small.sum())
+        flushed += int((is_small & (seen == 0)).sum()) if seen.shape == size.shape else 0
     return RangeUse(
         format=format_name(dtype),
         max_abs=largest,
@@ -157,8 +157,7 @@ def _unmasked(tensor: Tensor) -> Tensor:
 
 def largest_in(value: Any) -> float:
     """The largest finite magnitude in a value's float tensors."""
-    leaves = (leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor))
-    tensors = (leaf for leaf in leaves if leaf.is_floating_point() and leaf.numel())
+    tensors = (leaf for leaf in pytree.tree_leaves(value) if _is_plain_float(leaf) and leaf.numel())
     finite = (tensor if all_finite(tensor) else tensor.nan_to_num(0, 0, 0) for tensor in tensors)
     return max((abs(end.item()) for tensor in finite for end in tensor.aminmax()), default=0.0)
 
@@ -168,6 +167,9 @@ def _rounded(value: Any, dtype: torch.dtype) -> Any:
 
 
 def _on_floats(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    return pytree.tree_map_only(
-        Tensor, lambda tensor: function(tensor) if tensor.is_floating_point() else tensor, value
-    )
+    return pytree.tree_map_only(_is_plain_float, function, value)
+
+
+def _is_plain_float(value: Any) -> bool:
+    """A packed weight, such as torchao's, knows few operators."""
+    return type(value) is Tensor and value.layout is torch.strided and value.is_floating_point()

@@ -22,6 +22,7 @@ from numgap.analysis.narrow import (
 from numgap.analysis.replay import Choice
 from numgap.analysis.sources import Source
 from numgap.analysis.spans import Span
+from numgap.graph.reference import Role
 from numgap.numerics.metrics import all_finite, difference, energy
 from numgap.results.comparison import RangeUse
 
@@ -40,8 +41,9 @@ def explain_range(measurement: Measurement, source: Source) -> Explanation | Non
                 continue
             if excess := first_excess(measurement, check.span, call, dtype):
                 limit = torch.finfo(dtype).max
-                is_call = excess.op in check.span.calls
-                subject = f"The {op_kinds.short_name(excess.op)}" if is_call else "It"
+                is_call = excess.op.role is Role.CALL
+                name = op_kinds.short_name(excess.op)
+                subject = f"The {name}" if is_call else "An input, weight or buffer of it"
                 verb = "squares its input, which gives" if excess.is_square else "reaches"
                 text = (
                     f"{subject} {verb} {excess.largest:.3g}, and {format_name(dtype)} ends at "
@@ -90,6 +92,28 @@ def explain_narrow_kernel(
         f"{step:.3g}."
     )
     return Explanation("rounding", text, evidence | {"step": step})
+
+
+def explain_inner_steps(measurement: Measurement, source: Source) -> Explanation | None:
+    """For a site that is right in float32, and far off in a simulation of its narrow format."""
+    span, actual = source.checks[0].span, measurement.actual[0]
+    if (dtype := measurement.format_of(span.ops)) is None:
+        return None
+    info, name = torch.finfo(dtype), format_name(dtype)
+    tensors = [actual[n] for n in (*span.inputs, span.end.name) if isinstance(actual[n], Tensor)]
+    whole = largest_in([tensor.double() for tensor in tensors if not tensor.is_floating_point()])
+    text = f"It is right in float32, and loses far more in {name} than rounding does."
+    if whole > 2 / info.eps:
+        text += (
+            f" Its integers reach {whole:.0f}, and {name} holds each only up to {2 / info.eps:.0f}."
+        )
+    for op in span.calls:
+        if (
+            isinstance(eps := op.named_arguments().get("eps"), float)
+            and 0 < eps < info.tiny * info.eps
+        ):
+            text += f" Its eps of {eps:g} is too small for {name}."
+    return Explanation("unknown", text)
 
 
 def _explain_weights(

@@ -66,7 +66,8 @@ def computes(op: Op) -> bool:
 
 def is_exact(op: Op) -> bool:
     """It involves no arithmetic, so it has no rounding error."""
-    return op.role is not Role.CALL or only_rearranges(op) or short_name(op) in _SELECTING
+    selects = short_name(op) in _SELECTING or "upsample_nearest" in short_name(op)
+    return op.role is not Role.CALL or only_rearranges(op) or selects
 
 
 def has_steps(op: Op) -> bool:
@@ -81,6 +82,11 @@ def is_approximated(op: Op) -> bool:
 
 def squares_input(op: Op) -> bool:
     return op.role is Role.CALL and short_name(op).removeprefix("native_") in _SQUARING
+
+
+def takes_logarithm(op: Op) -> bool:
+    """Of a value that it computes itself."""
+    return short_name(op).lstrip("_") in ("log_sigmoid", "log_softmax", "logsumexp")
 
 
 def is_pointwise(op: Op) -> bool:

@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from numgap.analysis import op_kinds
 from numgap.analysis.explanation import Explanation
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.narrow import largest_in
@@ -112,6 +113,8 @@ def explain_overflow(measurement: Measurement, source: Source) -> Explanation | 
                     else f"the largest input is {largest:.3g}"
                 )
                 text = f"{count} results are infinite or NaN, unlike the float model's; {reason}."
+                if not zeros and any(map(op_kinds.takes_logarithm, check.span.calls)):
+                    text += " A value inside may have underflowed to 0 before its logarithm."
                 evidence["zeroed_inputs"] = zeros
                 is_mask = _are_masked(measurement, name)
                 return Explanation("overflow", text, evidence, may_be_harmless=is_mask)

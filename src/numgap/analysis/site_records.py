@@ -30,14 +30,14 @@ def measure_with(
 
 
 def by_urgency(findings: Sequence[Finding]) -> list[Finding]:
-    """Sites that make infinities or NaN, then faults, then the rest in the order given."""
+    """Sites that make infinities or NaN, then faults, then the rest, each by share."""
     is_explained = any(finding.is_urgent and finding.share > 0.5 for finding in findings)
 
-    def rank(finding: Finding) -> tuple[bool, bool, float]:
+    def rank(finding: Finding) -> tuple[bool, bool, bool, float]:
         # Such as the logarithm of a zero that a fault has made, or an overflow without effect.
         is_minor = is_explained and not finding.fault and abs(finding.share) < 0.01
         leads = "nonfinite" in finding.evidence and not is_minor
-        return not leads, not finding.fault, -abs(finding.share) * finding.is_urgent
+        return not leads, not finding.fault, not finding.is_urgent, -abs(finding.share)
 
     return sorted(findings, key=rank)
 

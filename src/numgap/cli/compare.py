@@ -52,7 +52,7 @@ def compare(
     """Run a model on a target, and show where and why it parts from eager PyTorch."""
     out = out and out.expanduser()
     settings = Settings(autocast, device, compute_units)
-    options = Options("", quantize, strict, cache, timeout, out, settings=settings)
+    options = Options(quantize, strict, cache, timeout, out, settings=settings)
     names = [name.strip() for given in target for name in given.split(",") if name.strip()]
     result = _run(model, names, options, verbose)
     _show(result, as_json, min_snr, sites, out)
@@ -64,7 +64,7 @@ def demo(out: Out = None, as_json: Json = False, verbose: Verbose = False) -> No
     """Find a real fault of the XNNPACK delegate in a small built-in model."""
     out = out and out.expanduser()
     model = Path(__file__).with_name("demo_model.py")
-    _show(_run(model, ["xnnpack"], Options("", out=out), verbose), as_json, None, False, out)
+    _show(_run(model, ["xnnpack"], Options(out=out), verbose), as_json, None, False, out)
 
 
 def _run(model: Path, targets: list[str], options: Options, verbose: bool) -> Any:

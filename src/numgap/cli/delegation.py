@@ -66,8 +66,9 @@ def delegation(
 
         for item in require or ():
             read_requirement(item)
-        options = Options(target or "", quantize, strict, cache, timeout, announce=announce)
-        return run_delegation(model, None, options, Timer(etdump, time_scale, method), rank)  # type: ignore[arg-type]
+        options = Options(quantize, strict, cache, timeout, announce=announce)
+        timer = Timer(etdump, time_scale, method)
+        return run_delegation(model, None, target, options, timer, rank)  # type: ignore[arg-type]
 
     result = guarded(work, verbose)
     unmet = result.unmet(*require or ())

@@ -88,7 +88,7 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
     """
     folder = None if out is None else Path(out).expanduser()
     settings = Settings(autocast, device, compute_units)
-    options = Options("", quantize, strict, cache, timeout, folder, comparator, settings=settings)
+    options = Options(quantize, strict, cache, timeout, folder, comparator, settings=settings)
     hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "metric": metric}
     amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
     with quiet(verbose):

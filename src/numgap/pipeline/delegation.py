@@ -59,13 +59,14 @@ def delegation(
         InputError: The model, a file or an option cannot be used.
         TargetError: The target could not build the model.
     """
-    options = Options(target or "", quantize, strict, cache, timeout)
+    options = Options(quantize, strict, cache, timeout)
     hooks = {"dynamic_shapes": dynamic_shapes, "quantizer": quantizer, "lower": lower}
     amend = amending(inputs, quantize, **hooks)
     with quiet(verbose):
         return run_delegation(
             model,
             inputs,
+            target,
             options,
             Timer(etdump, time_scale, method),
             rank,
@@ -77,6 +78,7 @@ def delegation(
 def run_delegation(
     model: Any,
     inputs: Any,
+    target: str | None,
     options: Options,
     timer: Timer,
     rank: Rank,
@@ -96,13 +98,13 @@ def run_delegation(
                 "The program is already lowered, so it cannot be exported, quantized or lowered. "
                 "Leave those options out, or give the model."
             )
-        name, lowered = finished_programs.read(model, inputs, options, timer)
-    elif not options.target:
+        name, lowered = finished_programs.read(model, inputs, target, options, timer)
+    elif not target:
         raise InputError(
             "The model has to be lowered for a target. Name one, such as --target xnnpack."
         )
     else:
-        with opened_run(model, inputs, options, amend) as run:
+        with opened_run(model, inputs, target, options, amend) as run:
             name, lowered = run.model_name, run.lower(timer)
     place_nodes(lowered.nodes)
-    return report(lowered, name, options.target or None, rank)
+    return report(lowered, name, target or None, rank)

@@ -38,8 +38,10 @@ def is_finished(model: Any) -> bool:
     )
 
 
-def read(model: Any, inputs: Any, options: Options, timer: Timer) -> tuple[str, Lowered]:
-    for_xnnpack = bool(options.target) and find_target(options.target).name == "xnnpack"
+def read(
+    model: Any, inputs: Any, target: str | None, options: Options, timer: Timer
+) -> tuple[str, Lowered]:
+    for_xnnpack = bool(target) and find_target(target or "").name == "xnnpack"
     name = str(model) if isinstance(model, Path) else type(model).__name__
     write: _Writer | None = None
     if isinstance(model, bytes | bytearray | memoryview) or _is_pte(model):

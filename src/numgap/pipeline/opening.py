@@ -41,9 +41,9 @@ def amending(
 
 @contextlib.contextmanager
 def opened_run(
-    model: object, inputs: object, options: Options, amend: Callable[[Subject], Subject]
+    model: object, inputs: object, name: str, options: Options, amend: Callable[[Subject], Subject]
 ) -> Iterator[StagedRun]:
-    target = find_target(options.target)
+    target = find_target(name)
     if not isinstance(target, Target):
         raise InputError(f"The target {target.name} delegates nothing. Choose another.")
     with opened_subject(model, inputs, [target], options, amend) as subject:

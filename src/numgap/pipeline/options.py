@@ -14,7 +14,6 @@ DEFAULT_TIMEOUT = 300.0
 
 @dataclass(frozen=True)
 class Options:
-    target: str
     quantize: str | None = None
     strict: bool = False
     cache: bool = True

@@ -50,7 +50,7 @@ class RangeUse:
     headroom: float
     """The format's largest value over `max_abs`. Below 1, the site overflows."""
     underflow: float
-    """The fraction of the nonzero results that round to zero."""
+    """The fraction of the nonzero results that are too small, and have become zero."""
     subnormal: float
     """The fraction that keeps fewer digits than the format has."""
 

@@ -27,6 +27,8 @@ class Kernel:
     """The RMS error that this format can give those weights, as a fraction of their RMS."""
     is_trusted: bool = False
     """No difference here is a fault: it is PyTorch's own kernel, or had unseen inputs."""
+    caveat: str = ""
+    """What to say if a trusted kernel's result is far off."""
 
 
 @dataclass

@@ -13,6 +13,10 @@ from numgap.targets.coreml.interpreter import evaluate_constants
 from numgap.targets.coreml.partitions import Partition
 
 _PASSIVE = {"cast", "reshape", "transpose", "expand_dims", "squeeze", "identity", "read_state"}
+_UNDEFINED_PIXELS = (
+    "It picks other pixels than PyTorch. At a scale that is no whole number MIL does not define "
+    "which, so a device may differ from the simulation."
+)
 
 
 class Kernels:
@@ -38,7 +42,16 @@ class Kernels:
         ]
         weights, error = max(filter(None, compressed), key=lambda c: c.error, default=(None, 0.0))
         precision = "float16" if is_half else None
-        return Kernel(f"Core ML {listed}", fused, False, precision, weights, error)
+        caveat = _UNDEFINED_PIXELS if any(map(self._resizes_unevenly, ops)) else ""
+        name = f"Core ML {listed}"
+        return Kernel(name, fused, False, precision, weights, error, bool(caveat), caveat)
+
+    def _resizes_unevenly(self, op: Operation) -> bool:
+        if not op.kind.endswith("nearest_neighbor"):
+            return False
+        before, after = self._variables[str(op.inputs["x"][0])].shape, op.outputs[0].shape
+        sizes = zip((before or ())[-2:], (after or ())[-2:], strict=False)
+        return any(old and new and new % old for old, new in sizes)
 
     @functools.cached_property
     def _constant_values(self) -> dict[str, Any]:

@@ -54,8 +54,7 @@ def make_plans(path: Path, emitted: ExportedProgram | None, graph: ReferenceGrap
         note = "lower() gave bytes built elsewhere: only outputs were seen."
         return Plans(Plan(kernels=outputs, notes=[note]))
     dataflow = Dataflow(emitted, graph)
-    is_float = not any(op.rounding or "quantize" in op.operator.op for op in graph.ops.values())
-    if is_float and any("quantize_" in flow.op for flow in dataflow.flows):
+    if dataflow.quantizes_beyond(graph):
         return Plans(Plan(), quantizes_unseen=True)
     copies = [read_copy(path.parent, partition.blob) for partition in shipped]
     planner, converted = _Planner(pte, emitted, dataflow, graph), in_float32(shipped, copies)

@@ -14,6 +14,7 @@ from numgap.results import strict_json
 from numgap.targets.base import Job, Settings, Target
 from numgap.targets.child import Child
 from numgap.targets.coreml.plan import Plans
+from numgap.targets.executorch.target import QUANTIZED_IN_LOWER
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -123,10 +124,7 @@ def _built(job: Job, samples: Sequence[Sequence[Any]]) -> Built:
 
     plans = strict_json.structure(json.loads((job.folder / _PLANS).read_bytes()), Plans)
     if plans.quantizes_unseen:
-        raise InputError(
-            "lower() quantizes the model, where numgap cannot tell rounding from a fault. "
-            "Return the quantizer from quantizer(), and only lower in lower()."
-        )
+        raise InputError(QUANTIZED_IN_LOWER)
     return Built(job.folder / _PROGRAM, plans, job.program.graph, samples)
 
 

@@ -76,6 +76,11 @@ class Dataflow:
                 self._add(node, self.outer, None)
         self._name_results(graph)
 
+    def quantizes_beyond(self, graph: ReferenceGraph) -> bool:
+        """The lowering has added roundings to a float model."""
+        is_float = not any(op.rounding or "quantize" in op.operator.op for op in graph.ops.values())
+        return is_float and any("quantize_" in flow.op for flow in self.flows)
+
     def kernel_of(self, flow: Flow, last: Kernel) -> Kernel:
         """The last kernel does not stand for an operator that was decomposed into several."""
         steps = [step for step in self.by_origin[flow.origin] if not step.only_moves]

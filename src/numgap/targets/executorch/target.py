@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from numgap.results.trace import Trace
 
 _PROGRAM, _PLAN, _NODES = "model.pte", "probes.json", "nodes.json"
+QUANTIZED_IN_LOWER = (
+    "lower() quantizes the model, where numgap cannot tell rounding from a fault. "
+    "Return the quantizer from quantizer(), and only lower in lower()."
+)
 
 
 class PortableTarget(Target):
@@ -68,10 +72,7 @@ class PortableTarget(Target):
 
         plan = _plan_in(job.folder)
         if plan.quantizes_unseen:
-            raise InputError(
-                "lower() quantizes the model, where numgap cannot tell rounding from a fault. "
-                "Return the quantizer from quantizer(), and only lower in lower()."
-            )
+            raise InputError(QUANTIZED_IN_LOWER)
         plain = run(job.folder, job.program.graph.output_count)
         if not plan.closed:
             return plain
@@ -95,10 +96,7 @@ class PortableTarget(Target):
             plan = ProbePlan(notes=["lower() gave bytes built elsewhere: only outputs were seen."])
         else:
             dataflow = Dataflow(emitted, graph)
-            is_float = not any(
-                op.rounding or "quantize" in op.operator.op for op in graph.ops.values()
-            )
-            if is_float and any("quantize_" in flow.op for flow in dataflow.flows):
+            if dataflow.quantizes_beyond(graph):
                 plan = ProbePlan(quantizes_unseen=True)
             else:
                 plan = plan_probes(PteFile(path.read_bytes()), emitted, dataflow, graph, cuts)
