@@ -43,7 +43,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--targets", nargs="+", default=list(LIMITS), choices=LIMITS)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     print("| model | target | verdict | SNR (dB) | sites | faithful | plain (s) | ratio | limit |")
     print("|---|---|---|---|---|---|---|---|---|")

@@ -14,7 +14,7 @@ from numgap.render.text import columns, facts, plain, short_place
 from numgap.results.comparison import Comparison, Finding
 from numgap.results.side_by_side import SideBySide
 
-_LOSSES_EACH = 3
+_LOSSES_EACH = _MOST_EXPLAINED = 3
 
 _Place = tuple[str, str]
 
@@ -74,9 +74,11 @@ def _remarks(
     results: SideBySide, min_snr: float | None, out: Path | None
 ) -> Iterator[tuple[str, str]]:
     for result in results.comparisons:
-        for finding in result.findings:
-            if finding.is_urgent:
-                yield result.target, f"{_place(finding)[0]}: {finding.explanation}"
+        urgent = [finding for finding in result.findings if finding.is_urgent]
+        for finding in urgent[:_MOST_EXPLAINED]:
+            yield result.target, f"{_place(finding)[0]}: {finding.explanation}"
+        if rest := urgent[_MOST_EXPLAINED:]:
+            yield result.target, f"{len(rest)} more are explained by --json."
         if min_snr is not None and not result.snr_db >= min_snr:
             yield result.target, f"It is below --min-snr {min_snr:g}."
         yield from ((result.target, note) for note in result.notes)
