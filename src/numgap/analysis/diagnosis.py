@@ -18,7 +18,7 @@ from numgap.analysis.fault_causes import explain_fault
 from numgap.analysis.inheritance import EarlierRuns, inherited_faults
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.narrow_causes import (
-    PartOfShare,
+    OwnedBy,
     explain_narrow_kernel,
     explain_own_overflow,
     explain_range,
@@ -95,13 +95,7 @@ def diagnose(
     for source in () if is_match else sources:
         if source not in explanations and (own := explain_own_overflow(measurement, source)):
             explanations[source] = own
-    inherited, cleared = inherited_faults(measurement, sources, earlier)
-    for source in (source for source in cleared if sites[source].fault):
-        explanations[source], sites[source].fault = cleared[source], False
-    for source, fault in inherited.items():
-        seen_later = explanations[source].evidence if source in explanations else {}
-        explanations[source] = dataclasses.replace(fault, evidence=seen_later | fault.evidence)
-        sites[source].stage, sites[source].fault = fault.stage or stage, True
+    _assign_stages(measurement, sites, explanations, earlier)
 
     replay = Replay(measurement, sources)
     coarse = [i for i, s in enumerate(sources) if not sites[s].local.snr_db > _FLOAT32_NOISE_DB]
@@ -114,9 +108,6 @@ def diagnose(
         whole = error.fraction(replay.scaled([1] * len(sources)))
         return whole - error.fraction(replay.mending(sources.index(source), where))
 
-    def part_of_share(source: Source, where: Choice) -> float:
-        return owned_by(source, where) / (sites[source].share or 1)
-
     for source in [s for s in explanations if explanations[s].may_be_harmless]:
         has_effect = abs(sites[source].share) >= _SMALLEST_SHARE or not error.is_finite
         if not (has_effect and abs(owned_by(source, _is_far_off)) >= _SMALLEST_SHARE):
@@ -127,8 +118,8 @@ def diagnose(
         # A loss spread thinly over many sites still has a largest part.
         is_first = rank == 0 and not explanations and sum(shares) > 0.5
         if is_first or sites[source].share >= _SMALLEST_SHARE:
-            part = functools.partial(part_of_share, source)
-            explanations[source] = _explain_loss(measurement, source, sites[source], part)
+            owned = functools.partial(owned_by, source)
+            explanations[source] = _explain_loss(measurement, source, sites[source], owned)
     diagnosis.findings = by_urgency(
         [finding_of(sites[s], why.culprit or s.owner, why) for s, why in explanations.items()]
     )
@@ -138,8 +129,23 @@ def diagnose(
     return diagnosis
 
 
+def _assign_stages(
+    measurement: Measurement,
+    sites: dict[Source, Site],
+    explanations: dict[Source, Explanation],
+    earlier: EarlierRuns,
+) -> None:
+    inherited, cleared = inherited_faults(measurement, list(sites), earlier)
+    for source in (source for source in cleared if sites[source].fault):
+        explanations[source], sites[source].fault = cleared[source], False
+    for source, fault in inherited.items():
+        seen_later = explanations[source].evidence if source in explanations else {}
+        explanations[source] = dataclasses.replace(fault, evidence=seen_later | fault.evidence)
+        sites[source].stage, sites[source].fault = fault.stage or sites[source].stage, True
+
+
 def _explain_loss(
-    measurement: Measurement, source: Source, site: Site, part_of_share: PartOfShare
+    measurement: Measurement, source: Source, site: Site, owned_by: OwnedBy
 ) -> Explanation:
     if source.roundings:
         return explain_rounding(measurement, source)
@@ -149,7 +155,7 @@ def _explain_loss(
         return Explanation("unknown", kernel.caveat)
     if check.excess > 1 and (returned := explain_return(measurement, check.span.end)):
         return returned
-    narrow = explain_narrow_kernel(measurement, source, site.range, part_of_share)
+    narrow = explain_narrow_kernel(measurement, source, site, owned_by)
     return narrow or explain_kernel_rounding(source)
 
 

@@ -24,10 +24,10 @@ from numgap.analysis.sources import Source
 from numgap.analysis.spans import Span
 from numgap.graph.reference import Role
 from numgap.numerics.metrics import all_finite, difference, energy
-from numgap.results.comparison import RangeUse
+from numgap.results.comparison import Site
 
-PartOfShare = Callable[[Choice], float]
-"""From a choice among the site's elements to the part of its share that these own."""
+OwnedBy = Callable[[Choice], float]
+"""From a choice among the site's elements to their share of the output error."""
 
 _FEWEST_SMALL, _ONLY_MASKS = 1e-3, 1e30
 
@@ -57,9 +57,9 @@ def explain_range(measurement: Measurement, source: Source) -> Explanation | Non
 
 
 def explain_narrow_kernel(
-    measurement: Measurement, source: Source, use: RangeUse | None, part_of_share: PartOfShare
+    measurement: Measurement, source: Source, site: Site, owned_by: OwnedBy
 ) -> Explanation | None:
-    span = source.checks[0].span
+    span, use = source.checks[0].span, site.range
     kernels = filter(None, (measurement.kernel(op.name) for op in span.ops))
     if compressed := next((kernel for kernel in kernels if kernel.weights), None):
         text = f"The target compresses the weights to {compressed.weights}."
@@ -79,7 +79,10 @@ def explain_narrow_kernel(
         )
         return Explanation("rounding", text, evidence)
     small = use.underflow + use.subnormal
-    if small >= _FEWEST_SMALL and part_of_share(lambda right, _: right.abs() < info.tiny) > 0.5:
+    if (
+        small >= _FEWEST_SMALL
+        and owned_by(lambda right, _: right.abs() < info.tiny) > site.share / 2
+    ):
         text = (
             f"{small:.1%} of its results are below {info.tiny:.2g}, where {use.format} loses "
             f"digits, and {use.underflow:.1%} become 0."
@@ -108,10 +111,8 @@ def explain_inner_steps(measurement: Measurement, source: Source) -> Explanation
             f" Its integers reach {whole:.0f}, and {name} holds each only up to {2 / info.eps:.0f}."
         )
     for op in span.calls:
-        if (
-            isinstance(eps := op.named_arguments().get("eps"), float)
-            and 0 < eps < info.tiny * info.eps
-        ):
+        eps = op.named_arguments().get("eps")
+        if isinstance(eps, float) and 0 < eps < info.tiny * info.eps:
             text += f" Its eps of {eps:g} is too small for {name}."
     return Explanation("unknown", text)
 

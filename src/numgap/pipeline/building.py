@@ -10,7 +10,7 @@ from pathlib import Path
 
 from numgap.errors import summarize
 from numgap.pipeline.cache import BuildCache, key_of
-from numgap.pipeline.memory import collector_paused, release_garbage
+from numgap.pipeline.memory import collector_paused, on_roomy_stack, release_garbage
 
 
 class Builder:
@@ -25,7 +25,7 @@ class Builder:
         if self._cache is not None and self._cache.restore(key, folder):
             return True
         with collector_paused():
-            build(folder)
+            on_roomy_stack(lambda: build(folder))
         release_garbage()
         if self._cache is not None:
             try:

@@ -1,10 +1,13 @@
-"""Keeps Python's collector from slowing a build, and the build's garbage from outliving it."""
+"""Keeps Python's memory management from slowing a build, and its garbage from outliving it."""
 
 import contextlib
 import ctypes
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -17,6 +20,18 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def on_roomy_stack(work: Callable[[], T]) -> T:
+    """CPython maps 16 KB for frames when a call needs it, and unmaps that when it returns.
+
+    A hot loop at such a border doubles a lowering's time. This frame claims over half a megabyte,
+    so it gets a whole one, and the rest of that holds all the frames below it.
+    """
+    return work()
+
+
+on_roomy_stack.__code__ = on_roomy_stack.__code__.replace(co_stacksize=2**16)
 
 
 def release_garbage() -> None:
