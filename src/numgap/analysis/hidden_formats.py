@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from numgap.analysis.measurement import Measurement
-from numgap.analysis.narrow import format_name, with_rounded, with_rounded_steps
+from numgap.analysis.narrow import with_rounded, with_rounded_steps
 from numgap.analysis.noise import Allowance
 from numgap.analysis.spans import Span
-from numgap.numerics.closeness import NARROW
-from numgap.numerics.metrics import difference, rms, same_elements
+from numgap.numerics.float_formats import NARROW, fits, format_name
+from numgap.numerics.metrics import difference, rms
 
 # Each value fits float16 by chance once in 8,192 times.
 _FEWEST_VALUES = 4
@@ -36,7 +35,7 @@ def find_hidden_formats(measurement: Measurement, wrong: Sequence[tuple[Span, in
             end
             for end in measurement.observed
             if (kernel := measurement.kernel(end)) and kernel.name == name
-            if all(_fits(actual[end], dtype).all() for actual in measurement.actual)
+            if all(fits(actual[end], dtype).all() for actual in measurement.actual)
         ]
         narrow += [s.end.name for s, call in suspects if _has_size_of(measurement, s, call, dtype)]
         measurement.assume_format(narrow, name, format_name(dtype))
@@ -51,8 +50,8 @@ def _format_shown(measurement: Measurement, span: Span, call: int) -> torch.dtyp
     possible = [dtype for dtype in NARROW if _has_size_of(measurement, span, call, dtype)]
     for dtype in reversed(possible):
         # Zeros and whole numbers, which many faults give, fit any format.
-        telling = seen[~_fits(expected, dtype) & (seen != seen.round()) & seen.isfinite()]
-        if _fits(seen, dtype).all() and telling.unique().numel() >= _FEWEST_VALUES:
+        telling = seen[~fits(expected, dtype) & (seen != seen.round()) & seen.isfinite()]
+        if fits(seen, dtype).all() and telling.unique().numel() >= _FEWEST_VALUES:
             return dtype
     allowance = Allowance(measurement, span, call, draws=1)
     for dtype in possible:
@@ -71,7 +70,3 @@ def _has_size_of(measurement: Measurement, span: Span, call: int, dtype: torch.d
         return False
     error, bound = (rms(difference(expected, tensor)) for tensor in (seen, simulated))
     return error <= _MOST_TIMES_SIMULATED * bound
-
-
-def _fits(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return same_elements(tensor, tensor.to(dtype).to(tensor.dtype))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from numgap.graph.reference import Op, ReferenceGraph, Role, Values, as_output
-from numgap.numerics.closeness import NARROW
+from numgap.numerics.float_formats import NARROW
 from numgap.numerics.grid import Grid
 from numgap.numerics.metrics import identical
 from numgap.results.trace import Kernel, Trace

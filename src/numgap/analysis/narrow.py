@@ -14,7 +14,8 @@ from numgap.analysis import op_kinds
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.spans import Span, evaluate, plain_step
 from numgap.graph.reference import Op, Role, Values
-from numgap.numerics.closeness import NARROW, bands
+from numgap.numerics.closeness import bands
+from numgap.numerics.float_formats import NARROW, format_name, rounded_to
 from numgap.numerics.metrics import all_finite
 from numgap.results.comparison import RangeUse
 
@@ -26,10 +27,6 @@ class Excess(NamedTuple):
     largest: float
     is_square: bool
     """It is the square of an input, which the operator takes on its way."""
-
-
-def format_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def with_rounded(
@@ -163,7 +160,7 @@ def largest_in(value: Any) -> float:
 
 
 def _rounded(value: Any, dtype: torch.dtype) -> Any:
-    return _on_floats(lambda tensor: tensor.to(dtype).to(tensor.dtype), value)
+    return _on_floats(lambda tensor: rounded_to(tensor, dtype), value)
 
 
 def _on_floats(function: Callable[[Tensor], Tensor], value: Any) -> Any:

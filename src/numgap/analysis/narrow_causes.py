@@ -13,7 +13,6 @@ from numgap.analysis.explanation import Explanation
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.narrow import (
     first_excess,
-    format_name,
     largest_in,
     own_overflow,
     weights_of,
@@ -23,6 +22,7 @@ from numgap.analysis.replay import Choice
 from numgap.analysis.sources import Source
 from numgap.analysis.spans import Span
 from numgap.graph.reference import Role
+from numgap.numerics.float_formats import format_name
 from numgap.numerics.metrics import all_finite, difference, energy
 from numgap.results.comparison import Site
 

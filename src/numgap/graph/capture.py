@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -96,6 +97,7 @@ class _Capture:
         self.writers = writers
         self.ops: dict[str, Op] = {}
         self.names: dict[Node, str] = {}
+        self._taken = {node.name for node in module.graph.nodes}
         self.state = {
             node.args[0].target
             for node in module.graph.nodes
@@ -139,7 +141,8 @@ class _Capture:
             self.names |= dict.fromkeys(node.users, node.name)
         elif writes(node):
             function: Any = OnCopies(node.target, returns_copies=False)
-            op = self._add(node.name, Role.CALL, node, node.args, node.kwargs, function=function)
+            self.names[node] = name = self._out_of_place_name(node)
+            op = self._add(name, Role.CALL, node, node.args, node.kwargs, function=function)
             op.operator = dataclasses.replace(op.operator, op=op.operator.op.removesuffix("_"))
         elif node.op == "call_function":
             function = STAND_INS.get(node.target, node.target)
@@ -164,6 +167,11 @@ class _Capture:
         )
         self.ops[name] = op
         return op
+
+    def _out_of_place_name(self, node: Node) -> str:
+        """`relu_1` for `relu__1`, as functionalization would have it, if that name is free."""
+        name = re.sub(r"_(_\d+)?$", r"\1", node.name)
+        return node.name if name in self._taken or name in self.ops else name
 
     def _fetch(self, node: Node) -> Any:
         value = attribute(self.module, str(node.target))

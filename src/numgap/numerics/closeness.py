@@ -10,7 +10,6 @@ from torch import Tensor
 
 from numgap.numerics.metrics import measure
 
-NARROW = (torch.float16, torch.bfloat16)
 MATCH_DB = 80.0
 """Outputs at least this close are the same but for float32 rounding."""
 MASK = -6e4

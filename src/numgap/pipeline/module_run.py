@@ -18,7 +18,7 @@ from numgap.graph.reference import Role
 from numgap.graph.routes import Route, find_routes, leave_parameters
 from numgap.graph.taping import flat_inputs, taped_calls
 from numgap.loading.subject import Subject
-from numgap.numerics.closeness import NARROW
+from numgap.numerics.float_formats import NARROW
 from numgap.pipeline.assessment import FinishedRun, assess
 from numgap.pipeline.export_check import Sample
 from numgap.pipeline.options import Options

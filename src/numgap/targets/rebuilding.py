@@ -19,7 +19,8 @@ from torch.export import ExportedProgram
 from numgap.errors import TargetError
 from numgap.graph.exposing import with_outputs
 from numgap.graph.reference import ReferenceGraph, Role, as_output
-from numgap.numerics.closeness import MATCH_DB, NARROW, output_snr, worst_band_db
+from numgap.numerics.closeness import MATCH_DB, output_snr, worst_band_db
+from numgap.numerics.float_formats import NARROW, fits
 from numgap.numerics.metrics import identical
 from numgap.results.trace import Trace
 from numgap.targets.base import Job
@@ -143,10 +144,7 @@ def _state_bar(pairs: list[tuple[Tensor, Tensor]]) -> float:
 
 def _rounds_coarsely(graph: ReferenceGraph, outputs: _Calls) -> bool:
     floats = [tensor for tensor in itertools.chain(*outputs) if tensor.is_floating_point()]
-    are_narrow = any(
-        all(identical(tensor, tensor.to(dtype).to(tensor.dtype)) for tensor in floats)
-        for dtype in NARROW
-    )
+    are_narrow = any(all(fits(tensor, dtype).all() for tensor in floats) for dtype in NARROW)
     return bool(graph.with_role(Role.ROUND)) or (bool(floats) and are_narrow)
 
 

@@ -16,7 +16,8 @@ from numgap.graph.reference import Op, Role
 from numgap.graph.routes import Route
 from numgap.graph.tape import Tape
 from numgap.graph.taping import TapedCall, taped_calls
-from numgap.numerics.closeness import NARROW, output_snr
+from numgap.numerics.closeness import output_snr
+from numgap.numerics.float_formats import NARROW, format_name
 from numgap.numerics.metrics import identical
 from numgap.results.trace import Call, Kernel, Trace
 from numgap.targets.base import ModuleJob
@@ -104,14 +105,14 @@ class HalfRun:
         rounded = [name for name in made.inputs if tape.ops[name].role is Role.CONSTANT]
         sources = rounded if result.is_floating_point else made.inputs
         dtypes = [result, *(tape.dtypes.get(name) for name in sources)]
-        precision = next((_name(dtype) for dtype in dtypes if dtype in NARROW), None)
-        name = f"{made.operator.function} in {precision or _name(result)}"
+        precision = next((format_name(dtype) for dtype in dtypes if dtype in NARROW), None)
+        name = f"{made.operator.function} in {precision or format_name(result)}"
         # A custom operator may have a kernel of its own for each format.
         return Kernel(name, precision=precision, is_trusted=made.operator.op.startswith("aten."))
 
     def _storage(self, dtype: torch.dtype) -> Kernel:
-        precision = _name(dtype) if dtype in NARROW else None
-        return Kernel(f"{_name(dtype)} tensor", precision=precision, is_trusted=True)
+        precision = format_name(dtype) if dtype in NARROW else None
+        return Kernel(f"{format_name(dtype)} tensor", precision=precision, is_trusted=True)
 
     def _parting(self, steps: list[Step], own: list[Step], twins: dict[Op, Op]) -> str | None:
         tied = {*twins, *twins.values()}
@@ -128,7 +129,3 @@ class HalfRun:
 def _like(reference: list[Tensor], outputs: list[Any]) -> list[Tensor]:
     pairs = zip(reference, outputs, strict=True)
     return [b.to(a.dtype) if a.is_floating_point() else b for a, b in pairs]
-
-
-def _name(dtype: torch.dtype | None) -> str:
-    return str(dtype).removeprefix("torch.")
