@@ -1,0 +1,1 @@
+"""Watches a model's tensors while it trains."""
