@@ -1,0 +1,1 @@
+"""Statistics of a tensor from one pass over it, in a form that merges."""
