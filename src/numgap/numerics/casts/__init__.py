@@ -1,0 +1,1 @@
+"""Bit-exact casts to the low-precision formats of training, on any device."""
