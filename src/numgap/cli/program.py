@@ -12,6 +12,7 @@ import typer
 from numgap.cli.compare import compare, demo
 from numgap.cli.delegation import delegation
 from numgap.cli.inspect import inspect
+from numgap.cli.logs import diff, log
 from numgap.errors import InputError, NumgapError
 from numgap.version import __version__
 
@@ -47,6 +48,8 @@ app.command(epilog=_statuses("a --require is not met"))(delegation)
 app.command(
     epilog=_statuses("the tensors show a fault, an overflow or too low an SNR", builds=False)
 )(inspect)
+app.command(epilog=_statuses("the run has a first-NaN report", builds=False))(log)
+app.command(epilog=_statuses("the runs part", builds=False))(diff)
 app.command()(demo)
 
 

@@ -5,14 +5,17 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator, Sequence
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from numgap.render.text import as_text, columns, facts, place, plain
+from numgap.render.text import as_text, columns, counted, facts, place, plain
+from numgap.results.log_diff import Difference, LogDiff, Side
+from numgap.results.training_log import LogSummary, Trend, histogram_of
 from numgap.results.training_rows import FirstNan, Row
 
 _MOST_HISTORY_STEPS, _MOST_HISTORY_STATS = 6, 6
+_MOST_LISTED = 3
 _VALUE_NAMES = {"nan": "NaN", "inf": "infinity", "-inf": "negative infinity"}
 
 
@@ -21,6 +24,101 @@ def first_nan_text(report: FirstNan, simulated: Sequence[str] = ()) -> str:
         file=io.StringIO(), highlight=False, force_terminal=False, force_jupyter=False
     )
     return as_text(console, *_first_nan(report, simulated), has_paths=True)
+
+
+def summary(log: LogSummary) -> RenderableType:
+    parts: list[RenderableType] = []
+    mark = _mark(log.simulated)
+    if log.first_nan is not None:
+        parts += [*_first_nan(log.first_nan, log.simulated), ""]
+    parts.append(facts((label, text) for label, text in _log_facts(log) if text))
+    for title, trends in (("Largest", log.largest), ("Grown most", log.growing)):
+        if trends:
+            parts += ["", Text(title + mark, "bold"), _trends(trends)]
+    return Group(*parts)
+
+
+def difference(diff: LogDiff) -> RenderableType:
+    mark = _mark(diff.first.simulated + diff.second.simulated)
+    if (at := diff.parting) is None:
+        label = "IDENTICAL" if diff.first_inexact is None else "AGREE"
+        reach = f"   up to step {diff.last_agreeing_step}{mark}"
+        parts: list[RenderableType] = [Text.assemble((label, "bold green"), reach)]
+    else:
+        where = plain(f"   at step {at.step}, in {_place(at)}{mark}")
+        parts = [Text.assemble(("PARTED", "bold red"), where)]
+    parts += [plain(diff.explanation), *(plain(note, "yellow") for note in diff.notes)]
+    if at is not None:
+        parts += ["", _differences([at, *diff.following])]
+    compared = f"{counted(diff.compared_rows, 'value')} at {counted(diff.compared_steps, 'step')}"
+    known = [*_side_facts("first", diff.first), *_side_facts("second", diff.second)]
+    known.append(("compared", f"{compared}, with a tolerance of {diff.rtol:g}"))
+    if (bit := diff.first_inexact) is not None:
+        values = f"{bit.first!r} against {bit.second!r}"
+        known.append(("bits", f"first differ at step {bit.step}, in {_place(bit)}: {values}"))
+    return Group(*parts, "", facts(known))
+
+
+def _log_facts(log: LogSummary) -> Iterator[tuple[str, str]]:
+    yield "log", log.path
+    span = f"{log.first_step} to {log.last_step}, {log.logged_steps:,} logged"
+    yield "steps", span if log.rows else "none logged"
+    nonfinite = f"; {log.nonfinite_rows:,} not finite" if log.nonfinite_rows else ""
+    yield "rows", f"{log.rows:,} of {counted(log.layers, 'layer')}{nonfinite}"
+    yield "statistics", _listed(log.stats, 12)
+    yield "simulated", ", ".join(log.simulated)
+    yield "first NaN", "" if log.first_nan else "none reported"
+    if steps := _listed(log.superseded_nan_steps):
+        yield "superseded", f"a NaN at step {steps}, which a later start went over again"
+    yield "other groups", _listed(log.other_groups)
+
+
+def _trends(trends: list[Trend]) -> Table:
+    table = columns("layer", "tensor", "stat", ">first", ">last", ">growth", ">peak", ">at step")
+    for trend in trends:
+        names = (_layer(trend.layer), _one_line(trend.tensor), trend.stat)
+        growth = "" if trend.growth is None else f"{trend.growth:.3g}x"
+        figures = (f"{trend.first:.4g}", f"{trend.last:.4g}", growth, f"{trend.peak:.4g}")
+        table.add_row(*map(plain, names), *figures, str(trend.peak_step))
+    return table
+
+
+def _differences(found: list[Difference]) -> Table:
+    table = columns(">step", "layer", "tensor", "stat", ">first", ">second", ">gap")
+    for at in found:
+        names = (_layer(at.layer), _one_line(at.tensor), _stat(at))
+        # Enough digits to tell the two apart.
+        digits = next((n for n in range(6, 17) if f"{at.first:.{n}g}" != f"{at.second:.{n}g}"), 17)
+        values = (f"{at.first:.{digits}g}", f"{at.second:.{digits}g}")
+        table.add_row(str(at.step), *map(plain, names), *values, f"{at.gap:.2g}")
+    return table
+
+
+def _side_facts(label: str, side: Side) -> Iterator[tuple[str, str]]:
+    yield label, side.path
+    if side.simulated:
+        yield "", f"simulated: {', '.join(side.simulated)}"
+    if side.first_nan_step is not None:
+        yield "", f"first NaN at step {side.first_nan_step}"
+    if side.unmatched_rows:
+        yield "", f"{counted(side.unmatched_rows, 'row')} not in the other log, so not compared"
+    if side.unmatched_steps:
+        yield "", f"unmatched steps: {_listed(side.unmatched_steps)}"
+    if side.unmatched_series:
+        yield "", f"unmatched series: {_listed(side.unmatched_series)}"
+
+
+def _place(at: Difference) -> str:
+    return " ".join(filter(None, (_layer(at.layer), _one_line(at.tensor), _stat(at))))
+
+
+def _stat(at: Difference) -> str:
+    return _one_line(at.stat) + ("" if at.rank is None else f" (rank {at.rank})")
+
+
+def _listed(items: Sequence[object], most: int = _MOST_LISTED) -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return _one_line(", ".join(map(str, items[:most]))) + more
 
 
 def _first_nan(report: FirstNan, simulated: Sequence[str]) -> Iterator[RenderableType]:
@@ -36,13 +134,12 @@ def _first_nan(report: FirstNan, simulated: Sequence[str]) -> Iterator[Renderabl
         ("line", place(report.source) if report.source else ""),
     ]
     yield facts((label, text) for label, text in known if text)
-    if history := [row for row in report.history if not row.stat.endswith("]")]:
+    if history := [row for row in report.history if not histogram_of(row.stat)]:
         yield ""
         yield _history(history, report)
 
 
 def _history(rows: list[Row], report: FirstNan) -> Table:
-    """The tensor at fault comes last, where the eye ends."""
     steps = sorted({row.step for row in rows})[-_MOST_HISTORY_STEPS:]
     rows = [row for row in rows if row.step in steps]
     stats = list(dict.fromkeys(row.stat for row in rows))[:_MOST_HISTORY_STATS]
@@ -54,7 +151,9 @@ def _history(rows: list[Row], report: FirstNan) -> Table:
     table = columns("tensor", ">step", *[">"] * len(stats))
     for column, stat in zip(table.columns[2:], stats, strict=True):
         column.header = plain(_one_line(stat))
-    for (tensor, step), values in sorted(lines.items()):
+    # The tensor at fault comes last, where the eye ends.
+    for tensor, step in sorted(lines, key=lambda key: (key[0] == report.tensor, key)):
+        values = lines[tensor, step]
         figures = (f"{values[stat]:.4g}" if stat in values else "" for stat in stats)
         table.add_row(plain(_one_line(tensor)), str(step), *figures)
     return table

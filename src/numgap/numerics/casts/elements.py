@@ -46,12 +46,10 @@ def rounded(values: Tensor, element: Element, generator: torch.Generator | None 
     steps = clamped.div_(spacing)
     if generator is None:
         return steps.round_().mul_(spacing)
-    chance = torch.rand(
-        steps.shape, generator=generator, dtype=torch.float32, device=generator.device
-    ).to(steps.device)
+    chance = torch.empty_like(steps, device=generator.device).uniform_(generator=generator)
     magnitude = steps.abs()
     below = magnitude.floor()
-    goes_up = magnitude.sub_(below).gt_(chance)
+    goes_up = magnitude.sub_(below).gt_(chance.to(steps.device))
     return below.add_(goes_up).copysign_(steps).mul_(spacing)
 
 

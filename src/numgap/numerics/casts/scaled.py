@@ -140,7 +140,10 @@ def _largest(magnitudes: Tensor) -> Tensor:
 
 
 def _block_amax(tiles: Tensor) -> Tensor:
-    return tiles.abs().amax(dim=(1, 3))
+    if tiles.stride(3) == 1:
+        return tiles.abs().amax(dim=(1, 3))
+    # A transpose is reduced several times faster in the order of its memory.
+    return tiles.permute(2, 3, 0, 1).abs().amax(dim=(1, 3)).T
 
 
 def _codes(

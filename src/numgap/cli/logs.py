@@ -1,0 +1,59 @@
+"""The commands `log` and `diff`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from numgap.cli.options import Json
+from numgap.cli.running import guarded, show
+from numgap.results.log_diff import DEFAULT_RTOL
+
+_FOLDER = "What numgap.watch(log_dir=...) wrote, or one stats.jsonl."
+
+
+def log(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help=_FOLDER)],
+    as_json: Json = False,
+) -> None:
+    """Summarize a training log: its first NaN, and the tensors that are largest or grow most."""
+
+    def work(announce: Callable[[str], None]) -> Any:
+        from numgap.results.training_log import load_log, summary_of
+
+        return summary_of(load_log(folder))
+
+    summary = guarded(work, verbose=False)
+    if as_json:
+        print(summary.to_json())
+    else:
+        from numgap.render import training_log
+
+        show(training_log.summary(summary))
+    raise typer.Exit(0 if summary.first_nan is None else 1)
+
+
+def diff(
+    first: Annotated[Path, typer.Argument(metavar="A", help=_FOLDER)],
+    second: Annotated[Path, typer.Argument(metavar="B", help="Another run's.")],
+    rtol: Annotated[
+        float, typer.Option(metavar="X", help="The gap allowed, relative to the tensor's scale.")
+    ] = DEFAULT_RTOL,
+    as_json: Json = False,
+) -> None:
+    """Name the step, layer and tensor at which two training runs part."""
+
+    def work(announce: Callable[[str], None]) -> Any:
+        from numgap.analysis.log_diff import diff_logs
+
+        return diff_logs(first, second, rtol=rtol)
+
+    result = guarded(work, verbose=False)
+    if as_json:
+        print(result.to_json())
+    else:
+        from numgap.render import training_log
+
+        show(training_log.difference(result))
+    raise typer.Exit(0 if result.parting is None else 1)
