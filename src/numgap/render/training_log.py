@@ -141,8 +141,12 @@ def _first_nan(report: FirstNan, simulated: Sequence[str]) -> Iterator[Renderabl
 
 def _history(rows: list[Row], report: FirstNan) -> Table:
     steps = sorted({row.step for row in rows})[-_MOST_HISTORY_STEPS:]
-    rows = [row for row in rows if row.step in steps]
-    stats = list(dict.fromkeys(row.stat for row in rows))[:_MOST_HISTORY_STATS]
+    own = [row for row in rows if (row.layer, row.tensor) == (report.layer, report.tensor)]
+    # The other tensors are context, and must not push the report off the screen.
+    recent = steps[-2:] if own else steps
+    rows = [row for row in own if row.step in steps] + [row for row in rows if row.step in recent]
+    logged = dict.fromkeys(row.stat for row in rows)
+    stats = sorted(logged, key=lambda stat: stat != "cur_amax")[:_MOST_HISTORY_STATS]
     lines: dict[tuple[str, int], dict[str, float]] = {}
     for row in rows:
         layer = "" if row.layer == report.layer else f"{_layer(row.layer)} "
