@@ -10,6 +10,7 @@ from torch import Tensor
 
 from numgap.errors import InputError
 from numgap.numerics.statistics.layout import chunk_length, flat_chunks, widest_float
+from numgap.numerics.statistics.readable import require_readable
 
 BLOCKWISE = "max_blockwise_dynamic_range"
 
@@ -19,6 +20,7 @@ def blockwise_dynamic_range(tensor: Tensor, block_size: int, dims: int) -> Tenso
 
     A block of zeros has range 0. The result is NaN if the tensor is empty or has a NaN.
     """
+    require_readable(tensor)
     _check(tensor, block_size, dims)
     wide = widest_float(tensor.device)
     if tensor.numel() == 0:

@@ -9,24 +9,23 @@ import torch
 from torch import Tensor
 
 
-def in_memory_order(tensor: Tensor) -> tuple[Tensor, int]:
-    """A view with the fewest dimensions and falling strides, and how often each element repeats.
+def memory_order(tensor: Tensor) -> tuple[list[int], list[int]]:
+    """The fewest sizes and falling strides that reach the elements, less expanded dimensions.
 
-    A permutation of a dense tensor comes out flat, and expanded dimensions become repeats.
+    A permutation of a dense tensor comes out flat.
     """
-    repeats = 1
     sizes: list[int] = []
     strides: list[int] = []
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True), reverse=True):
         if stride == 0 or size == 1:
-            repeats *= size
-        elif strides and strides[-1] == size * stride:
+            continue
+        if strides and strides[-1] == size * stride:
             sizes[-1] *= size
             strides[-1] = stride
         else:
             sizes.append(size)
             strides.append(stride)
-    return tensor.detach().as_strided(sizes or [1], strides or [1]), repeats
+    return sizes or [1], strides or [1]
 
 
 def flat_chunks(tensor: Tensor, length: int) -> Iterator[Tensor]:

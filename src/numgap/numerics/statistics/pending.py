@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
@@ -13,14 +12,13 @@ from torch import Tensor
 from numgap.numerics.statistics.summary import Summary
 
 
-@dataclass(slots=True)
 class OnDevice:
-    figures: Tensor
-    """One-dimensional, and of the device's widest float."""
-    decode: Callable[[list[float]], Summary]
-    repeats: int = 1
-    stream: torch.cuda.Stream | None = None
-    """The CUDA stream that writes the figures."""
+    """`figures` is one-dimensional, of the device's widest float, and perhaps not yet written."""
+
+    def __init__(self, figures: Tensor, decode: Callable[[list[float]], Summary]) -> None:
+        self.figures = figures
+        self.decode = decode
+        self.stream = torch.cuda.current_stream(figures.device) if figures.is_cuda else None
 
 
 Pending: TypeAlias = Summary | OnDevice
@@ -53,6 +51,6 @@ def _fetch(pendings: list[OnDevice]) -> list[Summary]:
     summaries, start = [], 0
     for pending in pendings:
         stop = start + pending.figures.numel()
-        summaries.append(pending.decode(figures[start:stop]).repeated(pending.repeats))
+        summaries.append(pending.decode(figures[start:stop]))
         start = stop
     return summaries

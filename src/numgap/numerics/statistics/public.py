@@ -12,6 +12,7 @@ from torch import Tensor
 from numgap.errors import InputError
 from numgap.numerics.statistics.blockwise import BLOCKWISE, blockwise_dynamic_range
 from numgap.numerics.statistics.passes import finish, start_summary
+from numgap.numerics.statistics.readable import require_readable
 from numgap.numerics.statistics.summary import FREE, HISTOGRAM, NAMES
 
 _BLOCK_DEFAULTS = {"block_size": 32, "dims": 1}
@@ -28,7 +29,13 @@ def tensor_stats(
     except that `exponent_histogram` maps exponents to counts. A statistic that is undefined, such
     as the `std` of one element or the `min` of none, is NaN.
     """
-    _check(tensor)
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_measure)(tensor, stats)
+    return _measure(tensor, stats)
+
+
+def _measure(tensor: Tensor, stats: Request | Iterable[Request] | None) -> dict[str, Any]:
+    require_readable(tensor)
     requests = dict(map(_parsed, _listed(stats)))
     if not requests.keys().isdisjoint(NAMES):
         [summary] = finish([start_summary(tensor, requests)])
@@ -39,38 +46,6 @@ def tensor_stats(
         else:
             results[name] = summary.exponents if name == HISTOGRAM else summary.statistic(name)
     return results
-
-
-def _check(tensor: object) -> None:
-    if not isinstance(tensor, Tensor):
-        kind, advice = f"a {type(tensor).__name__}", "Convert it with torch.as_tensor()"
-    elif tensor.is_complex():
-        kind, advice = "a complex tensor", "Pass tensor.abs() or torch.view_as_real(tensor)"
-    elif tensor.is_nested:
-        kind, advice = "a nested tensor", "Pass tensor.values()"
-    elif tensor.layout != torch.strided:
-        kind, advice = f"a tensor with layout {tensor.layout}", "Pass tensor.to_dense()"
-    elif tensor.is_quantized:
-        kind, advice = "a quantized tensor", "Pass tensor.dequantize()"
-    elif torch.nn.parameter.is_lazy(tensor):
-        kind, advice = "an uninitialized parameter", "Run its module once first"
-    elif tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
-        kind, advice = "a meta or fake tensor, which has no values", "Pass one on a real device"
-    elif hasattr(tensor, "device_mesh"):
-        kind, advice = "a DTensor", "Pass tensor.to_local() or tensor.full_tensor()"
-    elif torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        kind, advice = "a tensor inside a torch.func transform", "Return it from the transform"
-    elif not _holds_one_number_each(tensor.dtype):
-        kind, advice = f"a tensor of packed {tensor.dtype}", "Unpack it to a float dtype"
-    else:
-        return
-    raise InputError(f"tensor_stats needs a dense tensor of real numbers, not {kind}. {advice}.")
-
-
-def _holds_one_number_each(dtype: torch.dtype) -> bool:
-    if dtype.is_floating_point:
-        return dtype != torch.float4_e2m1fn_x2
-    return dtype == torch.bool or str(dtype).endswith(("int8", "int16", "int32", "int64"))
 
 
 def _listed(stats: Request | Iterable[Request] | None) -> Iterable[object]:

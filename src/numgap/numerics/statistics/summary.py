@@ -50,7 +50,9 @@ class Summary:
     """Sorted (exponent, count) pairs."""
 
     @classmethod
-    def from_row(cls, row: Sequence[float], histogram: Histogram | None = None) -> Summary:
+    def from_row(
+        cls, row: Sequence[float], kurtosis: bool, histogram: Histogram | None = None
+    ) -> Summary:
         """From a back end's figures, which are in the order of the fields."""
         count, low, high, smallest, total, l1, m2, m3, m4, nans, infinities = row
         if nans:
@@ -59,9 +61,9 @@ class Summary:
             total = sum(extreme for extreme in (low, high) if math.isinf(extreme))
             l1 = math.inf
             m2 = m3 = m4 = math.nan
-        elif low == high:
+        elif low == high or m2 < 0:
             m2 = m3 = m4 = 0.0
-        moments = total, l1, m2, m3, m4
+        moments = (total, l1, m2, m3, m4) if kurtosis else (total, l1, m2, math.nan, math.nan)
         return cls(int(count), low, high, smallest, *moments, int(nans), int(infinities), histogram)
 
     def statistic(self, name: str) -> float:
@@ -140,7 +142,8 @@ def merged(parts: Sequence[Summary]) -> Summary:
         sum(part.nan_count for part in parts),
         sum(part.inf_count for part in parts),
     )
-    return Summary.from_row(row, _merged_histogram(parts))
+    kurtosis = not any(math.isnan(part.m4) for part in parts)
+    return Summary.from_row(row, kurtosis, _merged_histogram(parts))
 
 
 def _merged_histogram(parts: Sequence[Summary]) -> Histogram | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -24,25 +25,27 @@ def summarize(tensor: Tensor, extras: Extras) -> OnDevice:
     wide = widest_float(tensor.device)
     figures = []
     bins = torch.zeros(_BINS if extras.histogram else 0, dtype=torch.int64, device=tensor.device)
-    for chunk in flat_chunks(tensor.detach(), chunk_length(tensor.device)):
-        values = chunk.to(wide)
+    for values in _chunks(tensor):
         figures.append(_row(values, extras.kurtosis))
         if extras.histogram:
             _count_exponents(values, bins)
     figures += [digit.to(wide) for digit in _digits(bins)]
-    return OnDevice(torch.cat(figures), functools.partial(_decode, extras.histogram))
+    return OnDevice(torch.cat(figures), functools.partial(_decode, extras))
 
 
 def extremes(tensor: Tensor) -> OnDevice:
-    wide = widest_float(tensor.device)
-    chunks = flat_chunks(tensor.detach(), chunk_length(tensor.device))
-    bounds = torch.stack([bound for chunk in chunks for bound in chunk.to(wide).aminmax()])
+    bounds = torch.stack([bound for values in _chunks(tensor) for bound in values.aminmax()])
     count = tensor.numel()
-    return OnDevice(torch.stack(bounds.aminmax()), lambda figures: _bounded(count, *figures))
+    return OnDevice(torch.stack(bounds.aminmax()), lambda row: Summary(count, row[0], row[1]))
 
 
-def _bounded(count: int, low: float, high: float) -> Summary:
-    return Summary(count, low, high)
+def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+    falling_strides = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    for chunk in flat_chunks(tensor.detach().permute(falling_strides), chunk_length(tensor.device)):
+        # Unlike `to`, this yields a plain tensor from a subclass.
+        values = torch.empty(len(chunk), dtype=widest_float(tensor.device), device=tensor.device)
+        values.copy_(chunk)
+        yield values
 
 
 def _row(values: Tensor, kurtosis: bool) -> Tensor:
@@ -89,20 +92,20 @@ def _count_exponents(values: Tensor, bins: Tensor) -> None:
     bins.index_add_(0, (exponents - _LOWEST_EXPONENT) * counted, counted.long())
 
 
-def _decode(has_histogram: bool, figures: list[float]) -> Summary:
-    end = len(figures) - 3 * _BINS * has_histogram
+def _decode(extras: Extras, figures: list[float]) -> Summary:
+    end = len(figures) - 3 * _BINS * extras.histogram
     rows = [figures[start : start + _ROW_LENGTH] for start in range(0, end, _ROW_LENGTH)]
-    summary = merged([_decode_row(row) for row in rows])
-    if not has_histogram:
+    summary = merged([_decode_row(extras, row) for row in rows])
+    if not extras.histogram:
         return summary
     digits = [figures[start : start + _BINS] for start in range(end, len(figures), _BINS)]
     counts = ((top * _BASE + mid) * _BASE + last for top, mid, last in zip(*digits, strict=True))
     return dataclasses.replace(summary, histogram=histogram_of(counts, _LOWEST_EXPONENT))
 
 
-def _decode_row(row: list[float]) -> Summary:
+def _decode_row(extras: Extras, row: list[float]) -> Summary:
     count, nans, infinities, low, high, smallest, unit, top, mid, last, l1, s1, s2, s3, s4 = row
     total = top + (mid + last / _BASE) / _BASE
     m2, m3, m4 = moved(count, s1, s2, s3, s4, -s1 / count)
-    sums = total * unit, l1 * unit, max(m2, 0.0) * unit**2, m3 * unit**3, m4 * unit**4
-    return Summary.from_row((count, low, high, smallest, *sums, nans, infinities))
+    sums = total * unit, l1 * unit, m2 * unit**2, m3 * unit**3, m4 * unit**4
+    return Summary.from_row((count, low, high, smallest, *sums, nans, infinities), extras.kurtosis)

@@ -1,0 +1,1 @@
+"""The back end for floats on the CPU, compiled by Numba."""
