@@ -21,7 +21,7 @@ FLOAT, DOUBLE, _INT32, _INT64 = ir.FloatType(), ir.DoubleType(), ir.IntType(32),
 _STEP = 32
 _REGISTER_BYTES = 32
 _LINE_BYTES = 64
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 1024
 
 
 class Reduction(NamedTuple):
