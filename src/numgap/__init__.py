@@ -7,51 +7,81 @@ from numgap.errors import InputError, NumgapError, TargetError
 from numgap.version import __version__
 
 if _TYPE_CHECKING:
+    from numgap.analysis.log_diff import diff_logs
     from numgap.graph.source_functions import provenance, source_fn_stack, source_partitions
+    from numgap.numerics.statistics.public import tensor_stats
     from numgap.pipeline.compare import compare
     from numgap.pipeline.delegation import delegation
     from numgap.pipeline.inspection import inspect
+    from numgap.pipeline.watching import watch
     from numgap.results.comparison import Comparison, Finding, Site
     from numgap.results.delegation import Delegation
+    from numgap.results.log_diff import LogDiff
     from numgap.results.profile import Profile
     from numgap.results.run_folder import load
     from numgap.results.side_by_side import SideBySide
+    from numgap.results.training_log import TrainingLog, load_log
+    from numgap.results.training_rows import FirstNan, Row
+    from numgap.training.features.base import Feature, FeatureContext
+    from numgap.training.watcher import Watcher
 
 __all__ = [
     "Comparison",
     "Delegation",
+    "Feature",
+    "FeatureContext",
     "Finding",
+    "FirstNan",
     "InputError",
+    "LogDiff",
     "NumgapError",
     "Profile",
+    "Row",
     "SideBySide",
     "Site",
     "TargetError",
+    "TrainingLog",
+    "Watcher",
     "__version__",
     "compare",
     "delegation",
+    "diff_logs",
     "inspect",
     "load",
+    "load_log",
     "provenance",
     "source_fn_stack",
     "source_partitions",
+    "tensor_stats",
+    "watch",
 ]
 
 # Loaded on first use, so that `numgap --help` does not wait for torch.
 _HOMES = {
     "Comparison": "numgap.results.comparison",
     "Delegation": "numgap.results.delegation",
+    "Feature": "numgap.training.features.base",
+    "FeatureContext": "numgap.training.features.base",
     "Finding": "numgap.results.comparison",
+    "FirstNan": "numgap.results.training_rows",
+    "LogDiff": "numgap.results.log_diff",
     "Profile": "numgap.results.profile",
+    "Row": "numgap.results.training_rows",
     "SideBySide": "numgap.results.side_by_side",
     "Site": "numgap.results.comparison",
+    "TrainingLog": "numgap.results.training_log",
+    "Watcher": "numgap.training.watcher",
     "compare": "numgap.pipeline.compare",
     "delegation": "numgap.pipeline.delegation",
+    "diff_logs": "numgap.analysis.log_diff",
     "inspect": "numgap.pipeline.inspection",
     "load": "numgap.results.run_folder",
+    "load_log": "numgap.results.training_log",
     "provenance": "numgap.graph.source_functions",
     "source_fn_stack": "numgap.graph.source_functions",
     "source_partitions": "numgap.graph.source_functions",
+    "tensor_stats": "numgap.numerics.statistics.public",
+    "watch": "numgap.pipeline.watching",
 }
 
 

@@ -1,0 +1,122 @@
+"""The features that log what a cast loses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor
+
+from numgap.numerics.casts.elements import E4M3
+from numgap.numerics.casts.losses import CAST_STATISTICS, cast_statistic
+from numgap.numerics.casts.scaled import Quantized
+from numgap.training.config.document import ConfigError, choice
+from numgap.training.features.base import Feature, FeatureContext
+from numgap.training.plan import LayerPlan
+from numgap.training.recipes import CURRENT, DELAYED, FP8_RECIPES, stateless_cast
+from numgap.training.vocabulary import OPERANDS, role_of
+
+
+class _Request(NamedTuple):
+    recipe: str | None
+    """None for the one that the model trains with."""
+    stat: str
+    columnwise: bool = False
+
+
+class _CastStatistics(Feature):
+    _tensors = OPERANDS
+    _spellings: ClassVar[dict[str, _Request]]
+    _prefix: ClassVar[str] = ""
+
+    def __init__(self, stats: list[str]) -> None:
+        self._words = {choice(word, self._spellings, "statistic"): word for word in stats}
+
+    def inspect(self, tensor: Tensor, context: FeatureContext) -> Mapping[str, Tensor]:
+        plan, role = context._plan, role_of(context.tensor)
+        casts: dict[tuple[str | None, bool], Quantized] = {}
+        results = {}
+        for name in self._words:
+            recipe, stat, columnwise = self._spellings[name]
+            if not self._applies(plan, role, recipe):
+                plan.run.warn(
+                    f"{type(self).__name__} skips {name!r} where the layer is not quantized that "
+                    f"way. {self._advice(stat)}"
+                )
+                continue
+            matrix, _ = plan.oriented(role, tensor, columnwise)
+            if (recipe, columnwise) not in casts:
+                casts[recipe, columnwise] = _cast(plan, role, matrix, recipe)
+            results[self._prefix + name] = cast_statistic(stat, matrix, casts[recipe, columnwise])
+        return results
+
+    def _pooling_of(self, name: str) -> str:
+        stat = self._spellings[name.removeprefix(self._prefix)].stat
+        return {"scale_inv_min": "min_nonzero", "scale_inv_max": "max"}.get(stat, "mean")
+
+    def _applies(self, plan: LayerPlan, role: str, recipe: str | None) -> bool:
+        raise NotImplementedError
+
+    def _advice(self, stat: str) -> str:
+        raise NotImplementedError
+
+
+class LogFp8TensorStats(_CastStatistics):
+    _spellings: ClassVar = {
+        "_".join(filter(None, [recipe, stat, "columnwise" * columnwise])): _Request(
+            recipe, stat, columnwise
+        )
+        for recipe in (None, *FP8_RECIPES)
+        for stat in CAST_STATISTICS
+        for columnwise in (False, True)
+    }
+
+    def __init__(self, stats: list[str]) -> None:
+        super().__init__(stats)
+        for name, word in self._words.items():
+            request = self._spellings[name]
+            if request.recipe and (problem := _problem(request, request.recipe)):
+                raise ConfigError(word, f"{name!r} {problem}")
+
+    def _prepare(self, context: FeatureContext) -> None:
+        if caster := context._plan.caster:
+            for name in self._words:
+                request, trained = self._spellings[name], caster.recipe.name
+                if request.recipe == DELAYED != trained:
+                    raise ValueError(f"{name!r} needs a history. Train with the recipe {DELAYED}.")
+                if problem := _problem(request, request.recipe or trained):
+                    raise ValueError(f"{name!r} {problem}")
+
+    def _applies(self, plan: LayerPlan, role: str, recipe: str | None) -> bool:
+        return recipe not in (None, DELAYED) or plan.quantizes(role)
+
+    def _advice(self, stat: str) -> str:
+        return "Give a `recipe`, or ask for a trial cast, as in 'mxfp8_underflows%'."
+
+
+class LogNvfp4TensorStats(_CastStatistics):
+    _spellings: ClassVar = {stat: _Request(None, stat) for stat in ("underflows%", "mse")}
+    _prefix = "nvfp4_"
+
+    def _applies(self, plan: LayerPlan, role: str, recipe: str | None) -> bool:
+        return bool(plan.caster and plan.caster.recipe.name == "nvfp4" and plan.quantizes(role))
+
+    def _advice(self, stat: str) -> str:
+        return "Give `recipe='nvfp4'`."
+
+
+def _problem(request: _Request, recipe: str) -> str | None:
+    if request.stat == "overflows%" and recipe != DELAYED:
+        return f"exists only under {DELAYED}, not under {recipe}. Remove it."
+    if request.columnwise and recipe in (DELAYED, CURRENT):
+        return f"needs blocks, and {recipe} has one scale. Remove '_columnwise'."
+    return None
+
+
+def _cast(plan: LayerPlan, role: str, matrix: Tensor, recipe: str | None) -> Quantized:
+    caster = plan.caster
+    if caster and recipe in (None, caster.recipe.name):
+        return caster.cast(role, matrix)
+    keeps_element = caster and caster.recipe.name != "mxfp8"
+    element = caster.recipe.element(role) if caster and keeps_element else E4M3
+    return stateless_cast(str(recipe), matrix, element, square=True)

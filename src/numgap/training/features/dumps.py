@@ -1,0 +1,65 @@
+"""The feature `DumpTensors`."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from numgap.results.atomic_file import write_whole
+from numgap.training.features.base import Feature, FeatureContext
+from numgap.training.vocabulary import role_of
+
+FORMAT = 1
+_KIND = "numgap tensor dump"
+_UNSAFE = re.compile(r'[. /\\:*?"<>|\x00-\x1f]')
+_LONGEST_NAME = 200
+
+
+@dataclass
+class DumpTensors(Feature):
+    high_precision_tensor: bool = False
+    quantized_tensor: bool = False
+
+    def inspect(self, tensor: Tensor, context: FeatureContext) -> None:
+        plan, role = context._plan, role_of(context.tensor)
+        tensors = {"high_precision": tensor} if self.high_precision_tensor else {}
+        details = {"kind": _KIND, "format": str(FORMAT), "layer": context.layer}
+        if self.quantized_tensor and plan.caster and plan.quantizes(role):
+            matrix, restore = plan.oriented(role, tensor, columnwise=False)
+            cast = plan.caster.cast(role, matrix)
+            tensors["quantized"] = restore(cast.dequantized())
+            tensors |= {"codes": cast.codes.bfloat16(), "scale_inv": cast.scale_inv}
+            details["simulated"] = plan.caster.recipe.name
+        elif self.quantized_tensor:
+            plan.run.warn("DumpTensors has no quantized form of a tensor that no recipe casts.")
+        if tensors:
+            copies = {
+                key: value.to("cpu", memory_format=torch.contiguous_format, copy=True)
+                for key, value in tensors.items()
+            }
+            write_whole(_free_path(context), _KIND.encode(), [save(copies, details)])
+
+    def _prepare(self, context: FeatureContext) -> None:
+        if context._plan.run.folder is None:
+            raise ValueError("It writes files. Give it a folder, with `log_dir` or `out`.")
+        if not self.high_precision_tensor and not self.quantized_tensor:
+            context._plan.run.warn(
+                "DumpTensors writes nothing. Set `high_precision_tensor` or `quantized_tensor`."
+            )
+
+
+def _free_path(context: FeatureContext) -> Path:
+    """A later micro-batch gets a number, so that none is lost."""
+    run = context._plan.run
+    assert run.folder is not None
+    folder = run.folder / "tensor_dumps" / f"rank_{run.ranks.rank}" / f"iter_{context.step:06d}"
+    name = _UNSAFE.sub("_", f"{context.layer}_{context.tensor}")
+    name = name.encode()[-_LONGEST_NAME:].decode(errors="ignore")
+    paths = (folder / f"{name}{f'.{n}' if n else ''}.safetensors" for n in itertools.count())
+    return next(path for path in paths if not path.exists())

@@ -1,0 +1,97 @@
+"""Loads features from users' Python files."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import re
+import sys
+import traceback
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from numgap.errors import InputError, summarize
+from numgap.training.features import engine_modules
+from numgap.training.features.base import Feature
+from numgap.training.features.engine import adapted
+
+MODULE_PREFIX = "numgap_feature_"
+# A training script may lie in the same folder, and must not be run.
+_DEFINES_FEATURE = re.compile(
+    rb"^[ \t]*(class\s+\w+\s*\([^)]*Feature|@[\w.]*register_feature)", re.M
+)
+_ENGINE_OWN = ("transformer_engine", "debug", "features")
+
+
+def features_in(places: Iterable[str | os.PathLike[str]]) -> Iterator[tuple[Path, type[Feature]]]:
+    for path in dict.fromkeys(file for place in places for file in _files(Path(place))):
+        for kind in vars(_executed(path)).values():
+            if not isinstance(kind, type) or kind.__module__ != _module_name(path):
+                continue
+            if issubclass(kind, Feature):
+                yield path, kind
+            elif engine_modules.is_registered(kind):
+                yield path, adapted(kind)
+
+
+def _files(place: Path) -> list[Path]:
+    # Scripts for Transformer Engine name the folder of its own features, which are built in here.
+    if place.parts[-3:] == _ENGINE_OWN:
+        return []
+    place = place.expanduser().resolve()
+    if place.is_file():
+        return [place]
+    if not place.is_dir():
+        raise InputError(f"There is no feature folder {place}. Check the path.")
+    script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or place).resolve()
+    found = []
+    for folder, children, names in os.walk(place):
+        children[:] = sorted(c for c in children if c[0] != "." and c != "site-packages")
+        found += [Path(folder, name) for name in sorted(names) if re.fullmatch(r"[^.].*\.py", name)]
+    return [
+        path
+        for path in found
+        if path != script and path.is_file() and _DEFINES_FEATURE.search(_source(path))
+    ]
+
+
+def _source(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+
+
+def _module_name(path: Path) -> str:
+    return f"{MODULE_PREFIX}{zlib.crc32(os.fsencode(path)):08x}"
+
+
+def _executed(path: Path) -> object:
+    spec = importlib.util.spec_from_loader(_module_name(path), None, origin=str(path))
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module.__file__ = str(path)
+    source = _source(path)
+    try:
+        with engine_modules.standing_in(), _importing_from(path.parent):
+            exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        line = lines[-1] if lines else getattr(error, "lineno", None)
+        raise InputError(
+            f"{path}:{line or 1}: Loading this feature file failed with {summarize(error)}. "
+            "Mend it, or move it out of the folder."
+        ) from error
+    return module
+
+
+@contextlib.contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))

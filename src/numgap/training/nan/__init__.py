@@ -1,0 +1,1 @@
+"""Finds where a run's first NaN or infinity arose."""

@@ -1,0 +1,106 @@
+"""What the guard notes during a step. None of it holds a model's tensor."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from numgap.numerics.statistics.passes import Pending
+from numgap.numerics.statistics.summary import Summary
+from numgap.results.provenance import SourceLine
+from numgap.results.stack_frames import is_users_file
+from numgap.training.layers import Layer
+from numgap.training.vocabulary import role_of
+
+_OWN_FOLDER = str(Path(__file__).parent.parent / "_")[:-1]
+
+
+class Damage(IntEnum):
+    NONE = 0
+    MINUS_INF = 1
+    """Often meant, as in a mask."""
+    INF = 2
+    NAN = 3
+
+    @classmethod
+    def of(cls, summary: Summary) -> Damage:
+        if -math.inf < summary.min <= summary.max < math.inf or not summary.count:
+            return cls.NONE
+        if math.isnan(summary.max):
+            return cls.NAN
+        return cls.INF if summary.max == math.inf else cls.MINUS_INF
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    layer: Layer
+    parent: Call | None
+    site: SourceLine | None
+    """The line that called it."""
+    previous: Call | None = None
+    """The call that its parent finished before it."""
+    last_child: Call | None = None
+    is_compiled: bool = False
+    operator: tuple[str, SourceLine | None] | None = None
+    """Where in its own code the damage arose, if that was found."""
+
+    @classmethod
+    def compiled(cls, layer: Layer, parent: Call | None, place: str) -> Call:
+        file, _, line = place.rpartition(":")
+        return cls(layer, parent, SourceLine(file, int(line)) if file else None, is_compiled=True)
+
+
+@dataclass(eq=False, slots=True)
+class Event:
+    call: Call
+    tensor: str
+    dtype: torch.dtype
+    pending: Pending
+    is_repeat: bool = False
+    """The tensor was noted before."""
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.call.layer.name, self.tensor
+
+    @property
+    def is_backward(self) -> bool:
+        return role_of(self.tensor) in ("gradient", "dgrad", "wgrad")
+
+    @property
+    def maker(self) -> Call | None:
+        """The call whose own code computed a forward tensor."""
+        return self.call.parent if role_of(self.tensor) == "activation" else self.call
+
+
+def call_site() -> SourceLine | None:
+    return call_site_in(_frames(sys._getframe(1)))
+
+
+def call_site_in(frames: Iterable[tuple[str, int, str]]) -> SourceLine | None:
+    """Frames are (file, line, function), innermost first. Wrappers of `__call__` do not count."""
+    for file, line, function in frames:
+        if is_models_file(file) and function != "__call__":
+            return SourceLine(file, line)
+    return None
+
+
+@functools.cache
+def is_models_file(file: str) -> bool:
+    return is_users_file(file) and not file.startswith(_OWN_FOLDER)
+
+
+def _frames(frame: FrameType | None) -> Iterator[tuple[str, int, str]]:
+    while frame is not None:
+        code = frame.f_code
+        if is_models_file(code.co_filename):
+            yield code.co_filename, frame.f_lineno, code.co_name
+        frame = frame.f_back

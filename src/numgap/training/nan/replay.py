@@ -1,0 +1,99 @@
+"""Finds the operator that made a NaN or an infinity, by running a copy of its module once more."""
+
+from __future__ import annotations
+
+import copy
+import math
+import numbers
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from numgap.results.provenance import SourceLine
+from numgap.training.nan.records import call_site, is_models_file
+from numgap.training.taps.values import floats_in
+
+Operator = tuple[str, SourceLine | None]
+
+_PLAIN = (str, numbers.Number, torch.dtype, torch.device, slice)
+
+
+def find_operator(module: nn.Module, args: Any, kwargs: Any) -> Operator | None:
+    """None unless the copy's output is damaged too, and by an operator of its own."""
+    code = getattr(type(module).forward, "__code__", None)
+    if code is None or not is_models_file(code.co_filename):
+        return None
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            shadow, (args, kwargs) = _shadow(module), pytree.tree_map(_private, (args, kwargs))
+            with _Tracker() as tracker:
+                output = shadow.forward(*args, **kwargs)
+    except Exception:
+        # The report then names the lines around it.
+        return None
+    return next(filter(None, map(tracker.origin_of, floats_in(output))), None)
+
+
+def _shadow(module: nn.Module) -> nn.Module:
+    """Shares the weights, but has no hooks, and state of its own to change."""
+    shadow = object.__new__(type(module))
+    for name, value in vars(module).items():
+        if name.endswith("_hooks") and isinstance(value, dict):
+            vars(shadow)[name] = type(value)()
+        elif isinstance(value, Tensor):
+            vars(shadow)[name] = _private(value)
+        elif name not in ("forward", "_compiled_call_impl"):
+            vars(shadow)[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
+    for name, child in module._modules.items():
+        shadow._modules[name] = None if child is None else _shadow(child)
+    # Autocast would keep the cast of a parameter, made here without its gradient.
+    vars(shadow)["_parameters"] = pytree.tree_map_only(
+        Tensor, Tensor.detach, {**module._parameters}
+    )
+    vars(shadow)["_buffers"] = pytree.tree_map(_private, {**module._buffers})
+    return shadow
+
+
+def _private(value: Any) -> Any:
+    """An object that the module might change, such as a cache, is left out."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return value if isinstance(value, _PLAIN) else None
+
+
+class _Tracker(TorchDispatchMode):
+    """Hands the origin of each damaged tensor on to the damaged results that it leads to."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._origins: dict[int, tuple[Tensor, Operator | None]] = {}
+
+    def origin_of(self, tensor: Tensor) -> Operator | None:
+        return self._origins.get(tensor.untyped_storage().data_ptr(), (None, None))[1]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = pytree.tree_leaves((args, kwargs))
+        damaged = [x for x in given if _is_damaged(x)]
+        inherited = next(filter(None, (self.origin_of(x) for x in floats_in(damaged))), None)
+        has_nan = any(x.isnan().any() for x in floats_in(damaged))
+        results = func(*args, **(kwargs or {}))
+        for result in [] if "empty" in func.__name__ else floats_in(results):
+            if not _is_damaged(result):
+                continue
+            # A mask hands its infinities on, and is no origin. The operator that makes NaN of
+            # them is one.
+            is_maker = not damaged or (not has_nan and bool(result.isnan().any()))
+            own = (str(func.overloadpacket), call_site()) if is_maker else None
+            self._origins[result.untyped_storage().data_ptr()] = result, inherited or own
+        return results
+
+
+def _is_damaged(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and not value.isfinite().all()
+    return isinstance(value, float) and not math.isfinite(value)

@@ -1,0 +1,170 @@
+"""Decides from step to step whether the damage is a failure, or a loss scaler at work."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import json
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from numgap.numerics.statistics.passes import finish, start_extremes
+from numgap.numerics.statistics.summary import Summary
+from numgap.results import strict_json
+from numgap.results.training_rows import FirstNan, Row
+from numgap.training import shards
+from numgap.training.nan.origin import find_culprit, report_on
+from numgap.training.nan.records import Damage, Event
+
+_HISTORY_STEPS = 8
+# By then a scaler that halves has come down from 2^16 to far below 1.
+_MOST_OVERFLOWS = 30
+_UNKNOWN_SCALE = -1.0
+_APPLIED = "The update was not skipped, and has spoilt the weights."
+
+
+@dataclass
+class Suspicion:
+    """One rank's view of a damaged step."""
+
+    report: FirstNan
+    position: int
+    """How many calls of the step came before it."""
+    spoils_output: bool
+    spoils_weights: bool
+    is_half: bool
+    loss_scale: float | None
+    """Of a scaler that is known to be in use."""
+
+    def to_data(self) -> Any:
+        return json.loads(strict_json.dumps(self))
+
+
+class Verdict:
+    def __init__(self, models: Sequence[nn.Module], scaler: Any) -> None:
+        """`scaler` is one, or whether there is one, or None to look for it."""
+        self._models, self._scaler = models, scaler
+        self._found: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._routine: dict[tuple[str, str], Damage] = {}
+        self._scans: deque[tuple[int, list[Event], list[Summary]]] = deque(maxlen=_HISTORY_STEPS)
+        self._rows: deque[list[Row]] = deque(maxlen=_HISTORY_STEPS)
+        self._streak: list[Suspicion] = []
+        self.overflow_steps: list[int] = []
+
+    def examine(self, step: int, events: list[Event], rank: int | None) -> Suspicion | None:
+        if not events:
+            return None
+        summaries = finish([event.pending for event in events])
+        self._scans.append((step, events, summaries))
+        damage = [Damage.of(summary) for summary in summaries]
+        if not any(damage):
+            return None
+        culprit = find_culprit(events, damage, self._routine)
+        if culprit is None:
+            for event, level in zip(events, damage, strict=True):
+                self._routine[event.key] = max(level, self._routine.get(event.key, level))
+            return None
+        event = events[culprit.index]
+        report = report_on(step, events, culprit.index, damage[culprit.index])
+        report.rank, report.history = rank, self._amax_history(report.layer, event)
+        only_gradients = not culprit.spoils_output
+        return Suspicion(
+            report,
+            sum(not e.tensor.startswith("weight") for e in events[: culprit.index]),
+            culprit.spoils_output,
+            only_gradients and self._has_damaged_weights(),
+            any(e.is_backward and e.dtype == torch.float16 for e in events),
+            self._loss_scale() if only_gradients else None,
+        )
+
+    def conclude(self, suspicions: Sequence[Suspicion], rows: list[Row]) -> FirstNan | None:
+        """From all ranks' suspicions, so that all ranks conclude alike."""
+        if rows:
+            self._rows.append(rows)
+        if not suspicions:
+            self._streak.clear()
+            return None
+        first = min(
+            suspicions,
+            key=lambda s: (not s.spoils_output, s.position, s.report.origin != "weight"),
+        )
+        report = self._with_rows(first.report)
+        if first.spoils_output:
+            was_applied = report.origin == "weight" and self._streak
+            return _noted(self._streak[-1].report, _APPLIED) if was_applied else report
+        if any(suspicion.spoils_weights for suspicion in suspicions):
+            return _noted(report, _APPLIED)
+        may_scale = first.loss_scale is not None or (first.is_half and self._scaler is None)
+        if not may_scale:
+            return report
+        self._streak.append(dataclasses.replace(first, report=report))
+        self.overflow_steps.append(report.step)
+        if first.loss_scale is None or first.loss_scale == _UNKNOWN_SCALE:
+            is_hopeless = len(self._streak) >= _MOST_OVERFLOWS
+        else:
+            is_hopeless = first.loss_scale < 1 and len(self._streak) >= _HISTORY_STEPS
+        text = f"Gradients were lost in {len(self._streak)} steps in a row; no loss scale helps."
+        return _noted(report, text) if is_hopeless else None
+
+    def last_word(self) -> FirstNan | None:
+        """At the end of a run that never got past an overflow, and showed no scaler."""
+        if not self._streak or len(self._streak) < len(self.overflow_steps):
+            return None
+        if self._streak[0].loss_scale is not None:
+            return None
+        text = "No step after it ended well. If a loss scaler skipped them, pass `scaler=True`."
+        return _noted(self._streak[0].report, text)
+
+    def _loss_scale(self) -> float | None:
+        if self._scaler is None and not self._found:
+            scalers = (x for x in gc.get_objects() if issubclass(type(x), torch.amp.GradScaler))
+            self._found.update(scaler for scaler in scalers if scaler._scale is not None)
+        if self._scaler is None:
+            return max((scaler.get_scale() for scaler in self._found), default=None)
+        if hasattr(self._scaler, "get_scale"):
+            return self._scaler.get_scale() if self._scaler.is_enabled() else None
+        return _UNKNOWN_SCALE if self._scaler else None
+
+    def _has_damaged_weights(self) -> bool:
+        weights = (p for model in self._models for p in model.parameters() if p.requires_grad)
+        parts = (shards.readable(shards.local_part(weight)[0]) for weight in weights)
+        summaries = finish([start_extremes(part) for part in parts if part is not None])
+        return any(Damage.of(summary) for summary in summaries)
+
+    def _amax_history(self, layer: str, culprit: Event) -> list[Row]:
+        """Also of the child whose input it is."""
+        largest: dict[tuple[int, str, str], list[float]] = {}
+        for step, events, summaries in self._scans:
+            for event, summary in zip(events, summaries, strict=True):
+                is_shown = event.key[0] == layer or event.key == culprit.key
+                if (
+                    is_shown
+                    and summary.count
+                    and "." not in event.tensor.removeprefix(culprit.tensor)
+                ):
+                    largest.setdefault((step, *event.key), []).extend([-summary.min, summary.max])
+        return [
+            Row(
+                step,
+                name,
+                tensor,
+                "cur_amax",
+                torch.tensor(values, dtype=torch.float64).max().item(),
+            )
+            for (step, name, tensor), values in largest.items()
+        ]
+
+    def _with_rows(self, report: FirstNan) -> FirstNan:
+        logged = [row for rows in self._rows for row in rows if row.layer == report.layer]
+        rows = {(r.step, r.layer, r.tensor, r.stat): r for r in [*report.history, *logged]}
+        return dataclasses.replace(report, history=sorted(rows.values(), key=lambda row: row.step))
+
+
+def _noted(report: FirstNan, text: str) -> FirstNan:
+    return dataclasses.replace(report, explanation=f"{report.explanation} {text}")

@@ -1,0 +1,151 @@
+"""What a config asks of each layer."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from numgap.errors import InputError, NumgapError, summarize
+from numgap.training import shards
+from numgap.training.features.base import Feature, FeatureContext, Use
+from numgap.training.layers import Layer, Layout
+from numgap.training.ranks import Ranks
+from numgap.training.readings import Readings
+from numgap.training.recipes import Caster
+from numgap.training.vocabulary import GEMMS, is_columnwise
+
+
+@dataclass
+class Run:
+    """What all layers share."""
+
+    ranks: Ranks
+    folder: Path | None
+    step: int = 0
+    is_paused: bool = False
+    readings: Readings = field(default_factory=Readings)
+    _warned: set[str] = field(default_factory=set)
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"numgap: {message}", stacklevel=2)
+
+
+@dataclass(frozen=True)
+class Bound:
+    use: Use
+    feature: Feature
+
+
+class LayerPlan:
+    def __init__(self, layer: Layer, run: Run, caster: Caster | None) -> None:
+        self.layer, self.run, self.caster = layer, run, caster
+        self.layout = layer.layout or Layout()
+        self.inspectors: dict[str, list[Bound]] = defaultdict(list)
+        self.actors: dict[str, list[Bound]] = defaultdict(list)
+        """By GEMM."""
+        self.due: dict[str, list[Bound]] = {}
+        """The inspectors of this step, by tensor."""
+        self.seen_weights: set[str] = set()
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.caster is not None or bool(self.actors)
+
+    def begin_step(self) -> None:
+        self.seen_weights.clear()
+        self.due = {
+            role: due
+            for role, bound in self.inspectors.items()
+            if (due := [b for b in bound if self.run.step in b.use.schedule])
+        }
+        if self.caster:
+            self.caster.begin_step(self.run.step)
+
+    def context(self, tensor: str | None, gemm: str | None = None) -> FeatureContext:
+        return FeatureContext(self.run.step, self.layer.name, tensor or "", gemm, self)
+
+    def is_quantized(self, gemm: str) -> bool:
+        return self.caster is not None and all(
+            bound.feature._allows_quantization(self.context(bound.use.tensor, gemm))
+            for bound in self._acting(gemm)
+        )
+
+    def quantizes(self, role: str) -> bool:
+        return any(self.is_quantized(name) for name, gemm in GEMMS.items() if role in gemm.operands)
+
+    def is_changed(self) -> bool:
+        """Whether any GEMM may differ in this step from the model's own."""
+        return any(self.is_quantized(gemm) or self._modifiers(gemm) for gemm in GEMMS)
+
+    def prepared(self, gemm: str, role: str, tensor: Tensor) -> Tensor:
+        """What the GEMM takes in place of an operand, or gives in place of its result."""
+        modifiers = [bound for bound in self._modifiers(gemm) if bound.use.tensor == role]
+        if modifiers:
+            return shards.mapped(tensor, lambda part: self._modified(modifiers[0], part))
+        if role in GEMMS[gemm].operands and self.is_quantized(gemm):
+            return shards.mapped(tensor, lambda part: self.recipe_cast(gemm, role, part))
+        return tensor
+
+    def recipe_cast(self, gemm: str | None, role: str, tensor: Tensor) -> Tensor:
+        if self.caster is None or not tensor.numel():
+            return tensor
+        matrix, restore = self.oriented(role, tensor, is_columnwise(gemm, role))
+        return restore(self.caster.cast(role, matrix, gemm).dequantized())
+
+    def oriented(
+        self, name: str, tensor: Tensor, columnwise: bool
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The matrix to cast, and a function that gives the result the tensor's form."""
+        matrix, restore = self.layout.as_matrix(name, tensor)
+        if columnwise:
+            return matrix.T, lambda values: restore(values.T).to(tensor.dtype)
+        return matrix, lambda values: restore(values).to(tensor.dtype)
+
+    @contextlib.contextmanager
+    def running(self, bound: Bound, tensor: Tensor) -> Iterator[None]:
+        """Around a feature's own code, which must leave the model's tensor and graph alone."""
+        where = f"the {bound.use.tensor} of {self.layer.name!r} in step {self.run.step}"
+        version = None if tensor.is_inference() else tensor._version
+        try:
+            with torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
+                yield
+        except NumgapError as error:
+            raise InputError(f"{bound.use.key} on {where}: {error}") from error
+        except Exception as error:
+            raise InputError(
+                f"{bound.use.key} failed on {where}, with {summarize(error)}. "
+                "The traceback above shows the line."
+            ) from error
+        if version is not None and tensor._version != version:
+            raise InputError(f"{bound.use.key} changed {where} in place. Let it work on a clone.")
+
+    def _acting(self, gemm: str) -> list[Bound]:
+        return [b for b in self.actors.get(gemm, ()) if self.run.step in b.use.schedule]
+
+    def _modifiers(self, gemm: str) -> list[Bound]:
+        return [
+            bound
+            for bound in self._acting(gemm)
+            if bound.feature._modifies_now(self.context(bound.use.tensor, gemm))
+        ]
+
+    def _modified(self, bound: Bound, tensor: Tensor) -> Tensor:
+        if not tensor.numel():
+            return tensor
+        with self.running(bound, tensor):
+            result = bound.feature.modify(
+                tensor.detach(), self.context(bound.use.tensor, bound.use.gemm)
+            )
+            if not isinstance(result, Tensor) or result.shape != tensor.shape:
+                got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+                raise InputError(f"It returned {got}. Return a tensor of {list(tensor.shape)}.")
+        return result.to(tensor.dtype)

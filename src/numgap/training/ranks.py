@@ -1,0 +1,60 @@
+"""The processes that pool their statistics, and the one way in which they talk."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from numgap.errors import InputError
+
+
+class Ranks:
+    def __init__(self, group: Any = None, tp_group: Any = None) -> None:
+        """`group` is a process group, None for all ranks, or False for this rank alone."""
+        is_joined = dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if is_joined else 0
+        self.is_one_of_many = is_joined and dist.get_world_size() > 1
+        self.group, self.tp_group = group or None, tp_group
+        self.members = [self.rank]
+        if is_joined and group is not False:
+            self.members = _members(group or dist.group.WORLD, "group")
+        peers = _members(tp_group, "tp_group") if tp_group is not None else [self.rank]
+        self.tp_size, self.first_peer = len(peers), min(peers)
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == self.members[0]
+
+    def gathered(self, message: Any) -> list[Any]:
+        """Each member's message, in two collectives, or in one if every message is None.
+
+        Messages travel as JSON, whatever they hold, so no rank needs to know the others' layers.
+        """
+        if len(self.members) == 1:
+            return [message]
+        data = b"" if message is None else json.dumps(message).encode()
+        sizes = self._all_gather(torch.tensor([len(data)])).flatten().tolist()
+        if not any(sizes):
+            return [None] * len(sizes)
+        padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
+        received = zip(self._all_gather(padded).numpy(), sizes, strict=True)
+        return [json.loads(row[:size].tobytes()) if size else None for row, size in received]
+
+    def _all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        on_cpu = any(name in str(dist.get_backend(self.group)) for name in ("gloo", "mpi"))
+        mine = tensor.to("cpu" if on_cpu else torch.accelerator.current_accelerator())
+        parts = [torch.empty_like(mine) for _ in self.members]
+        dist.all_gather(parts, mine, group=self.group)
+        return torch.stack(parts).cpu()
+
+
+def _members(group: Any, option: str) -> list[int]:
+    if not isinstance(group, dist.ProcessGroup):
+        raise InputError(
+            f"`{option}` is of type {type(group).__name__}. Give a process group that this rank "
+            "belongs to, such as `mesh.get_group('dp')`."
+        )
+    return dist.get_process_group_ranks(group)

@@ -1,0 +1,153 @@
+"""One step's statistics, pooled over micro-batches and then over ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numgap.numerics.statistics.passes import Pending, finish
+from numgap.numerics.statistics.summary import HISTOGRAM, Summary, merged
+from numgap.results.training_rows import Row
+from numgap.training.vocabulary import role_of
+
+Scalar = Tensor | float
+
+
+@dataclass
+class Reading:
+    """One tensor of one layer, on one rank. The lists have an entry for each micro-batch."""
+
+    layer: str
+    tensor: str
+    is_own: bool = False
+    """Known to be no copy of another rank's."""
+    stats: list[str] = field(default_factory=list)
+    summaries: list[Pending] = field(default_factory=list)
+    scalars: dict[str, tuple[str, list[tuple[Scalar, int]]]] = field(default_factory=dict)
+    """By name: how it pools, and each value with the size of its tensor."""
+
+
+class Readings:
+    """Holds values where they were computed, so that nothing waits for a device before `settle`."""
+
+    def __init__(self) -> None:
+        self._readings: dict[tuple[str, str], Reading] = {}
+        self._unpooled: list[tuple[int, str, str, str, Scalar]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._readings or self._unpooled)
+
+    def of(self, layer: str, tensor: str) -> Reading:
+        if (layer, tensor) not in self._readings:
+            self._readings[layer, tensor] = Reading(layer, tensor)
+        return self._readings[layer, tensor]
+
+    def add_unpooled(self, step: int, layer: str, tensor: str, stat: str, value: Scalar) -> None:
+        self._unpooled.append((step, layer, tensor, stat, value))
+
+    def settle(self) -> dict[str, Any]:
+        """This rank's part of the step, as JSON data."""
+        readings = self._readings.values()
+        summaries = iter(finish([pending for r in readings for pending in r.summaries]))
+        scalars = [v for r in readings for _, values in r.scalars.values() for v, _ in values]
+        numbers = iter(_as_floats(scalars + [row[-1] for row in self._unpooled]))
+        settled = []
+        for r in readings:
+            parts = [next(summaries) for _ in r.summaries]
+            pooled = {
+                name: [how, *_pooled(how, [(next(numbers), size) for _, size in values])]
+                for name, (how, values) in r.scalars.items()
+            }
+            summary = merged(parts).to_list() if parts else None
+            settled.append([r.layer, r.tensor, r.is_own, r.stats, summary, pooled])
+        unpooled = [[*row[:-1], next(numbers)] for row in self._unpooled]
+        return {"readings": settled, "unpooled": unpooled}
+
+
+@dataclass(frozen=True)
+class RankReadings:
+    rank: int | None
+    first_peer: int
+    """The same on all ranks of a tensor-parallel group."""
+    settled: dict[str, Any]
+
+
+def pooled_rows(step: int, ranks: Sequence[RankReadings]) -> list[Row]:
+    """In the order in which the tensors were first seen."""
+    by_tensor: dict[tuple[str, str], list[tuple[int, list[Any]]]] = defaultdict(list)
+    for rank in ranks:
+        for layer, tensor, *part in rank.settled["readings"]:
+            by_tensor[layer, tensor].append((rank.first_peer, part))
+    rows = [
+        Row(step, layer, tensor, stat, float(value))
+        for (layer, tensor), parts in by_tensor.items()
+        for stat, value in _statistics(_distinct(parts, role_of(tensor) == "weight"))
+    ]
+    own = ((Row(*row), rank.rank) for rank in ranks for row in rank.settled["unpooled"])
+    return rows + [dataclasses.replace(row, rank=rank) for row, rank in own]
+
+
+def _distinct(parts: list[tuple[int, list[Any]]], is_weight: bool) -> list[list[Any]]:
+    """Without the copies that tensor-parallel peers hold, or data-parallel ones of a weight."""
+    if len(parts) == 1:
+        return [parts[0][1]]
+    kept, seen = [], set()
+    for group, part in parts:
+        fingerprint = group, repr(part)
+        is_own = part[0]
+        if (is_own or fingerprint not in seen) and not (is_weight and group != parts[0][0]):
+            kept.append(part)
+        seen.add(fingerprint)
+    return kept
+
+
+def _statistics(parts: list[list[Any]]) -> Iterator[tuple[str, float]]:
+    summaries = [Summary.from_list(summary) for _, _, summary, _ in parts if summary]
+    whole = merged(summaries)
+    for name in dict.fromkeys(name for _, names, _, _ in parts for name in names):
+        if name == HISTOGRAM:
+            yield from ((f"{name}[{e}]", count) for e, count in sorted(whole.exponents.items()))
+        else:
+            yield name, whole.statistic(name)
+    scalars: dict[tuple[str, str], list[tuple[float, int]]] = defaultdict(list)
+    for *_, pooled in parts:
+        for name, (how, value, size) in pooled.items():
+            scalars[name, how].append((value, size))
+    for (name, how), values in scalars.items():
+        yield name, _pooled(how, values)[0]
+
+
+def _pooled(how: str, parts: list[tuple[float, int]]) -> tuple[float, int]:
+    values, size = [value for value, _ in parts], sum(size for _, size in parts)
+    if len(parts) == 1:
+        return parts[0]
+    if how == "mean":
+        return sum(value * (count / size) for value, count in parts), size
+    if how == "sum":
+        return sum(values), size
+    if how == "min_nonzero":
+        how, values = "min", [value for value in values if value] or values
+    # Python's min and max keep or drop a NaN by its position.
+    has_nan = any(map(math.isnan, values))
+    return math.nan if has_nan else (min if how == "min" else max)(values), size
+
+
+def _as_floats(values: Iterable[Scalar]) -> list[float]:
+    """With one transfer for each device and dtype."""
+    numbers: list[Any] = list(values)
+    places = defaultdict(list)
+    for index, value in enumerate(numbers):
+        if isinstance(value, Tensor):
+            places[value.device, value.dtype].append(index)
+    for indices in places.values():
+        stacked = torch.stack([numbers[index] for index in indices]).tolist()
+        for index, number in zip(indices, stacked, strict=True):
+            numbers[index] = number
+    return [float(number) for number in numbers]

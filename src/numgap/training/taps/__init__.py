@@ -1,0 +1,1 @@
+"""Gets at a model's tensors without changing what it computes."""

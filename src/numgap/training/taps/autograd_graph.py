@@ -1,0 +1,133 @@
+"""Hooks on autograd's own nodes. Unlike an inserted node, they cannot change a gradient's bits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Node = Any
+Edge = tuple[Node, int]
+"""The node that receives a tensor's gradient, and at which input."""
+
+
+class Crossing(NamedTuple):
+    """One term of a gradient, where it leaves a stretch of the graph."""
+
+    node: Node
+    result: int
+    edge: Edge
+
+
+def next_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr()
+
+
+def is_in_backward() -> bool:
+    """A forward pass that runs now is activation checkpointing's second one."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def crossings(roots: Iterable[Node], is_inside: Callable[[int], bool]) -> Iterator[Crossing]:
+    """Follows the nodes whose numbers are inside, from the roots to each edge that leads out."""
+    waiting = [node for node in set(roots) if node is not None and is_inside(node._sequence_nr())]
+    visited = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        for result, edge in enumerate(node.next_functions):
+            source = edge[0]
+            if source is None or source in visited:
+                continue
+            if is_inside(source._sequence_nr()) and leaf_of(source) is None:
+                visited.add(source)
+                waiting.append(source)
+            else:
+                yield Crossing(node, result, edge)
+
+
+def edges_of(tensor: Tensor) -> list[Edge | Tensor]:
+    """Where its gradient goes. A leaf stands for itself."""
+    if not tensor.requires_grad:
+        return []
+    forms = [tensor] if (base := _whole_base(tensor)) is None else [tensor, base]
+    return [form if form.grad_fn is None else (form.grad_fn, form.output_nr) for form in forms]
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    """Looks through the cast of a float32 leaf, which autocast keeps for all calls that use it."""
+    if type(node).__name__ != "ToCopyBackward0":
+        return getattr(node, "variable", None)
+    leaf = getattr(node.next_functions[0][0], "variable", None)
+    return leaf if leaf is not None and leaf.dtype == torch.float32 else None
+
+
+def on_gradient(tensor: Tensor, first_node: int, receive: Callable[[Tensor], object]) -> None:
+    """The whole gradient of a tensor that was computed since `first_node`."""
+    base = _whole_base(tensor)
+    # Changing a view in place takes its own node out of the graph, but not that of its base.
+    if base is None or base.grad_fn is None or base.grad_fn._sequence_nr() < first_node:
+        base = tensor
+    if base.grad_fn is None:
+        return
+    index, shape = base.output_nr, tensor.shape
+
+    def hook(gradients: Sequence[Tensor | None]) -> None:
+        if (gradient := gradients[index]) is not None:
+            receive(gradient if base_is_self else gradient.reshape(shape))
+
+    base_is_self = base is tensor
+    base.grad_fn.register_prehook(hook)
+
+
+def on_term(crossing: Crossing, receive: Callable[[Tensor], object]) -> None:
+    result = crossing.result
+
+    def hook(gradients: Sequence[Tensor | None], _: object) -> None:
+        if (gradient := gradients[result]) is not None:
+            receive(gradient)
+
+    crossing.node.register_hook(hook)
+
+
+def on_sum(
+    terms: Sequence[Crossing], shape: torch.Size, receive: Callable[[Tensor], object]
+) -> None:
+    total = _Sum(len(terms), shape, receive)
+    for term in terms:
+        on_term(term, total.add)
+
+
+class _Sum:
+    def __init__(self, count: int, shape: torch.Size, receive: Callable[[Tensor], object]) -> None:
+        self._count, self._shape, self._receive = count, shape, receive
+        self._total: Tensor | None = None
+        self._arrived = 0
+
+    def add(self, term: Tensor) -> None:
+        term = term.detach() if term.requires_grad else term
+        term = term if term.shape == self._shape else term.reshape(self._shape)
+        self._total = term if self._total is None else self._total + term
+        self._arrived += 1
+        if self._arrived == self._count:
+            self._flush()
+        elif self._arrived == 1:
+            # A term of an output that the loss does not use never comes.
+            torch.autograd.Variable._execution_engine.queue_callback(self._flush)
+
+    def _flush(self) -> None:
+        total, self._total, self._arrived = self._total, None, 0
+        if total is not None:
+            self._receive(total)
+
+
+def _whole_base(tensor: Tensor) -> Tensor | None:
+    """The tensor of which this one is only a reshaped view."""
+    base = tensor._base
+    is_whole = base is not None and base.numel() == tensor.numel() and base.dtype == tensor.dtype
+    return (
+        base
+        if base is not None and is_whole and base.is_contiguous() and tensor.is_contiguous()
+        else None
+    )

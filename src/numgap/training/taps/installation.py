@@ -1,0 +1,69 @@
+"""Puts the taps on a model, and takes them off."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch._dynamo import convert_frame
+
+from numgap.errors import InputError
+from numgap.training.plan import LayerPlan
+from numgap.training.taps import attention
+from numgap.training.taps.eager import EagerTaps
+from numgap.training.taps.gemms import Forward, SimulatedForward
+from numgap.training.taps.module_tap import ModuleTap
+
+_simulated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+class Installation:
+    def __init__(self, plans: Sequence[LayerPlan], eager: EagerTaps) -> None:
+        self._simulated = [plan.layer.module for plan in plans if plan.is_simulated]
+        if any(module in _simulated for module in self._simulated):
+            raise InputError("Another watcher still changes this model's GEMMs. Close it first.")
+        self._taps: list[ModuleTap] = []
+        self._parts: list[ModuleTap | Forward] = []
+        hosted = defaultdict(list)
+        for plan in plans:
+            if plan.layer.host is not None:
+                hosted[plan.layer.host].append(plan)
+                continue
+            if eager.guard.is_on or plan.inspectors:
+                self._taps.append(ModuleTap(plan, eager))
+                self._parts.append(self._taps[-1])
+            if plan.is_simulated:
+                self._parts.append(SimulatedForward(plan))
+        for host, own in hosted.items():
+            if not any(plan.inspectors or plan.is_simulated for plan in own):
+                continue
+            if attention.IS_SUPPORTED:
+                taps = [ModuleTap(plan, eager) for plan in own]
+                self._taps += taps
+                self._parts.append(attention.AttentionForward(host, taps))
+            else:
+                own[0].run.warn(
+                    "The projections inside nn.MultiheadAttention are neither watched nor "
+                    "simulated with this torch. Upgrade to torch 2.13."
+                )
+
+    def attach(self) -> None:
+        for part in self._parts:
+            part.attach()
+        _simulated.update(self._simulated)
+        _forget_compiled_code()
+
+    def detach(self) -> None:
+        for part in [*self._parts, *self._taps]:
+            part.detach()
+        _simulated.difference_update(self._simulated)
+        _forget_compiled_code()
+
+
+def _forget_compiled_code() -> None:
+    """Dynamo does not notice a module's first hook, and would go on running without it."""
+    if convert_frame.input_codes.seen:
+        torch._dynamo.reset_code_caches()

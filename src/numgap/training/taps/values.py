@@ -1,0 +1,44 @@
+"""The float tensors among a module's arguments or results. Dynamo can trace all of this."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+_DEPTH = 4
+
+
+def floats_in(value: Any, depth: int = _DEPTH) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value] if value.is_floating_point() else []
+    if depth and isinstance(value, (tuple, list)):
+        items = value
+    elif depth and isinstance(value, dict):
+        items = list(value.values())
+    elif depth and hasattr(type(value), "__dataclass_fields__"):
+        items = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    else:
+        return []
+    return [tensor for item in items if item is not None for tensor in floats_in(item, depth - 1)]
+
+
+def with_floats(value: Any, change: Callable[[Tensor, int], Tensor]) -> Any:
+    """`change` gets each with its number. Only tuples, lists and dicts are rebuilt."""
+    return _changed(value, change, 0, _DEPTH)[0]
+
+
+def _changed(
+    value: Any, change: Callable[[Tensor, int], Tensor], n: int, depth: int
+) -> tuple[Any, int]:
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return change(value, n), n + 1
+    if not depth or type(value) not in (tuple, list, dict):
+        return value, n + len(floats_in(value, depth))
+    items = []
+    for item in value.values() if type(value) is dict else value:
+        changed, n = _changed(item, change, n, depth - 1)
+        items.append(changed)
+    return (dict(zip(value, items, strict=True)) if type(value) is dict else type(value)(items)), n

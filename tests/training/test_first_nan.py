@@ -1,0 +1,326 @@
+"""The first-NaN report names the right place, and keeps quiet when nothing is wrong."""
+
+import copy
+import gc
+import inspect
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from watching import Block, Net, logging, loss_of, watch
+
+import numgap
+from numgap.numerics.statistics.pending import OnDevice
+from numgap.numerics.statistics.summary import Summary
+from numgap.training.nan import guard
+
+
+def line_with(function, text):
+    lines, first = inspect.getsourcelines(function)
+    [line] = [first + n for n, line in enumerate(lines) if text in line]
+    return line
+
+
+def place(report):
+    return report.step, report.layer, report.tensor, report.direction, report.origin
+
+
+def train(model, steps=5, plant=lambda step: None, batch=None, loss=loss_of, **options):
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    with watch(model, **options) as watcher:
+        for step in range(steps):
+            plant(step)
+            optimizer.zero_grad()
+            loss(model(batch(step) if batch else torch.randn(4, 32))).backward()
+            optimizer.step()
+            watcher.step()
+    return watcher
+
+
+def at(step, action):
+    return lambda now: action() if now == step else None
+
+
+@pytest.fixture(params=["at once", "at the end of the step"])
+def results_known(request, monkeypatch):
+    """On an accelerator the guard learns nothing before the step ends."""
+    if request.param == "at once":
+        return
+    start, note = guard.start_extremes, guard.Guard._note_parameters
+
+    def deferred(tensor):
+        summary = start(tensor)
+        return OnDevice(torch.zeros(1), lambda _: summary)
+
+    monkeypatch.setattr(guard, "start_extremes", deferred)
+    monkeypatch.setattr(guard, "ready", lambda pending: None)
+    monkeypatch.setattr(
+        guard.Guard, "_note_parameters", lambda self, call, on_cpu: note(self, call, on_cpu=True)
+    )
+    assert not isinstance(deferred(torch.ones(1)), Summary)
+
+
+def test_a_healthy_run_has_no_report(results_known):
+    assert train(Net()).first_nan is None
+
+
+def test_an_overflow_in_a_layer_that_no_feature_watches(results_known, tmp_path, caplog):
+    model = Net()
+    grow = at(3, lambda: model.blocks[1].fc1.weight.data.fill_(3e38))
+    config = logging(layers={"exact_layer_names": ["head"]}, freq=100)
+    report = train(model, plant=grow, config=config, log_dir=tmp_path).first_nan
+    assert place(report) == (3, "blocks.1.fc1", "output", "forward", "layer")
+    assert report.source.file.endswith("watching.py")
+    assert report.source.line == line_with(Block.forward, "self.fc1(")
+    amax = {row.step: row.value for row in report.history if row.tensor == "output"}
+    assert [math.isfinite(amax[step]) for step in range(4)] == [True, True, True, False]
+    assert repr(numgap.load_log(tmp_path).first_nan) == repr(report)
+    assert caplog.text.count("FIRST NAN") == 1
+    assert "blocks.1.fc1" in caplog.text
+
+
+def test_the_history_has_the_layers_logged_statistics():
+    model = Net()
+    grow = at(12, lambda: model.stem.weight.data.fill_(3e38))
+    report = train(model, 14, grow, config=logging(["activation"], ["std"])).first_nan
+    assert [row.step for row in report.history if row.stat == "std"] == list(range(5, 13))
+
+
+def test_a_bad_weight(results_known):
+    model = Net()
+    spoil = at(2, lambda: model.blocks[0].norm.bias.data[3].fill_(math.nan))
+    report = train(model, plant=spoil).first_nan
+    assert place(report) == (2, "blocks.0.norm", "weight.bias", "forward", "weight")
+
+
+def test_bad_data(results_known):
+    def batch(step):
+        return torch.randn(4, 32) / (step != 1)
+
+    report = train(Net(), batch=batch).first_nan
+    assert place(report) == (1, "", "activation", "forward", "input")
+
+
+class Risky(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(32, 32), nn.Linear(32, 32)
+        self.register_buffer("calls", torch.zeros(()))
+        self.shift, self.seen = 100.0, []
+
+    def forward(self, x):
+        self.calls += 1
+        self.seen.append(len(x))
+        harmless = torch.where(x > 1e9, 1 / (x.detach() * 0), x)
+        hidden = nn.functional.dropout(self.first(harmless), 0.1)
+        logarithm = (hidden + self.shift).log()
+        return self.second(logarithm * 2)
+
+
+def test_code_between_layers_is_named_by_its_line_and_operator():
+    model = nn.Sequential(nn.Linear(32, 32), Risky())
+    twin = copy.deepcopy(model)
+    torch.manual_seed(1)
+    report = train(model, plant=at(2, lambda: setattr(model[1], "shift", 0.0))).first_nan
+    state = torch.get_rng_state()
+    assert place(report) == (2, "1", "intermediate", "forward", "code")
+    assert (report.op, report.source.line) == ("aten.log", line_with(Risky.forward, ".log()"))
+    # Running the module again left no trace.
+    torch.manual_seed(1)
+    train(twin, first_nan=False)
+    assert (model[1].calls, model[1].seen) == (5, [4] * 5)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_without_a_second_run_the_lines_around_it_are_named(results_known, monkeypatch):
+    monkeypatch.setattr(guard, "find_operator", lambda *_: None)
+    model = Risky()
+    model.shift = 0.0
+    report = train(model).first_nan
+    assert (report.op, report.source.line) == (None, line_with(Risky.forward, "self.second("))
+    assert f"after first (line {line_with(Risky.forward, 'self.first(')})" in report.explanation
+
+
+class Distance(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(32, 32), nn.Linear(32, 32)
+
+    def forward(self, x):
+        hidden = self.left(x)
+        return self.right(hidden) + (hidden - hidden).square().sum().sqrt()
+
+
+class Norm(nn.Module):
+    def forward(self, x):
+        return x + (x * 0).square().sum().sqrt()
+
+
+@pytest.mark.parametrize(
+    ("middle", "origin"), [(Norm, "layer"), (Distance, "code")], ids=["layer", "code"]
+)
+def test_a_nan_in_the_backward_pass(results_known, middle, origin):
+    model = nn.Sequential(Block(32), middle(), Block(32))
+    report = train(model).first_nan
+    assert place(report) == (0, "1", "dgrad", "backward", origin)
+
+
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        for child in self:
+            x = checkpoint(child, x, use_reentrant=self.is_reentrant)
+        return x
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_nan_in_a_checkpointed_backward_pass(is_reentrant):
+    inner = Recomputed(Block(32), Distance(), Block(32))
+    inner.is_reentrant = is_reentrant
+    report = train(nn.Sequential(nn.Linear(32, 32), inner)).first_nan
+    assert place(report) == (0, "1.1", "dgrad", "backward", "code")
+
+
+def test_a_nan_from_the_loss(results_known):
+    report = train(Net(), loss=lambda output: (output * 0).square().sum().sqrt()).first_nan
+    assert place(report) == (0, "head", "gradient", "backward", "loss")
+
+
+class Mask(nn.Module):
+    def forward(self, x):
+        return x.new_full((len(x), len(x)), -math.inf).triu(1)
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mask, self.attention = Mask(), nn.MultiheadAttention(32, 2)
+        self.head = nn.Linear(32, 4)
+
+    def forward(self, x):
+        mask = self.mask(x)
+        x = x.nan_to_num()
+        logits = self.head(self.attention(x, x, x, attn_mask=mask)[0])
+        return logits.masked_fill(torch.arange(4) == 3, -math.inf)
+
+
+def with_gaps(step):
+    return torch.randn(4, 32).index_fill(1, torch.tensor([step]), math.nan)
+
+
+def masked_loss(logits):
+    return nn.functional.cross_entropy(logits, torch.zeros(4, dtype=torch.long))
+
+
+def test_masks_and_missing_values_are_no_failure(results_known):
+    assert train(Masked(), batch=with_gaps, loss=masked_loss).first_nan is None
+
+
+@pytest.mark.parametrize(("step", "batch"), [(0, None), (2, with_gaps)])
+def test_they_do_not_take_the_blame_for_a_real_one(results_known, step, batch):
+    model = Masked()
+
+    def plant(now):
+        if now == step:
+            model.attention.out_proj.bias.data.fill_(5)
+            model.head.weight.data.fill_(3e38)
+
+    report = train(model, plant=plant, batch=batch, loss=masked_loss).first_nan
+    assert place(report) == (step, "head", "output", "forward", "layer")
+
+
+def test_a_nan_gradient_that_is_masked_again_is_no_failure():
+    def entropy(logits):
+        terms = logits.exp() * logits
+        return terms.masked_fill(logits.isinf(), 0).sum()
+
+    model = Masked()
+    assert train(model, loss=entropy).first_nan is None
+    logits = model(torch.randn(4, 32))
+    assert torch.autograd.grad(entropy(logits), logits)[0].isnan().any()
+
+
+def scaled_training(model, scaler, steps, dtype=torch.float16, plant=lambda step: None, **options):
+    optimizer, skipped = torch.optim.SGD(model.parameters(), 1e-5), []
+    with watch(model, **options) as watcher:
+        for step in range(steps):
+            plant(step)
+            optimizer.zero_grad()
+            with torch.autocast("cpu", dtype):
+                loss = loss_of(model(torch.randn(4, 32)))
+            scale = scaler.get_scale()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            skipped += [step] * (scaler.get_scale() < scale)
+            watcher.step()
+    return watcher, skipped
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_scaler():
+    gc.collect()
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float16, 2**22), (torch.bfloat16, 2.0**127)])
+def test_a_loss_scalers_overflows_are_routine(results_known, dtype, scale):
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=3)
+    watcher, skipped = scaled_training(Net(), scaler, 24, dtype)
+    assert watcher.first_nan is None
+    assert len(skipped) > 3
+    assert skipped[-1] > len(skipped)
+    assert watcher.overflow_steps == skipped
+
+
+def test_a_forward_overflow_is_not_routine_under_a_scaler():
+    model, scaler = Net(), torch.amp.GradScaler("cpu", init_scale=2**20)
+    grow = at(9, lambda: model.blocks[0].fc2.weight.data.fill_(3e4))
+    watcher, _ = scaled_training(model, scaler, 11, plant=grow)
+    assert place(watcher.first_nan) == (9, "blocks.0.fc2", "output", "forward", "layer")
+    assert (watcher.first_nan.dtype, watcher.first_nan.value) == ("float16", "inf")
+
+
+def test_a_nan_that_no_scale_cures_is_reported():
+    model, scaler = nn.Sequential(Block(32), Norm()), torch.amp.GradScaler("cpu")
+    report = scaled_training(model, scaler, 25)[0].first_nan
+    assert (report.layer, report.direction) == ("1", "backward")
+    assert "no loss scale helps" in report.explanation
+
+
+def own_scaling(model, skips, **options):
+    optimizer, scale = torch.optim.SGD(model.parameters(), 1e-9), 2.0**18
+    with watch(model, **options) as watcher:
+        for _ in range(12):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = loss_of(model(torch.randn(4, 32)))
+            (loss * scale).backward()
+            watcher.step()
+            if skips and not all(p.grad.isfinite().all() for p in model.parameters()):
+                scale /= 2
+            else:
+                optimizer.step()
+    return watcher
+
+
+def test_a_scaler_of_the_users_own_is_told_by_its_skipped_steps():
+    watcher = own_scaling(Net(), skips=True)
+    assert watcher.first_nan is None
+    assert watcher.overflow_steps[0] == 0
+    assert own_scaling(Net(), skips=True, scaler=False).first_nan.step == 0
+
+
+def test_an_overflow_that_reaches_the_weights_is_reported_where_it_arose():
+    report = own_scaling(Net(), skips=False).first_nan
+    assert (report.step, report.layer, report.direction) == (0, "head", "backward")
+    assert "not skipped" in report.explanation
+
+
+def test_a_step_that_an_exception_ends_is_reported():
+    model = Net()
+    nn.init.constant_(model.stem.weight, 3e38)
+    with pytest.raises(ArithmeticError), watch(model) as watcher:
+        if not model(torch.randn(4, 32)).isfinite().all():
+            raise ArithmeticError
+    assert place(watcher.first_nan) == (0, "stem", "output", "forward", "layer")
