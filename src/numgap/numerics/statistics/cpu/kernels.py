@@ -26,7 +26,7 @@ from numgap.numerics.statistics.cpu.scans import scan_around, scan_extremes, sca
 
 # A block stays in the first-level cache for a second look. Its float32 sum of magnitudes rounds
 # about 130 times in a row, so it is off by less than 1e-5.
-_BLOCK = 4096
+_BLOCK = 2048
 _MAX_SEGMENTS = 256
 # Below this share of the squares, a variance taken from them has lost too many digits.
 _CANCELLED = 1e-6

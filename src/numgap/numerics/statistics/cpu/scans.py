@@ -45,7 +45,7 @@ def scan_around(_: Any, dtype: Any, elements: Any, count: Any, center: Any) -> A
 
 
 def _emit_extremes(vectors: Vectors, elements: Value, count: Value) -> Sequence[Value]:
-    bounds = vectors.reduce(elements, count, _bit_bounds(vectors), lambda bits: [bits] * 3)
+    bounds = vectors.reduce(elements, count, _bit_bounds(vectors), lambda bits: [bits] * 3, step=32)
     return _extremes(vectors, *bounds)
 
 
@@ -72,7 +72,8 @@ def _emit_sums(vectors: Vectors, elements: Value, count: Value) -> Sequence[Valu
     builder = vectors.builder
 
     def terms(bits: Value) -> list[Value]:
-        floats = vectors.floats(bits)
+        # Without the fence, LLVM converts float16 a second time for the magnitudes.
+        floats = vectors.lanewise("arithmetic.fence", vectors.floats(bits))
         values = vectors.doubles(floats)
         # Zero wraps around to the largest integer, and so drops out of the minimum.
         below = builder.sub(vectors.magnitude_bits(bits), like(bits, 1))

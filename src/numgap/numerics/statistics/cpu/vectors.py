@@ -18,7 +18,6 @@ Value: TypeAlias = Any
 Combine: TypeAlias = Callable[[Value, Value], Value]
 
 FLOAT, DOUBLE, _INT32, _INT64 = ir.FloatType(), ir.DoubleType(), ir.IntType(32), ir.IntType(64)
-_STEP = 32
 _REGISTER_BYTES = 32
 _LINE_BYTES = 64
 _PREFETCH_BYTES = 1024
@@ -49,12 +48,16 @@ class Vectors:
         count: Value,
         reductions: Sequence[Reduction],
         terms: Callable[[Value], Sequence[Value]],
+        step: int = 16,
     ) -> list[Value]:
-        """Combines each of the `terms` of all elements, into vectors of one lane."""
+        """Combines each of the `terms` of all elements, into vectors of one lane.
+
+        A longer `step` makes a loop with many reductions spill registers.
+        """
         builder = self.builder
-        whole = builder.and_(count, _INT64(-_STEP))
+        whole = builder.and_(count, _INT64(-step))
         wide = [splat(r.element, r.registers * _lanes(r.element), r.start) for r in reductions]
-        wide = self._loop(elements, _INT64(0), whole, _STEP, wide, reductions, terms)
+        wide = self._loop(elements, _INT64(0), whole, step, wide, reductions, terms)
         single = [self._folded(r.combine, v, 1) for r, v in zip(reductions, wide, strict=True)]
         return self._loop(elements, whole, count, 1, single, reductions, terms)
 
@@ -73,8 +76,8 @@ class Vectors:
         vector = ir.VectorType(self.integer, lanes)
         with cgutils.for_range_slice(builder, start, stop, _INT64(lanes)) as (index, _):
             place = builder.gep(elements, [index])
-            for line in range(lanes * self.encoding.bits // 8 // _LINE_BYTES):
-                self._prefetch(place, _PREFETCH_BYTES + line * _LINE_BYTES)
+            for offset in range(0, lanes * self.encoding.bits // 8, _LINE_BYTES):
+                self._prefetch(place, _PREFETCH_BYTES + offset)
             bits = builder.load(builder.bitcast(place, vector.as_pointer()), align=1)
             for slot, reduction, term in zip(slots, reductions, terms(bits), strict=True):
                 so_far = builder.load(slot)
