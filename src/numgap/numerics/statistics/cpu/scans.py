@@ -5,9 +5,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -16,9 +17,18 @@ from numgap.numerics.statistics.cpu.vectors import DOUBLE, FLOAT, Reduction, Val
 
 def _scan(emit: Callable[..., Sequence[Value]], results: int, *parameters: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Sequence[Value]) -> Value:
-        vectors = Vectors(context, builder, signature.args[0].literal_value)
-        scalars = [vectors.scalar(single) for single in emit(vectors, *arguments[1:])]
-        return context.make_tuple(builder, signature.return_type, scalars)
+        # Inlined, the loop would lose registers to its caller's variables.
+        operands = arguments[1:]
+        result = context.get_value_type(signature.return_type)
+        prototype = ir.FunctionType(result, [operand.type for operand in operands])
+        function = ir.Function(builder.module, prototype, builder.module.get_unique_name("scan"))
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        body = ir.IRBuilder(function.append_basic_block())
+        vectors = Vectors(context, body, signature.args[0].literal_value)
+        scalars = [vectors.scalar(single) for single in emit(vectors, *function.args)]
+        body.ret(context.make_tuple(body, signature.return_type, scalars))
+        return builder.call(function, operands)
 
     return types.UniTuple(types.float64, results)(*parameters), generate
 
@@ -71,25 +81,30 @@ def _extremes(vectors: Vectors, smax: Value, umax: Value, umin: Value) -> list[V
 def _emit_sums(vectors: Vectors, elements: Value, count: Value) -> Sequence[Value]:
     builder = vectors.builder
 
-    def terms(bits: Value) -> list[Value]:
-        # Without the fence, LLVM converts float16 a second time for the magnitudes.
-        floats = vectors.lanewise("arithmetic.fence", vectors.floats(bits))
-        values = vectors.doubles(floats)
+    # Each term is written just before it is used up, which keeps few values in registers.
+    def terms(bits: Value) -> Iterator[Value]:
+        yield from [bits] * 3
         # Zero wraps around to the largest integer, and so drops out of the minimum.
-        below = builder.sub(vectors.magnitude_bits(bits), like(bits, 1))
-        squares = vectors.product(values, values)
-        return [bits, bits, bits, below, values, squares, vectors.lanewise("fabs", floats)]
+        yield builder.sub(vectors.magnitude_bits(bits), like(bits, 1))
+        floats = vectors.floats(bits)
+        if vectors.dtype == "float16":
+            # Or LLVM converts the elements a second time for their magnitudes.
+            floats = vectors.lanewise("arithmetic.fence", floats)
+        yield vectors.lanewise("fabs", floats)
+        values = vectors.doubles(floats)
+        yield values
+        yield vectors.product(values, values)
 
     reductions = [
         *_bit_bounds(vectors),
         vectors.integer_bound("umin", vectors.encoding.infinity - 1),
-        vectors.float_sum(DOUBLE, registers=2),
-        vectors.float_sum(DOUBLE, registers=2),
         vectors.float_sum(DOUBLE if vectors.dtype == "float64" else FLOAT, registers=1),
+        vectors.float_sum(DOUBLE, registers=2),
+        vectors.float_sum(DOUBLE, registers=2),
     ]
-    smax, umax, umin, below, *sums = vectors.reduce(elements, count, reductions, terms)
+    smax, umax, umin, below, l1, total, squares = vectors.reduce(elements, count, reductions, terms)
     smallest = vectors.floats(builder.add(below, like(below, 1)))
-    return [*_extremes(vectors, smax, umax, umin), smallest, *sums]
+    return [*_extremes(vectors, smax, umax, umin), smallest, total, squares, l1]
 
 
 def _emit_around(vectors: Vectors, elements: Value, count: Value, center: Value) -> Sequence[Value]:

@@ -6,7 +6,7 @@ Explicit vectors fix the order of every addition, and do not depend on the auto-
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
@@ -47,7 +47,7 @@ class Vectors:
         elements: Value,
         count: Value,
         reductions: Sequence[Reduction],
-        terms: Callable[[Value], Sequence[Value]],
+        terms: Callable[[Value], Iterable[Value]],
         step: int = 16,
     ) -> list[Value]:
         """Combines each of the `terms` of all elements, into vectors of one lane.
@@ -69,7 +69,7 @@ class Vectors:
         lanes: int,
         initial: Sequence[Value],
         reductions: Sequence[Reduction],
-        terms: Callable[[Value], Sequence[Value]],
+        terms: Callable[[Value], Iterable[Value]],
     ) -> list[Value]:
         builder = self.builder
         slots = [cgutils.alloca_once_value(builder, value) for value in initial]
