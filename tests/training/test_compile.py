@@ -82,12 +82,15 @@ class Broken(Block):
         return x + self.fc2(self.act(hidden))
 
 
-def test_graph_breaks():
+@pytest.mark.parametrize("limit", [1, 2, 8])
+def test_graph_breaks_and_frames_that_fall_back_to_eager(limit):
     model, x = Net(), torch.randn(4, 32)
-    model.blocks[0] = Broken(32)
+    model.blocks[0], model.blocks[1] = Broken(32), Broken(32)
     config = logging(layers={"layer_classes": ["Linear", "Block"]})
     expected = one_step(model, config, x)
-    assert_near(one_step(torch.compile(model, backend="aot_eager"), config, x), expected, rel=1e-4)
+    with torch._dynamo.config.patch(recompile_limit=limit):
+        found = one_step(torch.compile(model, backend="aot_eager"), config, x)
+    assert_near(found, expected, rel=1e-4)
 
 
 class Halved(numgap.Feature):
@@ -103,8 +106,19 @@ def test_recipes_and_custom_features():
     config = logging(stats=["l2_norm"])
     config["main"] |= section(Halved={"tensors": ["gradient"]})["main"]["transformer_engine"]
     expected = one_step(model, config, x, recipe="mxfp8")
-    found = one_step(torch.compile(model, backend="aot_eager"), config, x, recipe="mxfp8")
-    assert found == pytest.approx(expected, rel=1e-4)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert one_step(compiled, config, x, recipe="mxfp8") == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_simulated_convolution():
+    model, x = (
+        nn.Sequential(nn.Conv1d(4, 4, 3, padding="same"), nn.Conv1d(4, 2, 3, 2)),
+        torch.randn(2, 4, 9),
+    )
+    config = logging(stats=["max", "l2_norm"])
+    expected = one_step(model, config, x, recipe="int4")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert one_step(compiled, config, x, recipe="int4") == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(("value", "origin"), [(3e38, "layer"), (math.nan, "weight")])
@@ -130,4 +144,9 @@ def test_an_exported_program_has_no_taps():
     model = Net()
     with watch(model):
         for strict in (False, True):
-            assert "numgap" not in torch.export.export(model, (torch.randn(2, 32),), strict=strict).graph_module.code
+            assert (
+                "numgap"
+                not in torch.export.export(
+                    model, (torch.randn(2, 32),), strict=strict
+                ).graph_module.code
+            )

@@ -1,7 +1,5 @@
 """Recipes, and the features that change or measure their casts."""
 
-import copy
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,7 +7,7 @@ import torch
 from safetensors import safe_open
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from watching import Net, logging, loss_of, one_step, section, table, watch
+from watching import Net, logging, loss_of, one_step, section, watch
 
 import numgap
 from numgap.numerics.casts import scaled
@@ -122,7 +120,7 @@ def test_delayed_scaling_takes_its_range_from_earlier_steps():
             expected = fp8(scale * case.x, amax=2 * earlier * amax) @ weight.T + case.b
             assert_equal(case.run(scale)[:1], [expected])
             beyond = ((scale * case.x).abs() > 2 * earlier * amax).double().mean()
-            assert watcher.step()[0].value == pytest.approx(100 * beyond)
+            assert watcher.step()[0].value == pytest.approx(100 * beyond.item())
 
 
 @pytest.mark.parametrize("name", ["DisableQuantizationGEMM", "DisableFP8GEMM"])
@@ -255,7 +253,10 @@ def test_neither_checkpointing_nor_logging_changes_a_simulation(recipe):
     model, x = Net(), torch.randn(16, 32)
     config = section(LogFp8TensorStats={"tensors": ["gradient"], "stats": ["mse"]})
     results = []
-    for settings, call in [(None, model), (config, lambda x: checkpoint(model, x, use_reentrant=False))]:
+    for settings, call in [
+        (None, model),
+        (config, lambda x: checkpoint(model, x, use_reentrant=False)),
+    ]:
         with watch(model, settings, recipe=recipe) as watcher:
             gradients(model, x, call)
             watcher.step()
@@ -293,7 +294,7 @@ def test_fp8_statistics_pool_as_if_each_micro_batch_had_its_own_scale():
     stats = ["underflows%", "mse", "scale_inv_min", "scale_inv_max"]
     config = section(LogFp8TensorStats={"tensors": ["activation"], "stats": stats})
     logged = one_step(layer, config, *batches, recipe=CURRENT)
-    mse = torch.cat([fp8(x).double() - x for x in batches]).square().mean()
+    mse = torch.cat([fp8(x).double() - x for x in batches]).square().mean().item()
     assert list(logged.values()) == pytest.approx([100 * 7 / 16, mse, 1 / 64, 1], 1e-5)
 
 
@@ -308,7 +309,9 @@ def test_a_trial_cast_needs_no_recipe():
         scaled.power_of_two_blocks(case.x, E4M3, (128, 128)).dequantized(),
         fp8(case.x),
     ]
-    assert list(logged.values()) == pytest.approx([(x - case.x).square().mean() for x in casts], 1e-5)
+    assert list(logged.values()) == pytest.approx(
+        [(x - case.x).square().mean().item() for x in casts], 1e-5
+    )
 
 
 def test_mxfp8_logs_its_exponent_bytes_and_the_smallest_skips_zero_blocks():
@@ -325,8 +328,10 @@ def test_nvfp4_statistics_have_their_prefix_and_skip_other_layers():
     logged = one_step(case.layer, config, case.x, recipe="nvfp4")
     cast = scaled.nvfp4(case.w, (16, 16)).dequantized()
     assert logged == {
-        ("", "weight", "nvfp4_underflows%"): pytest.approx(100 * (cast == 0).double().mean()),
-        ("", "weight", "nvfp4_mse"): pytest.approx((cast - case.w).square().mean(), 1e-5),
+        ("", "weight", "nvfp4_underflows%"): pytest.approx(
+            100 * (cast == 0).double().mean().item()
+        ),
+        ("", "weight", "nvfp4_mse"): pytest.approx((cast - case.w).square().mean().item(), 1e-5),
     }
     with pytest.warns(UserWarning, match="recipe='nvfp4'"):
         assert one_step(case.layer, config, case.x, recipe="mxfp8") == {}
@@ -354,7 +359,10 @@ def test_blockwise_dynamic_range_looks_both_ways_at_activations_only():
     stats = [{"max_blockwise_dynamic_range": {"block_size": 2}}]
     logged = one_step(layer, logging(["activation", "output"], stats), x, torch.zeros(2, 2))
     name = "max_blockwise_dynamic_range_block_size_2_dims_1"
-    assert logged == {("", "activation", f"{name}_max_over_orientations"): 6, ("", "output", name): 1}
+    assert logged == {
+        ("", "activation", f"{name}_max_over_orientations"): 6,
+        ("", "output", name): 1,
+    }
     with pytest.raises(numgap.InputError, match="activation of '' in step 0"):
         one_step(layer, logging(["activation"], ["max_blockwise_dynamic_range"]), x)
 
@@ -362,7 +370,9 @@ def test_blockwise_dynamic_range_looks_both_ways_at_activations_only():
 def test_dumps_are_safetensors_and_keep_every_micro_batch(tmp_path):
     model, x = Net(depth=1), torch.randn(4, 32)
     settings = {"high_precision_tensor": True, "quantized_tensor": True, "start_step": 1}
-    config = section({"layer_types": ["stem", "fc1"]}, DumpTensors={"tensors": ["activation"]} | settings)
+    config = section(
+        {"layer_types": ["stem", "fc1"]}, DumpTensors={"tensors": ["activation"]} | settings
+    )
     with watch(model, config, log_dir=tmp_path, recipe=CURRENT) as watcher:
         for _ in range(2):
             model(x), model(2 * x)
@@ -370,19 +380,23 @@ def test_dumps_are_safetensors_and_keep_every_micro_batch(tmp_path):
     [folder] = (tmp_path / "tensor_dumps" / "rank_0").iterdir()
     assert folder.name == "iter_000001"
     assert {path.name for path in folder.iterdir()} == {
-        f"{layer}_activation{n}.safetensors" for layer in ("stem", "blocks_0_fc1") for n in ("", ".1")
+        f"{layer}_activation{n}.safetensors"
+        for layer in ("stem", "blocks_0_fc1")
+        for n in ("", ".1")
     }
     with safe_open(folder / "stem_activation.1.safetensors", "pt") as file:
         assert torch.equal(file.get_tensor("high_precision"), 2 * x)
         assert torch.equal(file.get_tensor("quantized"), fp8(2 * x))
-        assert torch.equal(file.get_tensor("codes").float() * file.get_tensor("scale_inv"), fp8(2 * x))
+        assert torch.equal(
+            file.get_tensor("codes").float() * file.get_tensor("scale_inv"), fp8(2 * x)
+        )
         assert (file.metadata()["format"], file.metadata()["simulated"]) == ("1", CURRENT)
 
 
 def test_a_simulated_log_says_so(tmp_path):
     model = Net()
     config = section(FakeQuant={"quant_format": "INT8", "gemms": ["fprop"]})
-    with watch(model, config, log_dir=tmp_path, recipe="mxfp8"):
-        with pytest.raises(numgap.InputError, match="Another watcher"):
-            watch(model, recipe="int8")
+    watcher = watch(model, config, log_dir=tmp_path, recipe="mxfp8")
+    with watcher, pytest.raises(numgap.InputError, match="Another watcher"):
+        watch(model, recipe="int8")
     assert numgap.load_log(tmp_path).simulated == ["the recipe mxfp8", "the feature FakeQuant"]

@@ -43,6 +43,13 @@ def compare(
     compute_units: Annotated[
         str | None, typer.Option(metavar="UNITS", help="coreml: all, cpu, cpu-gpu or cpu-ne.")
     ] = None,
+    watch: Annotated[
+        Path | None,
+        typer.Option(metavar="CONFIG", help="Run its inspecting features on the sites' tensors."),
+    ] = None,
+    feature_dir: Annotated[
+        list[Path] | None, typer.Option(metavar="DIR", help="Holds features of your own.")
+    ] = None,
     strict: Strict = False,
     cache: Cache = True,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -52,7 +59,16 @@ def compare(
     """Run a model on a target, and show where and why it parts from eager PyTorch."""
     out = out and out.expanduser()
     settings = Settings(autocast, device, compute_units)
-    options = Options(quantize, strict, cache, timeout, out, settings=settings)
+    options = Options(
+        quantize,
+        strict,
+        cache,
+        timeout,
+        out,
+        settings=settings,
+        watch=watch,
+        feature_dirs=feature_dir,
+    )
     names = [name.strip() for given in target for name in given.split(",") if name.strip()]
     result = _run(model, names, options, verbose)
     _show(result, as_json, min_snr, sites, out)
@@ -87,7 +103,9 @@ def _show(result: Any, as_json: bool, min_snr: float | None, sites: bool, out: P
     from numgap.render.side_by_side import side_by_side
 
     several = getattr(result, "comparisons", None)
-    listed = (several if several is not None else [result]) if sites else []
-    tables = [part for each in listed for part in (terminal.sites(each), "")]
+    results = several if several is not None else [result]
+    tables = [part for each in results if sites for part in (terminal.sites(each), "")]
+    for each in results:
+        tables += [terminal.statistics(each), ""] if each.statistics else []
     screen = terminal.comparison if several is None else side_by_side
     show(*tables, screen(result, min_snr, out), has_paths=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -57,6 +57,8 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
     autocast: bool = False,
     device: str | None = None,
     compute_units: str | None = None,
+    watch: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    feature_dirs: Any = None,
 ) -> Comparison | SideBySide:
     """Run `model` on `target`, and find where and why its numbers part from eager PyTorch's.
 
@@ -81,6 +83,8 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
         autocast: For `fp16` and `bf16`: run under `torch.autocast`, and do not cast the model.
         device: For those and `inductor`: `"cpu"`, `"cuda"` or `"cuda:N"`.
         compute_units: For `coreml` on macOS: `"all"`, `"cpu"`, `"cpu-gpu"` or `"cpu-ne"`.
+        watch: A config of `numgap.watch`, whose inspecting features fill `statistics`.
+        feature_dirs: Folders or files with features of your own.
 
     Raises:
         InputError: The model, an input or an option cannot be used.
@@ -88,7 +92,17 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
     """
     folder = None if out is None else Path(out).expanduser()
     settings = Settings(autocast, device, compute_units)
-    options = Options(quantize, strict, cache, timeout, folder, comparator, settings=settings)
+    options = Options(
+        quantize,
+        strict,
+        cache,
+        timeout,
+        folder,
+        comparator,
+        settings=settings,
+        watch=watch,
+        feature_dirs=feature_dirs,
+    )
     hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "metric": metric}
     amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
     with quiet(verbose):
@@ -139,6 +153,7 @@ def run_side_by_side(
 def _compare_on(
     subject: Subject, target: AnyTarget, options: Options, out: Path | None
 ) -> Comparison:
+    add_statistics = _inspecting(options)
     with undisturbed(subject):
         if isinstance(target, Target):
             from numgap.pipeline.stages import StagedRun
@@ -149,6 +164,20 @@ def _compare_on(
 
             assert isinstance(target, ModuleTarget)
             result = compare_module(subject, target, options)
+        add_statistics(result, subject.model)
     if out is not None:
         run_folder.save(result, out)
     return result
+
+
+def _inspecting(options: Options) -> Callable[[Comparison, object], None]:
+    """Reads the config at once, so that a mistake in it does not cost a build."""
+    if options.watch is None:
+        if options.feature_dirs:
+            raise InputError("Features run only where a config names them. Give one to watch.")
+        return lambda result, model: None
+    from numgap.pipeline.watching import load_config
+    from numgap.training.captured import add_statistics
+
+    config = load_config(options.watch, options.feature_dirs)
+    return lambda result, model: add_statistics(result, config, model)

@@ -23,3 +23,6 @@ class Options:
     announce: Callable[[str], None] = lambda step: None
     """Told each long step as it starts."""
     settings: Settings = field(default_factory=Settings)
+    watch: Any = None
+    """A config whose inspecting features are run on the sites' tensors."""
+    feature_dirs: Any = None

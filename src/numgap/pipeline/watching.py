@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from numgap.results.training_rows import FirstNan
 from numgap.training import shards
 from numgap.training.binding import bind
 from numgap.training.config.document import Word, located
-from numgap.training.config.sections import read_config
+from numgap.training.config.sections import Config, read_config
 from numgap.training.features.catalogue import Catalogue
 from numgap.training.layers import layers_of
 from numgap.training.nan.verdict import Verdict
@@ -32,13 +34,31 @@ PathLike = str | os.PathLike[str]
 _log = logging.getLogger("numgap")
 
 
+@dataclasses.dataclass(frozen=True)
+class WatchOptions:
+    """The arguments of `watch`, and two that only the stand-in for Transformer Engine sets."""
+
+    config: Any
+    log_dir: PathLike | None
+    recipe: Any
+    feature_dirs: Any
+    sinks: Any
+    start_step: int | None
+    first_nan: bool = True
+    scaler: Any = None
+    group: Any = None
+    tp_group: Any = None
+    has_engine_names: bool = False
+    pools_weights: bool = True
+
+
 def watch(
     model: nn.Module | Sequence[nn.Module],
     config: PathLike | Mapping[str, Any] | None = None,
     log_dir: PathLike | None = "numgap-logs",
     *,
     recipe: str | Mapping[str, Any] | None = None,
-    feature_dirs: PathLike | Iterable[PathLike] | None = None,
+    feature_dirs: PathLike | Sequence[PathLike] | None = None,
     sinks: Any = (),
     start_step: int | None = None,
     first_nan: bool = True,
@@ -66,25 +86,38 @@ def watch(
     Raises:
         InputError: The config, a feature, an option or the log folder cannot be used.
     """
-    models = _modules(model)
-    if start_step is not None and (type(start_step) is not int or start_step < 0):
+    options = WatchOptions(
+        config, log_dir, recipe, feature_dirs, sinks, start_step, first_nan, scaler, group, tp_group
+    )
+    return start_watcher(model, options)
+
+
+def start_watcher(model: object, options: WatchOptions) -> Watcher:
+    models, start_step = _modules(model), options.start_step
+    if start_step is not None and not (isinstance(start_step, Integral) and start_step >= 0):
         raise InputError(f"start_step is {start_step!r}. Give a whole number, from 0 up.")
-    parsed = read_config(config, Catalogue(several(feature_dirs)))
-    if recipe is not None:
-        parsed.recipe = read_recipe(located(recipe, "recipe"), Word("recipe"))
-    ranks = Ranks(group, tp_group or shards.tensor_parallel_group(models))
-    run = Run(ranks, None if log_dir is None else Path(log_dir).expanduser().absolute())
-    plans = bind(parsed, layers_of(models), run)
+    config = load_config(options.config, options.feature_dirs)
+    if options.recipe is not None:
+        config.recipe = read_recipe(located(options.recipe, "recipe"), Word("recipe"))
+    tp_group = options.tp_group or shards.tensor_parallel_group(models)
+    ranks = Ranks(options.group, tp_group, pools_weights=options.pools_weights)
+    folder = None if options.log_dir is None else Path(options.log_dir).expanduser().absolute()
+    layers = layers_of(models)
+    if options.has_engine_names:
+        layers = [dataclasses.replace(layer, name=layer.engine_name) for layer in layers]
+    run = Run(ranks, folder)
+    # A pipeline stage has only some of the layers.
+    plans = bind(config, layers, run, is_partial=ranks.is_one_of_many)
     simulated = _simulations(plans)
 
     def open_outputs() -> Outputs:
-        outputs = Outputs(run.folder, several(sinks), ranks)
-        run.step = outputs.next_step if start_step is None else start_step
+        outputs = Outputs(folder, _several(options.sinks), ranks)
+        run.step = outputs.next_step if start_step is None else int(start_step)
         if start_step is None and run.step and ranks.is_leader:
             _log.warning(
                 "numgap: %s holds a log, so this run goes on from step %d. Give start_step, or "
                 "another log_dir, to start elsewhere.",
-                log_dir,
+                options.log_dir,
                 run.step,
             )
         outputs.begin(run.step, simulated, versions_with())
@@ -93,18 +126,26 @@ def watch(
     def announce(report: FirstNan) -> None:
         _log.error("%s", first_nan_text(report, simulated))
 
-    verdict = Verdict(models, scaler) if first_nan else None
-    return Watcher(parsed, plans, run, verdict, open_outputs, announce)
+    verdict = Verdict(models, options.scaler) if options.first_nan else None
+    watcher = Watcher(config, plans, run, verdict, open_outputs, announce)
+    for plan in plans:
+        if description := plan.describe():
+            _log.info("%s: %s", plan.layer.name, description)
+    return watcher
 
 
-def several(given: Any) -> list[Any]:
+def load_config(config: object, feature_dirs: object) -> Config:
+    return read_config(config, Catalogue(_several(feature_dirs)))
+
+
+def _several(given: Any) -> list[Any]:
     if given is None:
         return []
     return list(given) if isinstance(given, list | tuple | set) else [given]
 
 
 def _modules(model: object) -> list[nn.Module]:
-    models = several(model)
+    models = _several(model)
     if not models or not all(isinstance(each, nn.Module) for each in models):
         raise InputError(
             f"The model is of type {type(model).__name__}. Give a torch.nn.Module; for a compiled "

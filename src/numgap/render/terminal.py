@@ -68,6 +68,15 @@ def sites(result: Comparison) -> RenderableType:
     return table
 
 
+def statistics(result: Comparison) -> RenderableType:
+    mark = " (simulated)" * result.simulated
+    table = columns("site", "module", ">sample", "statistic", ">reference", f">target{mark}")
+    for row in result.statistics:
+        figures = ("" if value is None else f"{value:.5g}" for value in (row.reference, row.target))
+        table.add_row(*map(plain, (row.site, row.module, str(row.sample), row.stat, *figures)))
+    return table
+
+
 def _headline(result: Comparison) -> Text:
     label, style = _HEADLINES[result.verdict], VERDICT_STYLES[result.verdict]
     if result.snr_db == math.inf:

@@ -118,6 +118,19 @@ class Attribution:
     """One minus the sum of the shares."""
 
 
+@dataclass(frozen=True)
+class SiteStatistic:
+    """What a feature of `watch` made of a site's tensor. None where it gave no value."""
+
+    site: str
+    module: str
+    sample: int
+    tensor: str
+    stat: str
+    reference: float | None
+    target: float | None
+
+
 class SiteTensors(NamedTuple):
     reference: torch.Tensor
     """The float model's value."""
@@ -150,6 +163,7 @@ class Comparison:
     versions: dict[str, str]
     probe_snr_db: float = math.inf
     """Of the probed run's outputs against the plain run's."""
+    statistics: list[SiteStatistic] = field(default_factory=list)
     _tensors: Mapping[tuple[str, int], SiteTensors] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )

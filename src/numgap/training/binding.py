@@ -14,14 +14,14 @@ from numgap.training.plan import Bound, LayerPlan, Run
 from numgap.training.recipes import Caster
 
 
-def bind(config: Config, layers: Sequence[Layer], run: Run) -> list[LayerPlan]:
-    """A plan for every layer, selected or not."""
+def bind(config: Config, layers: Sequence[Layer], run: Run, *, is_partial: bool) -> list[LayerPlan]:
+    """A plan for every layer, selected or not. Of a partial model, a missing layer only warns."""
     plans = {layer: LayerPlan(layer, run, _caster(config, layer, run)) for layer in layers}
     owners: dict[Layer, Section] = {}
     complaints: list[ConfigError] = []
     for section in config.sections:
         picked = section.selector.pick(layers)
-        complaints += _complaints(section, layers, picked, run)
+        complaints += _complaints(section, layers, picked, is_partial)
         for layer in picked:
             if (other := owners.setdefault(layer, section)) is not section:
                 raise ConfigError(
@@ -32,15 +32,12 @@ def bind(config: Config, layers: Sequence[Layer], run: Run) -> list[LayerPlan]:
             for use in section.uses:
                 _add(plans[layer], use)
         _check_actors(section, picked)
-    # A pipeline stage has only some of the layers.
-    if complaints and not owners and not run.ranks.is_one_of_many:
+    if complaints and not owners and not is_partial:
         raise complaints[0]
     for complaint in complaints:
         run.warn(str(complaint))
-    if config.recipe and not any(plan.caster for plan in plans.values()):
-        if not run.ranks.is_one_of_many:
-            raise InputError("The model has no linear layer or convolution. Remove the recipe.")
-        run.warn("This rank has no linear layer or convolution for the recipe.")
+    if config.recipe and not is_partial and not any(plan.caster for plan in plans.values()):
+        raise InputError("The model has no linear layer or convolution. Remove the recipe.")
     return list(plans.values())
 
 
@@ -52,10 +49,10 @@ def _caster(config: Config, layer: Layer, run: Run) -> Caster | None:
 
 
 def _complaints(
-    section: Section, layers: Sequence[Layer], picked: list[Layer], run: Run
+    section: Section, layers: Sequence[Layer], picked: list[Layer], is_partial: bool
 ) -> list[ConfigError]:
     misses = section.selector.misses(layers)
-    if misses and section.selector.exact and not run.ranks.is_one_of_many:
+    if misses and section.selector.exact and not is_partial:
         raise misses[0]
     if misses or picked:
         return misses

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from numgap.errors import InputError, NumgapError, summarize
-from numgap.training import shards
 from numgap.training.features.base import Feature, FeatureContext, Use
 from numgap.training.layers import Layer, Layout
 from numgap.training.ranks import Ranks
@@ -31,12 +30,13 @@ class Run:
     step: int = 0
     is_paused: bool = False
     readings: Readings = field(default_factory=Readings)
-    _warned: set[str] = field(default_factory=set)
+    is_quiet: bool = False
+    warnings: dict[str, None] = field(default_factory=dict)
 
     def warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+        if message not in self.warnings and not self.is_quiet:
             warnings.warn(f"numgap: {message}", stacklevel=2)
+        self.warnings[message] = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,14 @@ class LayerPlan:
     @property
     def is_simulated(self) -> bool:
         return self.caster is not None or bool(self.actors)
+
+    def describe(self) -> str:
+        uses = (
+            b.use for bound in (*self.inspectors.values(), *self.actors.values()) for b in bound
+        )
+        parts = [f"{use.key} ({', '.join(filter(None, [use.tensor, use.gemm]))})" for use in uses]
+        recipe = [f"simulated {self.caster.recipe.name}"] if self.caster else []
+        return "; ".join(dict.fromkeys(recipe + parts))
 
     def begin_step(self) -> None:
         self.seen_weights.clear()
@@ -90,9 +98,9 @@ class LayerPlan:
         """What the GEMM takes in place of an operand, or gives in place of its result."""
         modifiers = [bound for bound in self._modifiers(gemm) if bound.use.tensor == role]
         if modifiers:
-            return shards.mapped(tensor, lambda part: self._modified(modifiers[0], part))
+            return self._modified(modifiers[0], tensor)
         if role in GEMMS[gemm].operands and self.is_quantized(gemm):
-            return shards.mapped(tensor, lambda part: self.recipe_cast(gemm, role, part))
+            return self.recipe_cast(gemm, role, tensor)
         return tensor
 
     def recipe_cast(self, gemm: str | None, role: str, tensor: Tensor) -> Tensor:

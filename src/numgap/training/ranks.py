@@ -12,12 +12,13 @@ from numgap.errors import InputError
 
 
 class Ranks:
-    def __init__(self, group: Any = None, tp_group: Any = None) -> None:
+    def __init__(self, group: Any = None, tp_group: Any = None, pools_weights: bool = True) -> None:
         """`group` is a process group, None for all ranks, or False for this rank alone."""
         is_joined = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if is_joined else 0
         self.is_one_of_many = is_joined and dist.get_world_size() > 1
         self.group, self.tp_group = group or None, tp_group
+        self.pools_weights = pools_weights
         self.members = [self.rank]
         if is_joined and group is not False:
             self.members = _members(group or dist.group.WORLD, "group")

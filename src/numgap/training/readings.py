@@ -79,15 +79,18 @@ class RankReadings:
     settled: dict[str, Any]
 
 
-def pooled_rows(step: int, ranks: Sequence[RankReadings]) -> list[Row]:
+def pooled_rows(step: int, ranks: Sequence[RankReadings], pools_weights: bool = True) -> list[Row]:
     """In the order in which the tensors were first seen."""
-    by_tensor: dict[tuple[str, str], list[tuple[int, list[Any]]]] = defaultdict(list)
+    by_tensor: dict[tuple[str, str, int | None], list[tuple[int, list[Any]]]] = defaultdict(list)
     for rank in ranks:
         for layer, tensor, *part in rank.settled["readings"]:
-            by_tensor[layer, tensor].append((rank.first_peer, part))
+            is_apart = role_of(tensor) == "weight" and not pools_weights
+            by_tensor[layer, tensor, rank.rank if is_apart else None].append(
+                (rank.first_peer, part)
+            )
     rows = [
-        Row(step, layer, tensor, stat, float(value))
-        for (layer, tensor), parts in by_tensor.items()
+        Row(step, layer, tensor, stat, float(value), owner)
+        for (layer, tensor, owner), parts in by_tensor.items()
         for stat, value in _statistics(_distinct(parts, role_of(tensor) == "weight"))
     ]
     own = ((Row(*row), rank.rank) for rank in ranks for row in rank.settled["unpooled"])

@@ -14,8 +14,7 @@ Share = Literal["own", "copy", "partial", "unknown"]
 
 
 def is_distributed(tensor: Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    return hasattr(tensor, "device_mesh")
 
 
 def local_part(tensor: Any) -> tuple[Tensor, Share]:
@@ -26,7 +25,7 @@ def local_part(tensor: Any) -> tuple[Tensor, Share]:
 
 def traced_local_part(tensor: Any) -> tuple[Tensor, Share]:
     """The same, in a form that Dynamo can trace."""
-    if not hasattr(tensor, "device_mesh"):
+    if not is_distributed(tensor):
         return tensor, "unknown"
     return tensor.to_local(), _share_of(tensor)
 

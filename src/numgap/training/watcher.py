@@ -131,7 +131,7 @@ class Watcher:
             message |= {"rank": rank, "peer": ranks.first_peer, "settled": run.readings.settle()}
         messages = [m for m in (ranks.gathered(message or None) if is_shared else [message]) if m]
         parts = [RankReadings(m["rank"], m["peer"], m["settled"]) for m in messages if "peer" in m]
-        rows = pooled_rows(run.step, parts)
+        rows = pooled_rows(run.step, parts, ranks.pools_weights)
         suspicions = [
             strict_json.structure(m["suspicion"], Suspicion) for m in messages if "suspicion" in m
         ]

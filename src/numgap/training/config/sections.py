@@ -37,7 +37,6 @@ class Section:
 class Config:
     sections: list[Section] = field(default_factory=list)
     recipe: Recipe | None = None
-    is_default: bool = False
 
     def inspects_at(self, step: int) -> bool:
         """Depends on no layer, so that every rank gives the same answer."""
@@ -60,7 +59,7 @@ def read_config(source: object, catalogue: Catalogue) -> Config:
         if _is_enabled(entries, name):
             config.sections.append(_section(name, entries, catalogue))
     if not has_sections and (source is None or config.recipe):
-        return Config([_default_section()], config.recipe, is_default=True)
+        return Config([_default_section()], config.recipe)
     if not config.sections:
         origin = "The config" if isinstance(source, Mapping) else source
         raise InputError(f"{origin} has no enabled section. Set `enabled: true` in one.")

@@ -47,7 +47,7 @@ class DumpTensors(Feature):
 
     def _prepare(self, context: FeatureContext) -> None:
         if context._plan.run.folder is None:
-            raise ValueError("It writes files. Give it a folder, with `log_dir` or `out`.")
+            raise ValueError("It writes files. Give it a folder, with `log_dir`.")
         if not self.high_precision_tensor and not self.quantized_tensor:
             context._plan.run.warn(
                 "DumpTensors writes nothing. Set `high_precision_tensor` or `quantized_tensor`."

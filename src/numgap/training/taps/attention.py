@@ -2,71 +2,71 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from numgap.training.taps.gemms import Forward, simulated
+from numgap.training.taps.gemms import Simulator, linear
+from numgap.training.taps.interception import Forward
 from numgap.training.taps.module_tap import ModuleTap
 
-IS_SUPPORTED = hasattr(torch.overrides, "redispatch_function")
+_Projection = tuple[ModuleTap, Simulator | None]
+
+# PyTorch's own function, but one that runs its body under a mode and does not hand itself over.
+_opened = types.FunctionType(
+    F.multi_head_attention_forward.__code__,
+    vars(F) | {"has_torch_function": lambda _: False, "__name__": "numgap_opened_attention"},
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)
 
 
 class AttentionForward(Forward):
     def __init__(self, host: nn.MultiheadAttention, taps: Sequence[ModuleTap]) -> None:
         super().__init__(host)
-        self._taps = list(taps)
+        self._layers = [
+            (tap, Simulator(tap.plan) if tap.plan.is_simulated else None) for tap in taps
+        ]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _Projections(self._taps):
+        with _Projections(self._layers):
             return self.original(*args, **kwargs)
 
 
 class _Projections(TorchFunctionMode):
-    def __init__(self, taps: list[ModuleTap]) -> None:
+    def __init__(self, layers: list[_Projection]) -> None:
         super().__init__()
-        self._taps = taps
+        self._layers = layers
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        self, func: Any, _: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if func is F.multi_head_attention_forward:
             with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return _opened(*args, **kwargs)
         if func is F.linear and len(args) == 3:
             return self._project(*args)
         return func(*args, **kwargs)
 
     def _project(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        tap = self._tap_for(weight)
+        tap, simulator = self._layer_of(weight)
         args = (tap.first(None, (x,), {}) or ((x,), {}))[0]
         tap.before(None, args, {}, weight)
-        y = None
-        try:
-            if tap.plan.is_simulated:
-                y = _simulated(tap, args[0], weight, bias)
-            else:
-                y = F.linear(args[0], weight, bias)
-        finally:
-            shown = tap.after(None, args, {}, y)
+        if simulator is not None and simulator.is_needed():
+            y = simulator.run(linear, args[0], weight, bias)
+        else:
+            y = F.linear(args[0], weight, bias)
+        shown = tap.after(None, args, {}, y)
         return y if shown is None else shown
 
-    def _tap_for(self, weight: Tensor) -> ModuleTap:
-        for tap in self._taps:
+    def _layer_of(self, weight: Tensor) -> _Projection:
+        for tap, simulator in self._layers:
             layer = tap.plan.layer
             if weight is layer.module._parameters.get(layer.weight_name):
-                return tap
+                return tap, simulator
         # Cross-attention takes the packed weight in parts.
-        return self._taps[0]
-
-
-@torch.compiler.disable
-def _simulated(tap: ModuleTap, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if tap.plan.is_changed():
-        return simulated(tap.plan, F.linear, x, weight, bias)
-    return F.linear(x, weight, bias)
+        return self._layers[0]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,16 +18,11 @@ from torch._library.effects import EffectType
 from numgap.training import shards
 from numgap.training.nan.records import call_site_in
 
-
-class Receiver(Protocol):
-    def receive(self, name: str, tensor: Tensor, share: Any, place: str) -> None: ...
-
-
-_receivers: weakref.WeakValueDictionary[int, Receiver] = weakref.WeakValueDictionary()
+_receivers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def key_for(receiver: Receiver) -> Tensor:
+def key_for(receiver: object) -> Tensor:
     """A tensor, so that layers of one class can share their compiled code."""
     number = next(_numbers)
     _receivers[number] = receiver
@@ -46,6 +41,18 @@ def _(tensor: Tensor, key: Tensor, name: str, share: str, place: str) -> None:
 
 
 _show.register_effect(EffectType.ORDERED)
+
+
+@torch.library.custom_op("numgap::prepare", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def prepare(tensor: Tensor, key: Tensor, gemm: str, role: str) -> Tensor:
+    simulator = _receivers.get(int(key))
+    prepared = tensor if simulator is None else simulator.plan.prepared(gemm, role, tensor)
+    return prepared.clone(memory_format=torch.contiguous_format)
+
+
+@prepare.register_fake
+def _(tensor: Tensor, key: Tensor, gemm: str, role: str) -> Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
 @torch.compiler.assume_constant_result

@@ -72,8 +72,7 @@ class EagerTaps:
 
     def begin(self, plan: LayerPlan, inputs: Sequence[Tensor]) -> None:
         """Before the module's other hooks, so that a gradient is seen after they reduce it."""
-        call = self.guard.open_call(plan.layer, self.current_call)
-        frame = _Frame(plan, call, graph.is_in_backward(), graph.next_node_number())
+        frame = self._new_frame(plan)
         self._stack.frames.append(frame)
         self.compiled_weights.discard(plan)
         frame.entries = [tensor.grad_fn for tensor in inputs]
@@ -110,10 +109,15 @@ class EagerTaps:
             graph.on_gradient(weight, graph.next_node_number(), receive)
 
     def end(self, plan: LayerPlan, outputs: Sequence[Tensor]) -> Call | None:
-        if (frame := self._frame_of(plan)) is None:
-            return None
         frames = self._stack.frames
-        del frames[frames.index(frame) :]
+        if frame := self._frame_of(plan):
+            del frames[frames.index(frame) :]
+        elif self.is_wanted(plan):
+            # The call began in compiled code, and left it at a graph break.
+            frame = self._new_frame(plan)
+            frame.call.is_compiled = True
+        else:
+            return None
         nodes = range(frame.first_node, graph.next_node_number())
         if frames:
             frames[-1].child_entries += frame.entries
@@ -128,6 +132,10 @@ class EagerTaps:
             self._guard_own_code(frame, outputs, nodes)
         self.guard.close_call(frame.call)
         return None if frame.is_repeat else frame.call
+
+    def _new_frame(self, plan: LayerPlan) -> _Frame:
+        call = self.guard.open_call(plan.layer, self.current_call)
+        return _Frame(plan, call, graph.is_in_backward(), graph.next_node_number())
 
     def _frame_of(self, plan: LayerPlan) -> _Frame | None:
         return next((frame for frame in reversed(self._stack.frames) if frame.plan is plan), None)

@@ -1,168 +1,111 @@
-"""Finds the GEMM in a layer's own forward, and runs it with the operands that the plan asks for."""
+"""Runs a layer's three GEMMs with the operands that its plan asks for. Dynamo can trace it."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
+from numgap.errors import InputError
+from numgap.training import shards
 from numgap.training.plan import LayerPlan
+from numgap.training.taps import compiled
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """Of the activation, the weight and the bias."""
 
-_CONVOLUTIONS = {
-    *(F.conv1d, F.conv2d, F.conv3d),
-    *(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
-}
-_OPERANDS = ("input", "weight", "bias")
 
-
-class Forward:
-    """Stands in for a module's `forward`, as an attribute of the instance."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.original = module, module.forward
-        self._had_own = "forward" in vars(module)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model gets its plain forward back."""
-        if self._had_own:
-            return functools.partial, (self.original,)
-        return functools.partial, (type(self.module).forward, self.module)
-
-    def attach(self) -> None:
-        vars(self.module)["forward"] = self
-
-    def detach(self) -> None:
-        if vars(self.module).get("forward") is not self:
-            return
-        del vars(self.module)["forward"]
-        if self._had_own:
-            vars(self.module)["forward"] = self.original
-
-
-class SimulatedForward(Forward):
+class Simulator:
     def __init__(self, plan: LayerPlan) -> None:
-        super().__init__(plan.layer.module)
-        self._plan = plan
+        self.plan = plan
+        self._key = compiled.key_for(self)
+        self._data_axis = plan.layout.data_axis
+        modified = {bound.use.tensor for actors in plan.actors.values() for bound in actors}
+        self._untouched = tuple(
+            role for role in ("output", "dgrad", "wgrad") if role not in modified
+        )
 
-    @torch.compiler.disable
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        plan = self._plan
-        if not plan.is_changed():
-            return self.original(*args, **kwargs)
-        with _Interception(plan) as mode:
-            output = self.original(*args, **kwargs)
-        if not mode.has_found:
-            plan.run.warn(
-                f"{plan.layer.name!r} does not call F.linear, addmm or a convolution with a float "
-                "weight, so its precision is NOT simulated."
-            )
-        return output
+    def is_needed(self) -> bool:
+        """A compiled graph serves all steps, and so cannot leave the simulation out of some."""
+        return torch.compiler.is_compiling() or self.plan.is_changed()
 
+    def run(self, product: Product, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        device = x.device.type
+        if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(device)
+            x, w, bias = x.to(dtype), w.to(dtype), None if bias is None else bias.to(dtype)
+        with torch.autocast(device, enabled=False):
+            return _Gemms.apply(self, product, x, w, bias)
 
-def simulated(
-    plan: LayerPlan, product: Product, x: Tensor, w: Tensor, bias: Tensor | None
-) -> Tensor:
-    device = x.device.type
-    if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device)
-        x, w, bias = x.to(dtype), w.to(dtype), None if bias is None else bias.to(dtype)
-    with torch.autocast(device, enabled=False):
-        return _Gemms.apply(plan, product, x, w, bias)
+    def prepared(self, gemm: str, role: str, tensor: Tensor) -> Tensor:
+        if role in self._untouched:
+            return tensor
+        if torch.compiler.is_compiling():
+            return shards.mapped(tensor, lambda part: compiled.prepare(part, self._key, gemm, role))
+        return shards.mapped(tensor, lambda part: self.plan.prepared(gemm, role, part))
 
-
-class _Interception(TorchFunctionMode):
-    def __init__(self, plan: LayerPlan) -> None:
-        super().__init__()
-        self._plan, self.has_found = plan, False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        found = _gemm_in(func, args, kwargs)
-        if found is None or not self._is_own(found[2]):
-            return func(*args, **kwargs)
-        self.has_found = True
-        return simulated(self._plan, *found)
-
-    def _is_own(self, weight: Tensor) -> bool:
-        """A subclass may run further products, such as those of an adapter."""
-        layer = self._plan.layer
-        own = layer.weights().get("weight")
-        if own is None or own is weight:
-            return weight.is_floating_point()
-        return not isinstance(weight, nn.Parameter) and weight.shape == own.shape
+    def bias_gradient(self, dy: Tensor) -> Tensor:
+        moved = dy.movedim(self._data_axis, -1)
+        return moved.reshape(-1, moved.shape[-1]).sum(0)
 
 
-def _gemm_in(
-    func: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Product, Tensor, Tensor, Tensor | None] | None:
-    if func is torch.addmm and len(args) == 3 and not kwargs and args[0].dim() == 1:
-        return _transposed_linear, args[1], args[2], args[0]
-    if func is not F.linear and func not in _CONVOLUTIONS:
-        return None
-    given = dict(zip(_OPERANDS, args, strict=False)) | kwargs
-    rest = {key: value for key, value in kwargs.items() if key not in _OPERANDS}
-
-    def convolution(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-        return func(x, w, bias, *settings, **rest)
-
-    settings = args[3:]
-    product = F.linear if func is F.linear else convolution
-    return product, given["input"], given["weight"], given.get("bias")
+def linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, w, bias)
 
 
-def _transposed_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+def transposed_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, w.T, bias)
 
 
 class _Gemms(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, plan: LayerPlan, product: Product, x: Tensor, w: Tensor, bias: Tensor | None
+        ctx: Any, simulator: Simulator, product: Product, x: Tensor, w: Tensor, bias: Tensor | None
     ) -> Tensor:
-        ctx.plan, ctx.product = plan, product
+        ctx.simulator, ctx.product = simulator, product
+        ctx.needs = x.requires_grad, w.requires_grad, bias is not None and bias.requires_grad
         ctx.save_for_backward(x, w)
-        prepared = functools.partial(plan.prepared, "fprop")
-        y = prepared("output", product(prepared("activation", x), prepared("weight", w), bias))
+        prepared = simulator.prepared
+        y = product(prepared("fprop", "activation", x), prepared("fprop", "weight", w), bias)
+        y = prepared("fprop", "output", y)
         # Autograd refuses to let a view that was made in here be changed in place.
-        return y.detach() if y._is_view() else y
+        return y.clone() if torch.compiler.is_compiling() else y.detach()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        plan, (x, w) = ctx.plan, ctx.saved_tensors
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise InputError(
+                f"{ctx.simulator.plan.layer.name!r} is simulated in low precision, which has no "
+                "second derivative. Leave out create_graph, or use DisableQuantizationLayer there."
+            )
+        prepared, (x, w) = ctx.simulator.prepared, ctx.saved_tensors
         dx = dw = db = None
         with torch.autocast(dy.device.type, enabled=False):
-            if ctx.needs_input_grad[2]:
-                prepared = functools.partial(plan.prepared, "dgrad")
-                operands = prepared("gradient", dy), x, prepared("weight", w)
-                dx = prepared("dgrad", _gradient(ctx.product, *operands, of_weight=False))
-            if ctx.needs_input_grad[3]:
-                prepared = functools.partial(plan.prepared, "wgrad")
-                operands = prepared("gradient", dy), prepared("activation", x), w
-                dw = prepared("wgrad", _gradient(ctx.product, *operands, of_weight=True))
-            if ctx.needs_input_grad[4]:
-                db = plan.layout.as_matrix("gradient", dy)[0].sum(0)
+            if ctx.needs[0]:
+                operands = prepared("dgrad", "gradient", dy), x, prepared("dgrad", "weight", w)
+                dx = prepared("dgrad", "dgrad", _dgrad(ctx.product, *operands))
+            if ctx.needs[1]:
+                operands = prepared("wgrad", "gradient", dy), prepared("wgrad", "activation", x), w
+                dw = prepared("wgrad", "wgrad", _wgrad(ctx.product, *operands))
+            if ctx.needs[2]:
+                db = ctx.simulator.bias_gradient(dy)
         return None, None, dx, dw, db
 
 
-def _gradient(product: Product, dy: Tensor, x: Tensor, w: Tensor, *, of_weight: bool) -> Tensor:
-    if product is F.linear or product is _transposed_linear:
-        is_plain = product is F.linear
-        if not of_weight:
-            return dy @ (w if is_plain else w.T)
+# A convolution runs once more for each gradient, which leaves its padding and stride to PyTorch.
+
+
+def _dgrad(product: Product, dy: Tensor, x: Tensor, w: Tensor) -> Tensor:
+    if product is linear or product is transposed_linear:
+        return dy @ (w if product is linear else w.T)
+    return torch.func.vjp(lambda x: product(x, w, None), x)[1](dy)[0]
+
+
+def _wgrad(product: Product, dy: Tensor, x: Tensor, w: Tensor) -> Tensor:
+    if product is linear or product is transposed_linear:
         dy, x = dy.reshape(-1, dy.shape[-1]), x.reshape(-1, x.shape[-1])
-        return dy.T @ x if is_plain else x.T @ dy
-    # Running the convolution again leaves every kind of padding and stride to PyTorch.
-    with torch.enable_grad():
-        x, w = x.detach().requires_grad_(not of_weight), w.detach().requires_grad_(of_weight)
-        return torch.autograd.grad(product(x, w, None), w if of_weight else x, dy)[0]
+        return dy.T @ x if product is linear else x.T @ dy
+    return torch.func.vjp(lambda w: product(x, w, None), w)[1](dy)[0]

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 from torch._dynamo import convert_frame
+from torch.utils.hooks import RemovableHandle
 
 from numgap.errors import InputError
 from numgap.training.plan import LayerPlan
 from numgap.training.taps import attention
 from numgap.training.taps.eager import EagerTaps
-from numgap.training.taps.gemms import Forward, SimulatedForward
+from numgap.training.taps.interception import Forward, SimulatedForward
 from numgap.training.taps.module_tap import ModuleTap
 
 _simulated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -38,21 +39,20 @@ class Installation:
             if plan.is_simulated:
                 self._parts.append(SimulatedForward(plan))
         for host, own in hosted.items():
-            if not any(plan.inspectors or plan.is_simulated for plan in own):
-                continue
-            if attention.IS_SUPPORTED:
+            if any(plan.inspectors or plan.is_simulated for plan in own):
                 taps = [ModuleTap(plan, eager) for plan in own]
                 self._taps += taps
                 self._parts.append(attention.AttentionForward(host, taps))
-            else:
-                own[0].run.warn(
-                    "The projections inside nn.MultiheadAttention are neither watched nor "
-                    "simulated with this torch. Upgrade to torch 2.13."
-                )
 
     def attach(self) -> None:
+        # Dynamo guards on hook ids. With the same ids on every module, blocks that are compiled
+        # one by one still share their code.
+        first_id = last_id = RemovableHandle.next_id
         for part in self._parts:
+            RemovableHandle.next_id = first_id
             part.attach()
+            last_id = max(last_id, RemovableHandle.next_id)
+        RemovableHandle.next_id = last_id
         _simulated.update(self._simulated)
         _forget_compiled_code()
 

@@ -159,7 +159,7 @@ def _ready(eager: EagerTaps, plan: LayerPlan, arguments: Arguments, weight: Tens
 
 @torch.compiler.disable
 def _end(eager: EagerTaps, plan: LayerPlan, arguments: Arguments, output: Any) -> None:
-    if eager.current_call and (call := eager.end(plan, floats_in(output))):
+    if call := eager.end(plan, floats_in(output)):
         eager.guard.look_inside(call, *arguments)
 
 
