@@ -50,6 +50,8 @@ def readable(tensor: Any) -> Tensor | None:
         tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta)
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        # FSDP frees a gathered weight by emptying its storage.
+        and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
     )
     return tensor if is_plain and tensor.is_floating_point() else None
 

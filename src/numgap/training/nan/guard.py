@@ -52,7 +52,7 @@ class Guard:
 
     def look_inside(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """After a call, while its inputs still exist."""
-        if call in self._suspects and self._may_replay:
+        if call in self._suspects and self._may_replay and not call.layer.has_gemms:
             # A module that makes a mask is a suspect on every step.
             tries = self._replayed[call.layer] = self._replayed.get(call.layer, 0) + 1
             if tries <= _MOST_REPLAYS:
