@@ -31,6 +31,8 @@ benchmarks: .venv/installed
 	.venv/bin/python benchmarks/inspector.py
 	.venv/bin/python benchmarks/targets.py
 	.venv/bin/python benchmarks/coreml_interpreter.py
+	.venv/bin/python benchmarks/tensor_stats.py
+	.venv/bin/python benchmarks/training.py
 
 $(UV):
 	$(PYTHON) -m venv .tools

@@ -119,8 +119,9 @@ def with_torch(model, folder):
 VARIANTS = {
     "unwatched": unwatched,
     "unwatched again (the noise)": unwatched,
-    "numgap, 8 statistics and the NaN guard": watched(),
-    "numgap, idle with the NaN guard": watched(start_step=10**9),
+    "numgap, 8 statistics": watched(),
+    "numgap, idle": watched(start_step=10**9),
+    "numgap, idle with first_nan=every_layer": watched("every_layer", start_step=10**9),
     "numgap, idle with first_nan=False": watched(first_nan=False, start_step=10**9),
     "nvdlfw-inspect, its 6 statistics": with_peer,
     "separate torch calls, 8 statistics": with_torch,
@@ -177,8 +178,8 @@ def main():
                 seconds[name] += [taken] * bool(number)
     plain = [whole for whole, _ in seconds.pop("unwatched")]
     print(
-        f"{model.num_parameters() / 1e6:.0f}M parameters, {shape[0]} x {shape[1]} tokens, {device}, "
-        f"{torch.get_num_threads()} threads: {statistics.median(plain):.3f} s a step"
+        f"{model.num_parameters() / 1e6:.0f}M parameters, {shape[0]} x {shape[1]} tokens, "
+        f"{device}, {torch.get_num_threads()} threads: {statistics.median(plain):.3f} s a step"
     )
     for name, taken in seconds.items():
         inside = statistics.median(100 * part / (whole - part) for whole, part in taken)

@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 
 
 def examples(page):
-    return re.findall(r"^```(python|console)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+    return re.findall(r"^```(python|yaml|console)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
 def without_decibels(text):
@@ -30,10 +30,13 @@ def test_examples(page, tmp_path, monkeypatch):
             done = run_numgap(*shlex.split(first.removeprefix("$ numgap ")))
             assert done.returncode in (0, 1), done.stderr
             assert without_decibels(rest) in without_decibels(done.stdout)
-        elif file := re.fullmatch(r"# (\w+\.py)", first):
+        elif file := re.fullmatch(r"# ([\w/]+\.(py|yaml))", first):
+            (tmp_path / file[1]).parent.mkdir(exist_ok=True)
             (tmp_path / file[1]).write_text(text)
         else:
             exec(compile(text, page.name, "exec"), {})
+    for picture in re.findall(r"!\[.*?\]\((.+?)\)", page.read_text("utf-8")):
+        assert (tmp_path / picture).read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_guides_entry_point_registers_its_target(tmp_path):

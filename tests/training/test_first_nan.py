@@ -70,7 +70,9 @@ def test_an_overflow_in_a_layer_that_no_feature_watches(results_known, tmp_path,
     model = Net()
     grow = at(3, lambda: model.blocks[1].fc1.weight.data.fill_(3e38))
     config = logging(layers={"exact_layer_names": ["head"]}, freq=100)
-    report = train(model, plant=grow, config=config, log_dir=tmp_path).first_nan
+    report = train(
+        model, plant=grow, config=config, log_dir=tmp_path, first_nan="every_layer"
+    ).first_nan
     assert place(report) == (3, "blocks.1.fc1", "output", "forward", "layer")
     assert report.source.file.endswith("watching.py")
     assert report.source.line == line_with(Block.forward, "self.fc1(")
@@ -79,6 +81,41 @@ def test_an_overflow_in_a_layer_that_no_feature_watches(results_known, tmp_path,
     assert repr(numgap.load_log(tmp_path).first_nan) == repr(report)
     assert caplog.text.count("FIRST NAN") == 1
     assert "blocks.1.fc1" in caplog.text
+
+
+IDLE = logging(freq=100)
+
+
+def test_on_an_idle_step_the_block_is_run_again_to_find_the_layer():
+    model = Net()
+    grow = at(3, lambda: model.blocks[1].fc1.weight.data.fill_(3e38))
+    report = train(model, plant=grow, config=IDLE).first_nan
+    assert place(report) == (3, "blocks.1.fc1", "output", "forward", "layer")
+    assert (report.op, report.source.line) == ("aten.addmm", line_with(Block.forward, "self.fc1("))
+    assert {row.step for row in report.history if row.layer == "blocks.1.fc1"} == {0}
+    assert {row.step for row in report.history if row.layer == "blocks.1"} == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_where_that_cannot_be_done_only_the_block_is_named(results_known, direction):
+    def spoil(module, args, output):
+        if direction == "forward":
+            return output * math.inf
+        output.register_hook(lambda gradient: gradient * math.inf)
+        return None
+
+    model = Net()
+    plant = at(2, lambda: model.blocks[0].fc1.register_forward_hook(spoil))
+    report = train(model, plant=plant, config=IDLE).first_nan
+    assert (report.step, report.layer, report.direction) == (2, "blocks.0", direction)
+    assert "first_nan='every_layer'" in report.explanation
+
+
+def test_a_bad_weight_inside_a_block_on_an_idle_step():
+    model = Net()
+    spoil = at(2, lambda: model.blocks[0].fc2.weight.data[3].fill_(math.nan))
+    report = train(model, plant=spoil, config=IDLE).first_nan
+    assert place(report) == (2, "blocks.0.fc2", "weight", "forward", "weight")
 
 
 def test_the_history_has_the_layers_logged_statistics():

@@ -9,21 +9,32 @@ def test_the_package_exports_these_names():
     assert [name for name in dir(numgap) if getattr(numgap, name)] == [
         "Comparison",
         "Delegation",
+        "Feature",
+        "FeatureContext",
         "Finding",
+        "FirstNan",
         "InputError",
+        "LogDiff",
         "NumgapError",
         "Profile",
+        "Row",
         "SideBySide",
         "Site",
         "TargetError",
+        "TrainingLog",
+        "Watcher",
         "__version__",
         "compare",
         "delegation",
+        "diff_logs",
         "inspect",
         "load",
+        "load_log",
         "provenance",
         "source_fn_stack",
         "source_partitions",
+        "tensor_stats",
+        "watch",
     ]
 
 
@@ -37,7 +48,7 @@ def test_other_packages_targets_rely_on_these_names():
 def test_compare_takes_these_arguments():
     assert " ".join(inspect.signature(numgap.compare).parameters) == (
         "model inputs target quantize samples dynamic_shapes quantizer lower metric comparator "
-        "strict out cache timeout verbose autocast device compute_units"
+        "strict out cache timeout verbose autocast device compute_units watch feature_dirs"
     )
 
 
@@ -49,6 +60,24 @@ def test_delegation_and_inspect_take_these_arguments():
     assert " ".join(inspect.signature(numgap.inspect).parameters) == (
         "etdump etrecord buffer baseline baseline_etrecord method depth time_scale "
         "delegate_time_scale metadata_parser samples trust verbose"
+    )
+
+
+def test_watching_has_these_arguments_and_members():
+    from numgap.compat import transformer_engine
+
+    def members(kind):
+        return " ".join(name for name in dir(kind) if not name.startswith("_"))
+
+    assert " ".join(inspect.signature(numgap.watch).parameters) == (
+        "model config log_dir recipe feature_dirs sinks start_step first_nan scaler group tp_group"
+    )
+    assert members(numgap.Watcher) == "close current_step inspect layers overflow_steps paused step"
+    assert members(numgap.Feature) == "inspect modify pooling"
+    assert " ".join(transformer_engine.__all__) == (
+        "base end_debug get_tensor_reduction_group infer_and_assign_layer_names initialize "
+        "initialize_training_step log_message set_tensor_reduction_group "
+        "set_weight_tensor_tp_group_reduce step"
     )
 
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -21,7 +21,8 @@ from numgap.training.binding import bind
 from numgap.training.config.document import Word, located
 from numgap.training.config.sections import Config, read_config
 from numgap.training.features.catalogue import Catalogue
-from numgap.training.layers import layers_of
+from numgap.training.layers import blocks_of, layers_of
+from numgap.training.nan.guard import Guard
 from numgap.training.nan.verdict import Verdict
 from numgap.training.outputs import Outputs
 from numgap.training.plan import LayerPlan, Run
@@ -31,6 +32,7 @@ from numgap.training.watcher import Watcher
 
 PathLike = str | os.PathLike[str]
 
+_EVERY_LAYER = "every_layer"
 _log = logging.getLogger("numgap")
 
 
@@ -44,7 +46,7 @@ class WatchOptions:
     feature_dirs: Any
     sinks: Any
     start_step: int | None
-    first_nan: bool = True
+    first_nan: bool | str = True
     scaler: Any = None
     group: Any = None
     tp_group: Any = None
@@ -61,7 +63,7 @@ def watch(
     feature_dirs: PathLike | Sequence[PathLike] | None = None,
     sinks: Any = (),
     start_step: int | None = None,
-    first_nan: bool = True,
+    first_nan: bool | Literal["every_layer"] = True,
     scaler: Any = None,
     group: Any = None,
     tp_group: Any = None,
@@ -77,7 +79,8 @@ def watch(
         feature_dirs: Folders or files with features of your own.
         sinks: Where else the rows go: `"tensorboard"`, `"text"`, a function or a writer.
         start_step: The number of the first step. By default, the one after the log's last.
-        first_nan: Scan every module on every step, and report the first NaN or infinity.
+        first_nan: Report the first NaN or infinity. On a config's idle steps a repeated block is
+            scanned as one layer, unless this is `"every_layer"`.
         scaler: The loss scaler, or whether there is one. A `GradScaler` is found by itself.
         group: The ranks that pool their statistics: a process group, None for all, or False for
             this rank alone.
@@ -96,6 +99,8 @@ def start_watcher(model: object, options: WatchOptions) -> Watcher:
     models, start_step = _modules(model), options.start_step
     if start_step is not None and not (isinstance(start_step, Integral) and start_step >= 0):
         raise InputError(f"start_step is {start_step!r}. Give a whole number, from 0 up.")
+    if options.first_nan not in (True, False, _EVERY_LAYER):
+        raise InputError(f"first_nan is {options.first_nan!r}. Give True, False or 'every_layer'.")
     config = load_config(options.config, options.feature_dirs)
     if options.recipe is not None:
         config.recipe = read_recipe(located(options.recipe, "recipe"), Word("recipe"))
@@ -126,8 +131,15 @@ def start_watcher(model: object, options: WatchOptions) -> Watcher:
     def announce(report: FirstNan) -> None:
         _log.error("%s", first_nan_text(report, simulated))
 
-    verdict = Verdict(models, options.scaler) if options.first_nan else None
-    watcher = Watcher(config, plans, run, verdict, open_outputs, announce)
+    is_thorough = options.first_nan == _EVERY_LAYER or options.config is None
+    guard = Guard(
+        {} if is_thorough else blocks_of(models),
+        is_on=bool(options.first_nan),
+        # A module may hold collectives, which one rank alone must not run again.
+        may_replay=not ranks.is_one_of_many,
+    )
+    verdict = Verdict(models, options.scaler)
+    watcher = Watcher(config, plans, run, guard, verdict, open_outputs, announce)
     for plan in plans:
         if description := plan.describe():
             _log.info("%s: %s", plan.layer.name, description)

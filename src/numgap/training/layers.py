@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -60,9 +61,9 @@ class Layer:
         own = self.module._parameters.items()
         return {f"weight.{name}": p for name, p in own if p is not None and "bias" not in name}
 
-    def parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """Those that its own code uses."""
-        is_whole = isinstance(self.module, nn.MultiheadAttention)
+    def parameters(self, *, of_children: bool) -> Iterator[tuple[str, Tensor]]:
+        """An attention module's own code uses those of its child."""
+        is_whole = of_children or isinstance(self.module, nn.MultiheadAttention)
         return self.module.named_parameters(recurse=is_whole)
 
 
@@ -71,20 +72,35 @@ def layers_of(models: Sequence[nn.Module]) -> list[Layer]:
     return [layer for model in models for layer in _descend(model, "", "model", seen)]
 
 
+def blocks_of(models: Sequence[nn.Module]) -> dict[nn.Module, bool]:
+    """The repeated blocks, such as a transformer's, as True; and what is inside them, as False."""
+    found: dict[nn.Module, bool] = {}
+    for module in (module for model in models for module in model.modules()):
+        if module in found or not isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
+            continue
+        blocks = [_unwrapped(child) for child in module.children() if child._modules]
+        kinds = Counter(map(type, blocks))
+        for block in (block for block in blocks if kinds[type(block)] > 1 and _is_callable(block)):
+            found |= dict.fromkeys(block.modules(), False) | {block: True}
+    return found
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    keys = ["module"] if isinstance(module, _DATA_PARALLEL) else _WRAPPED & module._modules.keys()
+    return next((_unwrapped(module.get_submodule(key)) for key in keys), module)
+
+
+def _is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
 def _descend(module: nn.Module, name: str, engine_name: str, seen: set[int]) -> Iterator[Layer]:
+    module = _unwrapped(module)
     if id(module) in seen or isinstance(module, torch.jit.ScriptModule):
         return
     seen.add(id(module))
     children = dict(module.named_children())
-    wrapped = (
-        "module"
-        if isinstance(module, _DATA_PARALLEL)
-        else min(_WRAPPED & {*children}, default=None)
-    )
-    if wrapped:
-        yield from _descend(children[wrapped], name, engine_name, seen)
-        return
-    if type(module).forward is not nn.Module.forward or "forward" in vars(module):
+    if _is_callable(module):
         yield Layer(name, engine_name, module, type(module).__mro__, _layout(module))
     if _hides_projections(module):
         yield from _projections(module, name, engine_name)  # type: ignore[arg-type]

@@ -55,6 +55,8 @@ class LayerPlan:
         self.due: dict[str, list[Bound]] = {}
         """The inspectors of this step, by tensor."""
         self.seen_weights: set[str] = set()
+        self.is_tapped = False
+        """Whether a feature or the NaN guard wants its tensors in this step."""
 
     @property
     def is_simulated(self) -> bool:

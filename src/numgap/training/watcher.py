@@ -34,15 +34,15 @@ class Watcher:
         config: Config,
         plans: Sequence[LayerPlan],
         run: Run,
-        verdict: Verdict | None,
+        guard: Guard,
+        verdict: Verdict,
         open_outputs: Callable[[], Outputs],
         announce: Callable[[FirstNan], None],
     ) -> None:
         self.first_nan = None
         self._config, self._plans, self._run = config, plans, run
         self._verdict, self._announce = verdict, announce
-        # A module may hold collectives, which one rank alone must not run again.
-        self._guard = Guard(is_on=verdict is not None, may_replay=not run.ranks.is_one_of_many)
+        self._guard = guard
         self._eager = EagerTaps(self._guard)
         self._installation = Installation(plans, self._eager)
         self._outputs = open_outputs()
@@ -71,7 +71,7 @@ class Watcher:
     @property
     def overflow_steps(self) -> list[int]:
         """The steps whose lost gradients were put down to a loss scaler."""
-        return list(self._verdict.overflow_steps) if self._verdict else []
+        return list(self._verdict.overflow_steps)
 
     def step(self) -> list[Row]:
         """End the step: pool its statistics, log them and return them. Every rank must call it."""
@@ -109,7 +109,7 @@ class Watcher:
         was_begun = bool(self._run.readings)
         try:
             self._end_step(is_logged=is_alone, is_shared=False)
-            if self._verdict and self._guard.is_on and (report := self._verdict.last_word()):
+            if self._guard.is_on and (report := self._verdict.last_word()):
                 self._report(report, is_shared=True)
         finally:
             self._guard.is_on, self._run.is_paused = False, True
@@ -118,14 +118,16 @@ class Watcher:
     def _begin_step(self, step: int) -> None:
         self._run.step, self._run.readings = step, Readings()
         self._eager.reset()
+        self._guard.begin_step(self._config.inspects_at(step) or self._verdict.is_wary)
         for plan in self._plans:
             plan.begin_step()
+            plan.is_tapped = bool(plan.due) or self._guard.covers(plan.layer)
 
     def _end_step(self, is_logged: bool, is_shared: bool) -> list[Row]:
         run, ranks, verdict = self._run, self._run.ranks, self._verdict
         rank = ranks.rank if ranks.is_one_of_many else None
         events = self._guard.take_events()
-        suspicion = verdict.examine(run.step, events, rank) if verdict else None
+        suspicion = verdict.examine(run.step, events, rank)
         message: dict[str, Any] = {"suspicion": suspicion.to_data()} if suspicion else {}
         if is_logged:
             message |= {"rank": rank, "peer": ranks.first_peer, "settled": run.readings.settle()}
@@ -138,7 +140,7 @@ class Watcher:
         # A step in which nothing ran says nothing about a scaler's recovery.
         has_run = events or suspicions or (is_shared and len(ranks.members) > 1)
         is_open = self._guard.is_on and has_run
-        if verdict and is_open and (report := verdict.conclude(suspicions, rows)):
+        if is_open and (report := verdict.conclude(suspicions, rows)):
             self._report(report, is_shared)
         self._outputs.write(rows)
         return rows

@@ -1,11 +1,12 @@
-"""Notes the extremes of every tensor that passes between modules, on every step."""
+"""Notes the extremes of the tensors that pass between modules, on every step."""
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from numgap.numerics.statistics.passes import Pending, ready, start_extremes
 from numgap.training import shards
@@ -17,17 +18,30 @@ _MOST_REPLAYS = 3
 
 
 class Guard:
-    def __init__(self, *, is_on: bool, may_replay: bool) -> None:
-        self.is_on, self._may_replay = is_on, may_replay
+    def __init__(self, blocks: Mapping[nn.Module, bool], *, is_on: bool, may_replay: bool) -> None:
+        self.is_on, self._may_replay, self._blocks = is_on, may_replay, blocks
+        self._is_thorough = True
         self._events: list[Event] = []
         self._scanned: dict[int, tuple[weakref.ref[Tensor], int, Pending]] = {}
-        self._suspects: set[Call] = set()
+        self._first: Event | None = None
+        """The step's first forward tensor that is known to hold a NaN or +inf."""
         self._replayed: dict[Layer, int] = {}
 
+    def begin_step(self, is_thorough: bool) -> None:
+        """In a step that is not thorough, each block counts as one layer."""
+        self._is_thorough = is_thorough
+
+    def covers(self, layer: Layer) -> bool:
+        return self.is_on and (
+            self._is_thorough or self._blocks.get(layer.host or layer.module, True)
+        )
+
     def open_call(self, layer: Layer, parent: Call | None) -> Call:
-        return Call(
+        call = Call(
             layer, parent, call_site() if self.is_on else None, parent and parent.last_child
         )
+        call.is_closed = not self._is_thorough and self._blocks.get(layer.module, False)
+        return call
 
     def close_call(self, call: Call) -> None:
         if call.parent:
@@ -38,22 +52,25 @@ class Guard:
         if not self.is_on or (event := self._event(call, name, tensor, pending)) is None:
             return
         known = ready(event.pending)
-        is_damaged = known is not None and not event.is_repeat and Damage.of(known)
-        if is_damaged and not event.is_backward and (maker := event.maker) is not None:
-            self._suspects.add(maker)
-            self._note_parameters(maker, on_cpu=True)
+        damage = known is not None and not event.is_repeat and Damage.of(known)
+        if damage and not event.is_backward:
+            if event.maker is not None:
+                self._note_parameters(event.maker, on_cpu=True)
+            if damage > Damage.MINUS_INF and self._first is None:
+                self._first = event
         self._events.append(event)
 
     def note_parameters(self, call: Call) -> None:
         """On the CPU they can wait until a result is seen to be damaged. Elsewhere nothing is
         seen before the step ends, and by then the optimizer has changed them."""
-        if self.is_on:
+        if self.is_on and not call.is_closed:
             self._note_parameters(call, on_cpu=False)
 
     def look_inside(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """After a call, while its inputs still exist."""
-        if call in self._suspects and self._may_replay and not call.layer.has_gemms:
-            # A module that makes a mask is a suspect on every step.
+        is_suspect = self._first is not None and self._first.maker is call
+        if is_suspect and self._may_replay and not call.layer.has_gemms:
+            # A module whose NaN is harmless is a suspect on every step.
             tries = self._replayed[call.layer] = self._replayed.get(call.layer, 0) + 1
             if tries <= _MOST_REPLAYS:
                 call.operator = find_operator(call.layer.module, args, kwargs)
@@ -61,11 +78,11 @@ class Guard:
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
         self._scanned.clear()
-        self._suspects.clear()
+        self._first = None
         return events
 
     def _note_parameters(self, call: Call, *, on_cpu: bool) -> None:
-        for name, parameter in call.layer.parameters():
+        for name, parameter in call.layer.parameters(of_children=call.is_closed):
             if parameter.is_cpu == on_cpu:
                 label = "weight" if name == "weight" else f"weight.{name}"
                 if (event := self._event(call, label, parameter, None)) is not None:

@@ -10,7 +10,7 @@ from typing import Literal
 from numgap.numerics.float_formats import format_name
 from numgap.results.provenance import SourceLine
 from numgap.results.training_rows import FirstNan, Origin
-from numgap.training.nan.records import Call, Damage, Event, is_models_file
+from numgap.training.nan.records import Call, Damage, Event, Operator, is_models_file
 from numgap.training.vocabulary import role_of
 
 Routine = Mapping[tuple[str, str], Damage]
@@ -22,6 +22,14 @@ _VALUES: dict[Damage, Literal["nan", "inf", "-inf"]] = {
     Damage.MINUS_INF: "-inf",
 }
 _OWN_RESULT = "The layer computed it from finite inputs and parameters."
+_BAD_PARAMETER = (
+    "That comes from loading it, or from the last update: the optimizer's arithmetic, or the sum "
+    "of its gradient."
+)
+_INSIDE_BLOCK = (
+    "It arose inside this block, which an idle step scans as one layer. To see where, run again "
+    "with first_nan='every_layer'."
+)
 _UNCOMPILE = "There only linear layers and convolutions are seen; run eagerly for the line."
 
 
@@ -52,25 +60,49 @@ def find_culprit(
 
 def report_on(step: int, events: Sequence[Event], index: int, damage: Damage) -> FirstNan:
     event = events[index]
-    call, role = event.call, role_of(event.tensor)
     blame = _backward(event) if event.is_backward else _forward(event, events[:index])
     origin, owner, source, explanation = blame
-    op = None
-    if owner.operator and origin in ("layer", "code") and not event.is_backward:
-        op, line = owner.operator
-        source, explanation = line or source, f"{explanation} The operator is {op}."
-    return FirstNan(
+    report = FirstNan(
         step,
         owner.layer.name,
-        event.tensor if owner is call or role != "activation" else "intermediate",
+        event.tensor if owner is event.call else "intermediate",
         "backward" if event.is_backward else "forward",
         origin,
         _VALUES[damage],
         format_name(event.dtype),
         source,
         explanation,
-        op,
     )
+    if origin == "weight":
+        _name_parameter(report)
+    elif owner.operator and origin in ("layer", "code") and not event.is_backward:
+        _name_operator(report, owner, owner.operator)
+    elif owner.is_closed and origin == "layer":
+        report.explanation = _INSIDE_BLOCK
+    return report
+
+
+def _name_parameter(report: FirstNan) -> None:
+    path, _, name = report.tensor.removeprefix("weight.").rpartition(".")
+    report.layer = _below(report.layer, path)
+    report.tensor = name if name == "weight" else f"weight.{name}"
+    report.explanation = f"Its parameter {name!r} was not finite when it ran. {_BAD_PARAMETER}"
+
+
+def _name_operator(report: FirstNan, owner: Call, operator: Operator) -> None:
+    if operator.path and not owner.is_closed:
+        # A child that was scanned and found finite: the second run went another way.
+        return
+    if owner.is_closed:
+        report.layer = _below(report.layer, operator.path)
+        if operator.has_children:
+            report.tensor, report.origin = "intermediate", "code"
+        report.explanation = f"It arose inside {_named(owner)}, which was run again to find where."
+    report.op, report.source = operator.name, operator.source or report.source
+
+
+def _below(parent: str, path: str) -> str:
+    return ".".join(filter(None, [parent, path]))
 
 
 def _is_serious(event: Event, damage: Damage) -> bool:
@@ -86,7 +118,7 @@ def _is_final(event: Event) -> bool:
 
 def _reaches_weights(event: Event) -> bool:
     """The backward pass of a mask can still take a NaN out of a gradient."""
-    return event.call.layer.has_gemms or role_of(event.tensor) == "wgrad"
+    return event.call.layer.has_gemms or event.call.is_closed or role_of(event.tensor) == "wgrad"
 
 
 def _may_feed(event: Event) -> bool:
@@ -97,12 +129,7 @@ def _may_feed(event: Event) -> bool:
 def _forward(event: Event, earlier: Sequence[Event]) -> tuple[Origin, Call, SourceLine | None, str]:
     call, role = event.call, role_of(event.tensor)
     if role == "weight":
-        name = event.tensor.removeprefix("weight.")
-        text = (
-            f"Its parameter {name!r} was not finite when it ran. That comes from the last update "
-            "(the optimizer's arithmetic, or the sum of the weight's gradient) or from loading it."
-        )
-        return "weight", call, call.site, text
+        return "weight", call, call.site, ""
     if call.is_compiled or (call.last_child is None and _follows_compiled(call, earlier)):
         if role == "output" and call.layer.has_gemms:
             return "layer", call, call.site, _OWN_RESULT

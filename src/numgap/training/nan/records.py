@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 
@@ -39,6 +40,14 @@ class Damage(IntEnum):
         return cls.INF if summary.max == math.inf else cls.MINUS_INF
 
 
+class Operator(NamedTuple):
+    name: str
+    source: SourceLine | None
+    path: str
+    """Of the module that ran it, from the one that was searched."""
+    has_children: bool
+
+
 @dataclass(eq=False, slots=True)
 class Call:
     layer: Layer
@@ -49,7 +58,9 @@ class Call:
     """The call that its parent finished before it."""
     last_child: Call | None = None
     is_compiled: bool = False
-    operator: tuple[str, SourceLine | None] | None = None
+    is_closed: bool = False
+    """A block whose children are not scanned in this step."""
+    operator: Operator | None = None
     """Where in its own code the damage arose, if that was found."""
 
     @classmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import numbers
 import warnings
@@ -13,25 +14,20 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from numgap.results.provenance import SourceLine
-from numgap.training.nan.records import call_site, is_models_file
+from numgap.training.layers import Layer, layers_of
+from numgap.training.nan.records import Operator, call_site
 from numgap.training.taps.values import floats_in
-
-Operator = tuple[str, SourceLine | None]
 
 _PLAIN = (str, numbers.Number, torch.dtype, torch.device, slice)
 
 
 def find_operator(module: nn.Module, args: Any, kwargs: Any) -> Operator | None:
-    """None unless the copy's output is damaged too, and by an operator of its own."""
-    code = getattr(type(module).forward, "__code__", None)
-    if code is None or not is_models_file(code.co_filename):
-        return None
+    """None unless the copy's output is damaged too, by an operator that it runs."""
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             shadow, (args, kwargs) = _shadow(module), pytree.tree_map(_private, (args, kwargs))
-            with _Tracker() as tracker:
+            with _Tracker(shadow) as tracker:
                 output = shadow.forward(*args, **kwargs)
     except Exception:
         # The report then names the lines around it.
@@ -43,7 +39,7 @@ def _shadow(module: nn.Module) -> nn.Module:
     """Shares the weights, but has no hooks, and state of its own to change."""
     shadow = object.__new__(type(module))
     for name, value in vars(module).items():
-        if name.endswith("_hooks") and isinstance(value, dict):
+        if "_hooks" in name and isinstance(value, dict):
             vars(shadow)[name] = type(value)()
         elif isinstance(value, Tensor):
             vars(shadow)[name] = _private(value)
@@ -69,12 +65,29 @@ def _private(value: Any) -> Any:
 class _Tracker(TorchDispatchMode):
     """Hands the origin of each damaged tensor on to the damaged results that it leads to."""
 
-    def __init__(self) -> None:
+    def __init__(self, shadow: nn.Module) -> None:
         super().__init__()
+        self._running = [Operator("", None, "", bool(shadow._modules))]
+        for layer in layers_of([shadow])[1:]:
+            if layer.host is None:
+                layer.module.register_forward_pre_hook(functools.partial(self._enter, layer))
+                layer.module.register_forward_hook(self._leave)
         self._origins: dict[int, tuple[Tensor, Operator | None]] = {}
 
     def origin_of(self, tensor: Tensor) -> Operator | None:
         return self._origins.get(tensor.untyped_storage().data_ptr(), (None, None))[1]
+
+    def _enter(self, layer: Layer, *_: object) -> None:
+        # Of a linear layer, the line that calls it says more than the one inside it.
+        site = call_site() if layer.has_gemms else None
+        self._running.append(Operator("", site, layer.name, bool(layer.module._modules)))
+
+    def _leave(self, *_: object) -> None:
+        self._running.pop()
+
+    def _here(self, name: str) -> Operator:
+        running = self._running[-1]
+        return running._replace(name=name, source=running.source or call_site())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = pytree.tree_leaves((args, kwargs))
@@ -88,7 +101,7 @@ class _Tracker(TorchDispatchMode):
             # A mask hands its infinities on, and is no origin. The operator that makes NaN of
             # them is one.
             is_maker = not damaged or (not has_nan and bool(result.isnan().any()))
-            own = (str(func.overloadpacket), call_site()) if is_maker else None
+            own = self._here(str(func.overloadpacket)) if is_maker else None
             self._origins[result.untyped_storage().data_ptr()] = result, inherited or own
         return results
 

@@ -57,6 +57,11 @@ class Verdict:
         self._streak: list[Suspicion] = []
         self.overflow_steps: list[int] = []
 
+    @property
+    def is_wary(self) -> bool:
+        """The last step lost its gradients."""
+        return bool(self._streak)
+
     def examine(self, step: int, events: list[Event], rank: int | None) -> Suspicion | None:
         if not events:
             return None

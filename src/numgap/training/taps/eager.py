@@ -68,7 +68,7 @@ class EagerTaps:
         self._stack.frames.clear()
 
     def is_wanted(self, plan: LayerPlan) -> bool:
-        return not plan.run.is_paused and (self.guard.is_on or bool(plan.due))
+        return plan.is_tapped and not plan.run.is_paused
 
     def begin(self, plan: LayerPlan, inputs: Sequence[Tensor]) -> None:
         """Before the module's other hooks, so that a gradient is seen after they reduce it."""
@@ -171,7 +171,8 @@ class EagerTaps:
         roots = [*(tensor.grad_fn for tensor in outputs), *frame.child_entries]
         is_half = any(tensor.dtype == torch.float16 for tensor in outputs)
         for term in graph.crossings(roots, lambda number: frame.owns(number, nodes)):
-            if name := _guarded_name(term, is_half):
+            name = _guarded_name(term, is_half)
+            if name == "dgrad" or (name and not frame.call.is_closed):
                 graph.on_term(term, functools.partial(self.guard.note, frame.call, name))
 
 

@@ -60,7 +60,7 @@ class ModuleTap:
 
     def first(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         if not torch.compiler.is_compiling():
-            if not self._is_copy:
+            if not self._is_copy and self.plan.is_tapped:
                 _begin(self._eager, self.plan, (args, kwargs))
         elif self._traces("dgrad"):
             return self._with_gradients((args, kwargs), "dgrad")
@@ -70,7 +70,7 @@ class ModuleTap:
         self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], weight: Any = None
     ) -> None:
         if not torch.compiler.is_compiling():
-            if not self._is_copy:
+            if not self._is_copy and self.plan.is_tapped:
                 _ready(self._eager, self.plan, (args, kwargs), weight)
             return
         if self._traces("activation"):
@@ -81,7 +81,7 @@ class ModuleTap:
 
     def after(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if not torch.compiler.is_compiling():
-            if not self._is_copy:
+            if not self._is_copy and self.plan.is_tapped:
                 _end(self._eager, self.plan, (args, kwargs), output)
             return None
         if self._traces("output"):
@@ -90,7 +90,7 @@ class ModuleTap:
 
     def parametrized(self, _: object, args: object, weight: Tensor) -> Tensor | None:
         if not torch.compiler.is_compiling():
-            if not self._is_copy:
+            if not self._is_copy and self.plan.is_tapped:
                 _computed_weight(self._eager, self.plan, weight)
             return None
         if self._traces("weight"):
@@ -100,7 +100,7 @@ class ModuleTap:
     def receive(self, name: str, tensor: Tensor, share: Any, place: str) -> None:
         """From a compiled graph, as it runs."""
         plan, guard, role = self.plan, self._eager.guard, role_of(name)
-        if not self._eager.is_wanted(plan):
+        if plan.run.is_paused or not (plan.due or guard.is_on):
             return
         is_repeat = role in FORWARD and is_in_backward()
         if not tensor.is_floating_point():
