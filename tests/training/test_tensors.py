@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from watching import (
     EIGHT,
@@ -258,6 +259,34 @@ def test_a_graph_from_inside_the_block_logs_nothing_after_it():
         loss = loss_of(model(torch.randn(2, 32)))
     loss.backward()
     assert rows == []
+
+
+class Reads(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "equal")
+        return func(*args, **(kwargs or {}))
+
+
+class Negative(numgap.Feature):
+    def inspect(self, tensor, context):
+        return {"negative": (tensor < 0).sum()}
+
+
+@pytest.mark.parametrize("recipe", ["fp8_delayed_scaling", "nvfp4"])
+def test_no_operator_that_would_wait_for_a_device_runs_before_the_step_ends(recipe):
+    model, config = Net(), logging(stats=[*EIGHT, "max_blockwise_dynamic_range"])
+    operands = {"enabled": True, "tensors": TENSORS[:2]}
+    config["main"] |= {"LogFp8TensorStats": operands | {"stats": ["mse"]}, "Negative": operands}
+    with watch(model, config, recipe=recipe) as watcher, Reads() as reads:
+        for _ in range(2):
+            loss = loss_of(model(torch.randn(32, 32)))
+            loss.backward()
+            assert reads.count == 0
+            assert {row.stat for row in watcher.step()} > {"mse", "negative"}
+        loss.item()
+    assert reads.count == 1
 
 
 def test_no_tensor_is_kept_alive():

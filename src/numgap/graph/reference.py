@@ -12,6 +12,7 @@ from torch.fx.node import map_aggregate
 
 from numgap.graph.rounding import Rounding
 from numgap.results.provenance import Operator
+from numgap.results.trace import Trace
 
 Values = dict[str, Any]
 """Each operator's result in one call, by name."""
@@ -150,6 +151,10 @@ def as_output(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
     return torch.tensor(value if isinstance(value, int | float) else [])
+
+
+def traced_outputs(trace: Trace) -> list[list[torch.Tensor]]:
+    return [[as_output(value) for value in call.outputs] for call in trace.calls]
 
 
 def rounded(index: int, op: Op, result: Any, values: Values) -> Any:

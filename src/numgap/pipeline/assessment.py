@@ -17,7 +17,7 @@ from numgap.analysis.shares import OutputError
 from numgap.analysis.site_records import by_urgency, measure_with
 from numgap.errors import InputError, summarize
 from numgap.graph.program import Reference
-from numgap.graph.reference import Ref, Role, as_output, rounded
+from numgap.graph.reference import Ref, Role, as_output, rounded, traced_outputs
 from numgap.loading.subject import Subject
 from numgap.numerics.closeness import MATCH_DB, output_snr
 from numgap.numerics.metrics import measure
@@ -53,7 +53,7 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
     samples, graph = run.samples, run.program.graph
     flat = [sample.flat for sample in samples]
     reference = [sample.reference for sample in samples]
-    results = _outputs_of(run.trace)
+    results = traced_outputs(run.trace)
     snr_db = output_snr(reference, results)
     # Sites can explain only the run that showed them.
     probed = [call.probed_outputs or call.outputs for call in run.trace.calls]
@@ -76,7 +76,7 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
         for stage, trace in run.earlier:
             notes.extend(note for note in trace.notes if note not in notes)
             if trace.calls:
-                outputs[stage] = _outputs_of(trace)
+                outputs[stage] = traced_outputs(trace)
             yield stage, trace
 
     parts.append(diagnose(run.program, flat, run.trace, error, "target", comparator, earlier()))
@@ -111,10 +111,6 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
     )
     result._tensors = whole.tensors
     return result
-
-
-def _outputs_of(trace: Trace) -> list[Outputs]:
-    return [[as_output(value) for value in call.outputs] for call in trace.calls]
 
 
 def _metric(run: FinishedRun, reference: list[Outputs], results: list[Outputs]) -> float | None:

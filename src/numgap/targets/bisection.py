@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from numgap.numerics.metrics import identical
 
 T = TypeVar("T")
 
@@ -47,3 +51,12 @@ def harmless_probes(
         if rest and left > 0 and is_harmless(rest):
             return [*kept, *rest], result
     return kept, result
+
+
+def same_outputs(plain: Sequence[Sequence[Any]], probed: Sequence[Sequence[Any]]) -> bool:
+    """For each call. A probed call returns its inner tensors after its outputs."""
+    return all(
+        identical(a, b) if isinstance(a, Tensor) else a == b
+        for outputs, everything in zip(plain, probed, strict=True)
+        for a, b in zip(outputs, everything, strict=False)
+    )

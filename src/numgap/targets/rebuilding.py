@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 
 from numgap.errors import TargetError
 from numgap.graph.exposing import with_outputs
-from numgap.graph.reference import ReferenceGraph, Role, as_output
+from numgap.graph.reference import ReferenceGraph, Role, traced_outputs
 from numgap.numerics.closeness import MATCH_DB, output_snr, worst_band_db
 from numgap.numerics.float_formats import NARROW, fits
 from numgap.numerics.metrics import identical
@@ -105,7 +105,7 @@ def _vouched_for(
 ) -> Trace | None:
     """The probed run's tensors with the plain run's outputs, if the two belong together."""
     state = [op.name for op in graph.with_role(Role.STATE_WRITE)]
-    ships, seen = _outputs(plain), _outputs(probed)
+    ships, seen = traced_outputs(plain), traced_outputs(probed)
     for name in state:
         pairs = zip(plain.calls, probed.calls, strict=True)
         held = [(a.tensors.get(name), b.tensors.get(name)) for a, b in pairs]
@@ -160,7 +160,3 @@ def _mark_fusions(graph: ReferenceGraph, trace: Trace, hidden: Sequence[str]) ->
             elif not is_end and user.name not in visited:
                 visited.add(user.name)
                 pending.append(user.name)
-
-
-def _outputs(trace: Trace) -> _Calls:
-    return [[as_output(value) for value in call.outputs] for call in trace.calls]

@@ -11,9 +11,8 @@ import torch
 from numgap.errors import TargetError
 from numgap.formats.flatbuffer_schema import FormatError
 from numgap.formats.pte import PteFile
-from numgap.numerics.metrics import identical
 from numgap.results.trace import Call, Trace
-from numgap.targets.bisection import harmless_probes
+from numgap.targets.bisection import harmless_probes, same_outputs
 from numgap.targets.child import Child
 from numgap.targets.executorch.instrument import Probe, ProbePlan, write_probed
 
@@ -39,8 +38,8 @@ class Observer:
         trace = Trace([], kernels=self._plan.kernels, range_dims=self._plan.range_dims)
         trace.notes += self._plan.notes
         probed = self._run_probed(names) if names else plain
-        if probed is None or not _same_outputs(plain, probed):
-            if probed is not None and not _same_outputs(plain, self._run(self._program)):
+        if probed is None or not same_outputs(plain, probed):
+            if probed is not None and not same_outputs(plain, self._run(self._program)):
                 trace.faithful = False
                 trace.notes.append("The program's outputs differ from run to run without probes.")
             else:
@@ -60,7 +59,7 @@ class Observer:
     def _harmless(self, names: list[str], plain: _Calls) -> tuple[list[str], _Calls]:
         def attempt(chosen: list[str]) -> _Calls | None:
             probed = self._run_probed(chosen)
-            return probed if probed is not None and _same_outputs(plain, probed) else None
+            return probed if probed is not None and same_outputs(plain, probed) else None
 
         kept, calls = harmless_probes(names, attempt, _MOST_PROBED_RUNS)
         return kept, calls or plain
@@ -99,14 +98,6 @@ def request_for(program: Path, samples: Sequence[Sequence[Any]]) -> dict[str, An
 
 def _has_kernels(library: str) -> bool:
     return not {"torchao", "torchvision", "torchaudio"} & set(Path(library).parts)
-
-
-def _same_outputs(plain: _Calls, probed: _Calls) -> bool:
-    return all(
-        identical(a, b) if isinstance(a, torch.Tensor) else a == b
-        for outputs, everything in zip(plain, probed, strict=True)
-        for a, b in zip(outputs, everything, strict=False)
-    )
 
 
 def _as_reference(tensor: torch.Tensor, probe: Probe) -> torch.Tensor:

@@ -10,11 +10,10 @@ import torch
 
 from numgap.errors import TargetError
 from numgap.numerics.closeness import output_snr
-from numgap.numerics.metrics import identical
 from numgap.results.provenance import Operator
 from numgap.results.trace import Call, Trace
 from numgap.targets.base import Job
-from numgap.targets.bisection import harmless_probes
+from numgap.targets.bisection import harmless_probes, same_outputs
 from numgap.targets.child import Child
 from numgap.targets.onnx.feeder import Feeder, Results
 from numgap.targets.onnx.integer_kernels import could_saturate, saturation_test
@@ -81,15 +80,15 @@ class Observer:
 
         def harmless(names: Sequence[str]) -> Results | None:
             results = run(names)
-            return results if results is not None and _same_outputs(plain, results) else None
+            return results if results is not None and same_outputs(plain, results) else None
 
         kept, probed = list(probes), run(list(probes))
-        if probed is None or not _same_outputs(plain, probed):
+        if probed is None or not same_outputs(plain, probed):
             if probed is not None and not self._repeats(plain):
                 trace.faithful = False
                 trace.probe_snr_db = output_snr(plain, [r[: len(runtime.outputs)] for r in probed])
                 trace.notes.append("The model's outputs differ from run to run without probes.")
-            elif _same_outputs(plain, self._feeder.run(runtime, "verbatim")):
+            elif same_outputs(plain, self._feeder.run(runtime, "verbatim")):
                 kept, probed = harmless_probes(kept, harmless, _MOST_PROBED_RUNS)
             else:
                 kept, probed = [], None
@@ -106,7 +105,7 @@ class Observer:
         return bool((self._feeder.run(model, "verbatim")[0][0] != right).any())
 
     def _repeats(self, plain: Results) -> bool:
-        return _same_outputs(plain, self._feeder.run(self._model, "default"))
+        return same_outputs(plain, self._feeder.run(self._model, "default"))
 
     def _calls(self, plain: Results, probed: Results, probes: Mapping[str, Probe]) -> list[Call]:
         folded = folded_constants(self._model, self._plan.names)
@@ -159,11 +158,3 @@ class Observer:
         values = (value for node in nodes for value in self._model.downstream(node))
         names = (self._plan.names[value] for value in values if value in self._plan.names)
         return next((self._graph.ops[name].operator for name in names), None)
-
-
-def _same_outputs(plain: Results, probed: Results) -> bool:
-    return all(
-        identical(a, b)
-        for outputs, everything in zip(plain, probed, strict=True)
-        for a, b in zip(outputs, everything, strict=False)
-    )
