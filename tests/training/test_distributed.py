@@ -137,3 +137,11 @@ def test_weights_can_stay_apart(folder):
     agreed(folder, "weights_apart")
     rows = numgap.load_log(folder / "weights_apart").rows
     assert [(row.rank, row.value) for row in rows] == [(0, 0), (1, 1)]
+
+
+def test_weights_that_differ_between_ranks_are_logged_for_each(folder):
+    assert [row[-2:] for row in agreed(folder, "experts")] == [[0, 0], [1, 1]]
+
+
+def test_a_weight_is_whole_even_if_its_shards_are_outside_the_group(folder):
+    assert [row[4] for row in agreed(folder, "data_parallel_group")] == [4, 12 * 1 + 12 * 2]

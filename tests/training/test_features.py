@@ -1,5 +1,6 @@
 """Features of the user's own: ours, and those written for Transformer Engine."""
 
+import enum
 import json
 import sys
 from dataclasses import dataclass, field
@@ -208,6 +209,76 @@ def test_a_class_in_the_script_keeps_state_for_each_tensor():
 def test_parameters_are_checked_by_their_types(settings, message):
     with pytest.raises(numgap.InputError, match=message):
         watch(Net(), section(Drift={"tensors": ["weight"], **settings}))
+
+
+class Side(enum.Enum):
+    LOW = "low"
+    HIGH = "high"
+
+
+class Typed(numgap.Feature):
+    limit: float = 1.0
+    levels: list[float] = [0.5]  # noqa: RUF012
+    span: tuple[float, float] = (0, 1)
+    side: Side = Side.LOW
+    weights: dict[str, float] | None = None
+    unchecked: "NotImported" = None  # noqa: F821
+
+    def __init__(self):
+        self.levels.append(self.limit)
+
+    def inspect(self, tensor, context):
+        return {"x": sum([*self.levels, *self.span]) + 100 * (self.side is Side.HIGH)}
+
+
+class Raised(Typed):
+    limit = 5.0
+
+
+def test_settings_are_inherited_overridden_and_not_shared():
+    config = section(Raised={"tensors": ["weight"], "span": [10, 20], "side": "high"})
+    assert list(one_step(Net(depth=0), config, torch.ones(1, 32)).values()) == [135.5] * 2
+
+
+@pytest.mark.parametrize("wrong", [{"span": "abc"}, {"side": "top"}, {"weights": {"a": "b"}}])
+def test_settings_of_compound_types_are_checked(wrong):
+    with pytest.raises(numgap.InputError, match=r"must|Unknown side"):
+        watch(Net(), section(Typed={"tensors": ["weight"]} | wrong))
+
+
+def test_the_latest_definition_of_a_name_wins_and_may_not_take_the_schedules_keys():
+    def define(base, value, **members):
+        return type(
+            "Cell", (base,), {"inspect": lambda *_: {"x": value}, "__module__": "cells", **members}
+        )
+
+    config, kept = section(STEM, Cell={"tensors": ["weight"]}), [define(numgap.Feature, 1)]
+    kept.append(define(Typed, 2))
+    assert list(one_step(Net(), config, torch.ones(1, 32)).values()) == [2]
+    kept.append(define(numgap.Feature, 3, __annotations__={"freq": int}, freq=7))
+    with pytest.raises(numgap.InputError, match="reads 'freq' itself"):
+        watch(Net(), config)
+
+
+def test_a_feature_may_derive_from_one_in_another_file(tmp_path):
+    (tmp_path / "parent_feature.py").write_text("import numgap\nclass Parent(numgap.Feature): ...")
+    child = "class Child(Parent):\n    def inspect(self, tensor, context): return {'x': 4}"
+    (tmp_path / "child.py").write_text(f"from parent_feature import Parent\n{child}")
+    config = section(STEM, Child={"tensors": ["weight"]})
+    assert list(one_step(Net(), config, torch.ones(1, 32), feature_dirs=tmp_path).values()) == [4]
+
+
+def test_setting_the_step_keeps_a_recipes_history(tmp_path):
+    config = section(LogFp8TensorStats={"tensors": ["activation"], "stats": ["scale_inv_max"]})
+    debug_api.initialize(config, log_dir=tmp_path, recipe="fp8_delayed_scaling")
+    debug_api.infer_and_assign_layer_names(layer := nn.Linear(1, 1))
+    for step in (0, 1, 5):
+        debug_api.initialize_training_step(step)
+        layer(torch.tensor([[7.0]]))
+        debug_api.step()
+    debug_api.end_debug()
+    series = numgap.load_log(tmp_path).series("model", "activation", "scale_inv_max")
+    assert series == {0: 1, 1: 1 / 64, 5: 1 / 64}
 
 
 class Clip(numgap.Feature):

@@ -4,6 +4,9 @@ import copy
 import gc
 import inspect
 import math
+import random
+from collections import UserDict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -172,7 +175,7 @@ def test_code_between_layers_is_named_by_its_line_and_operator():
 
 
 def test_without_a_second_run_the_lines_around_it_are_named(results_known, monkeypatch):
-    monkeypatch.setattr(guard, "find_operator", lambda *_: None)
+    monkeypatch.setattr(guard.Replay, "find_operator", lambda _: None)
     model = Risky()
     model.shift = 0.0
     report = train(model).first_nan
@@ -276,6 +279,161 @@ def test_a_nan_gradient_that_is_masked_again_is_no_failure():
     assert train(model, loss=entropy).first_nan is None
     logits = model(torch.randn(4, 32))
     assert torch.autograd.grad(entropy(logits), logits)[0].isnan().any()
+
+
+class Does(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+@pytest.mark.parametrize("middle", [nn.Linear, lambda *_: nn.LayerNorm(32)])
+def test_a_negative_infinity_is_not_blamed_on_the_layer_that_makes_nan_of_it(results_known, middle):
+    model = nn.Sequential(nn.ReLU(), Does(torch.log), middle(32, 32))
+    assert place(train(model).first_nan) == (0, "1", "output", "forward", "layer")
+    report = train(middle(32, 32), batch=lambda step: torch.zeros(4, 32).log()).first_nan
+    assert report.origin == "input"
+
+
+def test_code_outside_any_forward_is_not_taken_for_the_data(results_known):
+    model = nn.ModuleDict({"encoder": nn.Linear(4, 4), "decoder": nn.Linear(4, 4)})
+    with watch(model) as watcher:
+        model.decoder((1e9 * model.encoder(torch.randn(8, 4))).exp())
+    assert place(watcher.first_nan) == (0, "decoder", "activation", "forward", "code")
+    assert "after encoder" in watcher.first_nan.explanation
+
+
+def test_a_gradient_penalty_is_not_blamed_on_a_layer():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), torch.ones(2, 4, requires_grad=True)
+    with watch(model) as watcher:
+        [slope] = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        (0 * slope).square().sum().sqrt().backward()
+    assert watcher.first_nan.origin == "loss"
+    assert "create_graph" in watcher.first_nan.explanation
+
+
+def test_harmless_gaps_in_the_same_step_do_not_take_the_blame(results_known):
+    model = nn.Sequential(Does(torch.nan_to_num), nn.Linear(32, 4), Does(lambda x: (1e9 * x).exp()))
+    report = train(model, batch=with_gaps).first_nan
+    assert place(report) == (0, "2", "output", "forward", "layer")
+    assert "not certain: the activation of the model" in report.explanation
+
+
+def test_a_usual_gap_that_spreads_is_named_as_a_possible_cause(results_known):
+    model = nn.Sequential(Does(lambda x: x[:, 2:]), nn.Linear(30, 4))
+    report = train(model, batch=with_gaps).first_nan
+    assert report.step == 2
+    assert "not certain: the activation of 0" in report.explanation
+
+
+class Padded(Block):
+    is_padded = False
+
+    def forward(self, x):
+        return super().forward(x).masked_fill(torch.arange(32) < self.is_padded, 0)
+
+
+def test_an_infinite_gradient_that_a_block_masks_is_no_failure_on_an_idle_step():
+    model = nn.Sequential(Padded(32), Padded(32))
+    pad = at(2, lambda: setattr(model[1], "is_padded", True))
+    watcher = train(model, plant=pad, loss=lambda y: y.abs().sqrt().sum(), config=IDLE)
+    assert watcher.first_nan is None
+
+
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scales = nn.ParameterList([torch.ones(32)])
+        self.layer = nn.utils.parametrizations.weight_norm(nn.Linear(32, 32))
+        self.norm = nn.BatchNorm1d(32).eval()
+
+    def forward(self, x):
+        return self.norm(self.layer(x * self.scales[0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "word"),
+    [
+        ("scales.0", "scales", "parameter '0'"),
+        ("layer.parametrizations.weight.original1", "layer", "parameter 'parametrizations."),
+        ("norm.running_var", "norm", "buffer 'running_var'"),
+    ],
+)
+def test_state_of_other_kinds(results_known, name, layer, word):
+    model = Listed()
+    spoil = at(1, lambda: model.state_dict()[name].fill_(math.nan))
+    report = train(model, plant=spoil).first_nan
+    assert (report.step, report.layer, report.origin) == (1, layer, "weight")
+    assert word in report.explanation
+
+
+@pytest.mark.parametrize("kind", [SimpleNamespace, UserDict])
+def test_bad_data_in_a_batch_object(kind):
+    class Unpacking(nn.Linear):
+        def forward(self, batch):
+            return super().forward(2 * (batch["x"] if kind is UserDict else batch.x))
+
+    report = train(Unpacking(32, 4), batch=lambda step: kind(x=with_gaps(step))).first_nan
+    assert report.origin == "input"
+
+
+def test_no_operator_is_named_from_an_input_that_was_changed_in_place():
+    model = nn.Sequential(nn.Linear(32, 32), Does(lambda x: x.mul_(1e30) * 1e30))
+    report = train(model).first_nan
+    assert (report.layer, report.op) == ("1", None)
+
+
+def test_of_two_updates_in_a_step_the_first_takes_the_blame():
+    model = nn.Sequential(nn.Linear(32, 32), Norm())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watch(model) as watcher:
+        for _ in range(2):
+            loss_of(model(torch.randn(4, 32))).backward()
+            optimizer.step()
+    assert place(watcher.first_nan) == (0, "1", "dgrad", "backward", "layer")
+
+
+def test_a_disabled_scaler_is_none():
+    scaler = torch.amp.GradScaler("cpu", enabled=False)
+    for given in (None, scaler):
+        assert train(nn.Sequential(Block(32), Norm()), scaler=given).first_nan.step == 0
+
+
+def test_a_healthy_run_never_runs_a_module_twice():
+    calls = []
+    gaps = Does(lambda x: calls.append(1) or x.log())
+    model = nn.Sequential(gaps, Does(lambda x: x.nan_to_num(0, 0, 0)), nn.Linear(32, 4))
+    assert train(model).first_nan is None
+    assert len(calls) == 5
+
+
+class Averaging(nn.Module):
+    def __init__(self, is_stateful):
+        super().__init__()
+        self.count = nn.Parameter(torch.zeros(()), requires_grad=False)
+        self.is_stateful, self.generator = is_stateful, torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        noise = random.random() + torch.rand((), generator=self.generator)
+        if self.is_stateful:
+            self.count += 1
+        return (x + noise).log()
+
+
+@pytest.mark.parametrize("is_stateful", [False, True])
+def test_the_second_run_changes_no_weight_and_no_random_state(is_stateful):
+    states = []
+    for first_nan in (False, True):
+        random.seed(0)
+        model = Averaging(is_stateful)
+        with watch(model, first_nan=first_nan) as watcher:
+            model(torch.tensor([-9.0]))
+        states.append((random.random(), model.generator.get_state().tolist(), model.count.item()))
+    assert states[0] == states[1]
+    assert watcher.first_nan.op == (None if is_stateful else "aten.log")
 
 
 def scaled_training(model, scaler, steps, dtype=torch.float16, plant=lambda step: None, **options):

@@ -400,3 +400,30 @@ def test_a_simulated_log_says_so(tmp_path):
     with watcher, pytest.raises(numgap.InputError, match="Another watcher"):
         watch(model, recipe="int8")
     assert numgap.load_log(tmp_path).simulated == ["the recipe mxfp8", "the feature FakeQuant"]
+
+
+def test_statistics_describe_the_cast_that_the_gemm_took():
+    layer, x = nn.Linear(4, 4), torch.tensor([[1e-4, 2e-4, -3e-4, 4.48e-4]])
+    stats = {"tensors": ["activation"], "stats": ["underflows%", "scale_inv_max"]}
+    config = section(PerTensorScaling={"tensors": ["activation"]}, LogFp8TensorStats=stats)
+    assert list(one_step(layer, config, x, recipe=DELAYED).values()) == pytest.approx([0, 1e-6])
+
+
+def test_a_listed_gemm_runs_unquantized_even_without_a_listed_tensor():
+    case = Case()
+    settings = {"gemms": ["fprop", "dgrad"], "tensors": ["activation"], "quant_format": "INT8"}
+    assert_equal(case.watched(section(FakeQuant=settings), recipe="int4")[1:2], case.run()[1:2])
+
+
+def test_a_dump_is_what_autocast_gave_the_gemm_and_a_resumed_run_sets_older_ones_aside(tmp_path):
+    layer = nn.Linear(64, 64, bias=False)
+    config = section(DumpTensors={"tensors": ["weight"], "quantized_tensor": True})
+    for _ in range(2):
+        layer.reset_parameters()
+        watcher = watch(layer, config, log_dir=tmp_path, recipe="mxfp8", start_step=3)
+        with watcher, torch.autocast("cpu", torch.bfloat16):
+            used = layer(torch.eye(64)).T
+    folder = tmp_path / "tensor_dumps" / "rank_0"
+    assert {path.name for path in folder.iterdir()} == {"iter_000003", "superseded_1_iter_000003"}
+    with safe_open(folder / "iter_000003" / "_weight.safetensors", "pt") as file:
+        assert torch.equal(file.get_tensor("quantized"), used)

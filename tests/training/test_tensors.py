@@ -326,6 +326,15 @@ def test_a_pause_records_nothing_and_inference_is_recorded():
         assert stats_of(table(watcher.step()), "stem", "activation") == near(x)
 
 
+@pytest.mark.filterwarnings("ignore:numgap")
+def test_batched_gradients_and_tracing_work_as_they_do_unwatched():
+    model, x = Net(depth=1), torch.randn(32)
+    expected = torch.autograd.functional.jacobian(model, x, vectorize=True)
+    with watch(model, logging()):
+        assert torch.equal(torch.autograd.functional.jacobian(model, x, vectorize=True), expected)
+        assert torch.equal(torch.jit.trace(model, x)(x), model(x))
+
+
 def test_a_sparse_gradient_is_passed_over_with_a_warning():
     table_of_words = nn.Embedding(9, 4, sparse=True)
     with pytest.warns(UserWarning, match="wgrad of '' is no plain float tensor"):

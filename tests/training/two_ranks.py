@@ -203,6 +203,24 @@ def weights_apart(folder):
     debug_api.end_debug()
 
 
+def experts(folder):
+    layer = nn.Linear(2, 2)
+    nn.init.constant_(layer.weight, dist.get_rank())
+    with watch(layer, logging(["weight"], ["max"])) as watcher:
+        layer(torch.ones(1, 2))
+        return as_data(watcher.step())
+
+
+def data_parallel_group(folder):
+    """Each rank is a group of its own, and holds half of the weight."""
+    group, _ = dist.new_subgroups(1)
+    layer = parallelize_module(nn.Linear(4, 6), init_device_mesh("cpu", (2,)), ColwiseParallel())
+    layer.weight.data.to_local().fill_(1 + dist.get_rank())
+    with watch(layer, logging(["activation", "weight"], ["l1_norm"]), group=group) as watcher:
+        layer(torch.ones(1, 4))
+        return as_data(watcher.step())
+
+
 def resumed(folder):
     model = new_model(0)
     for _ in range(2):
@@ -213,7 +231,7 @@ def resumed(folder):
 
 
 def main(folder):
-    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+    dist.init_process_group(timeout=timedelta(seconds=60))
     modes = ["ddp", "fsdp", "tp"]
     scenarios = [
         (f, m) for f in (statistics, compiled, simulated, custom, first_nan) for m in modes
@@ -231,6 +249,7 @@ def main(folder):
             weights_apart,
         )
     ]
+    scenarios += [(experts,), (data_parallel_group,)]
     results = {}
     for function, *arguments in scenarios:
         name = "-".join([function.__name__, *arguments])

@@ -103,7 +103,9 @@ def end_debug() -> None:
 
 
 def initialize_training_step(train_step: int) -> None:
-    if _state is not None:
+    if _state is not None and _state.watcher is not None:
+        _state.watcher._move_to(train_step)
+    elif _state is not None:
         _state.change(start_step=train_step)
 
 

@@ -27,7 +27,7 @@ from numgap.training.nan.verdict import Verdict
 from numgap.training.outputs import Outputs
 from numgap.training.plan import LayerPlan, Run
 from numgap.training.ranks import Ranks
-from numgap.training.recipes import read_recipe
+from numgap.training.recipes import DELAYED, read_recipe
 from numgap.training.watcher import Watcher
 
 PathLike = str | os.PathLike[str]
@@ -114,9 +114,13 @@ def start_watcher(model: object, options: WatchOptions) -> Watcher:
     # A pipeline stage has only some of the layers.
     plans = bind(config, layers, run, is_partial=ranks.is_one_of_many)
     simulated = _simulations(plans)
+    if options.group is False and ranks.tp_size > 1:
+        run.warn(
+            "With group=False, the statistics of a sharded tensor are those of this rank's part."
+        )
 
     def open_outputs() -> Outputs:
-        outputs = Outputs(folder, _several(options.sinks), ranks)
+        outputs = Outputs(folder, _several(options.sinks), ranks, simulated, versions_with())
         run.step = outputs.next_step if start_step is None else int(start_step)
         if start_step is None and run.step and ranks.is_leader:
             _log.warning(
@@ -125,7 +129,8 @@ def start_watcher(model: object, options: WatchOptions) -> Watcher:
                 options.log_dir,
                 run.step,
             )
-        outputs.begin(run.step, simulated, versions_with())
+        run.first_step = run.step
+        outputs.begin(run.step)
         return outputs
 
     def announce(report: FirstNan) -> None:
@@ -138,8 +143,10 @@ def start_watcher(model: object, options: WatchOptions) -> Watcher:
         # A module may hold collectives, which one rank alone must not run again.
         may_replay=not ranks.is_one_of_many,
     )
-    verdict = Verdict(models, options.scaler)
+    verdict = Verdict(models, guard, options.scaler)
     watcher = Watcher(config, plans, run, guard, verdict, open_outputs, announce)
+    if run.step and config.recipe and config.recipe.name == DELAYED:
+        run.warn(f"{DELAYED} begins anew with no history, so step {run.step} has the scale 1.")
     for plan in plans:
         if description := plan.describe():
             _log.info("%s: %s", plan.layer.name, description)

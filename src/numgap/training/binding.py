@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from numgap.errors import InputError
 from numgap.training.config.document import ConfigError
+from numgap.training.config.parameters import construct
 from numgap.training.config.sections import Config, Section
 from numgap.training.features.base import Use
 from numgap.training.layers import Layer
@@ -74,7 +75,7 @@ def _check_actors(section: Section, picked: list[Layer]) -> None:
 def _add(plan: LayerPlan, use: Use) -> None:
     if use.gemm and not plan.layer.has_gemms:
         return
-    bound = Bound(use, use.kind(**copy.deepcopy(dict(use.arguments))))
+    bound = Bound(use, construct(use.kind, copy.deepcopy(use.arguments)))
     try:
         bound.feature._prepare(plan.context(use.tensor, use.gemm))
     except ValueError as error:

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from numgap.errors import InputError
@@ -35,6 +36,12 @@ def inspect(
         return None
     if not values.numel():
         return None
+    device = values.device.type
+    plan.autocast_dtype = (
+        torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    )
+    if share == "copy" and not run.ranks.holds_peers:
+        share = "unknown"
     # A copy is still shown to the features, but adds nothing to the pooled values.
     reading = Reading("", name) if share == "copy" else run.readings.of(plan.layer.name, name)
     reading.is_own |= share == "own" or _is_split(plan, role, values)

@@ -61,10 +61,15 @@ class Layer:
         own = self.module._parameters.items()
         return {f"weight.{name}": p for name, p in own if p is not None and "bias" not in name}
 
-    def parameters(self, *, of_children: bool) -> Iterator[tuple[str, Tensor]]:
-        """An attention module's own code uses those of its child."""
-        is_whole = of_children or isinstance(self.module, nn.MultiheadAttention)
-        return self.module.named_parameters(recurse=is_whole)
+    def state(self, *, of_children: bool) -> Iterator[tuple[str, Tensor]]:
+        """The parameters and buffers that its own code uses."""
+        yield from _own_state(self.module)
+        for key, child in self.module._modules.items():
+            is_data = isinstance(child, nn.ParameterList | nn.ParameterDict)
+            is_used = key == "parametrizations" or _hides_projections(self.module)
+            if child is not None and (of_children or is_data or is_used):
+                yield from child.named_parameters(key)
+                yield from child.named_buffers(key)
 
 
 def layers_of(models: Sequence[nn.Module]) -> list[Layer]:
@@ -83,6 +88,11 @@ def blocks_of(models: Sequence[nn.Module]) -> dict[nn.Module, bool]:
         for block in (block for block in blocks if kinds[type(block)] > 1 and _is_callable(block)):
             found |= dict.fromkeys(block.modules(), False) | {block: True}
     return found
+
+
+def _own_state(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    held = (*module._parameters.items(), *module._buffers.items())
+    return ((name, tensor) for name, tensor in held if tensor is not None)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

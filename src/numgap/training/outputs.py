@@ -14,7 +14,15 @@ from numgap.training.sinks import Sink, open_sinks
 
 
 class Outputs:
-    def __init__(self, folder: Path | None, choices: Sequence[object], ranks: Ranks) -> None:
+    def __init__(
+        self,
+        folder: Path | None,
+        choices: Sequence[object],
+        ranks: Ranks,
+        simulated: list[str],
+        versions: dict[str, str],
+    ) -> None:
+        self._simulated, self._versions = simulated, versions
         self._folder, self._ranks = folder, ranks
         self._writer: LogWriter | None = None
         self._sinks: list[Sink] = []
@@ -35,9 +43,9 @@ class Outputs:
             self.close(self.next_step)
             raise problem or InputError(message)
 
-    def begin(self, step: int, simulated: list[str], versions: dict[str, str]) -> None:
+    def begin(self, step: int) -> None:
         if self._writer:
-            self._writer.begin(step, simulated, versions)
+            self._writer.begin(step, self._simulated, self._versions)
 
     def write(self, rows: Sequence[Row]) -> None:
         if rows:

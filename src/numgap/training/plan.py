@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 
 from numgap.errors import InputError, NumgapError, summarize
+from numgap.numerics.casts.elements import E4M3
+from numgap.numerics.casts.scaled import Quantized
 from numgap.training.features.base import Feature, FeatureContext, Use
 from numgap.training.layers import Layer, Layout
 from numgap.training.ranks import Ranks
 from numgap.training.readings import Readings
-from numgap.training.recipes import Caster
+from numgap.training.recipes import Caster, stateless_cast
+from numgap.training.taps.values import version_of
 from numgap.training.vocabulary import GEMMS, is_columnwise
 
 
@@ -28,8 +31,10 @@ class Run:
     ranks: Ranks
     folder: Path | None
     step: int = 0
+    first_step: int = 0
     is_paused: bool = False
     readings: Readings = field(default_factory=Readings)
+    has_dumped: bool = False
     is_quiet: bool = False
     warnings: dict[str, None] = field(default_factory=dict)
 
@@ -55,6 +60,7 @@ class LayerPlan:
         self.due: dict[str, list[Bound]] = {}
         """The inspectors of this step, by tensor."""
         self.seen_weights: set[str] = set()
+        self.autocast_dtype: torch.dtype | None = None
         self.is_tapped = False
         """Whether a feature or the NaN guard wants its tensors in this step."""
 
@@ -89,8 +95,27 @@ class LayerPlan:
             for bound in self._acting(gemm)
         )
 
-    def quantizes(self, role: str) -> bool:
-        return any(self.is_quantized(name) for name, gemm in GEMMS.items() if role in gemm.operands)
+    def recipe_of(self, role: str) -> str | None:
+        """The recipe whose cast of the operand a GEMM takes in this step."""
+        for name, gemm in GEMMS.items():
+            if self.caster and role in gemm.operands and self.is_quantized(name):
+                own = [b.feature for b in self._modifiers(name) if b.use.tensor == role]
+                if recipe := own[0]._stands_for if own else self.caster.recipe.name:
+                    return recipe
+        return None
+
+    def shown_cast(
+        self, role: str, tensor: Tensor, recipe: str, *, columnwise: bool = False
+    ) -> tuple[Tensor, Quantized, Callable[[Tensor], Tensor]]:
+        """The matrix that a GEMM would get, its cast, and the way back. Changes no state."""
+        if role != "gradient" and self.autocast_dtype and tensor.dtype != torch.float64:
+            tensor = tensor.to(self.autocast_dtype)
+        matrix, restore = self.oriented(role, tensor, columnwise)
+        caster = self.caster
+        if caster and recipe == caster.recipe.name:
+            return matrix, caster.cast(role, matrix), restore
+        element = caster.recipe.element(role) if caster and caster.recipe.name != "mxfp8" else E4M3
+        return matrix, stateless_cast(recipe, matrix, element, square=True), restore
 
     def is_changed(self) -> bool:
         """Whether any GEMM may differ in this step from the model's own."""
@@ -98,6 +123,8 @@ class LayerPlan:
 
     def prepared(self, gemm: str, role: str, tensor: Tensor) -> Tensor:
         """What the GEMM takes in place of an operand, or gives in place of its result."""
+        if self.caster and role in GEMMS[gemm].operands and tensor.numel():
+            self.caster.record(role, tensor)
         modifiers = [bound for bound in self._modifiers(gemm) if bound.use.tensor == role]
         if modifiers:
             return self._modified(modifiers[0], tensor)
@@ -124,7 +151,7 @@ class LayerPlan:
     def running(self, bound: Bound, tensor: Tensor) -> Iterator[None]:
         """Around a feature's own code, which must leave the model's tensor and graph alone."""
         where = f"the {bound.use.tensor} of {self.layer.name!r} in step {self.run.step}"
-        version = None if tensor.is_inference() else tensor._version
+        version = version_of(tensor)
         try:
             with torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
                 yield
@@ -135,7 +162,7 @@ class LayerPlan:
                 f"{bound.use.key} failed on {where}, with {summarize(error)}. "
                 "The traceback above shows the line."
             ) from error
-        if version is not None and tensor._version != version:
+        if version_of(tensor) != version:
             raise InputError(f"{bound.use.key} changed {where} in place. Let it work on a clone.")
 
     def _acting(self, gemm: str) -> list[Bound]:
@@ -145,7 +172,8 @@ class LayerPlan:
         return [
             bound
             for bound in self._acting(gemm)
-            if bound.feature._modifies_now(self.context(bound.use.tensor, gemm))
+            if bound.use.tensor
+            and bound.feature._modifies_now(self.context(bound.use.tensor, gemm))
         ]
 
     def _modified(self, bound: Bound, tensor: Tensor) -> Tensor:

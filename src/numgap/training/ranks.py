@@ -24,6 +24,11 @@ class Ranks:
             self.members = _members(group or dist.group.WORLD, "group")
         peers = _members(tp_group, "tp_group") if tp_group is not None else [self.rank]
         self.tp_size, self.first_peer = len(peers), min(peers)
+        self.holds_peers = set(peers) <= set(self.members)
+        """Whether the group has all tensor-parallel peers of this rank."""
+        is_apart = self.holds_peers or group is False or not pools_weights
+        self.outside_peers = None if is_apart else Ranks(tp_group)
+        """Where the other shards of a weight have to be fetched from."""
 
     @property
     def is_leader(self) -> bool:
@@ -45,7 +50,7 @@ class Ranks:
         return [json.loads(row[:size].tobytes()) if size else None for row, size in received]
 
     def _all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        on_cpu = any(name in str(dist.get_backend(self.group)) for name in ("gloo", "mpi"))
+        on_cpu = "cpu:" in dist.get_backend_config(self.group)
         mine = tensor.to("cpu" if on_cpu else torch.accelerator.current_accelerator())
         parts = [torch.empty_like(mine) for _ in self.members]
         dist.all_gather(parts, mine, group=self.group)

@@ -18,6 +18,8 @@ from numgap.results.training_rows import Row
 from numgap.training.vocabulary import role_of
 
 Scalar = Tensor | float
+_Part = list[Any]
+"""A settled reading without its names: `is_own`, `stats`, the summary and the scalars."""
 
 
 @dataclass
@@ -79,39 +81,43 @@ class RankReadings:
     settled: dict[str, Any]
 
 
+def weights_in(settled: dict[str, Any]) -> list[Any]:
+    return [reading for reading in settled["readings"] if role_of(reading[1]) == "weight"]
+
+
 def pooled_rows(step: int, ranks: Sequence[RankReadings], pools_weights: bool = True) -> list[Row]:
     """In the order in which the tensors were first seen."""
-    by_tensor: dict[tuple[str, str, int | None], list[tuple[int, list[Any]]]] = defaultdict(list)
+    by_tensor: dict[tuple[str, str], dict[int | None, list[_Part]]] = defaultdict(dict)
     for rank in ranks:
         for layer, tensor, *part in rank.settled["readings"]:
             is_apart = role_of(tensor) == "weight" and not pools_weights
-            by_tensor[layer, tensor, rank.rank if is_apart else None].append(
-                (rank.first_peer, part)
-            )
+            group = rank.rank if is_apart else rank.first_peer
+            peers = by_tensor[layer, tensor].setdefault(group, [])
+            # Unless it is known to be a shard, a part that equals a peer's is a copy of it.
+            if part[0] or all(repr(part) != repr(other) for other in peers):
+                peers.append(part)
     rows = [
         Row(step, layer, tensor, stat, float(value), owner)
-        for (layer, tensor, owner), parts in by_tensor.items()
-        for stat, value in _statistics(_distinct(parts, role_of(tensor) == "weight"))
+        for (layer, tensor), groups in by_tensor.items()
+        for owner, parts in _wholes(groups, role_of(tensor) == "weight", pools_weights).items()
+        for stat, value in _statistics(parts)
     ]
     own = ((Row(*row), rank.rank) for rank in ranks for row in rank.settled["unpooled"])
     return rows + [dataclasses.replace(row, rank=rank) for row, rank in own]
 
 
-def _distinct(parts: list[tuple[int, list[Any]]], is_weight: bool) -> list[list[Any]]:
-    """Without the copies that tensor-parallel peers hold, or data-parallel ones of a weight."""
-    if len(parts) == 1:
-        return [parts[0][1]]
-    kept, seen = [], set()
-    for group, part in parts:
-        fingerprint = group, repr(part)
-        is_own = part[0]
-        if (is_own or fingerprint not in seen) and not (is_weight and group != parts[0][0]):
-            kept.append(part)
-        seen.add(fingerprint)
-    return kept
+def _wholes(
+    groups: dict[int | None, list[_Part]], is_weight: bool, pools_weights: bool
+) -> dict[int | None, list[_Part]]:
+    """Data pools over all groups. A weight counts once, unless it differs, as experts do."""
+    if not is_weight:
+        return {None: [part for parts in groups.values() for part in parts]}
+    if not pools_weights or (len(groups) > 1 and len(set(map(repr, groups.values()))) > 1):
+        return groups
+    return {None: next(iter(groups.values()))}
 
 
-def _statistics(parts: list[list[Any]]) -> Iterator[tuple[str, float]]:
+def _statistics(parts: list[_Part]) -> Iterator[tuple[str, float]]:
     summaries = [Summary.from_list(summary) for _, _, summary, _ in parts if summary]
     whole = merged(summaries)
     for name in dict.fromkeys(name for _, names, _, _ in parts for name in names):

@@ -85,16 +85,18 @@ class Caster:
         for history in self._histories.values():
             history.roll()
 
+    def record(self, role: str, operand: Tensor) -> None:
+        if self.recipe.name == DELAYED:
+            length = self.recipe.amax_history_len
+            self._histories.setdefault(role, _AmaxHistory(length)).record(operand)
+
     def cast(self, role: str, matrix: Tensor, gemm: str | None = None) -> Quantized:
         """Blocks run along the rows. A cast that no GEMM asks for leaves the state as it is."""
         recipe = self.recipe
         if recipe.name == DELAYED:
-            history = self._histories.setdefault(role, _AmaxHistory(recipe.amax_history_len))
-            if gemm:
-                history.record(matrix)
-            amax = (
-                matrix.new_zeros((), dtype=torch.float32) if history.amax is None else history.amax
-            )
+            history = self._histories.get(role)
+            amax = history.amax if history else None
+            amax = matrix.new_zeros((), dtype=torch.float32) if amax is None else amax
             return scaled.per_tensor(matrix, recipe.element(role), amax, recipe.margin)
         if recipe.name == "nvfp4" and role != "weight":
             generator = self._generator(matrix.device, gemm) if role == "gradient" else None

@@ -50,6 +50,7 @@ def readable(tensor: Any) -> Tensor | None:
         tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta)
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not torch._C._functorch.is_legacy_batchedtensor(tensor)
         # FSDP frees a gathered weight by emptying its storage.
         and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
     )

@@ -18,7 +18,7 @@ from numgap.training.nan.guard import Guard
 from numgap.training.nan.verdict import Suspicion, Verdict
 from numgap.training.outputs import Outputs
 from numgap.training.plan import LayerPlan, Run
-from numgap.training.readings import RankReadings, Readings, pooled_rows
+from numgap.training.readings import RankReadings, Readings, pooled_rows, weights_in
 from numgap.training.taps.eager import EagerTaps
 from numgap.training.taps.installation import Installation
 
@@ -115,6 +115,12 @@ class Watcher:
             self._guard.is_on, self._run.is_paused = False, True
             self._outputs.close(self._run.step + (was_begun and is_alone))
 
+    def _move_to(self, step: int) -> None:
+        """For the stand-in for Transformer Engine. The recipe keeps its state."""
+        if step != self._run.step:
+            self._outputs.begin(step)
+            self._begin_step(step)
+
     def _begin_step(self, step: int) -> None:
         self._run.step, self._run.readings = step, Readings()
         self._eager.reset()
@@ -130,7 +136,7 @@ class Watcher:
         suspicion = verdict.examine(run.step, events, rank)
         message: dict[str, Any] = {"suspicion": suspicion.to_data()} if suspicion else {}
         if is_logged:
-            message |= {"rank": rank, "peer": ranks.first_peer, "settled": run.readings.settle()}
+            message |= {"rank": rank, "peer": ranks.first_peer, "settled": self._settled(is_shared)}
         messages = [m for m in (ranks.gathered(message or None) if is_shared else [message]) if m]
         parts = [RankReadings(m["rank"], m["peer"], m["settled"]) for m in messages if "peer" in m]
         rows = pooled_rows(run.step, parts, ranks.pools_weights)
@@ -144,6 +150,16 @@ class Watcher:
             self._report(report, is_shared)
         self._outputs.write(rows)
         return rows
+
+    def _settled(self, is_shared: bool) -> dict[str, Any]:
+        ranks, settled = self._run.ranks, self._run.readings.settle()
+        if ranks.outside_peers is not None and is_shared:
+            peers = ranks.outside_peers
+            shards = dict(zip(peers.members, peers.gathered(weights_in(settled)), strict=True))
+            inside = [rank for rank in shards if rank in ranks.members]
+            if ranks.rank == inside[0]:
+                settled["readings"] += [x for r in shards if r not in inside for x in shards[r]]
+        return settled
 
     def _report(self, report: FirstNan, is_shared: bool) -> None:
         self.first_nan, self._guard.is_on = report, False

@@ -68,8 +68,8 @@ def listed(value: Any, key: object) -> list[Any]:
 def plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {plain(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [plain(item) for item in value]
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
     return str(value) if isinstance(value, Word) else value
 
 
@@ -107,7 +107,7 @@ def located(value: Any, where: str, depth: int = 0) -> Any:
         }
     if isinstance(value, list | tuple | range | set):
         return [located(item, f"{where}[{n}]", depth + 1) for n, item in enumerate(value)]
-    return _word(value, where) if isinstance(value, str) else value
+    return _word(value, where) if type(value) is str else value
 
 
 def _word(text: object, where: str) -> Word:

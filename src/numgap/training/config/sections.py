@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import math
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,7 @@ from typing import Any
 from numgap.errors import InputError, NumgapError, summarize
 from numgap.training.config import document, schedule
 from numgap.training.config.document import ConfigError, Word, advice, choice, keyed, listed
-from numgap.training.config.parameters import Entries, arguments_for, typed
+from numgap.training.config.parameters import Entries, arguments_for, construct, typed
 from numgap.training.config.schedule import Schedule, read_schedule
 from numgap.training.config.selector import Selector, read_selector
 from numgap.training.features.base import POOLINGS, Feature, Use
@@ -117,7 +118,7 @@ def _feature(key: Word, body: Any, catalogue: Catalogue, *, is_base: bool) -> li
         arguments_for(kind, entries, key)
     reader = _UseReader(key, kind, is_base and kind is LogTensorStats)
     uses = [*reader.inspecting(entries), *reader.acting(entries)]
-    if not uses:
+    if not any(use.tensor or not kind._defines("modify") for use in uses):
         raise ConfigError(key, reader.why_nothing())
     return uses
 
@@ -141,15 +142,17 @@ class _UseReader:
         modifies = self._kind._defines("modify")
         if not modifies and not self._kind._defines("_allows_quantization"):
             return
-        for gemm, scope in (self._picked(entries, "gemm") or dict.fromkeys(GEMMS, entries)).items():
-            tensors = self._picked(scope, "tensor") if modifies else {}
-            if modifies and not tensors:
-                tensors = dict.fromkeys(GEMMS[gemm].operands, scope)
-            for tensor, settings in tensors.items():
-                if tensor in GEMMS[gemm].tensors:
-                    yield self._use(settings, tensor, gemm)
+        listed_gemms = self._picked(entries, "gemm")
+        for gemm, scope in (listed_gemms or dict.fromkeys(GEMMS, entries)).items():
             if not modifies:
                 yield self._use(scope, None, gemm)
+                continue
+            tensors = self._picked(scope, "tensor") or dict.fromkeys(GEMMS[gemm].operands, scope)
+            uses = [self._use(settings, tensor, gemm) for tensor, settings in tensors.items()]
+            own = [use for use in uses if use.tensor in GEMMS[gemm].tensors]
+            yield from own
+            if not own and listed_gemms and self._kind._defines("_allows_quantization"):
+                yield dataclasses.replace(uses[0], tensor=None)
 
     def why_nothing(self) -> str:
         if self._kind._defines("modify"):
@@ -202,7 +205,7 @@ class _UseReader:
             steps = read_schedule(entries, lists_exclude_end=self._is_base_logger)
         try:
             arguments = arguments_for(kind, own, self._key, (*selecting, *timing))
-            kind(**arguments)
+            construct(kind, arguments)
         except NumgapError:
             raise
         except Exception as error:

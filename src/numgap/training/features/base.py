@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 Pooling = Literal["mean", "sum", "min", "max"]
 POOLINGS = get_args(Pooling)
+_definitions = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,13 @@ class Feature:
     _tensors: ClassVar[tuple[str, ...]] = TENSORS
     _is_scheduled: ClassVar[bool] = True
     _takes_gemms: ClassVar[bool] = True
+    _stands_for: ClassVar[str | None] = None
+    """The recipe whose cast its `modify` makes."""
+    _number: ClassVar[int] = 0
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._number = next(_definitions)
 
     def inspect(
         self, tensor: Tensor, context: FeatureContext

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
-from numgap.numerics.casts.elements import E4M3
 from numgap.numerics.casts.losses import CAST_STATISTICS, cast_statistic
-from numgap.numerics.casts.scaled import Quantized
 from numgap.training.config.document import ConfigError, choice
 from numgap.training.features.base import Feature, FeatureContext
 from numgap.training.plan import LayerPlan
-from numgap.training.recipes import CURRENT, DELAYED, FP8_RECIPES, stateless_cast
+from numgap.training.recipes import CURRENT, DELAYED, FP8_RECIPES
 from numgap.training.vocabulary import OPERANDS, role_of
 
 
@@ -28,40 +27,37 @@ class _CastStatistics(Feature):
     _tensors = OPERANDS
     _spellings: ClassVar[dict[str, _Request]]
     _prefix: ClassVar[str] = ""
+    _advice: ClassVar[str]
 
     def __init__(self, stats: list[str]) -> None:
         self._words = {choice(word, self._spellings, "statistic"): word for word in stats}
 
     def inspect(self, tensor: Tensor, context: FeatureContext) -> Mapping[str, Tensor]:
         plan, role = context._plan, role_of(context.tensor)
-        casts: dict[tuple[str | None, bool], Quantized] = {}
+        cast = functools.cache(functools.partial(plan.shown_cast, role, tensor))
         results = {}
         for name in self._words:
-            recipe, stat, columnwise = self._spellings[name]
-            if not self._applies(plan, role, recipe):
+            named, stat, columnwise = self._spellings[name]
+            if recipe := self._recipe_for(plan, role, named):
+                matrix, quantized, _ = cast(recipe, columnwise=columnwise)
+                results[self._prefix + name] = cast_statistic(stat, matrix, quantized)
+            else:
                 plan.run.warn(
                     f"{type(self).__name__} skips {name!r} where the layer is not quantized that "
-                    f"way. {self._advice(stat)}"
+                    f"way. {self._advice}"
                 )
-                continue
-            matrix, _ = plan.oriented(role, tensor, columnwise)
-            if (recipe, columnwise) not in casts:
-                casts[recipe, columnwise] = _cast(plan, role, matrix, recipe)
-            results[self._prefix + name] = cast_statistic(stat, matrix, casts[recipe, columnwise])
         return results
 
     def _pooling_of(self, name: str) -> str:
         stat = self._spellings[name.removeprefix(self._prefix)].stat
         return {"scale_inv_min": "min_nonzero", "scale_inv_max": "max"}.get(stat, "mean")
 
-    def _applies(self, plan: LayerPlan, role: str, recipe: str | None) -> bool:
-        raise NotImplementedError
-
-    def _advice(self, stat: str) -> str:
+    def _recipe_for(self, plan: LayerPlan, role: str, named: str | None) -> str | None:
         raise NotImplementedError
 
 
 class LogFp8TensorStats(_CastStatistics):
+    _advice = "Give a `recipe`, or ask for a trial cast, as in 'mxfp8_underflows%'."
     _spellings: ClassVar = {
         "_".join(filter(None, [recipe, stat, "columnwise" * columnwise])): _Request(
             recipe, stat, columnwise
@@ -87,22 +83,18 @@ class LogFp8TensorStats(_CastStatistics):
                 if problem := _problem(request, request.recipe or trained):
                     raise ValueError(f"{name!r} {problem}")
 
-    def _applies(self, plan: LayerPlan, role: str, recipe: str | None) -> bool:
-        return recipe not in (None, DELAYED) or plan.quantizes(role)
-
-    def _advice(self, stat: str) -> str:
-        return "Give a `recipe`, or ask for a trial cast, as in 'mxfp8_underflows%'."
+    def _recipe_for(self, plan: LayerPlan, role: str, named: str | None) -> str | None:
+        used = plan.recipe_of(role)
+        return None if named == DELAYED and not used else named or used
 
 
 class LogNvfp4TensorStats(_CastStatistics):
     _spellings: ClassVar = {stat: _Request(None, stat) for stat in ("underflows%", "mse")}
     _prefix = "nvfp4_"
+    _advice = "Give `recipe='nvfp4'`."
 
-    def _applies(self, plan: LayerPlan, role: str, recipe: str | None) -> bool:
-        return bool(plan.caster and plan.caster.recipe.name == "nvfp4" and plan.quantizes(role))
-
-    def _advice(self, stat: str) -> str:
-        return "Give `recipe='nvfp4'`."
+    def _recipe_for(self, plan: LayerPlan, role: str, named: str | None) -> str | None:
+        return "nvfp4" if plan.recipe_of(role) == "nvfp4" else None
 
 
 def _problem(request: _Request, recipe: str) -> str | None:
@@ -111,12 +103,3 @@ def _problem(request: _Request, recipe: str) -> str | None:
     if request.columnwise and recipe in (DELAYED, CURRENT):
         return f"needs blocks, and {recipe} has one scale. Remove '_columnwise'."
     return None
-
-
-def _cast(plan: LayerPlan, role: str, matrix: Tensor, recipe: str | None) -> Quantized:
-    caster = plan.caster
-    if caster and recipe in (None, caster.recipe.name):
-        return caster.cast(role, matrix)
-    keeps_element = caster and caster.recipe.name != "mxfp8"
-    element = caster.recipe.element(role) if caster and keeps_element else E4M3
-    return stateless_cast(str(recipe), matrix, element, square=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Iterable, Iterator
 from importlib.metadata import entry_points
@@ -41,28 +40,18 @@ class Catalogue:
             if (other := origins.setdefault(kind.__name__, str(path))) != str(path):
                 raise InputError(f"{path} and {other} both define {kind.__name__}. Rename one.")
             self._known[kind.__name__] = kind
-        self._known = {kind.__name__: kind for kind in _imported(Feature)} | self._known
+        # A notebook's latest definition wins.
+        imported = sorted(_imported(Feature), key=lambda kind: kind._number)
+        self._known = {kind.__name__: kind for kind in imported} | self._known
 
     def names(self) -> list[str]:
         return [*self._known, *entry_points(group=ENTRY_POINTS).names]
 
     def find(self, name: str) -> type[Feature] | None:
-        kind = self._known.get(name) or _installed(name)
-        if kind is not None:
-            _add_constructors(kind)
-        return kind
-
-
-def _add_constructors(kind: type[Feature]) -> None:
-    """Spares users the decorator `@dataclass`."""
-    for each in reversed(kind.__mro__):
-        is_plain = each.__init__ is object.__init__ or dataclasses.is_dataclass(each)  # type: ignore[misc]
-        if Feature in each.__mro__[1:] and is_plain and "__init__" not in vars(each):
-            dataclasses.dataclass(each, kw_only=True, eq=False)
+        return self._known.get(name) or _installed(name)
 
 
 def _imported(parent: type[Feature]) -> Iterator[type[Feature]]:
-    """Oldest first, so that a notebook's latest definition wins."""
     for kind in parent.__subclasses__():
         if not kind.__module__.startswith(("numgap.", files.MODULE_PREFIX)):
             yield kind

@@ -30,12 +30,11 @@ class DumpTensors(Feature):
         plan, role = context._plan, role_of(context.tensor)
         tensors = {"high_precision": tensor} if self.high_precision_tensor else {}
         details = {"kind": _KIND, "format": str(FORMAT), "layer": context.layer}
-        if self.quantized_tensor and plan.caster and plan.quantizes(role):
-            matrix, restore = plan.oriented(role, tensor, columnwise=False)
-            cast = plan.caster.cast(role, matrix)
+        if self.quantized_tensor and (recipe := plan.recipe_of(role)):
+            _, cast, restore = plan.shown_cast(role, tensor, recipe)
             tensors["quantized"] = restore(cast.dequantized())
             tensors |= {"codes": cast.codes.bfloat16(), "scale_inv": cast.scale_inv}
-            details["simulated"] = plan.caster.recipe.name
+            details["simulated"] = recipe
         elif self.quantized_tensor:
             plan.run.warn("DumpTensors has no quantized form of a tensor that no recipe casts.")
         if tensors:
@@ -58,8 +57,21 @@ def _free_path(context: FeatureContext) -> Path:
     """A later micro-batch gets a number, so that none is lost."""
     run = context._plan.run
     assert run.folder is not None
-    folder = run.folder / "tensor_dumps" / f"rank_{run.ranks.rank}" / f"iter_{context.step:06d}"
+    own = run.folder / "tensor_dumps" / f"rank_{run.ranks.rank}"
+    if not run.has_dumped:
+        run.has_dumped = True
+        _set_aside(own, run.first_step)
+    folder = own / f"iter_{context.step:06d}"
     name = _UNSAFE.sub("_", f"{context.layer}_{context.tensor}")
     name = name.encode()[-_LONGEST_NAME:].decode(errors="ignore")
     paths = (folder / f"{name}{f'.{n}' if n else ''}.safetensors" for n in itertools.count())
     return next(path for path in paths if not path.exists())
+
+
+def _set_aside(folder: Path, first_step: int) -> None:
+    """The dumps of an earlier start, for the steps that this one repeats."""
+    for step in list(folder.glob("iter_*")):
+        number = step.name.removeprefix("iter_")
+        if number.isdecimal() and int(number) >= first_step:
+            names = (f"superseded_{n}_{step.name}" for n in itertools.count(1))
+            step.rename(next(folder / name for name in names if not (folder / name).exists()))

@@ -114,14 +114,14 @@ def _keywords(hook: Callable[..., Any]) -> tuple[set[str], bool]:
 
 def _quantizer(context: FeatureContext) -> Quantizer | None:
     plan, role = context._plan, role_of(context.tensor)
-    if not plan.quantizes(role):
+    if not (plan.is_quantized(context.gemm) if context.gemm else plan.recipe_of(role)):
         return None
     return Quantizer(functools.partial(plan.recipe_cast, context.gemm, role))
 
 
 def _quantized(tensor: Tensor, context: FeatureContext, by_columns: bool) -> QuantizedTensor | None:
     plan, role = context._plan, role_of(context.tensor)
-    if plan.caster is None or not plan.quantizes(role):
+    if not (recipe := plan.recipe_of(role)):
         return None
-    matrix, restore = plan.oriented(role, tensor, by_columns)
-    return QuantizedTensor(restore(plan.caster.cast(role, matrix).dequantized()))
+    _, cast, restore = plan.shown_cast(role, tensor, recipe, columnwise=by_columns)
+    return QuantizedTensor(restore(cast.dequantized()))

@@ -18,10 +18,8 @@ from numgap.training.features.base import Feature
 from numgap.training.features.engine import adapted
 
 MODULE_PREFIX = "numgap_feature_"
-# A training script may lie in the same folder, and must not be run.
-_DEFINES_FEATURE = re.compile(
-    rb"^[ \t]*(class\s+\w+\s*\([^)]*Feature|@[\w.]*register_feature)", re.M
-)
+_CLASS = re.compile(rb"^[ \t]*class\s+(\w+)\s*\(([^)]*)", re.M)
+_REGISTRATION = re.compile(rb"^[ \t]*@[\w.]*register_feature", re.M)
 _ENGINE_OWN = ("transformer_engine", "debug", "features")
 
 
@@ -50,11 +48,22 @@ def _files(place: Path) -> list[Path]:
     for folder, children, names in os.walk(place):
         children[:] = sorted(c for c in children if c[0] != "." and c != "site-packages")
         found += [Path(folder, name) for name in sorted(names) if re.fullmatch(r"[^.].*\.py", name)]
-    return [
-        path
-        for path in found
-        if path != script and path.is_file() and _DEFINES_FEATURE.search(_source(path))
+    return _defining({path: _source(path) for path in found if path != script and path.is_file()})
+
+
+def _defining(sources: dict[Path, bytes]) -> list[Path]:
+    """The files that define a feature. A training script may lie beside them, and must not run."""
+    classes = [
+        (path, name, set(re.findall(rb"\w+", bases)))
+        for path, text in sources.items()
+        for name, bases in _CLASS.findall(text)
     ]
+    names, paths = {b"Feature"}, {p for p, text in sources.items() if _REGISTRATION.search(text)}
+    while derived := [entry for entry in classes if entry[2] & names]:
+        names.update(name for _, name, _ in derived)
+        paths.update(path for path, _, _ in derived)
+        classes = [entry for entry in classes if entry not in derived]
+    return [path for path in sources if path in paths]
 
 
 def _source(path: Path) -> bytes:

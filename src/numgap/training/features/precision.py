@@ -42,6 +42,7 @@ class FakeQuant(Feature):
 @dataclass
 class PerTensorScaling(Feature):
     _tensors = OPERANDS
+    _stands_for = CURRENT
     _is_scheduled = False
 
     def modify(self, tensor: Tensor, context: FeatureContext) -> Tensor:

@@ -19,7 +19,7 @@ from numgap.numerics.statistics.summary import Summary
 from numgap.results.provenance import SourceLine
 from numgap.results.stack_frames import is_users_file
 from numgap.training.layers import Layer
-from numgap.training.vocabulary import role_of
+from numgap.training.vocabulary import FORWARD, role_of
 
 _OWN_FOLDER = str(Path(__file__).parent.parent / "_")[:-1]
 
@@ -60,6 +60,8 @@ class Call:
     is_compiled: bool = False
     is_closed: bool = False
     """A block whose children are not scanned in this step."""
+    versions: list[int] | None = None
+    """Of its inputs, as it began."""
     operator: Operator | None = None
     """Where in its own code the damage arose, if that was found."""
 
@@ -75,21 +77,40 @@ class Event:
     tensor: str
     dtype: torch.dtype
     pending: Pending
-    is_repeat: bool = False
-    """The tensor was noted before."""
+    first: Event | None = None
+    """Where the tensor was first noted, if not here."""
+    is_differentiable: bool = False
+    """A gradient under `create_graph`."""
 
     @property
     def key(self) -> tuple[str, str]:
         return self.call.layer.name, self.tensor
 
     @property
+    def role(self) -> str:
+        return role_of(self.tensor)
+
+    @property
     def is_backward(self) -> bool:
-        return role_of(self.tensor) in ("gradient", "dgrad", "wgrad")
+        return self.role not in FORWARD
+
+    @property
+    def is_final(self) -> bool:
+        """An output of the model."""
+        call = self.call
+        is_outermost = call.parent is None and not (call.is_compiled and call.layer.name)
+        return is_outermost and self.role == "output"
+
+    @property
+    def reaches_weights(self) -> bool:
+        """Of a gradient."""
+        has_crossed_block = self.call.is_closed and self.role == "dgrad"
+        return self.call.layer.has_gemms or has_crossed_block or self.role == "wgrad"
 
     @property
     def maker(self) -> Call | None:
         """The call whose own code computed a forward tensor."""
-        return self.call.parent if role_of(self.tensor) == "activation" else self.call
+        return self.call.parent if self.role == "activation" else self.call
 
 
 def call_site() -> SourceLine | None:

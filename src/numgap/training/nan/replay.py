@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import math
 import numbers
+import random
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
@@ -21,18 +25,35 @@ from numgap.training.taps.values import floats_in
 _PLAIN = (str, numbers.Number, torch.dtype, torch.device, slice)
 
 
-def find_operator(module: nn.Module, args: Any, kwargs: Any) -> Operator | None:
-    """None unless the copy's output is damaged too, by an operator that it runs."""
+class Replay:
+    def __init__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._module = module
+        self._arguments = pytree.tree_map(_private, (args, kwargs))
+
+    def find_operator(self) -> Operator | None:
+        """None unless the copy's output is damaged too, by an operator that it runs."""
+        args, kwargs = self._arguments
+        try:
+            with torch.no_grad(), _random_states_kept(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                shadow = _shadow(self._module)
+                with _Tracker(shadow) as tracker:
+                    output = shadow.forward(*args, **kwargs)
+        except Exception:
+            # The report then names the lines around it.
+            return None
+        return next(filter(None, map(tracker.origin_of, floats_in(output))), None)
+
+
+@contextlib.contextmanager
+def _random_states_kept() -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            shadow, (args, kwargs) = _shadow(module), pytree.tree_map(_private, (args, kwargs))
-            with _Tracker(shadow) as tracker:
-                output = shadow.forward(*args, **kwargs)
-    except Exception:
-        # The report then names the lines around it.
-        return None
-    return next(filter(None, map(tracker.origin_of, floats_in(output))), None)
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def _shadow(module: nn.Module) -> nn.Module:
@@ -44,7 +65,7 @@ def _shadow(module: nn.Module) -> nn.Module:
         elif isinstance(value, Tensor):
             vars(shadow)[name] = _private(value)
         elif name not in ("forward", "_compiled_call_impl"):
-            vars(shadow)[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
+            vars(shadow)[name] = _own_state(value)
     for name, child in module._modules.items():
         shadow._modules[name] = None if child is None else _shadow(child)
     # Autocast would keep the cast of a parameter, made here without its gradient.
@@ -53,6 +74,12 @@ def _shadow(module: nn.Module) -> nn.Module:
     )
     vars(shadow)["_buffers"] = pytree.tree_map(_private, {**module._buffers})
     return shadow
+
+
+def _own_state(value: Any) -> Any:
+    if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+        return copy.deepcopy(value)
+    return copy.copy(value) if isinstance(value, list | dict | set | torch.Generator) else value
 
 
 def _private(value: Any) -> Any:
@@ -72,6 +99,9 @@ class _Tracker(TorchDispatchMode):
             if layer.host is None:
                 layer.module.register_forward_pre_hook(functools.partial(self._enter, layer))
                 layer.module.register_forward_hook(self._leave)
+        self._weights = {
+            parameter.untyped_storage().data_ptr() for parameter in shadow.parameters()
+        }
         self._origins: dict[int, tuple[Tensor, Operator | None]] = {}
 
     def origin_of(self, tensor: Tensor) -> Operator | None:
@@ -91,6 +121,11 @@ class _Tracker(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = pytree.tree_leaves((args, kwargs))
+        written = (
+            floats_in([args[:1], (kwargs or {}).get("out")]) if func._schema.is_mutable else []
+        )
+        if any(tensor.untyped_storage().data_ptr() in self._weights for tensor in written):
+            raise RuntimeError("The copy would change a weight that it shares.")
         damaged = [x for x in given if _is_damaged(x)]
         inherited = next(filter(None, (self.origin_of(x) for x in floats_in(damaged))), None)
         has_nan = any(x.isnan().any() for x in floats_in(damaged))

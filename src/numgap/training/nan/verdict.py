@@ -19,8 +19,10 @@ from numgap.numerics.statistics.summary import Summary
 from numgap.results import strict_json
 from numgap.results.training_rows import FirstNan, Row
 from numgap.training import shards
-from numgap.training.nan.origin import find_culprit, report_on
+from numgap.training.nan.culprit import find_culprit
+from numgap.training.nan.guard import Guard
 from numgap.training.nan.records import Damage, Event
+from numgap.training.nan.report import report_on
 
 _HISTORY_STEPS = 8
 # By then a scaler that halves has come down from 2^16 to far below 1.
@@ -47,11 +49,11 @@ class Suspicion:
 
 
 class Verdict:
-    def __init__(self, models: Sequence[nn.Module], scaler: Any) -> None:
+    def __init__(self, models: Sequence[nn.Module], guard: Guard, scaler: Any) -> None:
         """`scaler` is one, or whether there is one, or None to look for it."""
         self._models, self._scaler = models, scaler
         self._found: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._routine: dict[tuple[str, str], Damage] = {}
+        self._routine = guard.routine
         self._scans: deque[tuple[int, list[Event], list[Summary]]] = deque(maxlen=_HISTORY_STEPS)
         self._rows: deque[list[Row]] = deque(maxlen=_HISTORY_STEPS)
         self._streak: list[Suspicion] = []
@@ -76,7 +78,7 @@ class Verdict:
                 self._routine[event.key] = max(level, self._routine.get(event.key, level))
             return None
         event = events[culprit.index]
-        report = report_on(step, events, culprit.index, damage[culprit.index])
+        report = report_on(step, events, culprit, damage[culprit.index])
         report.rank, report.history = rank, self._amax_history(report.layer, event)
         only_gradients = not culprit.spoils_output
         return Suspicion(
@@ -128,8 +130,11 @@ class Verdict:
 
     def _loss_scale(self) -> float | None:
         if self._scaler is None and not self._found:
+            # One that is disabled, or has not been used, has no scale.
             scalers = (x for x in gc.get_objects() if issubclass(type(x), torch.amp.GradScaler))
-            self._found.update(scaler for scaler in scalers if scaler._scale is not None)
+            self._found.update(
+                scaler for scaler in scalers if getattr(scaler, "_scale", None) is not None
+            )
         if self._scaler is None:
             return max((scaler.get_scale() for scaler in self._found), default=None)
         if hasattr(self._scaler, "get_scale"):

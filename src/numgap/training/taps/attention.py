@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
@@ -16,12 +18,18 @@ from numgap.training.taps.module_tap import ModuleTap
 
 _Projection = tuple[ModuleTap, Simulator | None]
 
-# PyTorch's own function, but one that runs its body under a mode and does not hand itself over.
-_opened = types.FunctionType(
-    F.multi_head_attention_forward.__code__,
-    vars(F) | {"has_torch_function": lambda _: False, "__name__": "numgap_opened_attention"},
-    argdefs=F.multi_head_attention_forward.__defaults__,
-)
+
+def _opened_function() -> Any:
+    """PyTorch's own, but one that runs its body under a mode and does not hand itself over."""
+    original = F.multi_head_attention_forward
+    # Dynamo finds a function's globals by importing its module.
+    home = types.ModuleType(f"{__name__}_globals")
+    vars(home).update(vars(F) | vars(home), has_torch_function=lambda _: False)
+    sys.modules[home.__name__] = home
+    return types.FunctionType(original.__code__, vars(home), argdefs=original.__defaults__)
+
+
+_opened = _opened_function()
 
 
 class AttentionForward(Forward):
@@ -50,7 +58,8 @@ class _Projections(TorchFunctionMode):
                 return _opened(*args, **kwargs)
         if func is F.linear and len(args) == 3:
             return self._project(*args)
-        return func(*args, **kwargs)
+        # Before torch 2.15, Dynamo cannot trace this method from inside a mode.
+        return (torch.unflatten if func is Tensor.unflatten else func)(*args, **kwargs)
 
     def _project(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         tap, simulator = self._layer_of(weight)

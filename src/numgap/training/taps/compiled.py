@@ -63,6 +63,12 @@ def traced_place() -> str:
     return f"{line.file}:{line.line}" if line else ""
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked outside Dynamo, which in torch 2.11 answers yes for every compilation."""
+    return torch.compiler.is_exporting()
+
+
 def show(tensor: Tensor, key: Tensor, name: str, place: str) -> None:
     local, share = shards.traced_local_part(tensor.detach())
     _show(local, key, name, share, place)

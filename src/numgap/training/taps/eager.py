@@ -17,7 +17,10 @@ from numgap.training.nan.records import Call
 from numgap.training.plan import LayerPlan
 from numgap.training.taps import autograd_graph as graph
 from numgap.training.taps.autograd_graph import Crossing, Edge
+from numgap.training.taps.values import floats_in, floats_in_objects, version_of
 from numgap.training.vocabulary import numbered, role_of
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _LARGE_PARAMETER = 1 << 16
 
@@ -68,11 +71,11 @@ class EagerTaps:
         self._stack.frames.clear()
 
     def is_wanted(self, plan: LayerPlan) -> bool:
-        return plan.is_tapped and not plan.run.is_paused
+        return plan.is_tapped and not plan.run.is_paused and not torch._C._is_tracing()
 
-    def begin(self, plan: LayerPlan, inputs: Sequence[Tensor]) -> None:
+    def begin(self, plan: LayerPlan, arguments: Arguments) -> None:
         """Before the module's other hooks, so that a gradient is seen after they reduce it."""
-        frame = self._new_frame(plan)
+        frame, inputs = self._new_frame(plan), floats_in(arguments)
         self._stack.frames.append(frame)
         self.compiled_weights.discard(plan)
         frame.entries = [tensor.grad_fn for tensor in inputs]
@@ -81,9 +84,7 @@ class EagerTaps:
                 name = numbered("dgrad", index)
                 frame.sources.append(_Source(name, tensor.shape, graph.edges_of(tensor)))
 
-    def ready(
-        self, plan: LayerPlan, inputs: Sequence[Tensor], weight: Tensor | None = None
-    ) -> None:
+    def ready(self, plan: LayerPlan, arguments: Arguments, weight: Tensor | None = None) -> None:
         """After them, when the weights are whole. `weight` is the part that this call uses."""
         if (frame := self._frame_of(plan)) is None:
             return
@@ -94,8 +95,14 @@ class EagerTaps:
                 frame.sources.append(_Source(gradient, tensor.shape, graph.edges_of(tensor)[:1]))
         if frame.is_repeat:
             return
+        inputs = floats_in(arguments)
+        frame.call.versions = list(map(version_of, inputs))
         for index, tensor in enumerate(inputs):
             self._see(plan, frame.call, numbered("activation", index), tensor)
+        if frame.call.parent is None:
+            held = floats_in_objects([*arguments[0], *arguments[1].values()])
+            for index, tensor in enumerate(held, len(inputs)):
+                self.guard.note(frame.call, numbered("activation", index), tensor)
         for name, tensor in weights.items():
             inspect(plan, name, tensor)
         self.guard.note_parameters(frame.call)
@@ -108,8 +115,8 @@ class EagerTaps:
             receive = functools.partial(inspect, plan, "wgrad")
             graph.on_gradient(weight, graph.next_node_number(), receive)
 
-    def end(self, plan: LayerPlan, outputs: Sequence[Tensor]) -> Call | None:
-        frames = self._stack.frames
+    def end(self, plan: LayerPlan, arguments: Arguments, output: Any) -> None:
+        frames, outputs = self._stack.frames, floats_in(output)
         if frame := self._frame_of(plan):
             del frames[frames.index(frame) :]
         elif self.is_wanted(plan):
@@ -117,7 +124,7 @@ class EagerTaps:
             frame = self._new_frame(plan)
             frame.call.is_compiled = True
         else:
-            return None
+            return
         nodes = range(frame.first_node, graph.next_node_number())
         if frames:
             frames[-1].child_entries += frame.entries
@@ -130,8 +137,7 @@ class EagerTaps:
             self._tap_sources(frame, outputs, nodes)
         if nodes and self.guard.is_on:
             self._guard_own_code(frame, outputs, nodes)
-        self.guard.close_call(frame.call)
-        return None if frame.is_repeat else frame.call
+        self.guard.close_call(frame.call, *arguments)
 
     def _new_frame(self, plan: LayerPlan) -> _Frame:
         call = self.guard.open_call(plan.layer, self.current_call)

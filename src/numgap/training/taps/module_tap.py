@@ -16,12 +16,11 @@ from numgap.training.nan.records import Call
 from numgap.training.plan import LayerPlan
 from numgap.training.taps import compiled
 from numgap.training.taps.autograd_graph import is_in_backward
-from numgap.training.taps.eager import EagerTaps
+from numgap.training.taps.eager import Arguments, EagerTaps
 from numgap.training.taps.values import floats_in, with_floats
 from numgap.training.vocabulary import FORWARD, numbered, role_of
 
 _GUARDED = ("activation", "output", "gradient", "dgrad")
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class ModuleTap:
@@ -131,7 +130,7 @@ class ModuleTap:
             inspect(self.plan, name, gradient)
 
     def _traces(self, role: str) -> bool:
-        return role in self._traced and not torch.compiler.is_exporting()
+        return role in self._traced and not compiled.is_exporting()
 
     def _show(self, value: Any, role: str) -> None:
         place = compiled.traced_place()
@@ -148,19 +147,18 @@ class ModuleTap:
 @torch.compiler.disable
 def _begin(eager: EagerTaps, plan: LayerPlan, arguments: Arguments) -> None:
     if eager.is_wanted(plan):
-        eager.begin(plan, floats_in(arguments))
+        eager.begin(plan, arguments)
 
 
 @torch.compiler.disable
 def _ready(eager: EagerTaps, plan: LayerPlan, arguments: Arguments, weight: Tensor | None) -> None:
     if eager.is_wanted(plan):
-        eager.ready(plan, floats_in(arguments), weight)
+        eager.ready(plan, arguments, weight)
 
 
 @torch.compiler.disable
 def _end(eager: EagerTaps, plan: LayerPlan, arguments: Arguments, output: Any) -> None:
-    if call := eager.end(plan, floats_in(output)):
-        eager.guard.look_inside(call, *arguments)
+    eager.end(plan, arguments, output)
 
 
 @torch.compiler.disable

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 _DEPTH = 4
 
@@ -16,13 +16,26 @@ def floats_in(value: Any, depth: int = _DEPTH) -> list[Tensor]:
         return [value] if value.is_floating_point() else []
     if depth and isinstance(value, (tuple, list)):
         items = value
-    elif depth and isinstance(value, dict):
+    elif depth and isinstance(value, Mapping):
         items = list(value.values())
     elif depth and hasattr(type(value), "__dataclass_fields__"):
         items = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     else:
         return []
     return [tensor for item in items if item is not None for tensor in floats_in(item, depth - 1)]
+
+
+def floats_in_objects(values: Iterable[Any]) -> list[Tensor]:
+    """Those in the attributes of objects that `floats_in` does not open, such as a batch."""
+    objects = (
+        value for value in values if not isinstance(value, nn.Module) and not floats_in(value)
+    )
+    return floats_in([list(getattr(value, "__dict__", {}).values()) for value in objects], 3)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Negative if there is no telling whether it has changed."""
+    return -1 if tensor.is_inference() else tensor._version
 
 
 def with_floats(value: Any, change: Callable[[Tensor, int], Tensor]) -> Any:

@@ -1,20 +1,16 @@
-"""Picks the event at which a step's damage began, and says what made it."""
+"""Says what made the damage at the event where it began."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Literal
 
 from numgap.numerics.float_formats import format_name
 from numgap.results.provenance import SourceLine
 from numgap.results.training_rows import FirstNan, Origin
+from numgap.training.nan.culprit import Culprit
 from numgap.training.nan.records import Call, Damage, Event, Operator, is_models_file
-from numgap.training.vocabulary import role_of
-
-Routine = Mapping[tuple[str, str], Damage]
-"""The damage that tensors had in steps which ended well."""
 
 _VALUES: dict[Damage, Literal["nan", "inf", "-inf"]] = {
     Damage.NAN: "nan",
@@ -33,34 +29,9 @@ _INSIDE_BLOCK = (
 _UNCOMPILE = "There only linear layers and convolutions are seen; run eagerly for the line."
 
 
-@dataclass(frozen=True)
-class Culprit:
-    index: int
-    spoils_output: bool
-    """If not, only gradients are lost, which may be a loss scaler's doing."""
-
-
-def find_culprit(
-    events: Sequence[Event], damage: Sequence[Damage], routine: Routine
-) -> Culprit | None:
-    """None if the damage reaches neither the model's output nor a weight's gradient."""
-    new = [i for i, e in enumerate(events) if damage[i] > routine.get(e.key, Damage.NONE)]
-    backward = [i for i in new if events[i].is_backward]
-    serious = [i for i in new if not events[i].is_backward and _is_serious(events[i], damage[i])]
-    spoiled = [i for i in serious if _is_final(events[i])]
-    last = max((i for i, event in enumerate(events) if event.is_backward), default=None)
-    if not spoiled and not any(i == last or _reaches_weights(events[i]) for i in backward):
-        return None
-    # With several micro-batches, a backward pass can come before a forward pass.
-    first = min(serious) if spoiled else min(serious + backward)
-    while first - 1 in new and not events[first].is_backward and _may_feed(events[first - 1]):
-        first -= 1
-    return Culprit(first, bool(spoiled))
-
-
-def report_on(step: int, events: Sequence[Event], index: int, damage: Damage) -> FirstNan:
-    event = events[index]
-    blame = _backward(event) if event.is_backward else _forward(event, events[:index])
+def report_on(step: int, events: Sequence[Event], culprit: Culprit, damage: Damage) -> FirstNan:
+    event, earlier = events[culprit.index], events[: culprit.index]
+    blame = _backward(event, earlier) if event.is_backward else _forward(event, earlier)
     origin, owner, source, explanation = blame
     report = FirstNan(
         step,
@@ -74,19 +45,30 @@ def report_on(step: int, events: Sequence[Event], index: int, damage: Damage) ->
         explanation,
     )
     if origin == "weight":
-        _name_parameter(report)
+        _name_parameter(report, owner)
     elif owner.operator and origin in ("layer", "code") and not event.is_backward:
         _name_operator(report, owner, owner.operator)
     elif owner.is_closed and origin == "layer":
         report.explanation = _INSIDE_BLOCK
+    if rival := culprit.rival:
+        report.explanation += (
+            f" This is not certain: the {rival.tensor} of {_named(rival.call)} is not finite "
+            "either, and may be the cause."
+        )
     return report
 
 
-def _name_parameter(report: FirstNan) -> None:
-    path, _, name = report.tensor.removeprefix("weight.").rpartition(".")
+def _name_parameter(report: FirstNan, owner: Call) -> None:
+    whole = report.tensor.removeprefix("weight.")
+    is_buffer = whole in dict(owner.layer.module.named_buffers())
+    path, kept, rest = whole.partition("parametrizations.")
+    path, _, name = path.rpartition(".")
+    name += kept + rest
     report.layer = _below(report.layer, path)
     report.tensor = name if name == "weight" else f"weight.{name}"
     report.explanation = f"Its parameter {name!r} was not finite when it ran. {_BAD_PARAMETER}"
+    if is_buffer:
+        report.explanation = f"Its buffer {name!r} is not finite. Look at what last wrote to it."
 
 
 def _name_operator(report: FirstNan, owner: Call, operator: Operator) -> None:
@@ -105,29 +87,8 @@ def _below(parent: str, path: str) -> str:
     return ".".join(filter(None, [parent, path]))
 
 
-def _is_serious(event: Event, damage: Damage) -> bool:
-    is_product = event.call.layer.has_gemms and event.tensor == "output"
-    return damage > Damage.MINUS_INF or is_product
-
-
-def _is_final(event: Event) -> bool:
-    call = event.call
-    is_outermost = call.parent is None and not (call.is_compiled and call.layer.name)
-    return is_outermost and role_of(event.tensor) == "output"
-
-
-def _reaches_weights(event: Event) -> bool:
-    """The backward pass of a mask can still take a NaN out of a gradient."""
-    return event.call.layer.has_gemms or event.call.is_closed or role_of(event.tensor) == "wgrad"
-
-
-def _may_feed(event: Event) -> bool:
-    """A further argument with infinities is a mask."""
-    return event.tensor in ("activation", "output") or role_of(event.tensor) == "weight"
-
-
 def _forward(event: Event, earlier: Sequence[Event]) -> tuple[Origin, Call, SourceLine | None, str]:
-    call, role = event.call, role_of(event.tensor)
+    call, role = event.call, event.role
     if role == "weight":
         return "weight", call, call.site, ""
     if call.is_compiled or (call.last_child is None and _follows_compiled(call, earlier)):
@@ -140,18 +101,32 @@ def _forward(event: Event, earlier: Sequence[Event]) -> tuple[Origin, Call, Sour
     if role == "output":
         if call.last_child is None:
             return "layer", call, call.site, _OWN_RESULT
-        text = f"Its own code made it, after {_called(call.last_child)} returned finite values."
+        text = f"Its own code made it, after {_called(call.last_child)} returned."
         return "code", call, call.last_child.site, text
+    if call.parent is None and not call.layer.name:
+        return "input", call, call.site, "It came in with the model's input. Check the data."
     if call.parent is None:
-        return "input", call, call.site, "It came in with the input. Check the data."
+        after = f", after {_called(call.previous)} returned" if call.previous else ""
+        text = (
+            f"It came in with this input: from the data, or from code outside any forward{after}."
+        )
+        return "code" if call.previous else "input", call, call.site, text
     after = f"after {_called(call.previous)} and " if call.previous else ""
     text = f"Its own code made it, {after}before {_called(call)}, whose input it is."
     return "code", call.parent, call.site, text
 
 
-def _backward(event: Event) -> tuple[Origin, Call, SourceLine | None, str]:
+def _backward(
+    event: Event, earlier: Sequence[Event]
+) -> tuple[Origin, Call, SourceLine | None, str]:
     call = event.call
-    if role_of(event.tensor) == "gradient":
+    if not event.is_differentiable and any(other.is_differentiable for other in earlier):
+        text = (
+            "It is first seen here, but the step differentiates a gradient (create_graph), and "
+            "that part of the graph is not scanned. Look first at the loss, such as a penalty."
+        )
+        return "loss", call, call.site, text
+    if event.role == "gradient":
         if call.is_compiled:
             text = f"It came from the loss, or from compiled code after this layer. {_UNCOMPILE}"
             return "code", call, call.site, text
