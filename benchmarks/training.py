@@ -157,7 +157,7 @@ def median_interval(values):
 def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--batch", type=int, default=4 if device == "cpu" else 8)
     parser.add_argument("--length", type=int, default=128 if device == "cpu" else 1024)
     options = parser.parse_args()

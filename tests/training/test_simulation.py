@@ -147,6 +147,8 @@ def test_per_tensor_scaling_swaps_delayed_for_current():
     assert_equal([y], [fp8(case.x) @ fp8(case.w, amax=448).T + case.b])
     with pytest.raises(numgap.InputError, match="takes the place of delayed scaling"):
         watch(case.layer, config, recipe="mxfp8")
+    with pytest.warns(UserWarning, match="does nothing"):
+        assert_equal(case.watched(config), case.run())
 
 
 @pytest.mark.parametrize(

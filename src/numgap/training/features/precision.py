@@ -52,8 +52,11 @@ class PerTensorScaling(Feature):
 
     def _prepare(self, context: FeatureContext) -> None:
         caster = context._plan.caster
-        if caster is None or caster.recipe.name != DELAYED:
-            raise ValueError(f"It takes the place of delayed scaling. Give `recipe='{DELAYED}'`.")
+        advice = f"It takes the place of delayed scaling. Give `recipe='{DELAYED}'`."
+        if caster is None:
+            context._plan.run.warn(f"PerTensorScaling does nothing. {advice}")
+        elif caster.recipe.name != DELAYED:
+            raise ValueError(advice)
 
     def _modifies_now(self, context: FeatureContext) -> bool:
         return context._plan.is_quantized(str(context.gemm))

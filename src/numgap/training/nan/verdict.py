@@ -6,7 +6,6 @@ import dataclasses
 import gc
 import json
 import weakref
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,16 +14,16 @@ import torch
 from torch import nn
 
 from numgap.numerics.statistics.passes import finish, start_extremes
-from numgap.numerics.statistics.summary import Summary
 from numgap.results import strict_json
 from numgap.results.training_rows import FirstNan, Row
 from numgap.training import shards
 from numgap.training.nan.culprit import find_culprit
 from numgap.training.nan.guard import Guard
+from numgap.training.nan.history import History
 from numgap.training.nan.records import Damage, Event
 from numgap.training.nan.report import report_on
 
-_HISTORY_STEPS = 8
+_MOST_OVERFLOWS_BELOW_ONE = 8
 # By then a scaler that halves has come down from 2^16 to far below 1.
 _MOST_OVERFLOWS = 30
 _UNKNOWN_SCALE = -1.0
@@ -37,7 +36,7 @@ class Suspicion:
 
     report: FirstNan
     position: int
-    """How many calls of the step came before it."""
+    """How many scans of the step came before it."""
     spoils_output: bool
     spoils_weights: bool
     is_half: bool
@@ -54,8 +53,7 @@ class Verdict:
         self._models, self._scaler = models, scaler
         self._found: weakref.WeakSet[Any] = weakref.WeakSet()
         self._routine = guard.routine
-        self._scans: deque[tuple[int, list[Event], list[Summary]]] = deque(maxlen=_HISTORY_STEPS)
-        self._rows: deque[list[Row]] = deque(maxlen=_HISTORY_STEPS)
+        self._history = History()
         self._streak: list[Suspicion] = []
         self.overflow_steps: list[int] = []
 
@@ -68,7 +66,7 @@ class Verdict:
         if not events:
             return None
         summaries = finish([event.pending for event in events])
-        self._scans.append((step, events, summaries))
+        self._history.add_scans(step, events, summaries)
         damage = [Damage.of(summary) for summary in summaries]
         if not any(damage):
             return None
@@ -79,7 +77,7 @@ class Verdict:
             return None
         event = events[culprit.index]
         report = report_on(step, events, culprit, damage[culprit.index])
-        report.rank, report.history = rank, self._amax_history(report.layer, event)
+        report.rank, report.history = rank, self._history.scanned(report.layer, event)
         only_gradients = not culprit.spoils_output
         return Suspicion(
             report,
@@ -92,8 +90,7 @@ class Verdict:
 
     def conclude(self, suspicions: Sequence[Suspicion], rows: list[Row]) -> FirstNan | None:
         """From all ranks' suspicions, so that all ranks conclude alike."""
-        if rows:
-            self._rows.append(rows)
+        self._history.add_logged(rows)
         if not suspicions:
             self._streak.clear()
             return None
@@ -101,7 +98,7 @@ class Verdict:
             suspicions,
             key=lambda s: (not s.spoils_output, s.position, s.report.origin != "weight"),
         )
-        report = self._with_rows(first.report)
+        report = self._history.with_logged(first.report)
         if first.spoils_output:
             was_applied = report.origin == "weight" and self._streak
             return _noted(self._streak[-1].report, _APPLIED) if was_applied else report
@@ -115,7 +112,7 @@ class Verdict:
         if first.loss_scale is None or first.loss_scale == _UNKNOWN_SCALE:
             is_hopeless = len(self._streak) >= _MOST_OVERFLOWS
         else:
-            is_hopeless = first.loss_scale < 1 and len(self._streak) >= _HISTORY_STEPS
+            is_hopeless = first.loss_scale < 1 and len(self._streak) >= _MOST_OVERFLOWS_BELOW_ONE
         text = f"Gradients were lost in {len(self._streak)} steps in a row; no loss scale helps."
         return _noted(report, text) if is_hopeless else None
 
@@ -146,34 +143,6 @@ class Verdict:
         parts = (shards.readable(shards.local_part(weight)[0]) for weight in weights)
         summaries = finish([start_extremes(part) for part in parts if part is not None])
         return any(Damage.of(summary) for summary in summaries)
-
-    def _amax_history(self, layer: str, culprit: Event) -> list[Row]:
-        """Also of the child whose input it is."""
-        largest: dict[tuple[int, str, str], list[float]] = {}
-        for step, events, summaries in self._scans:
-            for event, summary in zip(events, summaries, strict=True):
-                is_shown = event.key[0] == layer or event.key == culprit.key
-                if (
-                    is_shown
-                    and summary.count
-                    and "." not in event.tensor.removeprefix(culprit.tensor)
-                ):
-                    largest.setdefault((step, *event.key), []).extend([-summary.min, summary.max])
-        return [
-            Row(
-                step,
-                name,
-                tensor,
-                "cur_amax",
-                torch.tensor(values, dtype=torch.float64).max().item(),
-            )
-            for (step, name, tensor), values in largest.items()
-        ]
-
-    def _with_rows(self, report: FirstNan) -> FirstNan:
-        logged = [row for rows in self._rows for row in rows if row.layer == report.layer]
-        rows = {(r.step, r.layer, r.tensor, r.stat): r for r in [*report.history, *logged]}
-        return dataclasses.replace(report, history=sorted(rows.values(), key=lambda row: row.step))
 
 
 def _noted(report: FirstNan, text: str) -> FirstNan:

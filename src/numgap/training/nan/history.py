@@ -1,0 +1,42 @@
+"""The last steps' figures, of which a report shows those of its layer."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from numgap.numerics.statistics.summary import Summary
+from numgap.results.training_rows import FirstNan, Row
+from numgap.training.nan.records import Event
+
+_STEPS = 8
+
+
+class History:
+    def __init__(self) -> None:
+        self._scans: deque[tuple[int, Sequence[Event], Sequence[Summary]]] = deque(maxlen=_STEPS)
+        self._logged: deque[Sequence[Row]] = deque(maxlen=_STEPS)
+
+    def add_scans(self, step: int, events: Sequence[Event], summaries: Sequence[Summary]) -> None:
+        self._scans.append((step, events, summaries))
+
+    def add_logged(self, rows: Sequence[Row]) -> None:
+        if rows:
+            self._logged.append(rows)
+
+    def scanned(self, layer: str, culprit: Event) -> list[Row]:
+        """This rank's largest magnitudes, in the layer's main tensors and in the culprit's."""
+        bounds: dict[tuple[int, str, str], list[float]] = defaultdict(list)
+        for step, events, summaries in self._scans:
+            for event, summary in zip(events, summaries, strict=True):
+                if summary.count and event.key in ((layer, event.role), culprit.key):
+                    bounds[step, *event.key] += [-summary.min, summary.max]
+        return [Row(*key, "cur_amax", float(np.max(values))) for key, values in bounds.items()]
+
+    def with_logged(self, report: FirstNan) -> FirstNan:
+        logged = [row for rows in self._logged for row in rows if row.layer == report.layer]
+        rows = {(r.step, r.layer, r.tensor, r.stat): r for r in [*report.history, *logged]}
+        return dataclasses.replace(report, history=sorted(rows.values(), key=lambda row: row.step))
