@@ -64,6 +64,7 @@ def written(tmp_path, text):
         CONFIG.replace("\n", "\r\n"),
         codecs.BOM_UTF8 + CONFIG.encode(),
         CONFIG.encode("utf-16"),
+        CONFIG.replace("freq: 4", "freq: '4'"),
         "---\n" + CONFIG.replace("True", "yes").replace("[min, max]", "[Min, MAX]") + "...\n",
     ],
 )

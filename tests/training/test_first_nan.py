@@ -128,6 +128,15 @@ def test_the_history_has_the_layers_logged_statistics():
     assert [row.step for row in report.history if row.stat == "std"] == list(range(5, 13))
 
 
+def test_one_of_torchs_own_layers_is_named_by_the_line_that_calls_it():
+    model = Net()
+    model.blocks[1].norm.weight.data.fill_(3e38)
+    report = train(model).first_nan
+    assert (report.layer, report.op) == ("blocks.1.norm", "aten.native_layer_norm")
+    assert report.source.file.endswith("watching.py")
+    assert report.source.line == line_with(Block.forward, "self.norm(")
+
+
 def test_a_bad_weight(results_known):
     model = Net()
     spoil = at(2, lambda: model.blocks[0].norm.bias.data[3].fill_(math.nan))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import enum
@@ -98,6 +99,9 @@ def typed(value: Any, annotation: Any, key: Word) -> Any:
         return {k: typed(v, (Any, *options)[-1], k) for k, v in keyed(value, key).values()}
     if annotation not in _KINDS:
         return value
+    if annotation in (int, float) and isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return annotation(value)
     accepted = (int, float) if annotation is float else annotation
     if not isinstance(value, accepted) or isinstance(value, bool) != (annotation is bool):
         raise ConfigError(key, f"{key!r} must be {_KINDS[annotation]}, not {value!r}.")

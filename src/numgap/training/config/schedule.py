@@ -38,9 +38,9 @@ def read_schedule(entries: Entries, *, lists_exclude_end: bool = False) -> Sched
 
 
 def _at_least(lowest: int, key: Word, value: Any) -> int:
-    if typed(value, int, key) < lowest:
-        raise ConfigError(key, f"{key!r} must be at least {lowest}, not {value}.")
-    return value
+    if (number := typed(value, int, key)) < lowest:
+        raise ConfigError(key, f"{key!r} must be at least {lowest}, not {number}.")
+    return number
 
 
 def _listed_window(pair: Any, key: Word, excludes_end: bool) -> tuple[int, float]:

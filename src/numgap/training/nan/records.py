@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
@@ -113,8 +113,9 @@ class Event:
         return self.call.parent if self.role == "activation" else self.call
 
 
-def call_site() -> SourceLine | None:
-    return call_site_in(_frames(sys._getframe(1)))
+def call_site(below: CodeType | None = None) -> SourceLine | None:
+    """`below` is a function whose callers do not count."""
+    return call_site_in(_frames(sys._getframe(1), below))
 
 
 def call_site_in(frames: Iterable[tuple[str, int, str]]) -> SourceLine | None:
@@ -130,8 +131,8 @@ def is_models_file(file: str) -> bool:
     return is_users_file(file) and not file.startswith(_OWN_FOLDER)
 
 
-def _frames(frame: FrameType | None) -> Iterator[tuple[str, int, str]]:
-    while frame is not None:
+def _frames(frame: FrameType | None, below: CodeType | None) -> Iterator[tuple[str, int, str]]:
+    while frame is not None and frame.f_code is not below:
         code = frame.f_code
         if is_models_file(code.co_filename):
             yield code.co_filename, frame.f_lineno, code.co_name

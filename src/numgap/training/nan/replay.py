@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from numgap.results.provenance import SourceLine
 from numgap.training.layers import Layer, layers_of
 from numgap.training.nan.records import Operator, call_site
 from numgap.training.taps.values import floats_in
@@ -109,7 +110,7 @@ class _Tracker(TorchDispatchMode):
 
     def _enter(self, layer: Layer, *_: object) -> None:
         # Of a linear layer, the line that calls it says more than the one inside it.
-        site = call_site() if layer.has_gemms else None
+        site = _line() if layer.has_gemms else None
         self._running.append(Operator("", site, layer.name, bool(layer.module._modules)))
 
     def _leave(self, *_: object) -> None:
@@ -117,7 +118,7 @@ class _Tracker(TorchDispatchMode):
 
     def _here(self, name: str) -> Operator:
         running = self._running[-1]
-        return running._replace(name=name, source=running.source or call_site())
+        return running._replace(name=name, source=running.source or _line())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = pytree.tree_leaves((args, kwargs))
@@ -139,6 +140,11 @@ class _Tracker(TorchDispatchMode):
             own = self._here(str(func.overloadpacket)) if is_maker else None
             self._origins[result.untyped_storage().data_ptr()] = result, inherited or own
         return results
+
+
+def _line() -> SourceLine | None:
+    """None inside one of torch's own modules."""
+    return call_site(below=Replay.find_operator.__code__)
 
 
 def _is_damaged(value: Any) -> bool:

@@ -47,6 +47,9 @@ class ModuleTap:
             module.register_forward_pre_hook(self.before, with_kwargs=True),
             module.register_forward_hook(self.after, with_kwargs=True, always_call=True),
         ]
+        # Dynamo in torch 2.11 reads an OrderedDict in the order of insertion, whatever was moved.
+        for key in list(module._forward_pre_hooks):
+            module._forward_pre_hooks[key] = module._forward_pre_hooks.pop(key)
         if parametrize.is_parametrized(module, "weight"):
             computing = module.get_submodule("parametrizations.weight")
             self._handles.append(computing.register_forward_hook(self.parametrized))
