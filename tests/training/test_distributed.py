@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from support import ROOT
 from watching import assert_near, expected_table, six_tensors, table
 
@@ -70,6 +71,17 @@ def test_statistics_are_those_of_the_whole_tensors(folder, mode):
     assert table(numgap.load_log(log).rows) == table_of(result["rows"])
     texts = sorted((log / "nvdlfw_inspect_statistics_logs").iterdir())
     assert [len(path.read_text().splitlines()) for path in texts] == [len(result["rows"])] * 2
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_merging_is_within_1e_5_of_float64_on_the_very_tensors_that_the_ranks_held(folder, mode):
+    logged = table_of(agreed(folder, f"statistics-{mode}")["rows"])
+    first, second = (torch.load(folder / f"statistics-{mode}" / f"seen{n}.pt") for n in (0, 1))
+    held = {}
+    for key, whole in whole_tensors(mode).items():
+        is_whole = sum(map(torch.numel, first[key])) == sum(map(torch.numel, whole))
+        held[key] = first[key] if is_whole else first[key] + second[key]
+    assert logged == pytest.approx(expected_table(held), rel=1e-5, abs=0)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
-from watching import Net, logging, loss_of, section, watch
+from watching import TENSORS, Net, logging, loss_of, section, watch
 
 import numgap
 import numgap.compat.transformer_engine as debug_api
@@ -63,12 +63,23 @@ def as_data(rows):
     return [dataclasses.astuple(row) for row in rows]
 
 
-def statistics(mode, folder, **options):
-    model = parallel(mode, new_model())
+KEPT = {}
+
+
+class Keep(numgap.Feature):
+    def inspect(self, tensor, context):
+        KEPT.setdefault((context.layer, context.tensor), []).append(tensor.clone())
+
+
+def statistics(mode, folder):
+    model, config = parallel(mode, new_model()), logging(layers=LAYERS)
+    config["main"]["Keep"] = {"enabled": True, "tensors": TENSORS}
     plain = passes(mode, model)
-    with watch(model, logging(layers=LAYERS), log_dir=folder, sinks="text", **options) as watcher:
+    KEPT.clear()
+    with watch(model, config, log_dir=folder, sinks="text") as watcher:
         watched = passes(mode, model)
         rows = watcher.step()
+    torch.save(KEPT, folder / f"seen{dist.get_rank()}.pt")
     return {"rows": as_data(rows), "is_identical": all(map(torch.equal, plain, watched))}
 
 
