@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,6 +14,16 @@ from numgap.numerics.statistics.layout import chunk_length, flat_chunks, widest_
 from numgap.numerics.statistics.readable import require_readable
 
 BLOCKWISE = "max_blockwise_dynamic_range"
+
+
+@dataclass(frozen=True)
+class Blocks:
+    block_size: int = 32
+    dims: int = 1
+
+    @property
+    def stat(self) -> str:
+        return f"{BLOCKWISE}_block_size_{self.block_size}_dims_{self.dims}"
 
 
 def blockwise_dynamic_range(tensor: Tensor, block_size: int, dims: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,12 +11,12 @@ import torch
 from torch import Tensor
 
 from numgap.errors import InputError
-from numgap.numerics.statistics.blockwise import BLOCKWISE, blockwise_dynamic_range
+from numgap.numerics.statistics.blockwise import BLOCKWISE, Blocks, blockwise_dynamic_range
 from numgap.numerics.statistics.passes import finish, start_summary
 from numgap.numerics.statistics.readable import require_readable
 from numgap.numerics.statistics.summary import FREE, HISTOGRAM, NAMES
 
-_BLOCK_DEFAULTS = {"block_size": 32, "dims": 1}
+_BLOCK_DEFAULTS = dataclasses.asdict(Blocks())
 
 Request = str | Mapping[str, Mapping[str, int] | None]
 
@@ -66,7 +67,7 @@ def _parsed(request: object) -> tuple[str, dict[str, int] | None]:
             blocks = {**_BLOCK_DEFAULTS, **(given or {})}
             for parameter in blocks:
                 _require_known(parameter, list(_BLOCK_DEFAULTS), f"parameter of {BLOCKWISE}")
-            return f"{name}_block_size_{blocks['block_size']}_dims_{blocks['dims']}", blocks
+            return Blocks(**blocks).stat, blocks
     raise InputError(
         f"{request!r} does not name a statistic. Give a name such as 'std', or "
         f"{ ({BLOCKWISE: _BLOCK_DEFAULTS}) }."

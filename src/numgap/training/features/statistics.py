@@ -4,36 +4,27 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from numgap.numerics.statistics.blockwise import blockwise_dynamic_range
+from numgap.numerics.statistics.blockwise import BLOCKWISE, Blocks, blockwise_dynamic_range
 from numgap.numerics.statistics.summary import NAMES
 from numgap.training.config.document import ConfigError, Word, choice, keyed
 from numgap.training.config.parameters import arguments_for
 from numgap.training.features.base import Feature, FeatureContext
 from numgap.training.vocabulary import role_of
 
-_BLOCKWISE = "max_blockwise_dynamic_range"
-
-
-@dataclass(frozen=True)
-class _Blocks:
-    block_size: int = 32
-    dims: int = 1
-
 
 class LogTensorStats(Feature):
     def __init__(self, stats: list[Any]) -> None:
         self._names: list[str] = []
-        self._blocks: list[_Blocks] = []
+        self._blocks: list[Blocks] = []
         for entry in stats:
             for word, options in entry.items() if isinstance(entry, dict) else [(entry, None)]:
-                name = choice(word, [*NAMES, _BLOCKWISE], "statistic")
-                if name == _BLOCKWISE:
+                name = choice(word, [*NAMES, BLOCKWISE], "statistic")
+                if name == BLOCKWISE:
                     self._blocks.append(_read_blocks(word, options))
                 elif options is not None:
                     raise ConfigError(word, f"{name!r} has no options. Remove them.")
@@ -45,11 +36,10 @@ class LogTensorStats(Feature):
         both_ways = role_of(context.tensor) in ("activation", "weight")
         results = {}
         for blocks in self._blocks:
-            name = f"{_BLOCKWISE}_block_size_{blocks.block_size}_dims_{blocks.dims}"
             # Square tiles are the same either way.
             forms = [matrix, matrix.T] if both_ways and blocks.dims == 1 else [matrix]
             ranges = (blockwise_dynamic_range(x, blocks.block_size, blocks.dims) for x in forms)
-            results[name + "_max_over_orientations" * both_ways] = functools.reduce(
+            results[blocks.stat + "_max_over_orientations" * both_ways] = functools.reduce(
                 torch.maximum, ranges
             )
         return results
@@ -64,8 +54,8 @@ class LogTensorStats(Feature):
         return "max"
 
 
-def _read_blocks(word: Word, options: Any) -> _Blocks:
-    blocks = _Blocks(**arguments_for(_Blocks, keyed(options or {}, word), word))
+def _read_blocks(word: Word, options: Any) -> Blocks:
+    blocks = Blocks(**arguments_for(Blocks, keyed(options or {}, word), word))
     if blocks.block_size < 1 or blocks.dims not in (1, 2):
         raise ConfigError(word, "Give a block_size of at least 1, and dims of 1 or 2.")
     return blocks
