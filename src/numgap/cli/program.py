@@ -13,6 +13,7 @@ from numgap.cli.compare import compare, demo
 from numgap.cli.delegation import delegation
 from numgap.cli.inspect import inspect
 from numgap.cli.logs import diff, log
+from numgap.cli.repro import repro
 from numgap.errors import InputError, NumgapError
 from numgap.version import __version__
 
@@ -44,6 +45,7 @@ def _statuses(failed: str, *, builds: bool = True) -> str:
 
 
 app.command(epilog=_statuses("a fault, an overflow or below --min-snr"))(compare)
+app.command(epilog=_statuses("no reproducer was found"))(repro)
 app.command(epilog=_statuses("a --require is not met"))(delegation)
 app.command(
     epilog=_statuses("the tensors show a fault, an overflow or too low an SNR", builds=False)

@@ -12,6 +12,7 @@ from torch.fx.node import map_aggregate
 
 from numgap.graph.rounding import Rounding
 from numgap.results.provenance import Operator
+from numgap.results.recipe import Address
 from numgap.results.trace import Trace
 
 Values = dict[str, Any]
@@ -54,6 +55,8 @@ class Op:
     attribute: str = ""
     """The path of the weight or buffer in the model."""
     rounding: Rounding | None = None
+    address: Address | None = None
+    """How a recipe names it. Set only in a run that has a recipe."""
 
     @property
     def is_weight_rounding(self) -> bool:

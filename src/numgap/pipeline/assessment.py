@@ -25,6 +25,7 @@ from numgap.pipeline.earlier_stages import diagnose_export, diagnose_quantizer
 from numgap.pipeline.export_check import ExportCheck, Outputs, Sample, outputs_of
 from numgap.results.comparison import FORMAT, Comparison, Finding, Stage, StageName, Verdict
 from numgap.results.trace import Trace
+from numgap.targets.base import Job, ModuleJob
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,14 @@ class FinishedRun:
     """Run only if they are asked for."""
     nesting: pytree.TreeSpec | None = None
     """Of the model's outputs, where no export tells."""
+
+
+@dataclass(frozen=True)
+class Examined:
+    result: Comparison
+    runs: list[FinishedRun]
+    """One for each way through the model's code. The first is the one that `result` covers."""
+    job: Job | ModuleJob
 
 
 @torch.no_grad()

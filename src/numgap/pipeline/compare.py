@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from numgap.errors import InputError, NumgapError
+from numgap.pipeline.examination import examine
 from numgap.pipeline.opening import amending, opened_subject, undisturbed
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.pipeline.quiet import quiet
 from numgap.results import run_folder, side_by_side
 from numgap.results.side_by_side import Failure, SideBySide
-from numgap.targets.base import AnyTarget, ModuleTarget, Settings, Target
+from numgap.targets.base import AnyTarget, Settings
 from numgap.targets.registry import find_target
 
 if TYPE_CHECKING:
@@ -154,16 +155,8 @@ def _compare_on(
     subject: Subject, target: AnyTarget, options: Options, out: Path | None
 ) -> Comparison:
     add_statistics = _inspecting(options)
+    result = examine(subject, target, options).result
     with undisturbed(subject):
-        if isinstance(target, Target):
-            from numgap.pipeline.stages import StagedRun
-
-            result = StagedRun(subject, target, options).compare()
-        else:
-            from numgap.pipeline.module_run import compare_module
-
-            assert isinstance(target, ModuleTarget)
-            result = compare_module(subject, target, options)
         add_statistics(result, subject.model)
     if out is not None:
         run_folder.save(result, out)

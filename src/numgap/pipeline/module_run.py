@@ -19,7 +19,7 @@ from numgap.graph.routes import Route, find_routes, leave_parameters
 from numgap.graph.taping import flat_inputs, taped_calls
 from numgap.loading.subject import Subject
 from numgap.numerics.float_formats import NARROW
-from numgap.pipeline.assessment import FinishedRun, assess
+from numgap.pipeline.assessment import Examined, FinishedRun, assess
 from numgap.pipeline.export_check import Sample
 from numgap.pipeline.options import Options
 from numgap.pipeline.versions import versions_with
@@ -29,7 +29,7 @@ from numgap.results.trace import Kernel
 from numgap.targets.base import ModuleJob, ModuleTarget
 
 
-def compare_module(subject: Subject, target: ModuleTarget, options: Options) -> Comparison:
+def examine_module(subject: Subject, target: ModuleTarget, options: Options) -> Examined:
     notes: list[str] = []
     if subject.quantizer is not None and options.quantize is None:
         notes.append(f"The model's quantizer was not used: {target.name} runs the module itself.")
@@ -37,7 +37,7 @@ def compare_module(subject: Subject, target: ModuleTarget, options: Options) -> 
     options.announce(f"Running on {target.name}")
     traces = target.run(job)
     options.announce("Analysing")
-    results = []
+    results, runs = [], []
     for route, trace in zip(job.routes, traces, strict=True):
         samples = [
             Sample(number, job.samples[number], flat, [], call.outputs)
@@ -61,7 +61,9 @@ def compare_module(subject: Subject, target: ModuleTarget, options: Options) -> 
             nesting=route.calls[0].nesting,
         )
         results.append(assess(run, options.comparator))
-    return _worst(job.routes, results)
+        runs.append(run)
+    worst = _worst(job.routes, results)
+    return Examined(results[worst], [runs.pop(worst), *runs], job)
 
 
 def _job(subject: Subject, target: ModuleTarget, options: Options, notes: list[str]) -> ModuleJob:
@@ -130,7 +132,7 @@ def _cannot_follow(problem: str) -> InputError:
     )
 
 
-def _worst(routes: list[Route], results: list[Comparison]) -> Comparison:
+def _worst(routes: list[Route], results: list[Comparison]) -> int:
     def urgency(index: int) -> tuple[bool, bool, float]:
         result = results[index]
         snr_db = -math.inf if math.isnan(result.snr_db) else result.snr_db
@@ -147,4 +149,4 @@ def _worst(routes: list[Route], results: list[Comparison]) -> Comparison:
             f"of tensors cover the worst, that of the samples {routes[first].numbers}. "
             f"Then come {rest}."
         )
-    return results[first]
+    return first

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from numgap.results.recipe import Recipe
 from numgap.targets.base import Settings
 
 DEFAULT_TIMEOUT = 300.0
@@ -26,3 +27,4 @@ class Options:
     watch: Any = None
     """A config whose inspecting features are run on the sites' tensors."""
     feature_dirs: Any = None
+    recipe: Recipe | None = None

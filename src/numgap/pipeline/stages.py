@@ -12,14 +12,13 @@ from numgap.errors import InputError, TargetError
 from numgap.graph.program import Program
 from numgap.graph.reference import Role
 from numgap.loading.subject import Subject
-from numgap.pipeline.assessment import FinishedRun, assess
+from numgap.pipeline.assessment import Examined, FinishedRun, assess
 from numgap.pipeline.building import Builder, code_of
 from numgap.pipeline.export_check import ExportCheck, Sample
 from numgap.pipeline.memory import collector_paused
 from numgap.pipeline.options import Options
 from numgap.pipeline.timing import Timer
 from numgap.pipeline.versions import versions_with
-from numgap.results.comparison import Comparison
 from numgap.results.delegation import Lowered
 from numgap.results.trace import Trace
 from numgap.targets.base import Job, Target
@@ -34,7 +33,7 @@ class StagedRun:
         self._versions = versions_with(*target.packages)
 
     def lower(self, timer: Timer) -> Lowered:
-        with self._built(compares=False) as (check, job, _):
+        with self._built(None, compares=False) as (check, job, _):
             lowered = self._target.delegated(job)
             lowered.notes += self._notes
             if any("native_dropout" in node.op for node in lowered.nodes):
@@ -44,8 +43,8 @@ class StagedRun:
             )
         return lowered
 
-    def compare(self) -> Comparison:
-        with self._built(compares=True) as (check, job, cached):
+    def examine(self, folder: Path | None = None) -> Examined:
+        with self._built(folder, compares=True) as (check, job, cached):
             samples, trace = self._run(job, check)
             self._options.announce("Analysing")
             run = FinishedRun(
@@ -61,10 +60,12 @@ class StagedRun:
                 versions=self._versions,
                 earlier=self._target.earlier_runs(job, [sample.flat for sample in samples]),
             )
-            return assess(run, self._options.comparator)
+            return Examined(assess(run, self._options.comparator), [run], job)
 
     @contextlib.contextmanager
-    def _built(self, *, compares: bool) -> Iterator[tuple[ExportCheck, Job, bool]]:
+    def _built(
+        self, kept: Path | None, *, compares: bool
+    ) -> Iterator[tuple[ExportCheck, Job, bool]]:
         announce = self._options.announce
         announce("Exporting")
         with collector_paused():
@@ -78,7 +79,7 @@ class StagedRun:
             self._notes.append(f"lower() was not used: {self._target.name} is not ExecuTorch.")
         with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
             timeout, settings = self._options.timeout, self._options.settings
-            job = Job(program, Path(folder), lower, timeout, settings, builder.variant)
+            job = Job(program, kept or Path(folder), lower, timeout, settings, builder.variant)
             announce(f"Building for {self._target.name}")
             cached = builder.build_into(job.folder, lambda _: self._target.build(job))
             announce(f"Running on {self._target.name}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from numgap.results.comparison import StageName
     from numgap.results.delegation import Lowered
     from numgap.results.inputs import Inputs
+    from numgap.results.recipe import Action, Change
     from numgap.results.trace import Trace
 
 
@@ -44,6 +45,8 @@ class Job:
     settings: Settings
     variant: Callable[[str, Callable[[Path], None]], AbstractContextManager[Path]]
     """From a label and a function that fills a folder to a further build, cached like the first."""
+    changes: tuple[Change, ...] = ()
+    """A recipe's. Those for the graph are in `program` already."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class ModuleJob:
     samples: list[Inputs]
     routes: list[Route]
     settings: Settings
+    changes: tuple[Change, ...] = ()
+    """A recipe's, for the target to apply to its copy of the model."""
 
 
 class AnyTarget:
@@ -68,6 +73,8 @@ class AnyTarget:
     """What `--quantize` may be."""
     takes: tuple[str, ...] = ()
     """The fields of `Settings` that it reads, and `lower` if it calls the user's."""
+    remedies: tuple[Action, ...] = ()
+    """The actions that a recipe for it may have."""
 
     def __enter__(self) -> Self:
         return self
@@ -86,12 +93,22 @@ class ModuleTarget(AnyTarget, abc.ABC):
     def run(self, job: ModuleJob) -> list[Trace]:
         """Feed the samples in order to one copy of the model. Returns a trace for each route."""
 
+    def size(self, job: ModuleJob) -> int | None:
+        """The bytes of the tensors that the model holds on this target."""
+        return None
+
+    def latency(self, job: ModuleJob) -> float | None:
+        """The median seconds of a call with the first sample."""
+        return None
+
 
 class Target(AnyTarget, abc.ABC):
     """Builds an artefact from the exported model, and runs that."""
 
     folds_weights = True
     """It takes a quantized model's weights as integers, and not as floats to be rounded."""
+    ships_as: tuple[str, ...] = ()
+    """The keys of `artefact` that are known before a build."""
 
     def quantizer(self, scheme: str) -> Any:
         """The PT2E quantizer for one of `schemes`."""
@@ -104,6 +121,18 @@ class Target(AnyTarget, abc.ABC):
     @abc.abstractmethod
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
         """Feed flattened samples in order to one loaded program, and observe what it can."""
+
+    def lowering(self, changes: Sequence[Change]) -> AbstractContextManager[None]:
+        """While it is open, any lowering follows the marks that these changes left on nodes."""
+        return nullcontext()
+
+    def artefact(self, folder: Path) -> dict[str, Path]:
+        """The files of a build that ship, by the relative paths that they ship under."""
+        return {}
+
+    def latency(self, job: Job, sample: Sequence[Any]) -> float | None:
+        """The median seconds of a call of the built program. None if it does not really run."""
+        return None
 
     def earlier_runs(
         self, job: Job, samples: Sequence[Sequence[Any]]

@@ -1,0 +1,29 @@
+"""One comparison on one target, with all that it was made from."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from numgap.pipeline.opening import undisturbed
+from numgap.pipeline.options import Options
+from numgap.targets.base import AnyTarget, ModuleTarget, Target
+
+if TYPE_CHECKING:
+    from numgap.loading.subject import Subject
+    from numgap.pipeline.assessment import Examined
+
+
+def examine(
+    subject: Subject, target: AnyTarget, options: Options, folder: Path | None = None
+) -> Examined:
+    """The target must be entered. It builds into the empty `folder`, if one is given."""
+    with undisturbed(subject):
+        if isinstance(target, Target):
+            from numgap.pipeline.stages import StagedRun
+
+            return StagedRun(subject, target, options).examine(folder)
+        from numgap.pipeline.module_run import examine_module
+
+        assert isinstance(target, ModuleTarget)
+        return examine_module(subject, target, options)
