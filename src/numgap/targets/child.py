@@ -59,8 +59,11 @@ class Child:
             self._log.close()
             self._process = None
 
-    def request(self, message: dict[str, Any], timeout: float) -> None:
-        """Have the child carry out `message`, allowing each step `timeout` seconds."""
+    def request(self, message: dict[str, Any], timeout: float) -> Any:
+        """Have the child carry out `message`, allowing each step `timeout` seconds.
+
+        Returns what its handler did.
+        """
         process = self.start()
         assert process.stdin is not None
         with contextlib.suppress(OSError):
@@ -80,8 +83,17 @@ class Child:
             if "error" in reply:
                 raise self._failure(f"failed with {reply['error']}", step)
             if "stage" not in reply:
-                return
+                return reply.get("result")
             step = reply
+
+    def latency(self, message: dict[str, Any], timeout: float) -> float | None:
+        """Seconds a call. None if the calls fail, as when repeating one fills the model's cache."""
+        try:
+            return float(self.request(message | {"timed": True}, timeout))
+        except TargetError as error:
+            if error.stage != "run":
+                raise
+            return None
 
     def _failure(self, problem: str, step: dict[str, Any], advice: str = "") -> TargetError:
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - 8192, 0))
@@ -103,7 +115,7 @@ class Child:
         return TargetError("\n".join(lines), step["stage"], step["sample"])
 
 
-def serve(handle: Callable[[dict[str, Any], Announce], None]) -> None:
+def serve(handle: Callable[[dict[str, Any], Announce], Any]) -> None:
     """The child's main loop."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
@@ -115,8 +127,7 @@ def serve(handle: Callable[[dict[str, Any], Announce], None]) -> None:
     for line in sys.stdin:
         os.write(2, _REQUEST_MARK.encode())
         try:
-            handle(json.loads(line), announce)
-            print("{}", file=replies)
+            print(json.dumps({"result": handle(json.loads(line), announce)}), file=replies)
         except Exception as error:
             print(json.dumps({"error": summarize(error)}), file=replies)
 

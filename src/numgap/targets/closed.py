@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numgap.errors import NumgapError, TargetError, summarize
+from numgap.results.recipe import REWRITING, Action
 from numgap.results.trace import Call, Kernel, Trace
 from numgap.targets.base import Job, Target
+from numgap.targets.stopwatch import marginal_seconds
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+
+_COMPILED, _LISTING = "compiled", "compiled.json"
 
 
 class ClosedTarget(Target):
@@ -23,6 +28,7 @@ class ClosedTarget(Target):
     """`"float16"` or `"bfloat16"`, if the runtime works in that format."""
     simulated = False
     """Set it if `execute` only imitates the runtime."""
+    remedies: tuple[Action, ...] = ("keep_float", *REWRITING)
 
     @abc.abstractmethod
     def compile(self, exported: ExportedProgram, folder: Path) -> None:
@@ -35,9 +41,7 @@ class ClosedTarget(Target):
     def build(self, job: Job) -> None:
         from numgap.graph.export import copy_program
 
-        exported = copy_program(job.program.export())
-        with self._failing("build"):
-            self.compile(exported, job.folder)
+        self._build(copy_program(job.program.export()), job.folder)
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
         from numgap.graph.exposing import exposable
@@ -46,16 +50,41 @@ class ClosedTarget(Target):
         graph = job.program.graph
         kernel = Kernel(self.name, opaque=True, precision=self.precision)
 
-        def compile(exported: ExportedProgram, folder: Path) -> None:
-            with self._failing("build"):
-                self.compile(exported, folder)
-
         def trace(folder: Path, count: int) -> Trace:
             calls = [Call(outputs) for outputs in self._outputs(folder, samples, count)]
             return Trace(calls, simulated=self.simulated, kernels=dict.fromkeys(graph.ops, kernel))
 
         plain, names = trace(job.folder, graph.output_count), exposable(job.program.export(), graph)
-        return observe_with_outputs(job, samples, plain, names, compile, trace)
+        return observe_with_outputs(job, samples, plain, names, self._build, trace)
+
+    def artefact(self, folder: Path) -> dict[str, Path]:
+        names = json.loads((folder / _LISTING).read_bytes())
+        return {name: folder / _COMPILED / name for name in names}
+
+    def latency(self, job: Job, sample: Sequence[Any]) -> float | None:
+        import torch
+
+        def execute(samples: list[list[Any]]) -> None:
+            with self._failing("run"), torch.no_grad():
+                list(self.execute(job.folder / _COMPILED, samples))
+
+        if self.simulated:
+            return None
+        try:
+            return marginal_seconds(execute, lambda count: _copies([sample] * count))
+        except TargetError:
+            # Repeating one sample may fill the model's cache.
+            return None
+
+    def _build(self, exported: ExportedProgram, folder: Path) -> None:
+        compiled = folder / _COMPILED
+        compiled.mkdir()
+        with self._failing("build"):
+            self.compile(exported, compiled)
+        # Listed now, since `execute` may leave files of its own there.
+        files = sorted(path for path in compiled.rglob("*") if path.is_file())
+        names = [path.relative_to(compiled).as_posix() for path in files]
+        (folder / _LISTING).write_text(json.dumps(names), encoding="utf-8")
 
     def _outputs(
         self, folder: Path, samples: Sequence[Sequence[Any]], count: int
@@ -69,10 +98,9 @@ class ClosedTarget(Target):
             value = torch.tensor(numpy.asarray(value)) if is_array else value
             return value.detach().cpu() if isinstance(value, torch.Tensor) else value
 
-        # The runtime may write to its inputs.
-        copies = pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, list(map(list, samples)))
         with self._failing("run"), torch.no_grad():
-            calls = [list(map(own, pytree.tree_leaves(c))) for c in self.execute(folder, copies)]
+            results = self.execute(folder / _COMPILED, _copies(samples))
+            calls = [list(map(own, pytree.tree_leaves(result))) for result in results]
         if (counts := [len(outputs) for outputs in calls]) != [count] * len(samples):
             raise TargetError(
                 f"The target {self.name} gave {counts} outputs for {len(samples)} samples, and the "
@@ -93,3 +121,11 @@ class ClosedTarget(Target):
                 "Run with --verbose for the traceback.",
                 stage,
             ) from error
+
+
+def _copies(samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    """The runtime may write to its inputs."""
+    import torch
+    from torch.utils import _pytree as pytree
+
+    return pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, list(map(list, samples)))

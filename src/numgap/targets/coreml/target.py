@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError, TargetError, require
 from numgap.results import strict_json
+from numgap.results.recipe import LOWERING, REWRITING
 from numgap.targets.base import Job, Settings, Target
 from numgap.targets.child import Child
 from numgap.targets.coreml.plan import Plans
-from numgap.targets.executorch.target import QUANTIZED_IN_LOWER
+from numgap.targets.executorch.target import QUANTIZED_IN_LOWER, program_files
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -33,6 +34,8 @@ class CoreMLTarget(Target):
     packages = ("executorch", "coremltools", "torchao")
     schemes = ("int8",)
     takes = ("lower", "compute_units")
+    remedies = ("keep_float", *REWRITING, *LOWERING)
+    ships_as = (_PROGRAM,)
 
     def __init__(self) -> None:
         for package in ("executorch", "coremltools"):
@@ -84,6 +87,9 @@ class CoreMLTarget(Target):
         from numgap.targets.coreml.device import child_loader
 
         return built.run_packages(child_loader(self._child, units, job.timeout))
+
+    def artefact(self, folder: Path) -> dict[str, Path]:
+        return program_files(folder / _PROGRAM)
 
     def earlier_runs(
         self, job: Job, samples: Sequence[Sequence[Any]]

@@ -16,6 +16,7 @@ from numgap.graph.routes import Route, plain_arguments
 from numgap.graph.slots import slots_of
 from numgap.results.trace import Call, Kernel, Trace
 from numgap.targets.base import ModuleJob
+from numgap.targets.eager.costs import seconds_a_call
 from numgap.targets.eager.dynamo_graphs import GraphCall, Probing
 from numgap.targets.eager.placing import (
     chosen_device,
@@ -39,6 +40,11 @@ class CompiledRun:
         """The plain run also shows which graphs each sample goes through."""
         plain, self._graph_calls = self._run(Probing({}, is_taped=True))
         return [self._trace(route, plain) for route in self._job.routes]
+
+    def latency(self) -> float | None:
+        with _fresh_compiler():
+            compiled = torch.compile(placed_copy(self._job, self._device))
+            return seconds_a_call(compiled, self._samples[0], self._device)
 
     def _run(self, probing: Probing) -> tuple[list[Call], list[list[GraphCall]]]:
         model = placed_copy(self._job, self._device)

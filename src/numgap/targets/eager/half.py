@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 class Float16Target(ModuleTarget):
     name = "fp16"
     takes = ("autocast", "device")
+    remedies = ("keep_fp32",)
     narrows = True
     _format = "float16"
 
@@ -20,6 +21,16 @@ class Float16Target(ModuleTarget):
         from numgap.targets.eager.half_run import HalfRun
 
         return HalfRun(job, self._format).traces()
+
+    def size(self, job: ModuleJob) -> int | None:
+        from numgap.targets.eager.half_run import HalfRun
+
+        return HalfRun(job, self._format).size()
+
+    def latency(self, job: ModuleJob) -> float | None:
+        from numgap.targets.eager.half_run import HalfRun
+
+        return HalfRun(job, self._format).latency()
 
 
 class BFloat16Target(Float16Target):

@@ -21,6 +21,7 @@ from numgap.numerics.float_formats import NARROW, format_name
 from numgap.numerics.metrics import identical
 from numgap.results.trace import Call, Kernel, Trace
 from numgap.targets.base import ModuleJob
+from numgap.targets.eager.costs import held_bytes, seconds_a_call
 from numgap.targets.eager.placing import (
     chosen_device,
     device_notes,
@@ -48,6 +49,14 @@ class HalfRun:
             self._trace(route, [(plain[number], taped[number]) for number in route.numbers])
             for route in job.routes
         ]
+
+    def size(self) -> int:
+        return held_bytes(self._model())
+
+    def latency(self) -> float | None:
+        with self._running():
+            sample = self._job.samples[0].map(self._placed)
+            return seconds_a_call(self._model(), sample, self._device)
 
     def _model(self) -> torch.nn.Module:
         model = placed_copy(self._job, self._device)

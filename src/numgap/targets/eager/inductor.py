@@ -13,8 +13,19 @@ if TYPE_CHECKING:
 class InductorTarget(ModuleTarget):
     name = "inductor"
     takes = ("device",)
+    remedies = ("run_eagerly",)
 
     def run(self, job: ModuleJob) -> list[Trace]:
         from numgap.targets.eager.compiled_run import CompiledRun
 
         return CompiledRun(job).traces()
+
+    def size(self, job: ModuleJob) -> int | None:
+        from numgap.targets.eager.costs import held_bytes
+
+        return held_bytes(job.model)
+
+    def latency(self, job: ModuleJob) -> float | None:
+        from numgap.targets.eager.compiled_run import CompiledRun
+
+        return CompiledRun(job).latency()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from numgap.errors import require
+from numgap.results.recipe import REWRITING
 from numgap.targets.executorch.target import PortableTarget
 
 
@@ -12,6 +13,7 @@ class OpenvinoTarget(PortableTarget):
     name = "openvino"
     packages = (*PortableTarget.packages, "openvino")
     schemes = ("int8",)
+    remedies = ("keep_float", *REWRITING, "undelegate")
     folds_weights = False
 
     def __init__(self) -> None:

@@ -11,30 +11,38 @@ from executorch.extension.pybindings import portable_lib
 from executorch.runtime import Runtime
 
 from numgap.targets.child import Announce, serve
+from numgap.targets.stopwatch import median_seconds
 
 _FEWEST_RUNS, _MOST_RUNS, _PROFILE_SECONDS = 3, 21, 3
 
 
-def _run(request: dict[str, Any], announce: Announce) -> None:
+def _run(request: dict[str, Any], announce: Announce) -> float | None:
     announce("load", None)
     for library in request["libraries"]:
         torch.ops.load_library(library)
     if "etdump" in request:
         _profile(request, announce)
-        return
+        return None
     if request["data"]:
         # In ExecuTorch 1.4, only this loader takes a separate file of weights.
         forward = portable_lib._load_for_executorch(request["program"], request["data"]).forward
     else:
         program = Runtime.get().load_program(Path(request["program"]))
         forward = program.load_method("forward").execute
-    calls = []
-    for index, sample in enumerate(torch.load(request["inputs"], weights_only=True)):
+    samples, calls = torch.load(request["inputs"], weights_only=True), []
+    if "timed" in request:
+        announce("run", 0)
+        return median_seconds(forward, lambda: _copies(samples[0]))
+    for index, sample in enumerate(samples):
         announce("run", index)
-        outputs = forward(sample)
         # The next call reuses the outputs' memory.
-        calls.append([o.clone() if isinstance(o, torch.Tensor) else o for o in outputs])
+        calls.append(_copies(forward(sample)))
     torch.save(calls, request["outputs"])
+    return None
+
+
+def _copies(values: list[Any]) -> list[Any]:
+    return [value.clone() if isinstance(value, torch.Tensor) else value for value in values]
 
 
 def _profile(request: dict[str, Any], announce: Announce) -> None:
@@ -46,7 +54,7 @@ def _profile(request: dict[str, Any], announce: Announce) -> None:
     for count in range(1, _MOST_RUNS + 1):
         announce("run", 0)
         # The model may write to its inputs.
-        method.execute([x.clone() if isinstance(x, torch.Tensor) else x for x in sample])
+        method.execute(_copies(sample))
         if count >= _FEWEST_RUNS and time.monotonic() > end:
             break
     program.write_etdump_result_to_file(etdump, f"{etdump}.buffer")

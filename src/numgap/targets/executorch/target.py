@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from numgap.errors import InputError, require
 from numgap.results import strict_json
+from numgap.results.recipe import QUANTIZING, REWRITING, Action
 from numgap.targets.base import Job, Target
 from numgap.targets.child import Child
 from numgap.targets.executorch.instrument import ProbePlan
@@ -33,6 +34,9 @@ class PortableTarget(Target):
     packages: tuple[str, ...] = ("executorch", "torchao")
     schemes: tuple[str, ...] = ("int8", "int8-dynamic")
     takes: tuple[str, ...] = ("lower",)
+    # The user's lower() may delegate.
+    remedies: tuple[Action, ...] = (*QUANTIZING, *REWRITING, "undelegate")
+    ships_as = (_PROGRAM,)
 
     def __init__(self) -> None:
         require("executorch", extra="executorch", purpose=f"The target {self.name}")
@@ -103,6 +107,14 @@ class PortableTarget(Target):
             store_nodes(folder / _NODES, emitted, bool(partitioners))
         (folder / _PLAN).write_text(strict_json.dumps(plan), encoding="utf-8")
 
+    def artefact(self, folder: Path) -> dict[str, Path]:
+        return program_files(folder / _PROGRAM)
+
+    def latency(self, job: Job, sample: Sequence[Any]) -> float | None:
+        from numgap.targets.executorch.observe import request_for
+
+        return self._child.latency(request_for(job.folder / _PROGRAM, [sample]), job.timeout)
+
     def delegated(self, job: Job) -> Lowered:
         from numgap.targets.executorch.built_nodes import load_nodes
         from numgap.targets.executorch.pte_nodes import list_pte_nodes
@@ -128,6 +140,11 @@ class PortableTarget(Target):
 
     def _partitioners(self) -> list[Any]:
         return []
+
+
+def program_files(program: Path) -> dict[str, Path]:
+    """A `.pte` and the files of weights beside it."""
+    return {path.name: path for path in (program, *sorted(program.parent.glob("*.ptd")))}
 
 
 def _plan_in(folder: Path) -> ProbePlan:

@@ -60,6 +60,11 @@ class Feeder:
             results.append([found[value] for value in wanted])
         return results
 
+    def latency(self, model: ModelGraph) -> float | None:
+        request = {"model": str(model.path), "engine": "default", "calls": self._calls}
+        names = {"inputs": model.inputs, "outputs": list(dict.fromkeys(model.outputs))}
+        return self._child.latency(request | names, self._timeout)
+
     def optimized_by_runtime(self, model: ModelGraph) -> ModelGraph:
         """The graph that ONNX Runtime runs on this processor when it is given `model`."""
         saved = self._folder / "runtime.onnx"

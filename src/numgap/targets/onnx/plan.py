@@ -11,8 +11,10 @@ from numgap.results import strict_json
 
 CONVERTED = "converted.onnx"
 """The model as the exporter translated it."""
-OPTIMIZED = "optimized.onnx"
+OPTIMIZED = "model.onnx"
 """The same after the exporter's optimizer: what `torch.onnx.export` gives a user."""
+WEIGHTS = f"{OPTIMIZED}.data"
+"""The file that it refers to by this name."""
 _PLAN = "plan.json"
 
 OutputKind = Literal["tensor", "number", "none"]

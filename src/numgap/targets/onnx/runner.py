@@ -1,5 +1,6 @@
 """The child process: loads one ONNX model and feeds it the samples in order. Needs no torch."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,19 +9,23 @@ import numpy as np
 import onnxruntime
 
 from numgap.targets.child import Announce, serve
+from numgap.targets.stopwatch import median_seconds
 
 _Run = Callable[[list[str], dict[str, Any]], list[Any]]
 _ERRORS_ONLY = 3
 
 
-def _handle(request: dict[str, Any], announce: Announce) -> None:
+def _handle(request: dict[str, Any], announce: Announce) -> float | None:
     announce("load", None)
     run = _evaluator(request["model"]) if request["engine"] == "evaluator" else _runtime(request)
     for index, (source, destination) in enumerate(request["calls"]):
         announce("run", index)
         with np.load(source) as stored:
             feeds = {name: stored[f"arr_{i}"] for i, name in enumerate(request["inputs"])}
+        if "timed" in request:
+            return median_seconds(functools.partial(run, request["outputs"]), feeds.copy)
         np.savez(destination, *run(request["outputs"], feeds), allow_pickle=False)
+    return None
 
 
 def _runtime(request: dict[str, Any]) -> _Run:

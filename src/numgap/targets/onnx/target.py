@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from numgap.errors import TargetError, require
+from numgap.results.recipe import REWRITING
 from numgap.results.trace import Trace
 from numgap.targets.base import Job, Target
 from numgap.targets.child import Child
-from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED
+from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED, WEIGHTS, Plan
 
 if TYPE_CHECKING:
     from numgap.results.comparison import StageName
@@ -23,6 +25,8 @@ _EARLIER: tuple[tuple[StageName, str, str], ...] = (
 class OnnxRuntimeTarget(Target):
     name = "onnxruntime"
     packages = ("onnx", "onnx-ir", "onnxscript", "onnxruntime")
+    remedies = ("keep_float", *REWRITING)
+    ships_as = (OPTIMIZED, WEIGHTS)
 
     def __init__(self) -> None:
         for module in ("onnx", "onnxscript", "onnxruntime"):
@@ -45,6 +49,16 @@ class OnnxRuntimeTarget(Target):
         from numgap.targets.onnx.observe import Observer
 
         return Observer(self._child, job, OPTIMIZED, samples).on_runtime()
+
+    def artefact(self, folder: Path) -> dict[str, Path]:
+        return {name: folder / name for name in self.ships_as if (folder / name).exists()}
+
+    def latency(self, job: Job, sample: Sequence[Any]) -> float | None:
+        from numgap.targets.onnx.feeder import Feeder
+        from numgap.targets.onnx.model_graph import ModelGraph
+
+        model = ModelGraph(job.folder / OPTIMIZED)
+        return Feeder(self._child, job, Plan.load(job.folder), model, [sample]).latency(model)
 
     def earlier_runs(
         self, job: Job, samples: Sequence[Sequence[Any]]
