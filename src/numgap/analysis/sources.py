@@ -39,7 +39,7 @@ class Source:
 def find_sources(measurement: Measurement, checks: dict[str, Check]) -> list[Source]:
     """In execution order, with unique names."""
     graph = measurement.graph
-    sources = [*_weight_sources(graph), *_activation_sources(graph)]
+    sources = rounding_sources(graph)
     by_rounding = {op.name: source for source in sources for op in source.roundings}
     for name, check in checks.items():
         end, calls = check.span.end, check.span.calls
@@ -50,6 +50,14 @@ def find_sources(measurement: Measurement, checks: dict[str, Check]) -> list[Sou
             sources.append(_kernel_source(check))
     ends = {s: s.roundings[0] if s.roundings else s.checks[0].span.end for s in sources}
     sources.sort(key=lambda s: (graph.position[ends[s].name], bool(s.roundings)))
+    return _numbered(sources)
+
+
+def rounding_sources(graph: ReferenceGraph) -> list[Source]:
+    return _numbered([*_weight_sources(graph), *_activation_sources(graph)])
+
+
+def _numbered(sources: list[Source]) -> list[Source]:
     taken: dict[str, int] = {}
     for source in sources:
         count = taken[source.name] = taken.get(source.name, 0) + 1

@@ -16,6 +16,7 @@ from torch.fx.node import map_arg
 from numgap.errors import InputError, summarize
 from numgap.graph.export import unlift
 from numgap.graph.local_writes import writes, writes_are_local
+from numgap.graph.marks import address_of
 from numgap.graph.origins import origin_of, result_index
 from numgap.graph.provenance import describe, op_name
 from numgap.graph.pure_forms import OnCopies
@@ -52,7 +53,7 @@ def capture(
     export_again: Callable[[GraphModule], ExportedProgram],
 ) -> ReferenceGraph:
     """`operators` is what `mark_origins` returned for the module."""
-    writers = _writers(module, operators)
+    writers = _writers(module)
     if any(map(is_wrapper, module.graph.nodes)) or not writes_are_local(module.graph):
         exported = export_again(module)
         try:
@@ -73,7 +74,7 @@ def _operator_of(node: Node, operators: Mapping[str, Operator]) -> Operator:
     return operators.get(origin_of(node) or "") or describe(node)
 
 
-def _writers(module: GraphModule, operators: Mapping[str, Operator]) -> dict[str, Operator]:
+def _writers(module: GraphModule) -> dict[str, Node]:
     """The last operator that changes each buffer. Functionalization forgets it."""
     writers = {}
     for node in filter(writes, module.graph.nodes):
@@ -84,13 +85,13 @@ def _writers(module: GraphModule, operators: Mapping[str, Operator]) -> dict[str
                 break
             written = written.all_input_nodes[0]
         if written.op == "get_attr":
-            writers[str(written.target)] = _operator_of(node, operators)
+            writers[str(written.target)] = node
     return writers
 
 
 class _Capture:
     def __init__(
-        self, module: GraphModule, operators: Mapping[str, Operator], writers: dict[str, Operator]
+        self, module: GraphModule, operators: Mapping[str, Operator], writers: dict[str, Node]
     ) -> None:
         self.module = module
         self.operators = operators
@@ -134,7 +135,10 @@ class _Capture:
             if destination.op == "get_attr":
                 name, path = f"{destination.name}[write]", destination.target
                 op = self._add(name, Role.STATE_WRITE, node, node.args[1:2], attribute=path)
-                op.operator = dataclasses.replace(self.writers.get(path, op.operator), name=name)
+                if writer := self.writers.get(path):
+                    described = _operator_of(writer, self.operators)
+                    op.operator = dataclasses.replace(described, name=name)
+                    op.address = address_of(writer)
             self.names[node] = self.names[node.args[1]]  # type: ignore[index]
         elif rounding := rounding_at(node, self._fetch):
             self._add(node.name, Role.ROUND, node, node.args[:1], rounding=rounding)
@@ -165,6 +169,7 @@ class _Capture:
         op.is_constant = role in (Role.CONSTANT, Role.CALL, Role.ROUND) and all(
             self.ops[name].is_constant for name in inputs
         )
+        op.address = address_of(node) if role is Role.CALL else None
         self.ops[name] = op
         return op
 

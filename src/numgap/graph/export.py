@@ -85,6 +85,29 @@ def export_model(
         ) from error
 
 
+def export_again(
+    module: GraphModule, first: ExportedProgram, example: Inputs, dynamic_shapes: Any
+) -> ExportedProgram:
+    """Export a graph that was made from `first`, with the same dynamic shapes."""
+    from torch._dynamo.exc import UserError
+
+    example = example.copy()
+    try:
+        if dynamic_shapes is not None:
+            # The graph has no `*args`, so the user's spelling may not fit it.
+            with contextlib.suppress(UserError):
+                return torch.export.export(module, *example, dynamic_shapes=dynamic_shapes)
+        shapes = dynamic_shapes_of(first, example)
+        return torch.export.export(module, *example, dynamic_shapes=shapes)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"torch.export cannot export the model's graph a second time: {summarize(error)}\n"
+            "If you quantize, narrow the quantizer or compare in float."
+        ) from error
+
+
 def place_of(error: BaseException) -> str:
     """` at FILE:LINE` for the innermost frame of the model that raised `error`."""
     frames = traceback.extract_tb(error.__traceback__)

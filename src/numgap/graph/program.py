@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -10,19 +9,20 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
-from torch._dynamo.exc import UserError
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from numgap.errors import InputError, summarize
+from numgap.errors import InputError
 from numgap.graph.capture import attribute, capture
-from numgap.graph.export import dynamic_shapes_of, input_values, unlift
+from numgap.graph.export import export_again, input_values, unlift
 from numgap.graph.origins import mark_origins
 from numgap.graph.quantize import fold_weights, quantize
+from numgap.graph.quantized_layers import Quantized
 from numgap.graph.reference import ReferenceGraph, Role
 from numgap.graph.wrappers import inline_wrappers, is_wrapper
 from numgap.results.inputs import Inputs
 from numgap.results.provenance import Operator
+from numgap.results.recipe import Address, Change
 
 _STOCK = ("aten", "higher_order", "prims", "quantized_decomposed", "torchao")
 
@@ -43,6 +43,8 @@ class Program(Reference):
     export: Callable[[], ExportedProgram]
     """What a target lowers. Call it after `fingerprint`; a cached build never needs it."""
     notes: list[str] = field(default_factory=list)
+    layers: dict[Address, Quantized] = field(default_factory=dict)
+    """What the quantizer asked for, before a recipe changed it. Empty without a recipe."""
 
     @property
     def has_custom_operators(self) -> bool:
@@ -77,11 +79,22 @@ class Exported:
             self.float_program = Program(graph, module, lambda: exported)
 
     def quantized(
-        self, quantizer: Any, samples: Sequence[Inputs], *, folds: bool = True
+        self,
+        quantizer: Any,
+        samples: Sequence[Inputs],
+        *,
+        folds: bool = True,
+        changes: Sequence[Change] | None = None,
     ) -> Program:
         """With `folds`, the program that a target gets holds its weights as integers."""
         state = [op.attribute for op in self.float_program.graph.with_role(Role.STATE_WRITE)]
         notes = []
+        layers: dict[Address, Quantized] = {}
+        if changes is not None and hasattr(quantizer, "annotate"):
+            from numgap.graph.quantizer_changes import ChangedQuantizer
+
+            quantizer = ChangedQuantizer(quantizer, changes)
+            layers = quantizer.layers
         try:
             module, folded = quantize(unlift(self.exported), quantizer, samples, state)
         except InputError:
@@ -111,7 +124,7 @@ class Exported:
             for origin, norm in folded.items()
             for result in graph.results.get(origin, ())
         }
-        return Program(graph, module, export, notes, folded=norms, frozen=frozen)
+        return Program(graph, module, export, notes, layers, folded=norms, frozen=frozen)
 
     def shapes(self) -> str:
         """The bounds that a build may depend on."""
@@ -124,21 +137,7 @@ class Exported:
         return repr((sizes, hints, sorted(map(str, self.exported.range_constraints.items()))))
 
     def _export_again(self, module: GraphModule) -> ExportedProgram:
-        example = self._example.copy()
-        try:
-            if self._dynamic_shapes is not None:
-                # The graph has no `*args`, so the user's spelling may not fit it.
-                with contextlib.suppress(UserError):
-                    return torch.export.export(
-                        module, *example, dynamic_shapes=self._dynamic_shapes
-                    )
-            shapes = dynamic_shapes_of(self.exported, example)
-            return torch.export.export(module, *example, dynamic_shapes=shapes)
-        except Exception as error:
-            raise InputError(
-                f"torch.export cannot export the model's graph a second time: {summarize(error)}\n"
-                "If you quantize, narrow the quantizer or compare in float."
-            ) from error
+        return export_again(module, self.exported, self._example, self._dynamic_shapes)
 
 
 def _fold_and_find_frozen(module: GraphModule, graph: ReferenceGraph) -> set[str]:

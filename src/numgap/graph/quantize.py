@@ -49,6 +49,8 @@ def quantize(
                 prepared(*args, **kwargs)
         _reset(prepared, initial)
         converted = convert_pt2e(prepared, fold_quantize=False)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(
             f"Quantization failed with {summarize(error.__cause__ or error)}\n"

@@ -47,3 +47,14 @@ class Grid:
 
     def decode(self, codes: Tensor) -> Tensor:
         return (codes - self.zero_point) * self.step
+
+
+def percentile_range(values: Tensor, percentile: float) -> tuple[float, float]:
+    """From the percentile at one end to that at the other, over the finite values and with zero."""
+    flat = values.detach().reshape(-1).float()
+    flat = flat[flat.isfinite()]
+    if flat.numel() == 0:
+        return 0.0, 0.0
+    rank = 1 + int(flat.numel() * (100 - percentile) / 100)
+    low, high = (flat.topk(rank, largest=end).values[-1].item() for end in (False, True))
+    return min(low, 0.0), max(high, 0.0)

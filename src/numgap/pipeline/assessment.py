@@ -106,7 +106,7 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
         faithful=run.trace.faithful,
         simulated=run.trace.simulated,
         samples=len(samples),
-        metric=_metric(run, reference, results),
+        metric=metric_of(run, reference, results),
         findings=whole.findings,
         stages=list(_stages(reference, outputs, whole.findings)),
         attribution=whole.attribution,
@@ -122,7 +122,7 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
     return result
 
 
-def _metric(run: FinishedRun, reference: list[Outputs], results: list[Outputs]) -> float | None:
+def metric_of(run: FinishedRun, reference: list[Outputs], results: list[Outputs]) -> float | None:
     if run.subject.metric is None:
         return None
     score = _scoring(run.subject.metric, "metric")

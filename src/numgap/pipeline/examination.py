@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from numgap.pipeline.opening import undisturbed
 from numgap.pipeline.options import Options
+from numgap.pipeline.recipe_check import following_recipe
 from numgap.targets.base import AnyTarget, ModuleTarget, Target
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ def examine(
     subject: Subject, target: AnyTarget, options: Options, folder: Path | None = None
 ) -> Examined:
     """The target must be entered. It builds into the empty `folder`, if one is given."""
+    options = following_recipe(subject, target, options)
     with undisturbed(subject):
         if isinstance(target, Target):
             from numgap.pipeline.stages import StagedRun

@@ -22,6 +22,7 @@ from numgap.graph.program import Exported
 from numgap.graph.reference import Adjust, ReferenceGraph, Role, rounded
 from numgap.loading.subject import Subject
 from numgap.results.inputs import Inputs
+from numgap.results.recipe import Recipe
 
 Outputs = list[Tensor]
 
@@ -40,7 +41,9 @@ class Sample:
 
 
 class ExportCheck:
-    def __init__(self, subject: Subject, strict: bool, *, runs_eager: bool = True) -> None:
+    def __init__(
+        self, subject: Subject, strict: bool, recipe: Recipe | None, *, runs_eager: bool = True
+    ) -> None:
         """Without `runs_eager` it only exports, and finds the samples that the graph can run."""
         self._subject, self._strict = subject, strict
         model, inputs = subject.model, subject.samples or [subject.example]
@@ -62,6 +65,10 @@ class ExportCheck:
         self._exported = exported
         self.example = self.sample(0, subject.example)
         self.samples = list(itertools.starmap(self.sample, enumerate(inputs)))
+        if recipe is not None:
+            from numgap.graph.rewrites import with_recipe
+
+            exported = with_recipe(exported, recipe, subject.example, subject.dynamic_shapes)
         self.programs = Exported(exported, subject.example, subject.dynamic_shapes)
         self.graph = self.programs.float_program.graph
         self.is_quantized = bool(self.graph.with_role(Role.ROUND))

@@ -58,7 +58,7 @@ class RecordedAnalysis:
                 "to it. A mistake in lowering to Edge does not show."
             )
         subject = Subject(self.record.name, self.reference, Inputs(tuple(example), {}))
-        self._subject, self._check = subject, ExportCheck(subject, strict=False)
+        self._subject, self._check = subject, ExportCheck(subject, False, None)
         copied = zip(
             self.reference.graph.nodes, self._check.programs.exported.graph.nodes, strict=True
         )

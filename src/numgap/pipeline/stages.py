@@ -20,6 +20,7 @@ from numgap.pipeline.options import Options
 from numgap.pipeline.timing import Timer
 from numgap.pipeline.versions import versions_with
 from numgap.results.delegation import Lowered
+from numgap.results.recipe import LOWERING
 from numgap.results.trace import Trace
 from numgap.targets.base import Job, Target
 
@@ -30,6 +31,7 @@ class StagedRun:
         self.model_name = subject.name
         self._notes: list[str] = []
         self._scheme: str | None = None
+        self._changes = options.recipe.changes if options.recipe else ()
         self._versions = versions_with(*target.packages)
 
     def lower(self, timer: Timer) -> Lowered:
@@ -62,24 +64,30 @@ class StagedRun:
             )
             return Examined(assess(run, self._options.comparator), [run], job)
 
+    def prepare(self, *, compares: bool) -> tuple[ExportCheck, Program]:
+        """The stages before the build."""
+        options = self._options
+        options.announce("Exporting")
+        with collector_paused():
+            check = ExportCheck(self._subject, options.strict, options.recipe, runs_eager=compares)
+            if compares:
+                check.require_repeatable()
+            return check, self._quantize(check)
+
     @contextlib.contextmanager
     def _built(
         self, kept: Path | None, *, compares: bool
     ) -> Iterator[tuple[ExportCheck, Job, bool]]:
         announce = self._options.announce
-        announce("Exporting")
-        with collector_paused():
-            check = ExportCheck(self._subject, self._options.strict, runs_eager=compares)
-            if compares:
-                check.require_repeatable()
-            program = self._quantize(check)
+        check, program = self.prepare(compares=compares)
         builder = Builder(self._identity(program, check), self._notes)
         lower = self._subject.lower if "lower" in self._target.takes else None
         if lower is not self._subject.lower:
             self._notes.append(f"lower() was not used: {self._target.name} is not ExecuTorch.")
         with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
             timeout, settings = self._options.timeout, self._options.settings
-            job = Job(program, kept or Path(folder), lower, timeout, settings, builder.variant)
+            place = kept or Path(folder)
+            job = Job(program, place, lower, timeout, settings, builder.variant, self._changes)
             announce(f"Building for {self._target.name}")
             cached = builder.build_into(job.folder, lambda _: self._target.build(job))
             announce(f"Running on {self._target.name}")
@@ -96,11 +104,16 @@ class StagedRun:
         self._options.announce("Quantizing")
         self._scheme = scheme or "custom"
         quantizer = self._target.quantizer(scheme) if scheme else own and own()
-        fitting = [sample.inputs for sample in check.samples if sample.exported is not None]
+        recipe = self._options.recipe
+        seen = recipe.seen(check.samples) if recipe else check.samples
+        fitting = [sample.inputs for sample in seen if sample.exported is not None]
         program = check.programs.quantized(
-            quantizer, fitting or [self._subject.example], folds=self._target.folds_weights
+            quantizer,
+            fitting or [self._subject.example],
+            folds=self._target.folds_weights,
+            changes=None if recipe is None else recipe.changes,
         )
-        if not program.graph.with_role(Role.ROUND):
+        if not program.graph.with_role(Role.ROUND) and not program.layers:
             self._notes.append("The quantizer found nothing to quantize in this model.")
         return program
 
@@ -111,7 +124,8 @@ class StagedRun:
         if not self._options.cache or is_lowered or program.has_custom_operators:
             return None
         how = (kind, code_of(kind), self._options.strict, self._versions, platform.machine())
-        return [program.fingerprint(), check.programs.shapes(), *how] if how[1] else None
+        marked = [(c.action, c.ops) for c in self._changes if c.action in LOWERING]
+        return [program.fingerprint(), check.programs.shapes(), *how, *marked] if how[1] else None
 
     def _run(self, job: Job, check: ExportCheck) -> tuple[list[Sample], Trace]:
         """Samples that export is already blamed for are left out if nothing can run them."""

@@ -16,9 +16,9 @@ from numgap.errors import InputError
 from numgap.pipeline.versions import versions_with
 from numgap.render.training_log import first_nan_text
 from numgap.results.training_rows import FirstNan
+from numgap.results.yaml_document import Word, located
 from numgap.training import shards
 from numgap.training.binding import bind
-from numgap.training.config.document import Word, located
 from numgap.training.config.sections import Config, read_config
 from numgap.training.features.catalogue import Catalogue
 from numgap.training.layers import blocks_of, layers_of

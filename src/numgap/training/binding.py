@@ -6,7 +6,7 @@ import copy
 from collections.abc import Sequence
 
 from numgap.errors import InputError
-from numgap.training.config.document import ConfigError
+from numgap.results.yaml_document import ConfigError
 from numgap.training.config.parameters import construct
 from numgap.training.config.sections import Config, Section
 from numgap.training.features.base import Use

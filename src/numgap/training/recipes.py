@@ -12,7 +12,7 @@ from torch import Tensor
 from numgap.numerics.casts import scaled
 from numgap.numerics.casts.elements import E4M3, E5M2, INT4, INT8, Element
 from numgap.numerics.casts.scaled import Quantized
-from numgap.training.config.document import ConfigError, Word, keyed
+from numgap.results.yaml_document import ConfigError, Word, keyed
 from numgap.training.config.parameters import arguments_for
 
 DELAYED, CURRENT, BLOCK = "fp8_delayed_scaling", "fp8_current_scaling", "fp8_block_scaling"

@@ -11,7 +11,7 @@ from torch import Tensor
 from numgap.errors import InputError
 from numgap.results import strict_json
 from numgap.results.training_rows import FirstNan, Row
-from numgap.training.config.document import advice
+from numgap.results.yaml_document import advice
 from numgap.training.config.sections import Config
 from numgap.training.inspection import inspect
 from numgap.training.nan.guard import Guard

@@ -10,8 +10,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from numgap.errors import InputError, NumgapError, summarize
-from numgap.training.config import document, schedule
-from numgap.training.config.document import ConfigError, Word, advice, choice, keyed, listed
+from numgap.results.yaml_document import (
+    ConfigError,
+    Word,
+    advice,
+    choice,
+    keyed,
+    listed,
+    plain,
+    read_sections,
+)
+from numgap.training.config import schedule
 from numgap.training.config.parameters import Entries, arguments_for, construct, typed
 from numgap.training.config.schedule import Schedule, read_schedule
 from numgap.training.config.selector import Selector, read_selector
@@ -51,7 +60,7 @@ class Config:
 def read_config(source: object, catalogue: Catalogue) -> Config:
     config = Config()
     has_sections = False
-    for name, body in ({} if source is None else document.read(source)).items():
+    for name, body in ({} if source is None else read_sections(source)).items():
         if name == "recipe" and not (isinstance(body, dict) and "enabled" in body):
             config.recipe = read_recipe(body, name)
             continue
@@ -211,4 +220,4 @@ class _UseReader:
         except Exception as error:
             reason = str(error) if isinstance(error, ValueError) else summarize(error)
             raise ConfigError(self._key, f"{self._key} cannot be set up: {reason}") from error
-        return Use(self._key, kind, document.plain(arguments), steps, tensor, gemm)
+        return Use(self._key, kind, plain(arguments), steps, tensor, gemm)

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor
 
 from numgap.numerics.casts.losses import CAST_STATISTICS, cast_statistic
-from numgap.training.config.document import ConfigError, choice
+from numgap.results.yaml_document import ConfigError, choice
 from numgap.training.features.base import Feature, FeatureContext
 from numgap.training.plan import LayerPlan
 from numgap.training.recipes import CURRENT, DELAYED, FP8_RECIPES

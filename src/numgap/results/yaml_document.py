@@ -73,7 +73,7 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, Word) else value
 
 
-def read(source: object) -> dict[Word, Any]:
+def read_sections(source: object) -> dict[Word, Any]:
     if isinstance(source, Mapping):
         return located(source, "config")
     if not isinstance(source, str | os.PathLike):
@@ -81,19 +81,21 @@ def read(source: object) -> dict[Word, Any]:
             f"The config is of type {type(source).__name__}. Give a YAML file's path or a dict."
         )
     path = Path(source).expanduser()
-    try:
-        loader = _Loader(path.read_bytes())
-        root = loader.get_single_node()
-        document = None if root is None else _Builder(loader, path).build(root, 0)
-    except OSError as error:
-        raise InputError(
-            f"Cannot read the config {path}: {error.strerror}. Give a YAML file's path or a dict."
-        ) from error
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(_syntax_message(path, error)) from error
+    document = read_file(path, "config", "Give a YAML file's path or a dict.")
     if not isinstance(document, dict):
         raise InputError(f"{path} holds no sections. See docs/watch.md for an example.")
     return document
+
+
+def read_file(path: Path, kind: str, next_step: str) -> Any:
+    try:
+        loader = _Loader(path.read_bytes())
+        root = loader.get_single_node()
+        return None if root is None else _Builder(loader, path).build(root, 0)
+    except OSError as error:
+        raise InputError(f"Cannot read the {kind} {path}: {error.strerror}. {next_step}") from error
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(_syntax_message(path, error)) from error
 
 
 def located(value: Any, where: str, depth: int = 0) -> Any:
@@ -147,7 +149,7 @@ class _Builder:
         self._count += 1
         if depth > _MAX_DEPTH or self._count > _MAX_VALUES:
             raise ConfigError(
-                self._word("", node), "The config is too deep or too large. Check its aliases."
+                self._word("", node), "The file is too deep or too large. Check its aliases."
             )
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]

@@ -1,0 +1,159 @@
+"""Applies a recipe on top of any PT2E quantizer. Importing this loads torchao."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torchao.quantization import pt2e
+from torchao.quantization.pt2e.quantizer import (
+    QuantizationAnnotation,
+    QuantizationSpec,
+    Quantizer,
+    SharedQuantizationSpec,
+)
+
+from numgap.graph.marks import actions_of, address_of
+from numgap.graph.quantized_layers import (
+    ANNOTATION,
+    Quantized,
+    describe_layers,
+    leaders,
+    specs_of,
+)
+from numgap.numerics.grid import percentile_range
+from numgap.results.recipe import Address, Change, misfit
+
+_SMALLEST_STEP = torch.finfo(torch.float32).eps
+_INT8_WEIGHTS = QuantizationSpec(
+    dtype=torch.int8,
+    quant_min=-127,
+    quant_max=127,
+    qscheme=torch.per_channel_symmetric,
+    ch_axis=0,
+    observer_or_fake_quant_ctr=pt2e.PerChannelMinMaxObserver.with_args(eps=_SMALLEST_STEP),
+)
+_DYNAMIC = QuantizationSpec(
+    dtype=torch.int8,
+    quant_min=-128,
+    quant_max=127,
+    qscheme=torch.per_tensor_affine,
+    is_dynamic=True,
+    observer_or_fake_quant_ctr=pt2e.PlaceholderObserver.with_args(eps=_SMALLEST_STEP),
+)
+
+
+class ChangedQuantizer(Quantizer):  # type: ignore[misc]
+    def __init__(self, inner: Any, changes: Sequence[Change]) -> None:
+        self._inner, self._changes = inner, changes
+        self.layers: dict[Address, Quantized] = {}
+        """As the inner quantizer annotated them."""
+
+    def transform_for_annotation(self, model: GraphModule) -> Any:
+        return self._inner.transform_for_annotation(model)
+
+    def annotate(self, model: GraphModule) -> GraphModule:
+        self._inner.annotate(model)
+        self._inner.validate(model)
+        self.layers |= describe_layers(model.graph)
+        _change_annotations(model)
+        return model
+
+    def validate(self, model: GraphModule) -> None:
+        """The inner quantizer has validated its own annotations."""
+
+    def prepare_obs_or_fq_callback(self, model: GraphModule, observers: dict[Any, Any]) -> None:
+        self._inner.prepare_obs_or_fq_callback(model, observers)
+        for change in self._changes:
+            if change.action == "set_range":
+                for address in change.ops:
+                    _set_range(observers, address, change)
+
+
+def _change_annotations(model: GraphModule) -> None:
+    layers, before = leaders(model.graph), _all_specs(model)
+    for node, leader in layers.items():
+        actions = actions_of(leader)
+        if "keep_float" in actions or "quantize_dynamically" in actions:
+            del node.meta[ANNOTATION]
+    for node in model.graph.nodes:
+        actions = actions_of(node)
+        if "keep_float" in actions or not {"quantize_dynamically", "widen_weights"} & {*actions}:
+            continue
+        if len(node.args) < 2 or (node.args[1], node) not in before:
+            raise misfit(f"the quantizer leaves the weights of {_named(node)} in float")
+        if "quantize_dynamically" in actions:
+            inputs = {node.args[0]: _DYNAMIC, node.args[1]: _INT8_WEIGHTS}
+            node.meta[ANNOTATION] = QuantizationAnnotation(inputs, _annotated=True)
+        elif ANNOTATION in node.meta:
+            node.meta[ANNOTATION].input_qspec_map[node.args[1]] = _INT8_WEIGHTS
+    _mend_sharing(model, before)
+
+
+def _all_specs(model: GraphModule) -> dict[Any, Any]:
+    specs: dict[Any, Any] = {}
+    for node in model.graph.nodes:
+        inputs, output = specs_of(node)
+        specs |= {(source, node): spec for source, spec in inputs.items()}
+        specs |= {node: output} if output else {}
+    return specs
+
+
+def _mend_sharing(model: GraphModule, before: dict[Any, Any]) -> None:
+    """Tensors that shared the range of one that has lost it now share it among themselves."""
+    after, heirs = _all_specs(model), {}
+    for place, spec in after.items():
+        owner = getattr(spec, "edge_or_node", None)
+        if owner is None or after.get(owner) is before[owner]:
+            continue
+        while isinstance(before[owner], SharedQuantizationSpec):
+            owner = before[owner].edge_or_node
+        if after.get(owner) is before[owner]:
+            heirs[owner] = owner
+        own = SharedQuantizationSpec(heirs[owner]) if owner in heirs else before[owner]
+        heirs.setdefault(owner, place)
+        if isinstance(place, Node):
+            place.meta[ANNOTATION].output_qspec = own
+        else:
+            place[1].meta[ANNOTATION].input_qspec_map[place[0]] = own
+
+
+def _set_range(observers: dict[Any, Any], address: Address, change: Change) -> None:
+    def is_meant(place: Any) -> bool:
+        if isinstance(place, Node):
+            return change.tensor == "output" and address_of(place) == address
+        source, node = place
+        return change.tensor == "input" and address_of(node) == address and source is node.args[0]
+
+    old = next((observers[place] for place in observers if is_meant(place)), None)
+    scheme = getattr(old, "qscheme", None)
+    is_plain = scheme in (torch.per_tensor_affine, torch.per_tensor_symmetric)
+    if old is None or not is_plain or getattr(old, "is_dynamic", False):
+        place = f"{address.label} in {address.module or 'the root module'}"
+        raise misfit(f"the quantizer gives the {change.tensor} of {place} no fixed range")
+    new = _PercentileObserver(
+        dtype=old.dtype,
+        qscheme=scheme,
+        quant_min=old.quant_min,
+        quant_max=old.quant_max,
+        eps=_SMALLEST_STEP,
+    )
+    new.percentile = change.percentile or 100.0
+    observers |= {place: new for place, observer in observers.items() if observer is old}
+
+
+class _PercentileObserver(pt2e.MinMaxObserver):  # type: ignore[misc]
+    percentile: float
+
+    def forward(self, tensor: Tensor) -> Tensor:
+        super().forward(torch.tensor(percentile_range(tensor, self.percentile)))
+        return tensor
+
+
+def _named(node: Node) -> str:
+    address = address_of(node)
+    assert address is not None
+    return f"{address.label} in {address.module or 'the root module'}"

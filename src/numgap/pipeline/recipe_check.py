@@ -1,0 +1,51 @@
+"""Checks that a recipe was made for this model and target, and takes over its options."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from numgap.errors import InputError
+from numgap.pipeline.options import Options
+from numgap.results.recipe import QUANTIZING, Recipe, misfit
+from numgap.targets.base import AnyTarget
+
+if TYPE_CHECKING:
+    from numgap.loading.subject import Subject
+
+
+def following_recipe(subject: Subject, target: AnyTarget, options: Options) -> Options:
+    """Whether its operators are there is checked where they are changed."""
+    if (recipe := options.recipe) is None:
+        return options
+    if recipe.target != target.name:
+        raise misfit(f"it is for the target {recipe.target}, not for {target.name}")
+    for change in recipe.changes:
+        if change.action not in target.remedies:
+            raise misfit(f"the target {target.name} has no action {change.action}")
+    if options.settings.autocast and not recipe.autocast:
+        raise misfit("it is for the cast model, not for autocast")
+    if recipe.parameters not in (None, count := parameter_count(subject.model)):
+        raise misfit(f"it is for {recipe.parameters:,} parameters, and this model has {count:,}")
+    return dataclasses.replace(
+        options,
+        quantize=_scheme(recipe, subject, target, options.quantize),
+        settings=dataclasses.replace(options.settings, autocast=recipe.autocast),
+    )
+
+
+def parameter_count(model: Any) -> int:
+    """An exported program lists a tied weight under each of its names."""
+    return sum({(p.data_ptr(), p.shape): p.numel() for p in model.parameters()}.values())
+
+
+def _scheme(recipe: Recipe, subject: Subject, target: AnyTarget, given: str | None) -> str | None:
+    if recipe.quantize not in (None, "none", "custom", *target.schemes):
+        raise misfit(f"the target {target.name} has no quantization named {recipe.quantize!r}")
+    scheme = given or (None if recipe.quantize == "custom" else recipe.quantize)
+    used = scheme or ("custom" if subject.quantizer else "none")
+    if recipe.quantize == "custom" and given is None and subject.quantizer is None:
+        raise InputError("The recipe is for the model's own quantizer. Give that quantizer.")
+    if recipe.with_action(QUANTIZING) and (used == "none" or recipe.quantize not in (None, used)):
+        raise misfit(f"it is for the quantization {recipe.quantize or 'of layers'}, not for {used}")
+    return scheme
