@@ -16,7 +16,8 @@ class Step(NamedTuple):
 
 
 def steps_of(tape: Tape) -> list[Step]:
-    return [Step(tape, op) for op in tape.ops.values() if op.role is Role.CALL]
+    calls = (op for op in tape.ops.values() if op.role is Role.CALL)
+    return [Step(tape, op) for op in calls if op.name not in tape.asides]
 
 
 def align(

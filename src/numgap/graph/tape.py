@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from numgap.graph.capture import STAND_INS
 from numgap.graph.pure_forms import (
@@ -68,6 +68,9 @@ class Tape(TorchDispatchMode):
         """The operators whose result is a tensor with new content, and no view."""
         self.results: dict[str, Tensor] = {}
         """Copies of those tensors, on the CPU."""
+        self.asides: set[str] = set()
+        """The operators that numgap added to the model's, which no other run has a twin of."""
+        self._is_aside = False
         self._place, self._keeps_results = place, keeps_results
         self._paths = {id(tensor): path for path, tensor in reversed(list(slots.items()))}
         self._known: dict[int, _Known] = {}
@@ -125,6 +128,8 @@ class Tape(TorchDispatchMode):
         described = Operator(name, label, module, short, line)
         op = Op(name, role, described, args=args, kwargs=kwargs, inputs=tuple(inputs), **rest)
         self.ops[name] = op
+        if self._is_aside:
+            self.asides.add(name)
         return op
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -215,8 +220,25 @@ class Tape(TorchDispatchMode):
         is_defined = not isinstance(self.ops[name].function, Zeroed)
         if is_defined and _geometry(tensor) is not None and not tensor.is_complex():
             self.fresh.add(name)
-            if self._keeps_results:
+            if self._keeps_results and not self._is_aside:
                 self.results[name] = tensor.to("cpu", copy=True)
+
+
+def running_tape() -> Tape | None:
+    return next((m for m in _get_current_dispatch_mode_stack() if isinstance(m, Tape)), None)
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """What runs meanwhile is numgap's doing, and not the model's."""
+    if (tape := running_tape()) is None:
+        yield
+        return
+    was_aside, tape._is_aside = tape._is_aside, True
+    try:
+        yield
+    finally:
+        tape._is_aside = was_aside
 
 
 def _geometry(tensor: Tensor) -> Geometry | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +16,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from numgap.graph.eager import plain_attention, uncompiled
-from numgap.graph.reference import Ref, Role, as_output
+from numgap.graph.module_calls import Call, CallCounter, followed, wrap_forward
+from numgap.graph.pure_forms import read_view
+from numgap.graph.reference import Op, Ref, Role, as_output
 from numgap.graph.slots import slots_of
 from numgap.graph.tape import Place, Tape
 from numgap.results.inputs import Inputs
@@ -38,9 +42,16 @@ def input_slot(position: int) -> str:
 
 
 def taped_calls(
-    model: torch.nn.Module, samples: Sequence[Inputs], *, keeps_results: bool
+    model: torch.nn.Module,
+    samples: Sequence[Inputs],
+    *,
+    keeps_results: bool,
+    addresses: bool = False,
 ) -> Iterator[TapedCall]:
-    """It runs the model itself and leaves hooks on it, so give it a copy."""
+    """It runs the model itself and leaves hooks on it, so give it a copy.
+
+    With `addresses`, each operator gets that of the torch function that ran it.
+    """
     running: list[str] = []
 
     def leave(*_: object) -> None:
@@ -50,8 +61,33 @@ def taped_calls(
         if not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_pre_hook(lambda *_, path=path: running.append(path))
             module.register_forward_hook(leave, always_call=True)
+            if addresses:
+                wrap_forward(module, followed, path)
     for sample in samples:
-        yield _tape_call(model, sample, lambda: running[-1] if running else "", keeps_results)
+        yield _tape_call(
+            model, sample, lambda: running[-1] if running else "", keeps_results, addresses
+        )
+
+
+class _Addressing(CallCounter):
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._ops = tape.ops
+        self._calls: dict[Op, Call] = {}
+
+    def call(self, call: Call, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        before = len(self._ops)
+        result = function(*args, **kwargs)
+        added = itertools.islice(reversed(self._ops.values()), len(self._ops) - before)
+        self._calls |= {op: call for op in added if op.role is Role.CALL}
+        return result
+
+    def assign(self) -> None:
+        for op in self._ops.values():
+            if op in self._calls:
+                op.address = self._calls[op].address
+            elif op.function is read_view:
+                op.address = self._ops[op.inputs[0]].address
 
 
 def flat_inputs(sample: Inputs) -> list[Any]:
@@ -59,7 +95,11 @@ def flat_inputs(sample: Inputs) -> list[Any]:
 
 
 def _tape_call(
-    model: torch.nn.Module, sample: Inputs, module: Callable[[], str], keeps_results: bool
+    model: torch.nn.Module,
+    sample: Inputs,
+    module: Callable[[], str],
+    keeps_results: bool,
+    addresses: bool,
 ) -> TapedCall:
     def place() -> Place:
         return module(), _users_line(sys._getframe())
@@ -69,7 +109,9 @@ def _tape_call(
     inputs = flat_inputs(given)
     for position, value in enumerate(inputs):
         tape.add_input(value, position)
-    with plain_attention(), uncompiled(), tape.running():
+    addressing = _Addressing(tape)
+    counting = addressing.opened() if addresses else contextlib.nullcontext()
+    with plain_attention(), uncompiled(), tape.running(), counting:
         result = model(*given.args, **given.kwargs)
     leaves, nesting = pytree.tree_flatten(opened(result))
     for position, value in enumerate(inputs):
@@ -80,6 +122,7 @@ def _tape_call(
         is_number = isinstance(leaf, Tensor | int | float)
         tape.add("output", Role.OUTPUT, (leaf if is_number else None,), function=as_output)
     outputs = [as_output(leaf).to("cpu", copy=True) for leaf in leaves]
+    addressing.assign()
     tape.let_go()
     return TapedCall(tape, flat_inputs(sample), outputs, nesting)
 

@@ -89,18 +89,20 @@ def _job(subject: Subject, target: ModuleTarget, options: Options, notes: list[s
         model = copy_model(model, share_parameters=False).float()
         samples = [s.map(lambda t: t.float() if t.dtype in NARROW else t) for s in samples]
     options.announce("Running in eager mode")
-    return ModuleJob(model, samples, _routes(model, samples), settings)
+    recipe = options.recipe
+    routes = _routes(model, samples, addresses=recipe is not None)
+    return ModuleJob(model, samples, routes, settings, recipe.changes if recipe else ())
 
 
-def _routes(model: torch.nn.Module, samples: list[Inputs]) -> list[Route]:
+def _routes(model: torch.nn.Module, samples: list[Inputs], *, addresses: bool) -> list[Route]:
     """Every figure rests on the taped operators giving what the model gives without a tape."""
     try:
-        routes, replayed = _taped_and_replayed(model, samples)
+        routes, replayed = _taped_and_replayed(model, samples, addresses)
     except Exception:
         # This blames the model if it is at fault, and loads what cannot load under a tape.
         run_eager(model, samples)
         try:
-            routes, replayed = _taped_and_replayed(model, samples)
+            routes, replayed = _taped_and_replayed(model, samples, addresses)
         except Exception as error:
             raise _cannot_follow(f"fail{place_of(error)} with {summarize(error)}") from error
     if not any(output.numel() for outputs in replayed.values() for output in outputs):
@@ -114,10 +116,12 @@ def _routes(model: torch.nn.Module, samples: list[Inputs]) -> list[Route]:
 
 @torch.no_grad()
 def _taped_and_replayed(
-    model: torch.nn.Module, samples: list[Inputs]
+    model: torch.nn.Module, samples: list[Inputs], addresses: bool
 ) -> tuple[list[Route], dict[int, list[Tensor]]]:
     private = copy_model(model, share_parameters=False)
-    routes = find_routes(list(taped_calls(private, samples, keeps_results=False)))
+    routes = find_routes(
+        list(taped_calls(private, samples, keeps_results=False, addresses=addresses))
+    )
     return routes, {
         number: route.graph.outputs(values)
         for route in routes

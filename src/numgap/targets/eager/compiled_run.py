@@ -24,6 +24,7 @@ from numgap.targets.eager.placing import (
     failures_placed,
     placed_copy,
     plain_calls,
+    with_changes,
 )
 from numgap.targets.rebuilding import observe_by_rebuilding
 
@@ -33,7 +34,7 @@ _TRUSTED = dataclasses.replace(_KERNEL, is_trusted=True)
 
 class CompiledRun:
     def __init__(self, job: ModuleJob) -> None:
-        self._job, self._device = job, chosen_device(job.settings.device)
+        self._job, self._device = with_changes(job), chosen_device(job.settings.device)
         self._samples = [s.map(lambda tensor: tensor.to(self._device)) for s in job.samples]
 
     def traces(self) -> list[Trace]:

@@ -28,6 +28,7 @@ from numgap.targets.eager.placing import (
     failures_placed,
     placed_copy,
     plain_calls,
+    with_changes,
 )
 
 _CASTS = ("aten.to", "aten._to_copy", "aten.type_as")
@@ -35,7 +36,7 @@ _CASTS = ("aten.to", "aten._to_copy", "aten.type_as")
 
 class HalfRun:
     def __init__(self, job: ModuleJob, format: str) -> None:
-        self._job, self._format, self._dtype = job, format, getattr(torch, format)
+        self._job, self._format, self._dtype = with_changes(job), format, getattr(torch, format)
         self._device, self._autocast = chosen_device(job.settings.device), job.settings.autocast
 
     def traces(self) -> list[Trace]:
@@ -108,10 +109,10 @@ class HalfRun:
         return trace
 
     def _kernel(self, tape: Tape, op: Op) -> Kernel:
-        """A float32 result is still rounded if it comes from weights that were cast."""
+        """A float32 result is still rounded if it comes from a tensor that was cast."""
         made = tape.ops[op.inputs[0]] if op.operator.op == "getitem" else op
         result = tape.dtypes[op.name]
-        rounded = [name for name in made.inputs if tape.ops[name].role is Role.CONSTANT]
+        rounded = [name for name in made.inputs if _is_cast(tape, name)]
         sources = rounded if result.is_floating_point else made.inputs
         dtypes = [result, *(tape.dtypes.get(name) for name in sources)]
         precision = next((format_name(dtype) for dtype in dtypes if dtype in NARROW), None)
@@ -133,6 +134,14 @@ class HalfRun:
         line = next((operator.source for operator in alone if operator.source), None)
         place = f", first at {line.file}:{line.line}" if line else ""
         return f"In {self._format} the model runs other operators{place}." if alone else None
+
+
+def _is_cast(tape: Tape, name: str) -> bool:
+    """Its rounding shows at no operator of its own: it is a weight, or it left a float32 span."""
+    op = tape.ops[name]
+    while op.name not in tape.asides and op.name not in tape.fresh and op.inputs:
+        op = tape.ops[op.inputs[0]]
+    return tape.ops[name].role is Role.CONSTANT or op.name in tape.asides
 
 
 def _like(reference: list[Tensor], outputs: list[Any]) -> list[Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -33,6 +34,16 @@ def chosen_device(name: str | None) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"PyTorch finds no GPU {device} on this computer. Leave out --device.")
     return device
+
+
+def with_changes(job: ModuleJob) -> ModuleJob:
+    """The job, with its changes made to a copy of its model."""
+    if not job.changes:
+        return job
+    from numgap.graph.module_changes import changed_module
+
+    model = changed_module(job.model, job.changes, job.samples)
+    return dataclasses.replace(job, model=model, changes=())
 
 
 def placed_copy(job: ModuleJob, device: torch.device) -> torch.nn.Module:
