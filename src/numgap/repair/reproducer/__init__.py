@@ -1,0 +1,1 @@
+"""Shrinks a fault to a script that needs neither numgap nor the user's model."""

@@ -1,0 +1,189 @@
+"""Copies a function or class of the user's into a script, with what it needs from its file."""
+
+from __future__ import annotations
+
+import ast
+import importlib.util
+import inspect
+import symtable
+import sys
+import sysconfig
+import textwrap
+import tokenize
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numgap.loading.subject import Subject
+
+_Definition = ast.FunctionDef | ast.ClassDef
+
+
+class CannotCarry(Exception):
+    """Says why, as the end of a sentence."""
+
+
+@dataclass
+class Carried:
+    imports: set[str] = field(default_factory=set)
+    statements: dict[tuple[str, int], str] = field(default_factory=dict)
+    """By file and line."""
+    names: list[str] = field(default_factory=list)
+    """What those statements define."""
+
+    def add(self, code: Any, subject: Subject) -> str:
+        """Returns the name that `code` has in the script."""
+        if not (inspect.isfunction(code) or inspect.isclass(code)) or code.__name__ == "<lambda>":
+            raise CannotCarry("it is not a plain function or class. Write it with def")
+        functions = [code, *(vars(code).values() if inspect.isclass(code) else ())]
+        closed = {n for f in functions if inspect.isfunction(f) for n in f.__code__.co_freevars}
+        if closed := closed - {"__class__"}:
+            raise CannotCarry(
+                f"it reads `{min(closed)}` from an enclosing function. Define both at the top of "
+                "their file"
+            )
+        file = _File(code)
+        definition = file.definition()
+        parameters = definition.args.args if isinstance(definition, ast.FunctionDef) else []
+        if parameters and parameters[0].arg not in _read_names(definition):
+            raise CannotCarry("it ignores the program that it is given. Lower that one")
+        private = {"build", *(type(module).__name__ for module in _modules(subject))}
+        pending: list[ast.stmt] = [definition]
+        while pending:
+            statement = pending.pop()
+            if (file.path, statement.lineno) in self.statements:
+                continue
+            self.statements[file.path, statement.lineno] = file.text(statement)
+            self.names += [name for name in _bound_names(statement) if name not in self.names]
+            for inner in ast.walk(statement):
+                if isinstance(inner, ast.Import | ast.ImportFrom):
+                    _require_installed(inner)
+            for name in sorted(_global_names(file.text(statement))):
+                for binder in file.binders(name):
+                    if isinstance(binder, ast.Import | ast.ImportFrom):
+                        self.imports.add(_import_of(name, binder))
+                    elif name in private:
+                        raise CannotCarry(f"it uses `{name}`, which is part of your model")
+                    else:
+                        pending.append(binder)
+        return code.__name__
+
+    def text(self) -> list[str]:
+        return [self.statements[place] for place in sorted(self.statements)]
+
+
+def own_quantizer(subject: Subject) -> Any:
+    """The model file's `quantizer()`. The subject holds only a call of it."""
+    path = str(Path(subject.name).resolve())
+    loaded = [m for n, m in list(sys.modules.items()) if n.startswith("numgap_model_")]
+    module = next((m for m in reversed(loaded) if m.__file__ == path), None)
+    given = getattr(subject.quantizer, "__module__", "") != "numgap.loading.model_file"
+    if module is None or given:
+        raise CannotCarry("it was given as an object. Return it from a model file's quantizer()")
+    return module.quantizer
+
+
+class _File:
+    def __init__(self, code: Any) -> None:
+        self._code = code
+        try:
+            self.path = inspect.getsourcefile(code) or ""
+            with tokenize.open(self.path) as file:
+                source = file.read()
+            self._lines, self._tree = source.split("\n"), ast.parse(source)
+        except (OSError, TypeError, SyntaxError) as error:
+            raise CannotCarry("its source is in no file. Save it in one") from error
+
+    def definition(self) -> _Definition:
+        code = self._code
+        named = [
+            node
+            for node in ast.walk(self._tree)
+            if isinstance(node, _Definition) and node.name == code.__name__
+        ]
+        if inspect.isfunction(code):
+            named = [node for node in named if _first_line(node) == code.__code__.co_firstlineno]
+        if len(named) != 1:
+            raise CannotCarry("its definition was not found in its file. Give it a name of its own")
+        return named[0]
+
+    def binders(self, name: str) -> Iterator[ast.stmt]:
+        return (statement for statement in self._tree.body if name in _bound_names(statement))
+
+    def text(self, statement: ast.stmt) -> str:
+        lines = self._lines[_first_line(statement) - 1 : statement.end_lineno]
+        for base in statement.bases if isinstance(statement, ast.ClassDef) else ():
+            # A closed target needs nothing from its base class to compile and execute.
+            if (written := ast.unparse(base)).endswith("ClosedTarget"):
+                at = statement.lineno - _first_line(statement)
+                lines[at] = lines[at].replace(f"({written})", "")
+        return textwrap.dedent("\n".join(lines))
+
+
+def _modules(subject: Subject) -> list[Any]:
+    return list(getattr(subject.model, "modules", list)())
+
+
+def _first_line(statement: ast.stmt) -> int:
+    return min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+
+
+def _read_names(node: ast.AST) -> set[str]:
+    return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+
+
+def _global_names(text: str) -> set[str]:
+    try:
+        pending = [symtable.symtable(text, "carried", "exec")]
+    except SyntaxError as error:
+        raise CannotCarry("it cannot be taken out of its place. Define it at the top") from error
+    names = set()
+    while pending:
+        table = pending.pop()
+        names |= {s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()}
+        pending += table.get_children()
+    return names
+
+
+def _bound_names(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, _Definition):
+        return [statement.name]
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return [_bound_by(alias) for alias in statement.names]
+    if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+        names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+        return [node.id for node in names if isinstance(node.ctx, ast.Store)]
+    return []
+
+
+def _bound_by(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
+
+
+def _import_of(name: str, statement: ast.Import | ast.ImportFrom) -> str:
+    aliases = [alias for alias in statement.names if _bound_by(alias) == name]
+    single: ast.Import | ast.ImportFrom = ast.Import(aliases)
+    if isinstance(statement, ast.ImportFrom):
+        single = ast.ImportFrom(statement.module, aliases, statement.level)
+    _require_installed(single)
+    return ast.unparse(single)
+
+
+def _require_installed(statement: ast.Import | ast.ImportFrom) -> None:
+    if isinstance(statement, ast.ImportFrom):
+        modules = ["." * statement.level + (statement.module or "")]
+    else:
+        modules = [alias.name for alias in statement.names]
+    for module in modules:
+        if not _is_installed(module.partition(".")[0]):
+            raise CannotCarry(f"it imports {module}, which the script must do without")
+
+
+def _is_installed(package: str) -> bool:
+    if package in sys.stdlib_module_names or package in ("torch", "torchao", "executorch"):
+        return True
+    spec = importlib.util.find_spec(package) if package not in ("", "numgap") else None
+    places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
+    folders = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+    return any(place.startswith(folders) or "-packages" in place for place in places)

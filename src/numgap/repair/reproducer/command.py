@@ -1,0 +1,99 @@
+"""The reproducer's front door."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from numgap.errors import InputError
+from numgap.pipeline.opening import amending, opened_subject, undisturbed
+from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
+from numgap.pipeline.quiet import quiet
+from numgap.results.output_folder import OutputFolder
+from numgap.results.reproducer import ISSUE, SCRIPT, VALUES, Reproducer
+from numgap.targets.base import AnyTarget, Settings
+from numgap.targets.registry import find_target
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.nn import Module
+
+    from numgap.loading.subject import Subject
+
+
+def repro(
+    model: Module | ExportedProgram | str | os.PathLike[str],
+    inputs: Any = None,
+    *,
+    target: str | AnyTarget | type[AnyTarget],
+    out: str | os.PathLike[str] | None = None,
+    finding: int | None = None,
+    quantize: str | None = None,
+    samples: Iterable[Any] | None = None,
+    dynamic_shapes: Any = None,
+    quantizer: Any = None,
+    lower: Callable[[ExportedProgram], Any] | None = None,
+    strict: bool = False,
+    cache: bool = True,
+    timeout: float = DEFAULT_TIMEOUT,
+    verbose: bool = False,
+    autocast: bool = False,
+    device: str | None = None,
+    compute_units: str | None = None,
+) -> Reproducer:
+    """Shrink a fault of `model` on `target` to a script that needs neither numgap nor the model.
+
+    The result's `status` says whether there is one. Other arguments are as for `numgap.compare`.
+
+    Args:
+        out: A folder for `repro.py`, `issue.md` and any values that had to be kept.
+        finding: Which fault, by the number that `compare` shows, from 1. By default the first.
+
+    Raises:
+        InputError: The model, an input or an option cannot be used.
+        TargetError: The target could not build or run the model.
+    """
+    folder = None if out is None else Path(out).expanduser()
+    settings = Settings(autocast, device, compute_units)
+    options = Options(quantize, strict, cache, timeout, folder, settings=settings)
+    hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower}
+    amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
+    with quiet(verbose):
+        return run_repro(model, inputs, target, options, finding, amend)
+
+
+def run_repro(
+    model: object,
+    inputs: object,
+    choice: str | AnyTarget | type[AnyTarget],
+    options: Options,
+    finding: int | None,
+    amend: Callable[[Subject], Subject] = lambda subject: subject,
+) -> Reproducer:
+    if isinstance(choice, list | tuple) or (isinstance(choice, str) and "," in choice):
+        raise InputError("A reproducer is for one target. Name only that one.")
+    if finding is not None and (type(finding) is not int or finding < 1):
+        raise InputError(f"There is no finding {finding!r}. Give its number, which starts at 1.")
+    target = find_target(choice)
+    folder = options.out and OutputFolder(options.out, "repro")
+    if folder:
+        folder.check([SCRIPT, ISSUE, VALUES])
+    with opened_subject(model, inputs, [target], options, amend) as subject:
+        from numgap.repair.reproducer.reproducing import reproduce
+
+        with undisturbed(subject):
+            result, files = reproduce(subject, target, options, finding)
+    if folder and files:
+        result.files = [str(folder.path / name) for name in files]
+        folder.write(_shareable(result, files), files)
+    elif folder and (folder.path / SCRIPT).exists():
+        result.notes.append(f"{folder.path / SCRIPT} is from an earlier run.")
+    return result
+
+
+def _shareable(result: Reproducer, files: Iterable[str]) -> str:
+    """The folder is meant to be sent, so its document names no path or module of the user's."""
+    return replace(result, model="", finding=None, script="", issue="", files=[*files]).to_json()

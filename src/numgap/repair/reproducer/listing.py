@@ -1,0 +1,184 @@
+"""The model as a list of steps, with its in-place operators as it wrote them.
+
+A reference graph is pure, and a fault of state or aliasing does not survive that.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate, map_arg
+
+from numgap.graph.capture import attribute
+from numgap.graph.program import Program
+from numgap.graph.provenance import describe
+from numgap.graph.pure_forms import OnCopies, Zeroed, read_view, write_view
+from numgap.graph.reference import Op, Ref, ReferenceGraph, Role
+from numgap.results.provenance import Operator
+
+aten = torch.ops.aten
+Kind = Literal["input", "parameter", "buffer", "state"]
+
+
+def rebind(state: Tensor, value: Tensor) -> Tensor:
+    """Stands for `self.state = value`."""
+    return value
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    name: str
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    operator: Operator
+
+    @functools.cached_property
+    def inputs(self) -> list[str]:
+        found: list[Any] = []
+        map_aggregate((self.args, dict(self.kwargs)), found.append)
+        return list(dict.fromkeys(item.name for item in found if isinstance(item, Ref)))
+
+    @property
+    def schema(self) -> Any:
+        return (
+            None if isinstance(self.function, OnCopies) else getattr(self.function, "_schema", None)
+        )
+
+    @property
+    def label(self) -> str:
+        return self.schema.name.replace("::", ".") if self.schema else self.operator.op
+
+    @property
+    def is_item(self) -> bool:
+        return self.function is operator.getitem
+
+    @property
+    def writes(self) -> bool:
+        return self.function is rebind or bool(self.schema and self.schema.is_mutable)
+
+    @property
+    def aliases(self) -> bool:
+        """Its result may share memory with its first input."""
+        returns = self.schema.returns if self.schema else ()
+        shares = self.is_item or self.writes or any(result.alias_info for result in returns)
+        return shares and bool(self.inputs)
+
+    def named(self) -> dict[str, Any]:
+        names = [parameter.name for parameter in self.schema.arguments] if self.schema else []
+        return dict(zip(names, self.args, strict=False)) | dict(self.kwargs)
+
+    def mapped(self, replace: Callable[[str], Any]) -> Step:
+        """With `replace(name)` for each reference."""
+        args, kwargs = map_aggregate(
+            (self.args, dict(self.kwargs)), lambda a: replace(a.name) if isinstance(a, Ref) else a
+        )
+        return Step(self.name, self.function, args, kwargs, self.operator)
+
+    def apply(self, values: Mapping[str, Any]) -> Any:
+        given = self.mapped(values.__getitem__)
+        return self.function(*given.args, **given.kwargs)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    kind: Kind
+    value: Any
+    """A tensor, or an input's position."""
+    attribute: str = ""
+
+
+@dataclass
+class Listing:
+    leaves: dict[str, Leaf] = field(default_factory=dict)
+    steps: dict[str, Step] = field(default_factory=dict)
+    dynamic_dims: dict[str, list[int]] = field(default_factory=dict)
+    symbolic: set[str] = field(default_factory=set)
+    """The numbers that export left open."""
+
+    def root(self, name: str) -> str:
+        """The tensor whose memory `name` may share."""
+        while name in self.steps and self.steps[name].aliases:
+            name = self.steps[name].inputs[0]
+        return name
+
+
+def list_program(program: Program) -> Listing:
+    listing, module = Listing(), program.module
+    state = {op.attribute for op in program.graph.with_role(Role.STATE_WRITE)}
+    held: dict[str, str] = {}
+    names: dict[Any, str] = {}
+    for node in module.graph.nodes:
+        names[node] = name = node.name
+        if node.op == "placeholder":
+            position = sum(leaf.kind == "input" for leaf in listing.leaves.values())
+            listing.leaves[name] = Leaf("input", position)
+        elif node.op == "get_attr":
+            names[node] = held.setdefault(node.target, name)
+            value = attribute(module, node.target)
+            kind: Kind = "parameter" if isinstance(value, torch.nn.Parameter) else "buffer"
+            kind = "state" if node.target in state else kind
+            listing.leaves[names[node]] = Leaf(kind, value, node.target)
+        elif node.op == "call_function" and not _only_asserts(node.target):
+            args, kwargs = map_arg((node.args, dict(node.kwargs)), lambda n: Ref(names[n]))
+            listing.steps[name] = Step(name, node.target, args, kwargs, describe(node))
+        fake = node.meta.get("val")
+        if isinstance(fake, Tensor):
+            listing.dynamic_dims[name] = [d for d, n in enumerate(fake.shape) if _is_open(n)]
+        elif _is_open(fake):
+            listing.symbolic.add(name)
+    return listing
+
+
+def list_route(graph: ReferenceGraph, model: torch.nn.Module) -> Listing:
+    listing, parameters = Listing(), dict(model.named_parameters())
+    names = {name: name for name in graph.ops}
+    for name, op in graph.ops.items():
+        step = Step(name, op.function, op.args, op.kwargs, op.operator)
+        step = step.mapped(lambda source: Ref(names[source]))
+        if op.role is Role.INPUT:
+            listing.leaves[name] = Leaf("input", op.value)
+        elif op.role in (Role.CONSTANT, Role.STATE_READ):
+            kind: Kind = "parameter" if op.attribute in parameters else "buffer"
+            kind = "state" if op.role is Role.STATE_READ else kind
+            listing.leaves[name] = Leaf(kind, op.value, op.attribute)
+        elif op.function is write_view:
+            # The in-place operator before it has done this write.
+            names[name] = step.args[0].name
+        elif op.function is read_view:
+            base, _, part = step.args
+            args = (base, list(part.size), list(part.stride), part.offset)
+            listing.steps[name] = Step(name, aten.as_strided.default, args, {}, op.operator)
+        elif op.role is Role.CALL:
+            listing.steps[name] = Step(name, _as_written(op), step.args, step.kwargs, op.operator)
+        elif op.role is Role.STATE_WRITE:
+            read = next((n for n, x in listing.leaves.items() if x.attribute == op.attribute), None)
+            if read and listing.root(step.inputs[0]) != read:
+                listing.steps[name] = Step(name, rebind, (Ref(read), *step.args), {}, op.operator)
+    return listing
+
+
+def _as_written(op: Op) -> Any:
+    function = op.function
+    if isinstance(function, OnCopies) and function.returns_copies:
+        return function
+    if isinstance(function, OnCopies | Zeroed):
+        return function.function
+    if op.operator.op == "aten.view" and function is aten.reshape.default:
+        return aten.view.default
+    return aten.copy.default if op.operator.op == "aten.copy" else function
+
+
+def _only_asserts(function: Any) -> bool:
+    schema = getattr(function, "_schema", None)
+    return schema is not None and not schema.returns and not schema.is_mutable
+
+
+def _is_open(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number

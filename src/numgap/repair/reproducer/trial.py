@@ -1,0 +1,150 @@
+"""Runs a draft on the target, and says whether it still shows the fault.
+
+It does only if numgap finds a fault of the same kind in it and its outputs miss the tolerance. The
+first keeps rounding from passing for a fault, and the second is all that the script can see.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from numgap.graph.reference import Role, rounded, traced_outputs
+from numgap.loading.subject import Subject, as_inputs, as_samples
+from numgap.pipeline.assessment import Examined
+from numgap.pipeline.examination import examine
+from numgap.pipeline.export_check import outputs_of
+from numgap.pipeline.options import Options
+from numgap.repair.reproducer import runners
+from numgap.repair.reproducer.draft import Draft
+from numgap.repair.reproducer.setup import CUSTOM, Setup
+from numgap.repair.reproducer.tolerance import (
+    first_wrong_call,
+    float_tolerances,
+    quantized_tolerance,
+)
+from numgap.results.comparison import Finding
+from numgap.results.reproducer import Tolerance
+from numgap.targets.base import AnyTarget
+
+# A cut can bring these about by itself, through the layout of an input or a buffer's first values.
+_MADE_BY_CUTS = ("state", "layout", "frozen_branch")
+
+
+@dataclass(frozen=True)
+class Showing:
+    """A draft that shows the fault."""
+
+    draft: Draft
+    setup: Setup
+    tolerance: Tolerance
+    first_call: int
+    finding: Finding
+    """In the draft, so nothing in it is private."""
+    simulated: bool
+
+
+class Trials:
+    def __init__(
+        self, subject: Subject, target: AnyTarget, options: Options, finding: Finding
+    ) -> None:
+        self._subject, self._target, self._finding = subject, target, finding
+        self._options = dataclasses.replace(options, announce=lambda step: None, out=None)
+        self._announce = options.announce
+        self._known: dict[object, Showing | None] = {}
+        self.count = 0
+        self.completed = 0
+        """How many of them the target could build and run."""
+        self.last_error = ""
+
+    def shows(self, draft: Draft, setup: Setup) -> Showing | None:
+        key = (draft.module(), draft.build(), draft.dynamic_shapes, setup)
+        if draft.stored or key not in self._known:
+            self._known[key] = self._try(draft, setup)
+        return self._known[key]
+
+    def _try(self, draft: Draft, setup: Setup) -> Showing | None:
+        with draft.loaded() as module:
+            try:
+                model, calls = module.build()
+                with torch.no_grad():
+                    for call in calls:
+                        model(*call)
+            except Exception:
+                # Such as sizes that no longer fit each other. It costs no build.
+                return None
+            self.count += 1
+            size = len(draft.operators)
+            self._announce(f"Shrinking: try {self.count}, {size} operator{'s' * (size != 1)}")
+            try:
+                examined = self._examine(module, draft, setup)
+            except Exception as error:
+                # The user's own hooks may assume their whole model, and fail in any way.
+                self.last_error = str(error).partition("\n")[0]
+                return None
+            self.completed += 1
+            return self._judge(examined, module.build, draft, setup)
+
+    def _examine(self, module: Any, draft: Draft, setup: Setup) -> Examined:
+        model, calls = module.build()
+        is_custom = setup.scheme == CUSTOM
+        subject = Subject(
+            "repro",
+            model,
+            as_inputs(calls[0]),
+            as_samples(calls),
+            module.DYNAMIC_SHAPES,
+            quantizer=self._subject.quantizer if is_custom else None,
+            lower=self._subject.lower if setup.own_lowering else self._lowering(draft, setup),
+        )
+        options = dataclasses.replace(self._options, quantize=None if is_custom else setup.scheme)
+        return examine(subject, self._target, options)
+
+    def _lowering(self, draft: Draft, setup: Setup) -> Callable[..., Any] | None:
+        """The script's own, where that is not the target's."""
+        if runners.stock_name(self._target) != "coreml":
+            return None
+        scope: dict[str, Any] = {}
+        exec(runners.coreml_lowering(draft, setup, self._finding.stage), scope)
+        return scope["lower"]
+
+    def _judge(
+        self, examined: Examined, build: Callable[[], Any], draft: Draft, setup: Setup
+    ) -> Showing | None:
+        result, first = examined.result, examined.runs[0]
+        faults = [finding for finding in result.findings if finding.fault]
+        by_number = {
+            sample.number: (sample.reference, outputs)
+            for run in examined.runs
+            for sample, outputs in zip(run.samples, traced_outputs(run.trace), strict=True)
+        }
+        if not faults or not all(map(self._is_alike, faults)) or len(by_number) < len(draft.calls):
+            return None
+        expected, actual = zip(*(by_number[n] for n in sorted(by_number)), strict=True)
+        if first.program.graph.with_role(Role.ROUND):
+            tolerances = [quantized_tolerance(first)]
+            if not (setup.scheme and is_in_quantizer(self._finding)):
+                expected = tuple(outputs_of(first.program.graph, first.samples, rounded))
+        else:
+            formats = [getattr(torch, site.range.format) for site in result.sites if site.range]
+            narrow = max(formats, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+            tolerances = list(float_tolerances(build, expected, narrow))
+        for tolerance in tolerances:
+            if (call := first_wrong_call(expected, actual, tolerance)) is not None:
+                return Showing(draft, setup, tolerance, call, faults[0], result.simulated)
+        return None
+
+    def _is_alike(self, found: Finding) -> bool:
+        wanted = self._finding
+        if (found.stage == "exported") != (wanted.stage == "exported"):
+            return False
+        return found.cause not in _MADE_BY_CUTS or wanted.cause in (found.cause, "unknown")
+
+
+def is_in_quantizer(finding: Finding) -> bool:
+    """Then the quantized model is wrong itself, and only the float one tells what is right."""
+    return finding.stage in ("exported", "quantized")

@@ -1,0 +1,77 @@
+"""The result of shrinking a fault."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from numgap.results import strict_json
+from numgap.results.comparison import Finding, Verdict
+
+FORMAT = 1
+SCRIPT, ISSUE, VALUES = "repro.py", "issue.md", "values.safetensors"
+
+Status = Literal["reproduced", "not_run", "not_found", "no_fault"]
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A tensor of the script that has the user's own values, since random ones hid the fault."""
+
+    name: str
+    """As the script calls it."""
+    kind: Literal["input", "parameter", "buffer", "state"]
+    values: int
+    in_file: bool
+    """They are in the safetensors file, and not in the script's text."""
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float
+    atol: float
+    noise: float
+    """How far a correct run was from the expected result, as a fraction of this tolerance."""
+    basis: str
+    """What that run was."""
+
+
+@dataclass
+class Reproducer:
+    format: int
+    model: str
+    target: str
+    verdict: Verdict
+    """Of the whole model."""
+    status: Status
+    versions: dict[str, str]
+    faults: int = 0
+    """How many the model has."""
+    number: int | None = None
+    """The finding's, as `compare` shows it."""
+    finding: Finding | None = None
+    reason: str = ""
+    """Why there is no script, or why it was not run."""
+    operators: list[str] = field(default_factory=list)
+    needs: list[str] = field(default_factory=list)
+    """What the fault depends on, beside the operators."""
+    kept: list[Kept] = field(default_factory=list)
+    carried: list[str] = field(default_factory=list)
+    """The user's own functions and classes whose source text is in the script."""
+    tolerance: Tolerance | None = None
+    module: str = ""
+    """The source text of the shrunk model."""
+    script: str = ""
+    issue: str = ""
+    output: str = ""
+    """What the script reported in a fresh process."""
+    tries: int = 0
+    files: list[str] = field(default_factory=list)
+    """What was written to `out`."""
+    notes: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"<Reproducer on {self.target}: {self.status}, {len(self.operators)} operators>"
+
+    def to_json(self) -> str:
+        return strict_json.dumps(self)
