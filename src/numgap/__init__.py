@@ -14,10 +14,15 @@ if _TYPE_CHECKING:
     from numgap.pipeline.delegation import delegation
     from numgap.pipeline.inspection import inspect
     from numgap.pipeline.watching import watch
+    from numgap.repair.applying import apply_recipe
+    from numgap.repair.fix import fix
+    from numgap.repair.reproducer.command import repro
     from numgap.results.comparison import Comparison, Finding, Site
     from numgap.results.delegation import Delegation
     from numgap.results.log_diff import LogDiff
     from numgap.results.profile import Profile
+    from numgap.results.repair import Repair
+    from numgap.results.reproducer import Reproducer
     from numgap.results.run_folder import load
     from numgap.results.side_by_side import SideBySide
     from numgap.results.training_log import TrainingLog, load_log
@@ -36,6 +41,8 @@ __all__ = [
     "LogDiff",
     "NumgapError",
     "Profile",
+    "Repair",
+    "Reproducer",
     "Row",
     "SideBySide",
     "Site",
@@ -43,13 +50,16 @@ __all__ = [
     "TrainingLog",
     "Watcher",
     "__version__",
+    "apply_recipe",
     "compare",
     "delegation",
     "diff_logs",
+    "fix",
     "inspect",
     "load",
     "load_log",
     "provenance",
+    "repro",
     "source_fn_stack",
     "source_partitions",
     "tensor_stats",
@@ -66,15 +76,18 @@ _HOMES = {
     "FirstNan": "numgap.results.training_rows",
     "LogDiff": "numgap.results.log_diff",
     "Profile": "numgap.results.profile",
+    "Repair": "numgap.results.repair",
     "Reproducer": "numgap.results.reproducer",
     "Row": "numgap.results.training_rows",
     "SideBySide": "numgap.results.side_by_side",
     "Site": "numgap.results.comparison",
     "TrainingLog": "numgap.results.training_log",
     "Watcher": "numgap.training.watcher",
+    "apply_recipe": "numgap.repair.applying",
     "compare": "numgap.pipeline.compare",
     "delegation": "numgap.pipeline.delegation",
     "diff_logs": "numgap.analysis.log_diff",
+    "fix": "numgap.repair.fix",
     "inspect": "numgap.pipeline.inspection",
     "load": "numgap.results.run_folder",
     "load_log": "numgap.results.training_log",

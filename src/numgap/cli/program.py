@@ -11,6 +11,7 @@ import typer
 
 from numgap.cli.compare import compare, demo
 from numgap.cli.delegation import delegation
+from numgap.cli.fix import fix
 from numgap.cli.inspect import inspect
 from numgap.cli.logs import diff, log
 from numgap.cli.repro import repro
@@ -45,6 +46,7 @@ def _statuses(failed: str, *, builds: bool = True) -> str:
 
 
 app.command(epilog=_statuses("a fault, an overflow or below --min-snr"))(compare)
+app.command(epilog=_statuses("the bar is out of reach, or the source must change"))(fix)
 app.command(epilog=_statuses("no reproducer was found"))(repro)
 app.command(epilog=_statuses("a --require is not met"))(delegation)
 app.command(

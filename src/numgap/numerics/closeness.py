@@ -20,6 +20,11 @@ _HUGE, _GAP = 10, 7
 _ZERO = -2000
 
 
+def comparable(snr_db: float) -> float:
+    """For sorting: NaN is worse than any level."""
+    return -math.inf if math.isnan(snr_db) else snr_db
+
+
 def bands(reference: Tensor) -> list[Tensor]:
     """Masks that part huge values, such as those of an attention mask, from the rest."""
     finite = reference.double().nan_to_num(0, 0, 0)

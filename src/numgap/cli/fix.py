@@ -1,0 +1,66 @@
+"""The command `fix`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from numgap.cli.options import Cache, Json, Quantize, Strict, Timeout, Verbose
+from numgap.cli.running import guarded, show
+from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
+from numgap.repair.bar import Bar
+from numgap.targets.base import Settings
+
+
+def fix(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="As for compare.")],
+    target: Annotated[str, typer.Option(metavar="NAME", help="One of compare's targets.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the artefact and recipe.yaml.")],
+    min_snr: Annotated[
+        float | None, typer.Option(metavar="DB", help="The output's SNR to reach.")
+    ] = None,
+    min_metric: Annotated[
+        float | None, typer.Option(metavar="X", help="The lowest value of metric() to accept.")
+    ] = None,
+    max_metric: Annotated[
+        float | None, typer.Option(metavar="X", help="The highest value of metric() to accept.")
+    ] = None,
+    optimize: Annotated[
+        str, typer.Option(metavar="COST", help="What to keep low: size or latency.")
+    ] = "size",
+    quantize: Quantize = None,
+    autocast: Annotated[
+        bool,
+        typer.Option("--autocast", help="fp16, bf16: use autocast, and do not cast the model."),
+    ] = False,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="fp16, bf16, inductor: cpu or cuda.")
+    ] = None,
+    compute_units: Annotated[
+        str | None, typer.Option(metavar="UNITS", help="coreml: all, cpu, cpu-gpu or cpu-ne.")
+    ] = None,
+    strict: Strict = False,
+    cache: Cache = True,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Find the cheapest changes that repair a model, and check them on the target."""
+    out = out.expanduser()
+    bar, settings = Bar(min_snr, min_metric, max_metric), Settings(autocast, device, compute_units)
+
+    def work(announce: Callable[[str], None]) -> Any:
+        from numgap.repair.fix import run_fix
+
+        options = Options(quantize, strict, cache, timeout, out, None, announce, settings)
+        return run_fix(model, None, target, options, bar, optimize)
+
+    result = guarded(work, verbose)
+    if as_json:
+        print(result.to_json())
+    else:
+        from numgap.render.repair import repair
+
+        show(repair(result, out), has_paths=True)
+    raise typer.Exit(0 if result.repaired else 1)

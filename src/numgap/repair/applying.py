@@ -1,0 +1,90 @@
+"""Applies a recipe in the user's own script, by the steps that `fix` has checked."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from numgap.errors import InputError
+from numgap.pipeline.opening import amending, undisturbed
+from numgap.pipeline.options import Options
+from numgap.pipeline.quiet import quiet
+from numgap.pipeline.recipe_check import following_recipe
+from numgap.results.recipe import LOWERING, Recipe
+from numgap.results.recipe_file import as_recipe
+from numgap.targets.base import AnyTarget, Target
+from numgap.targets.registry import find_target
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.nn import Module
+
+
+def apply_recipe(
+    recipe: str | os.PathLike[str] | Recipe,
+    model: Module | ExportedProgram,
+    inputs: Any = None,
+    *,
+    samples: Iterable[Any] | None = None,
+    dynamic_shapes: Any = None,
+    quantizer: Any = None,
+    lower: Callable[[ExportedProgram], Any] | None = None,
+    strict: bool = False,
+    target: AnyTarget | type[AnyTarget] | None = None,
+) -> Any:
+    """The float `model` with a recipe's changes. The model itself stays as it is.
+
+    For `fp16`, `bf16` and `inductor` it returns a module, to cast or compile as before. For the
+    other targets it exports and quantizes, and returns the `ExportedProgram`, or what `lower`
+    makes of that. The arguments are those of `compare`.
+
+    Args:
+        recipe: The path of a `recipe.yaml`, or the `recipe` of a result of `fix`.
+        lower: Needed if the recipe keeps operators out of a delegate or, on Core ML, in float32.
+        target: The class of a target of your own that is not registered.
+
+    Raises:
+        InputError: The recipe cannot be read, or does not fit the model.
+    """
+    import torch
+
+    from numgap.loading.subject import subject_of
+
+    if (loaded := as_recipe(recipe)) is None:
+        raise InputError("The recipe is None. Give the path of a recipe.yaml.")
+    chosen = find_target(target or loaded.target)
+    amend = amending(
+        inputs, None, samples=samples, quantizer=quantizer, dynamic_shapes=dynamic_shapes
+    )
+    subject = amend(subject_of(model, inputs))
+    options = following_recipe(subject, chosen, Options(strict=strict, recipe=loaded))
+    if not isinstance(chosen, Target):
+        from numgap.graph.module_changes import changed_module
+
+        if not isinstance(model, torch.nn.Module) or lower or quantizer or dynamic_shapes:
+            raise InputError(
+                f"A recipe for {chosen.name} changes the module itself. Give the module and its "
+                "inputs, and cast or compile what is returned."
+            )
+        with undisturbed(subject):
+            return changed_module(
+                model, loaded.changes, [subject.example, *(subject.samples or ())]
+            )
+    if lower is None and (needing := loaded.with_action(LOWERING)):
+        raise InputError(
+            f"The recipe's {needing[0].action} acts while the program is lowered. Give your "
+            "lowering as a function of the exported program, in `lower`."
+        )
+    from numgap.pipeline.stages import StagedRun
+
+    if quantizer is not None and options.quantize not in (None, "none"):
+        # The script's own quantizer takes the place of the scheme's.
+        options = Options(strict=strict, recipe=loaded)
+    with quiet(), undisturbed(subject), torch.inference_mode(False):
+        _, program = StagedRun(subject, chosen, options).prepare(compares=False)
+        exported = program.export()
+    if lower is None:
+        return exported
+    with chosen.lowering(loaded.changes):
+        return lower(exported)

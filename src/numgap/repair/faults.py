@@ -1,0 +1,142 @@
+"""Tries remedies on the real target until no fault or overflow is left. None can be simulated."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from numgap.numerics.closeness import comparable
+from numgap.repair.remedies import Remedy, remedies_for
+from numgap.repair.trials import Trial, Trials
+from numgap.results.comparison import Finding
+from numgap.results.recipe import Action, Change
+
+_MOST_BUILDS, _MOST_PRUNINGS = 16, 4
+# Smaller shares are lost in the changes of other errors.
+_NOTICEABLE_SHARE = 0.3
+
+
+@dataclass(eq=False)
+class _Problem:
+    finding: Finding
+    places: frozenset[object]
+    untried: list[Remedy]
+    tried: list[Action] = field(default_factory=list)
+    needs_own_build: bool = False
+
+
+class FaultRepair:
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+        self._problems: list[_Problem] = []
+        self._cures: list[Remedy] = []
+        self._doubtful: list[Remedy] = []
+        """Those after which something new went wrong, so they may only have moved the fault."""
+
+    def repair(self, trial: Trial) -> Trial:
+        """Each build tries the next remedy of every problem."""
+        self._cures, self._doubtful = [trial.recipe.changes], []
+        last_build = self._trials.builds + _MOST_BUILDS
+        while self._trials.builds < last_build:
+            waiting = [problem for problem in self._open(trial) if problem.untried]
+            if not waiting:
+                break
+            alone = [problem for problem in waiting if problem.needs_own_build]
+            trial = self._try(alone[:1] or waiting, trial)
+        return self._pruned(trial)
+
+    def tried_for(self, finding: Finding, trial: Trial) -> list[Action]:
+        problem = self._known(_places(finding, trial))
+        return list(dict.fromkeys(problem.tried)) if problem else []
+
+    def _open(self, trial: Trial) -> list[_Problem]:
+        calls, found = None, []
+        for finding in trial.urgent:
+            places = _places(finding, trial)
+            if (problem := self._known(places)) is None:
+                with torch.no_grad():
+                    calls = calls or trial.run.program.graph.run(
+                        [s.flat for s in trial.run.samples]
+                    )
+                remedies = remedies_for(finding, trial, self._trials.target, calls)
+                self._problems.append(problem := _Problem(finding, places, remedies))
+            problem.finding = finding
+            found.append(problem)
+        return list(dict.fromkeys(found))
+
+    def _known(self, places: frozenset[object]) -> _Problem | None:
+        return next((problem for problem in self._problems if problem.places & places), None)
+
+    def _try(self, problems: Sequence[_Problem], before: Trial) -> Trial:
+        remedies = {problem: problem.untried[0] for problem in problems}
+        after = self._trials.attempt(merged([*self._cures, *remedies.values()]))
+        if after is None and len(problems) > 1:
+            for problem in problems:
+                problem.needs_own_build = True
+            return before
+        for problem in problems:
+            problem.tried.append(problem.untried.pop(0)[0].action)
+        if after is None:
+            return before
+        cured = [problem for problem in problems if _is_cured(problem, before, after)]
+        if not cured:
+            self._trials.discard(after)
+            return before
+        self._cures += [remedies[problem] for problem in cured]
+        has_news = any(self._known(_places(finding, after)) is None for finding in after.urgent)
+        self._doubtful += [remedies[problem] for problem in cured] if has_news else []
+        self._trials.discard(before)
+        return after
+
+    def _pruned(self, trial: Trial) -> Trial:
+        """Without remedies that failed beside others that worked, or that were not needed."""
+        for doubtful in [None, *self._doubtful[:_MOST_PRUNINGS]]:
+            cures = [cure for cure in self._cures if cure is not doubtful]
+            if merged(cures) == trial.recipe.changes:
+                continue
+            lesser = self._trials.attempt(merged(cures)) if any(cures) else self._trials.first
+            if lesser is not None and _is_no_worse(lesser, trial):
+                self._trials.discard(trial)
+                trial, self._cures = lesser, cures
+        return trial
+
+
+def merged(remedies: Iterable[Remedy]) -> tuple[Change, ...]:
+    """One change for each module and action."""
+    changes: dict[object, Change] = {}
+    for change in (change for remedy in remedies for change in remedy):
+        key = (change.module, change.action, change.tensor, change.percentile)
+        first = changes.get(key, change)
+        ops = tuple(dict.fromkeys([*first.ops, *change.ops]))
+        changes[key] = Change(*key[:2], ops, *key[2:], first.reason)
+    return tuple(changes.values())
+
+
+def _places(finding: Finding, trial: Trial) -> frozenset[object]:
+    """What stays the same of a site from one build to the next."""
+    blamed = finding.lines[:1]
+    ops = [op for op in trial.ops_of(finding) if op.address]
+    own = [op for op in ops if op.operator.source in blamed] or ops
+    return frozenset(op.address for op in own) or frozenset([(finding.module, *blamed)])
+
+
+def _is_cured(problem: _Problem, before: Trial, after: Trial) -> bool:
+    for finding in after.urgent:
+        if problem.places & {*_places(finding, after), *(o.address for o in after.ops_of(finding))}:
+            return False
+    # A fault that is only no longer seen would leave its error in the output.
+    was, now = comparable(before.overall.snr_db), comparable(after.overall.snr_db)
+    share = min(problem.finding.share, 1)
+    if after.urgent or not math.isfinite(was) or not share >= _NOTICEABLE_SHARE:
+        return bool(after.urgent) or now >= was - 3
+    return now >= was - 10 * math.log10(1 - share / 2)
+
+
+def _is_no_worse(trial: Trial, other: Trial) -> bool:
+    ceiling = min(comparable(other.overall.snr_db), 100)
+    return (
+        len(trial.urgent) <= len(other.urgent) and comparable(trial.overall.snr_db) >= ceiling - 1
+    )

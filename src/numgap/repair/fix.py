@@ -1,0 +1,132 @@
+"""The repair's front door."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from numgap.errors import InputError
+from numgap.pipeline.opening import amending, opened_subject
+from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
+from numgap.pipeline.quiet import quiet
+from numgap.pipeline.recipe_check import parameter_count
+from numgap.repair.bar import Bar
+from numgap.results import recipe_file
+from numgap.results.output_folder import OutputFolder
+from numgap.results.recipe import Recipe
+from numgap.targets.base import AnyTarget, Settings, Target
+from numgap.targets.registry import find_target
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.nn import Module
+
+    from numgap.loading.subject import Subject
+    from numgap.results.repair import Repair
+
+_ENOUGH_SAMPLES, _HOLD_OUT = 8, 4
+
+
+def fix(
+    model: Module | ExportedProgram | str | os.PathLike[str],
+    inputs: Any = None,
+    *,
+    target: str | AnyTarget | type[AnyTarget],
+    min_snr: float | None = None,
+    min_metric: float | None = None,
+    max_metric: float | None = None,
+    optimize: str = "size",
+    out: str | os.PathLike[str] | None = None,
+    quantize: str | None = None,
+    samples: Iterable[Any] | None = None,
+    dynamic_shapes: Any = None,
+    quantizer: Any = None,
+    lower: Callable[[ExportedProgram], Any] | None = None,
+    metric: Callable[[Any, Any], Any] | None = None,
+    strict: bool = False,
+    cache: bool = True,
+    timeout: float = DEFAULT_TIMEOUT,
+    verbose: bool = False,
+    autocast: bool = False,
+    device: str | None = None,
+    compute_units: str | None = None,
+) -> Repair:
+    """Find the cheapest changes that remove every fault and overflow and reach a bar, on `target`.
+
+    With no bar and nothing of that kind, it mends the first finding. The result's `repaired` says
+    whether it succeeded. The other arguments are those of `compare`.
+
+    Args:
+        min_snr: The SNR of the output to reach, in dB.
+        min_metric: The value of `metric` to reach, if higher is better.
+        max_metric: The same, if lower is better.
+        optimize: What a change costs: `"size"` or `"latency"`.
+        out: A folder for the artefact and `recipe.yaml`.
+
+    Raises:
+        InputError: The model, an input or an option cannot be used.
+        TargetError: The target could not build or run the unchanged model.
+    """
+    folder = None if out is None else Path(out).expanduser()
+    settings = Settings(autocast, device, compute_units)
+    options = Options(quantize, strict, cache, timeout, folder, settings=settings)
+    hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "metric": metric}
+    amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
+    bar = Bar(min_snr, min_metric, max_metric)
+    with quiet(verbose):
+        return run_fix(model, inputs, target, options, bar, optimize, amend)
+
+
+def run_fix(
+    model: object,
+    inputs: object,
+    choice: str | AnyTarget | type[AnyTarget],
+    options: Options,
+    bar: Bar,
+    objective: Any,
+    amend: Callable[[Subject], Subject] = lambda subject: subject,
+) -> Repair:
+    if objective not in ("size", "latency"):
+        raise InputError(f"--optimize is {objective!r}. Choose size or latency.")
+    if isinstance(choice, list | tuple) or (isinstance(choice, str) and "," in choice):
+        raise InputError("A repair is for one target. Name one, and run fix again for the next.")
+    target = find_target(choice)
+    out = options.out and OutputFolder(options.out, "fix")
+    if out:
+        out.check([recipe_file.NAME, *(target.ships_as if isinstance(target, Target) else ())])
+    with (
+        opened_subject(model, inputs, [target], options, amend) as subject,
+        tempfile.TemporaryDirectory(prefix="numgap-") as builds,
+    ):
+        from numgap.repair.fixing import Fixing
+        from numgap.repair.trials import Trials
+
+        if bar.needs_metric and subject.metric is None:
+            raise InputError(
+                "The bar is for a metric, and the model has none. Define "
+                "metric(reference, output) in the model file, or give --min-snr."
+            )
+        options = dataclasses.replace(options, recipe=_blank_recipe(subject, target, options))
+        trials = Trials(subject, target, options, Path(builds))
+        fixing = Fixing(trials, bar, objective)
+        recipe = recipe_file.dumps(fixing.best.recipe).encode()
+        files: dict[str, bytes | Path] = {**trials.files(fixing.best), recipe_file.NAME: recipe}
+        result = fixing.result(list(files) if out else [])
+        if out:
+            out.write(result.to_json(), files)
+    return result
+
+
+def _blank_recipe(subject: Subject, target: AnyTarget, options: Options) -> Recipe:
+    is_custom = subject.quantizer is not None and isinstance(target, Target)
+    return Recipe(
+        target=target.name,
+        quantize=options.quantize or ("custom" if is_custom else None),
+        autocast=options.settings.autocast,
+        parameters=parameter_count(subject.model),
+        hold_out=_HOLD_OUT if len(subject.samples or ()) >= _ENOUGH_SAMPLES else None,
+    )

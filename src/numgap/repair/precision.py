@@ -1,0 +1,125 @@
+"""Raises a model's precision: searches in simulation, and builds only what passes there."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+
+from numgap.graph.reference import Role
+from numgap.numerics.closeness import comparable
+from numgap.repair.bar import Bar
+from numgap.repair.faults import merged
+from numgap.repair.search.edges import Edge
+from numgap.repair.search.moves import Move, Objective, Plan
+from numgap.repair.search.planner import Planner, Station
+from numgap.repair.search.simulation import Simulation
+from numgap.repair.trials import Trial, Trials
+from numgap.results.comparison import Finding
+from numgap.results.recipe import Change
+from numgap.results.repair import TradeOff
+
+_MOST_BUILDS, _MOST_MENDINGS = 6, 3
+# The simulation's roundings fall differently from the runtime's.
+_MARGIN_DB, _RETRY_DB, _METRIC_RETRY_DB = 0.2, 0.5, 2.0
+_SMALLEST_GAIN_DB = 0.1
+
+
+class PrecisionRepair:
+    def __init__(self, trials: Trials, start: Trial, objective: Objective) -> None:
+        self._trials, self._start = trials, start
+        trials.announce("Searching in simulation")
+        run = start.run
+        seen = [s for s in run.samples if not start.recipe.is_held_out(s.number)] or run.samples
+        self._simulation = Simulation(run, seen, trials.target.remedies, objective)
+        self._planner = Planner(self._simulation)
+        self._reported = 1
+
+    @staticmethod
+    def applies_to(trial: Trial) -> bool:
+        is_narrow = any(kernel.precision for kernel in trial.run.trace.kernels.values())
+        return is_narrow or bool(trial.run.program.graph.with_role(Role.ROUND))
+
+    @property
+    def evaluations(self) -> int:
+        return self._simulation.evaluations
+
+    def reach(self, bar: Bar) -> Trial:
+        """The first build that meets the bar, or else the best."""
+        best, built = self._start, [self._planner.stations[0].plan]
+        aim = _raised(bar, None if bar.min_snr is None else bar.min_snr + _MARGIN_DB)
+        for _ in range(_MOST_BUILDS):
+            self._trials.announce("Searching in simulation")
+            station = self._planner.reach(aim)
+            is_final = not aim.is_met(station.outcome.snr_db, station.outcome.metric)
+            trial = self._start if station.plan in built else self._build(station.plan)
+            built.append(station.plan)
+            if trial is None:
+                # The target may refuse a kind of change, such as a dynamic convolution.
+                if not self._planner.ban_boldest(station.plan):
+                    break
+                continue
+            if trial.meets(bar) and len(trial.urgent) <= len(self._start.urgent):
+                return trial
+            if _rank(trial) > _rank(best):
+                best = trial
+            if is_final or (trial.meets(bar) and trial.urgent):
+                return trial if trial.meets(bar) else best
+            aim = _raised(bar, station.outcome.snr_db + _shortfall(trial, bar))
+        return best
+
+    def mend(self, finding: Finding) -> Trial:
+        """The cheapest changes that remove most of one finding's error and improve the output."""
+        names = {op.name for op in self._start.ops_of(finding)}
+
+        def is_own(edge: Edge) -> bool:
+            is_narrow = any(step.op is None for step in edge.steps)
+            is_at_site = edge.makers[0] in names or (edge.is_weight and edge.reader.name in names)
+            return any(s.name == finding.site for s in edge.steps) or (is_narrow and is_at_site)
+
+        plans = self._planner.mend(list(filter(is_own, self._simulation.moves.edges)))
+        for plan in itertools.islice(plans, _MOST_MENDINGS):
+            trial = self._build(plan)
+            if trial and _rank(trial) > _rank(self._start, _SMALLEST_GAIN_DB):
+                return trial
+        return self._start
+
+    def _build(self, plan: Plan) -> Trial | None:
+        self._trials.passed += map(self._trade_off, self._planner.stations[self._reported :])
+        self._reported = len(self._planner.stations)
+        return self._trials.attempt(self._changes(plan))
+
+    def _changes(self, plan: Plan) -> tuple[Change, ...]:
+        graph = self._start.run.program.graph
+        order = {op.address: index for index, op in reversed(list(enumerate(graph.ops.values())))}
+        moves = sorted(plan.values(), key=lambda move: order.get(move.address, 0))
+        return merged([self._start.recipe.changes, tuple(map(self._change, moves))])
+
+    def _change(self, move: Move) -> Change:
+        shares = self._planner.stations[0].outcome.shares
+        share = sum(shares[edge] for edge in self._simulation.moves.touching[move.slot])
+        tensors = "This tensor's" if move.action == "set_range" else "Its"
+        reason = f"{tensors} rounding made {share:.0%} of the error (simulated)."
+        reason = reason if share >= 0.005 else "Its rounding matters once larger errors are gone."
+        address = move.address
+        return Change(address.module, move.action, (address,), move.tensor, move.percentile, reason)
+
+    def _trade_off(self, station: Station) -> TradeOff:
+        plan, outcome = station
+        earlier = (self._start.size or 0) - (self._trials.first.size or 0)
+        added = earlier + sum(move.added_bytes for move in plan.values())
+        return TradeOff(len(self._changes(plan)), outcome.snr_db, outcome.metric, added, False)
+
+
+def _raised(bar: Bar, min_snr: float | None) -> Bar:
+    return dataclasses.replace(bar, min_snr=min_snr)
+
+
+def _shortfall(trial: Trial, bar: Bar) -> float:
+    worst = min(comparable(trial.overall.snr_db), comparable(trial.judged.snr_db))
+    short = 0.0 if bar.min_snr is None else bar.min_snr - worst
+    return short + _RETRY_DB if 0 < short < math.inf else _METRIC_RETRY_DB
+
+
+def _rank(trial: Trial, bonus_db: float = 0.0) -> tuple[int, float]:
+    return -len(trial.urgent), comparable(trial.overall.snr_db) + bonus_db

@@ -1,0 +1,1 @@
+"""Finds the cheapest changes of precision, in a simulation of the roundings."""

@@ -1,0 +1,170 @@
+"""A model's roundings, as edges from one operator to the next, with who asks for each.
+
+A tensor is exact on an edge only when every owner of its rounding has been changed. Quantized and
+half-precision models differ only in how their edges are found.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from numgap.analysis import op_kinds
+from numgap.analysis.sources import rounding_sources
+from numgap.graph.quantized_layers import Quantized
+from numgap.graph.reference import Op, ReferenceGraph, Role, Values
+from numgap.numerics.grid import Grid
+from numgap.results.recipe import Address
+from numgap.results.trace import Trace
+
+# Rounding before them is the same as rounding after them.
+_MONOTONE = frozenset(("max_pool2d", "relu", "select", "slice"))
+
+
+@dataclass(frozen=True)
+class Step:
+    """One rounding on the way."""
+
+    name: str
+    """Steps of one name round alike: it is that of their site, or of their format."""
+    round: Callable[[Tensor], Tensor]
+    owners: frozenset[Address | None]
+    """None stands for something that no recipe can change."""
+    op: Op | None = None
+    """The quantizer's rounding. A narrow format has none."""
+
+    @property
+    def is_fixed_range(self) -> bool:
+        rounding = self.op and self.op.rounding
+        return bool(rounding and rounding.kind == "per_tensor" and not rounding.is_dynamic)
+
+
+@dataclass(frozen=True, eq=False)
+class Edge:
+    source: Op
+    """The operator whose result the reader would get without rounding."""
+    reader: Op
+    operand: str
+    """What the reader calls it in the reference graph."""
+    steps: tuple[Step, ...]
+    makers: tuple[str, ...]
+    """The operators that the values have come through, from the one that computed them."""
+
+    @property
+    def is_weight(self) -> bool:
+        return self.source.is_constant
+
+
+def find_edges(
+    graph: ReferenceGraph, layers: Mapping[Address, Quantized], trace: Trace, values: Values
+) -> list[Edge]:
+    """`values` are those of one call of the float model."""
+    return list(_Finder(graph, layers, trace, values).edges())
+
+
+class _Finder:
+    def __init__(
+        self,
+        graph: ReferenceGraph,
+        layers: Mapping[Address, Quantized],
+        trace: Trace,
+        values: Values,
+    ) -> None:
+        self._graph, self._layers, self._trace, self._values = graph, layers, trace, values
+        self._sites = {op: s.name for s in rounding_sources(graph) for op in s.roundings}
+        self._formats: dict[str, torch.dtype | None] = {}
+        self._fallback = next(filter(None, (k.precision for k in trace.kernels.values())), None)
+
+    def edges(self) -> Iterator[Edge]:
+        # Roundings wait at views, so that an edge ends where the values are used.
+        waiting: dict[str, tuple[tuple[Step, ...], tuple[str, ...]]] = {}
+        for op in self._graph.ops.values():
+            self._formats[op.name] = self._format_of(op)
+            if op.role is Role.ROUND or op.is_size:
+                continue
+            for operand in filter(self._is_float, op.inputs):
+                source, own = self._roundings(self._graph.ops[operand], op)
+                earlier, makers = waiting.get(source.name, ((), (source.name,)))
+                steps = _merged([*earlier, *own, *self._narrowing(source, op, makers)])
+                if operand == op.inputs[0] and self._passes_on(op, steps):
+                    waiting[op.name] = steps, (*makers, op.name)
+                    steps = ()
+                yield Edge(source, op, operand, steps, makers)
+
+    def _is_float(self, name: str) -> bool:
+        value = self._values[name]
+        return isinstance(value, Tensor) and value.is_floating_point()
+
+    def _passes_on(self, op: Op, steps: tuple[Step, ...]) -> bool:
+        if op.role is not Role.CALL or not self._is_float(op.name):
+            return False
+        keeps_values = op_kinds.only_rearranges(op) or op_kinds.short_name(op) in _MONOTONE
+        return keeps_values and all(step.op is None or step.is_fixed_range for step in steps)
+
+    def _roundings(self, source: Op, reader: Op) -> tuple[Op, list[Step]]:
+        chain: list[Op] = []
+        while source.role is Role.ROUND:
+            chain.insert(0, source)
+            source = self._graph.ops[source.inputs[0]]
+        maker, taker = (op.address and self._layers.get(op.address) for op in (source, reader))
+        steps = []
+        for op in chain:
+            owners: set[Address | None] = set()
+            if op is chain[0] and maker and maker.rounds_output:
+                owners.add(maker.layer)
+            if op is chain[-1] and taker and taker.rounds_inputs:
+                owners.add(taker.layer)
+            steps.append(Step(self._sites[op], self._rounder(op), frozenset(owners or [None]), op))
+        return source, steps
+
+    def _rounder(self, op: Op) -> Callable[[Tensor], Tensor]:
+        assert op.rounding is not None
+        if op.name in self._trace.range_dims:
+            return functools.partial(round_dynamically, self._trace.range_dims[op.name])
+        return op.rounding.apply
+
+    def _format_of(self, op: Op) -> torch.dtype | None:
+        """A kernel that was not observed works like those before it."""
+        if kernel := self._trace.kernels.get(op.name):
+            precision = kernel.precision
+        elif op.role is Role.CALL and op_kinds.is_exact(op) and op.inputs:
+            return self._formats[op.inputs[0]]
+        else:
+            precision = self._fallback if op.role is Role.CALL else None
+        return getattr(torch, precision) if precision else None
+
+    def _narrowing(self, source: Op, reader: Op, makers: tuple[str, ...]) -> list[Step]:
+        # A weight is stored as its reader needs it.
+        made = None if source.role is Role.CONSTANT else self._formats[source.name]
+        dtype = made or self._formats[reader.name]
+        if dtype is None:
+            return []
+        owners = {self._graph.ops[name].address for name in makers[1:]} - {None}
+        owners |= {source.address} if made and not op_kinds.is_bookkeeping(source) else set()
+        if made and op_kinds.is_bookkeeping(source):
+            owners.add(self._graph.ops[source.inputs[0]].address)
+        if reader.role is Role.CALL or self._formats[reader.name]:
+            owners.add(reader.address)
+        return [Step(str(dtype), functools.partial(_round_to, dtype), frozenset(owners))]
+
+
+def _merged(steps: list[Step]) -> tuple[Step, ...]:
+    merged: dict[str, Step] = {}
+    for step in steps:
+        first = merged.get(step.name, step)
+        merged[step.name] = dataclasses.replace(first, owners=first.owners | step.owners)
+    return tuple(merged.values())
+
+
+def round_dynamically(dims: int, tensor: Tensor) -> Tensor:
+    grid = Grid.spanning(tensor, dims, -128, 127)
+    return grid.decode(grid.encode(tensor))
+
+
+def _round_to(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype).to(tensor.dtype)

@@ -1,0 +1,245 @@
+"""The changes of precision that a model allows, what they cost, and how they round each edge."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from numgap.analysis import op_kinds
+from numgap.graph.reference import Op, Role, Values
+from numgap.numerics.grid import Grid, percentile_range
+from numgap.repair.search.edges import Edge, Step, round_dynamically
+from numgap.results.recipe import Action, Address, Side
+from numgap.results.trace import Trace
+
+Objective = Literal["size", "latency"]
+
+_PERCENTILES = (100.0, 99.99, 99.9)
+_DYNAMIC, _WIDENED = "dynamic", "widened"
+# In multiply-adds: quantizing one element at run time, and float's surcharge on one of int8.
+_QUANTIZING_WORK, _FLOAT_WORK = 16, 2
+
+
+@dataclass(frozen=True)
+class Move:
+    action: Action
+    address: Address
+    slot: Address | str
+    """A plan has one move for each: a layer, or a range."""
+    tensor: Side | None = None
+    percentile: float | None = None
+    added_bytes: int = field(default=0, compare=False)
+    added_work: int = field(default=0, compare=False)
+
+
+Plan = Mapping[Address | str, Move]
+Rounder = Callable[[Tensor], Tensor]
+
+
+def with_moves(plan: Plan, moves: Iterable[Move]) -> Plan:
+    return {**plan, **{move.slot: move for move in moves}}
+
+
+class Moves:
+    def __init__(
+        self,
+        edges: Sequence[Edge],
+        calls: Iterable[Values],
+        trace: Trace,
+        remedies: Collection[Action],
+        objective: Objective,
+    ) -> None:
+        """`calls` are the float model's values, for each sample that calibrates."""
+        self.edges = [edge for edge in edges if edge.steps]
+        self._trace, self._objective = trace, objective
+        self._ranges: dict[tuple[str, float], tuple[float, float]] = {}
+        self._rounders: dict[tuple[Edge, str], Rounder] = {}
+        self._into: dict[Address | None, list[Edge]] = defaultdict(list)
+        for edge in self.edges:
+            self._into[edge.reader.address].append(edge)
+        for number, values in enumerate(calls):
+            if number == 0:
+                found = [*self._layer_moves(values), *self._range_moves()]
+                self.all = [move for move in found if move.action in remedies]
+            self._calibrate(values)
+        self.at: dict[Address | str, list[Move]] = defaultdict(list)
+        for move in self.all:
+            self.at[move.slot].append(move)
+        self.touching: dict[Address | str, list[Edge]] = defaultdict(list)
+        for edge in self.edges:
+            for slot in self._slots(edge) & self.at.keys():
+                self.touching[slot].append(edge)
+        # Each change is one more thing to review, and one more border between two formats.
+        prices = [price for move in self.all if (price := self._price(move))]
+        self._overhead = statistics.median(prices) / 4 if prices else 1
+
+    def cost(self, moves: Iterable[Move]) -> float:
+        return sum(self._price(move) + self._overhead for move in moves)
+
+    def ban(self, action: Action, op: str) -> None:
+        self.all = [move for move in self.all if (move.action, move.address.op) != (action, op)]
+        for moves in self.at.values():
+            moves[:] = [move for move in moves if (move.action, move.address.op) != (action, op)]
+
+    def bundles(self) -> list[tuple[Move, ...]]:
+        """Each move, and the sets of them that together make an edge exact."""
+        bundles: dict[tuple[Move, ...], None] = {(move,): None for move in self.all}
+        for step in (step for edge in self.edges for step in edge.steps):
+            owners = sorted(owner for owner in step.owners if owner in self.at and owner)
+            if len(owners) == len(step.owners) > 1:
+                options = [[m for m in self.at[owner] if _frees(m)] for owner in owners]
+                if all(options):
+                    bundles[tuple(moves[0] for moves in options)] = None
+                    bundles[tuple(moves[-1] for moves in options)] = None
+        return list(bundles)
+
+    def roundings(self, edge: Edge, plan: Plan) -> tuple[str, ...]:
+        """The keys of what happens to the tensor on this edge, in order."""
+        move = plan.get(edge.reader.address or "")
+        if move and self._is_operand(edge, 1) and move.action in _REQUANTIZING:
+            return (_WIDENED,)
+        keys = []
+        for step in edge.steps:
+            if not all(owner and owner in plan and _frees(plan[owner]) for owner in step.owners):
+                ranged = plan.get(step.name)
+                keys.append(f"{step.name}@{ranged.percentile}" if ranged else step.name)
+        is_dynamic = move and move.action == "quantize_dynamically" and self._is_operand(edge, 0)
+        return (*keys, _DYNAMIC) if is_dynamic else tuple(keys)
+
+    def possible_roundings(self, edge: Edge) -> set[str]:
+        plans = ({move.slot: move} for slot in self._slots(edge) for move in self.at.get(slot, ()))
+        return {key for plan in ({}, *plans) for key in self.roundings(edge, plan)}
+
+    def rounder(self, edge: Edge, key: str) -> Rounder:
+        if (edge, key) not in self._rounders:
+            self._rounders[edge, key] = self._rounder(edge, key)
+        return self._rounders[edge, key]
+
+    def _rounder(self, edge: Edge, key: str) -> Rounder:
+        if key == _WIDENED:
+            return _round_by_channel
+        if key == _DYNAMIC:
+            return functools.partial(round_dynamically, self._range_dims(edge.reader))
+        for step in edge.steps:
+            if key == step.name:
+                return step.round
+        name, _, percentile = key.rpartition("@")
+        step = next(step for step in edge.steps if step.name == name)
+        grid = _regridded(step, *self._ranges[name, float(percentile)])
+        return lambda tensor: grid.decode(grid.encode(tensor))
+
+    def _range_dims(self, op: Op) -> int:
+        """XNNPACK picks a range for each row or image, and the portable kernels one in all."""
+        kernel = self._trace.kernels.get(op.name)
+        if kernel and kernel.name.startswith("ExecuTorch"):
+            return 64
+        return 1 if op_kinds.short_name(op) == "linear" else 3
+
+    def _price(self, move: Move) -> int:
+        return move.added_bytes if self._objective == "size" else move.added_work
+
+    def _slots(self, edge: Edge) -> set[Address | str]:
+        owners = (owner for step in edge.steps for owner in step.owners)
+        return {*filter(None, [*owners, edge.reader.address]), *(s.name for s in edge.steps)}
+
+    def _is_operand(self, edge: Edge, position: int) -> bool:
+        return edge.reader.inputs[position : position + 1] == (edge.operand,)
+
+    def _layer_moves(self, values: Values) -> Iterator[Move]:
+        owners = {o: step for edge in self.edges for step in edge.steps for o in step.owners if o}
+        for owner, step in sorted(owners.items(), key=lambda item: item[0]):
+            into = self._into[owner]
+            weights = [edge for edge in into if edge.is_weight]
+            sizes = [(values[e.source.name].numel(), _bits(e, values)) for e in weights]
+            work = _work(into, values)
+            main = next((edge for edge in weights if self._is_operand(edge, 1)), None)
+            if step.op and main and _can_requantize(main, values):
+                wider = sizes[weights.index(main)]
+                wider_bytes = wider[0] * max(8 - wider[1], 0) // 8
+                data = next((edge for edge in into if self._is_operand(edge, 0)), None)
+                if wider_bytes or main.steps[0].is_fixed_range:
+                    yield Move("widen_weights", owner, owner, None, None, wider_bytes, work // 8)
+                if data and data.steps[-1].is_fixed_range:
+                    extra = _QUANTIZING_WORK * values[data.source.name].numel()
+                    yield Move("quantize_dynamically", owner, owner, None, None, wider_bytes, extra)
+            added = sum(count * (32 - bits) // 8 for count, bits in sizes)
+            action: Action = "keep_float" if step.op else "keep_fp32"
+            yield Move(action, owner, owner, None, None, added, _FLOAT_WORK * work)
+
+    def _range_moves(self) -> Iterator[Move]:
+        places: dict[str, tuple[Address, Side]] = {}
+        for edge in (edge for edge in self.edges if not edge.is_weight):
+            for step in (step for step in edge.steps if step.is_fixed_range and step.op):
+                assert step.op is not None
+                reader, source = edge.reader.address, edge.source.address
+                is_read = edge.operand == step.op.name or step is edge.steps[-1]
+                if reader in step.owners and reader and is_read and self._is_operand(edge, 0):
+                    places.setdefault(step.name, (reader, "input"))
+                elif source in step.owners and source and step is edge.steps[0]:
+                    places.setdefault(step.name, (source, "output"))
+        for name, (address, side) in places.items():
+            for percentile in _PERCENTILES:
+                yield Move("set_range", address, name, side, percentile)
+
+    def _calibrate(self, values: Values) -> None:
+        wanted = {move.slot for move in self.all if move.action == "set_range"}
+        steps = (step for edge in self.edges for step in edge.steps if step.name in wanted)
+        for name, tensor in {(step.name, step.op.name) for step in steps if step.op}:
+            for percentile in _PERCENTILES:
+                low, high = percentile_range(values[tensor], percentile)
+                before = self._ranges.get((name, percentile), (0.0, 0.0))
+                self._ranges[name, percentile] = min(low, before[0]), max(high, before[1])
+
+
+_REQUANTIZING = ("quantize_dynamically", "widen_weights")
+
+
+def _frees(move: Move) -> bool:
+    return move.action in ("quantize_dynamically", "keep_float", "keep_fp32")
+
+
+def _can_requantize(weight: Edge, values: Values) -> bool:
+    kind, given = op_kinds.short_name(weight.reader), weight.reader.named_arguments()
+    is_dense = kind == "linear" or (kind == "conv2d" and given.get("groups", 1) == 1)
+    return is_dense and weight.source.role is Role.CONSTANT and values[weight.operand].dim() > 1
+
+
+def _bits(edge: Edge, values: Values) -> int:
+    op = edge.steps[0].op
+    if op is None or op.rounding is None:
+        return 16
+    return (op.rounding.grid(values[edge.source.name]).levels - 1).bit_length()
+
+
+def _work(into: Sequence[Edge], values: Values) -> int:
+    """Multiply-adds in a call, roughly."""
+    work = 0
+    for reader in {edge.reader for edge in into}:
+        result, depth = values[reader.name], 1
+        kind = op_kinds.short_name(reader)
+        if kind.startswith("conv"):
+            depth = values[reader.inputs[1]][0].numel()
+        elif kind in ("linear", "matmul", "mm", "bmm", "addmm"):
+            first = values[reader.inputs[kind == "addmm"]]
+            depth = first.shape[-1] if first.dim() else 1
+        work += depth * (result.numel() if isinstance(result, Tensor) else 1)
+    return work
+
+
+def _round_by_channel(weight: Tensor) -> Tensor:
+    largest = weight.abs().amax(tuple(range(1, weight.dim())), keepdim=True)
+    grid = Grid((largest / 127).clamp(min=1e-30), torch.zeros(()), -127, 127)
+    return grid.decode(grid.encode(weight))
+
+
+def _regridded(step: Step, low: float, high: float) -> Grid:
+    assert step.op is not None and step.op.rounding is not None
+    old = step.op.rounding.grid(torch.zeros(1))
+    return Grid.spanning(torch.tensor([low, high]), 1, old.lowest_code, old.highest_code)

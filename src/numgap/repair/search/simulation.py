@@ -1,0 +1,193 @@
+"""Runs the float graph with the roundings that a plan leaves, and finds what each one costs."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from numgap.graph.reference import Op, Ref, ReferenceGraph, Role, Values
+from numgap.numerics.closeness import output_snr
+from numgap.numerics.metrics import difference, energy
+from numgap.pipeline.assessment import FinishedRun, metric_of
+from numgap.pipeline.export_check import Outputs, Sample
+from numgap.repair.search.edges import Edge, find_edges
+from numgap.repair.search.moves import Moves, Objective, Plan
+from numgap.results.recipe import Action
+
+_SAMPLES_AT_ONCE = 4
+
+
+@dataclass
+class Outcome:
+    snr_db: float = math.nan
+    metric: float | None = None
+    outputs: int = 0
+    """The number of values that were compared."""
+    shares: dict[Edge, float] = field(default_factory=lambda: defaultdict(float))
+    """Of the output's error, for the roundings that the plan has on each edge."""
+    felt: dict[tuple[Edge, str], float] = field(default_factory=lambda: defaultdict(float))
+    """For each rounding that an edge may get: its squared error, weighted by the gradient."""
+    noise: dict[tuple[Edge, str], float] = field(default_factory=lambda: defaultdict(float))
+    """The same as a fraction of the tensor, for where no gradient arrives."""
+
+
+class Simulation:
+    def __init__(
+        self,
+        run: FinishedRun,
+        samples: Sequence[Sample],
+        remedies: Collection[Action],
+        objective: Objective,
+    ) -> None:
+        self._run, self._samples = run, samples
+        self.evaluations = 1
+        """Passes over the samples, forward or backward. The first is the float model's."""
+        graph = run.program.graph
+        self._is_stateful = bool(graph.with_role(Role.STATE_WRITE))
+        with torch.no_grad():
+            calls = (v for part in self._parts() for v in graph.run([s.flat for s in part]))
+            first = next(calls)
+            edges = find_edges(graph, getattr(run.program, "layers", {}), run.trace, first)
+            self.moves = Moves(edges, _chained(first, calls), run.trace, remedies, objective)
+        self._graph, self._edges = _with_edges(graph, edges)
+        self._weights: dict[tuple[Op, tuple[str, ...]], Tensor] = {}
+
+    def evaluate(self, plan: Plan, *, explains: bool = False) -> Outcome:
+        outcome, results, lost = Outcome(), [], 0.0
+        for part in self._parts():
+            anchor = torch.zeros((), requires_grad=explains)
+            with torch.set_grad_enabled(explains):
+                outputs = self._outputs(part, plan, anchor, outcome)
+            pairs = [
+                (output, difference(reference, output.detach()).nan_to_num(0, 0, 0))
+                for sample, own in zip(part, outputs, strict=True)
+                for reference, output in zip(sample.reference, own, strict=True)
+                if reference.shape == output.shape
+            ]
+            outcome.outputs += sum(error.numel() for _, error in pairs)
+            lost += sum(energy(error) for _, error in pairs)
+            if pairs := [(y, error.to(y.dtype)) for y, error in pairs if y.requires_grad]:
+                _pull_back(pairs, anchor)
+            results += [[output.detach() for output in own] for own in outputs]
+        self.evaluations += 2 if explains else 1
+        reference = [sample.reference for sample in self._samples]
+        outcome.snr_db = output_snr(reference, results)
+        outcome.metric = metric_of(self._run, reference, results)
+        for edge in outcome.shares:
+            outcome.shares[edge] /= lost or 1
+        return outcome
+
+    def _parts(self) -> list[Sequence[Sample]]:
+        size = len(self._samples) if self._is_stateful else _SAMPLES_AT_ONCE
+        return [self._samples[at : at + size] for at in range(0, len(self._samples), size)]
+
+    def _outputs(
+        self, part: Sequence[Sample], plan: Plan, anchor: Tensor, outcome: Outcome
+    ) -> list[Outputs]:
+        def adjust(call: int, op: Op, value: Any, values: Values) -> Any:
+            edge = self._edges.get(op.name)
+            if edge is None or value.numel() == 0:
+                return value
+            exact = value.detach()
+            rounded = self._rounded(edge, self.moves.roundings(edge, plan), exact)
+            if not anchor.requires_grad:
+                return rounded
+            if call == 0:
+                self._note_noise(edge, exact, outcome)
+            return _Passed.apply(
+                value, anchor, rounded, lambda g: self._note(edge, exact, rounded, g, outcome)
+            )
+
+        calls = self._graph.run([sample.flat for sample in part], adjust)
+        return [self._graph.outputs(values) for values in calls]
+
+    def _rounded(self, edge: Edge, keys: tuple[str, ...], tensor: Tensor) -> Tensor:
+        if edge.is_weight and (edge.source, keys) in self._weights:
+            return self._weights[edge.source, keys]
+        for key in keys:
+            tensor = self.moves.rounder(edge, key)(tensor)
+        if edge.is_weight:
+            self._weights[edge.source, keys] = tensor
+        return tensor
+
+    def _errors(self, edge: Edge, exact: Tensor) -> Iterator[tuple[str, Tensor]]:
+        for key in self.moves.possible_roundings(edge):
+            yield key, (self._rounded(edge, (key,), exact) - exact).nan_to_num_(0, 0, 0)
+
+    def _note_noise(self, edge: Edge, exact: Tensor, outcome: Outcome) -> None:
+        if (edge, edge.steps[0].name) not in outcome.noise:
+            whole = energy(exact.nan_to_num(0, 0, 0)) or 1
+            for key, error in self._errors(edge, exact):
+                outcome.noise[edge, key] = energy(error) / whole
+
+    def _note(
+        self, edge: Edge, exact: Tensor, rounded: Tensor, gradient: Tensor, outcome: Outcome
+    ) -> None:
+        gradient = gradient.nan_to_num(0, 0, 0)
+        outcome.shares[edge] += (gradient * (rounded - exact).nan_to_num_(0, 0, 0)).sum().item()
+        for key, error in self._errors(edge, exact):
+            outcome.felt[edge, key] += energy(error.mul_(gradient))
+
+
+class _Passed(torch.autograd.Function):
+    """Gives the rounded tensor, and hands its gradient to a listener and on to the exact one."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, exact: Tensor, anchor: Tensor, rounded: Tensor, listen: Callable[[Tensor], None]
+    ) -> Tensor:
+        ctx.listen = listen
+        return rounded.view_as(rounded)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        ctx.listen(gradient)
+        return gradient, torch.zeros(()), None, None
+
+
+def _pull_back(pairs: list[tuple[Tensor, Tensor]], anchor: Tensor) -> None:
+    outputs, errors = zip(*pairs, strict=True)
+    try:
+        torch.autograd.grad(outputs, anchor, errors, allow_unused=True)
+    except RuntimeError:
+        return  # Not every operator has a derivative. The edges before it are ranked by noise.
+
+
+def _chained(first: Values, rest: Iterator[Values]) -> Iterator[Values]:
+    yield first
+    yield from rest
+
+
+def _with_edges(
+    graph: ReferenceGraph, edges: Sequence[Edge]
+) -> tuple[ReferenceGraph, dict[str, Edge]]:
+    """The graph with an operator of its own on each edge that rounds."""
+    into: dict[Op, list[Edge]] = defaultdict(list)
+    for edge in edges:
+        into[edge.reader] += [edge] if edge.steps else []
+    ops, named = [], {}
+    for op in graph.ops.values():
+        names = {}
+        for edge in into[op]:
+            names[edge.operand] = name = f"{edge.operand} -> {op.name}"
+            named[name] = edge
+            source = edge.source.name
+            ops.append(Op(name, Role.ROUND, op.operator, None, (Ref(source),), inputs=(source,)))
+            ops[-1].is_constant = edge.is_weight
+
+        def renamed(argument: Any, names: dict[str, str] = names) -> Any:
+            is_ref = isinstance(argument, Ref)
+            return Ref(names.get(argument.name, argument.name)) if is_ref else argument
+
+        args, kwargs = map_aggregate((op.args, dict(op.kwargs)), renamed)
+        inputs = tuple(names.get(name, name) for name in op.inputs)
+        ops.append(dataclasses.replace(op, args=args, kwargs=kwargs, inputs=inputs))
+    return ReferenceGraph(ops, {}), named

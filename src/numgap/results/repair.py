@@ -1,0 +1,103 @@
+"""The result of a search for a repair."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from numgap.results import strict_json
+from numgap.results.comparison import Cause, Comparison, Verdict
+from numgap.results.provenance import SourceLine
+from numgap.results.recipe import Action, Recipe, Side
+
+FORMAT = 1
+
+
+@dataclass
+class AppliedChange:
+    module: str
+    action: Action
+    ops: list[str]
+    lines: list[SourceLine]
+    reason: str
+    tensor: Side | None
+    percentile: float | None
+
+
+@dataclass
+class TradeOff:
+    """A set of changes that the search passed."""
+
+    changes: int
+    snr_db: float
+    metric: float | None
+    added_bytes: int | None
+    built: bool
+    """Else the figures are simulated or estimated."""
+
+
+@dataclass
+class Unresolved:
+    """A fault or an overflow that is still there."""
+
+    module: str
+    lines: list[SourceLine]
+    cause: Cause
+    explanation: str
+    tried: list[Action]
+    advice: str
+
+
+@dataclass
+class Repair:
+    format: int
+    model: str
+    target: str
+    quantize: str | None
+    repaired: bool
+    """No fault or overflow is left, and the bar is met, on the target."""
+    summary: str
+    simulated: bool
+    """The target itself is a simulation on this computer."""
+    before_verdict: Verdict
+    after_verdict: Verdict
+    before_snr_db: float
+    after_snr_db: float
+    before_metric: float | None
+    after_metric: float | None
+    before_bytes: int | None
+    after_bytes: int | None
+    before_latency_ms: float | None
+    after_latency_ms: float | None
+    samples: int
+    held_out: list[int]
+    """If there are any, the quality is that of these samples alone."""
+    builds: int
+    evaluations: int
+    changes: list[AppliedChange]
+    trade_offs: list[TradeOff]
+    unresolved: list[Unresolved]
+    files: list[str]
+    notes: list[str]
+    versions: dict[str, str]
+    _recipe: Recipe = field(init=False, repr=False, compare=False)
+    _comparison: Comparison = field(init=False, repr=False, compare=False)
+
+    def __repr__(self) -> str:
+        state = "repaired" if self.repaired else "not repaired"
+        return (
+            f"<Repair on {self.target}: {state}, {self.before_snr_db:.1f} to "
+            f"{self.after_snr_db:.1f} dB, {len(self.changes)} changes>"
+        )
+
+    @property
+    def recipe(self) -> Recipe:
+        """What `apply_recipe` and `compare` take in place of the file."""
+        return self._recipe
+
+    @property
+    def comparison(self) -> Comparison:
+        """The diagnosis of the changed model."""
+        return self._comparison
+
+    def to_json(self) -> str:
+        return strict_json.dumps(self)
