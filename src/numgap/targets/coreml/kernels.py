@@ -34,7 +34,10 @@ class Kernels:
         kinds = kinds or [op.kind for op in ops if op.kind != "cast"][-1:] or ["cast"]
         names = list(dict.fromkeys(kinds))
         listed = " + ".join(names) if len(names) <= 3 else f"(a chain of {len(kinds)} operations)"
-        is_half = any(self._variables[name].dtype == "float16" for name in touched)
+        # Widening what was observed in float16 loses nothing.
+        read = {source for op in ops if op.kind != "cast" for source in op.sources}
+        exact = {name for name in touched - read - set(variables) if name in self._observed}
+        is_half = any(self._variables[name].dtype == "float16" for name in touched - exact)
         compressed = [
             compression_of(name, self._producers, self._constant_values)
             for name in touched & self._constants

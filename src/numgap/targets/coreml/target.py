@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import sys
@@ -11,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError, TargetError, require
 from numgap.results import strict_json
-from numgap.results.recipe import LOWERING, REWRITING
+from numgap.results.recipe import LOWERING, REWRITING, Change
 from numgap.targets.base import Job, Settings, Target
 from numgap.targets.child import Child
 from numgap.targets.coreml.plan import Plans
-from numgap.targets.executorch.target import QUANTIZED_IN_LOWER, program_files
+from numgap.targets.executorch.target import QUANTIZED_IN_LOWER, program_files, undelegating
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -72,7 +73,11 @@ class CoreMLTarget(Target):
         # The program shares its weights with the model, and the user's passes may write to them.
         exported = copy_program(exported) if job.lower else exported
         has_state = bool(job.program.graph.with_role(Role.STATE_WRITE))
-        with partitioners_watched() as partitioners, conversions_watched(job.folder):
+        with (
+            self.lowering(job.changes),
+            partitioners_watched() as partitioners,
+            conversions_watched(job.folder),
+        ):
             lower = job.lower or functools.partial(_lower, has_state=has_state)
             emitted = lower_into(job.folder / _PROGRAM, exported, lower)
         if emitted is not None:
@@ -87,6 +92,16 @@ class CoreMLTarget(Target):
         from numgap.targets.coreml.device import child_loader
 
         return built.run_packages(child_loader(self._child, units, job.timeout))
+
+    @contextlib.contextmanager
+    def lowering(self, changes: Sequence[Change]) -> Iterator[None]:
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(undelegating(changes))
+            if any(change.action == "keep_fp32" for change in changes):
+                from numgap.targets.coreml.fp32_spans import marked_nodes_in_float32
+
+                patches.enter_context(marked_nodes_in_float32())
+            yield
 
     def artefact(self, folder: Path) -> dict[str, Path]:
         return program_files(folder / _PROGRAM)

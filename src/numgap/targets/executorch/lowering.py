@@ -33,6 +33,8 @@ def lower_into(
         raise
     except Exception as error:
         cause = error.__cause__ or error
+        if isinstance(cause, NumgapError):
+            raise cause from None
         frames = traceback.extract_tb(cause.__traceback__ or error.__traceback__)
         raise TargetError(
             f"ExecuTorch could not lower the model: {summarize(cause)}\n"

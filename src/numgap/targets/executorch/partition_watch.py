@@ -22,6 +22,7 @@ from numgap.graph.provenance import lowered_from, op_name
 from numgap.targets.executorch import refusals
 from numgap.targets.executorch.coreml_refusals import coreml_reasons
 from numgap.targets.executorch.refusals import Why
+from numgap.targets.executorch.undelegation import is_kept_out
 
 _KEY = "numgap_refusals"
 
@@ -99,7 +100,9 @@ def _note(
         if nesting.call or node.meta.get("delegation_tag") or node.target is operator.getitem:
             continue
         why: Why | None
-        if node in heard:
+        if is_kept_out(node):
+            why = Why("constraint", "The recipe keeps it out of delegates.")
+        elif node in heard:
             why = heard[node]
         elif refusals.configs_of(partitioner) is None:
             why = Why("unknown", f"{backend} did not take it, and gave no reason.")

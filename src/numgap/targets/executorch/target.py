@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import sys
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from numgap.errors import InputError, require
 from numgap.results import strict_json
-from numgap.results.recipe import QUANTIZING, REWRITING, Action
+from numgap.results.recipe import QUANTIZING, REWRITING, Action, Change
 from numgap.targets.base import Job, Target
 from numgap.targets.child import Child
 from numgap.targets.executorch.instrument import ProbePlan
@@ -94,7 +95,7 @@ class PortableTarget(Target):
 
         graph, path = job.program.graph, folder / _PROGRAM
         cuts = exposable(exported, graph)
-        with partitioners_watched() as partitioners:
+        with self.lowering(job.changes), partitioners_watched() as partitioners:
             emitted = lower_into(path, exported, job.lower or self._lower)
         if emitted is None:
             plan = ProbePlan(notes=["lower() gave bytes built elsewhere: only outputs were seen."])
@@ -106,6 +107,9 @@ class PortableTarget(Target):
                 plan = plan_probes(PteFile(path.read_bytes()), emitted, dataflow, graph, cuts)
             store_nodes(folder / _NODES, emitted, bool(partitioners))
         (folder / _PLAN).write_text(strict_json.dumps(plan), encoding="utf-8")
+
+    def lowering(self, changes: Sequence[Change]) -> contextlib.AbstractContextManager[None]:
+        return undelegating(changes)
 
     def artefact(self, folder: Path) -> dict[str, Path]:
         return program_files(folder / _PROGRAM)
@@ -140,6 +144,14 @@ class PortableTarget(Target):
 
     def _partitioners(self) -> list[Any]:
         return []
+
+
+def undelegating(changes: Sequence[Change]) -> contextlib.AbstractContextManager[None]:
+    if not any(change.action == "undelegate" for change in changes):
+        return contextlib.nullcontext()
+    from numgap.targets.executorch.undelegation import marked_nodes_undelegated
+
+    return marked_nodes_undelegated()
 
 
 def program_files(program: Path) -> dict[str, Path]:

@@ -1,0 +1,137 @@
+"""Keeps what the nodes marked `keep_fp32` are converted to out of the cast to float16.
+
+A compile spec can only name one precision for a whole program, so this patches the converter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import coremltools
+from coremltools.converters.mil.mil import types
+from coremltools.converters.mil.mil.passes.defs.quantization import FP16ComputePrecision
+from coremltools.converters.mil.mil.scope import ScopeSource
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from numgap.errors import TargetError
+from numgap.graph.marks import actions_of, address_of
+from numgap.graph.provenance import op_name
+from numgap.targets.patching import replaced
+
+_MOVING_OPERATIONS = {
+    *("cast", "concat", "expand_dims", "identity", "reshape", "slice_by_index", "slice_by_size"),
+    *("split", "squeeze", "stack", "tile", "transpose"),
+}
+# Parts of the names of Edge operators that the converter drops where they change nothing.
+_MOVING_NODES = ("_copy", "clone", "dropout", "getitem", "assert", "sym_size")
+
+
+@contextlib.contextmanager
+def marked_nodes_in_float32() -> Iterator[None]:
+    convert = coremltools.convert
+
+    def convert_with_marks(model: Any, *args: Any, **kwargs: Any) -> Any:
+        nodes = model.graph.nodes if isinstance(model, ExportedProgram) else ()
+        marked = [node for node in nodes if "keep_fp32" in actions_of(node)]
+        if not marked:
+            return convert(model, *args, **kwargs)
+        if unnamed := [node for node in marked if _handle(node) is None]:
+            raise _cast_anyway(unnamed[0], "it has no debug handle to be found by")
+        cast = FP16ComputePrecision.apply
+
+        def cast_the_rest(step: Any, program: Any) -> Any:
+            kept, is_valid = _kept(list(_operations(program)), marked), step.is_valid_op
+            with replaced(step, "is_valid_op", lambda op: op not in kept and is_valid(op)):
+                return cast(step, program)
+
+        with replaced(FP16ComputePrecision, "apply", cast_the_rest):
+            converted = convert(model, *args, **kwargs)
+        _require_float32(converted._mil_program, marked)
+        return converted
+
+    with replaced(coremltools, "convert", convert_with_marks):
+        yield
+
+
+def _kept(operations: list[Any], marked: list[Node]) -> set[Any]:
+    computing = [op for op in operations if op.op_type != "const"]
+    handles = _surviving(marked, {handle for op in computing for handle in _handles(op)})
+    kept = {op for op in computing if handles.intersection(_handles(op))}
+    # Moving a tensor from one kept operation to the next must not round it.
+    kept |= _moves_from(kept, _readers) & _moves_from(kept, _sources)
+    for op in list(kept):
+        kept |= {s for s in _sources(op) if s.op_type.startswith(("dequantize", "constexpr_"))}
+        kept |= {reader for reader in _readers(op) if reader.op_type == "quantize"}
+    return kept
+
+
+def _surviving(marked: list[Node], present: set[int]) -> set[int | None]:
+    """Fused operations carry the handle of the last, so a node that is gone is in its readers."""
+    handles = {_handle(node) for node in marked}
+    pending = [n for n in marked if not any(part in op_name(n) for part in _MOVING_NODES)]
+    visited = set(pending)
+    while pending:
+        if _handle(node := pending.pop()) in present:
+            handles.add(_handle(node))
+        else:
+            pending += node.users.keys() - visited
+            visited.update(node.users)
+    return handles - {None}
+
+
+def _moves_from(start: set[Any], neighbours: Callable[[Any], Iterable[Any]]) -> set[Any]:
+    found, pending = set[Any](), list(start)
+    while pending:
+        moves = {op for op in neighbours(pending.pop()) if op.op_type in _MOVING_OPERATIONS}
+        pending += moves - found
+        found |= moves
+    return found
+
+
+def _require_float32(program: Any, marked: list[Node]) -> None:
+    nodes = {_handle(node): node for node in marked}
+    for op in _operations(program):
+        computes = op.op_type not in _MOVING_OPERATIONS and not op.op_type.startswith("const")
+        # Core ML holds all state in float16.
+        is_half = "state" not in op.op_type and any(v.dtype == types.fp16 for v in op.outputs)
+        for handle in _handles(op) if computes and is_half else ():
+            if handle in nodes:
+                raise _cast_anyway(nodes[handle], f"its {op.op_type} gives float16")
+
+
+def _cast_anyway(node: Node, problem: str) -> TargetError:
+    address = address_of(node)
+    assert address is not None
+    return TargetError(
+        f"Core ML's converter does not keep {address.label} in "
+        f"{address.module or 'the root module'} in float32: {problem}. Export the float32 model, "
+        "or change the recipe's keep_fp32 to undelegate.",
+        "build",
+    )
+
+
+def _operations(program: Any) -> Iterator[Any]:
+    blocks = list(program.functions.values())
+    while blocks:
+        for op in blocks.pop().operations:
+            blocks += op.blocks
+            yield op
+
+
+def _sources(op: Any) -> list[Any]:
+    return [variable.op for variable in op.get_flattened_inputs() if variable.op is not None]
+
+
+def _readers(op: Any) -> list[Any]:
+    return [reader for variable in op.outputs for reader in variable.child_ops]
+
+
+def _handle(node: Node) -> int | None:
+    return node.meta.get("debug_handle")
+
+
+def _handles(op: Any) -> list[int]:
+    return [h for h in op.scopes.get(ScopeSource.EXIR_DEBUG_HANDLE, ()) if h is not None]
