@@ -85,7 +85,10 @@ class _GuardedConfig:
         # XNNPACK has a batch norm only as a part of the layer before it.
         if "batch_norm" in op_name(node) and is_kept_out(node.all_input_nodes[0]):
             return False
-        group = self._config.get_partition(node, program)
+        # XNNPACK's `get_partition` also folds the group's roundings into it, for good.
+        group = getattr(self._config, "get_node_and_deps", self._config.get_partition)(
+            node, program
+        )
         marked = [member for member in group if is_kept_out(member)]
         # A float layer can do without the activation after it. An integer one rounds only there.
         is_float = not any(map(_is_rounding, group))
