@@ -41,14 +41,16 @@ def test_the_package_exports_these_names():
 def test_other_packages_targets_rely_on_these_names():
     from numgap import targets, testing
 
-    assert (targets.__all__, testing.__all__) == (["ClosedTarget"], ["check_target"])
+    assert targets.__all__ == ["ClosedTarget"]
+    assert testing.__all__ == ["assert_matches", "check_target"]
     assert targets.ClosedTarget.__abstractmethods__ == {"compile", "execute"}
 
 
 def test_compare_takes_these_arguments():
     assert " ".join(inspect.signature(numgap.compare).parameters) == (
         "model inputs target quantize samples dynamic_shapes quantizer lower metric comparator "
-        "strict out cache timeout verbose autocast device compute_units watch feature_dirs"
+        "strict out cache timeout verbose autocast device compute_units watch feature_dirs "
+        "recipe baseline"
     )
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from numgap.cli.next_steps import next_commands
 from numgap.cli.options import Cache, Json, MinSnr, Out, Quantize, Strict, Timeout, Verbose
 from numgap.cli.running import guarded, show
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
@@ -32,6 +33,13 @@ def compare(
     quantize: Quantize = None,
     min_snr: MinSnr = None,
     out: Out = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Exit with 1 if anything is worse than in this run."),
+    ] = None,
+    recipe: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="First apply this recipe of numgap fix.")
+    ] = None,
     sites: Annotated[bool, typer.Option("--sites", help="Also list every site.")] = False,
     autocast: Annotated[
         bool,
@@ -57,6 +65,8 @@ def compare(
     verbose: Verbose = False,
 ) -> None:
     """Run a model on a target, and show where and why it parts from eager PyTorch."""
+    from numgap.results.recipe_file import as_recipe
+
     out = out and out.expanduser()
     settings = Settings(autocast, device, compute_units)
     options = Options(
@@ -68,10 +78,14 @@ def compare(
         settings=settings,
         watch=watch,
         feature_dirs=feature_dir,
+        recipe=as_recipe(recipe),
+        baseline=baseline and baseline.expanduser(),
     )
     names = [name.strip() for given in target for name in given.split(",") if name.strip()]
     result = _run(model, names, options, verbose)
     _show(result, as_json, min_snr, sites, out)
+    if not as_json:
+        _suggest(getattr(result, "comparisons", [result]), model, options, min_snr)
     failures = [failure.status for failure in getattr(result, "failures", ())]
     raise typer.Exit(max(failures, default=0 if result.passes(min_snr) else 1))
 
@@ -93,6 +107,15 @@ def _run(model: Path, targets: list[str], options: Options, verbose: bool) -> An
         return run_side_by_side(model, None, targets, announced)
 
     return guarded(work, verbose)
+
+
+def _suggest(results: list[Any], model: Path, options: Options, min_snr: float | None) -> None:
+    from numgap.render.text import plain
+
+    commands = [line for each in results for line in next_commands(each, model, options, min_snr)]
+    if commands:
+        # Past rich, which would break a long command across lines.
+        print("", *(f"next: {plain(command)}" for command in commands), sep="\n")
 
 
 def _show(result: Any, as_json: bool, min_snr: float | None, sites: bool, out: Path | None) -> None:

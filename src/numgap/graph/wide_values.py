@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 class _Entry(NamedTuple):
     wide: Tensor
     stride: tuple[int, ...]
-    offset: int
+    offset: int | torch.SymInt
     fills_storage: bool
 
 
@@ -66,4 +66,4 @@ def tensors_among(values: Any) -> Iterator[Tensor]:
 
 def _fills_storage(tensor: Tensor) -> bool:
     held = tensor.untyped_storage().nbytes()
-    return tensor.storage_offset() == 0 and tensor.numel() * tensor.element_size() == held
+    return bool(tensor.storage_offset() == 0 and tensor.numel() * tensor.element_size() == held)

@@ -13,6 +13,7 @@ from numgap.pipeline.opening import amending, opened_subject, undisturbed
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.pipeline.quiet import quiet
 from numgap.results import run_folder, side_by_side
+from numgap.results.recipe_file import as_recipe
 from numgap.results.side_by_side import Failure, SideBySide
 from numgap.targets.base import AnyTarget, Settings
 from numgap.targets.registry import find_target
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
     from numgap.loading.subject import Subject
     from numgap.results.comparison import Comparison
+    from numgap.results.recipe import Recipe
 
 Choice = str | AnyTarget | type[AnyTarget]
 
@@ -60,6 +62,8 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
     compute_units: str | None = None,
     watch: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     feature_dirs: Any = None,
+    recipe: Recipe | str | os.PathLike[str] | None = None,
+    baseline: str | os.PathLike[str] | None = None,
 ) -> Comparison | SideBySide:
     """Run `model` on `target`, and find where and why its numbers part from eager PyTorch's.
 
@@ -86,6 +90,8 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
         compute_units: For `coreml` on macOS: `"all"`, `"cpu"`, `"cpu-gpu"` or `"cpu-ne"`.
         watch: A config of `numgap.watch`, whose inspecting features fill `statistics`.
         feature_dirs: Folders or files with features of your own.
+        recipe: The changes that `numgap.fix` found, or the path of its `recipe.yaml`.
+        baseline: A folder that `out` named earlier. The result's `baseline` says what got worse.
 
     Raises:
         InputError: The model, an input or an option cannot be used.
@@ -103,6 +109,8 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
         settings=settings,
         watch=watch,
         feature_dirs=feature_dirs,
+        recipe=as_recipe(recipe),
+        baseline=None if baseline is None else Path(baseline).expanduser(),
     )
     hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "metric": metric}
     amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
@@ -122,8 +130,13 @@ def run_comparison(
     target = find_target(choice)
     if options.out is not None:
         run_folder.check_writable(options.out)
+    stored = options.baseline
+    # It may be what a run on several targets wrote.
+    if stored and not (stored / "result.json").exists() and (stored / target.name).is_dir():
+        stored /= target.name
+    add_baseline = _holding_to(stored)
     with opened_subject(model, inputs, [target], options, amend) as subject:
-        return _compare_on(subject, target, options, options.out)
+        return _compare_on(subject, target, options, options.out, add_baseline)
 
 
 def run_side_by_side(
@@ -140,11 +153,14 @@ def run_side_by_side(
     folders = [options.out and options.out / target.name for target in targets]
     for destination in filter(None, folders):
         run_folder.check_writable(destination)
+    checks = [_holding_to(options.baseline and options.baseline / t.name) for t in targets]
     with opened_subject(model, inputs, targets, options, amend) as subject:
         results = SideBySide(side_by_side.FORMAT, subject.name, [], [])
-        for target, folder in zip(targets, folders, strict=True):
+        for target, folder, add_baseline in zip(targets, folders, checks, strict=True):
             try:
-                results.comparisons.append(_compare_on(subject, target, options, folder))
+                results.comparisons.append(
+                    _compare_on(subject, target, options, folder, add_baseline)
+                )
             except NumgapError as error:
                 failure = Failure(target.name, str(error), error.stage, error.exit_status)
                 results.failures.append(failure)
@@ -152,15 +168,34 @@ def run_side_by_side(
 
 
 def _compare_on(
-    subject: Subject, target: AnyTarget, options: Options, out: Path | None
+    subject: Subject,
+    target: AnyTarget,
+    options: Options,
+    out: Path | None,
+    add_baseline: Callable[[Comparison], None],
 ) -> Comparison:
     add_statistics = _inspecting(options)
     result = examine(subject, target, options).result
+    add_baseline(result)
     with undisturbed(subject):
         add_statistics(result, subject.model)
     if out is not None:
         run_folder.save(result, out)
     return result
+
+
+def _holding_to(folder: Path | None) -> Callable[[Comparison], None]:
+    """Reads the baseline at once: a mistake must not cost a build, and `out` may replace it."""
+    if folder is None:
+        return lambda result: None
+    from numgap.analysis.regressions import against_baseline
+
+    stored = run_folder.load(folder)
+
+    def add_baseline(result: Comparison) -> None:
+        result.baseline = against_baseline(result, stored, str(folder))
+
+    return add_baseline
 
 
 def _inspecting(options: Options) -> Callable[[Comparison, object], None]:

@@ -28,3 +28,5 @@ class Options:
     """A config whose inspecting features are run on the sites' tensors."""
     feature_dirs: Any = None
     recipe: Recipe | None = None
+    baseline: Path | None = None
+    """A stored run that the result must be no worse than."""

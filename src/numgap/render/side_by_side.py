@@ -9,6 +9,7 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from numgap.render.baseline import since_baseline
 from numgap.render.terminal import VERDICT_STYLES
 from numgap.render.text import columns, facts, plain, short_place
 from numgap.results.comparison import Comparison, Finding
@@ -20,7 +21,11 @@ _Place = tuple[str, str]
 
 
 def side_by_side(
-    results: SideBySide, min_snr: float | None = None, out: Path | None = None
+    results: SideBySide,
+    min_snr: float | None = None,
+    out: Path | None = None,
+    *,
+    with_baselines: bool = True,
 ) -> RenderableType:
     done = results.comparisons
     table = columns("", "")
@@ -41,7 +46,10 @@ def side_by_side(
         shares = (_share(result, place) for result in done)
         table.add_row(plain(place[0], "bold"), plain(place[1]), *shares)
     remarks = list(_remarks(results, min_snr, out))
-    return Group(table, "", facts(remarks)) if remarks else table
+    parts: list[RenderableType] = [table, "", facts(remarks)] if remarks else [table]
+    for result in done if with_baselines else ():
+        parts += ["", since_baseline(result, result.baseline)] if result.baseline else []
+    return Group(*parts)
 
 
 def _verdict(result: Comparison) -> Text:

@@ -11,6 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from numgap.render.baseline import since_baseline
 from numgap.render.text import columns, facts, place, plain, short_place
 from numgap.results.comparison import RECORDED, Comparison, Finding, Site
 
@@ -50,7 +51,12 @@ def comparison(
     for number, finding in enumerate(findings[: max(len(urgent), _MOST_EXPLAINED)], start=1):
         parts += ["", *_details(number, finding)]
     stored = [] if out is None else [plain(f"Stored in {out}; open it with numgap.load.")]
-    return Group(*parts, "", _facts(result), *stored)
+    parts += ["", _facts(result), *stored]
+    if result.baseline is not None:
+        since = since_baseline(result, result.baseline)
+        # The reason for failing comes first, since a test's summary shows only one line.
+        parts = [*parts, "", since] if result.baseline.holds else [since, "", *parts]
+    return Group(*parts)
 
 
 def sites(result: Comparison) -> RenderableType:

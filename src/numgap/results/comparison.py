@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from numgap.errors import InputError, require
 from numgap.numerics.metrics import ErrorMetrics
 from numgap.results import strict_json
+from numgap.results.baseline import Baseline
 from numgap.results.provenance import Operator, SourceLine
 
 if TYPE_CHECKING:
@@ -164,6 +165,7 @@ class Comparison:
     probe_snr_db: float = math.inf
     """Of the probed run's outputs against the plain run's."""
     statistics: list[SiteStatistic] = field(default_factory=list)
+    baseline: Baseline | None = None
     _tensors: Mapping[tuple[str, int], SiteTensors] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -175,7 +177,9 @@ class Comparison:
         )
 
     def passes(self, min_snr: float | None = None) -> bool:
-        """No fault, no overflow and, if `min_snr` is given, at least that many dB."""
+        """No fault, no overflow, nothing worse than its baseline, and at least `min_snr` dB."""
+        if self.baseline is not None and not self.baseline.holds:
+            return False
         if self.verdict == "fault" or any(finding.is_urgent for finding in self.findings):
             return False
         # An SNR that is NaN meets no bar.

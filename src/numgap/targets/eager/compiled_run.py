@@ -35,6 +35,7 @@ _TRUSTED = dataclasses.replace(_KERNEL, is_trusted=True)
 class CompiledRun:
     def __init__(self, job: ModuleJob) -> None:
         self._job, self._device = with_changes(job), chosen_device(job.settings.device)
+        self._has_eager_modules = bool(job.changes)
         self._samples = [s.map(lambda tensor: tensor.to(self._device)) for s in job.samples]
 
     def traces(self) -> list[Trace]:
@@ -116,7 +117,8 @@ class CompiledRun:
         if count == 0:
             notes.append("torch.compile compiled nothing, so the model ran in eager mode.")
         elif count > 1:
-            notes.append(f"Graph breaks split a call into {count} compiled parts.")
+            cause = "The recipe and any graph breaks" if self._has_eager_modules else "Graph breaks"
+            notes.append(f"{cause} split a call into {count} compiled parts.")
         return notes
 
 

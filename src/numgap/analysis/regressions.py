@@ -1,0 +1,152 @@
+"""Finds what got worse since a stored comparison."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+from numgap.errors import InputError
+from numgap.numerics.closeness import MATCH_DB
+from numgap.numerics.metrics import ErrorMetrics
+from numgap.results.baseline import Baseline, SiteChange, Worsening
+from numgap.results.comparison import Comparison, Site
+
+_SITE_MARGIN_DB, _OUTPUT_MARGIN_DB = 3.0, 1.0
+# The error of n values scatters between equally good runs, by about a third of this over √n.
+_SCATTER_DB = 30.0
+_FEW_VALUES_DB = _SCATTER_DB / math.sqrt(16)
+_LEAST_IN_COMMON = 0.5
+
+
+def against_baseline(result: Comparison, stored: Comparison, folder: str) -> Baseline:
+    """Raises InputError if the stored run is plainly that of another model."""
+    _require_same_model(result, stored, folder)
+    twins = dict(_twins(result.sites, stored.sites))
+    troubles, known = _troubles(result), _troubles(stored)
+    reported = {finding.site for finding in result.findings}
+    worse, added = [], []
+    for site in result.sites:
+        twin, reason = twins.get(site.name), troubles.get(site.name)
+        if twin is None:
+            added.append(_change(None, site))
+            reason = reason or ("new" if site.name in reported else None)
+        elif reason is None or reason == known.get(twin.name):
+            reason = "error" if _has_grown(twin, site) else None
+        if reason is not None:
+            worse.append(
+                (reason in ("error", "new"), -abs(site.share), _change(twin, site, reason))
+            )
+    matched = {twin.name for twin in twins.values()}
+    margin = _OUTPUT_MARGIN_DB + _output_scatter(result)
+    return Baseline(
+        folder=folder,
+        snr_db=stored.snr_db,
+        output_worse=_fell(stored.snr_db, result.snr_db, margin),
+        worse=[change for *_, change in sorted(worse, key=lambda entry: entry[:2])],
+        matched=len(twins),
+        added=added,
+        removed=[_change(site, None) for site in stored.sites if site.name not in matched],
+        notes=list(_differences(result, stored)),
+    )
+
+
+def _twins(sites: Sequence[Site], stored: Sequence[Site]) -> Iterator[tuple[str, Site]]:
+    """Names shift when a model is edited and lines move, so neither takes part."""
+    modules: dict[str | None, tuple[list[Site], list[Site]]] = defaultdict(lambda: ([], []))
+    for side, own in enumerate((sites, stored)):
+        for site in own:
+            # An input's module is that of whichever operator reads it first.
+            modules[None if site.kind == "input" else site.module][side].append(site)
+    for now, before in modules.values():
+        marks, earlier = list(map(_mark, now)), list(map(_mark, before))
+        counts, earlier_counts = Counter(marks), Counter(earlier)
+        for mark in (mark for mark in counts if counts[mark] == earlier_counts[mark]):
+            names = (site.name for site in now if _mark(site) == mark)
+            yield from zip(names, (site for site in before if _mark(site) == mark), strict=True)
+        # Where one of several alike has come or gone, its neighbours say which.
+        matcher = difflib.SequenceMatcher(None, marks, earlier, autojunk=False)
+        for start, earlier_start, size in matcher.get_matching_blocks():
+            for site, twin in zip(now[start:][:size], before[earlier_start:], strict=False):
+                if counts[_mark(site)] != earlier_counts[_mark(site)]:
+                    yield site.name, twin
+
+
+def _mark(site: Site) -> Hashable:
+    # What follows the colon tells the rounding of an operator's input from that of its output.
+    side = site.name.partition(":")[2].rstrip("_0123456789")
+    return site.kind, side, tuple(op.rstrip("_") for op in site.ops)
+
+
+def _troubles(result: Comparison) -> dict[str, Worsening]:
+    overflows = (finding.site for finding in result.findings if finding.cause == "overflow")
+    troubles: dict[str, Worsening] = dict.fromkeys(overflows, "overflow")
+    troubles.update({site.name: "fault" for site in result.sites if site.fault})
+    return troubles
+
+
+def _has_grown(before: Site, after: Site) -> bool:
+    scatter = _scatter([after.local])
+    # A few values can round exactly by luck, so they may lose what a correct kernel may.
+    if scatter > _FEW_VALUES_DB and math.sqrt(after.local.mse) <= before.noise_floor:
+        return False
+    return _fell(before.local.snr_db, after.local.snr_db, _SITE_MARGIN_DB + scatter)
+
+
+def _fell(before: float, after: float, margin: float) -> bool:
+    before, after = (-math.inf if math.isnan(snr_db) else snr_db for snr_db in (before, after))
+    return after < MATCH_DB and after < before - margin
+
+
+def _scatter(errors: Sequence[ErrorMetrics]) -> float:
+    """The summed error over the RMS error is about the number of values that have one."""
+    count = sum(e.l1 / math.sqrt(e.mse) for e in errors if 0 < e.mse < math.inf)
+    return _SCATTER_DB / math.sqrt(max(count, 1))
+
+
+def _output_scatter(result: Comparison) -> float:
+    """One value's rounding can reach every output, so the sites count by their shares."""
+    shares = ((min(abs(s.share), 1), s.local) for s in result.sites if math.isfinite(s.share))
+    inherited = math.hypot(*(share * _scatter([local]) for share, local in shares))
+    return max(inherited, _scatter(result.outputs))
+
+
+def _change(before: Site | None, after: Site | None, reason: Worsening | None = None) -> SiteChange:
+    site = after or before
+    assert site is not None
+    was, now = (None if own is None else own.local.snr_db for own in (before, after))
+    return SiteChange(site.name, site.module, site.kind, site.ops, site.lines, was, now, reason)
+
+
+def _require_same_model(result: Comparison, stored: Comparison, folder: str) -> None:
+    now, before = _operators(result), _operators(stored)
+    # Under the same name, one run may well be a part of the other.
+    size = (min if result.model == stored.model else max)(len(now), len(before))
+    if len(now & before) < _LEAST_IN_COMMON * size:
+        raise InputError(
+            f"The baseline in {folder} is of another model, {stored.model}: the two have "
+            f"{len(now & before)} of {size} operators in common. Name this model's baseline, or "
+            "store a new one with --out."
+        )
+
+
+def _operators(result: Comparison) -> set[tuple[str, str]]:
+    operators = (operator for site in result.sites for operator in site.operators)
+    return {(o.module, o.op.rstrip("_")) for o in operators if o.op.startswith("aten.")}
+
+
+def _differences(result: Comparison, stored: Comparison) -> Iterator[str]:
+    pairs = {
+        "model": (stored.model, result.model),
+        "target": (stored.target, result.target),
+        "quantization": (stored.quantize or "none", result.quantize or "none"),
+        "number of samples": (str(stored.samples), str(result.samples)),
+    }
+    for package in sorted(result.versions.keys() & stored.versions.keys()):
+        pairs[f"version of {package}"] = stored.versions[package], result.versions[package]
+    for what, (before, after) in pairs.items():
+        if before != after:
+            yield f"The {what} was {before}, and is now {after}."
+    if stored.simulated != result.simulated:
+        yield f"Only {'the baseline' if stored.simulated else 'this run'} was simulated."

@@ -1,0 +1,41 @@
+"""How a comparison stands against a stored one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from numgap.results.provenance import SourceLine
+
+Worsening = Literal["fault", "overflow", "error", "new"]
+
+
+@dataclass
+class SiteChange:
+    site: str
+    module: str
+    kind: str
+    ops: list[str]
+    lines: list[SourceLine]
+    before_snr_db: float | None
+    after_snr_db: float | None
+    """Of its local error. None in the run that does not have the site."""
+    reason: Worsening | None = None
+
+
+@dataclass
+class Baseline:
+    folder: str
+    snr_db: float
+    """Of the stored run's output."""
+    output_worse: bool
+    worse: list[SiteChange]
+    matched: int
+    added: list[SiteChange]
+    """The sites that only this run has. Those that matter are in `worse` too."""
+    removed: list[SiteChange]
+    notes: list[str]
+
+    @property
+    def holds(self) -> bool:
+        return not self.output_worse and not self.worse

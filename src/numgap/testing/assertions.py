@@ -1,0 +1,79 @@
+"""A comparison as an assertion in the user's own tests."""
+
+from __future__ import annotations
+
+import io
+from typing import Any, overload
+
+from rich.console import Console, RenderableType
+
+from numgap.errors import TargetError
+from numgap.pipeline.compare import Choice, compare
+from numgap.render import terminal
+from numgap.render.side_by_side import side_by_side
+from numgap.render.text import as_text, plain
+from numgap.results.comparison import Comparison
+from numgap.results.side_by_side import SideBySide
+
+
+@overload
+def assert_matches(
+    model: Any, inputs: Any = None, *, target: Choice, **options: Any
+) -> Comparison: ...
+
+
+@overload
+def assert_matches(
+    model: Any, inputs: Any = None, *, target: list[Any] | tuple[Any, ...], **options: Any
+) -> SideBySide: ...
+
+
+def assert_matches(
+    model: Any,
+    inputs: Any = None,
+    *,
+    target: Any,
+    min_snr: float | None = None,
+    baseline: Any = None,
+    **options: Any,
+) -> Comparison | SideBySide:
+    """Compare as `numgap.compare` does, and fail where `numgap compare` would exit with 1 or 3.
+
+    Args:
+        min_snr: The lowest SNR of the output that passes, in dB. Without it and without a
+            baseline, any loss of precision passes that is no overflow.
+        baseline: A folder that `out=` wrote. Neither the output nor a site may have got worse.
+        options: Those of `numgap.compare`.
+
+    Raises:
+        AssertionError: With the diagnosis as its message.
+        InputError: The model, an input or an option cannot be used.
+    """
+    __tracebackhide__ = True
+    try:
+        result: Comparison | SideBySide = compare(
+            model, inputs, target=target, baseline=baseline, **options
+        )
+    except TargetError as error:
+        raise AssertionError(f"The target gave no result. {error}") from None
+    if not result.passes(min_snr):
+        raise AssertionError(_diagnosis(result, min_snr))
+    return result
+
+
+def _diagnosis(result: Comparison | SideBySide, min_snr: float | None) -> str:
+    parts: list[RenderableType]
+    if isinstance(result, Comparison):
+        parts = [terminal.comparison(result, min_snr)]
+    else:
+        parts = [side_by_side(result, min_snr, with_baselines=False)]
+        for failed in (each for each in result.comparisons if not each.passes(min_snr)):
+            parts += ["", plain(f"On {failed.target}:"), terminal.comparison(failed, min_snr)]
+    console = Console(
+        file=io.StringIO(),
+        color_system=None,
+        force_terminal=False,
+        force_jupyter=False,
+        highlight=False,
+    )
+    return as_text(console, *parts, has_paths=True)
