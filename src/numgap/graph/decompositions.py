@@ -24,6 +24,7 @@ def decomposed(function: Any, *args: Any, **kwargs: Any) -> Any:
     if function in _ARITHMETIC:
         return _with_plain_operands(function, *args, **kwargs)
     if function in decomposition_table:
+        args, kwargs = _with_float_scalars(function, args, kwargs)
         return decomposition_table[function](*args, **kwargs)
     return function.decompose(*args, **kwargs)
 
@@ -53,6 +54,23 @@ class _Listing(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.functions.append(func)
         return func(*args, **(kwargs or {}))
+
+
+def _with_float_scalars(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Not every converter can mix integers with floats. The defaults are filled in for that."""
+    if not (isinstance(args[0], Tensor) and args[0].is_floating_point()):
+        return args, kwargs
+    args, kwargs = list(args), dict(kwargs)
+    for position, parameter in enumerate(function._schema.arguments):
+        is_listed = position < len(args)
+        value = args[position] if is_listed else kwargs.get(parameter.name, parameter.default_value)
+        if type(value) is int and isinstance(parameter.type, torch.NumberType):
+            if is_listed or (position == len(args) and not parameter.kwarg_only):
+                args[position : position + 1] = [float(value)]
+                kwargs.pop(parameter.name, None)
+            else:
+                kwargs[parameter.name] = float(value)
+    return args, kwargs
 
 
 def _with_plain_operands(function: Any, first: Tensor, second: Any, **kwargs: Any) -> Any:

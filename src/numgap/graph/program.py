@@ -35,6 +35,8 @@ class Reference:
     """The batch norms that quantization folded away, by the operator that took them in."""
     frozen: set[str] = field(default_factory=set)
     """Roundings of a changing buffer that quantization has replaced by a constant."""
+    layers: dict[Address, Quantized] = field(default_factory=dict)
+    """What the quantizer asked for, before a recipe changed it. Empty without a recipe."""
 
 
 @dataclass
@@ -43,8 +45,6 @@ class Program(Reference):
     export: Callable[[], ExportedProgram]
     """What a target lowers. Call it after `fingerprint`; a cached build never needs it."""
     notes: list[str] = field(default_factory=list)
-    layers: dict[Address, Quantized] = field(default_factory=dict)
-    """What the quantizer asked for, before a recipe changed it. Empty without a recipe."""
 
     @property
     def has_custom_operators(self) -> bool:
@@ -124,7 +124,7 @@ class Exported:
             for origin, norm in folded.items()
             for result in graph.results.get(origin, ())
         }
-        return Program(graph, module, export, notes, layers, folded=norms, frozen=frozen)
+        return Program(graph, module, export, notes, folded=norms, frozen=frozen, layers=layers)
 
     def shapes(self) -> str:
         """The bounds that a build may depend on."""

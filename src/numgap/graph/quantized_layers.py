@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.fx import Graph, Node
 
 from numgap.graph.marks import address_of
-from numgap.results.recipe import Address
+from numgap.results.recipe import Address, Side
 
 ANNOTATION = "quantization_annotation"
 
@@ -21,6 +21,8 @@ class Quantized:
     """The operator whose change takes this one along."""
     rounds_inputs: bool
     rounds_output: bool
+    observers: dict[Side, int] = field(default_factory=dict)
+    """Tensors with the same number share one range."""
 
 
 def leaders(graph: Graph) -> dict[Node, Node]:
@@ -50,6 +52,16 @@ def describe_layers(graph: Graph) -> dict[Address, Quantized]:
         if (address := address_of(node)) and (layer := address_of(leader)):
             described[address] = Quantized(layer, bool(inputs), output is not None)
     return described
+
+
+def side_of(place: Node | tuple[Node, Node]) -> tuple[Address | None, Side] | None:
+    """How a recipe names a node's output, or the edge from one node to another."""
+    if isinstance(place, Node):
+        return address_of(place), "output"
+    source, node = place
+    sides: tuple[Side, ...] = ("input", "other")
+    found = (side for side, operand in zip(sides, node.args, strict=False) if operand is source)
+    return next(((address_of(node), side) for side in found), None)
 
 
 def specs_of(node: Node) -> tuple[dict[Node, Any], Any]:

@@ -22,6 +22,7 @@ from numgap.graph.quantized_layers import (
     Quantized,
     describe_layers,
     leaders,
+    side_of,
     specs_of,
 )
 from numgap.numerics.grid import percentile_range
@@ -71,6 +72,9 @@ class ChangedQuantizer(Quantizer):  # type: ignore[misc]
             if change.action == "set_range":
                 for address in change.ops:
                     _set_range(observers, address, change)
+        for place, observer in observers.items():
+            if (named := side_of(place)) and named[0] and named[0] in self.layers:
+                self.layers[named[0]].observers[named[1]] = id(observer)
 
 
 def _change_annotations(model: GraphModule) -> None:
@@ -84,7 +88,7 @@ def _change_annotations(model: GraphModule) -> None:
         if "keep_float" in actions or not {"quantize_dynamically", "widen_weights"} & {*actions}:
             continue
         if len(node.args) < 2 or (node.args[1], node) not in before:
-            raise misfit(f"the quantizer leaves the weights of {_named(node)} in float")
+            raise misfit(f"the quantizer leaves the weights of {_named(address_of(node))} in float")
         if "quantize_dynamically" in actions:
             inputs = {node.args[0]: _DYNAMIC, node.args[1]: _INT8_WEIGHTS}
             node.meta[ANNOTATION] = QuantizationAnnotation(inputs, _annotated=True)
@@ -122,18 +126,11 @@ def _mend_sharing(model: GraphModule, before: dict[Any, Any]) -> None:
 
 
 def _set_range(observers: dict[Any, Any], address: Address, change: Change) -> None:
-    def is_meant(place: Any) -> bool:
-        if isinstance(place, Node):
-            return change.tensor == "output" and address_of(place) == address
-        source, node = place
-        return change.tensor == "input" and address_of(node) == address and source is node.args[0]
-
-    old = next((observers[place] for place in observers if is_meant(place)), None)
+    old = next((observers[p] for p in observers if side_of(p) == (address, change.tensor)), None)
     scheme = getattr(old, "qscheme", None)
     is_plain = scheme in (torch.per_tensor_affine, torch.per_tensor_symmetric)
     if old is None or not is_plain or getattr(old, "is_dynamic", False):
-        place = f"{address.label} in {address.module or 'the root module'}"
-        raise misfit(f"the quantizer gives the {change.tensor} of {place} no fixed range")
+        raise misfit(f"the quantizer gives the {change.tensor} of {_named(address)} no fixed range")
     new = _PercentileObserver(
         dtype=old.dtype,
         qscheme=scheme,
@@ -153,7 +150,6 @@ class _PercentileObserver(pt2e.MinMaxObserver):  # type: ignore[misc]
         return tensor
 
 
-def _named(node: Node) -> str:
-    address = address_of(node)
+def _named(address: Address | None) -> str:
     assert address is not None
     return f"{address.label} in {address.module or 'the root module'}"

@@ -18,10 +18,11 @@ from numgap.repair.trials import Trial, Trials
 from numgap.results.comparison import Finding
 from numgap.results.recipe import Change
 from numgap.results.repair import TradeOff
+from numgap.targets.base import ModuleTarget
 
 _MOST_BUILDS, _MOST_MENDINGS = 6, 3
 # The simulation's roundings fall differently from the runtime's.
-_MARGIN_DB, _RETRY_DB, _METRIC_RETRY_DB = 0.2, 0.5, 2.0
+_RETRY_DB, _METRIC_RETRY_DB = 0.3, 2.0
 _SMALLEST_GAIN_DB = 0.1
 
 
@@ -31,7 +32,9 @@ class PrecisionRepair:
         trials.announce("Searching in simulation")
         run = start.run
         seen = [s for s in run.samples if not start.recipe.is_held_out(s.number)] or run.samples
-        self._simulation = Simulation(run, seen, trials.target.remedies, objective)
+        target = trials.target
+        is_cast = isinstance(target, ModuleTarget) and not start.recipe.autocast
+        self._simulation = Simulation(run, seen, target.remedies, objective, is_cast=is_cast)
         self._planner = Planner(self._simulation)
         self._reported = 1
 
@@ -47,7 +50,7 @@ class PrecisionRepair:
     def reach(self, bar: Bar) -> Trial:
         """The first build that meets the bar, or else the best."""
         best, built = self._start, [self._planner.stations[0].plan]
-        aim = _raised(bar, None if bar.min_snr is None else bar.min_snr + _MARGIN_DB)
+        aim = bar
         for _ in range(_MOST_BUILDS):
             self._trials.announce("Searching in simulation")
             station = self._planner.reach(aim)
@@ -93,16 +96,18 @@ class PrecisionRepair:
         graph = self._start.run.program.graph
         order = {op.address: index for index, op in reversed(list(enumerate(graph.ops.values())))}
         moves = sorted(plan.values(), key=lambda move: order.get(move.address, 0))
-        return merged([self._start.recipe.changes, tuple(map(self._change, moves))])
+        return merged([self._start.recipe.changes, *map(self._remedy, moves)])
 
-    def _change(self, move: Move) -> Change:
+    def _remedy(self, move: Move) -> tuple[Change, ...]:
         shares = self._planner.stations[0].outcome.shares
         share = sum(shares[edge] for edge in self._simulation.moves.touching[move.slot])
         tensors = "This tensor's" if move.action == "set_range" else "Its"
         reason = f"{tensors} rounding made {share:.0%} of the error (simulated)."
         reason = reason if share >= 0.005 else "Its rounding matters once larger errors are gone."
-        address = move.address
-        return Change(address.module, move.action, (address,), move.tensor, move.percentile, reason)
+        return tuple(
+            Change(address.module, move.action, (address,), side, move.percentile, reason)
+            for address, side in move.tensors or [(move.address, None)]
+        )
 
     def _trade_off(self, station: Station) -> TradeOff:
         plan, outcome = station

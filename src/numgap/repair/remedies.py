@@ -117,7 +117,7 @@ class _Site:
         return [write for write in writes if write.attribute in read or op.name in write.inputs]
 
     def _layers(self) -> list[Address | None]:
-        layers = getattr(self._run.program, "layers", {})
+        layers = self._run.program.layers
         ops = self._ops
         if self._finding.stage == "quantized":
             # A rounding stays while any operator that reads it is quantized.

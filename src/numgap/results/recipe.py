@@ -33,7 +33,8 @@ QUANTIZING: tuple[Action, ...] = (
 REWRITING: tuple[Action, ...] = ("break_fusion", "make_contiguous", "decompose")
 LOWERING: tuple[Action, ...] = ("undelegate", "keep_fp32")
 
-Side = Literal["input", "output"]
+Side = Literal["input", "other", "output"]
+"""An operator's first operand, its second, or its result."""
 
 
 @dataclass(frozen=True, order=True)

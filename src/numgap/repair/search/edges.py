@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -17,13 +17,14 @@ from torch import Tensor
 from numgap.analysis import op_kinds
 from numgap.analysis.sources import rounding_sources
 from numgap.graph.quantized_layers import Quantized
-from numgap.graph.reference import Op, ReferenceGraph, Role, Values
+from numgap.graph.reference import Op, Ref, Role, Values
 from numgap.numerics.grid import Grid
-from numgap.results.recipe import Address
-from numgap.results.trace import Trace
+from numgap.pipeline.assessment import FinishedRun
+from numgap.results.recipe import Address, Side
 
 # Rounding before them is the same as rounding after them.
 _MONOTONE = frozenset(("max_pool2d", "relu", "select", "slice"))
+_OPERANDS: tuple[Side, ...] = ("input", "other")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Step:
     """None stands for something that no recipe can change."""
     op: Op | None = None
     """The quantizer's rounding. A narrow format has none."""
+    observers: tuple[tuple[int, Address, Side], ...] = ()
+    """Each observer that sets its range, with a name that a recipe has for it."""
 
     @property
     def is_fixed_range(self) -> bool:
@@ -60,22 +63,19 @@ class Edge:
         return self.source.is_constant
 
 
-def find_edges(
-    graph: ReferenceGraph, layers: Mapping[Address, Quantized], trace: Trace, values: Values
-) -> list[Edge]:
-    """`values` are those of one call of the float model."""
-    return list(_Finder(graph, layers, trace, values).edges())
+def find_edges(run: FinishedRun, values: Values, *, is_cast: bool) -> list[Edge]:
+    """`values` are those of one call of the float model.
+
+    If the model `is_cast`, its outputs are narrow whatever the operators before them are.
+    """
+    return list(_Finder(run, values, is_cast).edges())
 
 
 class _Finder:
-    def __init__(
-        self,
-        graph: ReferenceGraph,
-        layers: Mapping[Address, Quantized],
-        trace: Trace,
-        values: Values,
-    ) -> None:
-        self._graph, self._layers, self._trace, self._values = graph, layers, trace, values
+    def __init__(self, run: FinishedRun, values: Values, is_cast: bool) -> None:
+        graph, trace = run.program.graph, run.trace
+        self._graph, self._trace, self._values, self._is_cast = graph, trace, values, is_cast
+        self._layers = run.program.layers
         self._sites = {op: s.name for s in rounding_sources(graph) for op in s.roundings}
         self._formats: dict[str, torch.dtype | None] = {}
         self._fallback = next(filter(None, (k.precision for k in trace.kernels.values())), None)
@@ -115,11 +115,16 @@ class _Finder:
         steps = []
         for op in chain:
             owners: set[Address | None] = set()
+            observers = []
             if op is chain[0] and maker and maker.rounds_output:
                 owners.add(maker.layer)
+                observers += _observers(source, maker, "output")
             if op is chain[-1] and taker and taker.rounds_inputs:
                 owners.add(taker.layer)
-            steps.append(Step(self._sites[op], self._rounder(op), frozenset(owners or [None]), op))
+                for side, operand in zip(_OPERANDS, reader.args, strict=False):
+                    observers += _observers(reader, taker, side) if operand == Ref(op.name) else []
+            askers = frozenset(owners or [None])
+            steps.append(Step(self._sites[op], self._rounder(op), askers, op, tuple(observers)))
         return source, steps
 
     def _rounder(self, op: Op) -> Callable[[Tensor], Tensor]:
@@ -130,6 +135,8 @@ class _Finder:
 
     def _format_of(self, op: Op) -> torch.dtype | None:
         """A kernel that was not observed works like those before it."""
+        if op.role is Role.OUTPUT and not self._is_cast:
+            return None
         if kernel := self._trace.kernels.get(op.name):
             precision = kernel.precision
         elif op.role is Role.CALL and op_kinds.is_exact(op) and op.inputs:
@@ -153,11 +160,17 @@ class _Finder:
         return [Step(str(dtype), functools.partial(_round_to, dtype), frozenset(owners))]
 
 
+def _observers(op: Op, layer: Quantized, side: Side) -> list[tuple[int, Address, Side]]:
+    is_known = side in layer.observers
+    return [(layer.observers[side], op.address, side)] if is_known and op.address else []
+
+
 def _merged(steps: list[Step]) -> tuple[Step, ...]:
     merged: dict[str, Step] = {}
     for step in steps:
         first = merged.get(step.name, step)
-        merged[step.name] = dataclasses.replace(first, owners=first.owners | step.owners)
+        owners, observers = first.owners | step.owners, first.observers + step.observers
+        merged[step.name] = dataclasses.replace(first, owners=owners, observers=observers)
     return tuple(merged.values())
 
 

@@ -33,10 +33,10 @@ class Move:
     address: Address
     slot: Address | str
     """A plan has one move for each: a layer, or a range."""
-    tensor: Side | None = None
-    percentile: float | None = None
     added_bytes: int = field(default=0, compare=False)
     added_work: int = field(default=0, compare=False)
+    tensors: tuple[tuple[Address, Side], ...] = field(default=(), compare=False)
+    percentile: float | None = None
 
 
 Plan = Mapping[Address | str, Move]
@@ -165,28 +165,25 @@ class Moves:
                 wider_bytes = wider[0] * max(8 - wider[1], 0) // 8
                 data = next((edge for edge in into if self._is_operand(edge, 0)), None)
                 if wider_bytes or main.steps[0].is_fixed_range:
-                    yield Move("widen_weights", owner, owner, None, None, wider_bytes, work // 8)
+                    yield Move("widen_weights", owner, owner, wider_bytes, work // 8)
                 if data and data.steps[-1].is_fixed_range:
                     extra = _QUANTIZING_WORK * values[data.source.name].numel()
-                    yield Move("quantize_dynamically", owner, owner, None, None, wider_bytes, extra)
+                    yield Move("quantize_dynamically", owner, owner, wider_bytes, extra)
             added = sum(count * (32 - bits) // 8 for count, bits in sizes)
             action: Action = "keep_float" if step.op else "keep_fp32"
-            yield Move(action, owner, owner, None, None, added, _FLOAT_WORK * work)
+            yield Move(action, owner, owner, added, _FLOAT_WORK * work)
 
     def _range_moves(self) -> Iterator[Move]:
-        places: dict[str, tuple[Address, Side]] = {}
+        # Several observers can come to the same range, which then has to change in all of them.
+        sites: dict[str, dict[int, tuple[Address, Side]]] = defaultdict(dict)
         for edge in (edge for edge in self.edges if not edge.is_weight):
-            for step in (step for step in edge.steps if step.is_fixed_range and step.op):
-                assert step.op is not None
-                reader, source = edge.reader.address, edge.source.address
-                is_read = edge.operand == step.op.name or step is edge.steps[-1]
-                if reader in step.owners and reader and is_read and self._is_operand(edge, 0):
-                    places.setdefault(step.name, (reader, "input"))
-                elif source in step.owners and source and step is edge.steps[0]:
-                    places.setdefault(step.name, (source, "output"))
-        for name, (address, side) in places.items():
+            for step in (step for step in edge.steps if step.is_fixed_range):
+                for observer, address, side in step.observers:
+                    sites[step.name].setdefault(observer, (address, side))
+        for name, observers in sites.items():
+            tensors = tuple(observers.values())
             for percentile in _PERCENTILES:
-                yield Move("set_range", address, name, side, percentile)
+                yield Move("set_range", tensors[0][0], name, 0, 0, tensors, percentile)
 
     def _calibrate(self, values: Values) -> None:
         wanted = {move.slot for move in self.all if move.action == "set_range"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from numgap.repair.search.simulation import Outcome, Simulation
 
 # The shares are taken anew after this much of a gain, and a metric is approached in such steps.
 _STRIDE_DB, _METRIC_STRIDE_DB = 6.0, 3.0
-# Aiming a little beyond the bar saves rounds that would each add one move.
+# The runtime's roundings fall differently, so moves are added and dropped with this to spare.
 _BEYOND_DB = 0.3
 _MOST_ROUNDS, _MOST_FAILED_PRUNINGS = 30, 3
 _WORTH_TRYING_DB = 0.5
@@ -100,6 +101,8 @@ class Planner:
         return True
 
     def _prune(self, bar: Bar) -> None:
+        if bar.min_snr is not None:
+            bar = dataclasses.replace(bar, min_snr=bar.min_snr + _BEYOND_DB)
         tried: set[frozenset[Move]] = set()
         failures = 0
         while failures < _MOST_FAILED_PRUNINGS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -46,6 +47,8 @@ class Simulation:
         samples: Sequence[Sample],
         remedies: Collection[Action],
         objective: Objective,
+        *,
+        is_cast: bool = False,
     ) -> None:
         self._run, self._samples = run, samples
         self.evaluations = 1
@@ -55,8 +58,10 @@ class Simulation:
         with torch.no_grad():
             calls = (v for part in self._parts() for v in graph.run([s.flat for s in part]))
             first = next(calls)
-            edges = find_edges(graph, getattr(run.program, "layers", {}), run.trace, first)
-            self.moves = Moves(edges, _chained(first, calls), run.trace, remedies, objective)
+            edges = find_edges(run, first, is_cast=is_cast)
+            self.moves = Moves(
+                edges, itertools.chain([first], calls), run.trace, remedies, objective
+            )
         self._graph, self._edges = _with_edges(graph, edges)
         self._weights: dict[tuple[Op, tuple[str, ...]], Tensor] = {}
 
@@ -159,11 +164,6 @@ def _pull_back(pairs: list[tuple[Tensor, Tensor]], anchor: Tensor) -> None:
         torch.autograd.grad(outputs, anchor, errors, allow_unused=True)
     except RuntimeError:
         return  # Not every operator has a derivative. The edges before it are ranked by noise.
-
-
-def _chained(first: Values, rest: Iterator[Values]) -> Iterator[Values]:
-    yield first
-    yield from rest
 
 
 def _with_edges(
