@@ -33,7 +33,7 @@ class Tolerance:
     noise: float
     """How far a correct run was from the expected result, as a fraction of this tolerance."""
     basis: str
-    """What that run was."""
+    """How that was found."""
 
 
 @dataclass

@@ -11,7 +11,6 @@ import sysconfig
 import textwrap
 import tokenize
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +23,17 @@ class CannotCarry(Exception):
     """Says why, as the end of a sentence."""
 
 
-@dataclass
 class Carried:
-    imports: set[str] = field(default_factory=set)
-    statements: dict[tuple[str, int], str] = field(default_factory=dict)
-    """By file and line."""
-    names: list[str] = field(default_factory=list)
-    """What those statements define."""
+    def __init__(self) -> None:
+        self.imports: set[str] = set()
+        self._statements: list[str] = []
+        self._visited: set[tuple[str, int | str]] = set()
+        self._homes: dict[str, str] = {}
+
+    @property
+    def names(self) -> list[str]:
+        """What the copied statements define."""
+        return list(self._homes)
 
     def add(self, code: Any, subject: Subject) -> str:
         """Returns the name that `code` has in the script."""
@@ -43,34 +46,50 @@ class Carried:
                 f"it reads `{min(closed)}` from an enclosing function. Define both at the top of "
                 "their file"
             )
-        file = _File(code)
-        definition = file.definition()
+        file = _File(_path_of(code))
+        definition = file.definition(code)
         parameters = definition.args.args if isinstance(definition, ast.FunctionDef) else []
         if parameters and parameters[0].arg not in _read_names(definition):
             raise CannotCarry("it ignores the program that it is given. Lower that one")
         private = {"build", *(type(module).__name__ for module in _modules(subject))}
-        pending: list[ast.stmt] = [definition]
-        while pending:
-            statement = pending.pop()
-            if (file.path, statement.lineno) in self.statements:
-                continue
-            self.statements[file.path, statement.lineno] = file.text(statement)
-            self.names += [name for name in _bound_names(statement) if name not in self.names]
-            for inner in ast.walk(statement):
-                if isinstance(inner, ast.Import | ast.ImportFrom):
-                    _require_installed(inner)
-            for name in sorted(_global_names(file.text(statement))):
-                for binder in file.binders(name):
-                    if isinstance(binder, ast.Import | ast.ImportFrom):
-                        self.imports.add(_import_of(name, binder))
-                    elif name in private:
-                        raise CannotCarry(f"it uses `{name}`, which is part of your model")
-                    else:
-                        pending.append(binder)
+        self._add_statement(file, definition, private)
         return code.__name__
 
-    def text(self) -> list[str]:
-        return [self.statements[place] for place in sorted(self.statements)]
+    def _add_statement(self, file: _File, statement: ast.stmt, private: set[str]) -> None:
+        """After all that it reads, so that the script can run them in this order."""
+        place, text = (file.path, statement.lineno), file.text(statement)
+        if place in self._visited:
+            return
+        self._visited.add(place)
+        for inner in ast.walk(statement):
+            if isinstance(inner, ast.Import | ast.ImportFrom):
+                _require_installed(inner)
+        for name in sorted(_global_names(text)):
+            self._add_name(file, name, private)
+        for name in _bound_names(statement):
+            if self._homes.setdefault(name, file.path) != file.path:
+                raise CannotCarry(f"two of its files define `{name}`. Rename one")
+        self._statements.append(text)
+
+    def _add_name(self, file: _File, name: str, private: set[str]) -> None:
+        for binder in file.binders(name):
+            if isinstance(binder, ast.ImportFrom) and (source := _own_module(binder, name)):
+                if (source.path, name) not in self._visited:
+                    self._visited.add((source.path, name))
+                    self._add_name(source, name, private)
+            elif isinstance(binder, ast.Import | ast.ImportFrom):
+                self.imports.add(_import_of(name, binder))
+            elif name in private:
+                raise CannotCarry(f"it uses `{name}`, which is part of your model")
+            else:
+                self._add_statement(file, binder, private)
+
+    def parted(self) -> tuple[list[str], list[str]]:
+        """The statements up to the last one that computes, and so may fail; then the rest."""
+        texts = self._statements
+        computing = [i for i, text in enumerate(texts) if not text.startswith(("def ", "class "))]
+        cut = max(computing, default=-1) + 1
+        return texts[:cut], texts[cut:]
 
 
 def own_quantizer(subject: Subject) -> Any:
@@ -85,18 +104,16 @@ def own_quantizer(subject: Subject) -> Any:
 
 
 class _File:
-    def __init__(self, code: Any) -> None:
-        self._code = code
+    def __init__(self, path: str) -> None:
+        self.path = path
         try:
-            self.path = inspect.getsourcefile(code) or ""
-            with tokenize.open(self.path) as file:
+            with tokenize.open(path) as file:
                 source = file.read()
             self._lines, self._tree = source.split("\n"), ast.parse(source)
-        except (OSError, TypeError, SyntaxError) as error:
+        except (OSError, SyntaxError, ValueError) as error:
             raise CannotCarry("its source is in no file. Save it in one") from error
 
-    def definition(self) -> _Definition:
-        code = self._code
+    def definition(self, code: Any) -> _Definition:
         named = [
             node
             for node in ast.walk(self._tree)
@@ -119,6 +136,23 @@ class _File:
                 at = statement.lineno - _first_line(statement)
                 lines[at] = lines[at].replace(f"({written})", "")
         return textwrap.dedent("\n".join(lines))
+
+
+def _path_of(code: Any) -> str:
+    """A class's module may be gone from `sys.modules`, but its methods know their file."""
+    functions = filter(inspect.isfunction, [code, *vars(code).values()])
+    module = sys.modules.get(code.__module__)
+    return next((f.__code__.co_filename for f in functions), getattr(module, "__file__", ""))
+
+
+def _own_module(statement: ast.ImportFrom, name: str) -> _File | None:
+    """The user's other file that `name` is taken from, under that same name."""
+    module = statement.module or ""
+    package, path = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
+    is_plain = not statement.level and any(a.name == name and not a.asname for a in statement.names)
+    if not (is_plain and path) or package == "numgap" or _is_installed(package):
+        return None
+    return _File(path)
 
 
 def _modules(subject: Subject) -> list[Any]:

@@ -36,6 +36,7 @@ def repro(
     dynamic_shapes: Any = None,
     quantizer: Any = None,
     lower: Callable[[ExportedProgram], Any] | None = None,
+    metric: Callable[[Any, Any], Any] | None = None,
     strict: bool = False,
     cache: bool = True,
     timeout: float = DEFAULT_TIMEOUT,
@@ -51,6 +52,7 @@ def repro(
     Args:
         out: A folder for `repro.py`, `issue.md` and any values that had to be kept.
         finding: Which fault, by the number that `compare` shows, from 1. By default the first.
+        metric: Accepted so that one set of arguments serves both. No fault depends on it.
 
     Raises:
         InputError: The model, an input or an option cannot be used.
@@ -59,7 +61,7 @@ def repro(
     folder = None if out is None else Path(out).expanduser()
     settings = Settings(autocast, device, compute_units)
     options = Options(quantize, strict, cache, timeout, folder, settings=settings)
-    hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower}
+    hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "metric": metric}
     amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
     with quiet(verbose):
         return run_repro(model, inputs, target, options, finding, amend)

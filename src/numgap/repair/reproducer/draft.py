@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
+import hashlib
 import itertools
 import linecache
 import sys
@@ -13,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from safetensors.torch import save
 from torch import Tensor
 
 from numgap.results.reproducer import Kept
@@ -52,6 +55,15 @@ class Draft:
         lines = ["torch.manual_seed(0)", f"calls = [{listed}]"]
         lines.append(f"return Model().eval(){'.requires_grad_(False)' * self.has_state}, calls")
         return "\n".join(["def build():", *(wrapped(line, 1) for line in lines)])
+
+    def values_file(self) -> bytes:
+        return save(dict(self.stored))
+
+    @functools.cached_property
+    def identity(self) -> bytes:
+        """The same for drafts that are the same, their stored values included."""
+        text = f"{self.module()}{self.build()}{self.dynamic_shapes}"
+        return hashlib.sha256(text.encode() + self.values_file()).digest()
 
     @contextlib.contextmanager
     def loaded(self) -> Iterator[Any]:

@@ -16,7 +16,7 @@ from numgap.graph.guards import Violation
 from numgap.loading.subject import Subject
 from numgap.pipeline.export_check import ExportCheck, Sample
 from numgap.repair.reproducer.draft import Draft, dynamic_shapes
-from numgap.repair.reproducer.spelling import Unwritable
+from numgap.repair.reproducer.fillings import Unwritable
 from numgap.results.comparison import Finding
 
 _SIGNS = {

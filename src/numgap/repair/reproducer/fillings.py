@@ -18,6 +18,10 @@ _MOST_LITERALS = 16
 _MASKED = 6e4
 
 
+class Unwritable(Exception):
+    """A tensor, an operator or an argument has no source text."""
+
+
 class Filling(NamedTuple):
     code: str
     kept: int = 0
@@ -27,6 +31,8 @@ class Filling(NamedTuple):
 
 
 def fill(tensor: Tensor, style: Style, key: str) -> Filling:
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_quantized:
+        raise Unwritable(f"a tensor that is not a plain one ({type(tensor).__name__})")
     if not tensor.numel():
         return Filling(zeros(tensor))
     return _own(tensor, key) if style == "own" else Filling(_random(tensor, style))
@@ -109,7 +115,7 @@ def _own(tensor: Tensor, key: str) -> Filling:
     repeats = [whole // part for whole, part in zip(tensor.shape, core.shape, strict=True)]
     tiled = f".repeat({', '.join(map(str, repeats))})" if core.numel() < tensor.numel() else ""
     if core.numel() > _MOST_LITERALS or tensor.is_complex():
-        stored = core.clone(memory_format=torch.contiguous_format)
+        stored = core.resolve_conj().clone(memory_format=torch.contiguous_format)
         return Filling(f'kept("{key}"){tiled}', core.numel(), stored)
     natural = torch.float32 if tensor.is_floating_point() else torch.tensor(core.tolist()).dtype
     if core.numel() == 1 and tensor.dim():

@@ -35,6 +35,8 @@ class Cut:
     history: bool = False
     """The example call comes first, and dynamic sizes stay dynamic."""
     strides: bool = True
+    in_place: bool = True
+    """Operators such as `relu_` stay as they are, even where `relu` would do."""
     sizes: Mapping[int, int] = field(default_factory=dict)
     """What each size becomes, wherever it occurs."""
     most_calls: int | None = None
@@ -68,6 +70,9 @@ class Fragment:
         for step in members:
             self._add_step(step)
         self.outputs = self._find_outputs()
+        # Buffers are written back in the order of their declarations.
+        held = [name for name in leaves if name in self.slots and leaves[name].kind != "input"]
+        self.slots = {name: self.slots[name] for name in held} | self.slots
 
     @property
     def operators(self) -> list[Step]:
@@ -99,8 +104,10 @@ class Fragment:
 
     def _base(self, name: str) -> str:
         """The tensor whose memory `name` shares, as far as the fragment can tell."""
-        while self._is_inside(name := self._skipping(name)) and self._listing.steps[name].aliases:
-            name = self._listing.steps[name].inputs[0]
+        while self._is_inside(name := self._skipping(name)):
+            if not (step := self.steps.get(name) or self._listing.steps[name]).aliases:
+                break
+            name = step.inputs[0]
         return name
 
     def _add_slot(self, reader: Step, source: str) -> None:
@@ -127,9 +134,10 @@ class Fragment:
 
     def _add_step(self, step: Step) -> None:
         step = self._resized_step(step).mapped(lambda source: self._argument(step, source))
-        target = self.slots.get(step.inputs[0]) if step.writes else None
+        target = step.inputs[0] if step.writes else None
+        is_inner = target and target == self._base(target) and target not in self._listing.leaves
         # An inner tensor that the model overwrote must not become a write to an input.
-        if target and target.kind != "state" and step.inputs[0] not in self._listing.leaves:
+        if is_inner and (target in self.slots or not self._cut.in_place):
             step = dataclasses.replace(step, function=_out_of_place(step.function))
         self.steps[step.name] = step
 

@@ -45,7 +45,7 @@ def _paragraphs(result: Reproducer, showing: Showing, script: Script) -> Iterato
     yield _fenced(result.output, "text") if result.output else f"**Not run.** {result.reason}"
     yield (
         f"The tolerance is `rtol={tolerance.rtol!r}, atol={tolerance.atol!r}`. Rounding takes up "
-        f"{tolerance.noise:.1%} of it, measured with {tolerance.basis}."
+        f"{tolerance.noise:.1%} of it ({tolerance.basis})."
     )
     yield "## Versions"
     rows = (result.versions | _machine()).items()

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from numgap.graph.capture import attribute
@@ -109,31 +110,54 @@ class Listing:
         return name
 
 
-def list_program(program: Program) -> Listing:
-    listing, module = Listing(), program.module
+def list_program(program: Program, taken: Mapping[str, bool]) -> Listing:
+    """Each `cond` in `taken` gives way to that branch, whose steps are named `cond.step`."""
+    listing = Listing()
     state = {op.attribute for op in program.graph.with_role(Role.STATE_WRITE)}
-    held: dict[str, str] = {}
-    names: dict[Any, str] = {}
+    _list_nodes(listing, program.module, "", None, state, taken)
+    return listing
+
+
+def _list_nodes(
+    listing: Listing,
+    module: GraphModule,
+    prefix: str,
+    operands: Iterator[Any] | None,
+    state: Container[str],
+    taken: Mapping[str, bool],
+) -> Any:
+    held: dict[str, Ref] = {}
+    refs: dict[Node, Any] = {}
     for node in module.graph.nodes:
-        names[node] = name = node.name
-        if node.op == "placeholder":
+        name = prefix + node.name
+        refs[node] = Ref(name)
+        args, kwargs = map_arg((node.args, dict(node.kwargs)), refs.__getitem__)
+        if node.op == "output":
+            return args[0]
+        if node.op == "placeholder" and operands is not None:
+            refs[node] = next(operands)
+        elif name in taken:
+            branch = attribute(module, node.args[1 if taken[name] else 2].target)
+            refs[node] = _list_nodes(listing, branch, f"{name}.", iter(args[3]), (), taken)
+        elif node.target is operator.getitem and not isinstance(args[0], Ref):
+            refs[node] = args[0][args[1]]
+        elif node.op == "placeholder":
             position = sum(leaf.kind == "input" for leaf in listing.leaves.values())
             listing.leaves[name] = Leaf("input", position)
         elif node.op == "get_attr":
-            names[node] = held.setdefault(node.target, name)
+            refs[node] = held.setdefault(node.target, Ref(name))
             value = attribute(module, node.target)
             kind: Kind = "parameter" if isinstance(value, torch.nn.Parameter) else "buffer"
             kind = "state" if node.target in state else kind
-            listing.leaves[names[node]] = Leaf(kind, value, node.target)
+            listing.leaves[refs[node].name] = Leaf(kind, value, node.target)
         elif node.op == "call_function" and not _only_asserts(node.target):
-            args, kwargs = map_arg((node.args, dict(node.kwargs)), lambda n: Ref(names[n]))
             listing.steps[name] = Step(name, node.target, args, kwargs, describe(node))
         fake = node.meta.get("val")
         if isinstance(fake, Tensor):
             listing.dynamic_dims[name] = [d for d, n in enumerate(fake.shape) if _is_open(n)]
         elif _is_open(fake):
             listing.symbolic.add(name)
-    return listing
+    return None
 
 
 def list_route(graph: ReferenceGraph, model: torch.nn.Module) -> Listing:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from numgap.graph.program import Program
+import torch
+
 from numgap.graph.reference import Role
 from numgap.numerics.metrics import measure
 from numgap.pipeline.assessment import Examined
+from numgap.pipeline.export_check import ExportCheck
 from numgap.repair.reproducer.listing import list_program, list_route
 from numgap.repair.reproducer.recording import Recording
 from numgap.results.comparison import Finding, Site
@@ -29,14 +32,13 @@ class Location:
 def locate(examined: Examined, finding: Finding) -> Location:
     run, result = examined.runs[0], examined.result
     samples = [sample.flat for sample in run.samples]
+    sites, faulty = {site.name: site for site in result.sites}, _faulty_call(examined, finding)
     if isinstance(examined.job, ModuleJob):
-        listing, example = list_route(run.program.graph, examined.job.model), samples[0]
+        listing = list_route(run.program.graph, examined.job.model)
+        recording = Recording(listing, samples[0], samples, faulty)
     else:
         assert run.check is not None
-        program: Program = run.check.programs.float_program
-        listing, example = list_program(program), run.check.example.flat
-    recording = Recording(listing, example, samples, _faulty_call(examined, finding))
-    sites = {site.name: site for site in result.sites}
+        recording = _with_branches_opened(run.check, samples, faulty, sites[finding.site])
     seed = _operators_of(recording, sites[finding.site])
     if finding.cause == "state" or sites[finding.site].kind == "state":
         ends = [run.program.graph.ops.get(o.name) for o in sites[finding.site].operators]
@@ -45,6 +47,27 @@ def locate(examined: Examined, finding: Finding) -> Location:
     others = [sites[f.site] for f in result.findings if f.fault and f is not finding]
     avoided = {name for site in others for name in _operators_of(recording, site)}
     return Location(recording, frozenset(seed), frozenset(avoided - seed))
+
+
+def _with_branches_opened(
+    check: ExportCheck, samples: list[list[Any]], faulty: int, site: Site
+) -> Recording:
+    """A `cond` in the site gives way to the branch that the faulty call takes."""
+    names, taken = {operator.name for operator in site.operators}, dict[str, bool]()
+    while True:
+        listing = list_program(check.programs.float_program, taken)
+        # The example may not fit that branch.
+        recording = Recording(
+            listing, samples[faulty] if taken else check.example.flat, samples, faulty
+        )
+        closed = [
+            step
+            for name, step in listing.steps.items()
+            if step.function is torch.ops.higher_order.cond and name.partition(".")[0] in names
+        ]
+        if not closed:
+            return recording
+        taken |= {s.name: bool(recording.given(faulty, s.name, s.inputs[0])) for s in closed}
 
 
 def _faulty_call(examined: Examined, finding: Finding) -> int:
@@ -69,9 +92,10 @@ def _operators_of(recording: Recording, site: Site) -> set[str]:
         place = (wanted.module, wanted.source)
         placed = {name for name, each in own.items() if (each.module, each.source) == place}
         same = {name for name in placed if own[name].op.rstrip("_") == wanted.op.rstrip("_")}
-        return (same & {wanted.name}) or same or placed
+        inside = {name for name in own if name.startswith(f"{wanted.name}.")}
+        return inside or (same & {wanted.name}) or same or placed
 
-    called = [each for each in site.operators if each.op.startswith("aten.")]
+    called = [each for each in site.operators if each.op.startswith(("aten.", "cond"))]
     return {name for wanted in called or site.operators for name in alike(wanted)}
 
 

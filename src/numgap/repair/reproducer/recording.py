@@ -86,7 +86,7 @@ class Recording:
         for name, leaf in self.listing.leaves.items():
             value = sample[leaf.value] if leaf.kind == "input" else leaf.value
             values[name] = state[name] if name in state else self._safe(name, value)
-        seen = {}
+        seen: dict[tuple[str, str], Any] = {}
         for name, step in self.listing.steps.items():
             seen |= {(name, source): self._safe(source, values[source]) for source in step.inputs}
             if step.function is torch.ops.higher_order.cond:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safetensors.torch import save
-
 from numgap.errors import InputError
 from numgap.loading.subject import Subject
 from numgap.pipeline.assessment import Examined
@@ -124,7 +122,7 @@ class _Attempt:
     def _confirmed(self, showing: Showing) -> dict[str, bytes]:
         result, script = self._result, self._writer.script(showing)
         files = {SCRIPT: script.text.encode()}
-        files |= {VALUES: save(dict(showing.draft.stored))} if showing.draft.stored else {}
+        files |= {VALUES: showing.draft.values_file()} if showing.draft.stored else {}
         self._options.announce("Running the script in a fresh process")
         outcome = run_alone(files, self._options.timeout)
         if showing.simulated and runners.NEEDS_MACOS in outcome.problem:
@@ -142,6 +140,8 @@ class _Attempt:
             return {}
         else:
             result.status, result.reason, result.output = "reproduced", "", outcome.report
+            if showing.simulated:
+                result.notes.append(f"The target {result.target} only simulates its runtime.")
         self._describe(showing)
         result.script, result.carried = script.text, script.carried
         result.issue = issue_text(result, showing, script)

@@ -133,16 +133,19 @@ class ScriptWriter:
             )
         runtime = runners.TITLES.get(self._stock or "", "the runtime")
         reference = "the quantized model in PyTorch" if against_quantized else "eager PyTorch"
-        title = f"{', '.join(dict.fromkeys(draft.operators))}: {runtime} disagrees with {reference}"
+        topic = ", ".join(dict.fromkeys(draft.operators))
+        topic = "Python code frozen at export" if self._finding.stage == "exported" else topic
+        title = f"{topic}: {runtime} disagrees with {reference}"
         imports = {line for sign, line in _IMPORTS.items() if re.search(sign, own)}
-        why = f"Rounding takes up {tolerance.noise:.1%} of this, measured with {tolerance.basis}."
+        why = f"Rounding takes up {tolerance.noise:.1%} of this ({tolerance.basis})."
         head = [
-            _docstring(title, is_run=not showing.simulated),
+            _docstring(title, is_run=not (showing.simulated and self._stock == "coreml")),
             _import_block({"import torch", "from torch import nn", *imports}, carried),
             "\n".join(textwrap.wrap(why, 88, initial_indent="# ", subsequent_indent="# "))
             + f"\nRTOL, ATOL = {tolerance.rtol!r}, {tolerance.atol!r}",
         ]
-        return Script("\n\n".join(head) + f"\n\n\n{own}\n", carried.names, title)
+        text = "\n\n\n".join(["\n\n".join(head), *carried.parted()[1], own])
+        return Script(f"{text}\n", carried.names, title)
 
     def _exporting(self, showing: Showing) -> Iterator[str]:
         if isinstance(self._target, ModuleTarget):
@@ -231,7 +234,7 @@ def _import_block(imports: set[str], carried: Carried) -> str:
     standard = {
         line for line in lines if _module_of(line).partition(".")[0] in sys.stdlib_module_names
     }
-    body = "\n\n".join([_sorted_imports(lines - standard), *carried.text()])
+    body = "\n\n".join([_sorted_imports(lines - standard), *carried.parted()[0]])
     return f"{_sorted_imports(standard)}\n\n{_GUARD.format(body=textwrap.indent(body, '    '))}"
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from numgap.repair.reproducer.fillings import RANDOM_STYLES
+from numgap.repair.reproducer.fillings import RANDOM_STYLES, Style, Unwritable
 from numgap.repair.reproducer.fragment import Cut, Fragment
 from numgap.repair.reproducer.locating import Location
 from numgap.repair.reproducer.setup import CUSTOM, Setup
-from numgap.repair.reproducer.spelling import Unwritable
 from numgap.repair.reproducer.trial import Showing, Trials
 from numgap.repair.reproducer.writing import Writer
 from numgap.targets.base import AnyTarget, Target
@@ -38,6 +37,7 @@ class Shrinker:
             self._remove_operators()
             self._attempt(replace(self._cut, history=False))
             self._attempt(replace(self._cut, strides=False))
+            self._attempt(replace(self._cut, in_place=False))
             self._shrink_sizes()
             self._randomize_each()
             self._compute_kept_inputs()
@@ -54,18 +54,11 @@ class Shrinker:
         except Unwritable as error:
             self.obstacle = str(error)
             return False
-        if self._found and (draft.module(), draft.build(), setup) == self._current_text():
-            self._cut = cut
-            return True
         if (showing := self._trials.shows(draft, setup)) is None:
             return False
         self._cut, self._setup = cut, setup
-        self._found.append(showing)
+        self._found = [*(each for each in self._found if each is not showing), showing]
         return True
-
-    def _current_text(self) -> tuple[str, str, Setup]:
-        last = self._found[-1]
-        return last.draft.module(), last.draft.build(), last.setup
 
     def _grow(self) -> bool:
         # The user's quantizer may pick layers by names that a cut does not have.
@@ -179,14 +172,14 @@ class Shrinker:
         """An input that has to be kept may come out just as well from the operators before it."""
         recording, cut = self._recording, self._cut
         kept = self._own_slots()
-        styles = {name: "own" for name in kept if recording.is_constant(name)}
+        styles: dict[str, Style] = {name: "own" for name in kept if recording.is_constant(name)}
         sources = [name for name in kept if not recording.is_constant(name)]
         members = cut.members
         while makers := {name for name in sources if name in recording.operators}:
             members |= makers
             if len(members) > _FEW_OPERATORS or makers & self._location.avoided:
                 return
-            grown = replace(cut, members=members, style="normal", styles={**cut.styles, **styles})  # type: ignore[dict-item]
+            grown = replace(cut, members=members, style="normal", styles={**cut.styles, **styles})
             if self._attempt(grown):
                 return
             sources = [name for maker in makers for name in recording.listing.steps[maker].inputs]

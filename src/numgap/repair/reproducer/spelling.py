@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from numgap.graph.reference import Ref
 from numgap.numerics.metrics import identical
-from numgap.repair.reproducer.fillings import number
+from numgap.repair.reproducer.fillings import Unwritable, number
 from numgap.repair.reproducer.listing import Step, aten, rebind
 
 Show = Callable[[Any], str]
@@ -27,16 +27,14 @@ _SIGNS = {
     "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "__and__": "&", "__or__": "|",
 }  # fmt: skip
 _METHODS = ("clone", "permute", "reshape", "squeeze", "t", "transpose", "unsqueeze", "flatten")
+_PROPERTIES = {"numpy_T": "T", "mT": "mT", "mH": "mH", "real": "real", "imag": "imag"}
+_NOT_IN_F = ("sigmoid", "tanh")
 _SPREAD = ("expand", "permute", "repeat", "reshape", "view")
 _UNSAID = {"pin_memory": False, "layout": torch.strided, "device": torch.device("cpu")}
 _MODES = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
 # Indexing may add these where it changes nothing.
 _IDLE = (aten.slice, aten.alias, aten.detach)
 _OPEN_END = 2**62
-
-
-class Unwritable(Exception):
-    """An operator or an argument has no source text."""
 
 
 def shown(value: Any, names: Mapping[str, str]) -> str:
@@ -72,7 +70,10 @@ def choose_form(step: Step, values: Mapping[str, Any]) -> Form:
             result = eval(form(step, lambda value: shown(value, names)), scope)
         return calls.operators, pytree.tree_leaves(result)
 
-    operators, results = outcome(_by_overload)
+    try:
+        operators, results = outcome(_by_overload)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise Unwritable(f"the call of {step.label}") from error
     for form in _forms(_short(step)):
         try:
             called, made = outcome(form)
@@ -105,9 +106,11 @@ def _short(step: Step) -> str:
 
 
 def _forms(name: str) -> Iterator[Form]:
-    yield from (_infix, _subscript, _interpolation)
+    yield from (_infix, _subscript, _property, _interpolation)
     family, _, member = name.partition("_")
     callees = [f"F.{name}", f"torch.{name}", f"torch.{family}.{member}", f"F.{family}{member}"]
+    if name in _NOT_IN_F:
+        callees.remove(f"F.{name}")
     is_method = name in _METHODS or name.endswith("_")
     for callee in [f".{name}", *callees] if is_method else [*callees, f".{name}"]:
         for positional in ("required", "first", "all"):
@@ -168,6 +171,8 @@ def _infix(step: Step, show: Show) -> str:
     left, right = _said(step).values()
     if not isinstance(left, Ref):
         raise Unwritable("a number on the left, whose sign could bind wrongly")
+    if _short(step) == "rsub":
+        return f"{show(right)} - {show(left)}"
     return f"{show(left)} {_SIGNS[_short(step)]} {show(right)}"
 
 
@@ -188,6 +193,10 @@ def _subscript(step: Step, show: Show) -> str:
     dim = given.get("dim", 0)
     parts = [*[":"] * dim, part] if dim >= 0 else ["...", part, *[":"] * (-dim - 1)]
     return f"{show(given['self'])}[{', '.join(parts)}]"
+
+
+def _property(step: Step, show: Show) -> str:
+    return f"{show(step.args[0])}.{_PROPERTIES[_short(step)]}"
 
 
 def _interpolation(step: Step, show: Show) -> str:

@@ -42,7 +42,7 @@ def float_tolerances(
     """The widest first. `narrow` is the format that the target works in, if it is a coarser one."""
     floats = [t for outputs in expected for t in outputs if t.is_floating_point()]
     if not floats:
-        yield Tolerance(0.0, 0.0, 0.0, "integers, which have no rounding")
+        yield Tolerance(0.0, 0.0, 0.0, "the results are integers")
         return
     ordinary = torch.cat([t.double()[bands(t)[0] & t.isfinite()] for t in floats])
     size = (rms(ordinary) if ordinary.numel() else 0.0) or 1.0
@@ -51,11 +51,11 @@ def float_tolerances(
     other = narrow or torch.float64
     witness = _run_in(build, other)
     name = str(other).removeprefix("torch.")
-    basis = f"the same module run in {name}"
+    basis = f"measured against a run in {name}"
     noise = math.inf if witness is None else _excess(expected, witness, 1.0, size)
     # A narrow format may overflow where the target does not.
     if witness is None or (narrow and math.isinf(noise)):
-        noise, basis = _NARROW_MARGIN * unit, f"{_NARROW_MARGIN} roundings of the result"
+        noise, basis = _NARROW_MARGIN * unit, f"estimated as {_NARROW_MARGIN} roundings"
     if math.isinf(noise):
         return
     is_narrow = unit > torch.finfo(torch.float32).eps
@@ -79,7 +79,7 @@ def quantized_tolerance(run: FinishedRun) -> Tolerance:
     last = (graph.ops[name] for op in graph.with_role(Role.OUTPUT) for name in op.inputs)
     steps = [op.rounding.grid(values[op.name]).step.max().item() for op in last if op.rounding]
     atol = _rounded_up(_QUANTIZED_MARGIN * max([noise, *steps, 1e-6]))
-    return Tolerance(_USUAL, atol, noise / atol, "the same module without its quantization")
+    return Tolerance(_USUAL, atol, noise / atol, "measured against a run without quantization")
 
 
 def _excess(expected: Calls, actual: Calls, rtol: float, atol: float) -> float:

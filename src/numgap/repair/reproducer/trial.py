@@ -62,8 +62,7 @@ class Trials:
         self.last_error = ""
 
     def shows(self, draft: Draft, setup: Setup) -> Showing | None:
-        key = (draft.module(), draft.build(), draft.dynamic_shapes, setup)
-        if draft.stored or key not in self._known:
+        if (key := (draft.identity, setup)) not in self._known:
             self._known[key] = self._try(draft, setup)
         return self._known[key]
 
