@@ -137,6 +137,15 @@ def test_core_ml_keeps_a_layer_that_it_fuses_with_the_next_in_float32(tmp_path):
     assert result.verdict == "match"
 
 
+def test_core_ml_returns_a_spans_result_in_float32_on_a_recent_ios(tmp_path):
+    from coreml_support import lowering
+
+    model = Composed(lambda self, x: ((x * 1e6).flatten(), x.tanh()))
+    subject = Subject("model", model, Inputs((torch.randn(4, 8),), {}), lower=lowering("iOS18"))
+    result, _ = examined(subject, "coreml", [change("keep_fp32", "", "mul")], tmp_path)
+    assert result.outputs[0].snr_db > 120 > result.outputs[1].snr_db
+
+
 def test_core_ml_refuses_to_keep_what_was_exported_in_float16():
     from coreml_support import lowering
 

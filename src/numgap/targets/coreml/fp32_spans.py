@@ -11,6 +11,7 @@ from typing import Any
 
 import coremltools
 from coremltools.converters.mil.mil import types
+from coremltools.converters.mil.mil.passes.defs.preprocess import update_output_dtypes
 from coremltools.converters.mil.mil.passes.defs.quantization import FP16ComputePrecision
 from coremltools.converters.mil.mil.scope import ScopeSource
 from torch.export import ExportedProgram
@@ -40,14 +41,21 @@ def marked_nodes_in_float32() -> Iterator[None]:
             return convert(model, *args, **kwargs)
         if unnamed := [node for node in marked if _handle(node) is None]:
             raise _cast_anyway(unnamed[0], "it has no debug handle to be found by")
-        cast = FP16ComputePrecision.apply
+        cast, type_outputs = FP16ComputePrecision.apply, update_output_dtypes.apply
 
         def cast_the_rest(step: Any, program: Any) -> Any:
             kept, is_valid = _kept(list(_operations(program)), marked), step.is_valid_op
             with replaced(step, "is_valid_op", lambda op: op not in kept and is_valid(op)):
                 return cast(step, program)
 
-        with replaced(FP16ComputePrecision, "apply", cast_the_rest):
+        def type_other_outputs(step: Any, program: Any) -> Any:
+            _keep_outputs(program, marked)
+            return type_outputs(step, program)
+
+        with (
+            replaced(FP16ComputePrecision, "apply", cast_the_rest),
+            replaced(update_output_dtypes, "apply", type_other_outputs),
+        ):
             converted = convert(model, *args, **kwargs)
         _require_float32(converted._mil_program, marked)
         return converted
@@ -60,12 +68,22 @@ def _kept(operations: list[Any], marked: list[Node]) -> set[Any]:
     computing = [op for op in operations if op.op_type != "const"]
     handles = _surviving(marked, {handle for op in computing for handle in _handles(op)})
     kept = {op for op in computing if handles.intersection(_handles(op))}
-    # Moving a tensor from one kept operation to the next must not round it.
-    kept |= _moves_from(kept, _readers) & _moves_from(kept, _sources)
+    # Moving a tensor from a kept operation to the next, or to an output, must not round it.
+    moves = _moves_from(kept, _readers)
+    kept |= {op for op in moves if any(v in op.enclosing_block.outputs for v in op.outputs)}
+    kept |= moves & _moves_from(kept, _sources)
     for op in list(kept):
         kept |= {s for s in _sources(op) if s.op_type.startswith(("dequantize", "constexpr_"))}
         kept |= {reader for reader in _readers(op) if reader.op_type == "quantize"}
     return kept
+
+
+def _keep_outputs(program: Any, marked: list[Node]) -> None:
+    """From iOS 16 on, the converter would round each of the program's outputs to float16."""
+    kept, function = _kept(list(_operations(program)), marked), program.functions["main"]
+    for declared, variable in zip(function.output_types or (), function.outputs, strict=False):
+        if variable.op in kept and variable.dtype == types.fp32 and declared.dtype == types.fp16:
+            declared.dtype = types.fp32
 
 
 def _surviving(marked: list[Node], present: set[int]) -> set[int | None]:

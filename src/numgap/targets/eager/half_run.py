@@ -32,6 +32,8 @@ from numgap.targets.eager.placing import (
 )
 
 _CASTS = ("aten.to", "aten._to_copy", "aten.type_as")
+# Under a tape, some operators in a float32 span sum in another order.
+_FLOAT32_DB = 100.0
 
 
 class HalfRun:
@@ -103,7 +105,8 @@ class HalfRun:
         plain_outputs = [plain.outputs for plain, _ in runs]
         taped_outputs = [taped.outputs for _, taped in runs]
         if not all(map(identical, chain(*plain_outputs), chain(*taped_outputs))):
-            trace.faithful, trace.probe_snr_db = False, output_snr(plain_outputs, taped_outputs)
+            trace.probe_snr_db = output_snr(plain_outputs, taped_outputs)
+            trace.faithful = trace.probe_snr_db >= _FLOAT32_DB
             for call, outputs in zip(trace.calls, taped_outputs, strict=True):
                 call.probed_outputs = _like(call.outputs, outputs)
         return trace
