@@ -80,20 +80,24 @@ class _GuardedConfig:
         return getattr(self._config, name)
 
     def check_constraints(self, node: Node, program: Any) -> bool:
-        if is_kept_out(node) or not self._config.check_constraints(node, program):
+        if is_kept_out(node):
             return False
+        if not any(map(is_kept_out, (*node.all_input_nodes, *node.users))):
+            return self._config.check_constraints(node, program)
         # XNNPACK has a batch norm only as a part of the layer before it.
         if "batch_norm" in op_name(node) and is_kept_out(node.all_input_nodes[0]):
             return False
-        # XNNPACK's `get_partition` also folds the group's roundings into it, for good.
-        group = getattr(self._config, "get_node_and_deps", self._config.get_partition)(
-            node, program
-        )
+        # Merely asking tags the roundings around a node as folded into it.
+        untagged = {other: dict(other.meta) for other in node.graph.nodes if _is_rounding(other)}
+        is_valid = self._config.check_constraints(node, program)
+        group = self._config.get_partition(node, program) if is_valid else []
         marked = [member for member in group if is_kept_out(member)]
         # A float layer can do without the activation after it. An integer one rounds only there.
         is_float = not any(map(_is_rounding, group))
         if not marked or (is_float and all(member in node.users for member in marked)):
-            return True
+            return is_valid
+        for rounding, meta in untagged.items():
+            rounding.meta = meta
         # Else its parts would be delegated one by one, once it is decomposed.
         node.meta["custom"] = (node.meta.get("custom") or {}) | {_WITH_NEIGHBOUR: True}
         return False
