@@ -6,6 +6,7 @@ import difflib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from pathlib import PureWindowsPath
 
 from numgap.errors import InputError
 from numgap.numerics.closeness import MATCH_DB
@@ -122,13 +123,18 @@ def _change(before: Site | None, after: Site | None, reason: Worsening | None = 
 def _require_same_model(result: Comparison, stored: Comparison, folder: str) -> None:
     now, before = _operators(result), _operators(stored)
     # Under the same name, one run may well be a part of the other.
-    size = (min if result.model == stored.model else max)(len(now), len(before))
+    size = (min if _model_name(result) == _model_name(stored) else max)(len(now), len(before))
     if len(now & before) < _LEAST_IN_COMMON * size:
         raise InputError(
             f"The baseline in {folder} is of another model, {stored.model}: the two have "
             f"{len(now & before)} of {size} operators in common. Name this model's baseline, or "
             "store a new one with --out."
         )
+
+
+def _model_name(result: Comparison) -> str:
+    """Without its folder, which differs between checkouts and operating systems."""
+    return PureWindowsPath(result.model).name
 
 
 def _operators(result: Comparison) -> set[tuple[str, str]]:
@@ -138,7 +144,7 @@ def _operators(result: Comparison) -> set[tuple[str, str]]:
 
 def _differences(result: Comparison, stored: Comparison) -> Iterator[str]:
     pairs = {
-        "model": (stored.model, result.model),
+        "model": (_model_name(stored), _model_name(result)),
         "target": (stored.target, result.target),
         "quantization": (stored.quantize or "none", result.quantize or "none"),
         "number of samples": (str(stored.samples), str(result.samples)),

@@ -18,7 +18,8 @@ def next_commands(
 ) -> Iterator[str]:
     from numgap.targets.registry import find_target
 
-    if not result.findings:
+    has_accepted_loss = min_snr is not None or options.recipe or options.baseline
+    if not result.findings or (has_accepted_loss and result.passes(min_snr)):
         return
     recipe, settings = options.recipe, options.settings
     scheme = options.quantize or (recipe and recipe.quantize)
