@@ -45,7 +45,8 @@ def _no_fault(result: Reproducer, flags: str) -> RenderableType:
 def _facts(result: Reproducer) -> Iterator[tuple[str, str]]:
     if finding := result.finding:
         line = f" at {place(finding.lines[0])}" if finding.lines else ""
-        yield "fault", f"finding {result.number}, in {finding.module or 'the model'}{line}"
+        module = f"module {finding.module}" if finding.module else "the model"
+        yield "fault", f"finding {result.number}, in {module}{line}"
     if result.needs:
         yield "needs", ", ".join(result.needs)
     if result.script:

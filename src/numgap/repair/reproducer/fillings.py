@@ -10,9 +10,9 @@ from torch import Tensor
 
 from numgap.numerics.metrics import identical
 
-Style = Literal["normal", "wide", "tenths", "own"]
-RANDOM_STYLES: tuple[Style, ...] = ("normal", "tenths", "wide")
-"""`tenths` gives ties and the edges of bins, and `wide` goes past thresholds."""
+Style = Literal["normal", "wide", "tenths", "zeros", "own"]
+RANDOM_STYLES: tuple[Style, ...] = ("normal", "tenths", "wide", "zeros")
+"""`tenths` gives ties and bins' edges, `wide` passes thresholds, `zeros` bares a lost epsilon."""
 
 _MOST_LITERALS = 16
 _MASKED = 6e4
@@ -33,7 +33,7 @@ class Filling(NamedTuple):
 def fill(tensor: Tensor, style: Style, key: str) -> Filling:
     if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_quantized:
         raise Unwritable(f"a tensor that is not a plain one ({type(tensor).__name__})")
-    if not tensor.numel():
+    if not tensor.numel() or style == "zeros":
         return Filling(zeros(tensor))
     return _own(tensor, key) if style == "own" else Filling(_random(tensor, style))
 

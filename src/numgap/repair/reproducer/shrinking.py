@@ -63,13 +63,19 @@ class Shrinker:
     def _grow(self) -> bool:
         # The user's quantizer may pick layers by names that a cut does not have.
         others = [s for s in self._setup.plainer(self._target) if s.scheme not in (None, CUSTOM)]
-        for members in self._rings():
+        for ring, members in enumerate(self._rings()):
             own = Cut(members, style="own", history=True)
             if self._attempt(Cut(members)) or self._attempt(own):
                 return True
             if self._setup.scheme == CUSTOM and any(self._attempt(own, s) for s in others):
                 return True
-        return False
+            # The model's own values may show the fault too faintly, and larger rings cost more.
+            if ring == 1 and self._provoke():
+                return True
+        return self._provoke()
+
+    def _provoke(self) -> bool:
+        return any(self._attempt(Cut(self._location.seed, style=s)) for s in RANDOM_STYLES)
 
     def _rings(self) -> Iterator[frozenset[str]]:
         members, yielded = self._location.seed, frozenset[str]()
