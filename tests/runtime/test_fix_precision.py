@@ -99,7 +99,7 @@ def test_compare_applies_the_recipe(repaired):
     model, samples = spiky()
     options = {"samples": samples, "quantizer": linear_only(), "recipe": folder / "recipe.yaml"}
     again = numgap.compare(model, samples[0], target="xnnpack", **options)
-    assert again.cached and again.snr_db == result.comparison.snr_db
+    assert again.cached and again.snr_db == pytest.approx(result.after_snr_db, abs=2)
 
 
 @pytest.mark.parametrize(

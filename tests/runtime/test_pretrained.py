@@ -63,3 +63,10 @@ def test_every_node_that_is_left_out_has_a_specific_reason_and_a_line(minilm):
         assert node.cause in ("operator", "dtype", "constraint") and node.op in node.reason
         assert "transformers" in node.lines[0].file
     assert report.lines[0].splits >= 5
+
+
+def test_six_changed_layers_bring_it_to_18_decibels(tmp_path):
+    result = numgap.fix(CASES / "minilm_int8.py", target="xnnpack", min_snr=18, out=tmp_path)
+    assert result.repaired and result.before_snr_db < 12 and result.after_snr_db >= 18
+    assert len(result.changes) <= 6 and result.builds <= 3
+    assert (tmp_path / "model.pte").stat().st_size == result.after_bytes

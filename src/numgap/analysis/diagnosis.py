@@ -69,6 +69,7 @@ def diagnose(
     stage: StageName,
     comparator: Comparator | None = None,
     earlier: EarlierRuns = (),
+    urgent_only: bool = False,
 ) -> Diagnosis:
     """`stage` made the trace. Shares are of `error`, to which other stages may add."""
     measurement = Measurement(program.graph, samples, trace)
@@ -96,6 +97,8 @@ def diagnose(
         if source not in explanations and (own := explain_own_overflow(measurement, source)):
             explanations[source] = own
     _assign_stages(measurement, sites, explanations, earlier)
+    if urgent_only and not explanations:
+        return diagnosis
 
     replay = Replay(measurement, sources)
     coarse = [i for i, s in enumerate(sources) if not sites[s].local.snr_db > _FLOAT32_NOISE_DB]

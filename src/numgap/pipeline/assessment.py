@@ -57,7 +57,9 @@ class Examined:
 
 
 @torch.no_grad()
-def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Comparison:
+def assess(
+    run: FinishedRun, comparator: Callable[[Any, Any], Any] | None, *, urgent_only: bool = False
+) -> Comparison:
     comparator = comparator and _scoring(comparator, "comparator")
     samples, graph = run.samples, run.program.graph
     flat = [sample.flat for sample in samples]
@@ -88,7 +90,9 @@ def assess(run: FinishedRun, comparator: Callable[[Any, Any], Any] | None) -> Co
                 outputs[stage] = traced_outputs(trace)
             yield stage, trace
 
-    parts.append(diagnose(run.program, flat, run.trace, error, "target", comparator, earlier()))
+    parts.append(
+        diagnose(run.program, flat, run.trace, error, "target", comparator, earlier(), urgent_only)
+    )
     outputs["target"] = results
     whole = _merged(parts)
     verdict = _verdict(whole.findings, snr_db)

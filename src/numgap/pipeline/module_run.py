@@ -60,7 +60,7 @@ def examine_module(subject: Subject, target: ModuleTarget, options: Options) -> 
             versions=versions_with(*target.packages),
             nesting=route.calls[0].nesting,
         )
-        results.append(assess(run, options.comparator))
+        results.append(assess(run, options.comparator, urgent_only=options.urgent_only))
         runs.append(run)
     worst = _worst(job.routes, results)
     return Examined(results[worst], [runs.pop(worst), *runs], job)

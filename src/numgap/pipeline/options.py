@@ -30,3 +30,5 @@ class Options:
     recipe: Recipe | None = None
     baseline: Path | None = None
     """A stored run that the result must be no worse than."""
+    urgent_only: bool = False
+    """If there is no fault or overflow, the output's error is not divided among the sites."""

@@ -62,7 +62,8 @@ class StagedRun:
                 versions=self._versions,
                 earlier=self._target.earlier_runs(job, [sample.flat for sample in samples]),
             )
-            return Examined(assess(run, self._options.comparator), [run], job)
+            result = assess(run, self._options.comparator, urgent_only=self._options.urgent_only)
+            return Examined(result, [run], job)
 
     def prepare(self, *, compares: bool) -> tuple[ExportCheck, Program]:
         """The stages before the build."""

@@ -110,7 +110,8 @@ def run_fix(
                 "The bar is for a metric, and the model has none. Define "
                 "metric(reference, output) in the model file, or give --min-snr."
             )
-        options = dataclasses.replace(options, recipe=_blank_recipe(subject, target, options))
+        blank = _blank_recipe(subject, target, options)
+        options = dataclasses.replace(options, recipe=blank, urgent_only=bar.is_set)
         trials = Trials(subject, target, options, Path(builds))
         fixing = Fixing(trials, bar, objective)
         recipe = recipe_file.dumps(fixing.best.recipe).encode()

@@ -84,7 +84,7 @@ class Fixing:
             notes=[*after.notes, *dict.fromkeys(f"A build failed: {f}" for f in trials.failures)],
             versions=after.versions,
         )
-        repair._recipe, repair._comparison = best.recipe, after
+        repair._recipe = best.recipe
         return repair
 
     def _problem(self) -> str | None:

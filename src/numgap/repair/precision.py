@@ -11,7 +11,7 @@ from numgap.numerics.closeness import comparable
 from numgap.repair.bar import Bar
 from numgap.repair.faults import merged
 from numgap.repair.search.edges import Edge
-from numgap.repair.search.moves import Move, Objective, Plan
+from numgap.repair.search.moves import Move, Narrowing, Objective, Plan
 from numgap.repair.search.planner import Planner, Station
 from numgap.repair.search.simulation import Simulation
 from numgap.repair.trials import Trial, Trials
@@ -33,8 +33,10 @@ class PrecisionRepair:
         run = start.run
         seen = [s for s in run.samples if not start.recipe.is_held_out(s.number)] or run.samples
         target = trials.target
-        is_cast = isinstance(target, ModuleTarget) and not start.recipe.autocast
-        self._simulation = Simulation(run, seen, target.remedies, objective, is_cast=is_cast)
+        narrowing: Narrowing = "converted"
+        if isinstance(target, ModuleTarget):
+            narrowing = "autocast" if start.recipe.autocast else "cast"
+        self._simulation = Simulation(run, seen, target.remedies, objective, narrowing=narrowing)
         self._planner = Planner(self._simulation)
         self._reported = 1
 

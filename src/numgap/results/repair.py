@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from numgap.results import strict_json
-from numgap.results.comparison import Cause, Comparison, Verdict
+from numgap.results.comparison import Cause, Verdict
 from numgap.results.provenance import SourceLine
 from numgap.results.recipe import Action, Recipe, Side
 
@@ -80,7 +80,6 @@ class Repair:
     notes: list[str]
     versions: dict[str, str]
     _recipe: Recipe = field(init=False, repr=False, compare=False)
-    _comparison: Comparison = field(init=False, repr=False, compare=False)
 
     def __repr__(self) -> str:
         state = "repaired" if self.repaired else "not repaired"
@@ -93,11 +92,6 @@ class Repair:
     def recipe(self) -> Recipe:
         """What `apply_recipe` and `compare` take in place of the file."""
         return self._recipe
-
-    @property
-    def comparison(self) -> Comparison:
-        """The diagnosis of the changed model."""
-        return self._comparison
 
     def to_json(self) -> str:
         return strict_json.dumps(self)

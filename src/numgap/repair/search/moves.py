@@ -20,8 +20,12 @@ from numgap.results.recipe import Action, Address, Side
 from numgap.results.trace import Trace
 
 Objective = Literal["size", "latency"]
+Narrowing = Literal["converted", "cast", "autocast"]
+"""How a model comes to be in a narrow float format."""
 
 _PERCENTILES = (100.0, 99.99, 99.9)
+# A cast module holds a kept weight in both formats, and autocast holds only float32 ones anyway.
+_FP32_BYTES = {"converted": 2, "cast": 4, "autocast": 0}
 _DYNAMIC, _WIDENED = "dynamic", "widened"
 # In multiply-adds: quantizing one element at run time, and float's surcharge on one of int8.
 _QUANTIZING_WORK, _FLOAT_WORK = 16, 2
@@ -55,10 +59,11 @@ class Moves:
         trace: Trace,
         remedies: Collection[Action],
         objective: Objective,
+        narrowing: Narrowing,
     ) -> None:
         """`calls` are the float model's values, for each sample that calibrates."""
         self.edges = [edge for edge in edges if edge.steps]
-        self._trace, self._objective = trace, objective
+        self._trace, self._objective, self._narrowing = trace, objective, narrowing
         self._ranges: dict[tuple[str, float], tuple[float, float]] = {}
         self._rounders: dict[tuple[Edge, str], Rounder] = {}
         self._into: dict[Address | None, list[Edge]] = defaultdict(list)
@@ -170,6 +175,8 @@ class Moves:
                     extra = _QUANTIZING_WORK * values[data.source.name].numel()
                     yield Move("quantize_dynamically", owner, owner, wider_bytes, extra)
             added = sum(count * (32 - bits) // 8 for count, bits in sizes)
+            if not step.op:
+                added = sum(count for count, _ in sizes) * _FP32_BYTES[self._narrowing]
             action: Action = "keep_float" if step.op else "keep_fp32"
             yield Move(action, owner, owner, added, _FLOAT_WORK * work)
 

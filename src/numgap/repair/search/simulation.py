@@ -20,7 +20,7 @@ from numgap.numerics.metrics import difference, energy
 from numgap.pipeline.assessment import FinishedRun, metric_of
 from numgap.pipeline.export_check import Outputs, Sample
 from numgap.repair.search.edges import Edge, find_edges
-from numgap.repair.search.moves import Moves, Objective, Plan
+from numgap.repair.search.moves import Moves, Narrowing, Objective, Plan
 from numgap.results.recipe import Action
 
 _SAMPLES_AT_ONCE = 4
@@ -48,7 +48,7 @@ class Simulation:
         remedies: Collection[Action],
         objective: Objective,
         *,
-        is_cast: bool = False,
+        narrowing: Narrowing = "converted",
     ) -> None:
         self._run, self._samples = run, samples
         self.evaluations = 1
@@ -58,9 +58,9 @@ class Simulation:
         with torch.no_grad():
             calls = (v for part in self._parts() for v in graph.run([s.flat for s in part]))
             first = next(calls)
-            edges = find_edges(run, first, is_cast=is_cast)
+            edges = find_edges(run, first, is_cast=narrowing == "cast")
             self.moves = Moves(
-                edges, itertools.chain([first], calls), run.trace, remedies, objective
+                edges, itertools.chain([first], calls), run.trace, remedies, objective, narrowing
             )
         self._graph, self._edges = _with_edges(graph, edges)
         self._weights: dict[tuple[Op, tuple[str, ...]], Tensor] = {}

@@ -54,7 +54,8 @@ class HalfRun:
         ]
 
     def size(self) -> int:
-        return held_bytes(self._model())
+        # Under autocast a kept weight is the weight itself, which only a copy holds twice.
+        return held_bytes(self._job.model if self._autocast else self._model())
 
     def latency(self) -> float | None:
         with self._running():
