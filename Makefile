@@ -23,6 +23,7 @@ lint: .venv/installed
 test-executorch-1.4: .venv-executorch-1.4/installed
 	OMP_NUM_THREADS=1 .venv-executorch-1.4/bin/$(PYTEST) tests/runtime/test_cases.py \
 		tests/runtime/test_observation.py tests/runtime/test_own_flows.py \
+		tests/runtime/test_fix_cases.py tests/runtime/test_repro.py \
 		tests/runtime/test_delegation.py::test_each_node_has_its_own_reason_and_line \
 		tests/training/test_compile.py tests/training/test_tensors.py
 
@@ -32,6 +33,7 @@ benchmarks: .venv/installed
 	.venv/bin/python benchmarks/inspector.py
 	.venv/bin/python benchmarks/targets.py
 	.venv/bin/python benchmarks/coreml_interpreter.py
+	.venv/bin/python benchmarks/repair.py
 	.venv/bin/python benchmarks/tensor_stats.py
 	.venv/bin/python benchmarks/training.py
 

@@ -17,6 +17,8 @@ def test_the_package_exports_these_names():
         "LogDiff",
         "NumgapError",
         "Profile",
+        "Repair",
+        "Reproducer",
         "Row",
         "SideBySide",
         "Site",
@@ -24,13 +26,16 @@ def test_the_package_exports_these_names():
         "TrainingLog",
         "Watcher",
         "__version__",
+        "apply_recipe",
         "compare",
         "delegation",
         "diff_logs",
+        "fix",
         "inspect",
         "load",
         "load_log",
         "provenance",
+        "repro",
         "source_fn_stack",
         "source_partitions",
         "tensor_stats",
@@ -51,6 +56,17 @@ def test_compare_takes_these_arguments():
         "model inputs target quantize samples dynamic_shapes quantizer lower metric comparator "
         "strict out cache timeout verbose autocast device compute_units watch feature_dirs "
         "recipe baseline"
+    )
+
+
+def test_repairing_takes_these_arguments():
+    assert " ".join(inspect.signature(numgap.fix).parameters) == (
+        "model inputs target min_snr min_metric max_metric optimize out quantize samples "
+        "dynamic_shapes quantizer lower metric strict cache timeout verbose autocast device "
+        "compute_units"
+    )
+    assert " ".join(inspect.signature(numgap.apply_recipe).parameters) == (
+        "recipe model inputs samples dynamic_shapes quantizer lower strict target"
     )
 
 

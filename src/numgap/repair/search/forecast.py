@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 
 from numgap.repair.search.edges import Edge
@@ -20,8 +21,11 @@ _WEAKER = 4
 class Forecast:
     """Errors are fractions of the squared output error that `plan` has."""
 
-    def __init__(self, moves: Moves, plan: Plan, outcome: Outcome) -> None:
+    def __init__(
+        self, moves: Moves, plan: Plan, outcome: Outcome, earlier: Forecast | None = None
+    ) -> None:
         self._moves, self.plan = moves, plan
+        self._snr_db: float = outcome.snr_db
         now = {edge: moves.roundings(edge, plan) for edge in moves.edges}
         felt = {edge: sum(outcome.felt[edge, key] for key in keys) for edge, keys in now.items()}
         noise = {edge: sum(outcome.noise[edge, key] for key in keys) for edge, keys in now.items()}
@@ -41,6 +45,14 @@ class Forecast:
                 self._errors[edge, key] = explained * scale * outcome.felt[edge, key] + blind
         total = self._sum(moves.edges, plan) or 1
         self._errors = {place: error / total for place, error in self._errors.items()}
+        # A rounding that is gone has no share now, but it had one while it was there.
+        self._shown: set[tuple[Edge, str]] = {
+            (edge, key) for edge, keys in now.items() for key in keys
+        }
+        if earlier is not None and math.isfinite(gained := self._snr_db - earlier._snr_db):
+            for place in earlier._shown - self._shown:
+                self._errors[place] = earlier._errors[place] * 10 ** (gained / 10)
+            self._shown |= earlier._shown
 
     def error(self, plan: Plan, edges: Iterable[Edge] | None = None) -> float:
         return self._sum(self._moves.edges if edges is None else edges, plan)

@@ -18,8 +18,8 @@ from numgap.repair.search.simulation import Outcome, Simulation
 _STRIDE_DB, _METRIC_STRIDE_DB = 6.0, 3.0
 # The runtime's roundings fall differently, so moves are added and dropped with this to spare.
 _BEYOND_DB = 0.3
-_MOST_ROUNDS, _MOST_FAILED_PRUNINGS = 30, 3
-_WORTH_TRYING_DB = 0.5
+_MOST_ROUNDS, _MOST_PRUNINGS = 30, 3
+_NO_LOSS_DB = 0.01
 _MOST_OF_IT = 2 / 3
 
 
@@ -82,7 +82,7 @@ class Planner:
         if not math.isfinite(before.snr_db):
             return False
         if self._forecast.plan is not plan:
-            self._forecast = Forecast(self._moves, *self._explained(plan))
+            self._forecast = Forecast(self._moves, *self._explained(plan), self._forecast)
         short = -math.inf if bar.min_snr is None else bar.min_snr - before.snr_db
         wanted = min(short + _BEYOND_DB, _STRIDE_DB) if short > 0 else _METRIC_STRIDE_DB
         further = self._forecast.choose(self._bundles, _fraction(wanted))
@@ -97,35 +97,38 @@ class Planner:
             self._bundles = [bundle for bundle in self._bundles if ranges.isdisjoint(bundle)]
         else:
             self.stations.append(station)
-            self._forecast = Forecast(self._moves, *station)
+            self._forecast = Forecast(self._moves, *station, self._forecast)
         return True
 
     def _prune(self, bar: Bar) -> None:
+        """Undo as many moves as the forecast allows. If that is too many, undo half of them."""
         if bar.min_snr is not None:
-            bar = dataclasses.replace(bar, min_snr=bar.min_snr + _BEYOND_DB)
-        tried: set[frozenset[Move]] = set()
-        failures = 0
-        while failures < _MOST_FAILED_PRUNINGS:
-            cheaper = (p for p in self._cheaper(bar) if frozenset(p.values()) not in tried)
-            if (plan := next(cheaper, None)) is None:
+            now = self.stations[-1].outcome.snr_db - _NO_LOSS_DB
+            spare = max(min(bar.min_snr + _BEYOND_DB, now), bar.min_snr)
+            bar = dataclasses.replace(bar, min_snr=spare)
+        needed: list[Plan] = []
+        chain = self._cheaper(bar, needed)
+        for _ in range(_MOST_PRUNINGS):
+            if not chain:
                 return
-            tried.add(frozenset(plan.values()))
-            station = Station(plan, self._simulation.evaluate(plan))
+            station = Station(chain[-1], self._simulation.evaluate(chain[-1]))
             if _meets(station, bar):
                 self.stations.append(station)
             else:
-                failures += 1
+                needed.append(station.plan)
+            chain = chain[: len(chain) // 2] if needed[-1:] == chain[-1:] else []
+            chain = chain or self._cheaper(bar, needed)
 
-    def _cheaper(self, bar: Bar) -> Iterator[Plan]:
-        """Plans that may still meet the bar: with many moves undone, and then with one."""
+    def _cheaper(self, bar: Bar, failed: Collection[Plan]) -> list[Plan]:
+        """Plans that may still meet the bar, each with one more move undone."""
         plan, outcome = self.stations[-1]
-        now = self._forecast.error(plan)
         slack = _METRIC_STRIDE_DB if bar.min_snr is None else outcome.snr_db - bar.min_snr
-        boldest, count = plan, 0
-        while lesser := self._lessened(boldest, now / _fraction(slack)):
-            boldest, count = lesser[0], count + 1
-        yield from [boldest] if count > 1 else []
-        yield from self._lessened(plan, now / _fraction(slack + _WORTH_TRYING_DB))
+        # A move that does nothing can go even where there is nothing to spare.
+        allowed = self._forecast.error(plan) / _fraction(max(slack, 0) + _NO_LOSS_DB)
+        chain: list[Plan] = []
+        while lesser := [p for p in self._lessened(plan, allowed) if p not in failed]:
+            chain.append(plan := lesser[0])
+        return chain
 
     def _lessened(self, plan: Plan, allowed: float) -> list[Plan]:
         """The plans with one move dropped or made cheaper, by what they save for their error."""
