@@ -8,20 +8,27 @@ from typing import Annotated, Any
 import typer
 
 from numgap.cli.next_steps import next_commands
-from numgap.cli.options import Cache, Json, MinSnr, Out, Quantize, Strict, Timeout, Verbose
+from numgap.cli.options import (
+    Autocast,
+    Cache,
+    ComputeUnits,
+    Device,
+    Json,
+    MinSnr,
+    Model,
+    Out,
+    Quantize,
+    Strict,
+    Timeout,
+    Verbose,
+)
 from numgap.cli.running import guarded, show
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.targets.base import Settings
 
 
 def compare(
-    model: Annotated[
-        Path,
-        typer.Argument(
-            metavar="MODEL",
-            help="A .pt2 file, or a Python file whose build() returns (model, example_inputs).",
-        ),
-    ],
+    model: Model,
     target: Annotated[
         list[str],
         typer.Option(
@@ -41,16 +48,9 @@ def compare(
         Path | None, typer.Option(metavar="FILE", help="First apply this recipe of numgap fix.")
     ] = None,
     sites: Annotated[bool, typer.Option("--sites", help="Also list every site.")] = False,
-    autocast: Annotated[
-        bool,
-        typer.Option("--autocast", help="fp16, bf16: use autocast, and do not cast the model."),
-    ] = False,
-    device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="fp16, bf16, inductor: cpu or cuda.")
-    ] = None,
-    compute_units: Annotated[
-        str | None, typer.Option(metavar="UNITS", help="coreml: all, cpu, cpu-gpu or cpu-ne.")
-    ] = None,
+    autocast: Autocast = False,
+    device: Device = None,
+    compute_units: ComputeUnits = None,
     watch: Annotated[
         Path | None,
         typer.Option(metavar="CONFIG", help="Run its inspecting features on the sites' tensors."),

@@ -6,7 +6,18 @@ from typing import Annotated, Any
 
 import typer
 
-from numgap.cli.options import Cache, Json, Quantize, Strict, Timeout, Verbose
+from numgap.cli.options import (
+    Autocast,
+    Cache,
+    ComputeUnits,
+    Device,
+    Json,
+    Model,
+    Quantize,
+    Strict,
+    Timeout,
+    Verbose,
+)
 from numgap.cli.running import guarded, show
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.repair.bar import Bar
@@ -14,7 +25,7 @@ from numgap.targets.base import Settings
 
 
 def fix(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="As for compare.")],
+    model: Model,
     target: Annotated[str, typer.Option(metavar="NAME", help="One of compare's targets.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the artefact and recipe.yaml.")],
     min_snr: Annotated[
@@ -30,16 +41,9 @@ def fix(
         str, typer.Option(metavar="COST", help="What to keep low: size or latency.")
     ] = "size",
     quantize: Quantize = None,
-    autocast: Annotated[
-        bool,
-        typer.Option("--autocast", help="fp16, bf16: use autocast, and do not cast the model."),
-    ] = False,
-    device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="fp16, bf16, inductor: cpu or cuda.")
-    ] = None,
-    compute_units: Annotated[
-        str | None, typer.Option(metavar="UNITS", help="coreml: all, cpu, cpu-gpu or cpu-ne.")
-    ] = None,
+    autocast: Autocast = False,
+    device: Device = None,
+    compute_units: ComputeUnits = None,
     strict: Strict = False,
     cache: Cache = True,
     timeout: Timeout = DEFAULT_TIMEOUT,

@@ -15,6 +15,13 @@ def _number(value: float | None) -> float | None:
     return value
 
 
+Model = Annotated[
+    Path,
+    typer.Argument(
+        metavar="MODEL",
+        help="A .pt2 file, or a Python file whose build() returns (model, example_inputs).",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show other libraries' output.")]
 Out = Annotated[
@@ -27,6 +34,15 @@ Quantize = Annotated[
 MinSnr = Annotated[
     float | None,
     typer.Option(metavar="DB", callback=_number, help="Exit with 1 if the output's SNR is lower."),
+]
+Autocast = Annotated[
+    bool, typer.Option("--autocast", help="fp16, bf16: use autocast, and do not cast the model.")
+]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="fp16, bf16, inductor: cpu or cuda.")
+]
+ComputeUnits = Annotated[
+    str | None, typer.Option(metavar="UNITS", help="coreml: all, cpu, cpu-gpu or cpu-ne.")
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Export with strict=True.")]
 Cache = Annotated[bool, typer.Option(help="Reuse and keep builds.")]

@@ -7,20 +7,25 @@ from typing import Annotated, Any
 
 import typer
 
-from numgap.cli.options import Cache, Json, Quantize, Strict, Timeout, Verbose
+from numgap.cli.options import (
+    Autocast,
+    Cache,
+    ComputeUnits,
+    Device,
+    Json,
+    Model,
+    Quantize,
+    Strict,
+    Timeout,
+    Verbose,
+)
 from numgap.cli.running import guarded, show
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.targets.base import Settings
 
 
 def repro(
-    model: Annotated[
-        Path,
-        typer.Argument(
-            metavar="MODEL",
-            help="A .pt2 file, or a Python file whose build() returns (model, example_inputs).",
-        ),
-    ],
+    model: Model,
     target: Annotated[str, typer.Option(metavar="NAME", help="One target, as for compare.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="For repro.py and issue.md.")],
     finding: Annotated[
@@ -28,16 +33,9 @@ def repro(
         typer.Option(metavar="N", help="Which fault, as compare numbers them. Default: the first."),
     ] = None,
     quantize: Quantize = None,
-    autocast: Annotated[
-        bool,
-        typer.Option("--autocast", help="fp16, bf16: use autocast, and do not cast the model."),
-    ] = False,
-    device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="fp16, bf16, inductor: cpu or cuda.")
-    ] = None,
-    compute_units: Annotated[
-        str | None, typer.Option(metavar="UNITS", help="coreml: all, cpu, cpu-gpu or cpu-ne.")
-    ] = None,
+    autocast: Autocast = False,
+    device: Device = None,
+    compute_units: ComputeUnits = None,
     strict: Strict = False,
     cache: Cache = True,
     timeout: Timeout = DEFAULT_TIMEOUT,
