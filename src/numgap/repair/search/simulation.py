@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -13,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
+from torch.utils import _pytree as pytree
 
 from numgap.graph.reference import Op, Ref, ReferenceGraph, Role, Values
 from numgap.numerics.closeness import output_snr
@@ -166,6 +169,17 @@ def _pull_back(pairs: list[tuple[Tensor, Tensor]], anchor: Tensor) -> None:
         return  # Not every operator has a derivative. The edges before it are ranked by noise.
 
 
+def _call_anyway(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Some operands must not need a gradient, such as a batch norm's statistics."""
+    with contextlib.suppress(RuntimeError):
+        return function(*args, **kwargs)
+    with contextlib.suppress(RuntimeError):
+        rest, named = pytree.tree_map_only(Tensor, Tensor.detach, (args[1:], kwargs))
+        return function(*args[:1], *rest, **named)
+    with torch.no_grad():
+        return function(*args, **kwargs)
+
+
 def _with_edges(
     graph: ReferenceGraph, edges: Sequence[Edge]
 ) -> tuple[ReferenceGraph, dict[str, Edge]]:
@@ -189,5 +203,6 @@ def _with_edges(
 
         args, kwargs = map_aggregate((op.args, dict(op.kwargs)), renamed)
         inputs = tuple(names.get(name, name) for name in op.inputs)
-        ops.append(dataclasses.replace(op, args=args, kwargs=kwargs, inputs=inputs))
+        call = op.function and functools.partial(_call_anyway, op.function)
+        ops.append(dataclasses.replace(op, function=call, args=args, kwargs=kwargs, inputs=inputs))
     return ReferenceGraph(ops, {}), named
