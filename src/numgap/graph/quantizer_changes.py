@@ -17,6 +17,7 @@ from torchao.quantization.pt2e.quantizer import (
 )
 
 from numgap.graph.marks import actions_of, address_of
+from numgap.graph.provenance import op_name
 from numgap.graph.quantized_layers import (
     ANNOTATION,
     Quantized,
@@ -28,6 +29,7 @@ from numgap.graph.quantized_layers import (
 from numgap.numerics.grid import percentile_range
 from numgap.results.recipe import Address, Change, misfit
 
+_REQUANTIZING = {"quantize_dynamically", "widen_weights"}
 _SMALLEST_STEP = torch.finfo(torch.float32).eps
 _INT8_WEIGHTS = QuantizationSpec(
     dtype=torch.int8,
@@ -79,22 +81,40 @@ class ChangedQuantizer(Quantizer):  # type: ignore[misc]
 
 def _change_annotations(model: GraphModule) -> None:
     layers, before = leaders(model.graph), _all_specs(model)
+    weighted = [node for node in layers if _has_weights(node) and (node.args[1], node) in before]
+    _require_effect(model, layers, weighted)
     for node, leader in layers.items():
         actions = actions_of(leader)
-        if "keep_float" in actions or "quantize_dynamically" in actions:
+        if "keep_float" in actions or ("quantize_dynamically" in actions and leader in weighted):
             del node.meta[ANNOTATION]
-    for node in model.graph.nodes:
+    for node in weighted:
         actions = actions_of(node)
-        if "keep_float" in actions or not {"quantize_dynamically", "widen_weights"} & {*actions}:
+        if "keep_float" in actions:
             continue
-        if len(node.args) < 2 or (node.args[1], node) not in before:
-            raise misfit(f"the quantizer leaves the weights of {_named(address_of(node))} in float")
         if "quantize_dynamically" in actions:
             inputs = {node.args[0]: _DYNAMIC, node.args[1]: _INT8_WEIGHTS}
             node.meta[ANNOTATION] = QuantizationAnnotation(inputs, _annotated=True)
-        elif ANNOTATION in node.meta:
+        elif "widen_weights" in actions and ANNOTATION in node.meta:
             node.meta[ANNOTATION].input_qspec_map[node.args[1]] = _INT8_WEIGHTS
     _mend_sharing(model, before)
+
+
+def _has_weights(node: Node) -> bool:
+    return op_name(node).startswith(("aten.linear", "aten.conv")) and len(node.args) > 1
+
+
+def _require_effect(model: GraphModule, layers: dict[Node, Node], weighted: list[Node]) -> None:
+    """By address, since the nodes that a rewrite puts in have their operator's."""
+    leading, with_weights = set(map(address_of, layers.values())), set(map(address_of, weighted))
+    for node in model.graph.nodes:
+        address, actions = address_of(node), actions_of(node)
+        if "keep_float" in actions:
+            leader = layers.get(node)
+            if leader and address not in leading and "keep_float" not in actions_of(leader):
+                layer = _named(address_of(leader))
+                raise misfit(f"{_named(address)} is quantized with {layer}, so name that one")
+        elif _REQUANTIZING.intersection(actions) and address not in with_weights:
+            raise misfit(f"{_named(address)} is no linear or convolution with quantized weights")
 
 
 def _all_specs(model: GraphModule) -> dict[Any, Any]:
@@ -151,5 +171,6 @@ class _PercentileObserver(pt2e.MinMaxObserver):  # type: ignore[misc]
 
 
 def _named(address: Address | None) -> str:
-    assert address is not None
+    if address is None:
+        return "an operator that the quantizer adds"
     return f"{address.label} in {address.module or 'the root module'}"

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.nn import Module
 
+    from numgap.graph.program import Program
+
 
 def apply_recipe(
     recipe: str | os.PathLike[str] | Recipe,
@@ -59,6 +61,7 @@ def apply_recipe(
     )
     subject = amend(subject_of(model, inputs))
     options = following_recipe(subject, chosen, Options(strict=strict, recipe=loaded))
+    lacks_samples = subject.samples is None and (loaded.samples or 1) > 1
     if not isinstance(chosen, Target):
         from numgap.graph.module_changes import changed_module
 
@@ -67,10 +70,19 @@ def apply_recipe(
                 f"A recipe for {chosen.name} changes the module itself. Give the module and its "
                 "inputs, and cast or compile what is returned."
             )
-        with undisturbed(subject):
-            return changed_module(
-                model, loaded.changes, [subject.example, *(subject.samples or ())]
-            )
+        # What torch.compile returns wraps the module that fix checked.
+        module = getattr(model, "_orig_mod", model)
+        calls = [subject.example, *(subject.samples or ())]
+        try:
+            with undisturbed(subject):
+                return changed_module(module, loaded.changes, calls)
+        except InputError as error:
+            if not lacks_samples:
+                raise
+            raise InputError(
+                f"{error}\nOr give its {loaded.samples} samples in `samples`, if they take "
+                "other ways through the model's code than the example inputs."
+            ) from error
     if lower is None and (needing := loaded.with_action(LOWERING)):
         raise InputError(
             f"The recipe's {needing[0].action} acts while the program is lowered. Give your "
@@ -78,13 +90,23 @@ def apply_recipe(
         )
     from numgap.pipeline.stages import StagedRun
 
-    if quantizer is not None and options.quantize not in (None, "none"):
+    if quantizer is not None:
         # The script's own quantizer takes the place of the scheme's.
         options = Options(strict=strict, recipe=loaded)
     with quiet(), undisturbed(subject), torch.inference_mode(False):
         _, program = StagedRun(subject, chosen, options).prepare(compares=False)
+        if lacks_samples and _was_calibrated(program):
+            raise InputError(
+                f"The recipe was checked with {loaded.samples} samples, and the example inputs "
+                "alone calibrate other ranges. Give the samples in `samples`."
+            )
         exported = program.export()
     if lower is None:
         return exported
     with chosen.lowering(loaded.changes):
         return lower(exported)
+
+
+def _was_calibrated(program: Program) -> bool:
+    roundings = (op.rounding for op in program.graph.ops.values() if not op.is_constant)
+    return bool(program.layers) and any(r and not r.is_dynamic for r in roundings)

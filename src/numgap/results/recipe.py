@@ -75,6 +75,8 @@ class Recipe:
     """The number of the model's parameters."""
     hold_out: int | None = None
     """Every sample of this rank is kept from calibration."""
+    samples: int | None = None
+    """How many it was made with. None stands for the example inputs alone."""
 
     def with_action(self, actions: Collection[str]) -> list[Change]:
         return [change for change in self.changes if change.action in actions]

@@ -16,7 +16,7 @@ from numgap.results.yaml_document import ConfigError, Word, choice, keyed, liste
 NAME = "recipe.yaml"
 
 _HEADER = "# Apply this recipe with numgap.apply_recipe, or with numgap compare --recipe.\n"
-_KEYS = ("format", "target", "quantize", "autocast", "parameters", "hold_out", "changes")
+_KEYS = ("format", "target", "quantize", "autocast", "parameters", "samples", "hold_out", "changes")
 _CHANGE_KEYS = ("module", "action", "ops", "tensor", "percentile", "reason")
 _LABEL = re.compile(r"(?:aten\.)?([^\s/]+)(?:\s+(\d{1,9})\s*/\s*(\d{1,9}))?")
 
@@ -87,6 +87,7 @@ def _read(path: Path) -> Recipe:
         autocast=bool(fields.optional("autocast", bool)),
         parameters=fields.number("parameters", int, 0, 2**63),
         hold_out=fields.number("hold_out", int, 2, 2**63),
+        samples=fields.number("samples", int, 1, 2**63),
     )
 
 
