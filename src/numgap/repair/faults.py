@@ -52,6 +52,11 @@ class FaultRepair:
         problem = self._known(_places(finding, trial))
         return list(dict.fromkeys(problem.tried)) if problem else []
 
+    def has_untried(self, finding: Finding, trial: Trial) -> bool:
+        """Whether the builds ran out before its remedies did."""
+        problem = self._known(_places(finding, trial))
+        return problem is None or bool(problem.untried)
+
     def _open(self, trial: Trial) -> list[_Problem]:
         calls, found = None, []
         for finding in trial.urgent:
@@ -101,6 +106,8 @@ class FaultRepair:
             if lesser is not None and _is_no_worse(lesser, trial):
                 self._trials.discard(trial)
                 trial, self._cures = lesser, cures
+            elif lesser is not None:
+                self._trials.discard(lesser)
         return trial
 
 

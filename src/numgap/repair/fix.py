@@ -103,6 +103,7 @@ def run_fix(
         tempfile.TemporaryDirectory(prefix="numgap-") as builds,
     ):
         from numgap.repair.fixing import Fixing
+        from numgap.repair.report import report
         from numgap.repair.trials import Trials
 
         if bar.needs_metric and subject.metric is None:
@@ -116,7 +117,7 @@ def run_fix(
         fixing = Fixing(trials, bar, objective)
         recipe = recipe_file.dumps(fixing.best.recipe).encode()
         files: dict[str, bytes | Path] = {**trials.files(fixing.best), recipe_file.NAME: recipe}
-        result = fixing.result(list(files) if out else [])
+        result = report(fixing, list(files) if out else [])
         if out:
             out.write(result.to_json(), files)
     return result
@@ -129,5 +130,6 @@ def _blank_recipe(subject: Subject, target: AnyTarget, options: Options) -> Reci
         quantize=options.quantize or ("custom" if is_custom else None),
         autocast=options.settings.autocast,
         parameters=parameter_count(subject.model),
+        samples=len(subject.samples) if subject.samples else None,
         hold_out=_HOLD_OUT if len(subject.samples or ()) >= _ENOUGH_SAMPLES else None,
     )

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from typing import Literal
 
-from numgap.graph.reference import Role
 from numgap.numerics.closeness import comparable
 from numgap.repair.bar import Bar
 from numgap.repair.faults import merged
@@ -20,6 +20,10 @@ from numgap.results.recipe import Change
 from numgap.results.repair import TradeOff
 from numgap.targets.base import ModuleTarget
 
+Stop = Literal["exhausted", "limit", "refused", "fault"]
+"""No change is left that helps, the search's budget is spent, the target does not build the
+changes, or they bring out a fault that stays."""
+
 _MOST_BUILDS, _MOST_MENDINGS = 6, 3
 # The simulation's roundings fall differently from the runtime's.
 _RETRY_DB, _METRIC_RETRY_DB = 0.3, 2.0
@@ -28,7 +32,11 @@ _SMALLEST_GAIN_DB = 0.1
 
 class PrecisionRepair:
     def __init__(self, trials: Trials, start: Trial, objective: Objective) -> None:
+        """`start` has no fault or overflow."""
         self._trials, self._start = trials, start
+        self.best = start
+        """Of the builds that fell short and have no fault."""
+        self.stop: Stop = "limit"
         trials.announce("Searching in simulation")
         run = start.run
         seen = [s for s in run.samples if not start.recipe.is_held_out(s.number)] or run.samples
@@ -40,21 +48,14 @@ class PrecisionRepair:
         self._planner = Planner(self._simulation)
         self._reported = 1
 
-    @staticmethod
-    def applies_to(trial: Trial) -> bool:
-        is_narrow = any(kernel.precision for kernel in trial.run.trace.kernels.values())
-        return is_narrow or bool(trial.run.program.graph.with_role(Role.ROUND))
-
     @property
     def evaluations(self) -> int:
         return self._simulation.evaluations
 
     def reach(self, bar: Bar) -> Trial:
-        """The first build that meets the bar, or else the best."""
-        best, built = self._start, [self._planner.stations[0].plan]
-        aim = bar
+        """The first build that meets the bar or shows a fault, or else the best."""
+        built, aim = [self._planner.stations[0].plan], bar
         for _ in range(_MOST_BUILDS):
-            self._trials.announce("Searching in simulation")
             station = self._planner.reach(aim)
             is_final = not aim.is_met(station.outcome.snr_db, station.outcome.metric)
             trial = self._start if station.plan in built else self._build(station.plan)
@@ -62,16 +63,19 @@ class PrecisionRepair:
             if trial is None:
                 # The target may refuse a kind of change, such as a dynamic convolution.
                 if not self._planner.ban_boldest(station.plan):
+                    self.stop = "refused"
                     break
-                continue
-            if trial.meets(bar) and len(trial.urgent) <= len(self._start.urgent):
+            elif trial.urgent or trial.meets(bar):
+                # A fault's error would pass for a shortfall, which more precision cannot make up.
                 return trial
-            if _rank(trial) > _rank(best):
-                best = trial
-            if is_final or (trial.meets(bar) and trial.urgent):
-                return trial if trial.meets(bar) else best
-            aim = _raised(bar, station.outcome.snr_db + _shortfall(trial, bar))
-        return best
+            else:
+                self._keep_better(trial)
+                if is_final:
+                    self.stop = "exhausted" if self._planner.is_exhausted else "limit"
+                    break
+                aim = _raised(bar, station.outcome.snr_db + _shortfall(trial, bar))
+            self._trials.announce("Searching in simulation")
+        return self.best
 
     def mend(self, finding: Finding) -> Trial:
         """The cheapest changes that remove most of one finding's error and improve the output."""
@@ -85,9 +89,18 @@ class PrecisionRepair:
         plans = self._planner.mend(list(filter(is_own, self._simulation.moves.edges)))
         for plan in itertools.islice(plans, _MOST_MENDINGS):
             trial = self._build(plan)
-            if trial and _rank(trial) > _rank(self._start, _SMALLEST_GAIN_DB):
+            if trial and trial.rank() > self._start.rank(_SMALLEST_GAIN_DB):
                 return trial
+            if trial:
+                self._trials.discard(trial)
         return self._start
+
+    def _keep_better(self, trial: Trial) -> None:
+        worse = trial
+        if trial.rank() > self.best.rank():
+            worse, self.best = self.best, trial
+        if worse is not self._start:
+            self._trials.discard(worse)
 
     def _build(self, plan: Plan) -> Trial | None:
         self._trials.passed += map(self._trade_off, self._planner.stations[self._reported :])
@@ -126,7 +139,3 @@ def _shortfall(trial: Trial, bar: Bar) -> float:
     worst = min(comparable(trial.overall.snr_db), comparable(trial.judged.snr_db))
     short = 0.0 if bar.min_snr is None else bar.min_snr - worst
     return short + _RETRY_DB if 0 < short < math.inf else _METRIC_RETRY_DB
-
-
-def _rank(trial: Trial, bonus_db: float = 0.0) -> tuple[int, float]:
-    return -len(trial.urgent), comparable(trial.overall.snr_db) + bonus_db

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from numgap.errors import NumgapError
-from numgap.graph.reference import Op, traced_outputs
+from numgap.graph.reference import Op, Role, traced_outputs
 from numgap.loading.subject import Subject
 from numgap.numerics.closeness import comparable, output_snr
 from numgap.pipeline.assessment import Examined, FinishedRun, metric_of
@@ -45,8 +45,17 @@ class Trial:
     def urgent(self) -> list[Finding]:
         return [finding for finding in self.examined.result.findings if finding.is_urgent]
 
+    @property
+    def rounds(self) -> bool:
+        """Whether anything is quantized or in a narrow format."""
+        is_narrow = any(kernel.precision for kernel in self.run.trace.kernels.values())
+        return is_narrow or bool(self.run.program.graph.with_role(Role.ROUND))
+
     def meets(self, bar: Bar) -> bool:
         return bar.is_met(*self.overall) and bar.is_met(*self.judged)
+
+    def rank(self, bonus_db: float = 0.0) -> tuple[int, float]:
+        return -len(self.urgent), comparable(self.overall.snr_db) + bonus_db
 
     def ops_of(self, finding: Finding) -> list[Op]:
         """The site's operators, in execution order."""
@@ -76,6 +85,7 @@ class Trials:
             return self._build(dataclasses.replace(self._blank, changes=tuple(changes)))
         except NumgapError as error:
             self.failures.append(str(error).splitlines()[0])
+            shutil.rmtree(self._folder / str(self.builds), ignore_errors=True)
             return None
 
     def discard(self, trial: Trial) -> None:

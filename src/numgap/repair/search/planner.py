@@ -34,6 +34,8 @@ class Planner:
         self._bundles = self._moves.bundles()
         self._banned: set[Move] = set()
         self._first_valid = 0
+        self.is_exhausted = False
+        """Whether `reach` last ended because no move was left that helps."""
         self.stations = [self._explained({})]
         """Each plan that was simulated and kept. The last is the present one."""
         self._forecast = Forecast(self._moves, *self.stations[0])
@@ -44,7 +46,8 @@ class Planner:
             if _meets(self.stations[-1], bar):
                 self._prune(bar)
                 return self.stations[-1]
-            if not self._advance(bar):
+            self.is_exhausted = not self._advance(bar)
+            if self.is_exhausted:
                 break
         valid = self.stations[self._first_valid :]
         return max(valid, key=lambda station: comparable(station.outcome.snr_db))

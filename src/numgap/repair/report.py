@@ -1,0 +1,102 @@
+"""Writes up a finished search, with the figures of its first build and its best."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from numgap.errors import TargetError
+from numgap.graph.reference import Role
+from numgap.repair.fixing import Fixing
+from numgap.repair.source_advice import advice_for
+from numgap.repair.summary import achievement_of, problem_of, remarks_on
+from numgap.repair.trials import Trial, Trials, held_out
+from numgap.results.recipe import Change
+from numgap.results.repair import FORMAT, AppliedChange, Repair, Unresolved
+
+_TIMINGS = 3
+_UNTRIED = "Not every remedy was tried. Run numgap fix on this part of the model alone."
+
+
+def report(fixing: Fixing, files: list[str]) -> Repair:
+    first, best, trials = fixing.trials.first, fixing.best, fixing.trials
+    before, after = first.examined.result, best.examined.result
+    notes = [*after.notes, *remarks_on(fixing)]
+    notes += dict.fromkeys(f"A build failed: {failure}" for failure in trials.failures)
+    try:
+        latencies = _latencies(trials, (first, best))
+    except TargetError as error:
+        latencies = [None, None]
+        notes.append(f"Nothing was timed. {str(error).splitlines()[0]}")
+    problem = problem_of(fixing)
+    repair = Repair(
+        format=FORMAT,
+        model=after.model,
+        target=after.target,
+        quantize=after.quantize,
+        repaired=problem is None,
+        summary=problem or achievement_of(fixing),
+        simulated=after.simulated,
+        before_verdict=before.verdict,
+        after_verdict=after.verdict,
+        before_snr_db=first.judged.snr_db,
+        after_snr_db=best.judged.snr_db,
+        before_metric=first.judged.metric,
+        after_metric=best.judged.metric,
+        before_bytes=first.size,
+        after_bytes=best.size,
+        before_latency_ms=latencies[0],
+        after_latency_ms=latencies[1],
+        samples=sum(len(run.samples) for run in best.examined.runs),
+        held_out=held_out(best.examined.runs, best.recipe),
+        builds=trials.builds,
+        evaluations=fixing.evaluations,
+        changes=[_applied(change, first) for change in best.recipe.changes],
+        trade_offs=trials.passed,
+        unresolved=list(_unresolved(fixing)),
+        files=files,
+        notes=notes,
+        versions=after.versions,
+    )
+    repair._recipe = best.recipe
+    return repair
+
+
+def _unresolved(fixing: Fixing) -> Iterator[Unresolved]:
+    best, faults = fixing.best, fixing.faults
+    for finding in best.urgent:
+        tried = faults.tried_for(finding, best)
+        advice = _UNTRIED if faults.has_untried(finding, best) else advice_for(finding, best)
+        yield Unresolved(
+            finding.module, finding.lines, finding.cause, finding.explanation, tried, advice
+        )
+
+
+def _applied(change: Change, first: Trial) -> AppliedChange:
+    ops = (op for run in first.examined.runs for op in run.program.graph.ops.values())
+    own = (
+        op.operator.source
+        for op in ops
+        if op.address in change.ops
+        or (not change.ops and op.role is Role.CALL and op.operator.module == change.module)
+    )
+    labels, lines = [address.label for address in change.ops], dict.fromkeys(filter(None, own))
+    return AppliedChange(
+        change.module,
+        change.action,
+        labels,
+        list(lines),
+        change.reason,
+        change.tensor,
+        change.percentile,
+    )
+
+
+def _latencies(trials: Trials, pair: tuple[Trial, Trial]) -> list[float | None]:
+    """In turns, so that a busy moment does not fall on one of the two alone."""
+    trials.announce("Timing")
+    times = dict.fromkeys(pair, math.inf)
+    for _ in range(_TIMINGS):
+        for trial in times:
+            times[trial] = min(times[trial], trials.latency(trial) or math.inf)
+    return [times[trial] * 1000 if times[trial] < math.inf else None for trial in pair]

@@ -1,0 +1,99 @@
+"""Says whether a search succeeded, and claims no more than its builds have shown."""
+
+from __future__ import annotations
+
+import math
+
+from numgap.numerics.closeness import MATCH_DB
+from numgap.repair.bar import Bar
+from numgap.repair.fixing import Fixing
+from numgap.repair.precision import Stop
+from numgap.repair.trials import Trial
+from numgap.targets.base import ModuleTarget
+
+_STOPS: dict[Stop, str] = {
+    "exhausted": "is out of reach; this is the best that was found",
+    "limit": "was not reached before the search's limit; this is the best that was found",
+    "refused": "was not reached: the target does not build the changes that it needs",
+    "fault": "was not reached: the changes that it needs bring out a fault that no remedy cures",
+}
+
+
+def problem_of(fixing: Fixing) -> str | None:
+    """None if the model is repaired."""
+    best, result = fixing.best, fixing.best.examined.result
+    if count := len(best.urgent):
+        if any(fixing.faults.has_untried(finding, best) for finding in best.urgent):
+            places = "1 place is" if count == 1 else f"{count} places are"
+            return f"{places} still wrong at the search's limit"
+        needs = "1 place needs" if count == 1 else f"{count} places need"
+        return f"{needs} a change to the source"
+    obstacle = _why_no_action_applies(best)
+    if not best.meets(fixing.bar):
+        why = f"is out of reach: {obstacle}" if obstacle else _STOPS[fixing.stop]
+        return f"{_named(fixing.bar)} {why}"
+    if fixing.only and best is fixing.trials.first:
+        if obstacle:
+            return f"no action applies to the first finding: {obstacle}"
+        return "no change was found for the first finding that improves the output"
+    if fixing.bar.is_set:
+        return None
+    if not result.snr_db > -math.inf:
+        return "the output is not finite, or has another shape than the float model's"
+    if not (result.snr_db >= MATCH_DB or best.rounds or _is_seen_narrow(best) or result.findings):
+        return "the output is off, and no site explains it"
+    return None
+
+
+def achievement_of(fixing: Fixing) -> str:
+    first, parts = fixing.trials.first, []
+    if first.urgent:
+        is_fault = any(finding.fault for finding in first.urgent)
+        parts.append(f"no {'fault' if is_fault else 'overflow'} is left")
+    if fixing.bar.is_set:
+        parts.append(f"{_named(fixing.bar)} is met{' already' * (fixing.best is first)}")
+    if fixing.only:
+        parts.append(f"the first finding, in {fixing.only.module or 'the root'}, is mended")
+    if parts:
+        return " and ".join(parts)
+    if first.examined.result.verdict == "match":
+        return "the output matches the float model's"
+    return "there is no fault and no finding; for more precision, set a bar with --min-snr"
+
+
+def remarks_on(fixing: Fixing) -> list[str]:
+    bar, best, notes = fixing.bar, fixing.best, []
+    is_cast = isinstance(fixing.trials.target, ModuleTarget) and not best.recipe.autocast
+    if is_cast and fixing.stop == "exhausted" and not best.meets(bar):
+        notes.append("A cast model's inputs, outputs and state stay narrow. Try --autocast.")
+    # The figures are those of the held-out samples, so they can seem to contradict the rest.
+    for trial, when in {fixing.trials.first: "unchanged", fixing.best: "written"}.items():
+        if bar.is_met(*trial.judged) and not bar.is_met(*trial.overall):
+            snr_db, metric = trial.overall
+            score = f" and a metric of {metric:.6g}" if bar.needs_metric else ""
+            notes.append(
+                f"On all samples, the {when} model misses the bar: {snr_db:.1f} dB{score}."
+            )
+    return notes
+
+
+def _why_no_action_applies(trial: Trial) -> str | None:
+    if trial.run.check and trial.run.check.is_quantized:
+        return "the model is already quantized; give the float model and its quantizer"
+    if trial.rounds:
+        return None
+    if _is_seen_narrow(trial):
+        return "the target works in a narrow format of its own, which no recipe changes"
+    return f"the model is in float32{' now' * bool(trial.run.scheme)} and has no fault"
+
+
+def _is_seen_narrow(trial: Trial) -> bool:
+    """A closed target may show by its tensors what it does not declare."""
+    return any(site.range for site in trial.examined.result.sites)
+
+
+def _named(bar: Bar) -> str:
+    parts = [] if bar.min_snr is None else [f"{bar.min_snr:g} dB"]
+    parts += [] if bar.min_metric is None else [f"a metric of at least {bar.min_metric:g}"]
+    parts += [] if bar.max_metric is None else [f"a metric of at most {bar.max_metric:g}"]
+    return "the bar of " + " and ".join(parts)
