@@ -7,6 +7,9 @@ from numgap.errors import InputError, NumgapError, TargetError
 from numgap.version import __version__
 
 if _TYPE_CHECKING:
+    from numgap import compat as compat
+    from numgap import targets as targets
+    from numgap import testing as testing
     from numgap.analysis.log_diff import diff_logs
     from numgap.graph.source_functions import provenance, source_fn_stack, source_partitions
     from numgap.numerics.statistics.public import tensor_stats
@@ -98,9 +101,12 @@ _HOMES = {
     "tensor_stats": "numgap.numerics.statistics.public",
     "watch": "numgap.pipeline.watching",
 }
+_PACKAGES = ("compat", "targets", "testing")
 
 
 def __getattr__(name: str) -> object:
+    if name in _PACKAGES:
+        return _import_module(f"numgap.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'numgap' has no attribute {name!r}")
     return getattr(_import_module(_HOMES[name]), name)

@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -50,6 +52,7 @@ def test_each_target_in_a_list_must_pass():
     with pytest.raises(AssertionError, match="On fp16:\nPRECISION LOSS") as failure:
         assert_matches(OVERFLOWING, target=["bf16", "fp16"])
     assert "On bf16" not in str(failure.value)
+    assert str(failure.value).startswith("The model fails on fp16.\n")
 
 
 class Refusing(Stored):
@@ -143,3 +146,38 @@ def test_the_suggested_command_can_be_pasted(tmp_path):
     options = ["--target", "fp16", "--min-snr", "40", "--out", "fixed"]
     last = done.stdout.splitlines()[-1]
     assert shlex.split(last) == ["next:", "numgap", "fix", str(model), *options]
+
+
+def test_a_small_output_that_got_worse_is_not_drowned_by_a_large_one(tmp_path):
+    heads = {"wide": nn.Linear(32, 512), "small": nn.Linear(32, 32)}
+
+    def shifted(by):
+        return Composed(lambda m, x: (m.wide(x) * 100, m.small(x) + by - by), **heads)
+
+    numgap.compare(shifted(0.5), inputs(), target="fp16", out=tmp_path)
+    assert_matches(shifted(0.5), inputs(1), target="fp16", baseline=tmp_path)
+    with pytest.raises(AssertionError, match=r"^WORSE   on fp16, output 1 fell from 6\d"):
+        assert_matches(shifted(30.0), inputs(), target="fp16", baseline=tmp_path, out=tmp_path)
+    assert [change.index for change in numgap.load(tmp_path).baseline.worse_outputs] == [1]
+
+
+def test_a_renamed_or_wrapped_module_is_still_held_to_its_baseline(tmp_path):
+    model = layers()
+    stored = numgap.compare(model, inputs(), target="fp16", out=tmp_path)
+    model.body.insert(2, nn.Dropout().eval())
+    for same in (model, nn.Sequential(model)):
+        result = assert_matches(same, inputs(), target="fp16", baseline=tmp_path)
+        assert result.baseline.matched == len(stored.sites)
+    coarser = numgap.compare(model, inputs(), target="bf16", baseline=tmp_path)
+    assert ("body.3", "error") in worse(coarser)
+
+
+@pytest.mark.parametrize("bar", ["40", float("nan")])
+def test_a_bar_that_is_no_number_is_refused_before_the_model_is_loaded(bar):
+    with pytest.raises(numgap.InputError, match="Give a number of dB"):
+        assert_matches("absent.py", target="fp16", min_snr=bar)
+
+
+def test_the_assertion_needs_no_import_of_its_own():
+    code = "import numgap; numgap.testing.assert_matches; numgap.targets.ClosedTarget"
+    subprocess.run([sys.executable, "-c", code], check=True)

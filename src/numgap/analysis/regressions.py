@@ -5,13 +5,13 @@ from __future__ import annotations
 import difflib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import PureWindowsPath
 
 from numgap.errors import InputError
 from numgap.numerics.closeness import MATCH_DB
 from numgap.numerics.metrics import ErrorMetrics
-from numgap.results.baseline import Baseline, SiteChange, Worsening
+from numgap.results.baseline import Baseline, OutputChange, SiteChange, Worsening
 from numgap.results.comparison import Comparison, Site
 
 _SITE_MARGIN_DB, _OUTPUT_MARGIN_DB = 3.0, 1.0
@@ -19,12 +19,19 @@ _SITE_MARGIN_DB, _OUTPUT_MARGIN_DB = 3.0, 1.0
 _SCATTER_DB = 30.0
 _FEW_VALUES_DB = _SCATTER_DB / math.sqrt(16)
 _LEAST_IN_COMMON = 0.5
+# These change no value, and join the site of whichever operator is next to them.
+_IDLE = {
+    "alias", "clone", "contiguous", "detach", "dropout", "expand", "feature_dropout", "flatten",
+    "permute", "reshape", "squeeze", "t", "transpose", "unflatten", "unsqueeze", "view",
+}  # fmt: skip
 
 
 def against_baseline(result: Comparison, stored: Comparison, folder: str) -> Baseline:
     """Raises InputError if the stored run is plainly that of another model."""
     _require_same_model(result, stored, folder)
     twins = dict(_twins(result.sites, stored.sites))
+    if len(twins) < min(len(result.sites), len(stored.sites)):
+        twins |= _renamed(result.sites, stored.sites, twins)
     troubles, known = _troubles(result), _troubles(stored)
     reported = {finding.site for finding in result.findings}
     worse, added = [], []
@@ -40,17 +47,29 @@ def against_baseline(result: Comparison, stored: Comparison, folder: str) -> Bas
                 (reason in ("error", "new"), -abs(site.share), _change(twin, site, reason))
             )
     matched = {twin.name for twin in twins.values()}
-    margin = _OUTPUT_MARGIN_DB + _output_scatter(result)
+    margin = _OUTPUT_MARGIN_DB + _output_scatter(result, result.outputs)
+    has_fallen = _fell(stored.snr_db, result.snr_db, margin)
+    hidden = [] if has_fallen else list(_worse_outputs(result, stored))
     return Baseline(
         folder=folder,
         snr_db=stored.snr_db,
-        output_worse=_fell(stored.snr_db, result.snr_db, margin),
+        output_worse=has_fallen or bool(hidden),
         worse=[change for *_, change in sorted(worse, key=lambda entry: entry[:2])],
         matched=len(twins),
         added=added,
         removed=[_change(site, None) for site in stored.sites if site.name not in matched],
         notes=list(_differences(result, stored)),
+        worse_outputs=hidden,
     )
+
+
+def _worse_outputs(result: Comparison, stored: Comparison) -> Iterator[OutputChange]:
+    """Large outputs drown small ones in the SNR of all together."""
+    if len(result.outputs) != len(stored.outputs):
+        return
+    for index, (before, after) in enumerate(zip(stored.outputs, result.outputs, strict=True)):
+        if _fell(before.snr_db, after.snr_db, _SITE_MARGIN_DB + _output_scatter(result, [after])):
+            yield OutputChange(index, before.snr_db, after.snr_db)
 
 
 def _twins(sites: Sequence[Site], stored: Sequence[Site]) -> Iterator[tuple[str, Site]]:
@@ -61,23 +80,41 @@ def _twins(sites: Sequence[Site], stored: Sequence[Site]) -> Iterator[tuple[str,
             # An input's module is that of whichever operator reads it first.
             modules[None if site.kind == "input" else site.module][side].append(site)
     for now, before in modules.values():
-        marks, earlier = list(map(_mark, now)), list(map(_mark, before))
-        counts, earlier_counts = Counter(marks), Counter(earlier)
+        counts, earlier_counts = Counter(map(_mark, now)), Counter(map(_mark, before))
         for mark in (mark for mark in counts if counts[mark] == earlier_counts[mark]):
             names = (site.name for site in now if _mark(site) == mark)
             yield from zip(names, (site for site in before if _mark(site) == mark), strict=True)
         # Where one of several alike has come or gone, its neighbours say which.
-        matcher = difflib.SequenceMatcher(None, marks, earlier, autojunk=False)
-        for start, earlier_start, size in matcher.get_matching_blocks():
-            for site, twin in zip(now[start:][:size], before[earlier_start:], strict=False):
-                if counts[_mark(site)] != earlier_counts[_mark(site)]:
-                    yield site.name, twin
+        for site, twin in _aligned(now, before):
+            if counts[_mark(site)] != earlier_counts[_mark(site)]:
+                yield site.name, twin
+
+
+def _renamed(
+    sites: Sequence[Site], stored: Sequence[Site], twins: Mapping[str, Site]
+) -> dict[str, Site]:
+    """Sites that stand in the same place among the others, but under another module's name."""
+    taken = {twin.name for twin in twins.values()}
+    return {
+        site.name: twin
+        for site, twin in _aligned(sites, stored)
+        if site.name not in twins and twin.name not in taken
+    }
+
+
+def _aligned(now: Sequence[Site], before: Sequence[Site]) -> Iterator[tuple[Site, Site]]:
+    marks, earlier = list(map(_mark, now)), list(map(_mark, before))
+    matcher = difflib.SequenceMatcher(None, marks, earlier, autojunk=False)
+    for start, earlier_start, size in matcher.get_matching_blocks():
+        yield from zip(now[start:][:size], before[earlier_start:], strict=False)
 
 
 def _mark(site: Site) -> Hashable:
     # What follows the colon tells the rounding of an operator's input from that of its output.
     side = site.name.partition(":")[2].rstrip("_0123456789")
-    return site.kind, side, tuple(op.rstrip("_") for op in site.ops)
+    ops = [op.rstrip("_") for op in site.ops]
+    computing = [op for op in ops if op.removeprefix("aten.") not in _IDLE]
+    return site.kind, side, tuple(computing or ops)
 
 
 def _troubles(result: Comparison) -> dict[str, Worsening]:
@@ -106,11 +143,11 @@ def _scatter(errors: Sequence[ErrorMetrics]) -> float:
     return _SCATTER_DB / math.sqrt(max(count, 1))
 
 
-def _output_scatter(result: Comparison) -> float:
+def _output_scatter(result: Comparison, outputs: Sequence[ErrorMetrics]) -> float:
     """One value's rounding can reach every output, so the sites count by their shares."""
     shares = ((min(abs(s.share), 1), s.local) for s in result.sites if math.isfinite(s.share))
     inherited = math.hypot(*(share * _scatter([local]) for share, local in shares))
-    return max(inherited, _scatter(result.outputs))
+    return max(inherited, _scatter(outputs))
 
 
 def _change(before: Site | None, after: Site | None, reason: Worsening | None = None) -> SiteChange:
@@ -121,6 +158,9 @@ def _change(before: Site | None, after: Site | None, reason: Worsening | None = 
 
 
 def _require_same_model(result: Comparison, stored: Comparison, folder: str) -> None:
+    # Wrapping a model renames every module.
+    if list(map(_mark, result.sites)) == list(map(_mark, stored.sites)):
+        return
     now, before = _operators(result), _operators(stored)
     # Under the same name, one run may well be a part of the other.
     size = (min if _model_name(result) == _model_name(stored) else max)(len(now), len(before))
@@ -148,6 +188,7 @@ def _differences(result: Comparison, stored: Comparison) -> Iterator[str]:
         "target": (stored.target, result.target),
         "quantization": (stored.quantize or "none", result.quantize or "none"),
         "number of samples": (str(stored.samples), str(result.samples)),
+        "number of outputs": (str(len(stored.outputs)), str(len(result.outputs))),
     }
     for package in sorted(result.versions.keys() & stored.versions.keys()):
         pairs[f"version of {package}"] = stored.versions[package], result.versions[package]

@@ -26,6 +26,11 @@ def since_baseline(result: Comparison, baseline: Baseline) -> RenderableType:
     mark = " (simulated)" * result.simulated
     before, after = _figure(baseline.snr_db), _figure(result.snr_db)
     output = f"the output {'fell' if baseline.output_worse else 'went'} from {before} to {after}"
+    if baseline.worse_outputs:
+        output = "; ".join(
+            f"output {o.index} fell from {_figure(o.before_snr_db)} to {_figure(o.after_snr_db)}"
+            for o in baseline.worse_outputs[:_MOST_NAMED]
+        )
     sites = f"; {counted(len(baseline.worse), 'site')} got worse" if baseline.worse else ""
     parts: list[RenderableType] = [
         Text.assemble(verdict, plain(f"   on {result.target}, {output}{sites}{mark}"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from numgap.results.provenance import SourceLine
@@ -24,17 +24,28 @@ class SiteChange:
 
 
 @dataclass
+class OutputChange:
+    index: int
+    """Its position among the flattened outputs."""
+    before_snr_db: float
+    after_snr_db: float
+
+
+@dataclass
 class Baseline:
     folder: str
     snr_db: float
     """Of the stored run's output."""
     output_worse: bool
+    """The output as a whole, or one in `worse_outputs`."""
     worse: list[SiteChange]
     matched: int
     added: list[SiteChange]
     """The sites that only this run has. Those that matter are in `worse` too."""
     removed: list[SiteChange]
     notes: list[str]
+    worse_outputs: list[OutputChange] = field(default_factory=list)
+    """Those of several outputs that fell, where the figure for all of them together hides it."""
 
     @property
     def holds(self) -> bool:

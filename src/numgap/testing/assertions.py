@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+import math
+import numbers
 from typing import Any, overload
 
 from rich.console import Console, RenderableType
 
-from numgap.errors import TargetError
+from numgap.errors import InputError, TargetError
 from numgap.pipeline.compare import Choice, compare
 from numgap.render import terminal
 from numgap.render.side_by_side import side_by_side
@@ -50,6 +52,8 @@ def assert_matches(
         InputError: The model, an input or an option cannot be used.
     """
     __tracebackhide__ = True
+    if min_snr is not None and (not isinstance(min_snr, numbers.Real) or math.isnan(min_snr)):
+        raise InputError(f"min_snr is {min_snr!r}. Give a number of dB.")
     try:
         result: Comparison | SideBySide = compare(
             model, inputs, target=target, baseline=baseline, **options
@@ -66,8 +70,12 @@ def _diagnosis(result: Comparison | SideBySide, min_snr: float | None) -> str:
     if isinstance(result, Comparison):
         parts = [terminal.comparison(result, min_snr)]
     else:
-        parts = [side_by_side(result, min_snr, with_baselines=False)]
-        for failed in (each for each in result.comparisons if not each.passes(min_snr)):
+        failing = [each for each in result.comparisons if not each.passes(min_snr)]
+        names = [each.target for each in failing] + [each.target for each in result.failures]
+        # A test's summary shows only the first line.
+        parts = [plain(f"The model fails on {', '.join(names)}."), ""]
+        parts.append(side_by_side(result, min_snr, with_baselines=False))
+        for failed in failing:
             parts += ["", plain(f"On {failed.target}:"), terminal.comparison(failed, min_snr)]
     console = Console(
         file=io.StringIO(),
