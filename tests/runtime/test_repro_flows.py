@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from closed_back_ends import Fusing, Stored, aten
+from closed_back_ends import Fusing, Stored, aten, fuse_badly
 from safetensors.torch import load_file
 from support import CASES, Composed, run_numgap
 from torch import nn
@@ -15,6 +15,9 @@ from torch import nn
 import numgap
 from numgap.cli.running import show
 from numgap.render.reproducer import reproducer
+from numgap.repair.reproducer import reproducing
+from numgap.repair.reproducer.confirming import Outcome
+from numgap.repair.reproducer.likeness import is_alike
 
 TRIGGER = 0.123456
 
@@ -123,3 +126,92 @@ def test_someone_elses_script_is_not_replaced(tmp_path):
     done = run_numgap("repro", "model.py", "--target", "fp16", "--out", tmp_path, "--json")
     assert done.returncode == 2
     assert "will not be replaced" in json.loads(done.stdout)["error"]["message"]
+
+
+class NarrowFusing(Stored):
+    """Works in bfloat16 without saying so, and has a fault as well."""
+
+    name = "narrow-fusing"
+
+    def optimize(self, graph):
+        fuse_badly(graph)
+
+    def call(self, module, args, kwargs):
+        return module.bfloat16()(*(x.bfloat16() for x in args)).float()
+
+
+def test_the_script_passes_once_a_back_end_with_a_hidden_format_is_mended(tmp_path):
+    model = Composed(lambda _, x: x.tanh() * 3)
+    result = numgap.repro(model, torch.randn(4, 8), target=NarrowFusing, out=tmp_path)
+    assert result.status == "reproduced" and "bfloat16" in result.tolerance.basis
+    assert run(tmp_path, "        fuse_badly(graph)", "        pass").returncode == 0
+
+
+class Picky(Stored):
+    """Gets a product with one number wrong, and the sine of anything above 2."""
+
+    name = "picky"
+
+    def call(self, module, args, kwargs):
+        def product(x, factor):
+            return x * (1 if round(float(factor), 6) == TRIGGER else factor)
+
+        for node in module.graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+            node.target = product
+        for node in module.graph.find_nodes(op="call_function", target=aten.sin.default):
+            node.target = lambda x: x.clamp(max=2).sin()
+        module.recompile()
+        return module(*args, **kwargs)
+
+
+@pytest.mark.parametrize("target", [Fusing, Picky])
+def test_a_weight_taken_with_item_is_replaced_or_owned_up_to(target, monkeypatch):
+    monkeypatch.setattr(reproducing, "run_alone", lambda *_: Outcome("", ""))
+    gain = nn.Parameter(torch.tensor(TRIGGER))
+    model = Composed(lambda m, x: x.tanh() * m.gain.item(), gain=gain)
+    result = numgap.repro(model, torch.randn(4, 8), target=target)
+    assert [kept.kind for kept in result.kept] == ["number"] * (target is Picky)
+    assert ("0.12345" in result.module) == (target is Picky)
+
+
+def test_a_neighbours_fault_is_not_taken_for_the_one_that_is_shrunk():
+    x = torch.linspace(-2, 2, 256)
+    whole = numgap.compare(Composed(lambda _, x: x.sin() * TRIGGER), x, target=Picky)
+    other = numgap.compare(Composed(lambda _, x: x.sin() * 3), x * 2, target=Picky)
+    assert is_alike(whole.findings[0], whole, whole.findings[0], whole)
+    assert not is_alike(other.findings[0], other, whole.findings[0], whole)
+
+
+def test_a_wrong_write_is_not_mistaken_for_first_values_that_are_not_loaded(monkeypatch):
+    monkeypatch.setattr(reproducing, "run_alone", lambda *_: Outcome("", ""))
+
+    def forward(m, x):
+        y = x + m.older.view(2, 4)
+        m.older.copy_(m.last.view(-1))
+        m.last.copy_(x)
+        return y
+
+    model = Composed(forward)
+    model.register_buffer("last", torch.randn(2, 4))
+    model.register_buffer("older", torch.randn(8))
+    samples = [(torch.randn(2, 4),) for _ in range(3)]
+    options = {"target": "portable", "samples": samples}
+    findings = numgap.compare(model, samples[0], **options).findings
+    [number] = [n for n, f in enumerate(findings, 1) if "does not start" not in f.explanation]
+    result = numgap.repro(model, samples[0], finding=number, **options)
+    assert result.script and "earlier calls" in result.needs
+    assert "does not start" not in result.issue and not result.kept
+
+
+class Levelled(Stored):
+    def __init__(self, level=0):
+        self.level = level
+
+    def optimize(self, graph):
+        if self.level:
+            fuse_badly(graph)
+
+
+def test_a_target_is_not_remade_with_other_arguments():
+    result = numgap.repro(Composed(lambda _, x: x.tanh() * 3), torch.randn(8), target=Levelled(2))
+    assert result.status == "not_found" and "the argument `level`" in result.reason

@@ -1,6 +1,8 @@
 """A cut that is written as source text computes what the model's operators did."""
 
+import itertools
 import math
+import runpy
 
 import pytest
 import torch
@@ -10,7 +12,9 @@ from torch import nn
 
 from numgap.graph.routes import find_routes
 from numgap.graph.taping import taped_calls
+from numgap.loading.subject import subject_of
 from numgap.numerics.metrics import identical
+from numgap.repair.reproducer.carrying import Carried
 from numgap.repair.reproducer.fillings import RANDOM_STYLES, fill, laid_out
 from numgap.repair.reproducer.fragment import Cut
 from numgap.repair.reproducer.listing import list_program, list_route
@@ -135,3 +139,29 @@ def test_every_tolerance_passes_another_order_of_summation_and_fails_a_lost_term
         in_turn = torch.from_numpy(x.numpy().cumsum(1)[:, -1])
         assert torch.allclose(in_turn, expected[0][0], tolerance.rtol, tolerance.atol)
         assert first_wrong_call(expected, [[x[:, 1:].sum(1)]], tolerance) == 0
+
+
+HOOK = """\
+import math
+
+OPTIONS = {"level": 1}
+OPTIONS["level"] = 2
+OPTIONS.update(scale=math.sqrt(9))
+STEPS = 1
+STEPS += 2
+STEPS *= 5
+math.sqrt(4)
+
+
+def lower(exported):
+    return exported, OPTIONS, STEPS
+"""
+
+
+def test_a_copied_hook_finds_its_globals_as_its_file_left_them(tmp_path):
+    (tmp_path / "hook.py").write_text(HOOK)
+    lower, carried = runpy.run_path(str(tmp_path / "hook.py"))["lower"], Carried()
+    carried.add(lower, subject_of(nn.Tanh(), ()))
+    text, scope = "\n".join([*carried.imports, *itertools.chain(*carried.parted())]), {}
+    exec(text, scope)
+    assert scope["lower"](0) == (0, {"level": 2, "scale": 3}, 15) and "sqrt(4)" not in text

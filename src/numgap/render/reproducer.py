@@ -61,7 +61,7 @@ def _facts(result: Reproducer) -> Iterator[tuple[str, str]]:
 
 def _kept(result: Reproducer) -> str:
     if not result.kept:
-        return "none of your weights or inputs; only these operators, their arguments and shapes"
+        return "none of your tensors; only these operators, their shapes and the numbers above"
     tensors = (
         f"{kept.name} ({kept.kind}, {counted(kept.values, 'value')}"
         + (f", in {VALUES})" if kept.in_file else ")")

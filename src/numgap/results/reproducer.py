@@ -19,8 +19,8 @@ class Kept:
     """A tensor of the script that has the user's own values, since random ones hid the fault."""
 
     name: str
-    """As the script calls it."""
-    kind: Literal["input", "parameter", "buffer", "state"]
+    """As the script calls it, or writes it if it is a number."""
+    kind: Literal["input", "parameter", "buffer", "state", "number"]
     values: int
     in_file: bool
     """They are in the safetensors file, and not in the script's text."""

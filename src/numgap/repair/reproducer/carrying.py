@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import importlib.util
 import inspect
+import math
 import symtable
 import sys
 import sysconfig
@@ -64,15 +65,19 @@ class Carried:
         for inner in ast.walk(statement):
             if isinstance(inner, ast.Import | ast.ImportFrom):
                 _require_installed(inner)
-        for name in sorted(_global_names(text)):
-            self._add_name(file, name, private)
+        # A function reads a name when it is called, and any other statement where it stands.
+        before = math.inf if isinstance(statement, _Definition) else statement.lineno
+        for name in sorted(_global_names(text) | _updated_names(statement)):
+            self._add_name(file, name, private, before)
         for name in _bound_names(statement):
             if self._homes.setdefault(name, file.path) != file.path:
                 raise CannotCarry(f"two of its files define `{name}`. Rename one")
         self._statements.append(text)
 
-    def _add_name(self, file: _File, name: str, private: set[str]) -> None:
-        for binder in file.binders(name):
+    def _add_name(
+        self, file: _File, name: str, private: set[str], before: float = math.inf
+    ) -> None:
+        for binder in (each for each in file.binders(name) if each.lineno < before):
             if isinstance(binder, ast.ImportFrom) and (source := _own_module(binder, name)):
                 if (source.path, name) not in self._visited:
                     self._visited.add((source.path, name))
@@ -103,6 +108,21 @@ def own_quantizer(subject: Subject) -> Any:
     return module.quantizer
 
 
+def require_no_arguments(target: object) -> None:
+    """The script makes a target of its own, which must be the one that had the fault."""
+    for name, parameter in inspect.signature(type(target)).parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        default = parameter.default
+        value = getattr(target, name, getattr(target, f"_{name}", default))
+        # A default of None often stands for something that __init__ makes.
+        is_plain = isinstance(value, int | float | str) and default is not None
+        if default is parameter.empty or (is_plain and value != default):
+            raise CannotCarry(
+                f"it was made with the argument `{name}`. Give a subclass that sets it"
+            )
+
+
 class _File:
     def __init__(self, path: str) -> None:
         self.path = path
@@ -126,7 +146,14 @@ class _File:
         return named[0]
 
     def binders(self, name: str) -> Iterator[ast.stmt]:
-        return (statement for statement in self._tree.body if name in _bound_names(statement))
+        """The statements that define `name`, or change the object that the file made for it."""
+        is_made = False
+        for statement in self._tree.body:
+            if name in _bound_names(statement):
+                is_made = not isinstance(statement, ast.Import | ast.ImportFrom | _Definition)
+                yield statement
+            elif is_made and name in _updated_names(statement):
+                yield statement
 
     def text(self, statement: ast.stmt) -> str:
         lines = self._lines[_first_line(statement) - 1 : statement.end_lineno]
@@ -189,6 +216,23 @@ def _bound_names(statement: ast.stmt) -> list[str]:
         names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
         return [node.id for node in names if isinstance(node.ctx, ast.Store)]
     return []
+
+
+def _updated_names(statement: ast.stmt) -> set[str]:
+    """As in `name += 1`, `name[key] = value` or `name.append(item)`."""
+    targets: list[ast.expr] = []
+    if isinstance(statement, ast.Assign):
+        targets = [each for each in statement.targets if not isinstance(each, ast.Name)]
+    elif isinstance(statement, ast.AugAssign):
+        targets = [statement.target]
+    elif isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        targets = [statement.value.func] * isinstance(statement.value.func, ast.Attribute)
+    names = set()
+    for target in targets:
+        while isinstance(target, ast.Attribute | ast.Subscript):
+            target = target.value
+        names |= {target.id} if isinstance(target, ast.Name) else set()
+    return names
 
 
 def _bound_by(alias: ast.alias) -> str:

@@ -26,6 +26,10 @@ _SIGNS = {
 _FUNCTIONS = {"Max": "max", "Min": "min", "Abs": "abs", "ToFloat": "float", "TruncToInt": "int"}
 _WIDTH = 4
 STAND_IN = "What the frozen code computes plays no part, so `x * 2` stands in for it."
+NO_RUNTIME_BUG = (
+    "Export stores a Python attribute as a constant, so no runtime can mend this. Keep the "
+    "state in a registered buffer."
+)
 SWAPPED = (
     "With the sizes in your order the runtime refuses the call, so the script exports with the "
     "sample's sizes and calls with the example's."
@@ -48,10 +52,10 @@ def export_drafts(
             yield _branch(condition, [pair[::-1] for pair in sizes]), [STAND_IN, SWAPPED]
     elif finding.cause == "state":
         body = ["y = x * self.factor", "self.factor += 1", "return y"]
-        yield _with_attribute("self.factor = 2", body), [STAND_IN]
+        yield _with_attribute("self.factor = 2", body), [STAND_IN, NO_RUNTIME_BUG]
     elif finding.cause == "frozen_branch" and _changes_attributes(subject, check, sample):
         body = ["if self.started:", "    return x", "self.started = True", "return x * 2"]
-        yield _with_attribute("self.started = False", body), [STAND_IN]
+        yield _with_attribute("self.started = False", body), [STAND_IN, NO_RUNTIME_BUG]
 
 
 def _changes_attributes(subject: Subject, check: ExportCheck, sample: Sample) -> bool:

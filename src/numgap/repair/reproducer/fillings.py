@@ -64,6 +64,13 @@ def number(value: Any) -> str:
     )
 
 
+def stand_in(value: float) -> float:
+    """Another number with the same sign and order of magnitude."""
+    if value == 0 or not math.isfinite(value):
+        return value
+    return math.copysign(float(f"3e{math.floor(math.log10(abs(value)))}"), value)
+
+
 def _random(like: Tensor, style: Style) -> str:
     shape = tuple(like.shape)
     if like.dtype is torch.bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from numgap.graph.reference import Ref
-from numgap.repair.reproducer.fillings import Style
+from numgap.repair.reproducer.fillings import Style, stand_in
 from numgap.repair.reproducer.listing import Kind, Step, aten
 from numgap.repair.reproducer.recording import EXAMPLE, Recording
 from numgap.results.provenance import Operator
@@ -40,6 +40,8 @@ class Cut:
     sizes: Mapping[int, int] = field(default_factory=dict)
     """What each size becomes, wherever it occurs."""
     most_calls: int | None = None
+    zero_state: bool = False
+    """Changing buffers start as zeros, whatever the model's do."""
 
 
 @dataclass
@@ -56,6 +58,8 @@ class Fragment:
         self._recording, self._cut, self._listing = recording, cut, recording.listing
         self.slots: dict[str, Slot] = {}
         self.steps: dict[str, Step] = {}
+        self.own_numbers: dict[str, Any] = {}
+        """The literals that are values of the user's tensors or inputs."""
         members = [self._listing.steps[n] for n in recording.operators if n in cut.members]
         written = {self._base(step.inputs[0]) for step in members if step.writes}
         leaves = self._listing.leaves
@@ -169,7 +173,7 @@ class Fragment:
         values = [self._cut.sizes.get(v, v) if type(v) is int else v for v in values]
         is_open = self._cut.history and source in self._listing.symbolic
         if not is_open and all(value == values[0] for value in values):
-            return values[0]
+            return self._literal(source, values[0])
         for name, slot in self.slots.items():
             for dim in slot.dynamic_dims:
                 if [tensor.shape[dim] for tensor in slot.values] == values:
@@ -185,6 +189,14 @@ class Fragment:
                     self._add_slot(maker, name)
             self._add_step(maker)
         return Ref(source)
+
+    def _literal(self, source: str, value: Any) -> Any:
+        if not self._listing.is_data(source):
+            return value
+        if type(value) is float and self._cut.styles.get(source, self._cut.style) != "own":
+            return stand_in(value)
+        self.own_numbers[source] = value
+        return value
 
     def _find_outputs(self) -> list[str]:
         self._drop_idle_views()

@@ -56,7 +56,10 @@ def _paragraphs(result: Reproducer, showing: Showing, script: Script) -> Iterato
 
 def _values(result: Reproducer) -> str:
     if not result.kept:
-        return "No weight or input is the original model's: all are seeded random numbers or zeros."
+        return (
+            "The operators' arguments are the original model's. No tensor is: all are seeded "
+            "random numbers or zeros."
+        )
     rows = [
         f"- `{kept.name}` ({kept.kind}): {kept.values:,} value{'s' * (kept.values != 1)}, "
         + (f"in the attached `{VALUES}`" if kept.in_file else "in the script")
@@ -82,7 +85,7 @@ def _listed(items: list[str]) -> str:
 
 
 def _escaped(text: str) -> str:
-    return re.sub(r"([\\`*<>\[\]|#@~]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
+    return re.sub(r"([\\`*<>\[\]|#@~$&]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
 
 
 def _fenced(text: str, language: str) -> str:

@@ -109,6 +109,14 @@ class Listing:
             name = self.steps[name].inputs[0]
         return name
 
+    def is_data(self, number: str) -> bool:
+        """It is an input, or comes from a tensor's values and not from sizes alone."""
+        if (step := self.steps.get(number)) is None:
+            return True
+        if step.schema:
+            return not step.label.startswith("aten.sym_")
+        return any(map(self.is_data, step.inputs))
+
 
 def list_program(program: Program, taken: Mapping[str, bool]) -> Listing:
     """Each `cond` in `taken` gives way to that branch, whose steps are named `cond.step`."""

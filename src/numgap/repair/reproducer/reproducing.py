@@ -42,7 +42,7 @@ def reproduce(
     result.finding, result.status = whole.findings[result.number - 1], "not_found"
     if others := [str(n) for n in faults if n != result.number]:
         result.notes.append(f"For the model's other faults, give --finding {' or '.join(others)}.")
-    attempt = _Attempt(subject, target, options, result, result.finding)
+    attempt = _Attempt(subject, target, options, whole, result, result.finding)
     return result, attempt.files(examined)
 
 
@@ -61,12 +61,13 @@ class _Attempt:
         subject: Subject,
         target: AnyTarget,
         options: Options,
+        whole: Comparison,
         result: Reproducer,
         finding: Finding,
     ) -> None:
         self._subject, self._target, self._options = subject, target, options
         self._result, self._finding = result, finding
-        self._trials = Trials(subject, target, options, finding)
+        self._trials = Trials(subject, target, options, whole, finding)
         self._writer = ScriptWriter(subject, target, options, finding)
 
     def files(self, examined: Examined) -> dict[str, bytes]:

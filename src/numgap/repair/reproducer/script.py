@@ -12,7 +12,12 @@ from dataclasses import dataclass
 from numgap.loading.subject import Subject
 from numgap.pipeline.options import Options
 from numgap.repair.reproducer import runners
-from numgap.repair.reproducer.carrying import CannotCarry, Carried, own_quantizer
+from numgap.repair.reproducer.carrying import (
+    CannotCarry,
+    Carried,
+    own_quantizer,
+    require_no_arguments,
+)
 from numgap.repair.reproducer.draft import wrapped
 from numgap.repair.reproducer.setup import CUSTOM
 from numgap.repair.reproducer.trial import Showing, is_in_quantizer
@@ -208,6 +213,7 @@ class ScriptWriter:
         subject = self._subject
         try:
             if what == "target":
+                require_no_arguments(self._target)
                 return carried.add(type(self._target), subject)
             return carried.add(
                 subject.lower if what == "lower()" else own_quantizer(subject), subject

@@ -65,7 +65,9 @@ class Shrinker:
         others = [s for s in self._setup.plainer(self._target) if s.scheme not in (None, CUSTOM)]
         for ring, members in enumerate(self._rings()):
             own = Cut(members, style="own", history=True)
-            if self._attempt(Cut(members)) or self._attempt(own):
+            # A runtime may fail to load a buffer's first values too, which would hide this fault.
+            zeroed = (replace(cut, zero_state=True) for cut in (Cut(members), own))
+            if any(map(self._attempt, (Cut(members), own, *zeroed))):
                 return True
             if self._setup.scheme == CUSTOM and any(self._attempt(own, s) for s in others):
                 return True
@@ -170,7 +172,7 @@ class Shrinker:
 
     def _randomize_each(self) -> None:
         self._randomize_all()
-        for name in self._own_slots():
+        for name in (*self._own_slots(), *Fragment(self._recording, self._cut).own_numbers):
             cuts = (replace(self._cut, styles={**self._cut.styles, name: s}) for s in RANDOM_STYLES)
             any(map(self._attempt, cuts))
 

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from numgap.analysis.noise import FAULT_FACTOR
 from numgap.graph.reference import Role, as_output, rounded
 from numgap.numerics.closeness import bands
+from numgap.numerics.float_formats import NARROW, fits
 from numgap.numerics.metrics import difference, rms
 from numgap.pipeline.assessment import FinishedRun
 from numgap.pipeline.export_check import outputs_of
@@ -26,6 +27,7 @@ _USUAL = 1e-4
 """Allowed wherever the fault is larger: fast kernels lose more than PyTorch's own."""
 _FAULT_MARGIN = 2
 _NARROW_MARGIN, _QUANTIZED_MARGIN = 4, 3
+_FEWEST_TELLING = 4
 
 
 def first_wrong_call(expected: Calls, actual: Calls, tolerance: Tolerance) -> int | None:
@@ -34,6 +36,19 @@ def first_wrong_call(expected: Calls, actual: Calls, tolerance: Tolerance) -> in
         if _excess([pair[0]], [pair[1]], tolerance.rtol, tolerance.atol) >= _FAULT_MARGIN:
             return call
     return None
+
+
+def formats_shown(expected: Calls, actual: Calls) -> Iterator[torch.dtype]:
+    """The narrow formats that hold every float32 result of the target, but not of PyTorch."""
+    right, seen = (
+        torch.cat(
+            [torch.zeros(0), *(t.flatten() for c in s for t in c if t.dtype is torch.float32)]
+        )
+        for s in (expected, actual)
+    )
+    # Zeros and whole numbers, which many faults give, fit any format.
+    if seen[seen.isfinite() & (seen != seen.round())].unique().numel() >= _FEWEST_TELLING:
+        yield from (d for d in NARROW if fits(seen, d).all() and not fits(right, d).all())
 
 
 def float_tolerances(

@@ -21,18 +21,18 @@ from numgap.pipeline.export_check import outputs_of
 from numgap.pipeline.options import Options
 from numgap.repair.reproducer import runners
 from numgap.repair.reproducer.draft import Draft
+from numgap.repair.reproducer.likeness import is_alike
 from numgap.repair.reproducer.setup import CUSTOM, Setup
 from numgap.repair.reproducer.tolerance import (
+    Calls,
     first_wrong_call,
     float_tolerances,
+    formats_shown,
     quantized_tolerance,
 )
-from numgap.results.comparison import Finding
+from numgap.results.comparison import Comparison, Finding
 from numgap.results.reproducer import Tolerance
 from numgap.targets.base import AnyTarget
-
-# A cut can bring these about by itself, through the layout of an input or a buffer's first values.
-_MADE_BY_CUTS = ("state", "layout", "frozen_branch")
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,14 @@ class Showing:
 
 class Trials:
     def __init__(
-        self, subject: Subject, target: AnyTarget, options: Options, finding: Finding
+        self,
+        subject: Subject,
+        target: AnyTarget,
+        options: Options,
+        whole: Comparison,
+        finding: Finding,
     ) -> None:
-        self._subject, self._target, self._finding = subject, target, finding
+        self._subject, self._target, self._whole, self._finding = subject, target, whole, finding
         self._options = dataclasses.replace(options, announce=lambda step: None, out=None)
         self._announce = options.announce
         self._known: dict[object, Showing | None] = {}
@@ -121,7 +126,8 @@ class Trials:
             for run in examined.runs
             for sample, outputs in zip(run.samples, traced_outputs(run.trace), strict=True)
         }
-        if not faults or not all(map(self._is_alike, faults)) or len(by_number) < len(draft.calls):
+        is_same = all(is_alike(found, result, self._finding, self._whole) for found in faults)
+        if not faults or not is_same or len(by_number) < len(draft.calls):
             return None
         expected, actual = zip(*(by_number[n] for n in sorted(by_number)), strict=True)
         if first.program.graph.with_role(Role.ROUND):
@@ -129,19 +135,25 @@ class Trials:
             if not (setup.scheme and is_in_quantizer(self._finding)):
                 expected = tuple(outputs_of(first.program.graph, first.samples, rounded))
         else:
-            formats = [getattr(torch, site.range.format) for site in result.sites if site.range]
-            narrow = max(formats, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+            narrow = self._narrow_format(result, setup, expected, actual)
             tolerances = list(float_tolerances(build, expected, narrow))
         for tolerance in tolerances:
             if (call := first_wrong_call(expected, actual, tolerance)) is not None:
                 return Showing(draft, setup, tolerance, call, faults[0], result.simulated)
         return None
 
-    def _is_alike(self, found: Finding) -> bool:
-        wanted = self._finding
-        if (found.stage == "exported") != (wanted.stage == "exported"):
-            return False
-        return found.cause not in _MADE_BY_CUTS or wanted.cause in (found.cause, "unknown")
+    def _narrow_format(
+        self, result: Comparison, setup: Setup, expected: Calls, actual: Calls
+    ) -> torch.dtype | None:
+        formats = _formats_of(result)
+        # A closed back end need not say its format, and a draft has no healthy operator to show it.
+        if setup.own_lowering or runners.stock_name(self._target) in (None, "openvino"):
+            formats += [*_formats_of(self._whole), *formats_shown(expected, actual)]
+        return max(formats, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+
+
+def _formats_of(result: Comparison) -> list[torch.dtype]:
+    return [getattr(torch, site.range.format) for site in result.sites if site.range]
 
 
 def is_in_quantizer(finding: Finding) -> bool:

@@ -23,7 +23,8 @@ from numgap.repair.reproducer.recording import Recording
 from numgap.repair.reproducer.spelling import Form, choose_form, shown
 from numgap.results.reproducer import Kept
 
-_VAGUE = ("self", "input", "tensor", "tensors", "mat1")
+_VAGUE = ("self", "input", "tensor", "tensors", "mat1", "mat2", "other", "src", "source")
+_BIASED = ("aten.addmm", "aten.addmv", "aten.addbmm", "aten.baddbmm")
 _TEMPORARIES = ("y", "z", "u", "v", "w")
 
 
@@ -43,12 +44,13 @@ class Writer:
             count = 0
             for call, value in enumerate(slot.values):
                 if not isinstance(value, Tensor):
+                    count += 1
                     yield number(value)
                     continue
                 key = f"{names[source]}_call{call}" if len(slot.values) > 1 else names[source]
                 filling = fill(value, cut.styles.get(source, cut.style), key)
                 # Other first values than zeros would test whether a runtime loads them.
-                if slot.kind == "state" and not value.any():
+                if slot.kind == "state" and (cut.zero_state or not value.any()):
                     filling = filling._replace(code=zeros(value), kept=0, stored=None)
                 count += filling.kept
                 stored.update({} if filling.stored is None else {key: filling.stored})
@@ -60,6 +62,7 @@ class Writer:
                 kept.append(Kept(names[source], slot.kind, count, is_stored))
 
         codes = {source: list(fillings(source, slot)) for source, slot in fragment.slots.items()}
+        kept += [Kept(number(value), "number", 1, False) for value in fragment.own_numbers.values()]
         inputs = {name: slot for name, slot in fragment.slots.items() if slot.kind == "input"}
         held = {name: slot for name, slot in fragment.slots.items() if name not in inputs}
         shapes = [[getattr(v, "shape", ()) for v in slot.values] for slot in inputs.values()]
@@ -131,9 +134,6 @@ def _declaration(name: str, slot: Slot, code: str) -> str:
 def _slot_names(slots: dict[str, Slot]) -> dict[str, str]:
     """After the argument that each one is, such as `weight`."""
     stems = {source: _stem(source, slot) for source, slot in slots.items()}
-    inputs = [source for source, slot in slots.items() if slot.kind == "input"]
-    if len(inputs) == 1 and stems[inputs[0]] in ("other", "src", "mat2", "source"):
-        stems[inputs[0]] = "x"
     counts, numbers = Counter(stems.values()), Counter[str]()
     names = {}
     for source, stem in stems.items():
@@ -149,6 +149,8 @@ def _stem(source: str, slot: Slot) -> str:
         return "n"
     named = {} if slot.reader.function is rebind else slot.reader.named()
     stem = next((name for name, value in named.items() if value == Ref(source)), "self")
+    if stem == "self" and slot.reader.label in _BIASED:
+        return "bias"
     is_taken = keyword.iskeyword(stem) or hasattr(builtins, stem) or hasattr(torch.nn.Module, stem)
     if stem in _VAGUE or is_taken:
         return {"input": "x", "parameter": "weight"}.get(slot.kind, "constant")
