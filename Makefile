@@ -1,8 +1,10 @@
-# Each target installs what it needs into this folder. It takes make and Python 3 with venv.
+# Each target installs what it needs into this folder. It takes make and Python 3 with venv;
+# `test` also takes Chromium, and `lint` npm.
 
 PYTHON ?= python3
 UV := .tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode
+VENDOR := src/numgap/render/page/assets/vendor
 # A file's tests share builds, so each file stays in one of the two processes.
 PYTEST := pytest -n 2 --dist loadfile
 
@@ -14,11 +16,14 @@ demo: .venv/installed
 test: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/$(PYTEST)
 
-lint: .venv/installed
+lint: .venv/installed node_modules/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	node_modules/.bin/tsc --project .
+	node_modules/.bin/biome ci
+	cmp node_modules/@dagrejs/dagre/dist/dagre.min.js $(VENDOR)/dagre.min.js
 
 test-executorch-1.4: .venv-executorch-1.4/installed
 	OMP_NUM_THREADS=1 .venv-executorch-1.4/bin/$(PYTEST) tests/runtime/test_cases.py \
@@ -34,12 +39,17 @@ benchmarks: .venv/installed
 	.venv/bin/python benchmarks/targets.py
 	.venv/bin/python benchmarks/coreml_interpreter.py
 	.venv/bin/python benchmarks/repair.py
+	.venv/bin/python benchmarks/report.py
 	.venv/bin/python benchmarks/tensor_stats.py
 	.venv/bin/python benchmarks/training.py
 
 $(UV):
 	$(PYTHON) -m venv .tools
 	.tools/bin/pip install --quiet --disable-pip-version-check uv
+
+node_modules/installed: package.json
+	npm install --silent --no-package-lock
+	touch $@
 
 .venv/installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python '>=3.11,<3.14' .venv

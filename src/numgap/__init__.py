@@ -16,6 +16,7 @@ if _TYPE_CHECKING:
     from numgap.pipeline.compare import compare
     from numgap.pipeline.delegation import delegation
     from numgap.pipeline.inspection import inspect
+    from numgap.pipeline.report import report
     from numgap.pipeline.watching import watch
     from numgap.repair.applying import apply_recipe
     from numgap.repair.fix import fix
@@ -62,6 +63,7 @@ __all__ = [
     "load",
     "load_log",
     "provenance",
+    "report",
     "repro",
     "source_fn_stack",
     "source_partitions",
@@ -95,6 +97,7 @@ _HOMES = {
     "load": "numgap.results.run_folder",
     "load_log": "numgap.results.training_log",
     "provenance": "numgap.graph.source_functions",
+    "report": "numgap.pipeline.report",
     "repro": "numgap.repair.reproducer.command",
     "source_fn_stack": "numgap.graph.source_functions",
     "source_partitions": "numgap.graph.source_functions",

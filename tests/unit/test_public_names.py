@@ -35,6 +35,7 @@ def test_the_package_exports_these_names():
         "load",
         "load_log",
         "provenance",
+        "report",
         "repro",
         "source_fn_stack",
         "source_partitions",
@@ -67,6 +68,12 @@ def test_repairing_takes_these_arguments():
     )
     assert " ".join(inspect.signature(numgap.apply_recipe).parameters) == (
         "recipe model inputs samples dynamic_shapes quantizer lower strict target"
+    )
+
+
+def test_report_takes_these_arguments():
+    assert " ".join(inspect.signature(numgap.report).parameters) == (
+        "run other out source model_explorer"
     )
 
 

@@ -23,6 +23,7 @@ from numgap.analysis.narrow_causes import (
     explain_own_overflow,
     explain_range,
 )
+from numgap.analysis.outlining import placement_of
 from numgap.analysis.replay import Choice, Replay
 from numgap.analysis.rounding_causes import (
     explain_kernel_rounding,
@@ -44,6 +45,7 @@ from numgap.analysis.verification import verify
 from numgap.graph.program import Reference
 from numgap.numerics.closeness import MATCH_DB
 from numgap.results.comparison import Attribution, Finding, Site, SiteTensors, StageName
+from numgap.results.outline import Placement
 from numgap.results.trace import Trace
 
 _SMALLEST_SHARE, _MOST_LOSSES = 0.02, 10
@@ -55,6 +57,7 @@ class Diagnosis:
     sites: list[Site] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     tensors: dict[tuple[str, int], SiteTensors] = field(default_factory=dict)
+    placements: dict[str, Placement] = field(default_factory=dict)
     attribution: Attribution = field(default_factory=lambda: Attribution("none"))
     unmatched: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -84,6 +87,9 @@ def diagnose(
         site = site_of(measurement, source, end, tensors, stage, program.folded, comparator)
         sites[source] = site
         diagnosis.tensors |= {(source.name, call): t for call, t in enumerate(tensors)}
+        diagnosis.placements[source.name] = placement_of(
+            measurement, source.owner, end, is_kernel=not source.roundings
+        )
         if explanation := _explain_failure(measurement, source, program.frozen):
             explanations[source] = explanation
             site.stage = explanation.stage or site.stage
@@ -127,6 +133,8 @@ def diagnose(
         [finding_of(sites[s], why.culprit or s.owner, why) for s, why in explanations.items()]
     )
     point_to_zeros(diagnosis.findings)
+    for source, why in explanations.items():
+        diagnosis.placements[source.name].node = (why.culprit or source.owner).name
     named = {source.name: source for source in sources}
     verify(replay, measurement, sources, {named[f.site]: f for f in diagnosis.findings})
     return diagnosis

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-from numgap.cli.next_steps import next_commands
 from numgap.cli.options import (
     Autocast,
     Cache,
@@ -18,11 +17,12 @@ from numgap.cli.options import (
     Model,
     Out,
     Quantize,
+    Source,
     Strict,
     Timeout,
     Verbose,
 )
-from numgap.cli.running import guarded, show
+from numgap.cli.running import guarded, show, show_report
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.targets.base import Settings
 
@@ -40,6 +40,7 @@ def compare(
     quantize: Quantize = None,
     min_snr: MinSnr = None,
     out: Out = None,
+    source: Source = True,
     baseline: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Exit with 1 if anything is worse than in this run."),
@@ -80,12 +81,14 @@ def compare(
         feature_dirs=feature_dir,
         recipe=as_recipe(recipe),
         baseline=baseline and baseline.expanduser(),
+        min_snr=min_snr,
+        source=source,
     )
     names = [name.strip() for given in target for name in given.split(",") if name.strip()]
     result = _run(model, names, options, verbose)
     _show(result, as_json, min_snr, sites, out)
     if not as_json:
-        _suggest(getattr(result, "comparisons", [result]), model, options, min_snr)
+        _suggest(getattr(result, "comparisons", [result]))
     failures = [failure.status for failure in getattr(result, "failures", ())]
     raise typer.Exit(max(failures, default=0 if result.passes(min_snr) else 1))
 
@@ -109,10 +112,10 @@ def _run(model: Path, targets: list[str], options: Options, verbose: bool) -> An
     return guarded(work, verbose)
 
 
-def _suggest(results: list[Any], model: Path, options: Options, min_snr: float | None) -> None:
+def _suggest(results: list[Any]) -> None:
     from numgap.render.text import plain
 
-    commands = [line for each in results for line in next_commands(each, model, options, min_snr)]
+    commands = [line for each in results for line in each._outline.next_commands]
     if commands:
         # Past rich, which would break a long command across lines.
         print("", *(f"next: {plain(command)}" for command in commands), sep="\n")
@@ -131,4 +134,6 @@ def _show(result: Any, as_json: bool, min_snr: float | None, sites: bool, out: P
     for each in results:
         tables += [terminal.statistics(each), ""] if each.statistics else []
     screen = terminal.comparison if several is None else side_by_side
-    show(*tables, screen(result, min_snr, out), has_paths=True)
+    show(*tables, screen(result, min_snr), has_paths=True)
+    if results:
+        show_report(out)

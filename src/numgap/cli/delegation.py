@@ -10,14 +10,16 @@ from numgap.cli.options import (
     Cache,
     Json,
     Method,
+    Out,
     Quantize,
+    Source,
     Strict,
     Timeout,
     TimeScale,
     Top,
     Verbose,
 )
-from numgap.cli.running import guarded, show
+from numgap.cli.running import guarded, show, show_report
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 
 
@@ -51,6 +53,8 @@ def delegation(
     ] = None,
     time_scale: TimeScale = "ns",
     method: Method = None,
+    out: Out = None,
+    source: Source = True,
     strict: Strict = False,
     cache: Cache = True,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -58,17 +62,27 @@ def delegation(
     verbose: Verbose = False,
 ) -> None:
     """Show which nodes a delegate takes, why it leaves the others, and what they cost."""
+    out = out and out.expanduser()
 
     def work(announce: Callable[[str], None]) -> Any:
         from numgap.pipeline.delegation import run_delegation
         from numgap.pipeline.timing import Timer
         from numgap.results.delegation import read_requirement
+        from numgap.results.output_folder import OutputFolder
 
         for item in require or ():
             read_requirement(item)
+        if out is not None:
+            OutputFolder(out, "delegation").check()
         options = Options(quantize, strict, cache, timeout, announce=announce)
         timer = Timer(etdump, time_scale, method)
-        return run_delegation(model, None, target, options, timer, rank)  # type: ignore[arg-type]
+        result = run_delegation(model, None, target, options, timer, rank)  # type: ignore[arg-type]
+        if out is not None:
+            from numgap.pipeline.report import add_report
+
+            OutputFolder(out, "delegation").write(result.to_json(), {})
+            add_report(result, out, source=source)
+        return result
 
     result = guarded(work, verbose)
     unmet = result.unmet(*require or ())
@@ -80,4 +94,5 @@ def delegation(
 
         opened = [delegation_screen.graph(result), ""] if graph else []
         show(*opened, delegation_screen.summary(result, top or None, unmet))
+        show_report(out)
     raise typer.Exit(1 if unmet else 0)

@@ -14,11 +14,12 @@ from numgap.cli.options import (
     Json,
     Model,
     Quantize,
+    Source,
     Strict,
     Timeout,
     Verbose,
 )
-from numgap.cli.running import guarded, show
+from numgap.cli.running import guarded, show, show_report
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.repair.bar import Bar
 from numgap.targets.base import Settings
@@ -27,7 +28,7 @@ from numgap.targets.base import Settings
 def fix(
     model: Model,
     target: Annotated[str, typer.Option(metavar="NAME", help="One of compare's targets.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For the artefact and recipe.yaml.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the artefact, recipe and report.")],
     min_snr: Annotated[
         float | None, typer.Option(metavar="DB", help="The output's SNR to reach.")
     ] = None,
@@ -44,6 +45,7 @@ def fix(
     autocast: Autocast = False,
     device: Device = None,
     compute_units: ComputeUnits = None,
+    source: Source = True,
     strict: Strict = False,
     cache: Cache = True,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -57,7 +59,9 @@ def fix(
     def work(announce: Callable[[str], None]) -> Any:
         from numgap.repair.fix import run_fix
 
-        options = Options(quantize, strict, cache, timeout, out, None, announce, settings)
+        options = Options(
+            quantize, strict, cache, timeout, out, None, announce, settings, source=source
+        )
         return run_fix(model, None, target, options, bar, optimize)
 
     result = guarded(work, verbose)
@@ -67,4 +71,5 @@ def fix(
         from numgap.render.repair import repair
 
         show(repair(result, out), has_paths=True)
+        show_report(out)
     raise typer.Exit(0 if result.repaired else 1)

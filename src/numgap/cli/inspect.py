@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from numgap.cli.options import Json, Method, MinSnr, Out, TimeScale, Top, Verbose
-from numgap.cli.running import guarded, show
+from numgap.cli.options import Json, Method, MinSnr, Out, Source, TimeScale, Top, Verbose
+from numgap.cli.running import guarded, show, show_report
 from numgap.errors import InputError
 
 _TABLES = ("op", "module", "line", "event")
@@ -48,6 +48,7 @@ def inspect(
     ] = None,
     min_snr: MinSnr = None,
     out: Out = None,
+    source: Source = True,
     trust: Annotated[
         bool, typer.Option("--trust", help="Go on although the files seem not to belong together.")
     ] = False,
@@ -59,8 +60,9 @@ def inspect(
         raise InputError(f"There is no table by {unknown[0]!r}. Choose from: {', '.join(_TABLES)}.")
     if etrecord is None and ({"module", "line"} & set(by or ()) or depth):
         raise InputError("Modules and lines are only in the record. Give it with --etrecord.")
-    if buffer is None and (min_snr is not None or out is not None):
-        raise InputError("--min-snr and --out are about tensors. Give them with --buffer.")
+    if buffer is None and min_snr is not None:
+        raise InputError("--min-snr is about tensors. Give it with --buffer.")
+    out = out and out.expanduser()
     if csv and perfetto and csv.resolve() == perfetto.resolve():
         raise InputError("--csv and --perfetto name the same file. Give each its own.")
 
@@ -69,12 +71,14 @@ def inspect(
         from numgap.pipeline import inspection
         from numgap.results import profile_files, run_folder
         from numgap.results.atomic_file import check_replaceable
+        from numgap.results.output_folder import OutputFolder
 
         for path, mark in ((csv, profile_files.CSV_MARK), (perfetto, profile_files.TRACE_MARK)):
             if path is not None:
                 check_replaceable(path.expanduser(), mark)
         if out is not None:
-            run_folder.check_writable(out.expanduser())
+            run_folder.check_writable(out)
+            OutputFolder(out, "inspect").check()
         if buffer is not None:
             announce("Analysing")
         profile = inspection.inspect(
@@ -96,7 +100,14 @@ def inspect(
         if perfetto is not None:
             profile.save_trace(perfetto)
         if out is not None and profile.comparison is not None:
-            run_folder.save(profile.comparison, out.expanduser())
+            assert profile.comparison._outline is not None
+            profile.comparison._outline.min_snr = min_snr
+            run_folder.save(profile.comparison, out)
+        if out is not None:
+            from numgap.pipeline.report import add_report
+
+            OutputFolder(out, "inspect").write(profile.to_json(), {})
+            add_report(profile, out, source=source)
         return profile
 
     profile = guarded(work, verbose)
@@ -107,6 +118,7 @@ def inspect(
         from numgap.render import profile_screen, terminal
 
         written = [path for path in (csv, perfetto) if path]
-        analysis = ["", terminal.comparison(comparison, min_snr, out)] if comparison else []
+        analysis = ["", terminal.comparison(comparison, min_snr)] if comparison else []
         show(profile_screen.profile(profile, by or _TABLES[:3], top or None, written), *analysis)
+        show_report(out)
     raise typer.Exit(0 if comparison is None or comparison.passes(min_snr) else 1)

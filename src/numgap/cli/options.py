@@ -25,7 +25,10 @@ Model = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show other libraries' output.")]
 Out = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Store the comparison here, for numgap.load.")
+    Path | None, typer.Option(metavar="DIR", help="Write report.html and the result here.")
+]
+Source = Annotated[
+    bool, typer.Option(help="Put source text, folder names and tensors' values in the report.")
 ]
 Quantize = Annotated[
     str | None,

@@ -14,6 +14,7 @@ from numgap.cli.delegation import delegation
 from numgap.cli.fix import fix
 from numgap.cli.inspect import inspect
 from numgap.cli.logs import diff, log
+from numgap.cli.report import report
 from numgap.cli.repro import repro
 from numgap.errors import InputError, NumgapError
 from numgap.version import __version__
@@ -54,6 +55,7 @@ app.command(
 )(inspect)
 app.command(epilog=_statuses("the run has a first-NaN report", builds=False))(log)
 app.command(epilog=_statuses("the runs part", builds=False))(diff)
+app.command(epilog="Exit status: 0 written; 2 bad input.")(report)
 app.command()(demo)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from numgap.errors import NumgapError, TargetError, summarize
@@ -41,3 +42,11 @@ def show(*parts: RenderableType, has_paths: bool = False) -> None:
     from numgap.render.text import as_text
 
     print(as_text(Console(highlight=False), *parts, has_paths=has_paths))
+
+
+def show_report(out: Path | None) -> None:
+    if out is not None:
+        from numgap.pipeline.report import report_note
+        from numgap.render.text import plain
+
+        print(f"\n{plain(report_note(out))}")

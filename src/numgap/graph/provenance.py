@@ -8,13 +8,14 @@ from torch.fx import Node
 
 from numgap.results.borrowed_places import earlier_ops
 from numgap.results.provenance import Operator, module_path
-from numgap.results.stack_frames import innermost_line
+from numgap.results.stack_frames import users_lines
 
 
 def describe(node: Node) -> Operator:
     module = module_path(node.meta.get("nn_module_stack") or {})
-    source = innermost_line(node.meta.get("stack_trace"))
-    return Operator(node.name, op_name(node), module, _function(node), source)
+    lines = users_lines(node.meta.get("stack_trace"))
+    source = lines[0] if lines else None
+    return Operator(node.name, op_name(node), module, _function(node), source, lines[1:])
 
 
 def op_name(node: Node) -> str:

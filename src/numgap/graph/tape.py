@@ -31,8 +31,8 @@ from numgap.graph.pure_forms import (
 from numgap.graph.reference import Op, Ref, Role
 from numgap.results.provenance import Operator, SourceLine
 
-Place = tuple[str, SourceLine | None]
-"""A module's path and a line."""
+Place = tuple[str, tuple[SourceLine, ...]]
+"""A module's path, and the user's frames from the inside out."""
 
 
 @dataclass
@@ -124,8 +124,8 @@ class Tape(TorchDispatchMode):
         stem = f"{short}({rest['attribute']})" if rest.get("attribute") else short
         name = f"{stem}_{self._counts[stem]}" if self._counts[stem] else stem
         self._counts[stem] += 1
-        module, line = self._place()
-        described = Operator(name, label, module, short, line)
+        module, lines = self._place()
+        described = Operator(name, label, module, short, lines[0] if lines else None, lines[1:])
         op = Op(name, role, described, args=args, kwargs=kwargs, inputs=tuple(inputs), **rest)
         self.ops[name] = op
         if self._is_aside:

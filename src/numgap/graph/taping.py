@@ -102,7 +102,7 @@ def _tape_call(
     addresses: bool,
 ) -> TapedCall:
     def place() -> Place:
-        return module(), _users_line(sys._getframe())
+        return module(), tuple(_users_lines(sys._getframe()))
 
     before, given = slots_of(model), sample.copy()
     tape = Tape(place, before, keeps_results=keeps_results)
@@ -146,9 +146,8 @@ def _add_write(tape: Tape, path: str, tensor: Tensor) -> None:
     op.operator = dataclasses.replace(writer.operator, name=op.name, op="state_write")
 
 
-def _users_line(frame: FrameType | None) -> SourceLine | None:
+def _users_lines(frame: FrameType | None) -> Iterator[SourceLine]:
     while frame is not None and frame.f_code is not _tape_call.__code__:
         if is_users_file(frame.f_code.co_filename):
-            return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+            yield SourceLine(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
-    return None

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from numgap.analysis.diagnosis import Diagnosis, diagnose
 from numgap.analysis.export_stage import agree
 from numgap.analysis.inheritance import EarlierRuns
+from numgap.analysis.outlining import nodes_of
 from numgap.analysis.shares import OutputError
 from numgap.analysis.site_records import by_urgency, measure_with
 from numgap.errors import InputError, summarize
@@ -24,6 +25,7 @@ from numgap.numerics.metrics import measure
 from numgap.pipeline.earlier_stages import diagnose_export, diagnose_quantizer
 from numgap.pipeline.export_check import ExportCheck, Outputs, Sample, outputs_of
 from numgap.results.comparison import FORMAT, Comparison, Finding, Stage, StageName, Verdict
+from numgap.results.outline import Outline
 from numgap.results.trace import Trace
 from numgap.targets.base import Job, ModuleJob
 
@@ -123,6 +125,7 @@ def assess(
         probe_snr_db=run.trace.probe_snr_db,
     )
     result._tensors = whole.tensors
+    result._outline = Outline(nodes_of(graph, whole.placements), whole.placements)
     return result
 
 
@@ -176,6 +179,7 @@ def _merged(parts: list[Diagnosis]) -> Diagnosis:
         whole.sites += part.sites
         whole.findings += part.findings
         whole.tensors |= part.tensors
+        whole.placements |= part.placements
         whole.unmatched += part.unmatched
         whole.notes += part.notes
     whole.findings = by_urgency(whole.findings)

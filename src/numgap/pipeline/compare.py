@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any, overload
 
 from numgap.errors import InputError, NumgapError
 from numgap.pipeline.examination import examine
+from numgap.pipeline.next_steps import next_commands
 from numgap.pipeline.opening import amending, opened_subject, undisturbed
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.pipeline.quiet import quiet
+from numgap.pipeline.report import add_report
+from numgap.pipeline.report_runs import keep_sources
 from numgap.results import run_folder, side_by_side
 from numgap.results.recipe_file import as_recipe
 from numgap.results.side_by_side import Failure, SideBySide
@@ -81,7 +84,7 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
         metric: Scores the model's outputs, as `metric(reference, output)`.
         comparator: Scores each site's tensors, as `comparator(reference, target)`.
         strict: Export with `strict=True`.
-        out: A folder to store the result in, for `numgap.load`.
+        out: A folder for `report.html`, and the result for `numgap.load`.
         cache: Reuse and keep builds.
         timeout: Seconds that the runtime may take to load the program or to run one sample.
         verbose: Let other libraries' warnings and logs through.
@@ -136,7 +139,7 @@ def run_comparison(
         stored /= target.name
     add_baseline = _holding_to(stored)
     with opened_subject(model, inputs, [target], options, amend) as subject:
-        return _compare_on(subject, target, options, options.out, add_baseline)
+        return _compare_on(model, subject, target, options, options.out, add_baseline)
 
 
 def run_side_by_side(
@@ -159,15 +162,18 @@ def run_side_by_side(
         for target, folder, add_baseline in zip(targets, folders, checks, strict=True):
             try:
                 results.comparisons.append(
-                    _compare_on(subject, target, options, folder, add_baseline)
+                    _compare_on(model, subject, target, options, folder, add_baseline)
                 )
             except NumgapError as error:
                 failure = Failure(target.name, str(error), error.stage, error.exit_status)
                 results.failures.append(failure)
+    if options.out is not None and results.comparisons:
+        add_report(results, options.out, source=options.source)
     return results
 
 
 def _compare_on(
+    model: object,
     subject: Subject,
     target: AnyTarget,
     options: Options,
@@ -179,8 +185,12 @@ def _compare_on(
     add_baseline(result)
     with undisturbed(subject):
         add_statistics(result, subject.model)
+    outline = keep_sources(result)
+    outline.min_snr = options.min_snr
+    outline.next_commands = list(next_commands(result, model, target, options))
     if out is not None:
         run_folder.save(result, out)
+        add_report(result, out, source=options.source)
     return result
 
 

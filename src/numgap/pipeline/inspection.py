@@ -82,11 +82,13 @@ def inspect(
 
             from numgap.loading.subject import as_samples
             from numgap.pipeline.recorded_analysis import RecordedAnalysis
+            from numgap.pipeline.report_runs import keep_sources
 
             given = (
                 None if samples is None else [pytree.tree_leaves(s) for s in as_samples(samples)]
             )
             profile.comparison = RecordedAnalysis(recording, given).compare()
+            keep_sources(profile.comparison)
     return profile
 
 

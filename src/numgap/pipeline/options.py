@@ -32,3 +32,7 @@ class Options:
     """A stored run that the result must be no worse than."""
     urgent_only: bool = False
     """If there is no fault or overflow, the output's error is not divided among the sites."""
+    min_snr: float | None = None
+    """The command line's bar, for the report to show."""
+    source: bool = True
+    """The report holds source text and tensors' values."""

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from numgap.analysis.coverage import report
 from numgap.errors import InputError, TargetError
 from numgap.graph.program import Program
 from numgap.graph.reference import Role
@@ -19,6 +20,8 @@ from numgap.pipeline.memory import collector_paused
 from numgap.pipeline.options import Options
 from numgap.pipeline.timing import Timer
 from numgap.pipeline.versions import versions_with
+from numgap.results.borrowed_places import place_nodes
+from numgap.results.comparison import Comparison
 from numgap.results.delegation import Lowered
 from numgap.results.recipe import LOWERING
 from numgap.results.trace import Trace
@@ -40,9 +43,7 @@ class StagedRun:
             lowered.notes += self._notes
             if any("native_dropout" in node.op for node in lowered.nodes):
                 lowered.notes.append("The model's dropout is active. Call eval() before exporting.")
-            timer.time(
-                lowered, lambda: self._target.profile(job.folder, check.example.flat, job.timeout)
-            )
+            self._time(lowered, timer, job, check)
         return lowered
 
     def examine(self, folder: Path | None = None) -> Examined:
@@ -63,6 +64,8 @@ class StagedRun:
                 earlier=self._target.earlier_runs(job, [sample.flat for sample in samples]),
             )
             result = assess(run, self._options.comparator, urgent_only=self._options.urgent_only)
+            if folder is None:
+                self._add_delegation(result, job, check)
             return Examined(result, [run], job)
 
     def prepare(self, *, compares: bool) -> tuple[ExportCheck, Program]:
@@ -74,6 +77,24 @@ class StagedRun:
             if compares:
                 check.require_repeatable()
             return check, self._quantize(check)
+
+    def _add_delegation(self, result: Comparison, job: Job, check: ExportCheck) -> None:
+        """For the report. Only a run that is stored is worth timing."""
+        try:
+            lowered = self._target.delegated(job)
+        except InputError:
+            return
+        if self._options.out is not None:
+            self._time(lowered, Timer(None, "ns", None), job, check)
+        place_nodes(lowered.nodes)
+        assert result._outline is not None
+        result._outline.delegation = report(lowered, result.model, result.target, "time")
+        result._outline.lowered_origins = lowered.origins
+
+    def _time(self, lowered: Lowered, timer: Timer, job: Job, check: ExportCheck) -> None:
+        timer.time(
+            lowered, lambda: self._target.profile(job.folder, check.example.flat, job.timeout)
+        )
 
     @contextlib.contextmanager
     def _built(

@@ -17,7 +17,7 @@ from numgap.results.repair import AppliedChange, Repair, Unresolved
 _MOST_CHANGES, _MOST_TRADE_OFFS = 20, 12
 
 
-def repair(result: Repair, out: Path) -> RenderableType:
+def repair(result: Repair, out: Path = Path()) -> RenderableType:
     parts: list[RenderableType] = [_headline(result), "", _figures(result)]
     if result.changes:
         parts += ["", _changes(result.changes[:_MOST_CHANGES])]
@@ -99,7 +99,8 @@ def _facts(result: Repair, out: Path) -> Iterator[tuple[str, str]]:
     simulated = f", {counted(result.evaluations, 'simulated evaluation')}"
     yield "search", counted(result.builds, "build") + simulated * bool(result.evaluations)
     yield from (("note", note) for note in result.notes)
-    yield "written", ", ".join(str(out / name) for name in result.files)
+    if result.files:
+        yield "written", ", ".join(str(out / name) for name in result.files)
 
 
 def _decibels(snr_db: float) -> str:

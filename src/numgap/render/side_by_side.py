@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -23,7 +22,6 @@ _Place = tuple[str, str]
 def side_by_side(
     results: SideBySide,
     min_snr: float | None = None,
-    out: Path | None = None,
     *,
     with_baselines: bool = True,
 ) -> RenderableType:
@@ -45,7 +43,7 @@ def side_by_side(
     for place in dict.fromkeys(map(_place, ranked)):
         shares = (_share(result, place) for result in done)
         table.add_row(plain(place[0], "bold"), plain(place[1]), *shares)
-    remarks = list(_remarks(results, min_snr, out))
+    remarks = list(_remarks(results, min_snr))
     parts: list[RenderableType] = [table, "", facts(remarks)] if remarks else [table]
     for result in done if with_baselines else ():
         parts += ["", since_baseline(result, result.baseline)] if result.baseline else []
@@ -78,9 +76,7 @@ def _share(result: Comparison, place: _Place) -> Text:
     return Text(f"{own[0].cause.replace('_', ' ')} {share}%", "red" * own[0].is_urgent)
 
 
-def _remarks(
-    results: SideBySide, min_snr: float | None, out: Path | None
-) -> Iterator[tuple[str, str]]:
+def _remarks(results: SideBySide, min_snr: float | None) -> Iterator[tuple[str, str]]:
     for result in results.comparisons:
         urgent = [finding for finding in result.findings if finding.is_urgent]
         for finding in urgent[:_MOST_EXPLAINED]:
@@ -91,5 +87,3 @@ def _remarks(
             yield result.target, f"It is below --min-snr {min_snr:g}."
         yield from ((result.target, note) for note in result.notes)
     yield from ((failure.target, failure.message) for failure in results.failures)
-    if out is not None and results.comparisons:
-        yield "stored", f"in {out}, one folder for each target; open them with numgap.load."

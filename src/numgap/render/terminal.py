@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -18,7 +17,7 @@ from numgap.results.comparison import RECORDED, Comparison, Finding, Site
 VERDICT_STYLES = {"match": "bold green", "precision": "bold yellow", "fault": "bold red"}
 _HEADLINES = {"match": "MATCH", "precision": "PRECISION LOSS", "fault": "FAULT"}
 _MAKERS = {"converted": "converter", "optimized": "converter's optimizer"}
-_CAUSES = {
+CAUSES = {
     "overflow": "overflow",
     "underflow": "small values round to zero",
     "clipping": "the range cuts values off",
@@ -36,22 +35,17 @@ _CAUSES = {
 _MOST_LOSSES, _MOST_EXPLAINED = 5, 3
 
 
-def comparison(
-    result: Comparison, min_snr: float | None = None, out: Path | None = None
-) -> RenderableType:
+def comparison(result: Comparison, min_snr: float | None = None) -> RenderableType:
     urgent = [f for f in result.findings if f.is_urgent]
     findings = result.findings[: max(len(urgent), _MOST_LOSSES)]
-    parts: list[RenderableType] = [_headline(result)]
-    if min_snr is not None and not result.snr_db >= min_snr:
-        parts.append(Text(f"That is below --min-snr {min_snr:g}.", "red"))
+    parts: list[RenderableType] = [*headlines(result, min_snr)]
     if findings:
         parts += ["", _findings_table(findings)]
     if hidden := len(result.findings) - len(findings):
         parts.append(Text(f"and {hidden} smaller, listed by --json", "dim"))
     for number, finding in enumerate(findings[: max(len(urgent), _MOST_EXPLAINED)], start=1):
         parts += ["", *_details(number, finding)]
-    stored = [] if out is None else [plain(f"Stored in {out}; open it with numgap.load.")]
-    parts += ["", _facts(result), *stored]
+    parts += ["", facts(run_facts(result))]
     if result.baseline is not None:
         since = since_baseline(result, result.baseline)
         # The reason for failing comes first, since a test's summary shows only one line.
@@ -83,6 +77,16 @@ def statistics(result: Comparison) -> RenderableType:
     return table
 
 
+def headlines(result: Comparison, min_snr: float | None) -> Iterator[Text]:
+    yield _headline(result)
+    if min_snr is not None and not result.snr_db >= min_snr:
+        yield Text(f"That is below --min-snr {min_snr:g}.", "red")
+
+
+def percentage(share: float) -> str:
+    return f"{round(share * 100)}%"
+
+
 def _headline(result: Comparison) -> Text:
     label, style = _HEADLINES[result.verdict], VERDICT_STYLES[result.verdict]
     if result.snr_db == math.inf:
@@ -111,9 +115,9 @@ def _findings_table(findings: list[Finding]) -> Table:
         line = short_place(finding.lines[0]) if finding.lines else ""
         table.add_row(
             str(number),
-            f"{round(finding.share * 100)}%",
+            percentage(finding.share),
             plain(_module(finding), "bold"),
-            Text(_CAUSES[finding.cause], "red" if finding.fault else ""),
+            Text(CAUSES[finding.cause], "red" if finding.fault else ""),
             plain(line),
         )
     return table
@@ -122,6 +126,11 @@ def _findings_table(findings: list[Finding]) -> Table:
 def _details(number: int, finding: Finding) -> Iterator[RenderableType]:
     ops = f" ({', '.join(dict.fromkeys(finding.ops))})" if finding.ops else ""
     yield Text.assemble(f"{number}. ", plain(_module(finding), "bold"), plain(ops))
+    lines = (plain(place(line), "cyan") for line in finding.lines[:4])
+    yield Padding(Group(*explanation(number, finding), *lines), (0, 0, 0, 3), expand=False)
+
+
+def explanation(number: int, finding: Finding) -> list[Text]:
     body = [plain(finding.explanation)]
     if maker := _MAKERS.get(finding.stage):
         body.append(Text(f"The {maker} made this mistake, before the runtime got the model."))
@@ -133,9 +142,7 @@ def _details(number: int, finding: Finding) -> Iterator[RenderableType]:
                 f"On sample {sample} it is off by {error:.2g} (RMS); rounding explains {floor:.2g}."
             )
         )
-    body.append(Text(_verification(number, finding), "dim"))
-    body += [plain(place(line), "cyan") for line in finding.lines[:4]]
-    yield Padding(Group(*body), (0, 0, 0, 3), expand=False)
+    return [*body, Text(_verification(number, finding), "dim")]
 
 
 def _verification(number: int, finding: Finding) -> str:
@@ -154,7 +161,7 @@ def _verification(number: int, finding: Finding) -> str:
     return f"{label}: undoing {undone} gives {outcome} (simulated)."
 
 
-def _facts(result: Comparison) -> Table:
+def run_facts(result: Comparison, *, lists_unmatched: bool = False) -> list[tuple[str, str]]:
     scheme = f", {result.quantize} quantization" if result.quantize else ""
     samples = f"{result.samples} sample{'s' * (result.samples != 1)}"
     stages = [
@@ -172,9 +179,9 @@ def _facts(result: Comparison) -> Table:
     if result.verdict != "match":
         rows.append(("shares", _attribution(result)))
     if result.unmatched:
-        rows.append(("unmatched", f"{len(result.unmatched)} tensors, listed by --json"))
-    rows += [("note", note) for note in result.notes]
-    return facts(rows)
+        listed = f": {'; '.join(result.unmatched)}" if lists_unmatched else ", listed by --json"
+        rows.append(("unmatched", f"{len(result.unmatched)} tensors{listed}"))
+    return rows + [("note", note) for note in result.notes]
 
 
 def _probing(result: Comparison) -> str:

@@ -14,6 +14,7 @@ from numgap.pipeline.opening import amending, opened_subject
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.pipeline.quiet import quiet
 from numgap.pipeline.recipe_check import parameter_count
+from numgap.pipeline.report import add_report
 from numgap.repair.bar import Bar
 from numgap.results import recipe_file
 from numgap.results.output_folder import OutputFolder
@@ -65,7 +66,7 @@ def fix(
         min_metric: The value of `metric` to reach, if higher is better.
         max_metric: The same, if lower is better.
         optimize: What a change costs: `"size"` or `"latency"`.
-        out: A folder for the artefact and `recipe.yaml`.
+        out: A folder for the artefact, `recipe.yaml` and `report.html`.
 
     Raises:
         InputError: The model, an input or an option cannot be used.
@@ -120,6 +121,7 @@ def run_fix(
         result = report(fixing, list(files) if out else [])
         if out:
             out.write(result.to_json(), files)
+            add_report(result, out.path, source=options.source)
     return result
 
 

@@ -12,6 +12,8 @@ from numgap.errors import InputError, require
 from numgap.numerics.metrics import ErrorMetrics
 from numgap.results import strict_json
 from numgap.results.baseline import Baseline
+from numgap.results.notebook import Displayed
+from numgap.results.outline import Outline
 from numgap.results.provenance import Operator, SourceLine
 
 if TYPE_CHECKING:
@@ -142,7 +144,7 @@ class SiteTensors(NamedTuple):
 
 
 @dataclass
-class Comparison:
+class Comparison(Displayed):
     format: int
     model: str
     target: str
@@ -169,6 +171,7 @@ class Comparison:
     _tensors: Mapping[tuple[str, int], SiteTensors] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
+    _outline: Outline | None = field(default=None, init=False, repr=False, compare=False)
 
     def __repr__(self) -> str:
         return (

@@ -9,6 +9,7 @@ from typing import Literal
 
 from numgap.errors import InputError
 from numgap.results import strict_json
+from numgap.results.notebook import Displayed
 from numgap.results.provenance import SourceLine
 
 FORMAT = 1
@@ -73,6 +74,8 @@ class Lowered:
     notes: list[str] = field(default_factory=list)
     has_jumps: bool = False
     """It has branches whose nodes are not marked."""
+    origins: list[str | None] = field(default_factory=list)
+    """For each node, the operator of the exported graph that it is a part of, if that is known."""
 
 
 @dataclass
@@ -103,7 +106,7 @@ class LeftOutLine:
 
 
 @dataclass
-class Delegation:
+class Delegation(Displayed):
     format: int
     model: str
     target: str | None

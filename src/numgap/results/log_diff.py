@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from numgap.results.notebook import Displayed
+
 FORMAT = 1
 DEFAULT_RTOL = 1e-3
 
@@ -35,7 +37,7 @@ class Side:
 
 
 @dataclass(repr=False)
-class LogDiff:
+class LogDiff(Displayed):
     format: int
     rtol: float
     parting: Difference | None

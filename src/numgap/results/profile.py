@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from numgap.results import profile_files, strict_json
 from numgap.results.comparison import Comparison
+from numgap.results.notebook import Displayed
 from numgap.results.provenance import SourceLine
 
 FORMAT = 1
@@ -92,7 +93,7 @@ class MethodProfile:
 
 
 @dataclass
-class Profile:
+class Profile(Displayed):
     format: int
     etdump: str
     baseline: str | None

@@ -1,7 +1,7 @@
 """Where an operator came from in the user's model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -23,6 +23,8 @@ class Operator:
     """The torch function or layer that the model called."""
     source: SourceLine | None
     """The innermost frame outside torch."""
+    callers: tuple[SourceLine, ...] = field(default=(), repr=False, compare=False)
+    """The other such frames, from the inside out. JSON leaves them out."""
 
 
 def module_path(module_stack: Mapping[str, tuple[str, Any]]) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from numgap.results import strict_json
 from numgap.results.comparison import Cause, Verdict
+from numgap.results.notebook import Displayed
 from numgap.results.provenance import SourceLine
 from numgap.results.recipe import Action, Recipe, Side
 
@@ -48,7 +49,7 @@ class Unresolved:
 
 
 @dataclass
-class Repair:
+class Repair(Displayed):
     format: int
     model: str
     target: str

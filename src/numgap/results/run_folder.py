@@ -6,6 +6,7 @@ An interrupted write therefore leaves the earlier run whole.
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
@@ -19,12 +20,14 @@ from safetensors import SafetensorError, safe_open
 from numgap.errors import InputError, summarize
 from numgap.results import strict_json
 from numgap.results.comparison import FORMAT, Comparison, SiteTensors
+from numgap.results.outline import Outline
 
 if TYPE_CHECKING:
     import torch
 
-_RESULT = "result.json"
+RESULT = "result.json"
 _KIND = "numgap comparison"
+_OUTLINE = "outline"
 _TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
 
 # Site name, then sample number, then the keys of the three tensors.
@@ -38,27 +41,27 @@ def check_writable(folder: Path) -> None:
         raise InputError(f"Cannot write the run to {folder}: {nearest} is a file. Name a folder.")
     if not os.access(nearest, os.W_OK):
         raise InputError(f"Cannot write the run to {folder}: no permission. Name another folder.")
-    if (folder / _RESULT).exists():
+    if (folder / RESULT).exists():
         try:
             _read_document(folder)
         except InputError as error:
             raise InputError(
-                f"{folder / _RESULT} was not written by this version of numgap, so it will not be "
+                f"{folder / RESULT} was not written by this version of numgap, so it will not be "
                 "replaced. Name another folder."
             ) from error
 
 
 def save(result: Comparison, folder: Path) -> None:
     check_writable(folder)
-    earlier = _read_document(folder)["tensor_file"] if (folder / _RESULT).exists() else None
+    earlier = _read_document(folder)["tensor_file"] if (folder / RESULT).exists() else None
     token = uuid.uuid4().hex
     tensor_file, draft = folder / f"tensors-{token}.safetensors", folder / f".{token}.json"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        _save_tensors(result._tensors, tensor_file)
+        _save_tensors(result, tensor_file)
         document = {"kind": _KIND, "tensor_file": tensor_file.name} | json.loads(result.to_json())
         draft.write_text(json.dumps(document, indent=1), encoding="utf-8")
-        draft.replace(folder / _RESULT)
+        draft.replace(folder / RESULT)
     except BaseException as error:
         tensor_file.unlink(missing_ok=True)
         draft.unlink(missing_ok=True)
@@ -79,15 +82,16 @@ def load(folder: str | os.PathLike[str]) -> Comparison:
     try:
         result = strict_json.structure(document, Comparison)
     except ValueError as error:
-        raise InputError(f"{path / _RESULT} is damaged: {error}. Run compare again.") from error
-    result._tensors = _StoredTensors((path / document["tensor_file"]).absolute())
+        raise InputError(f"{path / RESULT} is damaged: {error}. Run compare again.") from error
+    result._tensors = stored = _StoredTensors((path / document["tensor_file"]).absolute())
+    result._outline = stored.outline
     return result
 
 
 def _read_document(folder: Path) -> dict[str, Any]:
-    path = folder / _RESULT
+    path = folder / RESULT
     if not path.is_file():
-        raise InputError(f"{folder} holds no {_RESULT}. Name a folder that `--out` wrote.")
+        raise InputError(f"{folder} holds no {RESULT}. Name a folder that `--out` wrote.")
     try:
         document = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -104,7 +108,7 @@ def _read_document(folder: Path) -> dict[str, Any]:
     return document
 
 
-def _save_tensors(sites: Mapping[tuple[str, int], SiteTensors], path: Path) -> None:
+def _save_tensors(result: Comparison, path: Path) -> None:
     import torch
     from safetensors.torch import save_file
 
@@ -112,13 +116,16 @@ def _save_tensors(sites: Mapping[tuple[str, int], SiteTensors], path: Path) -> N
     keys: dict[int, str] = {}
     stored: dict[str, torch.Tensor] = {}
     index: _Index = {}
-    entries = dict(sites)
+    entries = dict(result._tensors)
     for (name, sample), tensors in entries.items():
         for tensor in tensors:
             if id(tensor) not in keys:
                 keys[id(tensor)] = key = str(len(keys))
                 stored[key] = tensor.detach().clone(memory_format=torch.contiguous_format)
         index.setdefault(name, {})[str(sample)] = [keys[id(tensor)] for tensor in tensors]
+    if result._outline is not None:
+        text = bytearray(strict_json.dumps(result._outline, indent=None).encode())
+        stored[_OUTLINE] = torch.frombuffer(text, dtype=torch.uint8)
     save_file(stored, path, metadata={"sites": json.dumps(index)})
 
 
@@ -127,6 +134,12 @@ class _StoredTensors(Mapping[tuple[str, int], SiteTensors]):
         self._path = path
         with self._open("numpy") as file:
             index: _Index = json.loads((file.metadata() or {}).get("sites", "{}"))
+            names = file.keys()
+            text = file.get_tensor(_OUTLINE).tobytes() if _OUTLINE in names else None
+        try:
+            self.outline = text and strict_json.structure(json.loads(text), Outline)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is damaged: {error}. Run compare again.") from error
         self._keys = {
             (name, int(sample)): keys
             for name, samples in index.items()
@@ -134,8 +147,7 @@ class _StoredTensors(Mapping[tuple[str, int], SiteTensors]):
         }
 
     def __getitem__(self, key: tuple[str, int]) -> SiteTensors:
-        with self._open("pt") as file:
-            return SiteTensors(*(file.get_tensor(name) for name in self._keys[key]))
+        return SiteTensors(*(self._file.get_tensor(name) for name in self._keys[key]))
 
     def __contains__(self, key: object) -> bool:
         return key in self._keys
@@ -145,6 +157,14 @@ class _StoredTensors(Mapping[tuple[str, int], SiteTensors]):
 
     def __len__(self) -> int:
         return len(self._keys)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_file"}
+
+    @functools.cached_property
+    def _file(self) -> Any:
+        """Kept open, since each opening reads the index of every tensor."""
+        return self._open("pt")
 
     def _open(self, framework: str) -> Any:
         try:

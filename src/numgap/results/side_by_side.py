@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numgap.errors import InputError
 from numgap.results import strict_json
 from numgap.results.comparison import Comparison
+from numgap.results.notebook import Displayed
 
 FORMAT = 1
 
@@ -23,7 +24,7 @@ class Failure:
 
 
 @dataclass
-class SideBySide:
+class SideBySide(Displayed):
     format: int
     model: str
     comparisons: list[Comparison]

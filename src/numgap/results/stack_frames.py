@@ -1,4 +1,4 @@
-"""Finds the user's own line in the stack trace that export recorded. Needs no torch."""
+"""Finds the user's own lines in the stack trace that export recorded. Needs no torch."""
 
 import functools
 import importlib.util
@@ -19,8 +19,14 @@ def is_users_file(file: str) -> bool:
 
 
 def innermost_line(stack_trace: str | None) -> SourceLine | None:
+    return next(iter(users_lines(stack_trace)), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def users_lines(stack_trace: str | None) -> tuple[SourceLine, ...]:
+    """Innermost first."""
     frames = _FRAME.findall(stack_trace or "")
-    return next((SourceLine(f, int(n)) for f, n in reversed(frames) if is_users_file(f)), None)
+    return tuple(SourceLine(f, int(n)) for f, n in reversed(frames) if is_users_file(f))
 
 
 @functools.cache

@@ -9,6 +9,9 @@ import math
 from typing import Any, TypeVar
 
 import cattrs
+from cattrs.gen import make_dict_unstructure_fn, override
+
+from numgap.results.provenance import Operator
 
 T = TypeVar("T")
 
@@ -19,10 +22,13 @@ def _encode_float(value: float) -> float | str:
 
 _converter = cattrs.Converter()
 _converter.register_unstructure_hook(float, _encode_float)
+_converter.register_unstructure_hook(
+    Operator, make_dict_unstructure_fn(Operator, _converter, callers=override(omit=True))
+)
 
 
-def dumps(value: object) -> str:
-    return json.dumps(_converter.unstructure(value), indent=1, allow_nan=False)
+def dumps(value: object, indent: int | None = 1) -> str:
+    return json.dumps(_converter.unstructure(value), indent=indent, allow_nan=False)
 
 
 def structure(document: Any, kind: type[T]) -> T:

@@ -28,6 +28,7 @@ from numgap.results.log_folder import (
     parse_row,
     read_document,
 )
+from numgap.results.notebook import Displayed
 from numgap.results.training_rows import FirstNan, Row
 
 _COLUMNS = ("step", "layer", "tensor", "stat", "value")
@@ -76,7 +77,7 @@ class LogSummary:
 
 
 @dataclass(repr=False)
-class TrainingLog:
+class TrainingLog(Displayed):
     path: Path
     """The statistics file."""
     rows: list[Row]

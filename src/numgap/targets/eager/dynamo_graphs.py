@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from numgap.graph.reference import Op
 from numgap.graph.tape import Place, Tape
-from numgap.results.stack_frames import innermost_line
+from numgap.results.stack_frames import users_lines
 
 
 @dataclass
@@ -81,7 +81,7 @@ class _TapedRun(Interpreter):
     def __init__(self, module: GraphModule, call: GraphCall) -> None:
         super().__init__(module)
         self._call = call
-        self._place: Place = ("", None)
+        self._place: Place = ("", ())
 
     def tape_down(self, inputs: Sequence[Any], slots: Mapping[str, Tensor]) -> None:
         # The graph may write to any of its inputs but a weight.
@@ -104,7 +104,7 @@ class _TapedRun(Interpreter):
             self._tape.let_go()
 
     def run_node(self, node: Node) -> Any:
-        self._place = ("", innermost_line(node.meta.get("stack_trace")))
+        self._place = ("", users_lines(node.meta.get("stack_trace")))
         result = super().run_node(node)
         if node.op.startswith("call_") and isinstance(result, Tensor) and self._tape.knows(result):
             op = self._tape.ops[self._tape.name_of(result)]

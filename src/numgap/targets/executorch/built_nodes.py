@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import operator
-from dataclasses import dataclass
 from pathlib import Path
 
 from torch.export import ExportedProgram
@@ -21,12 +20,6 @@ from numgap.results import strict_json
 from numgap.results.delegation import Lowered
 
 
-@dataclass
-class _Stored:
-    lowered: Lowered
-    origins: list[str | None]
-
-
 def store_nodes(path: Path, emitted: ExportedProgram, was_partitioned: bool) -> None:
     from numgap.targets.executorch.graph_nodes import list_nodes
     from numgap.targets.executorch.partition_watch import noted_refusal
@@ -36,15 +29,16 @@ def store_nodes(path: Path, emitted: ExportedProgram, was_partitioned: bool) -> 
     unseen = added if was_partitioned else NO_PARTITIONER
     lowered = Lowered()
     listed = list_nodes(lowered, "forward", emitted, noted_refusal, unseen)
-    path.write_text(strict_json.dumps(_Stored(lowered, list(map(origin_of, listed)))), "utf-8")
+    lowered.origins = list(map(origin_of, listed))
+    path.write_text(strict_json.dumps(lowered), "utf-8")
 
 
 def load_nodes(path: Path, module: GraphModule) -> Lowered:
-    stored = strict_json.structure(json.loads(path.read_bytes()), _Stored)
+    lowered = strict_json.structure(json.loads(path.read_bytes()), Lowered)
     written = (n for n in OpenedGraph(module.graph).nodes if n.target is not operator.getitem)
     places = {origin: describe(node) for node in written if (origin := origin_of(node))}
-    for node, origin in zip(stored.lowered.nodes, stored.origins, strict=True):
+    for node, origin in zip(lowered.nodes, lowered.origins, strict=True):
         if origin in places:
             place = places[origin]
             node.module, node.lines = place.module, [place.source] if place.source else []
-    return stored.lowered
+    return lowered

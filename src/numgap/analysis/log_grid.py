@@ -1,0 +1,55 @@
+"""Reduces a training log to a grid of layers by steps, and keeps its spikes."""
+
+from __future__ import annotations
+
+import math
+
+from numgap.results.pictures import LogGrid
+from numgap.results.training_log import LogSummary, TrainingLog, histogram_of
+from numgap.results.training_rows import Row
+
+_MOST_COLUMNS, _FEWEST_COLUMNS, _MOST_CELLS = 400, 20, 600_000
+
+
+def grid_of(log: TrainingLog, summary: LogSummary) -> LogGrid:
+    rows, nan = [row for row in log.rows if not histogram_of(row.stat)], log.first_nan
+    steps = sorted({row.step for row in rows} | ({nan.step} if nan else set()))
+    curves = len({(row.layer, row.rank, row.tensor, row.stat) for row in rows})
+    most = min(_MOST_COLUMNS, max(_FEWEST_COLUMNS, _MOST_CELLS // max(curves, 1)))
+    width = math.ceil(len(steps) / most) or 1
+    spans = [(steps[i], steps[i : i + width][-1]) for i in range(0, len(steps), width)]
+    columns = {step: index // width for index, step in enumerate(steps)}
+    layers: dict[str, int] = {}
+    series: dict[str, dict[int, list[float | None]]] = {}
+    for row in rows:
+        layer = layers.setdefault(_layer(row), len(layers))
+        own = series.setdefault(f"{row.tensor} {row.stat}".strip(), {})
+        if (values := own.get(layer)) is None:
+            values = own[layer] = [None] * len(spans)
+        held = values[columns[row.step]]
+        if held is None or _size(row.value) > _size(held):
+            values[columns[row.step]] = row.value
+
+    # The tensor that blew up, or else the one that grew most.
+    trends = [*summary.growing, *summary.largest]
+    wanted = [(t.layer, f"{t.tensor} {t.stat}") for t in trends]
+    if nan is not None:
+        stats = [*(trend.stat for trend in trends), *summary.stats]
+        wanted[:0] = [(nan.layer, f"{t} {s}") for t in (nan.tensor, "activation") for s in stats]
+    choices = [(name, layers.get(layer, -1)) for layer, name in wanted]
+    choices += [(name, next(iter(own))) for name, own in series.items()]
+    return LogGrid(
+        spans=spans,
+        layers=list(layers),
+        series=series,
+        first_nan=(columns[nan.step], layers.get(nan.layer)) if nan else None,
+        leading=next((c for c in choices if c[1] in series.get(c[0], ())), None),
+    )
+
+
+def _layer(row: Row) -> str:
+    return row.layer if row.rank is None else f"{row.layer} (rank {row.rank})".strip()
+
+
+def _size(value: float) -> tuple[bool, float]:
+    return math.isnan(value), abs(value)

@@ -1,0 +1,96 @@
+"""Gathers what a report needs of a result: its pictures, its source and its summary."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from numgap.analysis.log_grid import grid_of
+from numgap.errors import InputError
+from numgap.results.comparison import Comparison
+from numgap.results.delegation import Delegation
+from numgap.results.outline import Outline
+from numgap.results.profile import Profile
+from numgap.results.repair import Repair
+from numgap.results.report_contents import Contents, Run
+from numgap.results.report_lines import comparison_lines, lines_in
+from numgap.results.side_by_side import SideBySide
+from numgap.results.source_files import modified_at, read_sources
+from numgap.results.stored_results import Result
+from numgap.results.training_log import TrainingLog, summary_of
+
+# With more, the page would outgrow what can be attached to a bug.
+_MOST_PICTURES = 8000
+
+
+def contents_of(result: Result, stored_at: float = math.inf, *, source: bool = True) -> Contents:
+    runs = list(_runs(result))
+    for run in runs:
+        outline = run.comparison._outline if run.comparison else None
+        if source:
+            kept = outline.sources if outline else {}
+            others = (line for line in lines_in(run) if line.file not in kept)
+            run.sources = kept | read_sources(others, stored_at)
+        if run.comparison and run.comparison._tensors:
+            from numgap.analysis.picturing import pictures_of
+
+            run.pictures = pictures_of(run.comparison, _MOST_PICTURES // len(runs))
+    failures = result.failures if isinstance(result, SideBySide) else []
+    return Contents(runs, failures, has_source=source)
+
+
+def keep_sources(result: Comparison) -> Outline:
+    """As they are now, since the user will edit them before the run is shown again."""
+    assert result._outline is not None
+    # A stored graph has the line numbers of the day that it was exported.
+    model = Path(result.model)
+    since = modified_at(model) if model.suffix not in ("", ".py") else math.inf
+    result._outline.sources = read_sources(comparison_lines(result), since)
+    return result._outline
+
+
+def joined(first: Contents, second: Contents, labels: tuple[str, str]) -> Contents:
+    """Two comparisons or two training logs."""
+    runs = [*first.runs, *second.runs]
+    if len(runs) > 2 or not (all(r.comparison for r in runs) or all(r.log for r in runs)):
+        raise InputError(
+            "Only two comparisons on one target each, or two training logs, can stand side by "
+            "side. Make a report of each."
+        )
+    both = Contents(runs, has_source=first.has_source)
+    before, after = runs
+    before.label, after.label = labels if labels[0] != labels[1] else ("first", "second")
+    if before.comparison and after.comparison:
+        from numgap.analysis.regressions import against_baseline
+
+        try:
+            both.change = against_baseline(after.comparison, before.comparison, before.label)
+        except InputError:
+            both.notes.append("The runs are of different models, so their sites were not matched.")
+    return both
+
+
+def label_of(result: Result) -> str:
+    if isinstance(result, TrainingLog):
+        return result.path.absolute().parent.name
+    if isinstance(result, Profile):
+        return Path(result.etdump).name
+    return getattr(result, "target", None) or "run"
+
+
+def _runs(result: Result) -> Iterator[Run]:
+    label = label_of(result)
+    if isinstance(result, SideBySide):
+        yield from (run for each in result.comparisons for run in _runs(each))
+    elif isinstance(result, Comparison):
+        yield Run(label, result, (result._outline or Outline()).delegation)
+    elif isinstance(result, Profile):
+        yield Run(label, result.comparison, profile=result)
+    elif isinstance(result, Delegation):
+        yield Run(label, delegation=result)
+    elif isinstance(result, Repair):
+        yield Run(label, repair=result)
+    else:
+        summary = summary_of(result)
+        yield Run(label, log=summary, grid=grid_of(result, summary))

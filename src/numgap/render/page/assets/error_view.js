@@ -1,0 +1,88 @@
+import { card, fill, html, remark } from "./dom.js";
+import { decibelRange, errorLegend, errorPlot } from "./error_plot.js";
+import { comparable, decibels, moduleName, percent, sum } from "./format.js";
+import { byImportance, grouped } from "./load.js";
+import { shareBar } from "./overview.js";
+import { link, picked } from "./state.js";
+import { sortableTable } from "./table.js";
+
+/** @typedef {{ path: string, share: number, worst: number, leading: Site }} ModuleError */
+
+/** @param {Run} run @returns {View} */
+export function errorView(run) {
+  const plot = errorPlot(run, decibelRange([run]), 340);
+  const deepest = run.sites.reduce(
+    (most, site) => Math.max(most, site.module.split(".").length),
+    1,
+  );
+  let depth = deepest;
+  /** @type {import("./table.js").Column<ModuleError>[]} */
+  const columns = [
+    { title: "share", isNumber: true, cell: (row) => percent(row.share), key: (row) => row.share },
+    { title: "", cell: (row) => shareBar(row.share) },
+    {
+      title: "module",
+      cell: (row) => link({ site: row.leading.name }, { class: "path" }, moduleName(row.path)),
+      key: (row) => row.path,
+    },
+    {
+      title: "worst local SNR",
+      isNumber: true,
+      cell: (row) => decibels(row.worst),
+      key: (row) => row.worst,
+    },
+  ];
+  const table = sortableTable(columns, errorsByModule(run, depth), (row) => ({
+    "data-key": row.path,
+  }));
+  const label = html("span", { class: "dim" }, "innermost modules");
+  /** @param {{ target: HTMLInputElement }} event */
+  const oninput = ({ target }) => {
+    depth = target.valueAsNumber;
+    fill(label, depth === deepest ? "innermost modules" : `depth ${depth}`);
+    table.show(errorsByModule(run, depth));
+  };
+  const slider = html("input", { type: "range", min: 1, max: deepest, value: depth, oninput });
+  const element = html(
+    "div",
+    { class: "column" },
+    card(
+      `Error through the model${run.isSimulated ? " (simulated)" : ""}`,
+      remark("Higher is worse. A fault lies far above its noise floor. Click a site to open it."),
+      plot.element,
+      errorLegend(),
+    ),
+    card(
+      "Shares by module",
+      deepest > 1 && html("label", { class: "toolbar" }, slider, label),
+      table.element,
+    ),
+  );
+  const update = () => {
+    plot.update();
+    table.mark(prefix(picked(run).module, depth));
+  };
+  return { element, update };
+}
+
+/** Largest share first. @param {Run} run @returns {ModuleError[]} */
+export function errorsByModule(run, depth = Infinity) {
+  const groups = grouped(byImportance(run), (site) => prefix(site.module, depth) ?? "");
+  const rows = [...groups].map(([path, sites]) => ({
+    path,
+    share: sum(sites.map((site) => Number(site.share))),
+    worst: worstSnr(sites),
+    leading: sites[0],
+  }));
+  return rows.sort((a, b) => b.share - a.share || a.worst - b.worst);
+}
+
+/** @param {Site[]} sites */
+export function worstSnr(sites) {
+  return sites.reduce((worst, site) => Math.min(worst, comparable(site.local)), Infinity);
+}
+
+/** @param {string | undefined} path @param {number} depth */
+function prefix(path, depth) {
+  return path?.split(".").slice(0, depth).join(".");
+}

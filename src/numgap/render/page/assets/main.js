@@ -1,0 +1,87 @@
+import { hideTip } from "./chart.js";
+import { fill, html } from "./dom.js";
+import { runTitle, toggleTheme, verdictParts } from "./header.js";
+import { keyHelp, onKey } from "./keyboard.js";
+import { loadReport } from "./load.js";
+import { panelParts } from "./panel.js";
+import { searchBox } from "./search.js";
+import { followState, link, picked, state } from "./state.js";
+import { tabsOf } from "./views.js";
+
+/** @param {Report} report */
+function start(report) {
+  const currentRun = () => report.runs[Number(state.run)] ?? report.runs[0];
+  const search = searchBox(currentRun);
+  const [title, verdict] = [html("div", { class: "title" }), html("div", { class: "headline" })];
+  const [tabs, main, panel] = [
+    html("nav", { "aria-label": "Views" }),
+    html("main"),
+    html("aside", { "aria-label": "Selection" }),
+  ];
+  const theme = html(
+    "button",
+    { type: "button", class: "button", "aria-label": "Switch the theme", onclick: toggleTheme },
+    "◐",
+  );
+  fill(
+    document.body,
+    html(
+      "header",
+      {},
+      html(
+        "div",
+        { class: "top" },
+        html("b", { class: "brand" }, "numgap"),
+        title,
+        search.element,
+        theme,
+      ),
+      verdict,
+      tabs,
+    ),
+    html("div", { class: "workspace" }, main, panel),
+    html(
+      "footer",
+      { class: "wide-only" },
+      keyHelp(),
+      html("span", { class: "spacer" }),
+      `numgap ${report.version}`,
+    ),
+  );
+
+  /** @type {{ run: Run, id: string, view: View } | undefined} */
+  let shown;
+  followState(() => {
+    const run = currentRun();
+    const all = tabsOf(report, run);
+    const tab = all.find(({ id }) => id === state.view) ?? all[0];
+    hideTip();
+    if (run !== shown?.run) {
+      fill(title, runTitle(report, run));
+      fill(verdict, verdictParts(run));
+      fill(
+        tabs,
+        all.map(({ id, title }) => link({ view: id }, { "data-view": id }, title)),
+      );
+    }
+    if (run !== shown?.run || tab.id !== shown.id) {
+      shown = { run, id: tab.id, view: tab.open() };
+      document.body.dataset.view = tab.id;
+      for (const each of tabs.querySelectorAll("a"))
+        each.setAttribute("aria-current", String(each.dataset.view === tab.id));
+      fill(main, shown.view.element);
+      main.scrollTop = 0;
+    }
+    const selection = picked(run);
+    panel.hidden = !tab.hasPanel || (!selection.site && selection.node === undefined);
+    fill(panel, !panel.hidden && panelParts(report, run, selection));
+    panel.scrollTop = 0;
+    shown.view.update?.();
+  });
+  addEventListener("keydown", (event) => {
+    const views = tabsOf(report, currentRun()).map(({ id }) => id);
+    onKey(event, currentRun(), views, search.focus);
+  });
+}
+
+start(await loadReport());

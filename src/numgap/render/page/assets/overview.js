@@ -1,0 +1,118 @@
+// The first screen.
+
+import { drawBlocks } from "./blocks.js";
+import { excerpt, textOfLine } from "./code.js";
+import { card, fill, html } from "./dom.js";
+import { moduleName, number, operatorName } from "./format.js";
+import { grouped } from "./load.js";
+import { causePill, jumps } from "./panel.js";
+import { histogramFigure } from "./pictures.js";
+import { lineKey, lineLink, link, picked } from "./state.js";
+import { tradeOffCard } from "./trade_offs.js";
+import { heatMapCard } from "./training.js";
+
+const MOST_NOTED_LINES = 3;
+
+/** @param {Run} run @returns {View} */
+export function overviewView(run) {
+  const summary = run.summary.length > 0 && card("", drawBlocks(run, run.summary));
+  if (!run.facts.length) {
+    const heatMap = run.grid?.leading && heatMapCard(run, run.grid, true);
+    const beside = [tradeOffCard(run), ...notedLines(run), heatMap?.element].filter(Boolean);
+    const columns = [summary, beside.length > 0 && html("div", { class: "column" }, beside)];
+    return { element: html("div", { class: beside.length ? "pair" : "column" }, columns) };
+  }
+  const facts = card("The run", drawBlocks(run, run.facts));
+  if (!run.findings.length) return { element: html("div", { class: "column" }, summary, facts) };
+
+  const sites = run.findings.map(
+    ({ site }) => /** @type {Site} */ (run.sites.find((s) => s.name === site)),
+  );
+  const rows = run.findings.map((finding, rank) => findingRow(run, finding, sites[rank], rank));
+  const detail = html("section", { class: "card detail" });
+  const list = card(
+    "Findings, with their share of the output's error",
+    html("div", { class: "findings" }, rows),
+  );
+  let shown = -1;
+  const update = () => {
+    const rank = Math.max(sites.indexOf(/** @type {Site} */ (picked(run).site)), 0);
+    if (rank === shown) return;
+    rows.forEach((row, index) => {
+      row.setAttribute("aria-current", String(index === rank));
+    });
+    fill(detail, findingDetail(run, run.findings[rank], sites[rank], rank));
+    if (shown >= 0) detail.firstElementChild?.scrollIntoView({ block: "nearest" });
+    shown = rank;
+  };
+  const findings = html("div", { class: "diagnosis" }, list, detail, facts);
+  return { element: html("div", { class: "column" }, summary, findings), update };
+}
+
+/** @param {Run} run @param {Finding} finding @param {Site} site @param {number} rank */
+function findingRow(run, finding, site, rank) {
+  const line = site.lines.at(0);
+  return link(
+    { site: site.name },
+    { class: "finding" },
+    html("span", { class: "dim" }, String(rank + 1)),
+    html("b", { class: "share" }, finding.share, shareBar(Number(site.share))),
+    html(
+      "span",
+      { class: "what" },
+      html("span", { class: "path" }, moduleName(site.module)),
+      causePill(finding),
+      line !== undefined && html("code", {}, `${lineKey(run, line)}  ${textOfLine(run, line)}`),
+    ),
+  );
+}
+
+/** @param {number} share */
+export function shareBar(share) {
+  const bar = html("i");
+  bar.style.width = `${Math.min(Math.max(share, 0), 1) * 100}%`;
+  return html("span", { class: "meter" }, bar);
+}
+
+/** @param {Run} run @param {Finding} finding @param {Site} site @param {number} rank */
+function findingDetail(run, finding, site, rank) {
+  const [line, histogram] = [site.lines.at(0), run.pictures.get(site.name)?.histogram];
+  const evidence = finding.evidence.map(([name, value]) =>
+    html("span", {}, html("span", { class: "dim" }, `${name} `), number(value)),
+  );
+  return [
+    html(
+      "h2",
+      { class: "path" },
+      `${rank + 1}. ${moduleName(site.module)} `,
+      html("span", { class: "dim" }, finding.ops.map(operatorName).join(", ")),
+    ),
+    ...drawBlocks(run, finding.text),
+    html(
+      "div",
+      { class: "toolbar" },
+      site.lines.slice(0, 4).map((each) => lineLink(run, each)),
+      html("span", { class: "spacer" }),
+      jumps(run, { site: site.name }, site.node, line),
+    ),
+    ...(line === undefined ? [] : excerpt(run, line)),
+    histogram && histogramFigure(histogram),
+    html("div", { class: "evidence" }, evidence),
+  ];
+}
+
+/** For results without findings: the lines that they point at. @param {Run} run */
+function notedLines(run) {
+  const noted = grouped(
+    run.margins.filter(({ note }) => note),
+    ({ line }) => line,
+  );
+  return [...noted].slice(0, MOST_NOTED_LINES).map(([line, [first, ...others]]) => {
+    const more = others.length ? ` And ${others.length} more at this line.` : "";
+    return card(
+      "",
+      html("p", {}, lineLink(run, line), ` ${first.note}${more}`),
+      excerpt(run, line),
+    );
+  });
+}

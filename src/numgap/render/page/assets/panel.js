@@ -1,0 +1,119 @@
+// All that is known of the selected site or operator.
+
+import { drawBlocks, factList } from "./blocks.js";
+import { excerpt, textOfLine } from "./code.js";
+import { html, remark } from "./dom.js";
+import { decibels, moduleName, number, operatorName, percent } from "./format.js";
+import { channelFigure, histogramFigure, worstElements } from "./pictures.js";
+import { lineLink, link, NO_SELECTION, state } from "./state.js";
+
+/** @param {Report} report @param {Run} run @param {Picked} selection */
+export function panelParts(report, run, { site, node }) {
+  const operator = node === undefined ? undefined : run.nodes[node];
+  const finding = run.findings.find((each) => each.site === site?.name);
+  const siblings = (node !== undefined && run.sitesByNode.get(node)) || [];
+  const covering = site ? undefined : run.sites.find((s) => s.members?.includes(node ?? -1));
+  const stack = [...new Set([...(site?.lines.slice(0, 1) ?? []), ...(operator?.stack ?? [])])];
+  /** @param {Site} other */
+  const choice = (other) =>
+    link({ site: other.name }, { "aria-current": other === site }, other.kind);
+  return [
+    html(
+      "header",
+      {},
+      html("h2", { class: "path" }, moduleName(site?.module ?? operator?.module ?? "")),
+      link(NO_SELECTION, { class: "button", "aria-label": "Close the panel" }, "✕"),
+    ),
+    html(
+      "div",
+      { class: "toolbar" },
+      siblings.length > 1 && html("span", { class: "choices" }, siblings.map(choice)),
+      finding && causePill(finding),
+      jumps(run, site ? { site: site.name } : { node: operator?.name }, node, stack[0]),
+    ),
+    ...(finding ? drawBlocks(run, finding.text.slice(0, 1)) : []),
+    covering &&
+      remark("It is measured as a part of ", link({ site: covering.name }, {}, covering.name), "."),
+    ...(site ? tensorParts(report, run, site) : []),
+    html("h3", {}, site ? "Site" : "Operator"),
+    factList([
+      ...(site ? siteFacts(run, site) : []),
+      ...(operator ? operatorFacts(run, operator) : []),
+    ]),
+    stack.length > 0 && html("h3", {}, "Source stack"),
+    ...(stack.length ? excerpt(run, stack[0], 2) : []),
+    html(
+      "ol",
+      { class: "stack" },
+      stack.map((line) =>
+        html("li", {}, lineLink(run, line), html("code", {}, textOfLine(run, line))),
+      ),
+    ),
+  ];
+}
+
+/** @param {Finding} finding */
+export function causePill(finding) {
+  return html("span", { class: finding.isUrgent ? "pill bad" : "pill" }, finding.cause);
+}
+
+/**
+ * Links to the same selection in the other views.
+ * @param {Run} run @param {State} selection @param {number | undefined} node @param {number | undefined} line
+ */
+export function jumps(run, selection, node, line) {
+  const views = [
+    node !== undefined && ["graph", "Show in graph"],
+    line !== undefined && ["source", "Show in source"],
+    run.sites.length > 0 &&
+      selection.site &&
+      (state.view ?? "overview") === "overview" && ["error", "Show in error plot"],
+  ];
+  return views
+    .filter((entry) => Array.isArray(entry))
+    .filter(([view]) => view !== state.view)
+    .map(([view, text]) => link({ view, ...selection }, { class: "button" }, text));
+}
+
+/** @param {Report} report @param {Run} run @param {Site} site */
+function tensorParts(report, run, site) {
+  const picture = run.pictures.get(site.name);
+  if (!picture) {
+    const why = report.hasSource ? "are not in this report" : "were left out with --no-source";
+    return [remark(`The tensors' values ${why}.`)];
+  }
+  const { histogram, channels, worst } = picture;
+  return [
+    html("h3", {}, `Values of [${picture.shape.join(", ")}]`),
+    histogram ? histogramFigure(histogram) : remark("It has no finite value."),
+    ...(channels ? [html("h3", {}, "Error by channel"), channelFigure(channels)] : []),
+    ...(worst.length ? [html("h3", {}, "Worst elements"), ...worstElements(picture)] : []),
+  ];
+}
+
+/** @param {Run} run @param {Site} site @returns {Parameters<typeof factList>[0]} */
+function siteFacts(run, site) {
+  const { range, floor } = site;
+  const members = site.members?.map((member) => operatorName(run.nodes[member].op)).join(", ");
+  return [
+    ["site", `${site.name} (${site.kind}, stage ${site.stage})`],
+    ["share", percent(site.share)],
+    ["local SNR", `${decibels(site.local)}${run.isSimulated ? " (simulated)" : ""}`],
+    ["noise floor", floor !== undefined && decibels(floor)],
+    ["accumulated", decibels(site.total)],
+    ["largest error", number(site.largest)],
+    ["kernel", site.kernel],
+    [site.isFused ? "fused from" : "spans", members],
+    ["headroom", range && `${number(range[1])}× in ${range[0]}; ${percent(range[2])} underflow`],
+  ];
+}
+
+/** @param {Run} run @param {Operator} operator @returns {Parameters<typeof factList>[0]} */
+function operatorFacts(run, { name, op, partition, reason, time }) {
+  return [
+    ["operator", `${op} (${name})`],
+    ["runs in", partition !== undefined && run.partitions[partition]],
+    ["not delegated", reason],
+    ["time", time !== undefined && `${number(time)} ${run.timeUnit}`],
+  ];
+}

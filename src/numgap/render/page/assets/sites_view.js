@@ -1,0 +1,69 @@
+import { card, html } from "./dom.js";
+import { comparable, decibels, moduleName, percent } from "./format.js";
+import { lineKey, lineLink, link, picked } from "./state.js";
+import { sortableTable } from "./table.js";
+
+/** @param {Run} run @returns {View} */
+export function sitesView(run) {
+  /** @param {Site} site */
+  const place = (site) => (site.lines.length ? lineKey(run, site.lines[0]) : "");
+  /** @param {Site} site */
+  const maker = (site) => site.kernel ?? [site.format, site.kind].join(" ").trim();
+  /** @param {string} title @param {"local" | "total"} field @returns {import("./table.js").Column<Site>} */
+  const snr = (title, field) => ({
+    title,
+    isNumber: true,
+    cell: (site) => decibels(site[field]),
+    key: (site) => comparable(site[field]),
+  });
+  /** @type {import("./table.js").Column<Site>[]} */
+  const columns = [
+    {
+      title: "site",
+      cell: (site) => [
+        link({ site: site.name }, { class: "path" }, site.name),
+        site.isFault && html("span", { class: "pill bad" }, "fault"),
+      ],
+      key: (site) => site.name,
+    },
+    {
+      title: "share",
+      isNumber: true,
+      cell: (site) => percent(site.share),
+      key: (site) => Number(site.share),
+    },
+    snr("local", "local"),
+    snr("accumulated", "total"),
+    {
+      title: "module",
+      cell: (site) => html("span", { class: "path" }, moduleName(site.module)),
+      key: (site) => site.module,
+    },
+    { title: "kernel", cell: maker, key: maker },
+    {
+      title: "line",
+      cell: (site) => site.lines.length > 0 && lineLink(run, site.lines[0]),
+      key: place,
+    },
+  ];
+  const table = sortableTable(columns, run.sites, (site) => ({ "data-key": site.name }));
+  /** @param {{ target: HTMLInputElement }} event */
+  const oninput = ({ target }) => {
+    const words = target.value.toLowerCase().split(/\s+/);
+    /** @param {Site} site */
+    const text = (site) =>
+      [site.name, site.module, maker(site), place(site)].join(" ").toLowerCase();
+    table.show(run.sites.filter((site) => words.every((word) => text(site).includes(word))));
+  };
+  const filter = html("input", {
+    type: "search",
+    placeholder: "Filter",
+    "aria-label": "Filter the sites",
+    oninput,
+  });
+  const title = `Every site, in execution order${run.isSimulated ? " (simulated)" : ""}`;
+  return {
+    element: card(title, html("div", { class: "toolbar" }, filter), table.element),
+    update: () => table.mark(picked(run).site?.name),
+  };
+}

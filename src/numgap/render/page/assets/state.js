@@ -1,0 +1,101 @@
+// The view and the selection live in the URL's fragment, so a link leads to the same place.
+
+import { html } from "./dom.js";
+
+/** @type {StateKey[]} */
+const SELECTING = ["site", "node", "line", "module"];
+export const NO_SELECTION = Object.fromEntries(SELECTING.map((key) => [key, undefined]));
+
+/** @type {State} */
+export let state = {};
+let onChange = () => {};
+
+/** @param {() => void} listener */
+export function followState(listener) {
+  onChange = listener;
+  const read = () => {
+    state = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+    onChange();
+  };
+  addEventListener("hashchange", read);
+  read();
+}
+
+/** @param {State} changes */
+export function navigate(changes) {
+  const isStep = changes.view !== undefined && changes.view !== state.view;
+  state = changed(changes);
+  try {
+    history[isStep ? "pushState" : "replaceState"](null, "", fragment(state));
+  } catch {
+    // A notebook's frame has no URL of its own.
+  }
+  onChange();
+}
+
+/**
+ * @param {State} changes @param {import("./dom.js").Attributes} attributes
+ * @param {(import("./dom.js").Child | import("./dom.js").Child[])[]} children
+ */
+export function link(changes, attributes, ...children) {
+  /** @param {MouseEvent} event */
+  const onclick = (event) => {
+    anchor.href = fragment(changed(changes));
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    event.stopPropagation();
+    navigate(changes);
+  };
+  const href = fragment(changed(changes));
+  const anchor = html("a", { ...attributes, href, onclick }, ...children);
+  return anchor;
+}
+
+/** One of the four is selected, and the others follow from it. @param {Run} run @returns {Picked} */
+export function picked(run) {
+  /** @param {number} index */
+  const found = (index) => (index < 0 ? undefined : index);
+  let node = found(run.nodes.findIndex(({ name }) => name === state.node));
+  let line = state.line
+    ? found(run.lines.findIndex((_, i) => lineKey(run, i) === state.line))
+    : undefined;
+  let site = run.sites.find(({ name }) => name === state.site);
+  if (node !== undefined) site = run.sitesByNode.get(node)?.[0];
+  else if (line !== undefined) {
+    site = run.sitesByLine.get(line)?.[0];
+    node = site ? site.node : found(run.nodes.findIndex(({ stack }) => stack[0] === line));
+  }
+  node ??= site?.node;
+  const operator = node === undefined ? undefined : run.nodes[node];
+  line ??= site?.lines[0] ?? operator?.stack[0];
+  return { site, node, line, module: state.module ?? site?.module ?? operator?.module };
+}
+
+/** Such as `model.py:12`. @param {Run} run @param {number} line */
+export function lineKey(run, line) {
+  const [file, number] = run.lines[line];
+  const { name } = run.files[file];
+  const isFirst = run.files.findIndex((other) => other.name === name) === file;
+  return `${name}${isFirst ? "" : ` (${file + 1})`}:${number}`;
+}
+
+/** @param {Run} run @param {number} line */
+export function lineLink(run, line) {
+  const [key, title] = [lineKey(run, line), run.files[run.lines[line][0]].path];
+  return link({ view: "source", line: key }, { class: "place", title }, key);
+}
+
+/** @param {State} changes @returns {State} */
+function changed(changes) {
+  const selects = SELECTING.some((key) => key in changes);
+  return { ...state, ...(selects ? NO_SELECTION : {}), ...changes };
+}
+
+/** @param {State} chosen */
+function fragment(chosen) {
+  const parameters = new URLSearchParams();
+  for (const [key, value] of Object.entries(chosen)) {
+    if (value !== undefined) parameters.set(key, value);
+  }
+  return `#${parameters}`.replaceAll("%3A", ":");
+}

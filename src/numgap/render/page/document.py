@@ -1,0 +1,99 @@
+"""Puts the data, the script and the styles into one file."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import hashlib
+import html
+import io
+import json
+import re
+import string
+import zlib
+from importlib import resources
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+
+from numgap.render import training_log
+from numgap.render.baseline import since_baseline
+from numgap.render.page.blocks import blocks_of
+from numgap.render.page.lines import Lines
+from numgap.render.page.runs import run_data, screen_of, title_of
+from numgap.render.page.sharing import folder_remover
+from numgap.render.side_by_side import side_by_side
+from numgap.render.text import as_text, plain
+from numgap.results.outline import Outline
+from numgap.results.report_contents import Contents
+from numgap.results.side_by_side import FORMAT, SideBySide
+from numgap.version import __version__
+
+MARK = b'<meta name="generator" content="numgap'
+_ASSETS = resources.files(__package__) / "assets"
+_MODULE_SYNTAX = re.compile(r"^import [^;]+;\n|^export ", re.MULTILINE)
+
+
+def page(contents: Contents) -> str:
+    runs = [run_data(run, has_source=contents.has_source) for run in contents.runs]
+    together = _together(contents)
+    cleaned = (lambda value: value) if contents.has_source else folder_remover(contents)
+    bulk = zlib.compress(_json([own for _, own in runs]).encode())
+    data = {
+        "runs": [own for own, _ in runs],
+        "together": blocks_of(together, Lines([])),
+        "hasSource": contents.has_source,
+        "version": __version__,
+    }
+    console = Console(file=io.StringIO(), force_terminal=False, force_jupyter=False, width=120)
+    screen = as_text(console, together or screen_of(contents.runs[0]), has_paths=True)
+    layout, script = _text("vendor/dagre.min.js"), _script()
+    return string.Template(_text("page.html")).substitute(
+        version=__version__,
+        title=html.escape(plain(cleaned(title_of(contents.runs[0]))).plain),
+        allowed=" ".join(map(_digest, (layout, script))),
+        styles="".join(map(_text, _names(".css"))),
+        screen=html.escape(cleaned(screen)),
+        # No text of the user's can close the element, or open a comment in it.
+        data=_json(cleaned(data)).replace("<", "\\u003c"),
+        bulk=base64.b64encode(bulk).decode(),
+        licence=_text("vendor/dagre.LICENSE"),
+        layout=layout,
+        script=script,
+    )
+
+
+def _together(contents: Contents) -> RenderableType | str:
+    if contents.log_diff:
+        return training_log.difference(contents.log_diff)
+    done = [(run.label, run.comparison) for run in contents.runs if run.comparison]
+    if len(done) + len(contents.failures) < 2:
+        return ""
+    named = [dataclasses.replace(result, target=label) for label, result in done]
+    min_snr = (done[0][1]._outline or Outline()).min_snr
+    results = SideBySide(FORMAT, named[0].model, named, contents.failures)
+    table = side_by_side(results, min_snr, with_baselines=not contents.change)
+    since = [since_baseline(named[1], contents.change)] if contents.change else []
+    return Group(table, *since, *map(plain, contents.notes))
+
+
+def _script() -> str:
+    """The modules share one scope here, which spares a bundler. `main.js` starts the page."""
+    names = sorted(_names(".js"), key=lambda name: name == "main.js")
+    return "\n".join(_MODULE_SYNTAX.sub("", _text(name)) for name in names)
+
+
+def _names(suffix: str) -> list[str]:
+    return sorted(file.name for file in _ASSETS.iterdir() if file.name.endswith(suffix))
+
+
+def _text(name: str) -> str:
+    return _ASSETS.joinpath(*name.split("/")).read_text(encoding="utf-8")
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+def _digest(script: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"

@@ -1,0 +1,140 @@
+"""One run, as the page reads it. `assets/data.d.ts` describes the same from the other side."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from numgap.render import delegation_screen, profile_screen, terminal, training_log
+from numgap.render.baseline import since_baseline
+from numgap.render.page.blocks import Block, blocks_of
+from numgap.render.page.graph import graph_data, main_method
+from numgap.render.page.lines import Lines
+from numgap.render.page.numbers import decibels, short
+from numgap.render.page.sites import findings_data, picture_data, sites_data
+from numgap.render.repair import repair
+from numgap.render.text import counted, facts, file_name
+from numgap.results.comparison import Comparison
+from numgap.results.outline import Outline
+from numgap.results.pictures import LogGrid
+from numgap.results.profile import GROUPINGS
+from numgap.results.report_contents import Run
+from numgap.results.report_lines import lines_in
+
+
+def screen_of(run: Run) -> RenderableType:
+    """What the command printed."""
+    if run.comparison:
+        return terminal.comparison(run.comparison, (run.comparison._outline or Outline()).min_snr)
+    if run.repair:
+        return repair(run.repair)
+    if run.log:
+        return training_log.summary(run.log)
+    return next(screen for *_, screen in _sections(run))
+
+
+def run_data(run: Run, *, has_source: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What the page needs at once, and its bulky numbers."""
+    lines, result = Lines(lines_in(run)), run.comparison
+    headline, *summary = _summary(run, lines)
+    sections = list(_sections(run)) if result else []
+    data = {
+        "label": run.label,
+        "title": title_of(run),
+        "headline": headline["spans"],
+        "summary": summary,
+        "findings": findings_data(result, lines) if result else [],
+        "facts": blocks_of(_facts(result), lines) if result else [],
+        "next": result._outline.next_commands if result and result._outline else [],
+        "sites": sites_data(result, run.pictures, lines) if result else [],
+        "isSimulated": bool((result and result.simulated) or (run.log and run.log.simulated)),
+        "margins": [margin for margin in _margins(run, lines) if margin["line"] is not None],
+        "sections": [{"id": i, "title": t, "blocks": blocks_of(s, lines)} for i, t, s in sections],
+        "tradeOffs": [
+            [step.changes, decibels(step.snr_db), step.added_bytes, step.built]
+            for step in (run.repair.trade_offs if run.repair else ())
+        ],
+    }
+    shown = run.pictures if has_source else {}
+    bulk = {
+        "pictures": [[name, picture_data(picture)] for name, picture in shown.items()],
+        "grid": _grid_data(run.grid) if run.grid else None,
+    }
+    return data | graph_data(run, lines) | lines.data(run.sources), bulk
+
+
+def title_of(run: Run) -> str:
+    if result := run.comparison or run.repair or run.delegation:
+        scheme = getattr(result, "quantize", None)
+        where = f" on {result.target}" if result.target else ""
+        return f"{file_name(result.model)}{where}{f', {scheme} quantization' if scheme else ''}"
+    return f"training log {run.label}" if run.log else run.label
+
+
+def _summary(run: Run, lines: Lines) -> list[Block]:
+    """It begins with the headline."""
+    if result := run.comparison:
+        min_snr = (result._outline or Outline()).min_snr
+        since = [since_baseline(result, result.baseline)] if result.baseline else []
+        return blocks_of([*terminal.headlines(result, min_snr), *since], lines)
+    blocks = blocks_of(screen_of(run), lines)
+    if blocks and blocks[0]["kind"] == "text":
+        return blocks
+    headline = Text.assemble(("PROFILE", "bold"), "   the dump holds no run")
+    if run.log:
+        steps = counted(run.log.logged_steps, "logged step")
+        mark = " (simulated)" * bool(run.log.simulated)
+        headline = Text.assemble(("NO NAN REPORTED", "bold"), f"   in {steps}{mark}")
+    return [*blocks_of(headline, lines), *blocks]
+
+
+def _facts(result: Comparison) -> list[RenderableType]:
+    versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
+    rows = [*terminal.run_facts(result, lists_unmatched=True), ("versions", versions)]
+    return [facts(rows)]
+
+
+def _sections(run: Run) -> Iterator[tuple[str, str, RenderableType]]:
+    if run.delegation:
+        yield "delegation", "Delegation", delegation_screen.summary(run.delegation, None, [])
+    if run.profile:
+        yield "profile", "Profile", profile_screen.profile(run.profile, (*GROUPINGS, "event"), None)
+    if run.comparison and run.comparison.statistics:
+        yield "statistics", "Statistics", terminal.statistics(run.comparison)
+
+
+def _margins(run: Run, lines: Lines) -> Iterator[dict[str, Any]]:
+    """What stands beside a line, apart from its sites. The most important come first."""
+    for left in run.delegation.lines if run.delegation else ():
+        reasons = " ".join(dict.fromkeys(reason.reason for reason in left.reasons))
+        line = left.source and lines[left.source]
+        yield {"line": line, "time": short(left.time_ms), "note": f"Not delegated: {reasons}"}
+    method = main_method(run)
+    for row in method.by_line if method else ():
+        yield {"line": lines.named(row.name), "time": short(row.time.p50), "note": None}
+    for problem in run.repair.unresolved if run.repair else ():
+        for source in problem.lines[:1]:
+            yield {"line": lines[source], "time": None, "note": problem.advice}
+    for change in run.repair.changes if run.repair else ():
+        note = f"{change.action} in {change.module or '(root)'}. {change.reason}"
+        for source in change.lines[:1]:
+            yield {"line": lines[source], "time": None, "note": note}
+    if run.log and (nan := run.log.first_nan) and nan.source:
+        yield {"line": lines[nan.source], "time": None, "note": f"First NaN, at step {nan.step}."}
+
+
+def _grid_data(grid: LogGrid) -> dict[str, Any]:
+    series = [
+        [name, [[layer, list(map(short, values))] for layer, values in own.items()]]
+        for name, own in grid.series.items()
+    ]
+    return {
+        "spans": grid.spans,
+        "layers": grid.layers,
+        "series": series,
+        "firstNan": grid.first_nan,
+        "leading": grid.leading,
+    }

@@ -1,0 +1,43 @@
+"""All that one report shows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from numgap.results.baseline import Baseline
+from numgap.results.comparison import Comparison
+from numgap.results.delegation import Delegation
+from numgap.results.log_diff import LogDiff
+from numgap.results.outline import SourceFile
+from numgap.results.pictures import LogGrid, Picture
+from numgap.results.profile import Profile
+from numgap.results.repair import Repair
+from numgap.results.side_by_side import Failure
+from numgap.results.training_log import LogSummary
+
+
+@dataclass
+class Run:
+    """One command's results. A dump has a profile, and may have a comparison too."""
+
+    label: str
+    comparison: Comparison | None = None
+    delegation: Delegation | None = None
+    profile: Profile | None = None
+    repair: Repair | None = None
+    log: LogSummary | None = None
+    grid: LogGrid | None = None
+    pictures: dict[str, Picture] = field(default_factory=dict)
+    sources: dict[str, SourceFile] = field(default_factory=dict)
+
+
+@dataclass
+class Contents:
+    runs: list[Run]
+    failures: list[Failure] = field(default_factory=list)
+    change: Baseline | None = None
+    """Of the second comparison against the first."""
+    log_diff: LogDiff | None = None
+    notes: list[str] = field(default_factory=list)
+    has_source: bool = True
+    """Else source text, folders and tensors' values are left out."""

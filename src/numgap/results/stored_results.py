@@ -1,0 +1,93 @@
+"""Opens whatever a command stored in a folder."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numgap.errors import InputError, summarize
+from numgap.results import delegation, profile, repair, run_folder, side_by_side, strict_json
+from numgap.results.comparison import Comparison
+from numgap.results.delegation import Delegation
+from numgap.results.log_folder import STATS, files_by_rank
+from numgap.results.profile import Profile
+from numgap.results.repair import Repair
+from numgap.results.side_by_side import SideBySide
+from numgap.results.source_files import modified_at
+from numgap.results.training_log import TrainingLog, load_log
+
+Result = Comparison | SideBySide | Repair | Delegation | Profile | TrainingLog
+
+_COMMANDS: dict[str, tuple[type, int]] = {
+    "inspect": (Profile, profile.FORMAT),
+    "fix": (Repair, repair.FORMAT),
+    "delegation": (Delegation, delegation.FORMAT),
+}
+_ADVICE = "Name a folder that --out or numgap.watch wrote."
+
+
+class Stored(NamedTuple):
+    result: Result
+    folder: Path
+    time: float
+    """When it was written."""
+
+
+def open_stored(named: Path) -> Stored:
+    """`named` is a folder or a document in it. Of several in one folder, the newest counts."""
+    if not named.exists():
+        raise InputError(f"There is no {named}. {_ADVICE}")
+    path = max(_documents(named), key=modified_at, default=None) if named.is_dir() else named
+    if path is None:
+        raise InputError(f"{named} holds no run and no training log. {_ADVICE}")
+    folder, time = named if named.is_dir() else named.parent, modified_at(path)
+    if path.parent != folder:
+        runs = [run_folder.load(each.parent) for each in _targets(folder)]
+        return Stored(SideBySide(side_by_side.FORMAT, runs[0].model, runs, []), folder, time)
+    if path.name == run_folder.RESULT:
+        return Stored(run_folder.load(folder), folder, time)
+    if path.suffix == ".jsonl":
+        return Stored(load_log(named), folder, time)
+    return Stored(_command_result(path), folder, time)
+
+
+def _documents(folder: Path) -> list[Path]:
+    names = [*(f"{command}.json" for command in _COMMANDS), run_folder.RESULT]
+    own = [folder / name for name in names if (folder / name).is_file()]
+    return [*own, *files_by_rank(folder, STATS).values()] or _targets(folder)
+
+
+def _targets(folder: Path) -> list[Path]:
+    """In the order in which they ran."""
+    return sorted(folder.glob(f"*/{run_folder.RESULT}"), key=lambda p: (modified_at(p), p))
+
+
+def _command_result(path: Path) -> Any:
+    try:
+        document = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path} ({summarize(error)}). {_ADVICE}") from error
+    named = document.get("kind") if isinstance(document, dict) else None
+    command = str(named).removeprefix("numgap ")
+    if command not in _COMMANDS:
+        raise InputError(f"{path} is not a result that a report can show. {_ADVICE}")
+    kind, known = _COMMANDS[command]
+    if document.get("format") != known:
+        raise InputError(
+            f"{path} has format {document.get('format')!r}, and this numgap reads format {known}. "
+            "Upgrade numgap."
+        )
+    try:
+        result: Any = strict_json.structure(document, kind)
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}. Run {command} again.") from error
+    if kind is Profile and result.comparison and path.with_name(run_folder.RESULT).exists():
+        # The tensors are in the run beside it, unless another command has replaced that.
+        whole = run_folder.load(path.parent)
+        result.comparison = whole if _is_same(whole, result.comparison) else result.comparison
+    return result
+
+
+def _is_same(first: Comparison, second: Comparison) -> bool:
+    return first.to_json() == second.to_json()
