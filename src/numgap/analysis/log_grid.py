@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 
-from numgap.results.pictures import LogGrid
+from numgap.results.pictures import LogGrid, layer_label, series_label
 from numgap.results.training_log import LogSummary, TrainingLog, histogram_of
-from numgap.results.training_rows import Row
 
 _MOST_COLUMNS, _FEWEST_COLUMNS, _MOST_CELLS = 400, 20, 600_000
 
@@ -22,8 +21,8 @@ def grid_of(log: TrainingLog, summary: LogSummary) -> LogGrid:
     layers: dict[str, int] = {}
     series: dict[str, dict[int, list[float | None]]] = {}
     for row in rows:
-        layer = layers.setdefault(_layer(row), len(layers))
-        own = series.setdefault(f"{row.tensor} {row.stat}".strip(), {})
+        layer = layers.setdefault(layer_label(row.layer, row.rank), len(layers))
+        own = series.setdefault(series_label(row.tensor, row.stat), {})
         if (values := own.get(layer)) is None:
             values = own[layer] = [None] * len(spans)
         held = values[columns[row.step]]
@@ -32,7 +31,7 @@ def grid_of(log: TrainingLog, summary: LogSummary) -> LogGrid:
 
     # The tensor that blew up, or else the one that grew most.
     trends = [*summary.growing, *summary.largest]
-    wanted = [(t.layer, f"{t.tensor} {t.stat}") for t in trends]
+    wanted = [(t.layer, series_label(t.tensor, t.stat)) for t in trends]
     if nan is not None:
         stats = [*(trend.stat for trend in trends), *summary.stats]
         wanted[:0] = [(nan.layer, f"{t} {s}") for t in (nan.tensor, "activation") for s in stats]
@@ -45,10 +44,6 @@ def grid_of(log: TrainingLog, summary: LogSummary) -> LogGrid:
         first_nan=(columns[nan.step], layers.get(nan.layer)) if nan else None,
         leading=next((c for c in choices if c[1] in series.get(c[0], ())), None),
     )
-
-
-def _layer(row: Row) -> str:
-    return row.layer if row.rank is None else f"{row.layer} (rank {row.rank})".strip()
 
 
 def _size(value: float) -> tuple[bool, float]:

@@ -10,6 +10,7 @@ from numgap.analysis.log_grid import grid_of
 from numgap.errors import InputError
 from numgap.results.comparison import Comparison
 from numgap.results.delegation import Delegation
+from numgap.results.log_diff import LogDiff
 from numgap.results.outline import Outline
 from numgap.results.profile import Profile
 from numgap.results.repair import Repair
@@ -91,6 +92,8 @@ def _runs(result: Result) -> Iterator[Run]:
         yield Run(label, delegation=result)
     elif isinstance(result, Repair):
         yield Run(label, repair=result)
+    elif isinstance(result, LogDiff):
+        yield Run("two training logs", log_diff=result)
     else:
         summary = summary_of(result)
         yield Run(label, log=summary, grid=grid_of(result, summary))

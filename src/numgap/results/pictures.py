@@ -67,3 +67,11 @@ class LogGrid:
     """Its column and its layer."""
     leading: tuple[str, int] | None
     """The series and the layer to show first."""
+
+
+def layer_label(layer: str, rank: int | None) -> str:
+    return layer if rank is None else f"{layer} (rank {rank})".strip()
+
+
+def series_label(tensor: str, stat: str) -> str:
+    return f"{tensor} {stat}".strip()

@@ -27,6 +27,7 @@ class Run:
     repair: Repair | None = None
     log: LogSummary | None = None
     grid: LogGrid | None = None
+    log_diff: LogDiff | None = None
     pictures: dict[str, Picture] = field(default_factory=dict)
     sources: dict[str, SourceFile] = field(default_factory=dict)
 

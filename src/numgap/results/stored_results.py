@@ -10,6 +10,7 @@ from numgap.errors import InputError, summarize
 from numgap.results import delegation, profile, repair, run_folder, side_by_side, strict_json
 from numgap.results.comparison import Comparison
 from numgap.results.delegation import Delegation
+from numgap.results.log_diff import LogDiff
 from numgap.results.log_folder import STATS, files_by_rank
 from numgap.results.profile import Profile
 from numgap.results.repair import Repair
@@ -17,7 +18,7 @@ from numgap.results.side_by_side import SideBySide
 from numgap.results.source_files import modified_at
 from numgap.results.training_log import TrainingLog, load_log
 
-Result = Comparison | SideBySide | Repair | Delegation | Profile | TrainingLog
+Result = Comparison | SideBySide | Repair | Delegation | Profile | TrainingLog | LogDiff
 
 _COMMANDS: dict[str, tuple[type, int]] = {
     "inspect": (Profile, profile.FORMAT),

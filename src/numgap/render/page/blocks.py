@@ -41,8 +41,9 @@ def _blocks(part: object, lines: Lines) -> Iterator[Block]:
         yield from _blocks(part.renderable, lines)
     elif isinstance(part, Table):
         yield from [_table(part, lines)] if part.rows else []
-    elif part != "":
-        yield {"kind": "text", "spans": spans_of(part, lines)}
+    else:
+        rows = part.split() if isinstance(part, Text) else [part]
+        yield from ({"kind": "text", "spans": spans_of(row, lines)} for row in rows if str(row))
 
 
 def _table(table: Table, lines: Lines) -> Block:

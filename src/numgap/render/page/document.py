@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import dataclasses
 import hashlib
 import html
 import io
@@ -14,19 +13,13 @@ import zlib
 from importlib import resources
 from typing import Any
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console
 
-from numgap.render import training_log
-from numgap.render.baseline import since_baseline
-from numgap.render.page.blocks import blocks_of
-from numgap.render.page.lines import Lines
 from numgap.render.page.runs import run_data, screen_of, title_of
 from numgap.render.page.sharing import folder_remover
-from numgap.render.side_by_side import side_by_side
+from numgap.render.page.together import together_data, together_screen
 from numgap.render.text import as_text, plain
-from numgap.results.outline import Outline
 from numgap.results.report_contents import Contents
-from numgap.results.side_by_side import FORMAT, SideBySide
 from numgap.version import __version__
 
 MARK = b'<meta name="generator" content="numgap'
@@ -36,12 +29,12 @@ _MODULE_SYNTAX = re.compile(r"^import [^;]+;\n|^export ", re.MULTILINE)
 
 def page(contents: Contents) -> str:
     runs = [run_data(run, has_source=contents.has_source) for run in contents.runs]
-    together = _together(contents)
+    together = together_screen(contents)
     cleaned = (lambda value: value) if contents.has_source else folder_remover(contents)
     bulk = zlib.compress(_json([own for _, own in runs]).encode())
     data = {
         "runs": [own for own, _ in runs],
-        "together": blocks_of(together, Lines([])),
+        "together": together and together_data(contents, together),
         "hasSource": contents.has_source,
         "version": __version__,
     }
@@ -61,20 +54,6 @@ def page(contents: Contents) -> str:
         layout=layout,
         script=script,
     )
-
-
-def _together(contents: Contents) -> RenderableType | str:
-    if contents.log_diff:
-        return training_log.difference(contents.log_diff)
-    done = [(run.label, run.comparison) for run in contents.runs if run.comparison]
-    if len(done) + len(contents.failures) < 2:
-        return ""
-    named = [dataclasses.replace(result, target=label) for label, result in done]
-    min_snr = (done[0][1]._outline or Outline()).min_snr
-    results = SideBySide(FORMAT, named[0].model, named, contents.failures)
-    table = side_by_side(results, min_snr, with_baselines=not contents.change)
-    since = [since_baseline(named[1], contents.change)] if contents.change else []
-    return Group(table, *since, *map(plain, contents.notes))
 
 
 def _script() -> str:

@@ -17,7 +17,7 @@ from numgap.render.page.numbers import decibels, short
 from numgap.render.page.sites import findings_data, picture_data, sites_data
 from numgap.render.repair import repair
 from numgap.render.text import counted, facts, file_name
-from numgap.results.comparison import Comparison
+from numgap.results.comparison import RECORDED, Comparison
 from numgap.results.outline import Outline
 from numgap.results.pictures import LogGrid
 from numgap.results.profile import GROUPINGS
@@ -33,6 +33,8 @@ def screen_of(run: Run) -> RenderableType:
         return repair(run.repair)
     if run.log:
         return training_log.summary(run.log)
+    if run.log_diff:
+        return training_log.difference(run.log_diff)
     return next(screen for *_, screen in _sections(run))
 
 
@@ -70,8 +72,9 @@ def title_of(run: Run) -> str:
     if result := run.comparison or run.repair or run.delegation:
         scheme = getattr(result, "quantize", None)
         where = f" on {result.target}" if result.target else ""
+        where = ", as recorded" if result.target == RECORDED else where
         return f"{file_name(result.model)}{where}{f', {scheme} quantization' if scheme else ''}"
-    return f"training log {run.label}" if run.log else run.label
+    return f"the training log in {run.label}" if run.log else run.label
 
 
 def _summary(run: Run, lines: Lines) -> list[Block]:

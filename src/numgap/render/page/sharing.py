@@ -42,5 +42,7 @@ def _paths(contents: Contents) -> Iterator[str]:
             yield run.comparison.baseline.folder
         if run.profile:
             yield from filter(None, (run.profile.etdump, run.profile.baseline))
+        if run.log_diff:
+            yield from (run.log_diff.first.path, run.log_diff.second.path)
         if run.log:
             yield from (run.log.path, *run.log.other_groups)

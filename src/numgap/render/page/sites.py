@@ -22,7 +22,9 @@ def findings_data(result: Comparison, lines: Lines) -> list[dict[str, Any]]:
             "isUrgent": finding.is_urgent,
             "ops": list(dict.fromkeys(finding.ops)),
             "text": blocks_of(terminal.explanation(number, finding), lines),
-            "evidence": [[key.replace("_", " "), short(x)] for key, x in finding.evidence.items()],
+            "evidence": [
+                [key.replace("_", " "), short(x, 7)] for key, x in finding.evidence.items()
+            ],
         }
         for number, finding in enumerate(result.findings, start=1)
     ]

@@ -1,6 +1,6 @@
 // Draws the texts and tables that the terminal prints.
 
-import { html } from "./dom.js";
+import { breakable, html } from "./dom.js";
 import { lineLink } from "./state.js";
 import { sortableTable } from "./table.js";
 
@@ -29,9 +29,8 @@ export function drawBlocks(run, blocks) {
 /** @param {Run} run @param {Span[]} spans */
 export function drawSpans(run, spans) {
   return spans.map((span) => {
-    if (typeof span === "string") return span;
-    const [text, tones, line] = span;
-    return line === null ? html("span", { class: tones }, text) : lineLink(run, line);
+    const [text, tones, line] = typeof span === "string" ? [span, undefined, null] : span;
+    return line === null ? html("span", { class: tones }, breakable(text)) : lineLink(run, line);
   });
 }
 

@@ -13,10 +13,12 @@ export function codeOf(file, number, indent = 0) {
   const lines = tokenized.get(file) ?? tokensByLine(file);
   tokenized.set(file, lines);
   const parts = (lines[number - 1] ?? []).map(([kind, whole], index) => {
-    const text = index ? whole : whole.replace(new RegExp(`^\\s{0,${indent}}`), "");
+    const text = index ? whole : whole.trimStart();
     return kind ? html("span", { class: kind }, text) : text;
   });
-  return html("code", {}, parts);
+  // Apart, so that a long line wraps at its own depth.
+  const spaces = file.text?.[number - 1]?.match(/^\s*/)?.[0].slice(indent);
+  return html("code", {}, html("span", { class: "indent" }, spaces), html("span", {}, parts));
 }
 
 /** @param {Run} run @param {number} line */
@@ -30,7 +32,8 @@ export function excerpt(run, line, reach = 3) {
   const [index, own] = run.lines[line];
   const file = run.files[index];
   const around = Array.from({ length: 2 * reach + 1 }, (_, step) => own - reach + step);
-  const numbers = around.filter((number) => typeof file.text?.[number - 1] === "string");
+  const written = around.filter((number) => file.text?.[number - 1]?.trim());
+  const numbers = around.filter((number) => number >= written[0] && number <= Math.max(...written));
   if (!numbers.includes(own)) return [];
   const indents = numbers.map((number) => file.text?.[number - 1]?.search(/\S/) ?? -1);
   const indent = Math.min(...indents.filter((width) => width >= 0), 80);
@@ -42,7 +45,7 @@ export function excerpt(run, line, reach = 3) {
       codeOf(file, number, indent),
     ),
   );
-  return [html("div", { class: "excerpt" }, html("div", {}, rows)), staleWarning(file)];
+  return [html("div", { class: "excerpt" }, rows), staleWarning(file)];
 }
 
 /** @param {SourceText} file */

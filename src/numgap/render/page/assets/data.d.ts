@@ -136,9 +136,16 @@ interface Run extends StoredRun {
   sitesByLine: Map<number | undefined, Site[]>;
 }
 
+interface Together {
+  headline: Span[];
+  blocks: Block[];
+  /** The layer, and the tensor and statistic, at which two training logs part. */
+  parting: [string, string] | null;
+}
+
 interface Report<R = Run> {
   runs: R[];
-  together: Block[];
+  together: Together | null;
   hasSource: boolean;
   version: string;
 }
@@ -186,7 +193,7 @@ interface Layout {
   width: number;
   height: number;
   places: Map<Box, Area>;
-  outlines: (Area & { kind: string; label: string })[];
+  outlines: (Area & { kind: string; tag: string; label: string })[];
   paths: { x: number; y: number }[][];
 }
 

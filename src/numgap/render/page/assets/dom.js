@@ -36,6 +36,14 @@ export function remark(...children) {
   return html("p", { class: "remark" }, ...children);
 }
 
+/** Lets a long dotted name wrap between its parts. @param {string} text */
+export function breakable(text) {
+  if (!/\S{24}/.test(text)) return [text];
+  return text
+    .split(/(?<=\w\.)(?=[a-z_]\w{2})/i)
+    .flatMap((part, index) => (index ? [html("wbr"), part] : [part]));
+}
+
 /**
  * @template {Element} E
  * @param {E} element @param {Attributes} attributes @param {(Child | Child[])[]} children

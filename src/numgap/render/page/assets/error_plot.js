@@ -15,58 +15,65 @@ import { svg } from "./dom.js";
 import { comparable, decibels, extent, moduleName, percent } from "./format.js";
 import { navigate, picked } from "./state.js";
 
-const MOST_NUMBERED = 5;
+const [ROOM_FOR_RANK, DEPTH_DB] = [100, 55];
 
-/** The SNRs that the runs' plots span. @param {Run[]} runs @returns {[number, number]} */
-export function decibelRange(runs) {
+/** What the runs' plots have in common. @param {Run[]} runs */
+export function decibelAxis(runs) {
   const sites = runs.flatMap((run) => run.sites);
   const [low, high] = extent(
     sites.flatMap((s) => [s.local, s.total, s.floor ?? Number.NaN]).map(Number),
   );
-  // Errors far below float32's rounding would take the room of those that matter.
-  const best = Math.min(Math.ceil(high / 10) * 10, 160);
-  return [Math.min(Math.floor(low / 10) * 10, best - 10), best];
+  const faults = sites.filter(({ isFault }) => isFault).map(({ floor }) => Number(floor ?? high));
+  const worstOfEach = runs.map((run) => extent(run.sites.map(({ total }) => Number(total)))[0]);
+  // Errors far below the worst would take the room of those that matter.
+  const needed = extent([
+    ...worstOfEach.map((snr) => snr + DEPTH_DB),
+    ...faults.map((snr) => snr + 5),
+  ])[1];
+  const best = Math.ceil(Math.min(high, needed) / 10) * 10;
+  const drawn = sites.flatMap((s) => [s.local, s.total]).map(comparable);
+  return {
+    range: /** @type {[number, number]} */ ([Math.min(Math.floor(low / 10) * 10, best - 10), best]),
+    isBroken: drawn.includes(-Infinity),
+    isCut: drawn.some((snr) => snr > best && snr < Infinity),
+  };
 }
 
 export function errorLegend() {
   return legend([
     ["dot local", "local: what the site adds"],
     ["total", "accumulated: against the float model"],
-    ["floor", "noise floor: what rounding explains"],
+    ["floor", "noise floor: the most that rounding explains"],
     ["dot ring", "finding"],
   ]);
 }
 
 /**
- * @param {Run} run @param {[number, number]} range @param {number} height
+ * @param {Run} run @param {ReturnType<typeof decibelAxis>} axis @param {number} height
  * @param {State} [destination] Where a click leads, beside the site.
  */
-export function errorPlot(run, range, height, destination = {}) {
+export function errorPlot(run, { range, isBroken, isCut }, height, destination = {}) {
   const { sites } = run;
-  const isBroken = sites.some((s) =>
-    [s.local, s.total].some((snr) => comparable(snr) === -Infinity),
-  );
   return fitted((width) => {
     const [left, right, top, bottom] = [isBroken ? 62 : 50, width - 8, 24, height - 36];
     const scale = linearScale(range, [top + (isBroken ? 22 : 0), bottom - 30]);
     /** @param {Figure} figure */
     const y = (figure) => {
       const snr = comparable(figure);
-      if (Number.isFinite(snr)) return scale(Math.min(snr, range[1]));
-      return snr > 0 ? bottom - 8 : top;
+      return snr > range[1] ? bottom - 8 : snr === -Infinity ? top : scale(snr);
     };
     const x = linearScale([0, sites.length - 1], [left + 12, right - 12]);
     const points = sites.map((site, index) => ({ site, index, x: x(index), y: y(site.local) }));
     // A weight's error has no history.
     const flowing = points.filter(({ site }) => site.kind !== "weight");
     const reach = Math.min(Math.max((right - left) / sites.length / 2, 1), 10);
-    const floors = points.map((p) =>
-      p.site.floor === undefined ? "" : `M${p.x - reach} ${y(p.site.floor)}h${2 * reach}`,
+    const floors = points.map(({ site: { floor = Infinity }, x: at }) =>
+      Number(floor) > range[1] ? "" : `M${at - reach} ${y(floor)}h${2 * reach}`,
     );
     const selected = points[sites.indexOf(/** @type {Site} */ (picked(run).site))];
     const marks = run.findings.flatMap((finding, rank) => {
       const point = points.find(({ site }) => site.name === finding.site);
-      if (!point || (rank >= MOST_NUMBERED && !finding.isUrgent)) return [];
+      if (!point || (rank >= width / ROOM_FOR_RANK && !finding.isUrgent)) return [];
       return [
         svg("circle", { class: "ring", cx: point.x, cy: point.y, r: 7 }),
         svg("text", { class: "rank middle", x: point.x, y: point.y - 11 }, String(rank + 1)),
@@ -83,7 +90,9 @@ export function errorPlot(run, range, height, destination = {}) {
     return svg(
       "svg",
       { width, height, class: "clickable", role: "img", "aria-label": "Error by site", ...tips },
-      leftAxis(y, [left, right], ticks, (tick) => decibels(tick).replace(".0", "")),
+      leftAxis(y, [left, right], ticks, (tick) =>
+        tick === Infinity && isCut ? "better" : decibels(tick).replace(".0", ""),
+      ),
       selected &&
         svg("line", { class: "cursor", x1: selected.x, x2: selected.x, y1: 0, y2: bottom }),
       svg("path", { class: "floor", d: floors.join("") }),

@@ -1,6 +1,6 @@
 import { card, fill, html, remark } from "./dom.js";
-import { decibelRange, errorLegend, errorPlot } from "./error_plot.js";
-import { comparable, decibels, moduleName, percent, sum } from "./format.js";
+import { decibelAxis, errorLegend, errorPlot } from "./error_plot.js";
+import { comparable, decibels, moduleLabel, percent, sum } from "./format.js";
 import { byImportance, grouped } from "./load.js";
 import { shareBar } from "./overview.js";
 import { link, picked } from "./state.js";
@@ -10,7 +10,7 @@ import { sortableTable } from "./table.js";
 
 /** @param {Run} run @returns {View} */
 export function errorView(run) {
-  const plot = errorPlot(run, decibelRange([run]), 340);
+  const plot = errorPlot(run, decibelAxis([run]), 340);
   const deepest = run.sites.reduce(
     (most, site) => Math.max(most, site.module.split(".").length),
     1,
@@ -22,7 +22,7 @@ export function errorView(run) {
     { title: "", cell: (row) => shareBar(row.share) },
     {
       title: "module",
-      cell: (row) => link({ site: row.leading.name }, { class: "path" }, moduleName(row.path)),
+      cell: (row) => link({ site: row.leading.name }, { class: "path" }, moduleLabel(row.path)),
       key: (row) => row.path,
     },
     {
@@ -48,7 +48,7 @@ export function errorView(run) {
     { class: "column" },
     card(
       `Error through the model${run.isSimulated ? " (simulated)" : ""}`,
-      remark("Higher is worse. A fault lies far above its noise floor. Click a site to open it."),
+      remark("Each site's SNR, worse towards the top. A fault lies far above its noise floor."),
       plot.element,
       errorLegend(),
     ),

@@ -1,3 +1,5 @@
+import { breakable } from "./dom.js";
+
 /** @param {Figure} figure */
 export function decibels(figure) {
   const value = Number(figure);
@@ -38,6 +40,11 @@ export function counted(count, noun) {
 /** @param {string} path */
 export function moduleName(path) {
   return path || "(root)";
+}
+
+/** @param {string} path */
+export function moduleLabel(path) {
+  return breakable(moduleName(path));
 }
 
 /** @param {string} op */

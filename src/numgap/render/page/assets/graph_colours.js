@@ -27,7 +27,7 @@ function byShare(run) {
   const most = extent(run.sites.map(({ share }) => Number(share)))[1] || 1;
   return {
     name: "share",
-    legend: `share of the output's error, from 0 to ${percent(most)} and more`,
+    legend: `share of the output's error, 0 to ${percent(most)}`,
     shade(box) {
       const sites = sitesIn(run, box);
       const share = sum(sites.map((site) => Number(site.share)));

@@ -16,18 +16,24 @@ import { LABEL_LENGTH, layoutOf } from "./graph_layout.js";
 export function drawInside(scene, box) {
   const { outlines, paths, places } = layoutOf(box, scene.outlines);
   return [
-    ...outlines.map(({ kind, label, ...area }) =>
-      svg("rect", { class: `outline ${kind}`, rx: 10, ...area }, svg("title", {}, label)),
-    ),
+    ...outlines.map(drawOutline),
     ...paths.map((points) => svg("path", { class: "edge", d: smoothPath(points) })),
     ...paths.map((points) => svg("path", { class: "arrow", d: arrowPath(points) })),
-    ...outlines.map(({ kind, label, x, y, width }) => {
-      const room = Math.floor((width - 12) / 5.6);
-      const text = label.length > room ? `${label.slice(0, room - 1)}…` : label;
-      return svg("text", { class: `outline-label ${kind}`, x: x + 8, y: y + 4 }, text);
-    }),
     ...[...places].map(([child, area]) => drawBox(scene, child, area)),
   ];
+}
+
+/** @param {Layout["outlines"][number]} outline */
+function drawOutline({ kind, tag, label, ...area }) {
+  const [x, y, width] = [area.x + 10, area.y - 6, tag.length * 6.4 + 8];
+  return svg(
+    "g",
+    {},
+    svg("title", {}, label),
+    svg("rect", { class: `outline ${kind}`, rx: 10, ...area }),
+    svg("rect", { class: "tag", x, y, width, height: 12, rx: 6 }),
+    svg("text", { class: `tag middle ${kind}`, x: x + width / 2, y: y + 9 }, tag),
+  );
 }
 
 /** @param {Scene} scene @param {Box} box @param {Area} area */
@@ -47,6 +53,10 @@ function drawBox(scene, box, { x, y, width, height }) {
   }
   const sign = operator ? "" : box.isOpen ? "▾ " : "▸ ";
   const figure = `${isFault ? "fault · " : ""}${shade?.text ?? ""}`.replace(/ · $/, "");
+  // Deep in the graph, a module's own name does not say where one is.
+  const label = box.isOpen
+    ? shortened(name, Math.floor((width - 36) / 7.6) - figure.length)
+    : shortened(box.label, LABEL_LENGTH);
   const head = svg(
     "g",
     {
@@ -67,7 +77,7 @@ function drawBox(scene, box, { x, y, width, height }) {
     frame,
     // Only the title closes an open box.
     box.isOpen && svg("rect", { class: "handle", width, height: 28, rx: 10 }),
-    svg("text", { class: "name", x: 10, y: 19 }, sign + shortened(box.label, LABEL_LENGTH)),
+    svg("text", { class: "name", x: 10, y: 19 }, sign + label),
     !box.isOpen &&
       svg(
         "text",

@@ -3,7 +3,7 @@
 export const LABEL_LENGTH = 30;
 const [TITLE_HEIGHT, PADDING, CHARACTER_WIDTH] = [28, 14, 7.6];
 
-/** @typedef {{ kind: string, key: string, label: string }} Outline */
+/** @typedef {{ kind: string, key: string, tag: string, label: string }} Outline */
 
 /** The partitions and fused kernels that hold each operator, outermost first. @param {Run} run */
 export function outlinesByOperator(run) {
@@ -11,10 +11,17 @@ export function outlinesByOperator(run) {
   const outlines = run.nodes.map(({ partition }) =>
     partition === undefined
       ? []
-      : [{ kind: "partition", key: `p${partition}`, label: run.partitions[partition] }],
+      : [
+          {
+            kind: "partition",
+            key: `p${partition}`,
+            tag: `partition ${partition}`,
+            label: run.partitions[partition],
+          },
+        ],
   );
   run.sites.forEach((site, index) => {
-    const outline = { kind: "kernel", key: `k${index}`, label: `fused: ${site.kernel}` };
+    const outline = { kind: "kernel", key: `k${index}`, tag: "fused", label: site.kernel ?? "" };
     for (const member of (site.isFused && site.members) || []) {
       if (outlines[member].at(-1)?.kind !== "kernel") outlines[member].push(outline);
     }
@@ -65,7 +72,7 @@ function arranged(box, outlines, hasOutlines) {
 
   const top = PADDING + (box.parent ? TITLE_HEIGHT : 0);
   const inner = { width: graph.graph().width ?? 0, height: graph.graph().height ?? 0 };
-  const width = Math.max(inner.width + 2 * PADDING, labelWidth(box) + 90);
+  const width = Math.max(inner.width + 2 * PADDING, labelWidth(box) + 150);
   const left = (width - inner.width) / 2;
   /** @param {string} id @returns {Area} */
   const areaOf = (id) => {
@@ -78,7 +85,12 @@ function arranged(box, outlines, hasOutlines) {
     width,
     height: top + inner.height + PADDING,
     places: new Map([...ids].map(([child, id]) => [child, areaOf(id)])),
-    outlines: [...clusters].map(([id, { kind, label }]) => ({ ...areaOf(id), kind, label })),
+    outlines: [...clusters].map(([id, { kind, tag, label }]) => ({
+      ...areaOf(id),
+      kind,
+      tag,
+      label,
+    })),
     paths: graph.edges().map((edge) => (graph.edge(edge).points ?? []).map(moved)),
   };
 }

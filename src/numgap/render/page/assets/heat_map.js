@@ -12,7 +12,6 @@ const RAMP = [
   [206, 186, 98],
   [254, 232, 66],
 ];
-const NOT_FINITE = [232, 40, 160];
 
 /** @typedef {ReturnType<typeof heatScale>} HeatScale */
 
@@ -30,7 +29,6 @@ export function heatScale(rows, isRelative) {
   const scale = linearScale([warp(low), warp(high)], [0, RAMP.length - 1]);
   /** @param {number} value */
   const colourOf = (value) => {
-    if (!Number.isFinite(value)) return NOT_FINITE;
     const at = scale(warp(Math.max(value, low)));
     const stop = Math.min(Math.floor(at), RAMP.length - 2);
     return RAMP[stop].map(
@@ -42,9 +40,8 @@ export function heatScale(rows, isRelative) {
 
 /** @param {HeatScale} scale @param {boolean} hasNan */
 export function heatLegend({ low, high, isLogarithmic, unit }, hasNan) {
-  const [ramp, broken] = [html("i", { class: "key ramp" }), html("i", { class: "key" })];
+  const ramp = html("i", { class: "key ramp" });
   ramp.style.background = `linear-gradient(to right, ${RAMP.map((stop) => `rgb(${stop})`)})`;
-  broken.style.background = `rgb(${NOT_FINITE})`;
   return html(
     "div",
     { class: "legend" },
@@ -54,7 +51,7 @@ export function heatLegend({ low, high, isLogarithmic, unit }, hasNan) {
       ramp,
       `${number(low)}${unit} to ${number(high)}${unit}${isLogarithmic ? ", log scale" : ""}`,
     ),
-    html("span", {}, broken, "NaN or infinite"),
+    html("span", {}, html("i", { class: "key hatched" }), "NaN or infinite"),
     hasNan && html("span", {}, html("i", { class: "key limit" }), "first NaN"),
   );
 }
@@ -67,7 +64,7 @@ export function drawHeatMap(grid, rows, scale, width, selected, choose) {
   const names = rows.map(([layer]) => layerName(grid, layer));
   const characters = Math.min(extent(names.map(({ length }) => length))[1], Math.floor(width / 18));
   const [left, right, top] = [characters * 6.7 + 12, width - 12, 2];
-  const rowHeight = Math.min(Math.max(Math.floor(420 / rows.length), 2), 22);
+  const rowHeight = Math.min(Math.max(Math.floor(340 / rows.length), 2), 20);
   const [bottom, columnWidth] = [top + rowHeight * rows.length, (right - left) / grid.spans.length];
   const stride = Math.ceil(13 / rowHeight);
   /** @param {number} layer */
@@ -108,6 +105,7 @@ export function drawHeatMap(grid, rows, scale, width, selected, choose) {
       height: bottom - top,
       preserveAspectRatio: "none",
     }),
+    hatching(scale.cells, { x: left, y: top, width: columnWidth, height: rowHeight }),
     names.map(
       (name, row) =>
         row % stride === 0 &&
@@ -126,7 +124,9 @@ export function drawHeatMap(grid, rows, scale, width, selected, choose) {
         height: rowHeight,
       }),
     nanColumn !== undefined &&
-      svg("line", { class: "limit", x1: x(nanColumn), x2: x(nanColumn), y1: 0, y2: bottom }),
+      ["halo", "limit"].map((kind) =>
+        svg("line", { class: kind, x1: x(nanColumn), x2: x(nanColumn), y1: 0, y2: bottom }),
+      ),
     nanColumn !== undefined &&
       nanRow >= 0 &&
       svg("circle", {
@@ -153,12 +153,36 @@ export function stepsName(grid, column) {
   return first === last ? `step ${first}` : `the extreme of steps ${first} to ${last}`;
 }
 
+/**
+ * Stripes tell what is not finite from any colour, for any eye.
+ * @param {HeatScale["cells"]} cells @param {Area} first The top left cell.
+ */
+function hatching(cells, { x, y, width, height }) {
+  const stretches = cells.flatMap((values, row) => {
+    const marks = values.map((value) => (value === null || Number.isFinite(value) ? " " : "x"));
+    return [...marks.join("").matchAll(/x+/g)].map(({ index, 0: { length } }) => {
+      const across = Math.max(length * width, 2);
+      return `M${x + index * width} ${y + row * height}h${across}v${height}h${-across}z`;
+    });
+  });
+  const tile = { width: 6, height: 6 };
+  return [
+    svg(
+      "pattern",
+      { id: "stripes", patternUnits: "userSpaceOnUse", patternTransform: "rotate(45)", ...tile },
+      svg("rect", { class: "broken", ...tile }),
+      svg("rect", { class: "stripe", width: 1.5, height: 6 }),
+    ),
+    svg("path", { class: "hatched", d: stretches.join("") }),
+  ];
+}
+
 /** One pixel a cell. @param {HeatScale} scale */
 function cellsImage({ cells, colourOf }) {
   const canvas = html("canvas", { width: cells[0].length, height: cells.length });
   const pixels = new ImageData(canvas.width, canvas.height);
   cells.flat().forEach((value, index) => {
-    if (value !== null) pixels.data.set([...colourOf(value), 255], 4 * index);
+    if (Number.isFinite(value)) pixels.data.set([...colourOf(Number(value)), 255], 4 * index);
   });
   canvas.getContext("2d")?.putImageData(pixels, 0, 0);
   return canvas.toDataURL();

@@ -10,6 +10,7 @@ export async function loadReport() {
     const ranked = byImportance(run);
     return {
       ...run,
+      sites: inExecutionOrder(run.sites),
       pictures: new Map(bulk[index].pictures),
       grid: bulk[index].grid,
       sitesByNode: grouped(ranked, (site) => site.node),
@@ -17,6 +18,12 @@ export async function loadReport() {
     };
   });
   return { ...stored, runs };
+}
+
+/** A weight stands at the operator that reads it. @param {Site[]} sites */
+function inExecutionOrder(sites) {
+  const isPlaced = sites.every(({ node }) => node !== undefined);
+  return isPlaced ? sites.toSorted((a, b) => Number(a.node) - Number(b.node)) : sites;
 }
 
 /** The findings' sites in their order, and then the others by share. @param {StoredRun} run */

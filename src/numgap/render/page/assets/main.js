@@ -12,7 +12,7 @@ import { tabsOf } from "./views.js";
 function start(report) {
   const currentRun = () => report.runs[Number(state.run)] ?? report.runs[0];
   const search = searchBox(currentRun);
-  const [title, verdict] = [html("div", { class: "title" }), html("div", { class: "headline" })];
+  const [title, verdict] = [html("div", { class: "title" }), html("h1")];
   const [tabs, main, panel] = [
     html("nav", { "aria-label": "Views" }),
     html("main"),
@@ -57,8 +57,6 @@ function start(report) {
     const tab = all.find(({ id }) => id === state.view) ?? all[0];
     hideTip();
     if (run !== shown?.run) {
-      fill(title, runTitle(report, run));
-      fill(verdict, verdictParts(run));
       fill(
         tabs,
         all.map(({ id, title }) => link({ view: id }, { "data-view": id }, title)),
@@ -66,9 +64,15 @@ function start(report) {
     }
     if (run !== shown?.run || tab.id !== shown.id) {
       shown = { run, id: tab.id, view: tab.open() };
+      const together = tab.id === "together" ? report.together : null;
       document.body.dataset.view = tab.id;
+      fill(title, runTitle(report, run, together !== null));
+      fill(verdict, verdictParts(run, (together ?? run).headline));
       for (const each of tabs.querySelectorAll("a"))
         each.setAttribute("aria-current", String(each.dataset.view === tab.id));
+      const current = tabs.querySelector("[aria-current=true]");
+      if (current instanceof HTMLElement)
+        tabs.scrollLeft = current.offsetLeft - tabs.clientWidth / 2;
       fill(main, shown.view.element);
       main.scrollTop = 0;
     }

@@ -3,8 +3,9 @@
 import { drawBlocks } from "./blocks.js";
 import { excerpt, textOfLine } from "./code.js";
 import { card, fill, html } from "./dom.js";
-import { moduleName, number, operatorName } from "./format.js";
+import { moduleLabel, number, operatorName } from "./format.js";
 import { grouped } from "./load.js";
+import { nextCard } from "./next_commands.js";
 import { causePill, jumps } from "./panel.js";
 import { histogramFigure } from "./pictures.js";
 import { lineKey, lineLink, link, picked } from "./state.js";
@@ -18,7 +19,7 @@ export function overviewView(run) {
   const summary = run.summary.length > 0 && card("", drawBlocks(run, run.summary));
   if (!run.facts.length) {
     const heatMap = run.grid?.leading && heatMapCard(run, run.grid, true);
-    const beside = [tradeOffCard(run), ...notedLines(run), heatMap?.element].filter(Boolean);
+    const beside = [tradeOffCard(run), heatMap?.element, ...notedLines(run)].filter(Boolean);
     const columns = [summary, beside.length > 0 && html("div", { class: "column" }, beside)];
     return { element: html("div", { class: beside.length ? "pair" : "column" }, columns) };
   }
@@ -41,11 +42,17 @@ export function overviewView(run) {
     rows.forEach((row, index) => {
       row.setAttribute("aria-current", String(index === rank));
     });
+    if (shown >= 0) rows[rank].scrollIntoView({ block: "nearest" });
     fill(detail, findingDetail(run, run.findings[rank], sites[rank], rank));
     if (shown >= 0) detail.firstElementChild?.scrollIntoView({ block: "nearest" });
     shown = rank;
   };
-  const findings = html("div", { class: "diagnosis" }, list, detail, facts);
+  const findings = html(
+    "div",
+    { class: "diagnosis" },
+    html("div", { class: "column" }, list, nextCard(run), facts),
+    detail,
+  );
   return { element: html("div", { class: "column" }, summary, findings), update };
 }
 
@@ -60,7 +67,7 @@ function findingRow(run, finding, site, rank) {
     html(
       "span",
       { class: "what" },
-      html("span", { class: "path" }, moduleName(site.module)),
+      html("span", { class: "path" }, moduleLabel(site.module)),
       causePill(finding),
       line !== undefined && html("code", {}, `${lineKey(run, line)}  ${textOfLine(run, line)}`),
     ),
@@ -84,20 +91,21 @@ function findingDetail(run, finding, site, rank) {
     html(
       "h2",
       { class: "path" },
-      `${rank + 1}. ${moduleName(site.module)} `,
+      `${rank + 1}. `,
+      moduleLabel(site.module),
+      " ",
       html("span", { class: "dim" }, finding.ops.map(operatorName).join(", ")),
     ),
     ...drawBlocks(run, finding.text),
+    html("div", { class: "evidence" }, evidence),
+    html("div", { class: "toolbar" }, jumps(run, { site: site.name }, site.node, line)),
     html(
       "div",
-      { class: "toolbar" },
+      { class: "evidence" },
       site.lines.slice(0, 4).map((each) => lineLink(run, each)),
-      html("span", { class: "spacer" }),
-      jumps(run, { site: site.name }, site.node, line),
     ),
     ...(line === undefined ? [] : excerpt(run, line)),
     histogram && histogramFigure(histogram),
-    html("div", { class: "evidence" }, evidence),
   ];
 }
 

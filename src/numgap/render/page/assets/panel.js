@@ -3,7 +3,7 @@
 import { drawBlocks, factList } from "./blocks.js";
 import { excerpt, textOfLine } from "./code.js";
 import { html, remark } from "./dom.js";
-import { decibels, moduleName, number, operatorName, percent } from "./format.js";
+import { decibels, moduleLabel, number, operatorName, percent } from "./format.js";
 import { channelFigure, histogramFigure, worstElements } from "./pictures.js";
 import { lineLink, link, NO_SELECTION, state } from "./state.js";
 
@@ -21,16 +21,17 @@ export function panelParts(report, run, { site, node }) {
     html(
       "header",
       {},
-      html("h2", { class: "path" }, moduleName(site?.module ?? operator?.module ?? "")),
+      html("h2", { class: "path" }, moduleLabel(site?.module ?? operator?.module ?? "")),
       link(NO_SELECTION, { class: "button", "aria-label": "Close the panel" }, "✕"),
     ),
     html(
       "div",
       { class: "toolbar" },
       siblings.length > 1 && html("span", { class: "choices" }, siblings.map(choice)),
-      finding && causePill(finding),
       jumps(run, site ? { site: site.name } : { node: operator?.name }, node, stack[0]),
     ),
+    site && leadingFigures(run, site),
+    finding && causePill(finding),
     ...(finding ? drawBlocks(run, finding.text.slice(0, 1)) : []),
     covering &&
       remark("It is measured as a part of ", link({ site: covering.name }, {}, covering.name), "."),
@@ -75,6 +76,22 @@ export function jumps(run, selection, node, line) {
     .map(([view, text]) => link({ view, ...selection }, { class: "button" }, text));
 }
 
+/** @param {Run} run @param {Site} site */
+function leadingFigures({ isSimulated }, site) {
+  const figures = [
+    ["share", percent(site.share)],
+    [`local SNR${isSimulated ? " (simulated)" : ""}`, decibels(site.local)],
+    ["accumulated", decibels(site.total)],
+  ];
+  return html(
+    "div",
+    { class: "figures" },
+    figures.map(([name, value]) =>
+      html("div", {}, html("b", {}, value), html("span", { class: "dim" }, name)),
+    ),
+  );
+}
+
 /** @param {Report} report @param {Run} run @param {Site} site */
 function tensorParts(report, run, site) {
   const picture = run.pictures.get(site.name);
@@ -97,10 +114,7 @@ function siteFacts(run, site) {
   const members = site.members?.map((member) => operatorName(run.nodes[member].op)).join(", ");
   return [
     ["site", `${site.name} (${site.kind}, stage ${site.stage})`],
-    ["share", percent(site.share)],
-    ["local SNR", `${decibels(site.local)}${run.isSimulated ? " (simulated)" : ""}`],
     ["noise floor", floor !== undefined && decibels(floor)],
-    ["accumulated", decibels(site.total)],
     ["largest error", number(site.largest)],
     ["kernel", site.kernel],
     [site.isFused ? "fused from" : "spans", members],

@@ -1,5 +1,5 @@
 import { card, html } from "./dom.js";
-import { comparable, decibels, moduleName, percent } from "./format.js";
+import { comparable, decibels, moduleLabel, percent } from "./format.js";
 import { lineKey, lineLink, link, picked } from "./state.js";
 import { sortableTable } from "./table.js";
 
@@ -19,12 +19,12 @@ export function sitesView(run) {
   /** @type {import("./table.js").Column<Site>[]} */
   const columns = [
     {
-      title: "site",
+      title: "module",
       cell: (site) => [
-        link({ site: site.name }, { class: "path" }, site.name),
+        link({ site: site.name }, { class: "path" }, moduleLabel(site.module)),
         site.isFault && html("span", { class: "pill bad" }, "fault"),
       ],
-      key: (site) => site.name,
+      key: (site) => site.module,
     },
     {
       title: "share",
@@ -35,11 +35,11 @@ export function sitesView(run) {
     snr("local", "local"),
     snr("accumulated", "total"),
     {
-      title: "module",
-      cell: (site) => html("span", { class: "path" }, moduleName(site.module)),
-      key: (site) => site.module,
+      title: "site",
+      cell: (site) => html("span", { class: "path" }, site.name.replace(`${site.module}.`, "")),
+      key: (site) => site.name,
     },
-    { title: "kernel", cell: maker, key: maker },
+    { title: "kernel", cell: (site) => html("span", { class: "whole" }, maker(site)), key: maker },
     {
       title: "line",
       cell: (site) => site.lines.length > 0 && lineLink(run, site.lines[0]),
@@ -64,6 +64,6 @@ export function sitesView(run) {
   const title = `Every site, in execution order${run.isSimulated ? " (simulated)" : ""}`;
   return {
     element: card(title, html("div", { class: "toolbar" }, filter), table.element),
-    update: () => table.mark(picked(run).site?.name),
+    update: () => table.reveal(picked(run).site?.name),
   };
 }

@@ -19,7 +19,7 @@ const ROWS_AT_ONCE = 200;
  * @param {(row: Row) => import("./dom.js").Attributes} [attributesOf]
  */
 export function sortableTable(columns, initial, attributesOf = () => ({})) {
-  let [rows, shown, sortedBy, clicks] = [initial, ROWS_AT_ONCE, -1, 0];
+  let [rows, ordered, shown, sortedBy, clicks] = [initial, initial, ROWS_AT_ONCE, -1, 0];
   /** @type {string | undefined} */
   let marked;
   const [body, rest] = [html("tbody"), html("div")];
@@ -45,10 +45,21 @@ export function sortableTable(columns, initial, attributesOf = () => ({})) {
     }
   }
 
+  /** Marks a row and scrolls to it, however far down it is. @param {string | undefined} key */
+  function reveal(key) {
+    const index = ordered.findIndex((row) => attributesOf(row)["data-key"] === key);
+    if (index >= shown) {
+      shown = index + ROWS_AT_ONCE;
+      draw();
+    }
+    mark(key);
+    body.rows[index]?.scrollIntoView({ block: "nearest" });
+  }
+
   function draw() {
     const column = clicks ? columns[sortedBy] : undefined;
     const isDescending = (clicks === 1) === Boolean(column?.isNumber);
-    const ordered = column?.key ? sorted(rows, column.key, isDescending) : rows;
+    ordered = column?.key ? sorted(rows, column.key, isDescending) : rows;
     headings.forEach((heading, index) => {
       const order = isDescending ? "descending" : "ascending";
       heading.setAttribute("aria-sort", column && index === sortedBy ? order : "none");
@@ -76,6 +87,7 @@ export function sortableTable(columns, initial, attributesOf = () => ({})) {
   return {
     element: html("div", { class: "scrolls" }, table, rest),
     mark,
+    reveal,
     /** @param {Row[]} others */
     show(others) {
       rows = others;

@@ -1,20 +1,24 @@
 // Runs side by side.
 
 import { drawBlocks } from "./blocks.js";
+import { curvesCard } from "./curves.js";
 import { card, html } from "./dom.js";
-import { decibelRange, errorLegend, errorPlot } from "./error_plot.js";
+import { decibelAxis, errorLegend, errorPlot } from "./error_plot.js";
 import { errorsByModule } from "./error_view.js";
-import { decibels, moduleName, percent } from "./format.js";
+import { decibels, moduleLabel, percent } from "./format.js";
 import { link } from "./state.js";
 import { sortableTable } from "./table.js";
 
-/** @param {Report} report @returns {View} */
-export function togetherView({ runs, together }) {
-  const printed = card("", drawBlocks(runs[0], together));
-  if (!runs[0].sites.length) return { element: printed };
-  const range = decibelRange(runs);
+/** @param {Report} report @param {Together} together @returns {View} */
+export function togetherView({ runs }, { blocks, parting }) {
+  const printed = card("", drawBlocks(runs[0], blocks));
+  if (!runs[0].sites.length) {
+    const curves = parting && curvesCard(runs, ...parting);
+    return { element: html("div", { class: "column" }, printed, curves) };
+  }
+  const axis = decibelAxis(runs);
   const plots = runs.map((run, index) => {
-    const plot = errorPlot(run, range, 260, { view: "error", run: String(index) });
+    const plot = errorPlot(run, axis, 260, { view: "error", run: String(index) });
     return html(
       "div",
       {},
@@ -73,7 +77,7 @@ function modulesSideBySide(runs) {
   /** @type {import("./table.js").Column<string>} */
   const name = {
     title: "module",
-    cell: (path) => html("span", { class: "path" }, moduleName(path)),
+    cell: (path) => html("span", { class: "path" }, moduleLabel(path)),
     key: (path) => path,
   };
   return sortableTable(

@@ -52,7 +52,10 @@ export function tradeOffCard({ tradeOffs }) {
       leftAxis(y, [left, right], [...scale.ticks(4), ...special], (tick) =>
         decibels(tick).replace(".0", ""),
       ),
-      svg("path", { class: "simulated", d: linePath(places(false)) }),
+      svg("path", {
+        class: "simulated",
+        d: linePath([...places(true).slice(0, 1), ...places(false)]),
+      }),
       svg("path", { class: "dots total", "stroke-width": 6, d: dotsPath(places(false)) }),
       svg("path", { class: "dots local", "stroke-width": 11, d: dotsPath(places(true)) }),
       bottomAxis(x, bottom, ticks, isBySize ? bytes : number),

@@ -4,7 +4,7 @@ import { html } from "./dom.js";
 
 /** @param {SVGSVGElement} canvas */
 export function viewport(canvas) {
-  let [size, factor, dragged] = [{ width: 1, height: 1 }, 1, 0];
+  let [size, factor, dragged] = [{ width: 1, height: 1 }, innerWidth < 600 ? 0.8 : 1, 0];
   const element = html("div", { class: "viewport" }, canvas);
 
   /** @param {{ width: number, height: number }} drawing */

@@ -12,13 +12,13 @@ import { trainingView } from "./training.js";
 
 /** Those that the run has something for. @param {Report} report @param {Run} run @returns {Tab[]} */
 export function tabsOf(report, run) {
-  const { grid } = run;
+  const [{ grid }, { together }] = [run, report];
   const hasSites = run.sites.length > 0;
   return [
-    report.together.length > 0 && {
+    together !== null && {
       id: "together",
       title: "Side by side",
-      open: () => togetherView(report),
+      open: () => togetherView(report, together),
     },
     { id: "overview", title: "Overview", open: () => overviewView(run) },
     hasSites && { id: "error", title: "Error", open: () => errorView(run), hasPanel: true },

@@ -1,0 +1,21 @@
+import { card, html } from "./dom.js";
+
+/** @param {Run} run */
+export function nextCard({ next }) {
+  return next.length > 0 && card("Next", next.map(commandLine));
+}
+
+/** @param {string} command */
+function commandLine(command) {
+  const code = html("code", {}, command);
+  const onclick = async () => {
+    try {
+      await navigator.clipboard.writeText(command);
+      button.textContent = "Copied";
+    } catch {
+      getSelection()?.selectAllChildren(code);
+    }
+  };
+  const button = html("button", { type: "button", class: "button", onclick }, "Copy");
+  return html("div", { class: "command" }, code, button);
+}

@@ -1,0 +1,48 @@
+"""Several runs side by side, as the page reads them."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from numgap.render import training_log
+from numgap.render.baseline import since_baseline
+from numgap.render.page.blocks import blocks_of
+from numgap.render.page.lines import Lines
+from numgap.render.side_by_side import side_by_side
+from numgap.render.text import file_name, plain
+from numgap.results.outline import Outline
+from numgap.results.pictures import layer_label, series_label
+from numgap.results.report_contents import Contents
+from numgap.results.report_lines import lines_in
+from numgap.results.side_by_side import FORMAT, SideBySide
+
+
+def together_screen(contents: Contents) -> RenderableType | None:
+    """It begins with the headline."""
+    if contents.log_diff:
+        return training_log.difference(contents.log_diff)
+    done = [(run.label, run.comparison) for run in contents.runs if run.comparison]
+    if len(done) + len(contents.failures) < 2:
+        return None
+    named = [dataclasses.replace(result, target=label) for label, result in done]
+    min_snr = (done[0][1]._outline or Outline()).min_snr
+    results = SideBySide(FORMAT, named[0].model, named, contents.failures)
+    table = side_by_side(results, min_snr, with_baselines=not contents.change)
+    since = [since_baseline(named[1], contents.change)] if contents.change else []
+    models = ", ".join(dict.fromkeys(file_name(result.model) for result in named))
+    headline = Text.assemble(("SIDE BY SIDE", "bold"), "   ", plain(models))
+    return Group(headline, table, *since, *map(plain, contents.notes))
+
+
+def together_data(contents: Contents, screen: RenderableType) -> dict[str, Any]:
+    headline, *blocks = blocks_of(screen, Lines(lines_in(contents.runs[0])))
+    at = contents.log_diff and contents.log_diff.parting
+    return {
+        "headline": headline["spans"],
+        "blocks": blocks,
+        "parting": at and [layer_label(at.layer, at.rank), series_label(at.tensor, at.stat)],
+    }
