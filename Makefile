@@ -22,7 +22,7 @@ lint: .venv/installed node_modules/installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 	node_modules/.bin/tsc --project .
-	node_modules/.bin/biome ci
+	node_modules/.bin/biome ci --error-on-warnings
 	cmp node_modules/@dagrejs/dagre/dist/dagre.min.js $(VENDOR)/dagre.min.js
 
 test-executorch-1.4: .venv-executorch-1.4/installed

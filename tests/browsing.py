@@ -53,3 +53,20 @@ def show(page, view):
     """Charts are drawn in the frame after their container got its width."""
     page.click(f"nav a[data-view={view}]")
     page.wait_for_function("![...document.querySelectorAll('.chart')].some(c => !c.firstChild)")
+
+
+def visit_every_view(page):
+    """Returns each view's text. None may be blank, or wider than the window."""
+    texts = {}
+    for view in views(page):
+        show(page, view)
+        texts[view] = page.inner_text(".workspace")
+        assert texts[view].strip()
+        assert "undefined" not in texts[view] and "[object" not in texts[view]
+        boxes = "[document.documentElement, document.querySelector('main')]"
+        assert page.evaluate(f"{boxes}.every(box => box.scrollWidth <= box.clientWidth)"), view
+    return texts
+
+
+def words(text):
+    return " ".join(text.split())

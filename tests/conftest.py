@@ -15,6 +15,14 @@ def shared_build_cache(tmp_path_factory):
     os.environ["NUMGAP_CACHE_DIR"] = str(tmp_path_factory.mktemp("builds"))
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from browsing import chromium
+
+    with chromium() as started:
+        yield started
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -4,7 +4,10 @@ import json
 from importlib.metadata import version
 
 import pytest
+from browsing import opened, visit_every_view
 from support import CASES, compare_case
+
+import numgap
 
 EXECUTORCH = version("executorch")
 EXPECTED = json.loads((CASES / "expected.json").read_text())
@@ -42,6 +45,20 @@ def test_healthy_twin_has_no_fault(name):
 def test_mended_faults_are_not_reported(name):
     result = compare_case(name, EXPECTED[name]["target"], None)
     assert result.verdict == "match" and not result.unmatched
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_report_leads_to_the_blamed_line_and_operator(name, browser, tmp_path):
+    case = EXPECTED[name]
+    result = compare_case(name, case["target"], case.get("quantize"))
+    with opened(browser, numgap.report(result, out=tmp_path)) as page:
+        for finding in result.findings[:1]:
+            page.get_by_label("Show in the graph").click()
+            assert page.locator(".box.leaf[aria-current]").count() == 1
+            page.get_by_label("Show in the source").click()
+            line = page.inner_text(".listing [aria-current] .gutter")
+            assert int(line) == finding.lines[0].line
+        visit_every_view(page)
 
 
 def test_each_finding_names_its_stage():

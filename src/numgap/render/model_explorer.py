@@ -32,8 +32,8 @@ def files(result: Comparison, outline: Outline) -> dict[str, bytes]:
     documents = {
         "graph.json": {"label": file_name(result.model), "graphs": [graph]},
         "share.json": _node_data(f"share, %{mark}", shares, _PALE, _STRONG),
-        "local-snr.json": _node_data(f"local SNR, dB{mark}", local, _STRONG, _PALE),
-        "accumulated-snr.json": _node_data(f"accumulated SNR, dB{mark}", total, _STRONG, _PALE),
+        "local-snr.json": _snr_data(f"local SNR, dB{mark}", local),
+        "accumulated-snr.json": _snr_data(f"accumulated SNR, dB{mark}", total),
     }
     return {name: json.dumps(each, allow_nan=False).encode() for name, each in documents.items()}
 
@@ -58,6 +58,12 @@ def _node_data(
 ) -> dict[str, Any]:
     results = {node: {"value": round(x, 1)} for node, x in values.items() if math.isfinite(x)}
     return {"name": name, "results": results, "gradient": [{"stop": 0} | least, {"stop": 1} | most]}
+
+
+def _snr_data(name: str, values: dict[str, float]) -> dict[str, Any]:
+    """Decibels do not add up, so their sums are hidden."""
+    hidden = {"hideAggregatedStats": ["sum", "avg"], "hideInChildrenStatsTable": True}
+    return _node_data(name, values, _STRONG, _PALE) | hidden
 
 
 def _bounded(snr_db: float) -> float:

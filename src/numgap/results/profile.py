@@ -64,7 +64,7 @@ class ProfileEvent:
 
 @dataclass
 class Change:
-    by: Grouping | Literal["total"]
+    by: Literal[Grouping, "total"]
     name: str
     before: float
     after: float

@@ -10,6 +10,7 @@ import functools
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -61,6 +62,8 @@ def save(result: Comparison, folder: Path) -> None:
         _save_tensors(result, tensor_file)
         document = {"kind": _KIND, "tensor_file": tensor_file.name} | json.loads(result.to_json())
         draft.write_text(json.dumps(document, indent=1), encoding="utf-8")
+        # safetensors makes its file for the owner alone.
+        shutil.copymode(draft, tensor_file)
         draft.replace(folder / RESULT)
     except BaseException as error:
         tensor_file.unlink(missing_ok=True)

@@ -16,6 +16,10 @@ export function drawBlocks(run, blocks) {
     /** @typedef {TableBlock["rows"][number]} PrintedRow */
     const columns = block.columns.map((column, index) => ({
       ...column,
+      isProse:
+        index > 1 &&
+        index === block.columns.length - 1 &&
+        block.rows.some((row) => /( \S+){4}/.test(plainText(row.cells[index]))),
       cell: (/** @type {PrintedRow} */ row) => drawSpans(run, row.cells[index]),
       key: (/** @type {PrintedRow} */ row) => {
         const text = plainText(row.cells[index]);

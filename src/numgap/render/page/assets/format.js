@@ -54,7 +54,9 @@ export function operatorName(op) {
 
 /** Keeps the end, where a path's own name is. @param {string} text @param {number} most */
 export function shortened(text, most) {
-  return text.length > most ? `…${text.slice(1 - most)}` : text;
+  if (text.length <= most) return text;
+  const end = text.slice(-Math.max(most - 1, 1));
+  return `…${end.slice(end.slice(0, end.length / 2).indexOf(".") + 1)}`;
 }
 
 /** @param {number[]} values */

@@ -55,7 +55,7 @@ function drawBox(scene, box, { x, y, width, height }) {
   const figure = `${isFault ? "fault · " : ""}${shade?.text ?? ""}`.replace(/ · $/, "");
   // Deep in the graph, a module's own name does not say where one is.
   const label = box.isOpen
-    ? shortened(name, Math.floor((width - 36) / 7.6) - figure.length)
+    ? shortened(name, Math.floor((width - 40) / 7.6) - figure.length)
     : shortened(box.label, LABEL_LENGTH);
   const head = svg(
     "g",

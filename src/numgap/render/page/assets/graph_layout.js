@@ -72,7 +72,7 @@ function arranged(box, outlines, hasOutlines) {
 
   const top = PADDING + (box.parent ? TITLE_HEIGHT : 0);
   const inner = { width: graph.graph().width ?? 0, height: graph.graph().height ?? 0 };
-  const width = Math.max(inner.width + 2 * PADDING, labelWidth(box) + 150);
+  const width = Math.max(inner.width + 2 * PADDING, labelWidth(box.module ?? box.label) + 160);
   const left = (width - inner.width) / 2;
   /** @param {string} id @returns {Area} */
   const areaOf = (id) => {
@@ -97,14 +97,14 @@ function arranged(box, outlines, hasOutlines) {
 
 /** @param {Box} box @param {Outline[][]} outlines */
 function sizeOf(box, outlines) {
-  if (!box.isOpen) return { width: Math.max(labelWidth(box) + 40, 176), height: 44 };
+  if (!box.isOpen) return { width: Math.max(labelWidth(box.label) + 40, 176), height: 44 };
   const { width, height } = layoutOf(box, outlines);
   return { width, height };
 }
 
-/** @param {Box} box */
-function labelWidth(box) {
-  return Math.min(box.label.length, LABEL_LENGTH) * CHARACTER_WIDTH;
+/** @param {string} label */
+function labelWidth(label) {
+  return Math.min(label.length, LABEL_LENGTH) * CHARACTER_WIDTH;
 }
 
 /** Those that hold all of the box. @param {Box} box @param {Outline[][]} outlines */

@@ -98,7 +98,7 @@ function findingDetail(run, finding, site, rank) {
     ),
     ...drawBlocks(run, finding.text),
     html("div", { class: "evidence" }, evidence),
-    html("div", { class: "toolbar" }, jumps(run, { site: site.name }, site.node, line)),
+    html("div", { class: "toolbar" }, jumps({ site: site.name }, site.node, line)),
     html(
       "div",
       { class: "evidence" },

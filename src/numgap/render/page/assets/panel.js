@@ -28,7 +28,7 @@ export function panelParts(report, run, { site, node }) {
       "div",
       { class: "toolbar" },
       siblings.length > 1 && html("span", { class: "choices" }, siblings.map(choice)),
-      jumps(run, site ? { site: site.name } : { node: operator?.name }, node, stack[0]),
+      jumps(site ? { site: site.name } : { node: operator?.name }, node, stack[0]),
     ),
     site && leadingFigures(run, site),
     finding && causePill(finding),
@@ -60,20 +60,22 @@ export function causePill(finding) {
 
 /**
  * Links to the same selection in the other views.
- * @param {Run} run @param {State} selection @param {number | undefined} node @param {number | undefined} line
+ * @param {State} selection @param {number | undefined} node @param {number | undefined} line
  */
-export function jumps(run, selection, node, line) {
+export function jumps(selection, node, line) {
   const views = [
-    node !== undefined && ["graph", "Show in graph"],
-    line !== undefined && ["source", "Show in source"],
-    run.sites.length > 0 &&
-      selection.site &&
-      (state.view ?? "overview") === "overview" && ["error", "Show in error plot"],
-  ];
-  return views
-    .filter((entry) => Array.isArray(entry))
-    .filter(([view]) => view !== state.view)
-    .map(([view, text]) => link({ view, ...selection }, { class: "button" }, text));
+    node !== undefined && "graph",
+    line !== undefined && "source",
+    selection.site !== undefined && "error",
+  ].filter((view) => view !== false && view !== state.view);
+  const links = views.map(String).map((view) => {
+    const name = view === "error" ? "error plot" : view;
+    return link({ view, ...selection }, { "aria-label": `Show in the ${name}` }, name);
+  });
+  return (
+    links.length > 0 &&
+    html("span", { class: "choices" }, html("span", { class: "dim whole" }, "Show in"), links)
+  );
 }
 
 /** @param {Run} run @param {Site} site */

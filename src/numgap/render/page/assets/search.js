@@ -45,8 +45,8 @@ export function searchBox(currentRun) {
   function find() {
     const words = input.value.toLowerCase().split(/\s+/).filter(Boolean);
     /** @param {Match} match */
-    const fits = ({ name, detail }) =>
-      words.every((word) => `${name} ${detail}`.toLowerCase().includes(word));
+    const fits = ({ kind, name, detail }) =>
+      words.every((word) => `${name} ${kind} ${detail}`.toLowerCase().includes(word));
     [matches, active] = [
       words.length ? searchable(currentRun()).filter(fits).slice(0, MOST_MATCHES) : [],
       0,

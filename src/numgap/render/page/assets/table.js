@@ -8,6 +8,7 @@ const ROWS_AT_ONCE = 200;
  * @typedef {object} Column
  * @property {string} title
  * @property {boolean} [isNumber]
+ * @property {boolean} [isProse] On a phone, it gets a line of its own.
  * @property {(row: Row) => import("./dom.js").Child | import("./dom.js").Child[]} cell
  * @property {(row: Row) => number | string} [key] What it sorts by.
  */
@@ -24,7 +25,7 @@ export function sortableTable(columns, initial, attributesOf = () => ({})) {
   let marked;
   const [body, rest] = [html("tbody"), html("div")];
   /** @param {Column<Row>} column */
-  const alignment = (column) => (column.isNumber ? "number" : undefined);
+  const alignment = (column) => (column.isNumber ? "number" : column.isProse ? "prose" : undefined);
   const headings = columns.map((column, index) => {
     const onclick = () => {
       [clicks, sortedBy] = [sortedBy === index ? (clicks + 1) % 3 : 1, index];

@@ -1,0 +1,97 @@
+"""What the page does with the user's names, source and values."""
+
+import base64
+import json
+import re
+import zlib
+
+import pytest
+from browsing import opened, show, visit_every_view
+from support import run_numgap
+
+import numgap
+
+MODULE = "<img src=x onerror=alert(1)>$title"
+COMMENT = "# </script><script>alert(2)</script><!-- &amp; 日本語 \u2028 hush-hush"
+SOURCE = f"""
+import torch
+
+
+class Square(torch.nn.Module):
+    def forward(self, x):
+        return x * x  {COMMENT}
+
+
+def build():
+    model = torch.nn.Sequential()
+    model.add_module({MODULE!r}, Square())
+    return model, (torch.tensor([[3.0, 417.0, 309.0], [5.0, 6.0, 7.0]]),)
+"""
+
+
+@pytest.fixture
+def model(tmp_path):
+    path = tmp_path / "private plans" / "<b>net&.py"
+    path.parent.mkdir()
+    path.write_text(SOURCE, encoding="utf-8")
+    return path
+
+
+def everything_in(report):
+    text = report.read_text("utf-8")
+    packed = re.search(r'<script id="bulk"[^>]*>(.*?)</script>', text)[1]
+    return text + zlib.decompress(base64.b64decode(packed)).decode()
+
+
+def test_markup_in_names_and_source_stays_text(browser, model, tmp_path):
+    numgap.compare(model, target="fp16", out=tmp_path)
+    with opened(browser, tmp_path / "report.html") as page:
+        page.click(".finding")
+        for view, text in visit_every_view(page).items():
+            assert MODULE in text and COMMENT in text, view
+            show(page, view)
+            assert page.locator("img, body script, b:has-text('net&')").count() == 0
+        page.keyboard.type("/onerror")
+        assert MODULE in page.inner_text("#matches")
+        assert page.title().startswith(model.name)
+    with opened(browser, tmp_path / "report.html", java_script_enabled=False) as page:
+        assert MODULE in page.inner_text("#screen")
+
+
+def test_no_source_leaves_out_the_text_the_folders_and_the_values(browser, model, tmp_path):
+    secrets = ["hush-hush", "private plans", tmp_path.name, "9.548e+04"]
+    done = run_numgap("compare", model, "--target", "fp16", "--out", tmp_path, "--no-source")
+    assert done.returncode == 1, done.stderr
+    whole = numgap.report(tmp_path, out=tmp_path / "whole.html")
+    assert [secret for secret in secrets if secret not in everything_in(whole)] == []
+    again = numgap.report(tmp_path, out=tmp_path / "again.html", source=False)
+    for report in (tmp_path / "report.html", again):
+        assert [secret for secret in secrets if secret in everything_in(report)] == []
+    with opened(browser, again) as page:
+        page.click(".finding")
+        texts = visit_every_view(page)
+    assert f"{model.name}:7" in texts["overview"] and "--no-source" in texts["source"]
+
+
+def test_a_run_keeps_the_source_that_it_ran(browser, model, tmp_path):
+    numgap.compare(model, target="fp16", out=tmp_path)
+    model.write_text("# rewritten\n" * 20)
+    with opened(browser, numgap.report(tmp_path)) as page:
+        assert "return x * x" in page.inner_text(".line.blamed")
+
+
+def test_a_file_as_windows_saves_it_has_the_same_lines(browser, model, tmp_path):
+    model.write_bytes(SOURCE.replace("\n", "\r\n").replace("    ", "\t").encode("utf-8-sig"))
+    numgap.compare(model, target="fp16", out=tmp_path)
+    with opened(browser, tmp_path / "report.html") as page:
+        assert page.text_content(".line.blamed").split(None, 1) == ["7", f"return x * x  {COMMENT}"]
+
+
+def test_a_stored_run_cannot_pull_another_kind_of_file_into_the_page(model, tmp_path):
+    numgap.compare(model, target="fp16", out=tmp_path)
+    (tmp_path / "notes.txt").write_text("a password\n" * 9)
+    document = json.loads((tmp_path / "result.json").read_text())
+    document["findings"][0]["lines"][0]["file"] = str(tmp_path / "notes.txt")
+    (tmp_path / "result.json").write_text(json.dumps(document))
+    text = everything_in(numgap.report(tmp_path))
+    assert "notes.txt" in text and "a password" not in text
