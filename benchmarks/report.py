@@ -47,7 +47,7 @@ class Flat(nn.Module):
 def seconds_until(page, action, selector):
     start = time.perf_counter()
     action()
-    page.wait_for_selector(selector)
+    page.wait_for_selector(selector, state="attached")
     page.evaluate(PAINTED)
     return time.perf_counter() - start
 

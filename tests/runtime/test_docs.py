@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shlex
+import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -35,8 +37,15 @@ def test_examples(page, tmp_path, monkeypatch):
             (tmp_path / file[1]).write_text(text)
         else:
             exec(compile(text, page.name, "exec"), {})
-    for picture in re.findall(r"!\[.*?\]\((.+?)\)", page.read_text("utf-8")):
+    for picture in re.findall(r"!\[.*?\]\((?!docs/)(.+?)\)", page.read_text("utf-8")):
         assert (tmp_path / picture).read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_readmes_picture_has_a_script(tmp_path):
+    run, picture = ROOT / "tests" / "stored" / "format-1-with-graph", tmp_path / "report.png"
+    script = ROOT / "docs" / "screenshot.py"
+    subprocess.run([sys.executable, script, run, "--out", picture], check=True)
+    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_guides_entry_point_registers_its_target(tmp_path):
