@@ -38,7 +38,7 @@ class StagedRun:
         self._versions = versions_with(*target.packages)
 
     def lower(self, timer: Timer) -> Lowered:
-        with self._built(None, compares=False) as (check, job, _):
+        with self.built(None, compares=False) as (check, job, _):
             lowered = self._target.delegated(job)
             lowered.notes += self._notes
             if any("native_dropout" in node.op for node in lowered.nodes):
@@ -47,7 +47,7 @@ class StagedRun:
         return lowered
 
     def examine(self, folder: Path | None = None) -> Examined:
-        with self._built(folder, compares=True) as (check, job, cached):
+        with self.built(folder, compares=True) as (check, job, cached):
             samples, trace = self._run(job, check)
             self._options.announce("Analysing")
             run = FinishedRun(
@@ -97,7 +97,7 @@ class StagedRun:
         )
 
     @contextlib.contextmanager
-    def _built(
+    def built(
         self, kept: Path | None, *, compares: bool
     ) -> Iterator[tuple[ExportCheck, Job, bool]]:
         announce = self._options.announce
@@ -143,7 +143,8 @@ class StagedRun:
         kind = type(self._target)
         # What the user's own code depends on cannot be known.
         is_lowered = self._subject.lower and "lower" in self._target.takes
-        if not self._options.cache or is_lowered or program.has_custom_operators:
+        is_given = is_lowered or self._target.is_prebuilt
+        if not self._options.cache or is_given or program.has_custom_operators:
             return None
         how = (kind, code_of(kind), self._options.strict, self._versions, platform.machine())
         marked = [(c.action, c.ops) for c in self._changes if c.action in LOWERING]

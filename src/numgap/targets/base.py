@@ -107,6 +107,8 @@ class Target(AnyTarget, abc.ABC):
 
     folds_weights = True
     """It takes a quantized model's weights as integers, and not as floats to be rounded."""
+    is_prebuilt = False
+    """Its artefact was built elsewhere, so `build` only checks it, and nothing is cached."""
     ships_as: tuple[str, ...] = ()
     """The keys of `artefact` that are known before a build."""
 
