@@ -73,3 +73,14 @@ def test_a_long_log_keeps_a_single_spike(steps, place, spike):
         pair for pair in zip(grid.spans, grid.series["weight min"][0], strict=True) if pair[1] != 1
     ]
     assert span[0] <= at <= span[1] and repr(value) == repr(spike) and len(grid.spans) <= 400
+
+
+def test_channels_are_followed_into_a_convolution_and_through_a_transposition():
+    model = Composed(
+        lambda self, x: self.conv(x * 1.7).flatten(2).mT.softmax(-1), conv=torch.nn.Conv2d(3, 6, 1)
+    )
+    result = numgap.compare(model, torch.randn(1, 3, 4, 5), target="bf16")
+    pictures = pictures_of(result, 99)
+    counts = {name: each.channels.count for name, each in pictures.items() if each.channels}
+    assert (counts["input"], counts["mul"], counts["softmax"]) == (3, 3, 6)
+    assert set(counts.values()) == {3, 6}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -22,7 +23,20 @@ _BINS, _MOST_BARS, _MOST_ELEMENTS = 48, 48, 5
 # Beyond this ratio of the largest value to a typical one, even bins would show a single spike.
 _WIDEST_EVEN_SPREAD = 1e4
 # After these, the channels are no longer in the second dimension.
-_MOVES_CHANNELS = {"linear", "addmm", "mm", "bmm", "matmul", "permute", "transpose"}
+_PRODUCTS = {"linear", "addmm", "mm", "bmm", "matmul", "einsum"}
+_MOVES = {
+    "permute",
+    "transpose",
+    "t",
+    "mT",
+    "numpy_T",
+    "movedim",
+    "moveaxis",
+    "swapaxes",
+    "swapdims",
+}
+_RESHAPES = {"view", "reshape", "unsqueeze", "unflatten"}
+_CONVOLUTION = re.compile(r"_?conv(olution|_transpose|\dd)")
 
 
 def pictures_of(result: Comparison, most: int) -> dict[str, Picture]:
@@ -31,7 +45,7 @@ def pictures_of(result: Comparison, most: int) -> dict[str, Picture]:
     for name, sample in result._tensors:
         samples[name].append(sample)
     outline = result._outline or Outline()
-    convolved = _convolved(outline.nodes)
+    known, convolved = {node.name for node in outline.nodes}, _convolved(outline.nodes)
     found = {finding.site for finding in result.findings}
     ranked = sorted(
         result.sites, key=lambda s: (s.name not in found, -abs(s.share), s.local.snr_db)
@@ -41,7 +55,9 @@ def pictures_of(result: Comparison, most: int) -> dict[str, Picture]:
         numbers = sorted(samples[site.name])[: 1 if site.kind == "weight" else None]
         calls = {n: tuple(map(_array, result.tensors(site.name, n))) for n in numbers}
         placement = outline.placements.get(site.name)
-        is_convolved = placement is not None and placement.node in convolved
+        # A kernel's tensor is that of its last operator, which need not be the blamed one.
+        own = [op.name for op in site.operators if site.kind == "kernel" and op.name in known]
+        is_convolved = placement is not None and (own or [placement.node])[-1] in convolved
         dim = 0 if site.kind == "weight" else 1 if is_convolved else -1
         with np.errstate(all="ignore"):
             pictures[site.name] = _picture(site, calls, dim, placement and placement.limits)  # type: ignore[arg-type]
@@ -185,11 +201,18 @@ def _worst(calls: dict[int, _Call], errors: dict[int, _Array]) -> list[Element]:
 
 
 def _convolved(nodes: list[Node]) -> set[str]:
-    """The operators whose results have a convolution's layout."""
-    found: set[str] = set()
+    """The operators whose results have a convolution's layout: after one, or on the way to one."""
+    ops = {node.name: node.op.rpartition(".")[2].removesuffix("_copy") for node in nodes}
+    after: set[str] = set()
     for node in nodes:
-        name = node.op.rpartition(".")[2]
-        is_passed_on = name not in _MOVES_CHANNELS and not found.isdisjoint(node.inputs)
-        if is_passed_on or name.startswith(("conv", "_conv")):
-            found.add(node.name)
-    return found
+        is_passed_on = ops[node.name] not in _PRODUCTS | _MOVES and not after.isdisjoint(
+            node.inputs
+        )
+        if is_passed_on or _CONVOLUTION.match(ops[node.name]):
+            after.add(node.name)
+    before: set[str] = set()
+    for node in reversed(nodes):
+        is_passed_on = node.name in before and ops[node.name] not in _MOVES | _RESHAPES
+        if is_passed_on or _CONVOLUTION.match(ops[node.name]):
+            before.update(name for name in node.inputs if ops[name] not in _PRODUCTS)
+    return after | before
