@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import numpy as np
@@ -84,3 +85,16 @@ def test_channels_are_followed_into_a_convolution_and_through_a_transposition():
     counts = {name: each.channels.count for name, each in pictures.items() if each.channels}
     assert (counts["input"], counts["mul"], counts["softmax"]) == (3, 3, 6)
     assert set(counts.values()) == {3, 6}
+
+
+def test_the_first_nan_is_found_in_the_rows_of_its_rank():
+    log = numgap.load_log(ROOT / "tests" / "stored" / "log-format-1")
+    nan = log.first_nan = dataclasses.replace(log.first_nan, rank=1)
+    log.rows = [
+        numgap.Row(nan.step, layer, nan.tensor, "cur_amax", 1.0, rank)
+        for layer in ("other", nan.layer)
+        for rank in (0, 1)
+    ]
+    grid = grid_of(log, summary_of(log))
+    assert grid.layers[grid.first_nan[1]] == f"{nan.layer} (rank 1)"
+    assert grid.leading == (f"{nan.tensor} cur_amax", grid.first_nan[1])

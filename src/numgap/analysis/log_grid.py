@@ -35,13 +35,19 @@ def grid_of(log: TrainingLog, summary: LogSummary) -> LogGrid:
     if nan is not None:
         stats = [*(trend.stat for trend in trends), *summary.stats]
         wanted[:0] = [(nan.layer, f"{t} {s}") for t in (nan.tensor, "activation") for s in stats]
-    choices = [(name, layers.get(layer, -1)) for layer, name in wanted]
+    # A layer that each rank logs by itself has a row for each, and none under its bare name.
+    ranks = dict.fromkeys([*([nan.rank] if nan else []), None, *(row.rank for row in rows)])
+
+    def places(layer: str) -> list[int]:
+        return [layers[name] for rank in ranks if (name := layer_label(layer, rank)) in layers]
+
+    choices = [(name, place) for layer, name in wanted for place in places(layer)]
     choices += [(name, next(iter(own))) for name, own in series.items()]
     return LogGrid(
         spans=spans,
         layers=list(layers),
         series=series,
-        first_nan=(columns[nan.step], layers.get(nan.layer)) if nan else None,
+        first_nan=(columns[nan.step], next(iter(places(nan.layer)), None)) if nan else None,
         leading=next((c for c in choices if c[1] in series.get(c[0], ())), None),
     )
 
