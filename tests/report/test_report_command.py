@@ -84,3 +84,20 @@ def test_the_scripts_names_are_unique_since_they_share_one_scope():
     names = re.findall(r"^(?:export )?(?:async )?(?:function|const|let) (\w+)", code, re.M)
     assert len(names) == len(set(names)) > 100
     assert "</script" not in code
+
+
+def labels_in(report):
+    data = re.search(r'<script id="data"[^>]*>(.*?)</script>', report.read_text("utf-8"))[1]
+    return [run["label"] for run in json.loads(data)["runs"]]
+
+
+def test_a_folders_runs_go_by_their_folders_names_and_the_newest_command_counts(tmp_path):
+    given = (torch.nn.Linear(3, 2), torch.randn(2, 3))
+    for name in ("before", "after"):
+        numgap.compare(*given, target="fp16", out=tmp_path / name)
+    assert labels_in(numgap.report(tmp_path)) == ["before", "after"]
+    numgap.compare(*given, target="bf16", out=tmp_path)
+    numgap.compare(*given, target="fp16", out=tmp_path / "later")
+    assert labels_in(numgap.report(tmp_path)) == ["bf16"]
+    numgap.compare(*given, target=["fp16", "bf16"], out=tmp_path)
+    assert labels_in(numgap.report(tmp_path)) == ["fp16", "bf16"]

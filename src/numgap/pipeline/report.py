@@ -54,6 +54,8 @@ def report(
             raise InputError("Model Explorer's files are of one run. Leave the second one out.")
         _export(first.result, Path(model_explorer).expanduser())
     contents = contents_of(first.result, first.time, source=source)
+    for each, label in zip(contents.runs, first.labels, strict=False):
+        each.label = label
     if second is not None:
         beside = contents_of(second.result, second.time, source=source)
         contents = joined(contents, beside, (_label(run, first), _label(other, second)))

@@ -33,19 +33,24 @@ class Stored(NamedTuple):
     folder: Path
     time: float
     """When it was written."""
+    labels: tuple[str, ...] = ()
+    """Of several runs in one folder, which may be on the same target."""
 
 
 def open_stored(named: Path) -> Stored:
     """`named` is a folder or a document in it. Of several in one folder, the newest counts."""
     if not named.exists():
         raise InputError(f"There is no {named}. {_ADVICE}")
-    path = max(_documents(named), key=modified_at, default=None) if named.is_dir() else named
+    documents = [*_own_documents(named), *_inner_runs(named)] if named.is_dir() else [named]
+    path = max(documents, key=modified_at, default=None)
     if path is None:
         raise InputError(f"{named} holds no run and no training log. {_ADVICE}")
     folder, time = named if named.is_dir() else named.parent, modified_at(path)
     if path.parent != folder:
-        runs = [run_folder.load(each.parent) for each in _targets(folder)]
-        return Stored(SideBySide(side_by_side.FORMAT, runs[0].model, runs, []), folder, time)
+        folders = [each.parent for each in _inner_runs(folder)]
+        runs = list(map(run_folder.load, folders))
+        together = SideBySide(side_by_side.FORMAT, runs[0].model, runs, [])
+        return Stored(together, folder, time, tuple(each.name for each in folders))
     if path.name == run_folder.RESULT:
         return Stored(run_folder.load(folder), folder, time)
     if path.suffix == ".jsonl":
@@ -53,15 +58,23 @@ def open_stored(named: Path) -> Stored:
     return Stored(_command_result(path), folder, time)
 
 
-def _documents(folder: Path) -> list[Path]:
+def _own_documents(folder: Path) -> list[Path]:
     names = [*(f"{command}.json" for command in _COMMANDS), run_folder.RESULT]
     own = [folder / name for name in names if (folder / name).is_file()]
-    return [*own, *files_by_rank(folder, STATS).values()] or _targets(folder)
+    return [*own, *files_by_rank(folder, STATS).values()]
 
 
-def _targets(folder: Path) -> list[Path]:
-    """In the order in which they ran."""
-    return sorted(folder.glob(f"*/{run_folder.RESULT}"), key=lambda p: (modified_at(p), p))
+def _inner_runs(folder: Path) -> list[Path]:
+    """In the order in which they ran. Beside a folder's own result, only targets' folders count."""
+    found = sorted(folder.glob(f"*/{run_folder.RESULT}"), key=lambda p: (modified_at(p), p))
+    return list(filter(_is_named_by_target, found)) if _own_documents(folder) else found
+
+
+def _is_named_by_target(path: Path) -> bool:
+    try:
+        return run_folder.load(path.parent).target == path.parent.name
+    except InputError:
+        return False
 
 
 def _command_result(path: Path) -> Any:
