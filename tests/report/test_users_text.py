@@ -95,3 +95,18 @@ def test_a_stored_run_cannot_pull_another_kind_of_file_into_the_page(model, tmp_
     (tmp_path / "result.json").write_text(json.dumps(document))
     text = everything_in(numgap.report(tmp_path))
     assert "notes.txt" in text and "a password" not in text
+
+
+def test_no_source_holds_for_a_failed_target_and_a_path_that_is_long_or_quoted(
+    tmp_path, monkeypatch
+):
+    path = tmp_path / ("Ann's secret plans " * 12).strip() / "net.py"
+    path.parent.mkdir()
+    path.write_text(SOURCE.replace("x * x", "x * x if x.sum().item() > 0.54321 else x"), "utf-8")
+    monkeypatch.chdir(tmp_path)
+    results = numgap.compare(path, target=["fp16", "portable"])
+    assert "0.54321" in results.failures[0].message
+    for result in (results, results["fp16"]):
+        text = everything_in(numgap.report(result, source=False))
+        assert "numgap fix net.py --target fp16" in text
+        assert "secret" not in text and "0.54321" not in text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ from numgap.results.training_log import TrainingLog, summary_of
 
 # With more, the page would outgrow what can be attached to a bug.
 _MOST_PICTURES = 8000
+_WITHHELD = "Its message was left out with --no-source."
 
 
 def contents_of(result: Result, stored_at: float = math.inf, *, source: bool = True) -> Contents:
@@ -38,6 +40,9 @@ def contents_of(result: Result, stored_at: float = math.inf, *, source: bool = T
 
             run.pictures = pictures_of(run.comparison, _MOST_PICTURES // len(runs))
     failures = result.failures if isinstance(result, SideBySide) else []
+    if not source:
+        # Other libraries' messages quote code, and paths that are cut off anywhere.
+        failures = [dataclasses.replace(failure, message=_WITHHELD) for failure in failures]
     return Contents(runs, failures, has_source=source)
 
 

@@ -38,7 +38,8 @@ def page(contents: Contents) -> str:
         "hasSource": contents.has_source,
         "version": __version__,
     }
-    console = Console(file=io.StringIO(), force_terminal=False, force_jupyter=False, width=120)
+    # The browser wraps it. A path that was broken across lines here could not be taken out.
+    console = Console(file=io.StringIO(), force_terminal=False, force_jupyter=False, width=10_000)
     screen = as_text(console, together or screen_of(contents.runs[0]), has_paths=True)
     layout, script = _text("vendor/dagre.min.js"), _script()
     return string.Template(_text("page.html")).substitute(

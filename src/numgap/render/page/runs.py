@@ -14,6 +14,7 @@ from numgap.render.page.blocks import Block, blocks_of
 from numgap.render.page.graph import graph_data, main_method
 from numgap.render.page.lines import Lines
 from numgap.render.page.numbers import decibels, short
+from numgap.render.page.sharing import shared_command
 from numgap.render.page.sites import findings_data, picture_data, sites_data
 from numgap.render.repair import repair
 from numgap.render.text import counted, facts, file_name
@@ -43,6 +44,7 @@ def run_data(run: Run, *, has_source: bool) -> tuple[dict[str, Any], dict[str, A
     lines, result = Lines(lines_in(run)), run.comparison
     headline, *summary = _summary(run, lines)
     sections = list(_sections(run)) if result else []
+    commands = result._outline.next_commands if result and result._outline else []
     data = {
         "label": run.label,
         "title": title_of(run),
@@ -50,7 +52,7 @@ def run_data(run: Run, *, has_source: bool) -> tuple[dict[str, Any], dict[str, A
         "summary": summary,
         "findings": findings_data(result, lines) if result else [],
         "facts": blocks_of(_facts(result), lines) if result else [],
-        "next": result._outline.next_commands if result and result._outline else [],
+        "next": commands if has_source else list(map(shared_command, commands)),
         "sites": sites_data(result, run.pictures, lines) if result else [],
         "isSimulated": bool((result and result.simulated) or (run.log and run.log.simulated)),
         "margins": [margin for margin in _margins(run, lines) if margin["line"] is not None],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,6 +32,13 @@ def folder_remover(contents: Contents) -> Callable[[Any], Any]:
         return value
 
     return cleaned
+
+
+def shared_command(command: str) -> str:
+    """The model is named as it was typed and quoted, which no search for its path would find."""
+    if not command.startswith("numgap "):
+        return command
+    return shlex.join(map(file_name, shlex.split(command)))
 
 
 def _paths(contents: Contents) -> Iterator[str]:
