@@ -110,3 +110,24 @@ def test_no_source_holds_for_a_failed_target_and_a_path_that_is_long_or_quoted(
         text = everything_in(numgap.report(result, source=False))
         assert "numgap fix net.py --target fp16" in text
         assert "secret" not in text and "0.54321" not in text
+
+
+def test_a_line_that_was_edited_between_two_runs_never_leads_to_the_other_text(
+    browser, model, tmp_path
+):
+    def run(name, code):
+        model.write_text(SOURCE.replace("return x * x", code), encoding="utf-8")
+        return numgap.compare(model, target="fp16", out=tmp_path / name)
+
+    calm = run("calm", "return x / 7")
+    wild = run("wild", "x = x * x\n        return x * 2")
+    moved = run("moved", "pass\n        return x * x")
+    with opened(browser, numgap.report(calm, wild, out=tmp_path)) as page:
+        assert f"{model.name}:7" in page.inner_text("main")
+        assert page.locator("main").get_by_role("link", name=f"{model.name}:7").count() == 0
+    with opened(browser, numgap.report(calm, moved, out=tmp_path), "run=1") as page:
+        page.locator("main").get_by_role("link", name=f"{model.name}:7").first.click()
+        assert "return x / 7" in page.inner_text(".listing [aria-current]")
+        show(page, "together")
+        page.locator("main").get_by_role("link", name=f"{model.name}:8").first.click()
+        assert "return x * x" in page.inner_text(".listing [aria-current]")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -16,7 +17,8 @@ from numgap.render.side_by_side import side_by_side
 from numgap.render.text import file_name, plain
 from numgap.results.outline import Outline
 from numgap.results.pictures import layer_label, series_label
-from numgap.results.report_contents import Contents
+from numgap.results.provenance import SourceLine
+from numgap.results.report_contents import Contents, Run
 from numgap.results.report_lines import lines_in
 from numgap.results.side_by_side import FORMAT, SideBySide
 
@@ -39,10 +41,27 @@ def together_screen(contents: Contents) -> RenderableType | None:
 
 
 def together_data(contents: Contents, screen: RenderableType) -> dict[str, Any]:
-    headline, *blocks = blocks_of(screen, Lines(lines_in(contents.runs[0])))
+    owners = _owners(contents.runs)
+    headline, *blocks = blocks_of(screen, Lines(owners))
     at = contents.log_diff and contents.log_diff.parting
     return {
         "headline": headline["spans"],
         "blocks": blocks,
+        "lines": list(owners.values()),
         "parting": at and [layer_label(at.layer, at.rank), series_label(at.tensor, at.stat)],
     }
+
+
+def _owners(runs: list[Run]) -> dict[SourceLine, tuple[int, int]]:
+    """The first run that has each line, and the line's number there.
+
+    If the file was edited between the runs, a name may mean two lines, and then leads to neither.
+    """
+    owners: dict[SourceLine, tuple[int, int]] = {}
+    texts: dict[SourceLine, set[str]] = defaultdict(set)
+    for index, run in enumerate(runs):
+        for number, line in enumerate(dict.fromkeys(lines_in(run))):
+            owners.setdefault(line, (index, number))
+            if source := run.sources.get(line.file):
+                texts[line].update(source.lines[line.line - 1 : line.line])
+    return {line: owner for line, owner in owners.items() if len(texts[line]) < 2}

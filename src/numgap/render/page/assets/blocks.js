@@ -4,7 +4,9 @@ import { breakable, html } from "./dom.js";
 import { lineLink } from "./state.js";
 import { sortableTable } from "./table.js";
 
-/** @param {Run} run @param {Block[]} blocks */
+/** @typedef {Run | ((line: number) => HTMLElement)} LineOwner A run, or what makes the links. */
+
+/** @param {LineOwner} run @param {Block[]} blocks */
 export function drawBlocks(run, blocks) {
   return blocks.map((block) => {
     if (block.kind === "text") return html("p", { class: "printed" }, drawSpans(run, block.spans));
@@ -30,11 +32,12 @@ export function drawBlocks(run, blocks) {
   });
 }
 
-/** @param {Run} run @param {Span[]} spans */
+/** @param {LineOwner} run @param {Span[]} spans */
 export function drawSpans(run, spans) {
   return spans.map((span) => {
     const [text, tones, line] = typeof span === "string" ? [span, undefined, null] : span;
-    return line === null ? html("span", { class: tones }, breakable(text)) : lineLink(run, line);
+    if (line === null) return html("span", { class: tones }, breakable(text));
+    return typeof run === "function" ? run(line) : lineLink(run, line);
   });
 }
 

@@ -139,6 +139,8 @@ interface Run extends StoredRun {
 interface Together {
   headline: Span[];
   blocks: Block[];
+  /** For each line that the blocks link to: a run, and its own number for the line. */
+  lines: [number, number][];
   /** The layer, and the tensor and statistic, at which two training logs part. */
   parting: [string, string] | null;
 }

@@ -79,10 +79,10 @@ export function lineKey(run, line) {
   return `${name}${isFirst ? "" : ` (${file + 1})`}:${number}`;
 }
 
-/** @param {Run} run @param {number} line */
-export function lineLink(run, line) {
+/** @param {Run} run @param {number} line @param {State} [others] What else the link sets. */
+export function lineLink(run, line, others = {}) {
   const [key, title] = [lineKey(run, line), run.files[run.lines[line][0]].path];
-  return link({ view: "source", line: key }, { class: "place", title }, key);
+  return link({ ...others, view: "source", line: key }, { class: "place", title }, key);
 }
 
 /** @param {State} changes @returns {State} */

@@ -6,12 +6,17 @@ import { card, html } from "./dom.js";
 import { decibelAxis, errorLegend, errorPlot } from "./error_plot.js";
 import { errorsByModule } from "./error_view.js";
 import { decibels, moduleLabel, percent } from "./format.js";
-import { link } from "./state.js";
+import { lineLink, link } from "./state.js";
 import { sortableTable } from "./table.js";
 
 /** @param {Report} report @param {Together} together @returns {View} */
-export function togetherView({ runs }, { blocks, parting }) {
-  const printed = card("", drawBlocks(runs[0], blocks));
+export function togetherView({ runs }, { blocks, lines, parting }) {
+  /** @param {number} line */
+  const linkTo = (line) => {
+    const [index, own] = lines[line];
+    return lineLink(runs[index], own, { run: String(index) });
+  };
+  const printed = card("", drawBlocks(linkTo, blocks));
   if (!runs[0].sites.length) {
     const curves = parting && curvesCard(runs, ...parting);
     return { element: html("div", { class: "column" }, printed, curves) };
