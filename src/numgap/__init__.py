@@ -16,6 +16,7 @@ if _TYPE_CHECKING:
     from numgap.pipeline.compare import compare
     from numgap.pipeline.delegation import delegation
     from numgap.pipeline.inspection import inspect
+    from numgap.pipeline.probing import probe
     from numgap.pipeline.report import report
     from numgap.pipeline.watching import watch
     from numgap.repair.applying import apply_recipe
@@ -24,6 +25,7 @@ if _TYPE_CHECKING:
     from numgap.results.comparison import Comparison, Finding, Site
     from numgap.results.delegation import Delegation
     from numgap.results.log_diff import LogDiff
+    from numgap.results.probe_kit import ProbeKit
     from numgap.results.profile import Profile
     from numgap.results.repair import Repair
     from numgap.results.reproducer import Reproducer
@@ -44,6 +46,7 @@ __all__ = [
     "InputError",
     "LogDiff",
     "NumgapError",
+    "ProbeKit",
     "Profile",
     "Repair",
     "Reproducer",
@@ -62,6 +65,7 @@ __all__ = [
     "inspect",
     "load",
     "load_log",
+    "probe",
     "provenance",
     "report",
     "repro",
@@ -80,6 +84,7 @@ _HOMES = {
     "Finding": "numgap.results.comparison",
     "FirstNan": "numgap.results.training_rows",
     "LogDiff": "numgap.results.log_diff",
+    "ProbeKit": "numgap.results.probe_kit",
     "Profile": "numgap.results.profile",
     "Repair": "numgap.results.repair",
     "Reproducer": "numgap.results.reproducer",
@@ -96,6 +101,7 @@ _HOMES = {
     "inspect": "numgap.pipeline.inspection",
     "load": "numgap.results.run_folder",
     "load_log": "numgap.results.training_log",
+    "probe": "numgap.pipeline.probing",
     "provenance": "numgap.graph.source_functions",
     "report": "numgap.pipeline.report",
     "repro": "numgap.repair.reproducer.command",

@@ -14,6 +14,7 @@ from numgap.cli.delegation import delegation
 from numgap.cli.fix import fix
 from numgap.cli.inspect import inspect
 from numgap.cli.logs import diff, log
+from numgap.cli.probe import probe
 from numgap.cli.report import report
 from numgap.cli.repro import repro
 from numgap.errors import InputError, NumgapError
@@ -50,6 +51,7 @@ app.command(epilog=_statuses("a fault, an overflow or below --min-snr"))(compare
 app.command(epilog=_statuses("the bar is out of reach, or the source must change"))(fix)
 app.command(epilog=_statuses("no reproducer was found"))(repro)
 app.command(epilog=_statuses("a --require is not met"))(delegation)
+app.command(epilog="Exit status: 0 written; 2 bad input; 3 the target could not build.")(probe)
 app.command(
     epilog=_statuses("the tensors show a fault, an overflow or too low an SNR", builds=False)
 )(inspect)

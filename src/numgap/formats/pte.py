@@ -52,17 +52,21 @@ class PteFile:
         segment = self._segments[index]
         return self._segment_data[segment["offset"] : segment["offset"] + segment["size"]]
 
-    def write(self, program: Draft, file: BinaryIO) -> None:
-        """Write an edited program, followed by the unchanged segments."""
+    @property
+    def segments_size(self) -> int:
+        return len(self._segment_data)
+
+    def write(self, program: Draft, file: BinaryIO, appended: bytes = b"") -> None:
+        """Write an edited program, followed by the unchanged segments and further data."""
         data = flatbuffer.write(program_schema(), program)
         program_size = len(data) + flatbuffer.ALIGNMENT
         segments_at = program_size + -program_size % _PAGE_SIZE
-        header = _HEADER.pack(
-            _HEADER_MAGIC, _HEADER.size, program_size, segments_at, len(self._segment_data)
-        )
+        size = self.segments_size + len(appended)
+        header = _HEADER.pack(_HEADER_MAGIC, _HEADER.size, program_size, segments_at, size)
         root_offset = int.from_bytes(data[:4], "little") + flatbuffer.ALIGNMENT
         file.write(root_offset.to_bytes(4, "little") + data[4:_HEADER_OFFSET])
         file.write(header.ljust(flatbuffer.ALIGNMENT, b"\0"))
         file.write(data[_HEADER_OFFSET:])
         file.write(bytes(segments_at - program_size))
         file.write(self._segment_data)
+        file.write(appended)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from numgap.formats.flatbuffer import Draft, Variant, new
 from numgap.formats.pte import PteFile
 from numgap.formats.xnnpack_blob import XnnpackBlob
 from numgap.results.trace import Kernel
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 EXPOSABLE = {"fp32": "FLOAT", "fp16": "HALF", "bf16": "BFLOAT16", "qint8": "CHAR", "quint8": "BYTE"}
 """The program's scalar type for each XNNPACK type that can be an output."""
@@ -42,6 +46,12 @@ class Probe:
     scale: float | None = None
     zero_point: int = 0
 
+    def as_reference(self, tensor: Tensor) -> Tensor:
+        """What the probe gave, as floats and in the reference's order of dimensions."""
+        if self.scale is not None:
+            tensor = (tensor.float() - self.zero_point) * self.scale
+        return tensor.permute(0, 3, 1, 2) if self.channels_last and tensor.dim() == 4 else tensor
+
 
 @dataclass
 class ProbePlan:
@@ -59,22 +69,11 @@ class ProbePlan:
 
 def write_probed(pte: PteFile, probes: Sequence[Probe], file: BinaryIO) -> None:
     """The probes' tensors follow the program's own outputs, in the order given."""
-    editor = _Editor(pte)
-    results: dict[Probe, int] = {}
-    inner: dict[int, list[Probe]] = defaultdict(list)
-    for probe in dict.fromkeys(probes):
-        if probe.is_inner:
-            inner[probe.instruction].append(probe)
-        else:
-            results[probe] = editor.copy(probe.value, probe.instruction)
-    for instruction, group in inner.items():
-        value_ids = list(dict.fromkeys(probe.value for probe in group))
-        exposed = dict(zip(value_ids, editor.expose(instruction, value_ids), strict=True))
-        results |= {probe: exposed[probe.value] for probe in group}
-    pte.write(editor.finish([results[probe] for probe in probes]), file)
+    editor = Editor(pte)
+    editor.write(editor.probe(probes), file)
 
 
-class _Editor:
+class Editor:
     def __init__(self, pte: PteFile) -> None:
         self.pte = pte
         self.method = pte.method("forward")
@@ -91,23 +90,50 @@ class _Editor:
         self.arenas: list[int] = self.method["non_const_buffer_sizes"] or [0]
         self.arena_size = 0
         self.copies: dict[int, list[Draft]] = defaultdict(list)
+        self.contents: list[bytes] = []
+        self.initial: list[Any] = pte.program["mutable_data_segments"]
+        self.content_offsets: list[int] = (self.initial and self.initial[0]["offsets"]) or [0]
         self.none = self._add_value("Null", new())
 
-    def copy(self, value: int, before: int) -> int:
-        if not self.copies:
-            self.operators.append(new(name="aten::clone", overload="out"))
+    def probe(self, probes: Sequence[Probe]) -> list[int]:
+        """The values that will hold the probes' tensors."""
+        results: dict[Probe, int] = {}
+        inner: dict[int, list[Probe]] = defaultdict(list)
+        for probe in dict.fromkeys(probes):
+            if probe.is_inner:
+                inner[probe.instruction].append(probe)
+            else:
+                results[probe] = self.tensor_like(probe.value)
+                self.copy(probe.value, results[probe], probe.instruction)
+        for instruction, group in inner.items():
+            value_ids = list(dict.fromkeys(probe.value for probe in group))
+            exposed = dict(zip(value_ids, self._expose(instruction, value_ids), strict=True))
+            results |= {probe: exposed[probe.value] for probe in group}
+        return [results[probe] for probe in probes]
+
+    def tensor_like(self, value: int) -> int:
         source = self.values[value]["val"].table
-        result = self._add_tensor(
+        return self._add_tensor(
             source.enum_name("scalar_type"),
             source["sizes"],
             source["dim_order"],
             source.enum_name("shape_dynamism"),
         )
-        call = new(op_index=len(self.operators) - 1, args=[value, self.none, result, result])
-        self.copies[before].append(new(instr_args=Variant("KernelCall", call)))
-        return result
 
-    def expose(self, instruction: int, value_ids: list[int]) -> list[int]:
+    def tensor_of(self, content: bytes) -> int:
+        """A tensor of bytes that the runtime fills when it loads the method."""
+        self.contents.append(content)
+        index = len(self.content_offsets) + len(self.contents) - 1
+        return self._add_tensor("BYTE", [len(content)], [0], "STATIC", data_buffer_idx=index)
+
+    def copy(self, source: int, destination: int, before: int) -> None:
+        if not self.copies:
+            self.operators.append(new(name="aten::clone", overload="out"))
+        arguments = [source, self.none, destination, destination]
+        call = new(op_index=len(self.operators) - 1, args=arguments)
+        self.copies[before].append(new(instr_args=Variant("KernelCall", call)))
+
+    def _expose(self, instruction: int, value_ids: list[int]) -> list[int]:
         call = self.calls[instruction].table
         index = call["delegate_index"]
         delegate = self.method["delegates"][index]
@@ -126,7 +152,8 @@ class _Editor:
         self.instructions[instruction] = new(instr_args=Variant("DelegateCall", call))
         return results
 
-    def finish(self, outputs: list[int]) -> Draft:
+    def write(self, outputs: list[int], file: BinaryIO) -> None:
+        """`outputs` follow the program's own."""
         chains = self.method["chains"]
         all_outputs = [*self.method["outputs"], *outputs]
         chains[0] = chains[0].edit(
@@ -142,7 +169,23 @@ class _Editor:
         )
         methods = self.pte.program["execution_plan"]
         methods = [method if plan["name"] == "forward" else plan for plan in methods]
-        return self.pte.program.edit(execution_plan=methods, backend_delegate_data=self.blobs)
+        program = self.pte.program.edit(
+            execution_plan=methods, backend_delegate_data=self.blobs, **self._with_contents()
+        )
+        self.pte.write(program, file, b"".join(self.contents))
+
+    def _with_contents(self) -> dict[str, Any]:
+        """The runtime reads first contents from one segment, so that grows to the file's end."""
+        if not self.contents:
+            return {}
+        segments, end = self.pte.program["segments"], self.pte.segments_size
+        start = segments[self.initial[0]["segment_index"]]["offset"] if self.initial else end
+        *offsets, size = itertools.accumulate(map(len, self.contents), initial=end - start)
+        grown = new(segment_index=len(segments), offsets=[*self.content_offsets, *offsets])
+        return {
+            "segments": [*segments, new(offset=start, size=size)],
+            "mutable_data_segments": [grown, *self.initial[1:]],
+        }
 
     def _merged_instructions(self) -> list[Any]:
         merged: list[Any] = []
@@ -160,7 +203,12 @@ class _Editor:
         return merged
 
     def _add_tensor(
-        self, scalar_type: str, sizes: Sequence[int], dim_order: Sequence[int], dynamism: str
+        self,
+        scalar_type: str,
+        sizes: Sequence[int],
+        dim_order: Sequence[int],
+        dynamism: str,
+        **further: int,
     ) -> int:
         place = new(
             memory_id=len(self.arenas),
@@ -175,6 +223,7 @@ class _Editor:
             dim_order=list(dim_order),
             allocation_info=place,
             shape_dynamism=dynamism,
+            **further,
         )
         return self._add_value("Tensor", tensor)
 

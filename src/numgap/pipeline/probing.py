@@ -1,0 +1,93 @@
+"""The front door for a run on a device: writes the folder that goes there."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from numgap.errors import InputError
+from numgap.pipeline.given_builds import executorch_target, standing_in
+from numgap.pipeline.opening import amending, opened_subject, undisturbed
+from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
+from numgap.pipeline.quiet import quiet
+from numgap.results.output_folder import OutputFolder
+from numgap.results.probe_kit import ProbeKit
+from numgap.targets.base import Target
+from numgap.targets.executorch.device.manifest import COMMAND
+
+if TYPE_CHECKING:
+    from numgap.loading.subject import Subject
+
+
+def probe(
+    model: Any,
+    inputs: Any = None,
+    *,
+    out: str | os.PathLike[str],
+    target: str | None = None,
+    modules: str | Sequence[str] = (),
+    quantize: str | None = None,
+    samples: Iterable[Any] | None = None,
+    dynamic_shapes: Any = None,
+    quantizer: Any = None,
+    lower: Callable[[Any], Any] | None = None,
+    pte: str | os.PathLike[str] | None = None,
+    method: str | None = None,
+    strict: bool = False,
+    cache: bool = True,
+    timeout: float = DEFAULT_TIMEOUT,
+    verbose: bool = False,
+) -> ProbeKit:
+    """Write a program that also returns inner tensors, with its inputs, to run on a device.
+
+    `compare(..., recorded=out)` analyses what comes back.
+
+    Args:
+        out: The folder to write.
+        target: `"xnnpack"`, `"openvino"` or `"portable"`. A `pte` needs none.
+        modules: Probe only these, to save the device's memory. Paths as in `named_modules()`,
+            which may have wildcards.
+
+    The other arguments are those of `compare`.
+
+    Raises:
+        InputError: The model, an input or an option cannot be used.
+        TargetError: The target could not build the model.
+    """
+    options = Options(quantize, strict, cache, timeout)
+    hooks = {"dynamic_shapes": dynamic_shapes, "quantizer": quantizer, "lower": lower}
+    amend = amending(inputs, quantize, samples=samples, **hooks)
+    patterns = [modules] if isinstance(modules, str) else list(modules)
+    chosen = probed_target(target, None if pte is None else Path(pte), method)
+    with quiet(verbose):
+        return run_probe(model, inputs, chosen, Path(out).expanduser(), patterns, options, amend)
+
+
+def probed_target(name: str | None, pte: Path | None, method: str | None) -> Target:
+    if pte is not None or method is not None:
+        return standing_in(name, pte=pte, recorded=None, method=method)
+    if not name:
+        raise InputError("There is no target. Name one, such as --target xnnpack.")
+    return executorch_target(name, "numgap probe")
+
+
+def run_probe(
+    model: object,
+    inputs: object,
+    target: Target,
+    out: Path,
+    modules: Sequence[str],
+    options: Options,
+    amend: Callable[[Subject], Subject] = lambda subject: subject,
+) -> ProbeKit:
+    folder = OutputFolder(out, COMMAND)
+    folder.check(["plain.pte", "probed.pte", "run.py"])
+    with opened_subject(model, inputs, [target], options, amend) as subject, undisturbed(subject):
+        from numgap.pipeline.probe_run import ProbeRun
+
+        with ProbeRun(subject, target, options, modules).packed() as (manifest, files):
+            folder.write(manifest.to_json(), files)
+    return ProbeKit(**{f.name: getattr(manifest, f.name) for f in dataclasses.fields(ProbeKit)})

@@ -1,0 +1,1 @@
+"""Takes a probed program to another machine, and reads what comes back."""

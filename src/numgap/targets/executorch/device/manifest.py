@@ -1,0 +1,78 @@
+"""A probe folder's `probe.json`: all that is needed to read the outputs that come back."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numgap.errors import InputError, summarize
+from numgap.results import strict_json
+from numgap.results.probe_kit import FORMAT, ProbeKit
+from numgap.targets.executorch.instrument import ProbePlan
+
+COMMAND = "probe"
+OUTPUTS = "outputs"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a value lies in a raw file."""
+
+    dtype: str | None
+    """None for a value that is no tensor."""
+    shape: tuple[int, ...] = ()
+    dim_order: tuple[int, ...] = ()
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class PackedSample:
+    inputs: list[Layout]
+    digests: list[str]
+    """Of the inputs' files."""
+    outputs: int
+    """An index into the manifest's `layouts`."""
+
+
+@dataclass
+class Manifest(ProbeKit):
+    """The probed program returns its own outputs, the probes, and what `stamping` adds."""
+
+    fingerprint: str
+    stamp: str
+    data: str | None
+    """The file of weights that both programs need."""
+    own_outputs: int
+    has_state: bool
+    calls: list[PackedSample]
+    layouts: list[list[Layout]]
+    """Of the own outputs and the probes."""
+    plan: ProbePlan
+    unmatched: list[str]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / f"{COMMAND}.json"
+    if not path.is_file():
+        raise InputError(
+            f"There is no {path}. Name the folder that numgap probe wrote, with the device's "
+            f"files in its {OUTPUTS} folder."
+        )
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] != FORMAT:
+            raise InputError(
+                f"{path} has the format {document['format']!r}, and this numgap reads {FORMAT}. "
+                "Use the numgap that wrote it, or probe again."
+            )
+        manifest = strict_json.structure(document, Manifest)
+        counts = {len(manifest.layouts[call.outputs]) for call in manifest.calls}
+        if counts != {manifest.own_outputs + len(manifest.plan.probes)}:
+            raise ValueError("its outputs are not its probes")
+        return manifest
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise InputError(
+            f"{path} cannot be read ({summarize(error)}). Copy it again, or probe again."
+        ) from error

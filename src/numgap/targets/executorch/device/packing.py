@@ -1,0 +1,210 @@
+"""Makes the files of a probe folder from a finished build."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numgap.errors import InputError, TargetError
+from numgap.formats.flatbuffer import Table
+from numgap.formats.pte import PteFile
+from numgap.formats.scalar_types import SCALAR_TYPES
+from numgap.graph.reference import Op, ReferenceGraph, Role
+from numgap.results.probe_kit import FORMAT
+from numgap.results.trace import Call, Trace
+from numgap.targets.base import Job, Target
+from numgap.targets.executorch.device import raw
+from numgap.targets.executorch.device.manifest import OUTPUTS, Layout, Manifest, PackedSample
+from numgap.targets.executorch.device.selection import limited
+from numgap.targets.executorch.device.stamping import write_stamped
+from numgap.targets.executorch.instrument import ProbePlan
+from numgap.targets.executorch.plan_file import load_plan, store_plan
+
+Files = dict[str, bytes | Path]
+_STAMP_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a build was made from."""
+
+    model: str
+    target: str
+    quantize: str | None
+    fingerprint: str
+
+
+def pack(
+    target: Target,
+    job: Job,
+    samples: Sequence[Sequence[Any]],
+    chosen: Sequence[Op] | None,
+    origin: Origin,
+) -> tuple[Manifest, Files]:
+    """`chosen` are the operators to probe, if not all."""
+    graph = job.program.graph
+    plan, trace, notes = _rehearse(target, job, samples, chosen)
+    probes, (program, *weights) = plan.probes, target.artefact(job.folder).values()
+    data = next(iter(weights), None)
+    content = program.read_bytes()
+    pte, path = PteFile(content), job.folder / "stamped.pte"
+    digest = hashlib.sha256(content)
+    digest.update(repr((probes, origin.fingerprint)).encode())
+    stamp, has_state = digest.digest()[:_STAMP_BYTES], bool(graph.with_role(Role.STATE_WRITE))
+    with path.open("wb") as file:
+        write_stamped(pte, list(probes.values()), stamp, has_state, file)
+    plain, probed = pte.method("forward"), PteFile(path.read_bytes()).method("forward")
+
+    files: Files = {"plain.pte": program, "probed.pte": path}
+    files["run.py"] = Path(__file__).with_name("run.py")
+    files |= {data.name: data} if data else {}
+    manifest = Manifest(
+        format=FORMAT,
+        samples=len(samples),
+        probes=list(probes),
+        added_bytes=probed["non_const_buffer_sizes"][-1],
+        fits_runner=False,
+        notes=[*notes, *plan.notes],
+        stamp=stamp.hex(),
+        data=data.name if data else None,
+        own_outputs=len(plain["outputs"]),
+        has_state=has_state,
+        calls=[],
+        layouts=[],
+        plan=plan,
+        unmatched=trace.unmatched,
+        **dataclasses.asdict(origin),
+    )
+    inputs, outputs = _tensors(plain, "inputs"), _tensors(probed, "outputs")
+    is_static = all(kind != "Tensor" or not t["shape_dynamism"] for kind, t in _values(plain))
+    for number, (sample, call) in enumerate(zip(samples, trace.calls, strict=True)):
+        given = _input_layouts(inputs, sample)
+        contents = [raw.to_bytes(v, each.dim_order) for v, each in zip(sample, given, strict=True)]
+        files |= {f"inputs/{number}-{i}.bin": each for i, each in enumerate(contents)}
+        layouts = _output_layouts(outputs, call, manifest, is_static)
+        manifest.layouts += [] if layouts in manifest.layouts else [layouts]
+        digests = list(map(raw.digest, contents))
+        manifest.calls.append(PackedSample(given, digests, manifest.layouts.index(layouts)))
+    if obstacle := _runner_obstacle(manifest, inputs):
+        manifest.notes.append(f"There is no run.sh: executor_runner {obstacle}.")
+    else:
+        is_first = pte.program["execution_plan"][0]["name"] == "forward"
+        files["run.sh"], manifest.fits_runner = _runner_script(manifest, is_first), True
+    return manifest, files
+
+
+def _rehearse(
+    target: Target, job: Job, samples: Sequence[Sequence[Any]], chosen: Sequence[Op] | None
+) -> tuple[ProbePlan, Trace, list[str]]:
+    """A run here shows which probes are harmless, and the shapes that raw files leave out."""
+    graph, notes = job.program.graph, []
+    if target.is_prebuilt:
+        # Its probes are known only once it has run.
+        target.run(job, samples)
+    plan = load_plan(job.folder)
+    if plan.closed:
+        note = "Of a closed delegate, only the inputs and results were probed."
+        plan = dataclasses.replace(plan, closed=[], notes=[*plan.notes, note])
+    plan = plan if chosen is None else limited(plan, graph, chosen)
+    store_plan(job.folder, plan)
+    try:
+        trace = target.run(job, samples)
+    except TargetError as error:
+        # The device may have a back end or kernels that this machine lacks.
+        if error.stage != "load":
+            raise
+        notes.append(f"The program does not load here, so the probes are untried. {error}")
+        trace = _simulated(graph, plan, samples)
+    probes = {name: p for name, p in plan.probes.items() if name in trace.calls[0].tensors}
+    return dataclasses.replace(plan, probes=probes), trace, notes
+
+
+@torch.no_grad()
+def _simulated(graph: ReferenceGraph, plan: ProbePlan, samples: Sequence[Sequence[Any]]) -> Trace:
+    """Stands in for a run here. Only its shapes are used."""
+    return Trace(
+        [
+            Call(
+                [op.arguments(values)[0][0] for op in graph.with_role(Role.OUTPUT)],
+                {name: values[name] for name in plan.probes},
+            )
+            for values in graph.run(samples)
+        ]
+    )
+
+
+def _values(method: Table) -> list[Any]:
+    return [entry["val"] for entry in method["values"]]
+
+
+def _tensors(method: Table, side: str) -> list[Table | None]:
+    values = _values(method)
+    return [values[i].table if values[i].kind == "Tensor" else None for i in method[side]]
+
+
+def _layout(tensor: Table | None, value: Any, is_static: bool = False) -> Layout:
+    if tensor is None:
+        return Layout(None, value=value if isinstance(value, int | float | str) else None)
+    shape, order = tuple(tensor["sizes"]), tuple(tensor["dim_order"])
+    if tensor["shape_dynamism"] and not is_static and isinstance(value, Tensor):
+        shape = tuple(value.shape)
+        order = order if len(order) == len(shape) else tuple(range(len(shape)))
+    return Layout(SCALAR_TYPES[tensor["scalar_type"]][0], shape, order)
+
+
+def _input_layouts(inputs: list[Table | None], sample: Sequence[Any]) -> list[Layout]:
+    if len(inputs) != len(sample):
+        raise InputError(
+            f"The program takes {len(inputs)} inputs, and the model {len(sample)}. "
+            "Make lower() keep the model's inputs."
+        )
+    return [_layout(tensor, value) for tensor, value in zip(inputs, sample, strict=True)]
+
+
+def _output_layouts(
+    outputs: list[Table | None], call: Call, manifest: Manifest, is_static: bool
+) -> list[Layout]:
+    # Inputs that the model changes are returned ahead of its own outputs, and are not read.
+    values = [None] * (manifest.own_outputs - len(call.outputs)) + call.outputs
+    for name, probe in manifest.plan.probes.items():
+        value = call.tensors[name]
+        is_turned = probe.channels_last and value.dim() == 4
+        values.append(value.permute(0, 2, 3, 1) if is_turned else value)
+    return [_layout(t, value, is_static) for t, value in zip(outputs, values, strict=False)]
+
+
+def _runner_obstacle(manifest: Manifest, inputs: list[Table | None]) -> str | None:
+    if manifest.has_state and manifest.samples > 1:
+        return "starts afresh for each sample, and this model keeps state between calls"
+    for call in manifest.calls:
+        for tensor, layout in zip(inputs, call.inputs, strict=True):
+            if tensor is not None and tuple(tensor["sizes"]) != layout.shape:
+                return "takes inputs of the largest shape only, and a sample is smaller"
+    return None
+
+
+def _runner_script(manifest: Manifest, is_first_method: bool) -> bytes:
+    lines = [
+        "#!/bin/sh",
+        "# Usage, in this folder: sh run.sh path/to/executor_runner [further flags]",
+        "set -e",
+        "[ $# -gt 0 ] || set -- executor_runner",
+        f"mkdir -p {OUTPUTS}",
+    ]
+    shared = [f"--data_path={manifest.data}"] if manifest.data else []
+    shared += [] if is_first_method else ["--method_name=forward"]
+    for number, call in enumerate(manifest.calls):
+        inputs = ",".join(f"inputs/{number}-{i}.bin" for i in range(len(call.inputs)))
+        for name in ("plain", "probed"):
+            flags = [f"--model_path={name}.pte", *shared, f"--inputs={inputs}"]
+            flags.append(f"--output_file={OUTPUTS}/{name}-{number}")
+            lines.append(f'"$@" {shlex.join(flags)} > /dev/null')
+    return "\n".join([*lines, ""]).encode()

@@ -1,0 +1,43 @@
+"""Values as `executor_runner` reads and writes them: the elements alone, in memory order."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numgap.targets.executorch.device.manifest import Layout
+
+_NUMBERS = {bool: "<?", int: "<q", float: "<d"}
+
+
+def to_bytes(value: Any, dim_order: Sequence[int]) -> bytes:
+    if not isinstance(value, Tensor):
+        return struct.pack(_NUMBERS[type(value)], value) if type(value) in _NUMBERS else b""
+    stored = value.detach().permute(tuple(dim_order))
+    flat = torch.empty(stored.shape, dtype=stored.dtype).copy_(stored).view(-1)
+    return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+
+
+def from_bytes(data: bytes, layout: Layout) -> Tensor:
+    dtype, order = getattr(torch, str(layout.dtype)), layout.dim_order
+    flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
+    stored = flat.view([layout.shape[dim] for dim in order])
+    return stored.permute([order.index(dim) for dim in range(len(order))])
+
+
+def size_of(layout: Layout) -> int:
+    return math.prod(layout.shape) * getattr(torch, str(layout.dtype)).itemsize
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

@@ -1,0 +1,145 @@
+"""Checks that the outputs in a probe folder are that folder's, and makes a trace of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from numgap.errors import InputError
+from numgap.graph.reference import as_output
+from numgap.numerics.closeness import output_snr
+from numgap.results.trace import Call, Trace
+from numgap.targets.bisection import same_outputs
+from numgap.targets.executorch.device import raw
+from numgap.targets.executorch.device.manifest import OUTPUTS, Layout, Manifest, PackedSample
+from numgap.targets.executorch.device.recording import Recording, find_recording
+from numgap.targets.executorch.device.stamping import witnesses
+
+
+class Returns:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._folder, self._manifest = folder, manifest
+        probed = find_recording(folder / OUTPUTS, "probed")
+        if probed is None:
+            raise InputError(
+                f"{folder / OUTPUTS} has no outputs of probed.pte. Run run.py or run.sh on the "
+                f"device, and copy its {OUTPUTS} folder there."
+            )
+        self._probed, self._plain = probed, find_recording(folder / OUTPUTS, "plain")
+        self._next = 0
+
+    def trace(self, samples: Sequence[Sequence[Any]], output_count: int) -> Trace:
+        """Samples that are given in several parts go on where the last part ended."""
+        manifest, plan = self._manifest, self._manifest.plan
+        trace = Trace([], kernels=plan.kernels, range_dims=plan.range_dims, notes=list(plan.notes))
+        trace.notes.append("The target's tensors were recorded elsewhere, from probed.pte.")
+        trace.unmatched += manifest.unmatched
+        own = range(manifest.own_outputs - output_count, manifest.own_outputs)
+        for number in self._numbers_of(samples):
+            self._check_witnesses(number)
+            probed = [self._value(self._probed, number, index) for index in own]
+            call = Call(probed)
+            for index, (name, probe) in enumerate(plan.probes.items(), manifest.own_outputs):
+                call.tensors[name] = probe.as_reference(self._value(self._probed, number, index))
+            if self._plain is not None:
+                call.outputs = [self._value(self._plain, number, index) for index in own]
+                call.probed_outputs = None if same_outputs([call.outputs], [probed]) else probed
+            trace.calls.append(call)
+        if any(isinstance(value, int | float) for value in trace.calls[0].outputs):
+            trace.notes.append("Outputs that are no tensors are not recorded, and went unchecked.")
+        self._judge_faithfulness(trace)
+        return trace
+
+    def _numbers_of(self, samples: Sequence[Sequence[Any]]) -> range:
+        calls = self._manifest.calls
+        for start in (self._next, 0, *(() if self._manifest.has_state else range(len(calls)))):
+            packed = calls[start : start + len(samples)]
+            if len(packed) == len(samples) and all(map(_is_same, samples, packed)):
+                self._next = start + len(samples)
+                return range(start, self._next)
+        raise InputError(
+            f"The samples are not the {len(calls)} that {self._folder} was made with. Give the "
+            "same data as to numgap probe, and seed any random inputs."
+        )
+
+    def _check_witnesses(self, number: int) -> None:
+        manifest, probed = self._manifest, self._probed
+        digests = _tensor_digests(manifest.calls[number])
+        first = manifest.own_outputs + len(manifest.plan.probes)
+        at = witnesses(first, len(digests), manifest.has_state)
+
+        def seen(indices: range) -> list[str]:
+            return [raw.digest(probed.read(number, index)) for index in indices]
+
+        if probed.read(number, at.stamp).hex() != manifest.stamp:
+            raise InputError(
+                f"{probed.place(number, at.stamp)} does not hold this build's stamp, so the "
+                "outputs are another build's or damaged. Run this folder's probed.pte again."
+            )
+        if seen(at.inputs) != digests:
+            raise InputError(
+                f"What the device got as sample {number} is not this folder's, or its copy of "
+                f"that is damaged. Feed it the files inputs/{number}-*.bin, and run it again."
+            )
+        if at.was_called is None:
+            return
+        was_called = any(probed.read(number, at.was_called))
+        earlier = _tensor_digests(manifest.calls[number - 1])
+        if was_called != (number > 0) or (was_called and seen(at.earlier_inputs) != earlier):
+            place = f"right after sample {number - 1}" if number else "first"
+            raise InputError(
+                f"The model keeps state, and sample {number} was not run {place}. Load the "
+                "program once and feed it each sample once, in order, as run.py does."
+            )
+
+    def _value(self, recording: Recording, number: int, index: int) -> Any:
+        layout = self._manifest.layouts[self._manifest.calls[number].outputs][index]
+        if layout.dtype is None:
+            return layout.value
+        data = recording.read(number, index)
+        if len(data) != raw.size_of(layout):
+            raise InputError(
+                f"{recording.place(number, index)} has {len(data):,} bytes, and should have "
+                f"{raw.size_of(layout):,} for {layout.dtype}{list(layout.shape)}. It is cut short "
+                "or another build's. Copy it again."
+            )
+        return raw.from_bytes(data, layout)
+
+    def _judge_faithfulness(self, trace: Trace) -> None:
+        if self._plain is None:
+            trace.faithful, trace.probe_snr_db = False, math.nan
+            trace.notes.append(
+                "Whether the probes changed the outputs could not be checked. Run plain.pte too."
+            )
+        elif any(call.probed_outputs is not None for call in trace.calls):
+            plain = [list(map(as_output, call.outputs)) for call in trace.calls]
+            probed = [list(map(as_output, c.probed_outputs or c.outputs)) for c in trace.calls]
+            trace.faithful, trace.probe_snr_db = False, output_snr(plain, probed)
+            trace.notes.append(
+                "The two programs gave different outputs. Either the probes change them, or the "
+                "device does not repeat itself, or the files of plain.pte, which has no stamp, are "
+                "another run's. All figures are those of probed.pte."
+            )
+            for call in trace.calls:
+                call.outputs, call.probed_outputs = call.probed_outputs or call.outputs, None
+
+
+def _tensor_digests(call: PackedSample) -> list[str]:
+    return [d for d, layout in zip(call.digests, call.inputs, strict=True) if layout.dtype]
+
+
+def _is_same(sample: Sequence[Any], packed: PackedSample) -> bool:
+    return len(sample) == len(packed.inputs) and all(
+        _fits(value, layout) and raw.digest(raw.to_bytes(value, layout.dim_order)) == digest
+        for value, layout, digest in zip(sample, packed.inputs, packed.digests, strict=True)
+    )
+
+
+def _fits(value: Any, layout: Layout) -> bool:
+    if isinstance(value, Tensor):
+        return (raw.dtype_name(value), value.shape) == (layout.dtype, layout.shape)
+    return layout.dtype is None

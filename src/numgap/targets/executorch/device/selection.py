@@ -1,0 +1,56 @@
+"""Limits a plan's probes to some modules."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from numgap.errors import InputError
+from numgap.graph.reference import Op, ReferenceGraph
+from numgap.targets.executorch.instrument import ProbePlan
+
+
+def operators_in(graph: ReferenceGraph, patterns: Sequence[str]) -> list[Op]:
+    """A pattern stands for the modules that it matches, and for all inside them."""
+    chosen = []
+    for pattern in patterns:
+        found = [
+            op
+            for op in graph.ops.values()
+            if any(fnmatchcase(op.operator.module, pattern + end) for end in ("", ".*"))
+        ]
+        if not found:
+            known = sorted({op.operator.module for op in graph.ops.values()} - {""})
+            close = difflib.get_close_matches(pattern, known, n=1, cutoff=0)
+            raise InputError(
+                f"No module that computes anything matches {pattern!r}. Give a path as in "
+                f"named_modules(){f', such as {close[0]}' if close else ''}."
+            )
+        chosen += found
+    return chosen
+
+
+def limited(plan: ProbePlan, graph: ReferenceGraph, ops: Sequence[Op]) -> ProbePlan:
+    """Keeps the probes in these operators, and the nearest on either side of them."""
+
+    def nearest(start: set[str], backwards: bool) -> set[str]:
+        seen, pending = set(start), list(start)
+        while pending:
+            op = graph.ops[pending.pop()]
+            # A probed operator's readers add nothing to what is known of it.
+            users = () if op.name in plan.probes else graph.users[op.name]
+            for name in set(op.inputs if backwards else (user.name for user in users)) - seen:
+                seen.add(name)
+                pending += [] if name in plan.probes else [name]
+        return seen
+
+    inside = {op.name for op in ops if not op.is_constant}
+    kept = nearest(nearest(inside, backwards=False), backwards=True)
+    note = "Only some modules were probed. All else is a few large sites, whose lines are vague."
+    return dataclasses.replace(
+        plan,
+        probes={name: probe for name, probe in plan.probes.items() if name in kept},
+        notes=[*plan.notes, note],
+    )
