@@ -24,13 +24,17 @@ export function sitesIn(run, box) {
 
 /** @param {Run} run @returns {Colouring} */
 function byShare(run) {
-  const most = extent(run.sites.map(({ share }) => Number(share)))[1] || 1;
+  /** @param {Site[]} sites */
+  const shareOf = (sites) => sum(sites.map((site) => Number(site.share)));
+  const largest = extent(run.nodes.map((_, node) => shareOf(run.sitesByNode.get(node) ?? [])))[1];
+  // A finding of the export has no operator, and may leave them nothing.
+  const most = largest >= 0.01 ? largest : 1;
   return {
     name: "share",
     legend: `share of the output's error, 0 to ${percent(most)}`,
     shade(box) {
       const sites = sitesIn(run, box);
-      const share = sum(sites.map((site) => Number(site.share)));
+      const share = shareOf(sites);
       return sites.length
         ? { heat: Math.max(share / most, 0) ** 0.7, text: percent(share) }
         : undefined;

@@ -11,12 +11,17 @@ import { lineLink, link, NO_SELECTION, state } from "./state.js";
 export function panelParts(report, run, { site, node }) {
   const operator = node === undefined ? undefined : run.nodes[node];
   const finding = run.findings.find((each) => each.site === site?.name);
-  const siblings = (node !== undefined && run.sitesByNode.get(node)) || [];
+  const siblings = run.sites.filter((each) => node !== undefined && each.node === node);
   const covering = site ? undefined : run.sites.find((s) => s.members?.includes(node ?? -1));
   const stack = [...new Set([...(site?.lines.slice(0, 1) ?? []), ...(operator?.stack ?? [])])];
   /** @param {Site} other */
-  const choice = (other) =>
-    link({ site: other.name }, { "aria-current": other === site }, other.kind);
+  const role = ({ name, kind }) => name.split(":")[1] ?? kind;
+  /** @param {Site} other */
+  const choice = (other) => {
+    const isAlone = siblings.every((each) => each === other || role(each) !== role(other));
+    const label = isAlone ? role(other) : other.name;
+    return link({ site: other.name }, { "aria-current": other === site }, label);
+  };
   return [
     html(
       "header",
@@ -101,9 +106,11 @@ function tensorParts(report, run, site) {
     const why = report.hasSource ? "are not in this report" : "were left out with --no-source";
     return [remark(`The tensors' values ${why}.`)];
   }
-  const { histogram, channels, worst } = picture;
+  const { histogram, channels, worst, samples } = picture;
+  const shape = `[${picture.shape.join(", ")}]`;
+  const what = samples > 1 ? `${samples} samples, the first of ${shape}` : shape;
   return [
-    html("h3", {}, `Values of [${picture.shape.join(", ")}]`),
+    html("h3", {}, `Values of ${what}`),
     histogram ? histogramFigure(histogram) : remark("It has no finite value."),
     ...(channels ? [html("h3", {}, "Error by channel"), channelFigure(channels)] : []),
     ...(worst.length ? [html("h3", {}, "Worst elements"), ...worstElements(picture)] : []),

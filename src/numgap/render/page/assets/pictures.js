@@ -98,8 +98,11 @@ export function channelFigure(channels) {
   });
   const bar = channels.width > 1 ? ` A bar is the worst of ${channels.width}.` : "";
   const along = `dimension ${channels.dim} (${counted(channels.count, "channel")})`;
-  const caption = `Local RMS error along ${along}; channel ${channels.worst} has the most.${bar}`;
-  return html("figure", {}, chart.element, remark(caption));
+  const isBroken = !errors.every(Number.isFinite);
+  const worst = isBroken ? "is the first whose error is not finite" : "has the most";
+  const caption = `Local RMS error along ${along}; channel ${channels.worst} ${worst}.${bar}`;
+  const keys = isBroken && legend([["broken", "not finite"]]);
+  return html("figure", {}, chart.element, keys, remark(caption));
 }
 
 /** @param {Picture} picture */

@@ -9,6 +9,9 @@ export function sitesView(run) {
   const place = (site) => (site.lines.length ? lineKey(run, site.lines[0]) : "");
   /** @param {Site} site */
   const maker = (site) => site.kernel ?? [site.format, site.kind].join(" ").trim();
+  /** @param {Site} site */
+  const ownName = ({ name, module }) =>
+    name.startsWith(`${module}.`) ? name.slice(module.length + 1) : name;
   /** @param {string} title @param {"local" | "total"} field @returns {import("./table.js").Column<Site>} */
   const snr = (title, field) => ({
     title,
@@ -36,7 +39,7 @@ export function sitesView(run) {
     snr("accumulated", "total"),
     {
       title: "site",
-      cell: (site) => html("span", { class: "path" }, site.name.replace(`${site.module}.`, "")),
+      cell: (site) => html("span", { class: "path" }, ownName(site)),
       key: (site) => site.name,
     },
     { title: "kernel", cell: (site) => html("span", { class: "whole" }, maker(site)), key: maker },

@@ -45,11 +45,12 @@ export function tradeOffCard({ tradeOffs }) {
         `${counted(p.changes, "change")}, ${p.isBuilt ? "built" : "simulated"}\n` +
         `${decibels(p.snr)}${p.added === null ? "" : `, ${bytes(p.added)} more`}`,
     );
+    const measured = steps.some(({ snr }) => Number.isFinite(snr)) ? scale.ticks(4) : [];
     const ticks = x.ticks(width / 110).filter(Number.isInteger);
     return svg(
       "svg",
       { width, height: bottom + 38, role: "img", "aria-label": "Trade-off curve", ...tips },
-      leftAxis(y, [left, right], [...scale.ticks(4), ...special], (tick) =>
+      leftAxis(y, [left, right], [...measured, ...special], (tick) =>
         decibels(tick).replace(".0", ""),
       ),
       svg("path", {

@@ -1,0 +1,49 @@
+"""What the page calls things, on models that are written in less usual ways."""
+
+import re
+
+import pytest
+import torch
+from browsing import opened
+from playwright.sync_api import expect
+from support import Composed
+
+import numgap
+
+
+@pytest.fixture(scope="module")
+def borrowed(tmp_path_factory):
+    """The root uses another module's weight, and all the error arises at one operator."""
+    torch.manual_seed(0)
+    model = Composed(
+        lambda self, x: torch.nn.functional.linear(x, self.fc.weight), fc=torch.nn.Linear(8, 8)
+    )
+    folder = tmp_path_factory.mktemp("run")
+    numgap.compare(model, torch.randn(4, 8), target="xnnpack", quantize="int8", out=folder)
+    return folder / "report.html"
+
+
+def test_each_of_an_operators_sites_has_a_name_of_its_own(browser, borrowed):
+    with opened(browser, borrowed, "view=sites&site=linear") as page:
+        expect(page.locator("main")).to_contain_text("fc.weight:weight")
+        names = page.locator("aside .choices").first.locator("a")
+        expect(names).to_have_text(["weight", "input", "kernel", "output"])
+
+
+def test_the_graphs_scale_reaches_its_largest_operator(browser, borrowed):
+    with opened(browser, borrowed, "view=graph") as page:
+        share = re.search(r"[\d.]+%", page.text_content(".box[data-node=linear]"))[0]
+        expect(page.locator(".graph .legend")).to_contain_text(f"0 to {share}")
+
+
+def test_charts_own_up_to_what_is_not_finite_and_to_pooled_samples(browser, tmp_path):
+    model, x = Composed(lambda self, x: x * x), torch.tensor([[3.0, 417.0, 5.0, 309.0]])
+    numgap.compare(model, x, samples=[x, x.repeat(2, 1)], target="fp16", out=tmp_path)
+    with opened(browser, tmp_path / "report.html", "view=sites&site=mul") as page:
+        expect(page.locator("aside")).to_contain_text("Values of 2 samples, the first of [1, 4]")
+        expect(page.locator("aside")).to_contain_text("channel 1 is the first whose error is not")
+    numgap.fix(model, x, target="fp16", out=tmp_path)
+    with opened(browser, tmp_path / "report.html") as page:
+        curve = page.get_by_role("img", name="Trade-off curve")
+        expect(curve).to_contain_text("not finite")
+        expect(curve).not_to_contain_text("dB")
