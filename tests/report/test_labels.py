@@ -47,3 +47,14 @@ def test_charts_own_up_to_what_is_not_finite_and_to_pooled_samples(browser, tmp_
         curve = page.get_by_role("img", name="Trade-off curve")
         expect(curve).to_contain_text("not finite")
         expect(curve).not_to_contain_text("dB")
+
+
+def test_a_link_that_is_drawn_anew_keeps_the_keyboards_focus(browser, borrowed):
+    with opened(browser, borrowed, "view=graph&site=linear") as page:
+        for region, name in (
+            ("main", "error"),
+            ("aside", "input"),
+            ("aside", "Show in the source"),
+        ):
+            page.locator(region).get_by_role("link", name=name, exact=True).press("Enter")
+            expect(page.locator("a:focus")).to_have_text(re.compile(name.split()[-1], re.I))

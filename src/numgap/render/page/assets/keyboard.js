@@ -2,18 +2,36 @@ import { html } from "./dom.js";
 import { toggleTheme } from "./header.js";
 import { NO_SELECTION, navigate, picked, state } from "./state.js";
 
-export function keyHelp() {
+/** @param {Run[]} runs */
+export function keyHelp(runs) {
   const keys = [
     ["/", "search"],
     ["1–9", "views"],
-    ["j k", "findings"],
-    ["n p", "sites"],
+    ...(runs.some(({ findings }) => findings.length) ? [["j k", "findings"]] : []),
+    ...(runs.some(({ sites }) => sites.length) ? [["n p", "sites"]] : []),
     ["t", "theme"],
     ["Esc", "deselect"],
   ];
   return keys.map(([key, what]) =>
     html("span", { class: "wide-only" }, html("kbd", {}, key), ` ${what}`),
   );
+}
+
+/**
+ * A link that is drawn anew would drop the keyboard's focus.
+ * @returns {() => void} Gives it to the link's successor, or else to the view's tab.
+ */
+export function heldFocus() {
+  const held = document.querySelector("a:focus-visible");
+  const region = held?.closest("aside, main, header");
+  return () => {
+    if (!held || held.isConnected) return;
+    const twin = [...(region?.querySelectorAll("a") ?? [])].find(
+      ({ textContent }) => textContent === held.textContent,
+    );
+    const next = twin ?? document.querySelector("nav [aria-current=true]");
+    if (next instanceof HTMLElement) next.focus({ preventScroll: true });
+  };
 }
 
 /** @param {KeyboardEvent} event @param {Run} run @param {string[]} views @param {() => void} search */

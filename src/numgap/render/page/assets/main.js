@@ -1,7 +1,7 @@
 import { hideTip } from "./chart.js";
 import { fill, html } from "./dom.js";
 import { runTitle, toggleTheme, verdictParts } from "./header.js";
-import { keyHelp, onKey } from "./keyboard.js";
+import { heldFocus, keyHelp, onKey } from "./keyboard.js";
 import { loadReport } from "./load.js";
 import { panelParts } from "./panel.js";
 import { searchBox } from "./search.js";
@@ -43,7 +43,7 @@ function start(report) {
     html(
       "footer",
       { class: "wide-only" },
-      keyHelp(),
+      keyHelp(report.runs),
       html("span", { class: "spacer" }),
       `numgap ${report.version}`,
     ),
@@ -55,6 +55,7 @@ function start(report) {
     const run = currentRun();
     const all = tabsOf(report, run);
     const tab = all.find(({ id }) => id === state.view) ?? all[0];
+    const restoreFocus = heldFocus();
     hideTip();
     if (run !== shown?.run) {
       fill(
@@ -81,6 +82,7 @@ function start(report) {
     fill(panel, !panel.hidden && panelParts(report, run, selection));
     panel.scrollTop = 0;
     shown.view.update?.();
+    restoreFocus();
   });
   addEventListener("keydown", (event) => {
     const views = tabsOf(report, currentRun()).map(({ id }) => id);
