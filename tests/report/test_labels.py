@@ -32,7 +32,7 @@ def test_each_of_an_operators_sites_has_a_name_of_its_own(browser, borrowed):
 
 def test_the_graphs_scale_reaches_its_largest_operator(browser, borrowed):
     with opened(browser, borrowed, "view=graph") as page:
-        share = re.search(r"[\d.]+%", page.text_content(".box[data-node=linear]"))[0]
+        share = page.text_content(".box[data-node=linear] .figure")
         expect(page.locator(".graph .legend")).to_contain_text(f"0 to {share}")
 
 
