@@ -1,5 +1,6 @@
 """What the page calls things, on models that are written in less usual ways."""
 
+import json
 import re
 
 import pytest
@@ -58,3 +59,16 @@ def test_a_link_that_is_drawn_anew_keeps_the_keyboards_focus(browser, borrowed):
         ):
             page.locator(region).get_by_role("link", name=name, exact=True).press("Enter")
             expect(page.locator("a:focus")).to_have_text(re.compile(name.split()[-1], re.I))
+
+
+def test_a_flat_curves_ticks_differ_and_a_nan_is_given_to_its_log(browser, tmp_path):
+    for name, last in (("calm", 2.3129), ("wild", "NaN")):
+        (tmp_path / name).mkdir()
+        row = {"layer": "fc", "tensor": "weight", "stat": "l2_norm"}
+        rows = (row | {"step": n, "value": x} for n, x in enumerate([2.3121, 2.3124, last]))
+        (tmp_path / name / "stats.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in rows))
+    report = numgap.report(tmp_path / "calm", tmp_path / "wild", out=tmp_path)
+    with opened(browser, report) as page:
+        expect(page.locator(".legend")).to_contain_text("NaN or infinite in wild")
+        ticks = page.locator(".tick.end")
+        expect(ticks).to_have_text(["2.3122", "2.3124", "2.3126", "2.3128"])

@@ -25,6 +25,8 @@ from numgap.results.profile import GROUPINGS
 from numgap.results.report_contents import Run
 from numgap.results.report_lines import lines_in
 
+_MOST_FINE_CELLS = 200_000
+
 
 def screen_of(run: Run) -> RenderableType:
     """What the command printed."""
@@ -132,8 +134,14 @@ def _margins(run: Run, lines: Lines) -> Iterator[dict[str, Any]]:
 
 
 def _grid_data(grid: LogGrid) -> dict[str, Any]:
+    # Weights move by little, and would be drawn as stairs. A large log cannot afford the digits.
+    cells = len(grid.spans) * sum(map(len, grid.series.values()))
+    digits = 6 if cells <= _MOST_FINE_CELLS else 4
     series = [
-        [name, [[layer, list(map(short, values))] for layer, values in own.items()]]
+        [
+            name,
+            [[layer, [short(value, digits) for value in values]] for layer, values in own.items()],
+        ]
         for name, own in grid.series.items()
     ]
     return {

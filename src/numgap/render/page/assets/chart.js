@@ -35,7 +35,7 @@ export function logScale([low, high], range) {
 }
 
 /** @param {Scale} x @param {number} y @param {number[]} ticks @param {(tick: number) => string} label */
-export function bottomAxis(x, y, ticks, label = number) {
+export function bottomAxis(x, y, ticks, label = toldApart(ticks)) {
   return ticks.flatMap((tick) => [
     svg("line", { class: "axis", x1: x(tick), x2: x(tick), y1: y, y2: y + 4 }),
     svg("text", { class: "tick middle", x: x(tick), y: y + 16 }, label(tick)),
@@ -46,11 +46,21 @@ export function bottomAxis(x, y, ticks, label = number) {
  * @param {(tick: number) => number} y @param {[number, number]} across @param {number[]} ticks
  * @param {(tick: number) => string} label
  */
-export function leftAxis(y, [left, right], ticks, label = number) {
+export function leftAxis(y, [left, right], ticks, label = toldApart(ticks)) {
   return ticks.flatMap((tick) => [
     svg("line", { class: "rule", x1: left, x2: right, y1: y(tick), y2: y(tick) }),
     svg("text", { class: "tick end", x: left - 6, y: y(tick) + 4 }, label(tick)),
   ]);
+}
+
+/** With enough digits that a flat curve's ticks are not rounded. @param {number[]} ticks */
+function toldApart(ticks) {
+  const slack = Math.abs(ticks[ticks.length - 1] - ticks[0]) / ticks.length / 10 || Infinity;
+  /** @param {number} digits */
+  const blurs = (digits) =>
+    ticks.some((at) => Math.abs(Number(at.toPrecision(digits)) - at) > slack);
+  const digits = [3, 4, 5, 6].find((count) => !blurs(count));
+  return (/** @type {number} */ tick) => number(tick, digits ?? 7);
 }
 
 /** A missing point leaves a gap. @param {([number, number] | null)[]} points */

@@ -41,9 +41,18 @@ export function curvesCard(runs, layer, leading) {
   /** @type {[string, string][]} */
   const keys =
     runs.length > 1 ? runs.map((run, i) => [i ? "curve other" : "curve", run.label]) : [];
-  if (grids[0].firstNan) keys.push(["dot broken", "NaN or infinite"], ["limit", "first NaN"]);
+  const broken = runs.filter(({ grid }) => grid && isBrokenAt(grid, layer)).map((run) => run.label);
+  const whose = runs.length > 1 ? ` in ${broken.join(" and ")}` : "";
+  if (broken.length) keys.push(["dot broken", `NaN or infinite${whose}`]);
+  if (grids[0].firstNan) keys.push(["limit", `first NaN${whose && ` in ${runs[0].label}`}`]);
   const title = `${layer || "(model)"}${runs[0].isSimulated ? " (simulated)" : ""}`;
   return card(title, legend(keys), html("div", { class: "multiples small" }, figures));
+}
+
+/** @param {Grid} grid @param {string} layer */
+function isBrokenAt({ series, layers }, layer) {
+  const rows = series.flatMap(([, own]) => own.filter(([index]) => layers[index] === layer));
+  return rows.some(([, curve]) => curve.some((value) => !Number.isFinite(Number(value))));
 }
 
 /** @param {Grid[]} grids @param {string} name @param {string} layer @param {number} width */
@@ -55,7 +64,7 @@ function drawCurves(grids, name, layer, width) {
       value === null ? [] : [{ column, step: grid.spans[column][0], value: Number(value) }],
     );
   });
-  const [left, right, top, bottom] = [52, width - 14, 6, 110];
+  const [left, right, top, bottom] = [60, width - 14, 6, 110];
   const [low, high] = extent(curves.flat().map(({ value }) => value));
   const y = (low > 0 && high > 30 * low ? logScale : linearScale)(
     [low, high],
