@@ -7,7 +7,7 @@ import pytest
 import torch
 from browsing import opened
 from playwright.sync_api import expect
-from support import Composed
+from support import CASES, Composed
 
 import numgap
 
@@ -72,3 +72,11 @@ def test_a_flat_curves_ticks_differ_and_a_nan_is_given_to_its_log(browser, tmp_p
         expect(page.locator(".legend")).to_contain_text("NaN or infinite in wild")
         ticks = page.locator(".tick.end")
         expect(ticks).to_have_text(["2.3122", "2.3124", "2.3126", "2.3128"])
+
+
+def test_the_exports_error_is_not_joined_to_the_first_operators(browser, tmp_path):
+    model = CASES / "xnn_length_branch_dynamic.py"
+    result = numgap.compare(model, target="onnxruntime", out=tmp_path)
+    flowing = [site for site in result.sites if site.kind != "export"]
+    with opened(browser, tmp_path / "report.html", "view=error") as page:
+        assert page.get_attribute("path.total", "d").count("h0") == len(flowing) < len(result.sites)

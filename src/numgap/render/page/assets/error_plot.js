@@ -64,8 +64,8 @@ export function errorPlot(run, { range, isBroken, isCut }, height, destination =
     };
     const x = linearScale([0, sites.length - 1], [left + 12, right - 12]);
     const points = sites.map((site, index) => ({ site, index, x: x(index), y: y(site.local) }));
-    // A weight's error has no history.
-    const flowing = points.filter(({ site }) => site.kind !== "weight");
+    // A weight's error has no history, and the export's is that of the whole output.
+    const flowing = points.filter(({ site }) => !["weight", "export"].includes(site.kind));
     const reach = Math.min(Math.max((right - left) / sites.length / 2, 1), 10);
     const floors = points.map(({ site: { floor = Infinity }, x: at }) =>
       Number(floor) > range[1] ? "" : `M${at - reach} ${y(floor)}h${2 * reach}`,
