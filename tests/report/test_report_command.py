@@ -101,3 +101,7 @@ def test_a_folders_runs_go_by_their_folders_names_and_the_newest_command_counts(
     assert labels_in(numgap.report(tmp_path)) == ["bf16"]
     numgap.compare(*given, target=["fp16", "bf16"], out=tmp_path)
     assert labels_in(numgap.report(tmp_path)) == ["fp16", "bf16"]
+
+
+def test_a_new_name_without_an_ending_is_a_folder(run, tmp_path):
+    assert numgap.report(run, out=tmp_path / "shared") == tmp_path / "shared" / "report.html"

@@ -47,7 +47,9 @@ def report(
     path = (first.folder if second is None else Path()) / NAME
     if out is not None:
         path = Path(out).expanduser()
-        path = path / NAME if path.is_dir() else path
+        # A browser would not open a file without an ending, and other commands' --out is a folder.
+        is_folder = path.is_dir() or not (path.suffix or path.exists())
+        path = path / NAME if is_folder else path
     check_replaceable(path, MARK)
     if model_explorer is not None:
         if second is not None:
