@@ -7,8 +7,22 @@ from typing import Annotated
 
 import typer
 
-from numgap.cli.options import Cache, Json, Model, Quantize, Strict, Timeout, Verbose
+from numgap.cli.options import (
+    Cache,
+    Calibration,
+    Column,
+    Data,
+    Json,
+    Model,
+    ModuleMethod,
+    Quantize,
+    Steps,
+    Strict,
+    Timeout,
+    Verbose,
+)
 from numgap.cli.running import guarded, show
+from numgap.loading.choices import Workload
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.results.probe_kit import ProbeKit
 
@@ -30,9 +44,11 @@ def probe(
     pte: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Probe this program, and build none.")
     ] = None,
-    method: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The method of --pte. Default: forward.")
-    ] = None,
+    method: ModuleMethod = None,
+    data: Data = None,
+    calibration: Calibration = None,
+    column: Column = None,
+    steps: Steps = None,
     strict: Strict = False,
     cache: Cache = True,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -43,11 +59,11 @@ def probe(
     out = out.expanduser()
 
     def work(announce: Callable[[str], None]) -> ProbeKit:
-        from numgap.pipeline.probing import probed_target, run_probe
+        from numgap.pipeline.probing import run_probe
 
-        options = Options(quantize, strict, cache, timeout, announce=announce)
-        chosen = probed_target(target, pte, method)
-        return run_probe(model, None, chosen, out, modules or (), options)
+        workload = Workload(data, calibration, column, steps=steps, method=method, pte=pte)
+        options = Options(quantize, strict, cache, timeout, announce=announce, workload=workload)
+        return run_probe(model, None, target, out, modules or (), options)
 
     kit = guarded(work, verbose)
     if as_json:
@@ -56,6 +72,8 @@ def probe(
     from numgap.render.probe_kit import summary
 
     again = ["numgap", "compare", str(model), "--recorded", str(out)]
-    again += ["--quantize", quantize] if quantize else []
+    shared = {"quantize": quantize, "method": method, "data": data, "calibration": calibration}
+    for name, value in (shared | {"column": column, "steps": steps}).items():
+        again += [] if value is None else [f"--{name}", str(value)]
     again += ["--strict"] if strict else []
     show(summary(kit, out, shlex.join(again)), has_paths=True)

@@ -2,7 +2,8 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from numgap.formats import flatbuffer
 from numgap.formats.executorch_schemas import xnnpack_schema
@@ -16,6 +17,7 @@ _HEADER = struct.Struct("<4x4sHIIIQ")
 _HEADER_MAGIC = b"XH00"
 _EXTERNAL_INPUT, _EXTERNAL_OUTPUT = 1, 2
 _NO_VALUE = 2**32 - 1
+NO_HANDLE = 65535
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,20 @@ class XnnNode:
     inputs: tuple[int, ...]
     output: int
     permutation: tuple[int, ...]
+    arguments: dict[str, Any] = field(compare=False)
+    """Its other fields, by the schema's names."""
+    bounds: tuple[float, float] | None = None
+    """What it clamps its result to."""
+
+
+@dataclass(frozen=True)
+class XnnConstant:
+    """Data lies in the blob, or under a key among the program's named data."""
+
+    elements: memoryview | str
+    scales: memoryview | str | list[float]
+    """For each channel or for the whole tensor. Empty if there are none, or one for each group."""
+    channel_dim: int
 
 
 class XnnpackBlob:
@@ -54,9 +70,27 @@ class XnnpackBlob:
         self._graph = flatbuffer.read(xnnpack_schema(), view[graph_at : graph_at + graph_size])
         self._constants = view[constants_at : constants_at + constants_size]
         self.external_count: int = self._graph["num_externs"]
-        values = [_read_value(entry["xvalue_union"]) for entry in self._graph["xvalues"]]
-        self.values = {value.id: value for value in values}
+        variants = (entry["xvalue_union"] for entry in self._graph["xvalues"])
+        self._variants = {_tensor_of(variant)["id_out"]: variant for variant in variants}
+        self.values = {id: _read_value(variant) for id, variant in self._variants.items()}
         self.nodes = [_read_node(entry) for entry in self._graph["xnodes"]]
+
+    def constant(self, value_id: int) -> XnnConstant:
+        variant, places = self._variants[value_id], self._graph["constant_data"]
+
+        def data(index: int) -> memoryview | str:
+            place = places[index]
+            return place["named_key"] or self._constants[place["offset"] :][: place["size"]]
+
+        tensor = _tensor_of(variant)
+        elements = data(tensor["constant_buffer_idx"])
+        kind, given = ("", None) if tensor is variant.table else variant.table["quant_params"]
+        if given and kind == "PerChannelQuant":
+            scales = given["scale"] or data(given["scale_buffer_idx"])
+            return XnnConstant(elements, scales, given["channel_dim"])
+        return XnnConstant(
+            elements, [given["scale"]] if given and kind == "PerTensorQuant" else [], 0
+        )
 
     def with_outputs(self, value_ids: Sequence[int]) -> bytes:
         """The same graph, with these inner values as further outputs, in this order."""
@@ -123,10 +157,13 @@ def _read_node(entry: Table) -> XnnNode:
     inputs = [node[name] for name in id_fields if not name.startswith("output")]
     if kind.startswith("XNNConcatenate"):
         inputs = inputs[: int(kind[-1])]
+    bounds = entry["output_min_max"]
     return XnnNode(
         kind=kind.removeprefix("XNN"),
         debug_handle=entry["debug_handle"],
         inputs=tuple(value for value in inputs if value != _NO_VALUE),
         output=next(node[name] for name in id_fields if name.startswith("output")),
         permutation=tuple(node["perm"]) if "perm" in node.fields else (),
+        arguments={name: node[name] for name in node.fields if name not in id_fields},
+        bounds=bounds and (bounds["output_min"], bounds["output_max"]),
     )

@@ -5,11 +5,16 @@ from __future__ import annotations
 from pathlib import Path
 
 from numgap.errors import InputError
+from numgap.formats.xnnpack_blob import XNNPACK_BACKEND
+from numgap.pipeline.vouched_target import VouchedTarget
 from numgap.targets.base import Target
 from numgap.targets.executorch.device.manifest import read_manifest
 from numgap.targets.executorch.device.target import RecordedTarget
+from numgap.targets.executorch.prebuilt.given_file import GivenFile
 from numgap.targets.executorch.target import PortableTarget
 from numgap.targets.registry import find_target
+
+_TARGETS = {"OpenvinoBackend": "openvino", XNNPACK_BACKEND: "xnnpack"}
 
 
 def standing_in(
@@ -19,8 +24,12 @@ def standing_in(
     if pte is not None and recorded is not None:
         raise InputError("Both --pte and --recorded are given. Leave one out.")
     if recorded is not None:
-        return _recorded(name, Path(recorded).expanduser(), method)
-    raise InputError("--method names a method of a .pte file. Give one with --pte.")
+        return _recorded(name, Path(recorded).expanduser())
+    if pte is None:
+        raise InputError("There is no built program. Give one with --pte or --recorded.")
+    file = GivenFile(Path(pte).expanduser(), method)
+    own = next((_TARGETS[backend] for backend in _TARGETS if backend in file.backends), "portable")
+    return VouchedTarget(file, executorch_target(name or own, "--pte"))
 
 
 def executorch_target(name: str, purpose: str) -> PortableTarget:
@@ -33,9 +42,7 @@ def executorch_target(name: str, purpose: str) -> PortableTarget:
     return target
 
 
-def _recorded(name: str | None, folder: Path, method: str | None) -> Target:
-    if method is not None:
-        raise InputError("The method was chosen when the folder was made. Leave out --method.")
+def _recorded(name: str | None, folder: Path) -> Target:
     manifest = read_manifest(folder)
     if name not in (None, manifest.target):
         raise InputError(f"{folder} was made for {manifest.target}. Leave out --target.")

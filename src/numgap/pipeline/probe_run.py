@@ -39,5 +39,5 @@ class ProbeRun(StagedRun):
             origin = Origin(self.model_name, self._target.name, self._scheme, self._fingerprint)
             flat = [sample.flat for sample in samples]
             manifest, files = pack(self._target, job, flat, self._chosen, origin)
-            manifest.notes[:0] = self._notes
+            manifest.notes[:0] = [*self._subject.notes, *self._notes]
             yield manifest, files

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
+from numgap.loading.choices import Workload
 from numgap.pipeline.given_builds import executorch_target, standing_in
 from numgap.pipeline.opening import amending, opened_subject, undisturbed
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
@@ -34,6 +35,11 @@ def probe(
     dynamic_shapes: Any = None,
     quantizer: Any = None,
     lower: Callable[[Any], Any] | None = None,
+    data: Any = None,
+    calibration: Any = None,
+    column: str | None = None,
+    preprocess: Callable[[Any], Any] | None = None,
+    steps: int | None = None,
     pte: str | os.PathLike[str] | None = None,
     method: str | None = None,
     strict: bool = False,
@@ -57,33 +63,26 @@ def probe(
         InputError: The model, an input or an option cannot be used.
         TargetError: The target could not build the model.
     """
-    options = Options(quantize, strict, cache, timeout)
-    hooks = {"dynamic_shapes": dynamic_shapes, "quantizer": quantizer, "lower": lower}
-    amend = amending(inputs, quantize, samples=samples, **hooks)
+    built = None if pte is None else Path(pte)
+    workload = Workload(data, calibration, column, steps=steps, method=method, pte=built)
+    options = Options(quantize, strict, cache, timeout, workload=workload)
+    hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "preprocess": preprocess}
+    amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
     patterns = [modules] if isinstance(modules, str) else list(modules)
-    chosen = probed_target(target, None if pte is None else Path(pte), method)
     with quiet(verbose):
-        return run_probe(model, inputs, chosen, Path(out).expanduser(), patterns, options, amend)
-
-
-def probed_target(name: str | None, pte: Path | None, method: str | None) -> Target:
-    if pte is not None or method is not None:
-        return standing_in(name, pte=pte, recorded=None, method=method)
-    if not name:
-        raise InputError("There is no target. Name one, such as --target xnnpack.")
-    return executorch_target(name, "numgap probe")
+        return run_probe(model, inputs, target, Path(out).expanduser(), patterns, options, amend)
 
 
 def run_probe(
     model: object,
     inputs: object,
-    target: Target,
+    name: str | None,
     out: Path,
     modules: Sequence[str],
     options: Options,
     amend: Callable[[Subject], Subject] = lambda subject: subject,
 ) -> ProbeKit:
-    folder = OutputFolder(out, COMMAND)
+    target, folder = _target_for(name, options.workload), OutputFolder(out, COMMAND)
     folder.check(["plain.pte", "probed.pte", "run.py"])
     with opened_subject(model, inputs, [target], options, amend) as subject, undisturbed(subject):
         from numgap.pipeline.probe_run import ProbeRun
@@ -91,3 +90,11 @@ def run_probe(
         with ProbeRun(subject, target, options, modules).packed() as (manifest, files):
             folder.write(manifest.to_json(), files)
     return ProbeKit(**{f.name: getattr(manifest, f.name) for f in dataclasses.fields(ProbeKit)})
+
+
+def _target_for(name: str | None, workload: Workload) -> Target:
+    if workload.pte is not None:
+        return standing_in(name, pte=workload.pte, recorded=None, method=workload.method)
+    if not name:
+        raise InputError("No target is named. Give one, such as --target xnnpack.")
+    return executorch_target(name, "numgap probe")

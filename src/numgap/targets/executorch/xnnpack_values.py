@@ -13,10 +13,9 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from numgap.formats.xnnpack_blob import XnnNode, XnnpackBlob, XnnValue
+from numgap.formats.xnnpack_blob import NO_HANDLE, XnnNode, XnnpackBlob, XnnValue
 from numgap.targets.executorch.dataflow import Flow
 
-_NO_HANDLE = 65535
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 _PLUMBING = {"StaticTranspose", "StaticReshape", "Convert", "Copy"}
 _ALWAYS_NHWC = ("Conv", "DepthwiseConv", "Pooling", "Resize")
@@ -46,7 +45,9 @@ def read_values(blob: XnnpackBlob, flows: Sequence[Flow], call: Node) -> Iterato
     for flow in flows:
         groups[_handle(flow)].append(flow)
     nodes = _nodes_by_handle(blob, groups)
-    channels_last = _channels_last_values(blob, call)
+    given = [getattr(argument, "meta", {}).get("val") for argument in call.args[1:]]
+    turned = {index for index, value in enumerate(given) if _has_channels_last(value)}
+    channels_last = channels_last_values(blob, turned)
     for handle, own_nodes in nodes.items():
         members = groups.get(handle, [])
         ends = [flow for flow in members if any(user not in members for user in flow.users)]
@@ -63,14 +64,14 @@ def read_values(blob: XnnpackBlob, flows: Sequence[Flow], call: Node) -> Iterato
 
 
 def _handle(flow: Flow) -> int:
-    return flow.node.meta.get("debug_handle") or _NO_HANDLE
+    return flow.node.meta.get("debug_handle") or NO_HANDLE
 
 
 def _nodes_by_handle(blob: XnnpackBlob, groups: dict[int, list[Flow]]) -> dict[int, list[XnnNode]]:
     nodes: dict[int, list[XnnNode]] = defaultdict(list)
     for node in blob.nodes:
         nodes[node.debug_handle].append(node)
-    orphans = nodes.pop(_NO_HANDLE, [])
+    orphans = nodes.pop(NO_HANDLE, [])
     for kind, ops in _REWRITTEN.items():
         candidates = [node for node in orphans if node.kind == kind]
         handles = [
@@ -126,16 +127,11 @@ def _last_absorbed(
     return flow, fused
 
 
-def _channels_last_values(blob: XnnpackBlob, call: Node) -> set[int]:
-    given = [getattr(argument, "meta", {}).get("val") for argument in call.args[1:]]
-    found = {
-        value.id
-        for value in blob.values.values()
-        if value.is_input and value.external_id in range(len(given))
-        if _has_channels_last(given[value.external_id or 0])
-    }
+def channels_last_values(blob: XnnpackBlob, arguments: set[int]) -> set[int]:
+    """`arguments` are the positions of the call's channels-last inputs."""
+    found = {v.id for v in blob.values.values() if v.is_input and v.external_id in arguments}
     for node in blob.nodes:
-        if node.debug_handle == _NO_HANDLE and node.permutation in (_TO_NHWC, _TO_NCHW):
+        if node.debug_handle == NO_HANDLE and node.permutation in (_TO_NHWC, _TO_NCHW):
             is_nhwc = node.permutation == _TO_NHWC
         elif node.kind != "Convert" and any(part in node.kind for part in _ALWAYS_NHWC):
             is_nhwc = True

@@ -1,0 +1,154 @@
+"""Whether a step of a file asks for the same as a call of the model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from numgap.formats.executorch_schemas import xnnpack_schema
+from numgap.targets.executorch.prebuilt.calls import Call, Operand, Roots
+from numgap.targets.executorch.prebuilt.steps import COMPUTED, XNNPACK, Slot, Step
+from numgap.targets.executorch.prebuilt.vocabulary import CLAMPS
+
+_CONVOLUTIONS = "convolution"
+_NODES = {
+    "Add": "add",
+    "ApproxGelu": "gelu",
+    "AvgPooling2d": "avg_pool2d",
+    "BatchMatrixMultiply": "bmm mm",
+    "Ceiling": "ceil",
+    "Conv2d": _CONVOLUTIONS,
+    "ConvTranspose2d": _CONVOLUTIONS,
+    "DepthwiseConv2d": _CONVOLUTIONS,
+    "FullyConnected": "linear addmm mm",
+    "GlobalAvgPooling2d": "mean",
+    "LeakyReLU": "leaky_relu",
+    "MaxPooling2d": "max_pool2d",
+    "Multiply": "mul",
+    "Negate": "neg",
+    "ReciprocalSquareRoot": "rsqrt",
+    "ScaledDotProductAttention": "scaled_dot_product_attention",
+    "Softmax": "_softmax",
+    "Square": "pow",
+    "SquareRoot": "sqrt",
+    "StaticConstantPad": "constant_pad_nd",
+    "StaticResizeBilinear2D": "upsample_bilinear2d",
+    "StaticSlice": "slice",
+    "StaticTranspose": "permute",
+    "Subtract": "sub",
+    **{f"Concatenate{count}": "cat" for count in range(2, 6)},
+}
+# A window's argument, the node's fields for it, and the value that does nothing.
+_WINDOWS = (
+    ("stride", ("subsampling_height", "subsampling_width"), 1),
+    ("stride", ("stride_height", "stride_width"), 1),
+    ("kernel_size", ("pooling_height", "pooling_width"), 1),
+    ("padding", ("padding_top", "padding_left"), 0),
+    ("dilation", ("dilation_height", "dilation_width"), 1),
+)
+# Arguments that are compared, or that the shapes settle.
+_SETTLED = {"stride", "padding", "dilation", "dim", "keepdim", "start", "end", "dtype", "value"}
+_ALIGN_CORNERS = 8
+
+
+def agrees(step: Step, call: Call, roots_of: Callable[[Slot], Roots]) -> bool:
+    if step.runtime != XNNPACK:
+        name = step.name.replace("_to_dim_order", "_to").removesuffix("_")
+        if call.name not in (name, name.removesuffix("_copy")):
+            return False
+        pairs = list(zip(step.arguments, call.arguments.values(), strict=False))
+        return all(_is_same(a, b, roots_of) for a, b in pairs[: 1 if name == "_to_copy" else None])
+    varying = [roots for roots in map(roots_of, step.inputs) if roots]
+    if varying != [operand.roots for operand in call.operands if operand.roots]:
+        return False
+    if step.name == "Clamp":
+        return is_close(step.bounds, bounds_of(call))
+    if call.name not in _NODES.get(step.name, step.name.lower()).split():
+        return False
+    return _has_same_window(step.arguments, call.arguments) and _has_same_options(step, call)
+
+
+def bounds_of(call: Call) -> tuple[float, float] | None:
+    if call.name not in CLAMPS or len(call.operands) > 1:
+        return None
+    given = {"relu": {"min": 0}, "relu6": {"min": 0, "max": 6}}.get(call.name, call.arguments)
+    low, high = (given.get(end, given.get(f"{end}_val")) for end in ("min", "max"))
+    return -math.inf if low is None else low, math.inf if high is None else high
+
+
+def is_close(one: Any, other: Any) -> bool:
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(is_close, one, other))
+    if isinstance(one, float | int) and isinstance(other, float | int):
+        return (
+            one == other
+            or math.isclose(one, other, rel_tol=1e-6)
+            or (one != one and other != other)
+        )
+    return bool(one == other)
+
+
+def _is_same(given: Any, wanted: Any, roots_of: Callable[[Slot], Roots]) -> bool:
+    if isinstance(given, Slot):
+        # A number becomes a stored tensor, which is compared with the weights.
+        return (
+            roots_of(given) == wanted.roots if isinstance(wanted, Operand) else wanted is not None
+        )
+    if isinstance(given, list) and isinstance(wanted, list | tuple):
+        pairs = zip(given, wanted, strict=False)
+        return len(given) == len(wanted) and all(_is_same(a, b, roots_of) for a, b in pairs)
+    is_comparable = wanted is None or isinstance(wanted, Operand | int | float | str)
+    return given is COMPUTED or not is_comparable or is_close(given, wanted)
+
+
+def _has_same_window(fields: dict[str, Any], given: dict[str, Any]) -> bool:
+    for name, names, neutral in _WINDOWS:
+        if names[0] in fields and name in given:
+            wanted = given[name] or given["kernel_size"]
+            wanted = [wanted] if isinstance(wanted, int) else list(wanted)
+            sizes = [fields[field] for field in names]
+            if sizes not in (wanted, wanted * 2, [*wanted, neutral], [neutral, *wanted]):
+                return False
+    return True
+
+
+def _has_same_options(step: Step, call: Call) -> bool:
+    fields, given, settled = step.arguments, call.arguments, set(_SETTLED)
+    shape = call.operands[0].tensor.shape
+    match call.name:
+        case "permute":
+            return fields["perm"] == [dim % len(shape) for dim in given["dims"]]
+        case "slice":
+            start = slice(given["start"], None).indices(shape[given["dim"]])[0]
+            wanted = [start if dim == given["dim"] % len(shape) else 0 for dim in range(len(shape))]
+            return fields["offsets"] == wanted and given["step"] == 1
+        case "constant_pad_nd":
+            wanted = [*[0] * len(shape), *given["pad"][-2::-2]][-len(shape) :]
+            return is_close(
+                [fields["pre_paddings"], fields["padding_value"]], [wanted, given["value"]]
+            )
+        case "_softmax":
+            return bool(given["dim"] % len(shape) == len(shape) - 1)
+        case "leaky_relu" | "elu":
+            name = "alpha" if call.name == "elu" else "negative_slope"
+            if not is_close(fields[name], given[name]):
+                return False
+            settled.add(name)
+        case "pow":
+            return is_close(given["exponent"], 2)
+        case "upsample_bilinear2d":
+            return bool(fields["flags"] & _ALIGN_CORNERS) == given["align_corners"]
+        case "gelu":
+            # A release without the second node lowers both forms to the first.
+            has_both = any(
+                kind == "XNNApproxGelu" for kind, _ in xnnpack_schema().unions["XNodeUnion"]
+            )
+            return not has_both or (step.name == "ApproxGelu") == (given["approximate"] == "tanh")
+        case "addmm":
+            # The back end takes it whatever its factors are, and has no place for them.
+            return True
+    return all(
+        name in settled or isinstance(given[name], Operand) or is_close(given[name], default)
+        for name, default in call.defaults.items()
+    )

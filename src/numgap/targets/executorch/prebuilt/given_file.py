@@ -1,0 +1,73 @@
+"""Opens the user's `.pte`, and finds the method and the weights that go with it."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from numgap.errors import InputError
+from numgap.formats.files import map_file, reading
+from numgap.formats.flatbuffer_schema import FormatError
+from numgap.formats.pte import PteFile
+from numgap.formats.pte_data import PteData, read_ptd
+
+KIND = "a .pte program"
+
+
+class GivenFile:
+    def __init__(self, path: Path, method: str | None) -> None:
+        self.path, name = path, method or "forward"
+        with map_file(path, KIND) as mapped:
+            self._content = mapped[:]
+        with self.read():
+            self.pte = PteFile(self._content)
+            self.pte.check_segments()
+            names = [plan["name"] for plan in self.pte.program["execution_plan"]]
+            if name not in names:
+                raise InputError(
+                    f"{path} has no method named {name}. Name one with --method: "
+                    f"{', '.join(map(str, names))}."
+                )
+            self.method = self.pte.method(name)
+            self.backends = {delegate["id"] for delegate in self.method["delegates"]}
+            self.data = PteData(self.pte)
+        self._weights: Path | None = None
+
+    @contextlib.contextmanager
+    def read(self) -> Iterator[None]:
+        with reading(self.path, KIND, self._content[:64]):
+            try:
+                yield
+            except (AttributeError, LookupError, StopIteration, TypeError) as error:
+                raise FormatError("it refers to something that is not there") from error
+
+    def find_weights(self, keys: set[str]) -> None:
+        """Those that the program does not hold are in a `.ptd` file beside it."""
+        if keys <= self.data.named.keys():
+            return
+        own = self.path.with_suffix(".ptd")
+        fitting: dict[Path, dict[str, memoryview]] = {}
+        for path in [own] if own.is_file() else sorted(self.path.parent.glob("*.ptd")):
+            with map_file(path, "a .ptd file") as mapped, reading(path, "a .ptd file"):
+                named = read_ptd(mapped[:])
+            fitting |= {path: named} if keys <= named.keys() | self.data.named.keys() else {}
+        if len(fitting) != 1:
+            raise InputError(
+                f"{self.path} keeps its weights in a .ptd file, and {len(fitting) or 'none'} of "
+                f"those beside it fit. Put the right one at {own}."
+            )
+        [(self._weights, named)] = fitting.items()
+        self.data.named |= named
+
+    def copy_to(self, program: Path) -> None:
+        """With the chosen method as `forward`."""
+        if self.method["name"] == "forward":
+            program.write_bytes(self._content)
+        else:
+            alone = self.pte.program.edit(execution_plan=[self.method.edit(name="forward")])
+            with program.open("wb") as file, self.read():
+                self.pte.write(alone, file)
+        if self._weights is not None:
+            shutil.copyfile(self._weights, program.with_suffix(".ptd"))

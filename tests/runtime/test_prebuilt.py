@@ -1,0 +1,222 @@
+"""`compare --pte` on programs that were built without numgap."""
+
+import json
+import runpy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
+from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
+from shared_runtime import quick_quantizer, shared_runtime
+from support import CASES, Composed
+from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+import numgap
+from numgap.analysis import checks
+from numgap.analysis.measurement import Measurement
+from numgap.pipeline.vouched_target import VouchedTarget
+from numgap.targets.executorch.prebuilt.target import PrebuiltTarget
+
+EXPECTED = json.loads((CASES / "expected.json").read_bytes())
+INPUTS = (torch.randn(1, 4, 4, 4, generator=torch.Generator().manual_seed(1)),)
+
+
+class Net(nn.Module):
+    """`change` names one thing that differs from the model that was built."""
+
+    def __init__(self, change=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.change, dilation = change, 2 if change == "dilation" else 1
+        self.conv = nn.Conv2d(4, 4, 3, padding=dilation, dilation=dilation)
+        self.norm, self.mix = nn.BatchNorm2d(4), nn.Linear(16, 16)
+        self.scale = nn.LayerNorm(16, eps=1e-3 if change == "epsilon" else 1e-5)
+        self.norm.running_mean.fill_(0.2 if change == "statistics" else 0.1)
+        if change == "weight":
+            self.mix.weight.data[3, 2] += 0.01
+        if change == "rows":
+            self.mix.weight.data = self.mix.weight.data.flip(0)
+        self.eval()
+
+    def forward(self, x):
+        x = self.norm(self.conv(x))
+        x = (x if self.change == "no relu" else x.relu()).flatten(2)
+        y = self.mix(self.scale(x))
+        y = x - y if self.change == "operands" else y - x
+        y = F.silu(y) if self.change == "operator" else F.gelu(y)
+        y = y * (2.1 if self.change == "factor" else 2.0)
+        return y.relu() if self.change == "more" else y
+
+
+def write(path, program, target="xnnpack", config=None):
+    partitioners = [XnnpackPartitioner()] if target == "xnnpack" else []
+    with torch.no_grad():
+        built = to_edge_transform_and_lower(program, partitioner=partitioners).to_executorch(config)
+    path.write_bytes(built.buffer)
+    built.write_tensor_data_to_file(str(path.parent))
+    return path
+
+
+@pytest.fixture(scope="module", autouse=True)
+def runtime():
+    with shared_runtime():
+        yield
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("programs")
+    exported = torch.export.export(Net(), INPUTS)
+    found = {
+        name: write(folder / f"{name}.pte", exported, name) for name in ("xnnpack", "portable")
+    }
+    prepared = prepare_pt2e(exported.module(), quick_quantizer())
+    prepared(*INPUTS)
+    quantized = torch.export.export(convert_pt2e(prepared), INPUTS)
+    return found | {"int8": write(folder / "int8.pte", quantized)}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "xnn_relu_then_hardtanh",
+        "xnn_addmm_scales",
+        "portable_channels_last_flip",
+        "portable_delay_line_second_run",
+    ],
+)
+def test_a_real_fault_is_blamed_without_lowering(case, tmp_path, monkeypatch):
+    expected, path = EXPECTED[case], CASES / f"{case}.py"
+    exported = torch.export.export(*runpy.run_path(str(path))["build"]())
+    pte = write(tmp_path / "model.pte", exported, expected["target"])
+    monkeypatch.delattr(XnnpackBackend, "preprocess")
+    result = numgap.compare(path, pte=pte)
+    [finding] = result.findings
+    assert (result.verdict, result.target, result.faithful) == ("fault", expected["target"], True)
+    assert (finding.module, finding.cause) == (expected["module"], expected["cause"])
+    assert expected["line"] in [line.line for line in finding.lines]
+
+
+def test_int8_has_the_findings_of_a_build_of_our_own(files):
+    given = numgap.compare(Net(), INPUTS, pte=files["int8"], quantizer=quick_quantizer())
+    own = numgap.compare(Net(), INPUTS, target="xnnpack", quantizer=quick_quantizer())
+    assert (given.verdict, given.snr_db, given.unmatched) == ("precision", own.snr_db, [])
+    assert [(f.site, f.cause, pytest.approx(f.share, abs=1e-3)) for f in given.findings] == [
+        (f.site, f.cause, f.share) for f in own.findings
+    ]
+
+
+@pytest.mark.parametrize("kind", ["xnnpack", "portable", "int8"])
+def test_a_fault_at_any_site_would_be_passed_on(files, kind, monkeypatch):
+    vouched = []
+
+    def run(self, job, samples):
+        trace = PrebuiltTarget.run(self, job, samples)
+        measurement = Measurement(job.program.graph, samples, trace)
+        for name, check in checks.check_all(measurement).items():
+            self.require_same(job, check.span.ops, measurement.actual[0], measurement.observed)
+            vouched.append(name)
+        return trace
+
+    monkeypatch.setattr(VouchedTarget, "run", run)
+    quantizer = quick_quantizer() if kind == "int8" else None
+    result = numgap.compare(Net(), INPUTS, pte=files[kind], quantizer=quantizer)
+    assert result.verdict == ("precision" if quantizer else "match") and len(vouched) >= 8
+
+
+@pytest.mark.parametrize("kind", ["xnnpack", "portable"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("weight", "At mix .* other weights"),
+        ("rows", "At mix .* other weights"),
+        ("statistics", "other weights"),
+        ("factor", "other weights or constants"),
+        ("dilation", "(?i)conv.*not with these arguments"),
+        ("epsilon", "layer_norm, which the model has not"),
+        ("operands", "(?i)sub.*not with these arguments"),
+        ("operator", "(?i)gelu, which the model has not"),
+        ("no relu", "other bounds|relu, which the model has not"),
+        ("more", "lacks the model's relu"),
+    ],
+)
+def test_another_models_file_is_refused_and_not_blamed(files, kind, change, message):
+    with pytest.raises(numgap.InputError, match=message):
+        numgap.compare(Net(change), INPUTS, pte=files[kind])
+
+
+def test_other_quantization_is_refused(files):
+    wider = [(INPUTS[0] * 1.1,)]
+    for model, kind, options, message in [
+        (Net(), "int8", {}, "it is quantized, and the model is not"),
+        (
+            Net(),
+            "xnnpack",
+            {"quantizer": quick_quantizer()},
+            "the model is quantized, and it is not",
+        ),
+        (
+            Net(),
+            "int8",
+            {"quantizer": quick_quantizer(), "samples": wider},
+            "no tensor with the scale",
+        ),
+        (Net("weight"), "int8", {"quantizer": quick_quantizer()}, "quantized weights of mix"),
+    ]:
+        with pytest.raises(numgap.InputError, match=message):
+            numgap.compare(model, INPUTS, pte=files[kind], **options)
+
+
+def test_other_inputs_and_damaged_files_are_refused(files, tmp_path):
+    with pytest.raises(numgap.InputError, match=r"its input 0 is float32\[1, 4, 4, 4\]"):
+        numgap.compare(Net(), torch.ones(2, 4, 4, 4), pte=files["xnnpack"])
+    cut = tmp_path / "cut.pte"
+    cut.write_bytes(files["xnnpack"].read_bytes()[:-200])
+    with pytest.raises(numgap.InputError, match="cut short"):
+        numgap.compare(Net(), INPUTS, pte=cut)
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def encode(self, x):
+        return self.linear(x).tanh()
+
+
+def test_another_method_with_its_weights_beside_it(tmp_path):
+    model = Encoder().eval()
+    methods = {
+        "decode": torch.export.export(nn.Sigmoid(), INPUTS),
+        "encode": torch.export.export(Composed(Encoder.encode, linear=model.linear), INPUTS),
+    }
+    config = ExecutorchBackendConfig(external_constants=True)
+    pte = write(tmp_path / "model.pte", methods, "portable", config)
+    result = numgap.compare(model, INPUTS, pte=pte, method="encode")
+    assert (result.verdict, len(result.sites)) == ("match", 2)
+    with pytest.raises(numgap.InputError, match="--method: decode, encode"):
+        numgap.compare(model, INPUTS, pte=pte)
+    model.linear.bias.data += 1
+    with pytest.raises(numgap.InputError, match="other weights"):
+        numgap.compare(model, INPUTS, pte=pte, method="encode")
+    next(tmp_path.glob("*.ptd")).unlink()
+    with pytest.raises(numgap.InputError, match=r"keeps its weights in a \.ptd file"):
+        numgap.compare(model, INPUTS, pte=pte, method="encode")
+
+
+def test_what_cannot_be_tied_is_listed(tmp_path):
+    model = Composed(lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) * 2)
+    pte = write(tmp_path / "model.pte", torch.export.export(model, INPUTS), "portable")
+    result = numgap.compare(model, INPUTS, pte=pte)
+    assert result.verdict == "match"
+    assert {"sin", "cos"} <= {text.split()[1] for text in result.unmatched}
+
+
+def test_a_built_program_can_go_to_a_device(files, tmp_path):
+    kit = numgap.probe(Net(), INPUTS, pte=files["xnnpack"], out=tmp_path)
+    assert {"relu", "linear", "gelu"} <= set(kit.probes)
+    assert (tmp_path / "plain.pte").read_bytes() == files["xnnpack"].read_bytes()
