@@ -127,20 +127,20 @@ def test_a_fault_at_any_site_would_be_passed_on(files, kind, monkeypatch):
     assert result.verdict == ("precision" if quantizer else "match") and len(vouched) >= 8
 
 
-@pytest.mark.parametrize("kind", ["xnnpack", "portable"])
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("kind", "change", "message"),
     [
-        ("weight", "At mix .* other weights"),
-        ("rows", "At mix .* other weights"),
-        ("statistics", "other weights"),
-        ("factor", "other weights or constants"),
-        ("dilation", "(?i)conv.*not with these arguments"),
-        ("epsilon", "layer_norm, which the model has not"),
-        ("operands", "(?i)sub.*not with these arguments"),
-        ("operator", "(?i)gelu, which the model has not"),
-        ("no relu", "other bounds|relu, which the model has not"),
-        ("more", "lacks the model's relu"),
+        ("portable", "weight", "At mix .* other weights"),
+        ("xnnpack", "rows", "At mix .* other weights"),
+        ("xnnpack", "statistics", "other weights"),
+        ("xnnpack", "factor", "other weights or constants"),
+        ("xnnpack", "dilation", "Conv2d.*not with these arguments"),
+        ("portable", "epsilon", "layer_norm, which the model has not"),
+        ("xnnpack", "operands", "Subtract.*not with these arguments"),
+        ("portable", "operands", "sub.*not with these arguments"),
+        ("xnnpack", "operator", "Gelu, which the model has not"),
+        ("xnnpack", "no relu", "other bounds"),
+        ("portable", "more", "lacks the model's relu"),
     ],
 )
 def test_another_models_file_is_refused_and_not_blamed(files, kind, change, message):

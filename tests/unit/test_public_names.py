@@ -73,6 +73,13 @@ def test_repairing_takes_these_arguments():
     )
 
 
+def test_probe_takes_these_arguments():
+    assert " ".join(inspect.signature(numgap.probe).parameters) == (
+        "model inputs out target modules quantize samples dynamic_shapes quantizer lower data "
+        "calibration column preprocess steps pte method strict cache timeout verbose"
+    )
+
+
 def test_report_takes_these_arguments():
     assert " ".join(inspect.signature(numgap.report).parameters) == (
         "run other out source model_explorer"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 from numgap.formats.executorch_schemas import xnnpack_schema
 from numgap.targets.executorch.prebuilt.calls import Call, Operand, Roots
+from numgap.targets.executorch.prebuilt.plumbing import order_of, reordering
 from numgap.targets.executorch.prebuilt.steps import COMPUTED, XNNPACK, Slot, Step
 from numgap.targets.executorch.prebuilt.vocabulary import CLAMPS
 
@@ -35,7 +37,6 @@ _NODES = {
     "StaticConstantPad": "constant_pad_nd",
     "StaticResizeBilinear2D": "upsample_bilinear2d",
     "StaticSlice": "slice",
-    "StaticTranspose": "permute",
     "Subtract": "sub",
     **{f"Concatenate{count}": "cat" for count in range(2, 6)},
 }
@@ -49,16 +50,26 @@ _WINDOWS = (
 )
 # Arguments that are compared, or that the shapes settle.
 _SETTLED = {"stride", "padding", "dilation", "dim", "keepdim", "start", "end", "dtype", "value"}
+_OF_RESULT = ("dtype", "layout", "memory_format")
 _ALIGN_CORNERS = 8
 
 
 def agrees(step: Step, call: Call, roots_of: Callable[[Slot], Roots]) -> bool:
+    if (order := order_of(step)) is not None:
+        return (
+            call.name == "permute"
+            and roots_of(step.inputs[0]) == call.roots
+            and reordering(step.outputs[0].shape, order)
+            == reordering(call.result.shape, call.arguments["dims"])
+        )
     if step.runtime != XNNPACK:
         name = step.name.replace("_to_dim_order", "_to").removesuffix("_")
         if call.name not in (name, name.removesuffix("_copy")):
             return False
-        pairs = list(zip(step.arguments, call.arguments.values(), strict=False))
-        return all(_is_same(a, b, roots_of) for a, b in pairs[: 1 if name == "_to_copy" else None])
+        # The form of an operator that writes to a given tensor has none of these.
+        wanted = itertools.takewhile(lambda item: item[0] not in _OF_RESULT, call.arguments.items())
+        pairs = zip(step.arguments, wanted, strict=False)
+        return all(_is_same(given, value, roots_of) for given, (_, value) in pairs)
     varying = [roots for roots in map(roots_of, step.inputs) if roots]
     if varying != [operand.roots for operand in call.operands if operand.roots]:
         return False
@@ -117,8 +128,6 @@ def _has_same_options(step: Step, call: Call) -> bool:
     fields, given, settled = step.arguments, call.arguments, set(_SETTLED)
     shape = call.operands[0].tensor.shape
     match call.name:
-        case "permute":
-            return fields["perm"] == [dim % len(shape) for dim in given["dims"]]
         case "slice":
             start = slice(given["start"], None).indices(shape[given["dim"]])[0]
             wanted = [start if dim == given["dim"] % len(shape) else 0 for dim in range(len(shape))]

@@ -19,16 +19,11 @@ from numgap.graph.reference import Op, ReferenceGraph, Role, Values
 from numgap.targets.executorch.prebuilt.agreement import agrees, bounds_of, is_close
 from numgap.targets.executorch.prebuilt.calls import Call, Operand, Roots, calls_of
 from numgap.targets.executorch.prebuilt.plan import steps_to
-from numgap.targets.executorch.prebuilt.steps import RESHAPES, XNNPACK, Listing, Slot, Step
+from numgap.targets.executorch.prebuilt.plumbing import leaves_no_step, without_plumbing
+from numgap.targets.executorch.prebuilt.steps import Listing, Slot, Step
 from numgap.targets.executorch.prebuilt.stored import is_among, parts_of, stored_in
 from numgap.targets.executorch.prebuilt.tying import Ties
 from numgap.targets.executorch.prebuilt.vocabulary import WEIGHTED
-
-_LEAVE_NO_STEP = {
-    *("", "alias", "clone", "contiguous", "copy", "detach", "dropout", "expand", "lift_fresh"),
-    *("lift_fresh_copy", "reshape", "squeeze", "sym_size", "unsqueeze", "view", "_unsafe_view"),
-    *("to", "type_as", "feature_dropout", "_assert_tensor_metadata", "flatten", "_to_copy"),
-}
 
 
 class Site:
@@ -86,7 +81,7 @@ class Site:
         for slot in (slot for slot in sources if slot.content is not None and not slot.is_kept):
             if not self._holds(slot, candidates):
                 yield "holds other weights or constants"
-        yield from self._of_operators([step for step in steps if not _is_plumbing(step)])
+        yield from self._of_operators(without_plumbing(steps))
         if self._roots_of(self._end) not in (self._roots[end.name], self._roots_too_late()):
             yield "computes it from other tensors"
 
@@ -134,10 +129,12 @@ class Site:
         def missing(call: Call) -> Iterator[Call]:
             if call not in found and (call.roots or not self._roots[self._ops[-1].name]):
                 yield from (each for part in call.parts for each in missing(part))
-                yield from [] if call.parts or _leaves_no_step(call) else [call]
+                yield from [] if call.parts or leaves_no_step(call) else [call]
 
         for whole in self._calls:
-            yield from (f"lacks the model's {call.name}" for call in missing(whole))
+            # Attention's last two permutations cancel, and may lie past its tied tensor.
+            spare = "permute" if whole.name == "scaled_dot_product_attention" else None
+            yield from (f"lacks the model's {c.name}" for c in missing(whole) if c.name != spare)
 
     def _norm_in(self, step: Step) -> Call | None:
         """The batch norm that the step's weight has taken in."""
@@ -170,32 +167,6 @@ class Site:
 
 def _root(slot: Slot | None) -> Roots:
     return frozenset([slot.top] if slot and slot.varies else [])
-
-
-def _is_plumbing(step: Step) -> bool:
-    if not step.only_moves or not step.inputs:
-        return step.name.startswith("choose_qparams")
-    source, result = step.inputs[0], step.outputs[0] if step.outputs else step.inputs[0]
-    if step.name in RESHAPES or step.is_inserted or not source.varies:
-        return True
-    if step.name in ("permute_copy", "StaticTranspose"):
-        order = step.arguments["perm"] if step.runtime == XNNPACK else step.arguments[1]
-        return _keeps_order(result.shape, order)
-    return not step.name.startswith("_to_") or source.dtype == result.dtype
-
-
-def _keeps_order(result_shape: Sequence[int], order: Sequence[int]) -> bool:
-    long = [dim % len(order) for dim, size in zip(order, result_shape, strict=True) if size != 1]
-    return long == sorted(long)
-
-
-def _leaves_no_step(call: Call) -> bool:
-    if call.name == "permute":
-        return _keeps_order(call.result.shape, call.arguments["dims"])
-    if call.name == "slice":
-        return bool(call.result.shape == call.operands[0].tensor.shape)
-    is_cast = call.name == "_to_copy" and call.result.dtype != call.operands[0].tensor.dtype
-    return call.name in _LEAVE_NO_STEP and not is_cast
 
 
 def _folded(norm: dict[str, Any], layers: list[Call]) -> Iterator[Tensor]:
