@@ -1,10 +1,8 @@
-"""Makes small comparisons cheap: importing the runtime and calibrating are most of their time."""
+"""Makes small comparisons cheap: importing the runtime and annotating are most of their time."""
 
 import contextlib
-import dataclasses
 
 import pytest
-from torchao.quantization.pt2e import MinMaxObserver
 
 from numgap.targets.child import Child
 from numgap.targets.executorch import target
@@ -22,10 +20,7 @@ def shared_runtime():
 
 
 def quick_quantizer():
-    """Static int8 without the search of a histogram."""
+    """Static int8 without the patterns of batch norms in training, which take seconds to trace."""
     quantizer = target.XnnpackTarget().quantizer("int8")
-    config = quantizer.global_config
-    spec = dataclasses.replace(config.input_activation, observer_or_fake_quant_ctr=MinMaxObserver)
-    return quantizer.set_global(
-        dataclasses.replace(config, input_activation=spec, output_activation=spec)
-    )
+    quantizer.SUPPORTED_PATTERNS = [p for p in quantizer.SUPPORTED_PATTERNS if "_bn" not in p.name]
+    return quantizer
