@@ -15,6 +15,20 @@ def shared_build_cache(tmp_path_factory):
     os.environ["NUMGAP_CACHE_DIR"] = str(tmp_path_factory.mktemp("builds"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_runtime():
+    """One child process for ExecuTorch, whose imports take longer than most comparisons."""
+    from numgap.targets.child import Child
+    from numgap.targets.executorch import target
+
+    child = Child("numgap.targets.executorch.runner")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(target, "Child", lambda module: child)
+        patch.setattr(target.PortableTarget, "__exit__", lambda *arguments: None)
+        yield
+    child.stop()
+
+
 @pytest.fixture(scope="module")
 def browser():
     from browsing import chromium

@@ -61,3 +61,12 @@ def run_numgap(*arguments, **options):
     # pytest's readline sets COLUMNS behind os.environ's back.
     options.setdefault("env", dict(os.environ))
     return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def quick_quantizer():
+    """Static int8 without the patterns of batch norms in training, which take seconds to trace."""
+    from numgap.targets.registry import find_target
+
+    quantizer = find_target("xnnpack").quantizer("int8")
+    quantizer.SUPPORTED_PATTERNS = [p for p in quantizer.SUPPORTED_PATTERNS if "_bn" not in p.name]
+    return quantizer

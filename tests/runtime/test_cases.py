@@ -53,8 +53,10 @@ def test_the_report_leads_to_the_blamed_line_and_operator(name, browser, tmp_pat
     result = compare_case(name, case["target"], case.get("quantize"))
     with opened(browser, numgap.report(result, out=tmp_path)) as page:
         for finding in result.findings[:1]:
-            page.get_by_label("Show in the graph").click()
-            assert page.locator(".box.leaf[aria-current]").count() == 1
+            # A branch that export left out has no operator.
+            if finding.cause != "frozen_branch":
+                page.get_by_label("Show in the graph").click()
+                assert page.locator(".box.leaf[aria-current]").count() == 1
             page.get_by_label("Show in the source").click()
             line = page.inner_text(".listing [aria-current] .gutter")
             assert int(line) == finding.lines[0].line

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 import pytest
 import torch
-from shared_runtime import quick_quantizer, shared_runtime
+from support import quick_quantizer
 from support import CASES, Composed
 from torch import nn
 from typer.testing import CliRunner
@@ -77,7 +77,7 @@ TARGETS = {"fault": "xnnpack", "limited": "xnnpack", "int8": "xnnpack", "state":
 @pytest.fixture(scope="module")
 def kits(tmp_path_factory):
     root = tmp_path_factory.mktemp("kits")
-    with shared_runtime():
+    if True:
         for name, target in TARGETS.items():
             modules = ["blocks.[1].proj"] if name == "limited" else []
             numgap.probe(**arguments(name), target=target, modules=modules, out=root / name)

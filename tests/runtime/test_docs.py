@@ -26,6 +26,8 @@ def without_decibels(text):
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    # Several pages have a file of this name.
+    monkeypatch.delitem(sys.modules, "model", raising=False)
     for language, text in examples(page):
         first, _, rest = text.partition("\n")
         if language == "console":

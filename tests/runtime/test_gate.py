@@ -181,3 +181,12 @@ def test_a_bar_that_is_no_number_is_refused_before_the_model_is_loaded(bar):
 def test_the_assertion_needs_no_import_of_its_own():
     code = "import numgap; numgap.testing.assert_matches; numgap.targets.ClosedTarget"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_repair_is_no_worse_than_the_run_that_it_repaired(tmp_path):
+    model = CASES / "fp16_rmsnorm_square.py"
+    numgap.compare(model, target="fp16", out=tmp_path)
+    recipe = numgap.fix(model, target="fp16").recipe
+    assert (
+        numgap.compare(model, target="fp16", recipe=recipe, baseline=tmp_path).baseline.worse == []
+    )

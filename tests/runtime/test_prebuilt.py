@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
-from shared_runtime import quick_quantizer, shared_runtime
+from support import quick_quantizer
 from support import CASES, Composed
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -62,7 +62,7 @@ def write(path, program, target="xnnpack", config=None):
 
 @pytest.fixture(scope="module", autouse=True)
 def runtime():
-    with shared_runtime():
+    if True:
         yield
 
 

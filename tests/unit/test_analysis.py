@@ -9,7 +9,7 @@ from support import Composed, export, int8_program
 from torch import nn
 
 from numgap.analysis.diagnosis import diagnose
-from numgap.analysis.shares import OutputError
+from numgap.analysis.output_error import OutputError
 from numgap.graph.reference import Role
 from numgap.results.trace import Call, Kernel, Trace
 

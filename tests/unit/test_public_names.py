@@ -58,7 +58,8 @@ def test_compare_takes_these_arguments():
     assert " ".join(inspect.signature(numgap.compare).parameters) == (
         "model inputs target quantize samples dynamic_shapes quantizer lower metric comparator "
         "strict out cache timeout verbose autocast device compute_units watch feature_dirs "
-        "recipe baseline"
+        "recipe baseline data calibration column preprocess task steps shares memory group method "
+        "pte recorded"
     )
 
 
@@ -66,7 +67,7 @@ def test_repairing_takes_these_arguments():
     assert " ".join(inspect.signature(numgap.fix).parameters) == (
         "model inputs target min_snr min_metric max_metric optimize out quantize samples "
         "dynamic_shapes quantizer lower metric strict cache timeout verbose autocast device "
-        "compute_units"
+        "compute_units data calibration column preprocess steps method"
     )
     assert " ".join(inspect.signature(numgap.apply_recipe).parameters) == (
         "recipe model inputs samples dynamic_shapes quantizer lower strict target"

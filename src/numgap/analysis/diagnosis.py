@@ -24,6 +24,7 @@ from numgap.analysis.narrow_causes import (
     explain_range,
 )
 from numgap.analysis.outlining import placement_of
+from numgap.analysis.output_error import OutputError
 from numgap.analysis.replay import Choice, Replay
 from numgap.analysis.rounding_causes import (
     explain_kernel_rounding,
@@ -31,7 +32,7 @@ from numgap.analysis.rounding_causes import (
     explain_rounding,
     worst_rounding,
 )
-from numgap.analysis.shares import OutputError, divide
+from numgap.analysis.shares import divide
 from numgap.analysis.site_records import (
     Comparator,
     by_urgency,
@@ -41,6 +42,7 @@ from numgap.analysis.site_records import (
     tensors_of,
 )
 from numgap.analysis.sources import Source, find_sources
+from numgap.analysis.tally import Tally
 from numgap.analysis.verification import verify
 from numgap.graph.program import Reference
 from numgap.numerics.closeness import MATCH_DB
@@ -73,8 +75,12 @@ def diagnose(
     comparator: Comparator | None = None,
     earlier: EarlierRuns = (),
     urgent_only: bool = False,
+    tally: Tally | None = None,
 ) -> Diagnosis:
-    """`stage` made the trace. Shares are of `error`, to which other stages may add."""
+    """`stage` made the trace. Shares are of `error`, to which other stages may add.
+
+    If the samples are a few of many, the `tally` of all gives the figures and the shares.
+    """
     measurement = Measurement(program.graph, samples, trace)
     sources = find_sources(measurement, check_all(measurement))
     unmatched = [*trace.unmatched, *measurement.unmatched]
@@ -85,6 +91,8 @@ def diagnose(
         end = worst_rounding(measurement, source) if source.roundings else source.checks[0].span.end
         tensors = tensors_of(measurement, source, end)
         site = site_of(measurement, source, end, tensors, stage, program.folded, comparator)
+        if tally is not None:
+            tally.pool(site, end.name)
         sites[source] = site
         diagnosis.tensors |= {(source.name, call): t for call, t in enumerate(tensors)}
         diagnosis.placements[source.name] = placement_of(
@@ -96,7 +104,7 @@ def diagnose(
             site.fault = source.is_fault and explanation.cause != "overflow"
     diagnosis.sites = list(sites.values())
 
-    is_match = error.snr_db >= MATCH_DB
+    is_match = (tally or error).snr_db >= MATCH_DB
     if is_match and not explanations:
         return diagnosis
     for source in () if is_match else sources:
@@ -122,13 +130,20 @@ def diagnose(
         if not (has_effect and abs(owned_by(source, _is_far_off)) >= _SMALLEST_SHARE):
             del explanations[source]
 
+    if tally is not None and (pooled := tally.shares_of([source.name for source in sources])):
+        shares, diagnosis.attribution = pooled, Attribution("gradient", tally.points)
+        for source, share in zip(sources, shares, strict=True):
+            sites[source].share = share
+    elif tally is not None and not is_match:
+        diagnosis.notes.append("The shares are those of the examined samples alone.")
+
     losses = sorted((s for s in sources if s not in explanations), key=lambda s: -sites[s].share)
     for rank, source in enumerate([] if is_match else losses[:_MOST_LOSSES]):
         # A loss spread thinly over many sites still has a largest part.
         is_first = rank == 0 and not explanations and sum(shares) > 0.5
         if is_first or sites[source].share >= _SMALLEST_SHARE:
             owned = functools.partial(owned_by, source)
-            explanations[source] = _explain_loss(measurement, source, sites[source], owned)
+            explanations[source] = _explain_loss(measurement, source, sites[source], owned, tally)
     diagnosis.findings = by_urgency(
         [finding_of(sites[s], why.culprit or s.owner, why) for s, why in explanations.items()]
     )
@@ -136,7 +151,9 @@ def diagnose(
     for source, why in explanations.items():
         diagnosis.placements[source.name].node = (why.culprit or source.owner).name
     named = {source.name: source for source in sources}
-    verify(replay, measurement, sources, {named[f.site]: f for f in diagnosis.findings})
+    verify(replay, measurement, error, sources, {named[f.site]: f for f in diagnosis.findings})
+    for finding in diagnosis.findings if tally else ():
+        finding.evidence["examined_snr_db"] = error.snr_db
     return diagnosis
 
 
@@ -156,10 +173,12 @@ def _assign_stages(
 
 
 def _explain_loss(
-    measurement: Measurement, source: Source, site: Site, owned_by: OwnedBy
+    measurement: Measurement, source: Source, site: Site, owned_by: OwnedBy, tally: Tally | None
 ) -> Explanation:
     if source.roundings:
-        return explain_rounding(measurement, source)
+        return explain_rounding(
+            measurement, source, tally.fits if tally and tally.is_uniform else {}
+        )
     check = source.checks[0]
     kernel = measurement.kernel(check.span.end.name)
     if check.excess > 1 and kernel and kernel.caveat:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -35,7 +35,9 @@ class Measurement:
         samples: Sequence[Sequence[Any]],
         trace: Trace,
         reference: list[Values] | None = None,
+        trusted: Collection[str] | None = None,
     ) -> None:
+        """If `trusted` is given, the target's other tensors are not used."""
         self.graph, self.samples, self.trace = graph, samples, trace
         self.reference = reference or graph.run(samples)
         self.unmatched: list[str] = []
@@ -49,6 +51,7 @@ class Measurement:
         ]
         # A range that the target picks for each consumer is better derived than read.
         self.observed = set(graph.ops).intersection(*self._seen) - trace.range_dims.keys()
+        self.observed &= self.observed if trusted is None else set(trusted)
         self._run()
 
     def discard(self, names: Sequence[str], reason: str) -> None:

@@ -33,7 +33,10 @@ def against_baseline(result: Comparison, stored: Comparison, folder: str) -> Bas
     if len(twins) < min(len(result.sites), len(stored.sites)):
         twins |= _renamed(result.sites, stored.sites, twins)
     troubles, known = _troubles(result), _troubles(stored)
-    reported = {finding.site for finding in result.findings}
+    margin = _OUTPUT_MARGIN_DB + _output_scatter(result, result.outputs)
+    # What a repair leaves of the error is new, and no step back.
+    has_risen = _fell(result.snr_db, stored.snr_db, margin)
+    reported = set() if has_risen else {finding.site for finding in result.findings}
     worse, added = [], []
     for site in result.sites:
         twin, reason = twins.get(site.name), troubles.get(site.name)
@@ -47,7 +50,6 @@ def against_baseline(result: Comparison, stored: Comparison, folder: str) -> Bas
                 (reason in ("error", "new"), -abs(site.share), _change(twin, site, reason))
             )
     matched = {twin.name for twin in twins.values()}
-    margin = _OUTPUT_MARGIN_DB + _output_scatter(result, result.outputs)
     has_fallen = _fell(stored.snr_db, result.snr_db, margin)
     hidden = [] if has_fallen else list(_worse_outputs(result, stored))
     return Baseline(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -11,10 +12,11 @@ from numgap.analysis import op_kinds
 from numgap.analysis.explanation import Explanation
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.narrow import largest_in
+from numgap.analysis.range_fit import RangeFit, fraction_of_range, is_bulk
 from numgap.analysis.sources import Source
 from numgap.graph.reference import Op
 from numgap.numerics.closeness import MASK
-from numgap.numerics.metrics import all_finite, decibels, difference, energy
+from numgap.numerics.metrics import all_finite, decibels, difference, energy, sums_of
 from numgap.results.comparison import Cause
 
 
@@ -30,36 +32,25 @@ def worst_rounding(measurement: Measurement, source: Source) -> Op:
     return min(source.roundings, key=snr) if source.roundings[1:] else source.roundings[0]
 
 
-def explain_rounding(measurement: Measurement, source: Source) -> Explanation:
+def explain_rounding(
+    measurement: Measurement, source: Source, pooled: Mapping[str, RangeFit]
+) -> Explanation:
+    """`pooled` are the fits of a whole data set, if the measurement has only a part of it."""
     op = worst_rounding(measurement, source)
-    pairs = _pairs(measurement, op)
-    grids = [measurement.grid(op, before) for before, _ in pairs]
-
-    def joined(tensors: list[Tensor]) -> Tensor:
-        shaped = zip(tensors, pairs, strict=True)
-        return torch.cat([t.expand(pair[0].shape).reshape(-1).double() for t, pair in shaped])
-
-    before, after = joined([p[0] for p in pairs]), joined([p[1] for p in pairs])
-    low, high = joined([g.low for g in grids]), joined([g.high for g in grids])
-    step = joined([g.step for g in grids])
-    name = f"int{math.ceil(math.log2(grids[0].levels))}"
+    fits = {o: pooled.get(o.name) or _fit(measurement, o) for o in source.roundings}
+    grids = [(before, measurement.grid(op, before)) for before, _ in _pairs(measurement, op)]
+    fit, name = fits[op], f"int{math.ceil(math.log2(grids[0][1].levels))}"
+    each_step = torch.cat([grid.step.expand(t.shape).reshape(-1) for t, grid in grids])
     evidence = {
-        "range_low": low.min().item(),
-        "range_high": high.max().item(),
-        "step": step.mean().item(),
-        "max_abs": before.abs().max().item(),
+        "range_low": min(grid.low.min().item() for _, grid in grids),
+        "range_high": max(grid.high.max().item() for _, grid in grids),
+        "step": each_step.double().mean().item(),
+        "max_abs": fit.largest,
     }
     span = f"{evidence['range_low']:.3g} to {evidence['range_high']:.3g}"
     steps = f"steps of {evidence['step']:.3g}"
-    lost = difference(before, after)
-
-    clipped = (before < low - step) | (before > high + step)
-    reach = before.abs() / torch.maximum(low.abs(), high.abs())
-    bulk = (before != 0) & (reach <= 1 / 8)
-    between = (reach > 1 / 8) & (reach <= 1 / 2)
-    flushed = (before != 0) & (after == 0)
-    if not all_finite(lost) or energy(lost[clipped]) > energy(lost) / 2:
-        part = _fraction(clipped)
+    if not math.isfinite(fit.lost) or fit.lost_by_clipping > fit.lost / 2:
+        part = fit.clipped / fit.count
         text = (
             f"{part:.2%} of its {source.operand} lies outside the {name} range of {span} and is "
             f"cut off; the largest magnitude is {evidence['max_abs']:.3g}."
@@ -69,17 +60,18 @@ def explain_rounding(measurement: Measurement, source: Source) -> Explanation:
         text = f"The weights are rounded to {name}, in {steps} on average."
         return Explanation("weight_rounding", text, evidence)
     # The large values may lie in another tensor that shares the range.
-    largest = max(t.abs().max().item() for o in source.roundings for t, _ in _pairs(measurement, o))
+    largest = max(each.largest for each in fits.values())
     is_range_used = largest > max(-evidence["range_low"], evidence["range_high"]) / 4
-    if is_range_used and bulk.any() and between.sum() <= 0.02 * bulk.sum():
-        typical = before[bulk].abs().median().item()
+    bulk = torch.cat([t[is_bulk(fraction_of_range(t, grid))] for t, grid in grids])
+    if is_range_used and bulk.numel() and fit.between <= 0.02 * fit.bulk:
+        typical = bulk.abs().median().item()
         text = (
             f"Large values stretch the {name} range of its {source.operand} to {span}, in "
             f"{steps}, while a typical value is {typical:.3g}."
         )
         return Explanation("outliers", text, evidence | {"typical_abs": typical})
-    if flushed.sum() > (before != 0).sum() / 2 and energy(lost[flushed]) > energy(lost) / 4:
-        part = _fraction(flushed)
+    if fit.flushed > fit.nonzero / 2 and fit.lost_by_flushing > fit.lost / 4:
+        part = fit.flushed / fit.count
         text = f"{part:.0%} of its {source.operand} is too small for {name} {steps} and becomes 0."
         return Explanation("underflow", text, evidence | {"flushed_fraction": part})
     text = f"Its {source.operand} is rounded to {name}, in {steps}."
@@ -136,8 +128,12 @@ def _pairs(measurement: Measurement, op: Op) -> list[tuple[Tensor, Tensor]]:
     return [pair for pair in pairs if pair[0].numel()]
 
 
-def _fraction(mask: Tensor) -> float:
-    return mask.double().mean().item()
+def _fit(measurement: Measurement, op: Op) -> RangeFit:
+    fits = (
+        RangeFit.of(before, after, measurement.grid(op, before), sums_of(before, after))
+        for before, after in _pairs(measurement, op)
+    )
+    return sum(fits, RangeFit())
 
 
 def _new_nonfinite(reference: Tensor, actual: Tensor) -> int:

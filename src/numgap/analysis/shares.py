@@ -16,55 +16,21 @@ import numpy
 import torch
 from torch import Tensor
 
+from numgap.analysis.output_error import OutputError
 from numgap.analysis.replay import Replay
-from numgap.numerics.closeness import output_snr
-from numgap.numerics.metrics import all_finite, difference, energy
+from numgap.numerics.metrics import all_finite
 from numgap.results.comparison import Attribution
-
-Outputs = Sequence[Tensor]
 
 TOLERANCE = 0.05
 _MOST_POINTS = 40
 _LARGEST_REPLAY_MISS = 2.0
 
 
-class OutputError:
-    """The outputs of each call, from the float model and from the target."""
-
-    def __init__(self, reference_calls: Sequence[Outputs], target_calls: Sequence[Outputs]) -> None:
-        self.snr_db = output_snr(reference_calls, target_calls)
-        self.reference = reference = [output for call in reference_calls for output in call]
-        target = [output for call in target_calls for output in call]
-        self.is_comparable = all(a.shape == b.shape for a, b in zip(reference, target, strict=True))
-        self.deltas = list(map(difference, reference, target)) if self.is_comparable else []
-        self.is_finite = all(map(all_finite, self.deltas))
-        self._total = sum(map(self._amount, self.deltas, self.deltas))
-
-    def fraction(self, outputs: Sequence[Tensor]) -> float:
-        """How much of the error these outputs have: 0 for the reference, 1 for the target.
-
-        Where the target's outputs are not finite, it counts the elements that are not.
-        """
-        shapes = [output.shape for output in outputs]
-        if not self._total or shapes != [delta.shape for delta in self.deltas]:
-            return math.nan
-        own = map(difference, self.reference, outputs)
-        return sum(map(self._amount, own, self.deltas)) / self._total
-
-    def directions(self) -> list[Tensor]:
-        return [delta / self._total for delta in self.deltas]
-
-    def _amount(self, own: Tensor, delta: Tensor) -> float:
-        if not self.is_finite:
-            return float((~own.isfinite() & ~delta.isfinite()).sum())
-        return energy(delta) if own is delta else (own * delta).sum().item()
-
-
 def divide(
     replay: Replay, error: OutputError, count: int, suspects: Iterable[int]
 ) -> tuple[list[float], Attribution]:
     """Shares for `count` sources. If gradients fail, only `suspects` are tried one by one."""
-    if not error.is_comparable:
+    if not error.is_comparable or not error.total:
         return [0.0] * count, Attribution("none")
     try:
         if error.is_finite and (found := _by_gradient(replay, error, count)):
@@ -133,10 +99,7 @@ def _by_gradient(
     def integrate(start: float, end: float, order: int) -> _Stretch:
         nonlocal points
         points += order
-        half = (end - start) / 2
-        shares = torch.zeros(count, dtype=torch.float64)
-        for node, weight in zip(*numpy.polynomial.legendre.leggauss(order), strict=True):
-            shares += _gradient(replay, error, count, start + half * (node + 1)) * half * weight
+        shares = integral(replay, error, count, (start, end), order) / error.total
         miss = abs(shares.sum().item() - (fraction_at(end) - fraction_at(start)))
         return _Stretch(start, end, shares, miss)
 
@@ -173,15 +136,24 @@ def _of_jumps(replay: Replay, error: OutputError, count: int, reached: float) ->
     return shares if owner is None else shares + math.nan
 
 
-def _gradient(replay: Replay, error: OutputError, count: int, position: float) -> Tensor:
-    gradient = torch.zeros(count, dtype=torch.float64)
-    directions = iter(error.directions())
-    for calls in replay.batches():
-        with torch.enable_grad():
-            scales = torch.full((count,), position, requires_grad=True)
-            replayed = replay.scaled(scales.unbind(), calls, jumping=())
-            pairs = [(output, next(directions)) for output in replayed]
-            if pairs := [(y, d.to(y.dtype)) for y, d in pairs if y.requires_grad]:
-                outputs, weights = zip(*pairs, strict=True)
-                gradient += torch.autograd.grad(outputs, scales, weights)[0]
-    return gradient
+def integral(
+    replay: Replay,
+    error: OutputError,
+    count: int,
+    stretch: tuple[float, float],
+    order: int,
+    batches: Sequence[range] | None = None,
+) -> Tensor:
+    """What each source adds to `error.total` on a stretch of the path, from `order` points."""
+    start, half = stretch[0], (stretch[1] - stretch[0]) / 2
+    added = torch.zeros(count, dtype=torch.float64)
+    for node, weight in zip(*numpy.polynomial.legendre.leggauss(order), strict=True):
+        for calls in batches or replay.batches():
+            with torch.enable_grad():
+                scales = torch.full((count,), start + half * (node + 1), requires_grad=True)
+                pulls = error.pulls(replay.scaled(scales.unbind(), calls, jumping=()), calls)
+                if pulls := [(y, pull.to(y.dtype)) for y, pull in pulls if y.requires_grad]:
+                    outputs, weights = zip(*pulls, strict=True)
+                    gradient = torch.autograd.grad(outputs, scales, weights)[0]
+                    added += gradient.double() * error.unit * half * weight
+    return added

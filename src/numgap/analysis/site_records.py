@@ -23,10 +23,13 @@ Comparator = Callable[[Tensor, Tensor], float]
 def measure_with(
     pairs: Sequence[tuple[Tensor, Tensor]], comparator: Comparator | None
 ) -> ErrorMetrics:
+    return measure(pairs, compared(pairs, comparator))
+
+
+def compared(pairs: Sequence[tuple[Tensor, Tensor]], comparator: Comparator | None) -> float | None:
     if comparator is None:
-        return measure(pairs)
-    values = [comparator(a, b) if a.shape == b.shape else math.nan for a, b in pairs]
-    return measure(pairs, sum(values) / len(values))
+        return None
+    return sum(comparator(a, b) if a.shape == b.shape else math.nan for a, b in pairs) / len(pairs)
 
 
 def by_urgency(findings: Sequence[Finding]) -> list[Finding]:

@@ -7,6 +7,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from numgap.analysis.measurement import Measurement
+from numgap.analysis.output_error import OutputError
+from numgap.analysis.padding import unpadded
 from numgap.analysis.replay import Replay
 from numgap.analysis.sources import Source
 from numgap.numerics.closeness import output_snr
@@ -20,22 +22,21 @@ _SMALLEST_GAIN_DB = 0.1
 def verify(
     replay: Replay,
     measurement: Measurement,
+    error: OutputError,
     sources: Sequence[Source],
     findings: Mapping[Source, Finding],
 ) -> None:
     """Undo the findings one on top of the other, and mark those that improve the output."""
-    reference = [measurement.graph.outputs(values) for values in measurement.reference]
+    reference = unpadded(list(map(measurement.graph.outputs, measurement.reference)), error.masks)
 
     def quality(undone: Collection[Source]) -> tuple[float, float]:
         """Fewer wrong infinities and NaN count first."""
         try:
-            outputs = replay.without(undone)
-            flat = zip(itertools.chain(*reference), outputs, strict=True)
+            calls = unpadded(error.by_call(replay.without(undone)), error.masks)
+            flat = zip(itertools.chain(*reference), itertools.chain(*calls), strict=True)
             nonfinite = sum(int((~difference(*pair).isfinite()).sum()) for pair in flat)
         except (RuntimeError, IndexError, ValueError):
             return -math.inf, math.nan
-        size = len(reference[0])
-        calls = [outputs[start : start + size] for start in range(0, len(outputs), size)]
         return -nonfinite, output_snr(reference, calls)
 
     def is_better(after: tuple[float, float], before: tuple[float, float]) -> bool:

@@ -7,22 +7,32 @@ from typing import Annotated, Any
 
 import typer
 
+from numgap.cli.launcher import is_follower, launched_group
 from numgap.cli.options import (
     Autocast,
     Cache,
+    Calibration,
+    Column,
     ComputeUnits,
+    Data,
     Device,
     Json,
+    Memory,
     MinSnr,
     Model,
+    ModuleMethod,
     Out,
     Quantize,
+    Shares,
     Source,
+    Steps,
     Strict,
+    Task,
     Timeout,
     Verbose,
 )
 from numgap.cli.running import guarded, show, show_report
+from numgap.loading.choices import Workload
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.targets.base import Settings
 
@@ -30,14 +40,28 @@ from numgap.targets.base import Settings
 def compare(
     model: Model,
     target: Annotated[
-        list[str],
+        list[str] | None,
         typer.Option(
             metavar="NAME",
             help="portable, xnnpack, coreml, openvino, onnxruntime, inductor, fp16 or bf16. "
             "Several, as in fp16,bf16, are shown side by side.",
         ),
-    ],
+    ] = None,
     quantize: Quantize = None,
+    data: Data = None,
+    calibration: Calibration = None,
+    column: Column = None,
+    task: Task = None,
+    steps: Steps = None,
+    shares: Shares = "output",
+    memory: Memory = None,
+    pte: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Probe this program, and build none.")
+    ] = None,
+    recorded: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="What a device made of numgap probe's files.")
+    ] = None,
+    method: ModuleMethod = None,
     min_snr: MinSnr = None,
     out: Out = None,
     source: Source = True,
@@ -48,7 +72,7 @@ def compare(
     recipe: Annotated[
         Path | None, typer.Option(metavar="FILE", help="First apply this recipe of numgap fix.")
     ] = None,
-    sites: Annotated[bool, typer.Option("--sites", help="Also list every site.")] = False,
+    sites: Annotated[bool, typer.Option("--sites", help="Also list every site and step.")] = False,
     autocast: Autocast = False,
     device: Device = None,
     compute_units: ComputeUnits = None,
@@ -83,8 +107,16 @@ def compare(
         baseline=baseline and baseline.expanduser(),
         min_snr=min_snr,
         source=source,
+        workload=Workload(data, calibration, column, task, steps, method, pte, recorded),
+        shares=shares,
+        memory=memory,
     )
-    names = [name.strip() for given in target for name in given.split(",") if name.strip()]
+    names = [name.strip() for given in target or () for name in given.split(",") if name.strip()]
+    if is_follower():
+        # It takes a part of the data. The first rank reports, and gives the exit status.
+        if data is not None:
+            _run(model, names, replace(options, out=None), verbose)
+        return
     result = _run(model, names, options, verbose)
     _show(result, as_json, min_snr, sites, out)
     if not as_json:
@@ -104,10 +136,11 @@ def _run(model: Path, targets: list[str], options: Options, verbose: bool) -> An
     def work(announce: Callable[[str], None]) -> Any:
         from numgap.pipeline.compare import run_comparison, run_side_by_side
 
-        announced = replace(options, announce=announce)
-        if len(targets) == 1:
-            return run_comparison(model, None, targets[0], announced)
-        return run_side_by_side(model, None, targets, announced)
+        with launched_group(is_wanted=options.workload.data is not None) as group:
+            announced = replace(options, announce=announce, group=group)
+            if len(targets) > 1:
+                return run_side_by_side(model, None, targets, announced)
+            return run_comparison(model, None, next(iter(targets), None), announced)
 
     return guarded(work, verbose)
 
@@ -127,11 +160,13 @@ def _show(result: Any, as_json: bool, min_snr: float | None, sites: bool, out: P
         return
     from numgap.render import terminal
     from numgap.render.side_by_side import side_by_side
+    from numgap.render.workload import steps
 
     several = getattr(result, "comparisons", None)
     results = several if several is not None else [result]
     tables = [part for each in results if sites for part in (terminal.sites(each), "")]
     for each in results:
+        tables += [steps(each), ""] if sites and each.steps else []
         tables += [terminal.statistics(each), ""] if each.statistics else []
     screen = terminal.comparison if several is None else side_by_side
     show(*tables, screen(result, min_snr), has_paths=True)

@@ -9,17 +9,23 @@ import typer
 from numgap.cli.options import (
     Autocast,
     Cache,
+    Calibration,
+    Column,
     ComputeUnits,
+    Data,
     Device,
     Json,
     Model,
+    ModuleMethod,
     Quantize,
     Source,
+    Steps,
     Strict,
     Timeout,
     Verbose,
 )
 from numgap.cli.running import guarded, show, show_report
+from numgap.loading.choices import Workload
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.repair.bar import Bar
 from numgap.targets.base import Settings
@@ -42,6 +48,11 @@ def fix(
         str, typer.Option(metavar="COST", help="What to keep low: size or latency.")
     ] = "size",
     quantize: Quantize = None,
+    data: Data = None,
+    calibration: Calibration = None,
+    column: Column = None,
+    steps: Steps = None,
+    method: ModuleMethod = None,
     autocast: Autocast = False,
     device: Device = None,
     compute_units: ComputeUnits = None,
@@ -59,8 +70,18 @@ def fix(
     def work(announce: Callable[[str], None]) -> Any:
         from numgap.repair.fix import run_fix
 
+        workload = Workload(data, calibration, column, steps=steps, method=method)
         options = Options(
-            quantize, strict, cache, timeout, out, None, announce, settings, source=source
+            quantize,
+            strict,
+            cache,
+            timeout,
+            out,
+            None,
+            announce,
+            settings,
+            source=source,
+            workload=workload,
         )
         return run_fix(model, None, target, options, bar, optimize)
 

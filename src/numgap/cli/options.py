@@ -19,7 +19,8 @@ Model = Annotated[
     Path,
     typer.Argument(
         metavar="MODEL",
-        help="A .pt2 file, or a Python file whose build() returns (model, example_inputs).",
+        help="A Python file whose build() returns (model, example_inputs), a .pt2 file, hf:NAME "
+        "or a folder of transformers.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
@@ -32,7 +33,7 @@ Source = Annotated[
 ]
 Quantize = Annotated[
     str | None,
-    typer.Option(metavar="SCHEME", help="int8, int8-dynamic or none; replaces quantizer()."),
+    typer.Option(metavar="SCHEME", help="int8, int8-dynamic, int4 or none; replaces quantizer()."),
 ]
 MinSnr = Annotated[
     float | None,
@@ -58,4 +59,49 @@ TimeScale = Annotated[
 ]
 Method = Annotated[
     str | None, typer.Option(metavar="NAME", help="The method that ran, if the dump is in doubt.")
+]
+
+_DATA = "Data and task"
+Data = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="PATH", help="Samples: tensors, texts, images or sounds.", rich_help_panel=_DATA
+    ),
+]
+Calibration = Annotated[
+    Path | None,
+    typer.Option(metavar="PATH", help="Other samples, for the quantizer.", rich_help_panel=_DATA),
+]
+Column = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Of the texts in CSV or JSON Lines.", rich_help_panel=_DATA),
+]
+Task = Annotated[
+    str | None,
+    typer.Option(metavar="KIND", help="classify, embed, generate or none.", rich_help_panel=_DATA),
+]
+Steps = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N",
+        help="Tokens that an hf: language model decodes. Default: 32.",
+        rich_help_panel=_DATA,
+    ),
+]
+Shares = Annotated[
+    str,
+    typer.Option(
+        metavar="OF",
+        help="Divide the error of the output, or of the metric.",
+        rich_help_panel=_DATA,
+    ),
+]
+Memory = Annotated[
+    float | None,
+    typer.Option(
+        metavar="MB", help="For the tensors that are held at once.", rich_help_panel=_DATA
+    ),
+]
+ModuleMethod = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The method to run. Default: forward.")
 ]

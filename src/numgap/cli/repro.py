@@ -10,16 +10,22 @@ import typer
 from numgap.cli.options import (
     Autocast,
     Cache,
+    Calibration,
+    Column,
     ComputeUnits,
+    Data,
     Device,
     Json,
     Model,
+    ModuleMethod,
     Quantize,
+    Steps,
     Strict,
     Timeout,
     Verbose,
 )
 from numgap.cli.running import guarded, show
+from numgap.loading.choices import Workload
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.targets.base import Settings
 
@@ -33,6 +39,11 @@ def repro(
         typer.Option(metavar="N", help="Which fault, as compare numbers them. Default: the first."),
     ] = None,
     quantize: Quantize = None,
+    data: Data = None,
+    calibration: Calibration = None,
+    column: Column = None,
+    steps: Steps = None,
+    method: ModuleMethod = None,
     autocast: Autocast = False,
     device: Device = None,
     compute_units: ComputeUnits = None,
@@ -44,7 +55,10 @@ def repro(
 ) -> None:
     """Shrink a fault to a script that the runtime's maintainers can run."""
     settings = Settings(autocast, device, compute_units)
-    options = Options(quantize, strict, cache, timeout, out.expanduser(), settings=settings)
+    workload = Workload(data, calibration, column, steps=steps, method=method)
+    options = Options(
+        quantize, strict, cache, timeout, out.expanduser(), settings=settings, workload=workload
+    )
 
     def work(announce: Callable[[str], None]) -> Any:
         from numgap.repair.reproducer.command import run_repro

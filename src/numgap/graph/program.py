@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -15,8 +15,9 @@ from torch.fx import GraphModule
 from numgap.errors import InputError
 from numgap.graph.capture import attribute, capture
 from numgap.graph.export import export_again, input_values, unlift
+from numgap.graph.grouped_weights import GroupedWeights
 from numgap.graph.origins import mark_origins
-from numgap.graph.quantize import fold_weights, quantize
+from numgap.graph.quantize import fold_weights, quantize, without_idle_patterns
 from numgap.graph.quantized_layers import Quantized
 from numgap.graph.reference import ReferenceGraph, Role
 from numgap.graph.wrappers import inline_wrappers, is_wrapper
@@ -53,6 +54,11 @@ class Program(Reference):
         targets = (node.target for graph in graphs for node in graph.nodes)
         return any(getattr(target, "namespace", "aten") not in _STOCK for target in targets)
 
+    @property
+    def is_calibrated(self) -> bool:
+        roundings = (op.rounding for op in self.graph.ops.values() if not op.is_constant)
+        return any(rounding and not rounding.is_dynamic for rounding in roundings)
+
     def fingerprint(self) -> str:
         """A hash of the operators, their arguments, the weights and the inputs' shapes."""
         digest = hashlib.sha256()
@@ -81,31 +87,26 @@ class Exported:
     def quantized(
         self,
         quantizer: Any,
-        samples: Sequence[Inputs],
+        samples: Iterable[Inputs],
         *,
         folds: bool = True,
         changes: Sequence[Change] | None = None,
     ) -> Program:
         """With `folds`, the program that a target gets holds its weights as integers."""
         state = [op.attribute for op in self.float_program.graph.with_role(Role.STATE_WRITE)]
-        notes = []
         layers: dict[Address, Quantized] = {}
+        quantizer = without_idle_patterns(quantizer, self.float_program.module)
         if changes is not None and hasattr(quantizer, "annotate"):
             from numgap.graph.quantizer_changes import ChangedQuantizer
 
             quantizer = ChangedQuantizer(quantizer, changes)
             layers = quantizer.layers
-        try:
-            module, folded = quantize(unlift(self.exported), quantizer, samples, state)
-        except InputError:
-            if not any(map(is_wrapper, self.exported.graph.nodes)):
-                raise
-            opened = unlift(self._export_again(self.float_program.module))
-            module, folded = quantize(opened, quantizer, samples, state)
-            notes.append(
-                "PT2E cannot quantize the model's no_grad or autocast blocks as exported, so they "
-                "were opened first."
-            )
+        if isinstance(quantizer, GroupedWeights):
+            module, folded = unlift(self.exported), dict[str, Operator]()
+            inline_wrappers(module)
+            notes = quantizer.apply(module)
+        else:
+            module, folded, notes = self._by_pt2e(quantizer, samples, state)
         # Only now: the user's quantizer does not see inside wrappers either.
         inline_wrappers(module)
         graph = capture(module, mark_origins(module), self._export_again)
@@ -125,6 +126,21 @@ class Exported:
             for result in graph.results.get(origin, ())
         }
         return Program(graph, module, export, notes, folded=norms, frozen=frozen, layers=layers)
+
+    def _by_pt2e(
+        self, quantizer: Any, samples: Iterable[Inputs], state: list[str]
+    ) -> tuple[GraphModule, dict[str, Operator], list[str]]:
+        try:
+            return *quantize(unlift(self.exported), quantizer, samples, state), []
+        except InputError:
+            if not any(map(is_wrapper, self.exported.graph.nodes)):
+                raise
+        opened = unlift(self._export_again(self.float_program.module))
+        note = (
+            "PT2E cannot quantize the model's no_grad or autocast blocks as exported, so they "
+            "were opened first."
+        )
+        return *quantize(opened, quantizer, samples, state), [note]
 
     def shapes(self) -> str:
         """The bounds that a build may depend on."""

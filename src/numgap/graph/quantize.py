@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.fx import GraphModule
 
 from numgap.errors import InputError, require, summarize
 from numgap.graph.capture import attribute
+from numgap.graph.grouped_weights import fold_grouped_weights
 from numgap.graph.provenance import describe, op_name
 from numgap.numerics.metrics import identical
 from numgap.results.inputs import Inputs
@@ -17,7 +19,7 @@ from numgap.results.provenance import Operator
 
 
 def quantize(
-    module: GraphModule, quantizer: Any, samples: Sequence[Inputs], state: Iterable[str]
+    module: GraphModule, quantizer: Any, samples: Iterable[Inputs], state: Iterable[str]
 ) -> tuple[GraphModule, dict[str, Operator]]:
     """The quantized module, and the batch norms that were folded away, by the node before each.
 
@@ -63,11 +65,23 @@ def quantize(
     return converted, {feeder: norm for feeder, norm in norms if norm.name not in kept}
 
 
+def without_idle_patterns(quantizer: Any, module: GraphModule) -> Any:
+    """XNNPACK's quantizer takes seconds to trace its batch norm patterns, needed or not."""
+    is_stock = type(quantizer).__name__ == "XNNPACKQuantizer"
+    patterns = getattr(quantizer, "SUPPORTED_PATTERNS", None)
+    if not (is_stock and patterns) or any("batch_norm" in op_name(n) for n in module.graph.nodes):
+        return quantizer
+    lighter = copy.copy(quantizer)
+    lighter.SUPPORTED_PATTERNS = [pattern for pattern in patterns if "_bn" not in pattern.name]
+    return lighter
+
+
 def fold_weights(module: GraphModule) -> None:
     """The step of `convert_pt2e` that `quantize` leaves out: store the weights as integers."""
     from torchao.quantization.pt2e.constant_fold import constant_fold
     from torchao.quantization.pt2e.quantize_pt2e import _quant_node_constraint
 
+    fold_grouped_weights(module)
     constant_fold(module, _quant_node_constraint)
 
 

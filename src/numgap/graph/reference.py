@@ -11,6 +11,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from numgap.graph.rounding import Rounding
+from numgap.numerics.spilling import is_spilling, spill
 from numgap.results.provenance import Operator
 from numgap.results.recipe import Address
 from numgap.results.trace import Trace
@@ -129,6 +130,7 @@ class ReferenceGraph:
         """Run flattened samples in order, carrying state from each call to the next."""
         state = {op.attribute: op.value for op in self.with_role(Role.STATE_READ)}
         calls: list[Values] = []
+        spills = is_spilling()
         for index, sample in enumerate(samples):
             values: Values = {}
             for op in self.ops.values():
@@ -143,7 +145,10 @@ class ReferenceGraph:
                     result = state[op.attribute]
                 else:
                     result = op.apply(values)
-                values[op.name] = result if adjust is None else adjust(index, op, result, values)
+                adjusted = result if adjust is None else adjust(index, op, result, values)
+                if spills and op.role in (Role.CALL, Role.ROUND):
+                    spill([result, adjusted], [values[name] for name in op.inputs])
+                values[op.name] = adjusted
             state |= {op.attribute: values[op.name] for op in self.with_role(Role.STATE_WRITE)}
             calls.append(values)
         return calls

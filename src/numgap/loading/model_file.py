@@ -25,7 +25,9 @@ _module_numbers = itertools.count()
 def open_model(path: Path, inputs: object = None) -> Iterator[Subject]:
     """While this is open, the file's hooks can import the files beside it."""
     if not path.is_file():
-        raise InputError(f"There is no file {path}. MODEL is a Python file or a .pt2 file.")
+        raise InputError(
+            f"There is no file {path}. MODEL is a Python file, a .pt2 file or hf:NAME."
+        )
     if path.suffix.lower() == ".pt2":
         yield subject_of(load_pt2(path), inputs, str(path))
         return
@@ -76,6 +78,8 @@ def _load_python(path: Path) -> Subject:
         raise InputError(
             f"{path} defines no build(). Add one that returns (model, example_inputs)."
         )
+    # It is needed only for some data, so another use of the name is no mistake.
+    preprocess = getattr(module, "preprocess", None)
     built = call("build")
     if not isinstance(built, tuple | list) or len(built) != 2:
         raise InputError(
@@ -89,6 +93,7 @@ def _load_python(path: Path) -> Subject:
         quantizer=(lambda: call("quantizer")) if hook("quantizer") else None,
         lower=hook("lower"),
         metric=hook("metric"),
+        preprocess=preprocess if callable(preprocess) else None,
     )
 
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.export import ExportedProgram
 
 from numgap.errors import InputError
 from numgap.results.inputs import Inputs
+from numgap.results.workload import Task
+
+if TYPE_CHECKING:
+    from numgap.loading.data.dataset import Dataset
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,15 @@ class Subject:
     """Makes the user's quantizer. Deferred, since importing one takes seconds."""
     lower: Callable[[ExportedProgram], Any] | None = None
     metric: Callable[[Any, Any], Any] | None = None
+    preprocess: Callable[[Any], Any] | None = None
+    """From a text, an image or a sound to the inputs of a call."""
+    unroll: Callable[[Inputs], list[Inputs]] | None = None
+    """From a prompt to all the calls that decode it."""
+    task: Task | None = None
+    data: Dataset | None = None
+    """Samples that are read as they are needed, in place of `samples`."""
+    calibration: Dataset | None = None
+    notes: tuple[str, ...] = ()
 
 
 def subject_of(model: object, inputs: object, name: str | None = None) -> Subject:

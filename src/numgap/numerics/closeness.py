@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from numgap.numerics.metrics import measure
+from numgap.numerics.metrics import ErrorSums, sums_of
 
 MATCH_DB = 80.0
 """Outputs at least this close are the same but for float32 rounding."""
@@ -37,23 +39,56 @@ def bands(reference: Tensor) -> list[Tensor]:
     return [band == index for index in range(len(starts) + 1)]
 
 
+@dataclass
+class BandSums:
+    """One output's error, in its ordinary values and in its huge ones."""
+
+    ordinary: ErrorSums = field(default_factory=ErrorSums)
+    huge: ErrorSums = field(default_factory=ErrorSums)
+
+    @classmethod
+    def of(cls, reference: Tensor, target: Tensor) -> BandSums:
+        if reference.shape != target.shape or (lowest := bands(reference)[0]).all():
+            return cls(sums_of(reference, target))
+        return cls(*(sums_of(reference[part], target[part]) for part in (lowest, ~lowest)))
+
+    def __add__(self, other: BandSums) -> BandSums:
+        return BandSums(self.ordinary + other.ordinary, self.huge + other.huge)
+
+    @property
+    def whole(self) -> ErrorSums:
+        return self.ordinary + self.huge
+
+    @property
+    def worst_db(self) -> float:
+        return min(self.ordinary.snr_db, self.huge.snr_db, key=comparable)
+
+
 def worst_band_db(pairs: Sequence[tuple[Tensor, Tensor]]) -> float:
     """The lower SNR of the ordinary and the huge values, over several calls of one output."""
-    ordinary, huge = [], []
-    for reference, target in pairs:
-        if reference.shape != target.shape:
-            return measure(pairs).snr_db
-        lowest = bands(reference)[0]
-        ordinary.append((reference[lowest], target[lowest]))
-        huge.append((reference[~lowest], target[~lowest]))
-    figures = measure(ordinary).snr_db, measure(huge).snr_db
-    return math.nan if any(map(math.isnan, figures)) else min(figures)
+    return sum(itertools.starmap(BandSums.of, pairs), BandSums()).worst_db
+
+
+def output_sums(
+    reference: Sequence[Sequence[Tensor]], target: Sequence[Sequence[Tensor]]
+) -> list[BandSums]:
+    """For each output, over all calls."""
+    pairs = zip(reference, target, strict=True)
+    calls = [[BandSums.of(*pair) for pair in zip(a, b, strict=True)] for a, b in pairs]
+    return [sum(own, BandSums()) for own in zip(*calls, strict=True)]
+
+
+def pooled_db(outputs: Sequence[BandSums]) -> float:
+    return sum((output.whole for output in outputs), ErrorSums()).snr_db
+
+
+def snr_of(outputs: Sequence[BandSums]) -> float:
+    """The SNR over all outputs, or that of the worst part if the others would hide it."""
+    pooled = pooled_db(outputs)
+    worst = min((output.worst_db for output in outputs), default=pooled)
+    is_hidden = worst < MATCH_DB and (pooled >= MATCH_DB or pooled > worst + _DROWNED_DB)
+    return worst if is_hidden else pooled
 
 
 def output_snr(reference: Sequence[Sequence[Tensor]], target: Sequence[Sequence[Tensor]]) -> float:
-    """The SNR over all calls and outputs, or that of the worst part if the others would hide it."""
-    calls = [list(zip(a, b, strict=True)) for a, b in zip(reference, target, strict=True)]
-    pooled = measure(pair for call in calls for pair in call).snr_db
-    worst = min(map(worst_band_db, zip(*calls, strict=True)), default=pooled)
-    is_hidden = worst < MATCH_DB and (pooled >= MATCH_DB or pooled > worst + _DROWNED_DB)
-    return worst if is_hidden else pooled
+    return snr_of(output_sums(reference, target))

@@ -6,6 +6,7 @@ non-finite element makes the figures NaN or infinite: nothing is replaced by zer
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -73,43 +74,72 @@ def decibels(signal_energy: float, error_energy: float) -> float:
     return -math.inf if ratio == 0 else 10 * math.log10(ratio)
 
 
-def measure(pairs: Iterable[tuple[Tensor, Tensor]], custom: float | None = None) -> ErrorMetrics:
-    """The error over (reference, target) pairs, as if all were joined into one pair.
+@dataclass
+class ErrorSums:
+    """All that `ErrorMetrics` is made of. The sums of two sets of tensors merge."""
 
-    Shapes never broadcast: a pair whose shapes differ makes the figures NaN.
-    """
-    count = reference_nonfinite = target_nonfinite = 0
-    signal = error = overlap = l1 = max_abs = max_ulp = 0.0
-    for reference, target in pairs:
-        count += reference.numel()
-        reference_nonfinite += _count_nonfinite(reference)
-        target_nonfinite += _count_nonfinite(target)
-        if reference.shape != target.shape:
-            error = l1 = max_abs = max_ulp = math.nan
-            continue
-        if reference.numel() == 0:
-            continue
-        finite = reference if all_finite(reference) else reference.nan_to_num(0, 0, 0)
+    count: int = 0
+    signal: float = 0.0
+    error: float = 0.0
+    overlap: float = 0.0
+    l1: float = 0.0
+    max_abs: float = 0.0
+    max_ulp: float = 0.0
+    reference_nonfinite: int = 0
+    target_nonfinite: int = 0
+
+    @property
+    def snr_db(self) -> float:
+        return decibels(self.signal, self.error)
+
+    def __add__(self, other: ErrorSums) -> ErrorSums:
+        return ErrorSums(
+            self.count + other.count,
+            self.signal + other.signal,
+            self.error + other.error,
+            self.overlap + other.overlap,
+            self.l1 + other.l1,
+            _larger(self.max_abs, other.max_abs),
+            _larger(self.max_ulp, other.max_ulp),
+            self.reference_nonfinite + other.reference_nonfinite,
+            self.target_nonfinite + other.target_nonfinite,
+        )
+
+    def metrics(self, custom: float | None = None) -> ErrorMetrics:
+        return ErrorMetrics(
+            snr_db=self.snr_db,
+            max_abs=self.max_abs,
+            mse=self.error / max(self.count, 1),
+            l1=self.l1,
+            cosine=_cosine(self.signal, self.error, self.overlap),
+            max_ulp=self.max_ulp,
+            reference_nonfinite=self.reference_nonfinite,
+            target_nonfinite=self.target_nonfinite,
+            custom=custom,
+        )
+
+
+def sums_of(reference: Tensor, target: Tensor) -> ErrorSums:
+    """Shapes never broadcast: if they differ, the figures are NaN."""
+    sums = ErrorSums(reference.numel())
+    sums.reference_nonfinite, sums.target_nonfinite = map(_count_nonfinite, (reference, target))
+    if reference.shape != target.shape:
+        sums.error = sums.l1 = sums.max_abs = sums.max_ulp = math.nan
+    elif reference.numel():
+        finite = reference.nan_to_num(0, 0, 0) if sums.reference_nonfinite else reference
         values = finite.double().reshape(-1)
         delta = difference(reference, target).reshape(-1)
-        signal += energy(values)
-        error += energy(delta)
-        overlap += values.dot(delta).item()
+        sums.signal, sums.error = energy(values), energy(delta)
+        sums.overlap = values.dot(delta).item()
         delta.abs_()
-        l1 += delta.sum().item()
-        max_abs = _larger(max_abs, delta.max().item())
-        max_ulp = _larger(max_ulp, delta.div_(_spacing(finite).reshape(-1)).max().item())
-    return ErrorMetrics(
-        snr_db=decibels(signal, error),
-        max_abs=max_abs,
-        mse=error / max(count, 1),
-        l1=l1,
-        cosine=_cosine(signal, error, overlap),
-        max_ulp=max_ulp,
-        reference_nonfinite=reference_nonfinite,
-        target_nonfinite=target_nonfinite,
-        custom=custom,
-    )
+        sums.l1, sums.max_abs = delta.sum().item(), delta.max().item()
+        sums.max_ulp = delta.div_(_spacing(finite).reshape(-1)).max().item()
+    return sums
+
+
+def measure(pairs: Iterable[tuple[Tensor, Tensor]], custom: float | None = None) -> ErrorMetrics:
+    """The error over (reference, target) pairs, as if all were joined into one pair."""
+    return sum(itertools.starmap(sums_of, pairs), ErrorSums()).metrics(custom)
 
 
 def _count_nonfinite(tensor: Tensor) -> int:

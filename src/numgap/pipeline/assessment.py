@@ -2,75 +2,66 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from torch.utils import _pytree as pytree
 
 from numgap.analysis.diagnosis import Diagnosis, diagnose
 from numgap.analysis.export_stage import agree
-from numgap.analysis.inheritance import EarlierRuns
 from numgap.analysis.outlining import nodes_of
-from numgap.analysis.shares import OutputError
-from numgap.analysis.site_records import by_urgency, measure_with
-from numgap.errors import InputError, summarize
-from numgap.graph.program import Reference
-from numgap.graph.reference import Ref, Role, as_output, rounded, traced_outputs
-from numgap.loading.subject import Subject
-from numgap.numerics.closeness import MATCH_DB, output_snr
-from numgap.numerics.metrics import measure
+from numgap.analysis.output_error import OutputError
+from numgap.analysis.padding import is_padded, unpadded
+from numgap.analysis.site_records import by_urgency, compared
+from numgap.analysis.steps import steps_of
+from numgap.analysis.tally import Tally
+from numgap.graph.reference import Role, rounded, traced_outputs
+from numgap.numerics.closeness import MATCH_DB, comparable, output_snr, pooled_db
 from numgap.pipeline.earlier_stages import diagnose_export, diagnose_quantizer
-from numgap.pipeline.export_check import ExportCheck, Outputs, Sample, outputs_of
+from numgap.pipeline.export_check import Outputs, outputs_of
+from numgap.pipeline.finished_run import FinishedRun
+from numgap.pipeline.options import Options
+from numgap.pipeline.scoring import checked, output_error, places_of, tally_of_outputs
 from numgap.results.comparison import FORMAT, Comparison, Finding, Stage, StageName, Verdict
 from numgap.results.outline import Outline
 from numgap.results.trace import Trace
-from numgap.targets.base import Job, ModuleJob
 
 
-@dataclass(frozen=True)
-class FinishedRun:
-    subject: Subject
-    target: str
-    scheme: str | None
-    """How numgap quantized the model, if it did."""
-    check: ExportCheck | None
-    """None if the target ran the module itself."""
-    program: Reference
-    samples: list[Sample]
-    trace: Trace
-    cached: bool
-    notes: list[str]
-    versions: dict[str, str]
-    earlier: EarlierRuns = ()
-    """Run only if they are asked for."""
-    nesting: pytree.TreeSpec | None = None
-    """Of the model's outputs, where no export tells."""
+def assess_worst(
+    runs: list[FinishedRun], options: Options, whole_data: Tally | None = None
+) -> tuple[Comparison, list[FinishedRun]]:
+    """Of the ways through the model's code. The run that the result covers comes first."""
+    if len(runs) == 1:
+        return assess(runs[0], options, whole_data), runs
 
+    def urgency(pair: tuple[Comparison, FinishedRun]) -> tuple[bool, bool, float]:
+        return pair[0].verdict != "fault", pair[0].passes(), comparable(pair[0].snr_db)
 
-@dataclass(frozen=True)
-class Examined:
-    result: Comparison
-    runs: list[FinishedRun]
-    """One for each way through the model's code. The first is the one that `result` covers."""
-    job: Job | ModuleJob
+    def numbers(run: FinishedRun) -> list[int]:
+        return [sample.number for sample in run.samples]
+
+    (result, first), *others = sorted(((assess(run, options), run) for run in runs), key=urgency)
+    rest = (f"{numbers(run)}: {own.verdict}, {own.snr_db:.1f} dB" for own, run in others[:5])
+    if whole_data is not None:
+        result = assess(first, options, whole_data)
+    covered = "The findings" if whole_data else "The figures and the numbering of tensors"
+    result.notes.append(
+        f"The samples take {len(runs)} ways through the code. {covered} cover the worst, that of "
+        f"the samples {numbers(first)}. Then come {'; '.join(rest)}."
+    )
+    return result, [first, *(run for run in runs if run is not first)]
 
 
 @torch.no_grad()
-def assess(
-    run: FinishedRun, comparator: Callable[[Any, Any], Any] | None, *, urgent_only: bool = False
-) -> Comparison:
-    comparator = comparator and _scoring(comparator, "comparator")
+def assess(run: FinishedRun, options: Options, whole_data: Tally | None = None) -> Comparison:
+    """If the run has a few samples of many, `whole_data` is the tally of them all."""
+    comparator = options.comparator and checked(options.comparator, "comparator")
     samples, graph = run.samples, run.program.graph
     flat = [sample.flat for sample in samples]
     reference = [sample.reference for sample in samples]
     results = traced_outputs(run.trace)
-    snr_db = output_snr(reference, results)
-    # Sites can explain only the run that showed them.
-    probed = [call.probed_outputs or call.outputs for call in run.trace.calls]
-    error = OutputError(reference, [list(map(as_output, values)) for values in probed])
+    tally = whole_data or tally_of_outputs(run, places_of(run))
+    snr_db = tally.snr_db
+    error = output_error(run, options.shares)
 
     outputs: dict[StageName, list[Outputs]] = {}
     parts = []
@@ -83,7 +74,7 @@ def assess(
         floating = run.check.programs.float_program
         if not all(map(agree, outputs["exported"], outputs_of(graph, samples))):
             parts.append(diagnose_quantizer(floating, run.program, flat, error))
-    notes = list(run.notes)
+    notes = [*run.subject.notes, *run.notes]
 
     def earlier() -> Iterator[tuple[StageName, Trace]]:
         for stage, trace in run.earlier:
@@ -92,16 +83,20 @@ def assess(
                 outputs[stage] = traced_outputs(trace)
             yield stage, trace
 
-    parts.append(
-        diagnose(run.program, flat, run.trace, error, "target", comparator, earlier(), urgent_only)
-    )
+    how = (comparator, earlier(), options.urgent_only, whole_data)
+    parts.append(diagnose(run.program, flat, run.trace, error, "target", *how))
     outputs["target"] = results
     whole = _merged(parts)
     verdict = _verdict(whole.findings, snr_db)
     if verdict != "match":
         whole.attribution.unexplained = 1 - sum(site.share for site in whole.sites)
+    if of_metric := options.shares == "metric":
+        whole.attribution.of = "metric"
 
     per_output = zip(zip(*reference, strict=True), zip(*results, strict=True), strict=True)
+    customs = [compared(list(zip(a, b, strict=True)), comparator) for a, b in per_output]
+    stages = {name: unpadded(own, run.masks) for name, own in outputs.items()}
+    task = run.subject.task
     result = Comparison(
         format=FORMAT,
         model=run.subject.name,
@@ -109,68 +104,41 @@ def assess(
         quantize=run.scheme,
         verdict=verdict,
         snr_db=snr_db,
-        faithful=run.trace.faithful,
+        faithful=run.trace.faithful and tally.is_faithful,
         simulated=run.trace.simulated,
         samples=len(samples),
-        metric=metric_of(run, reference, results),
+        metric=tally.metric / tally.calls if run.subject.metric else None,
         findings=whole.findings,
-        stages=list(_stages(reference, outputs, whole.findings)),
+        stages=list(_stages(error.reference_calls, stages, whole.findings)),
         attribution=whole.attribution,
-        outputs=[measure_with(list(zip(a, b, strict=True)), comparator) for a, b in per_output],
+        outputs=[own.whole.metrics(x) for own, x in zip(tally.outputs, customs, strict=True)],
         sites=whole.sites,
         unmatched=whole.unmatched,
-        notes=[*notes, *whole.notes, *_remarks(error, snr_db, reference, results)],
+        notes=[*notes, *whole.notes, *_remarks(run, error, tally, of_metric)],
         cached=run.cached,
         versions=run.versions,
         probe_snr_db=run.trace.probe_snr_db,
+        task=task and tally.task.damage(task),
     )
     result._tensors = whole.tensors
     result._outline = Outline(nodes_of(graph, whole.placements), whole.placements)
+    if task == "generate":
+        result.steps = steps_of(result, reference, results, run.masks)
     return result
 
 
-def metric_of(run: FinishedRun, reference: list[Outputs], results: list[Outputs]) -> float | None:
-    if run.subject.metric is None:
-        return None
-    score = _scoring(run.subject.metric, "metric")
-    nesting = run.check.programs.exported.call_spec.out_spec if run.check else run.nesting
-    assert nesting is not None
-    fixed = [op.args[0] for op in run.program.graph.with_role(Role.OUTPUT)]
-
-    def nested(outputs: Outputs) -> Any:
-        leaves = zip(fixed, outputs, strict=True)
-        return pytree.tree_unflatten([t if isinstance(f, Ref) else f for f, t in leaves], nesting)
-
-    scores = [score(nested(a), nested(b)) for a, b in zip(reference, results, strict=True)]
-    return sum(scores) / len(scores)
-
-
-def _remarks(
-    error: OutputError, snr_db: float, reference: list[Outputs], results: list[Outputs]
-) -> Iterator[str]:
-    pairs = zip(itertools.chain(*reference), itertools.chain(*results), strict=True)
+def _remarks(run: FinishedRun, error: OutputError, tally: Tally, of_metric: bool) -> Iterator[str]:
     if not error.is_comparable:
         yield "An output has another shape than the float model's, so it has no SNR or shares."
-    elif (pooled := measure(pairs).snr_db) > snr_db:
+    elif (pooled := pooled_db(tally.outputs)) > tally.snr_db:
         yield (
             "The SNR is that of the worst output, without any huge values such as a mask's. "
             f"Over all values it is {pooled:.1f} dB."
         )
-
-
-def _scoring(function: Callable[[Any, Any], Any], name: str) -> Callable[[Any, Any], float]:
-    def score(reference: Any, target: Any) -> float:
-        # The user's function gets copies, since it may write to them.
-        copies = pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, (reference, target))
-        try:
-            return float(function(*copies))
-        except Exception as error:
-            raise InputError(
-                f"The {name} failed with {summarize(error)}\n"
-                "It takes the reference and the target's value, and must return one number."
-            ) from error
-
-    return score
+    if any(is_padded(output, s.mask) for s in run.samples for output in s.reference):
+        yield "The outputs' figures leave out the positions that attention_mask marks as padding."
+    if of_metric and not error.total and tally.snr_db < MATCH_DB:
+        yield "The metric has not moved, so there are no shares of it."
 
 
 def _merged(parts: list[Diagnosis]) -> Diagnosis:

@@ -12,12 +12,15 @@ from numgap.errors import summarize
 from numgap.pipeline.cache import BuildCache, key_of
 from numgap.pipeline.memory import collector_paused, on_roomy_stack, release_garbage
 
+_MOST_KEPT = 4
+
 
 class Builder:
     def __init__(self, identity: list[object] | None, notes: list[str]) -> None:
         """`identity` is all that the builds depend on. Without it, none is cached."""
         self._identity, self._notes = identity, notes
         self._cache = None if identity is None else BuildCache.from_environment()
+        self._variants: dict[str, tempfile.TemporaryDirectory[str]] = {}
 
     def build_into(self, folder: Path, build: Callable[[Path], None], label: str = "") -> bool:
         """Whether the build came from the cache."""
@@ -37,9 +40,18 @@ class Builder:
 
     @contextlib.contextmanager
     def variant(self, label: str, build: Callable[[Path], None]) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
-            self.build_into(Path(folder), build, label)
-            yield Path(folder)
+        """The last few are kept, since each part of a data set asks for them again."""
+        if (folder := self._variants.pop(label, None)) is None:
+            folder = tempfile.TemporaryDirectory(prefix="numgap-")
+            self.build_into(Path(folder.name), build, label)
+        self._variants[label] = folder
+        yield Path(folder.name)
+        for oldest in list(self._variants)[:-_MOST_KEPT]:
+            self._variants.pop(oldest).cleanup()
+
+    def close(self) -> None:
+        while self._variants:
+            self._variants.popitem()[1].cleanup()
 
 
 def code_of(kind: type) -> str | None:

@@ -23,7 +23,7 @@ import platformdirs
 from numgap.errors import InputError
 
 _DEFAULT_MEGABYTES = 4096
-_ENTRY = re.compile(r"build-[0-9a-f]{64}\.zip")
+_ENTRY = re.compile(r"build-[0-9a-f]{64}\.zip|progress-[0-9a-f]{64}\.json")
 _DRAFT = re.compile(r"\.draft-[0-9a-f]{32}")
 _ABANDONED_SECONDS = 24 * 3600
 
@@ -69,6 +69,10 @@ class BuildCache:
         finally:
             draft.unlink(missing_ok=True)
         self._evict()
+
+    def progress_file(self, key: str) -> Path:
+        """For a run that may be interrupted. It is evicted like a build."""
+        return self.folder / f"progress-{key}.json"
 
     def _path(self, key: str) -> Path:
         return self.folder / f"build-{key}.zip"

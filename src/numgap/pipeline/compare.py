@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from numgap.errors import InputError, NumgapError
+from numgap.loading.choices import Workload
 from numgap.pipeline.examination import examine
 from numgap.pipeline.next_steps import next_commands
 from numgap.pipeline.opening import amending, opened_subject, undisturbed
@@ -34,7 +35,9 @@ Choice = str | AnyTarget | type[AnyTarget]
 
 
 @overload
-def compare(model: Any, inputs: Any = None, *, target: Choice, **options: Any) -> Comparison: ...
+def compare(
+    model: Any, inputs: Any = None, *, target: Choice | None = None, **options: Any
+) -> Comparison: ...
 
 
 @overload
@@ -47,7 +50,7 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
     model: Module | ExportedProgram | str | os.PathLike[str],
     inputs: Any = None,
     *,
-    target: Choice | list[Choice] | tuple[Choice, ...],
+    target: Choice | list[Choice] | tuple[Choice, ...] | None = None,
     quantize: str | None = None,
     samples: Iterable[Any] | None = None,
     dynamic_shapes: Any = None,
@@ -67,11 +70,24 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
     feature_dirs: Any = None,
     recipe: Recipe | str | os.PathLike[str] | None = None,
     baseline: str | os.PathLike[str] | None = None,
+    data: Any = None,
+    calibration: Any = None,
+    column: str | None = None,
+    preprocess: Callable[[Any], Any] | None = None,
+    task: str | None = None,
+    steps: int | None = None,
+    shares: str = "output",
+    memory: float | None = None,
+    group: Any = None,
+    method: str | None = None,
+    pte: str | os.PathLike[str] | None = None,
+    recorded: str | os.PathLike[str] | None = None,
 ) -> Comparison | SideBySide:
     """Run `model` on `target`, and find where and why its numbers part from eager PyTorch's.
 
     Args:
-        model: A module, an exported program, or the path of a model file or a `.pt2` file.
+        model: A module, an exported program, `"hf:NAME"`, or the path of a model file, a `.pt2`
+            file or a folder of transformers.
             Arguments given here take the place of a model file's functions.
         inputs: The example inputs: a tuple, a dict of keyword arguments or one tensor.
         target: A name such as `"xnnpack"`, or your own target's class. For a list of targets,
@@ -95,12 +111,25 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
         feature_dirs: Folders or files with features of your own.
         recipe: The changes that `numgap.fix` found, or the path of its `recipe.yaml`.
         baseline: A folder that `out` named earlier. The result's `baseline` says what got worse.
+        data: Samples to stream: a file, a folder, a `DataLoader` or any other iterable.
+        calibration: Other samples of the same kinds, for the quantizer.
+        column: The name of the texts in CSV or JSON Lines.
+        preprocess: Makes the inputs of one call of a text, an image or a sound.
+        task: `"classify"`, `"embed"`, `"generate"` or `"none"`: how to read the first output.
+        steps: The tokens that an `hf:` language model decodes.
+        shares: `"metric"` divides the change in `metric`, or in the task's loss, among the sites.
+        memory: Megabytes for the tensors that are held at once.
+        group: A `torch.distributed` group, whose ranks all make this call and divide the data.
+        method: The module's method to compare, and that of `pte`.
+        pte: A built program to probe. Nothing is lowered.
+        recorded: The folder of `numgap.probe`, with what a device wrote into it.
 
     Raises:
         InputError: The model, an input or an option cannot be used.
         TargetError: The target could not build or run the model.
     """
     folder = None if out is None else Path(out).expanduser()
+    built = [None if path is None else Path(path) for path in (pte, recorded)]
     settings = Settings(autocast, device, compute_units)
     options = Options(
         quantize,
@@ -114,8 +143,13 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
         feature_dirs=feature_dirs,
         recipe=as_recipe(recipe),
         baseline=None if baseline is None else Path(baseline).expanduser(),
+        workload=Workload(data, calibration, column, task, steps, method, *built),
+        shares=shares,
+        memory=memory,
+        group=group,
     )
     hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "metric": metric}
+    hooks["preprocess"] = preprocess
     amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
     with quiet(verbose):
         if isinstance(target, list | tuple):
@@ -126,11 +160,11 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
 def run_comparison(
     model: object,
     inputs: object,
-    choice: Choice,
+    choice: Choice | None,
     options: Options,
     amend: Callable[[Subject], Subject] = lambda subject: subject,
 ) -> Comparison:
-    target = find_target(choice)
+    target = _target_for(choice, options.workload)
     if options.out is not None:
         run_folder.check_writable(options.out)
     stored = options.baseline
@@ -138,7 +172,9 @@ def run_comparison(
     if stored and not (stored / "result.json").exists() and (stored / target.name).is_dir():
         stored /= target.name
     add_baseline = _holding_to(stored)
-    with opened_subject(model, inputs, [target], options, amend) as subject:
+    # A device has run the few samples that it was given.
+    streams = options.workload.recorded is None
+    with opened_subject(model, inputs, [target], options, amend, streams=streams) as subject:
         return _compare_on(model, subject, target, options, options.out, add_baseline)
 
 
@@ -150,6 +186,8 @@ def run_side_by_side(
     amend: Callable[[Subject], Subject] = lambda subject: subject,
 ) -> SideBySide:
     """A target that fails does not keep the others from running."""
+    if options.workload.pte or options.workload.recorded:
+        raise InputError("A built program is for one target. Name only that one.")
     targets = list({target.name: target for target in map(find_target, choices)}.values())
     if not targets:
         raise InputError("The list of targets is empty. Name at least one.")
@@ -157,7 +195,7 @@ def run_side_by_side(
     for destination in filter(None, folders):
         run_folder.check_writable(destination)
     checks = [_holding_to(options.baseline and options.baseline / t.name) for t in targets]
-    with opened_subject(model, inputs, targets, options, amend) as subject:
+    with opened_subject(model, inputs, targets, options, amend, streams=True) as subject:
         results = SideBySide(side_by_side.FORMAT, subject.name, [], [])
         for target, folder, add_baseline in zip(targets, folders, checks, strict=True):
             try:
@@ -170,6 +208,18 @@ def run_side_by_side(
     if options.out is not None and results.comparisons:
         add_report(results, options.out, source=options.source)
     return results
+
+
+def _target_for(choice: Choice | None, workload: Workload) -> AnyTarget:
+    if not (workload.pte or workload.recorded):
+        if choice is None:
+            raise InputError("No target is named. Give one, such as --target xnnpack.")
+        return find_target(choice)
+    from numgap.pipeline.given_builds import standing_in
+
+    pte, recorded = (path and path.expanduser() for path in (workload.pte, workload.recorded))
+    name = choice if choice is None or isinstance(choice, str) else choice.name
+    return standing_in(name, pte=pte, recorded=recorded, method=workload.method)
 
 
 def _compare_on(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from numgap.analysis.coverage import Rank, report
 from numgap.errors import InputError
 from numgap.formats.files import map_file
+from numgap.loading.choices import hub_name
 from numgap.pipeline import finished_programs
 from numgap.pipeline.inspection import File
 from numgap.pipeline.opening import amending, opened_run
@@ -87,12 +88,13 @@ def run_delegation(
 ) -> Delegation:
     if rank not in ("time", "splits"):
         raise InputError(f"Cannot rank by {rank!r}. Choose from: time, splits.")
-    if isinstance(model, str | os.PathLike):
+    is_pretrained = hub_name(model) is not None
+    if isinstance(model, str | os.PathLike) and not is_pretrained:
         model = Path(model).expanduser()
         map_file(model, "a model file, a .pt2 or .pte file, or an ETRecord").close()
     if type(model).__name__ == "BundledProgram":
         model = model.executorch_program
-    if finished_programs.is_finished(model):
+    if not is_pretrained and finished_programs.is_finished(model):
         if options.quantize or options.strict or has_hooks:
             raise InputError(
                 "The program is already lowered, so it cannot be exported, quantized or lowered. "

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from numgap.analysis.diagnosis import Diagnosis, diagnose
-from numgap.analysis.shares import OutputError
+from numgap.analysis.output_error import OutputError
 from numgap.analysis.site_records import Comparator, measure_with
 from numgap.graph.program import Reference
 from numgap.graph.reference import Role

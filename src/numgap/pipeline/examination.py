@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from numgap.targets.base import AnyTarget, ModuleTarget, Target
 
 if TYPE_CHECKING:
     from numgap.loading.subject import Subject
-    from numgap.pipeline.assessment import Examined
+    from numgap.pipeline.finished_run import Examined
 
 
 def examine(
@@ -20,7 +21,12 @@ def examine(
 ) -> Examined:
     """The target must be entered. It builds into the empty `folder`, if one is given."""
     options = following_recipe(subject, target, options)
-    with undisturbed(subject):
+    if subject.data is not None:
+        # Export and the first checks need only one sample.
+        subject = dataclasses.replace(subject, samples=[subject.data.loaders[0]()])
+    from numgap.numerics.spilling import spilling_beyond
+
+    with undisturbed(subject), spilling_beyond(options.memory):
         if isinstance(target, Target):
             from numgap.pipeline.stages import StagedRun
 

@@ -20,11 +20,13 @@ from numgap.graph.export import copy_program, export_model, flatten
 from numgap.graph.guards import Violation, violations
 from numgap.graph.program import Exported
 from numgap.graph.reference import Adjust, ReferenceGraph, Role, rounded
+from numgap.loading.data.fitting import padding_of
 from numgap.loading.subject import Subject
 from numgap.results.inputs import Inputs
 from numgap.results.recipe import Recipe
 
 Outputs = list[Tensor]
+_UNEXPLAINED = ExportFault("unknown", "", (), "")
 
 
 @dataclass
@@ -38,6 +40,8 @@ class Sample:
     exported: Outputs | None = None
     """None if the graph cannot run on it."""
     fault: ExportFault | None = None
+    mask: Tensor | None = None
+    """False at the positions that are padding."""
 
 
 class ExportCheck:
@@ -72,6 +76,24 @@ class ExportCheck:
         self.programs = Exported(exported, subject.example, subject.dynamic_shapes)
         self.graph = self.programs.float_program.graph
         self.is_quantized = bool(self.graph.with_role(Role.ROUND))
+        self._judge(eager)
+
+    def take(self, inputs: list[Inputs], *, explains: bool = True) -> None:
+        """Check other samples in place of the first ones.
+
+        Unless it `explains`, the caller is to compare the graph with the samples' `reference`.
+        """
+        self.samples = list(itertools.starmap(self.sample, enumerate(inputs)))
+        shares = not explains and not self.graph.with_role(Role.STATE_WRITE)
+        model = self._model
+        eager = None if model is None else run_eager(model, inputs, share_parameters=shares)
+        if explains or not eager or self.is_quantized or any(s.broken for s in self.samples):
+            self._judge(eager, explains=explains)
+            return
+        for sample, outputs in zip(self.samples, eager, strict=True):
+            sample.reference, sample.exported = outputs, []
+
+    def _judge(self, eager: list[Outputs] | None, *, explains: bool = True) -> None:
         self.notes: list[str] = []
         if self.is_quantized:
             self.notes.append(
@@ -84,7 +106,7 @@ class ExportCheck:
         self._run_graph(self.samples, eager)
         self._is_random = not random_state.equal(torch.get_rng_state())
         if eager is not None:
-            self._find_faults(eager)
+            self._find_faults(eager, explains)
         for sample in self.samples:
             if sample.broken and sample.fault is None:
                 self.notes.append(
@@ -110,7 +132,8 @@ class ExportCheck:
     def sample(self, number: int, inputs: Inputs) -> Sample:
         try:
             flat = flatten(self._exported, inputs)
-            return Sample(number, inputs, flat, violations(self._exported, flat))
+            mask = padding_of(self._subject.model, inputs)
+            return Sample(number, inputs, flat, violations(self._exported, flat), mask=mask)
         except ValueError as error:
             raise InputError(
                 f"Sample {number} does not fit the exported model: {error}. "
@@ -142,7 +165,7 @@ class ExportCheck:
             return True
         return False
 
-    def _find_faults(self, eager: list[Outputs]) -> None:
+    def _find_faults(self, eager: list[Outputs], explains: bool) -> None:
         assert self._model is not None
         runnable = [sample for sample in self.samples if sample.exported is not None]
         as_written = [sample.exported for sample in runnable]
@@ -155,7 +178,9 @@ class ExportCheck:
             if agree(eager[sample.number], outputs.get(sample.number) or []):
                 continue
             key = tuple(violation.condition for violation in sample.broken)
-            if key not in known:
+            if not explains:
+                known[key] = _UNEXPLAINED
+            elif key not in known:
                 known[key] = fault = self._explain(sample, runnable)
                 self.faults[fault] = fault.cause == "frozen_branch" and self._is_cured(sample)
             sample.fault = known[key]

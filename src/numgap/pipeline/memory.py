@@ -4,8 +4,8 @@ import contextlib
 import ctypes
 import gc
 import sys
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -32,6 +32,12 @@ def on_roomy_stack(work: Callable[[], T]) -> T:
 
 
 on_roomy_stack.__code__ = on_roomy_stack.__code__.replace(co_stacksize=2**16)
+
+
+def bytes_in(values: Iterable[Any]) -> int:
+    """Of the tensors among the values. Views count once."""
+    storages = (value.untyped_storage() for value in values if hasattr(value, "untyped_storage"))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def release_garbage() -> None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-import math
 
 import torch
 from torch import Tensor
@@ -17,32 +15,52 @@ from numgap.graph.program import Reference
 from numgap.graph.reference import Role
 from numgap.graph.routes import Route, find_routes, leave_parameters
 from numgap.graph.taping import flat_inputs, taped_calls
+from numgap.loading.data.fitting import padding_of
 from numgap.loading.subject import Subject
 from numgap.numerics.float_formats import NARROW
-from numgap.pipeline.assessment import Examined, FinishedRun, assess
+from numgap.pipeline.assessment import assess_worst
+from numgap.pipeline.data_run import DataRun
 from numgap.pipeline.export_check import Sample
+from numgap.pipeline.finished_run import Examined, FinishedRun
 from numgap.pipeline.options import Options
 from numgap.pipeline.versions import versions_with
-from numgap.results.comparison import Comparison
 from numgap.results.inputs import Inputs
 from numgap.results.trace import Kernel
 from numgap.targets.base import ModuleJob, ModuleTarget
 
 
 def examine_module(subject: Subject, target: ModuleTarget, options: Options) -> Examined:
+    jobs: list[ModuleJob] = []
+
+    def observe(inputs: list[Inputs], is_final: bool) -> list[FinishedRun]:
+        told = options if is_final else dataclasses.replace(options, announce=lambda step: None)
+        job, runs = _finished(dataclasses.replace(subject, samples=inputs), target, told)
+        jobs[:] = [job]
+        return runs
+
+    if subject.data is not None:
+        return Examined(*DataRun(subject, options, observe).compare(), jobs[0])
+    runs = observe(subject.samples or [subject.example], True)
+    options.announce("Analysing")
+    return Examined(*assess_worst(runs, options), jobs[0])
+
+
+def _finished(
+    subject: Subject, target: ModuleTarget, options: Options
+) -> tuple[ModuleJob, list[FinishedRun]]:
     notes: list[str] = []
     if subject.quantizer is not None and options.quantize is None:
         notes.append(f"The model's quantizer was not used: {target.name} runs the module itself.")
     job = _job(subject, target, options, notes)
     options.announce(f"Running on {target.name}")
-    traces = target.run(job)
-    options.announce("Analysing")
-    results, runs = [], []
+    traces, runs = target.run(job), []
     for route, trace in zip(job.routes, traces, strict=True):
         samples = [
             Sample(number, job.samples[number], flat, [], call.outputs)
             for number, flat, call in zip(route.numbers, route.inputs, route.calls, strict=True)
         ]
+        for sample in samples:
+            sample.mask = padding_of(job.model, sample.inputs)
         # A later route starts from state that holds the errors of the calls before it.
         for op in route.graph.with_role(Role.STATE_READ) if route.numbers[0] else ():
             kernel = trace.kernels.get(op.name, Kernel(target.name))
@@ -60,10 +78,8 @@ def examine_module(subject: Subject, target: ModuleTarget, options: Options) -> 
             versions=versions_with(*target.packages),
             nesting=route.calls[0].nesting,
         )
-        results.append(assess(run, options.comparator, urgent_only=options.urgent_only))
         runs.append(run)
-    worst = _worst(job.routes, results)
-    return Examined(results[worst], [runs.pop(worst), *runs], job)
+    return job, runs
 
 
 def _job(subject: Subject, target: ModuleTarget, options: Options, notes: list[str]) -> ModuleJob:
@@ -134,23 +150,3 @@ def _cannot_follow(problem: str) -> InputError:
         f"numgap cannot follow this model: run one by one, its operators {problem}.\n"
         "Look for code that needs gradients, or writes to a tensor through numpy() or a pointer."
     )
-
-
-def _worst(routes: list[Route], results: list[Comparison]) -> int:
-    def urgency(index: int) -> tuple[bool, bool, float]:
-        result = results[index]
-        snr_db = -math.inf if math.isnan(result.snr_db) else result.snr_db
-        return result.verdict != "fault", result.passes(), snr_db
-
-    first, *others = sorted(range(len(results)), key=urgency)
-    if others:
-        rest = "; ".join(
-            f"{routes[i].numbers}: {results[i].verdict}, {results[i].snr_db:.1f} dB"
-            for i in itertools.islice(others, 5)
-        )
-        results[first].notes.append(
-            f"The samples take {len(routes)} ways through the code. The figures and the numbering "
-            f"of tensors cover the worst, that of the samples {routes[first].numbers}. "
-            f"Then come {rest}."
-        )
-    return first

@@ -13,6 +13,8 @@ from numgap.targets.base import AnyTarget
 if TYPE_CHECKING:
     from numgap.results.comparison import Comparison
 
+_OF_THE_DATA = ("data", "calibration", "column", "steps", "method")
+
 
 def next_commands(
     result: Comparison, model: object, target: AnyTarget, options: Options
@@ -33,7 +35,15 @@ def next_commands(
     }
     # With several targets, a setting may have been for another.
     taken = ("quantize", "strict", *target.takes)
-    shared = {"target": result.target} | {k: v for k, v in chosen.items() if v and k in taken}
+    shared: dict[str, object] = {"target": result.target} | {
+        k: v for k, v in chosen.items() if v and k in taken
+    }
+    given = {key: getattr(options.workload, key) for key in _OF_THE_DATA}
+    shared |= {
+        key: value if isinstance(value, int) else str(value)
+        for key, value in given.items()
+        if isinstance(value, str | int | os.PathLike)
+    }
     bar = {} if min_snr is None else {"min_snr": f"{min_snr:g}"}
     yield _command("fix", model, shared | bar | {"out": "fixed"})
     # A reproducer is of the model as it is written.

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
@@ -60,7 +58,10 @@ def opened_subject(
     targets: Sequence[AnyTarget],
     options: Options,
     amend: Callable[[Subject], Subject],
+    *,
+    streams: bool = False,
 ) -> Iterator[Subject]:
+    """Unless the caller `streams`, any data has become samples."""
     # Mistakes in the options are caught before torch is imported, which takes seconds.
     _check_options(targets, options)
     options.announce("Loading the model")
@@ -69,15 +70,32 @@ def opened_subject(
             stack.enter_context(target)
         import torch
 
-        from numgap.loading.model_file import open_model
-        from numgap.loading.subject import subject_of
+        from numgap.loading.workload import open_workload
 
         # Shares need gradients, whatever mode the caller is in.
         stack.enter_context(torch.inference_mode(False))
-        if isinstance(model, str | os.PathLike):
-            yield amend(stack.enter_context(open_model(Path(model).expanduser(), inputs)))
-        else:
-            yield amend(subject_of(model, inputs))
+        exports = any(isinstance(target, Target) for target in targets)
+        opened = open_workload(model, inputs, options.workload, amend, exports=exports)
+        subject = stack.enter_context(opened)
+        if options.shares == "metric" and subject.metric is None and subject.task is None:
+            raise InputError("--shares metric needs a metric(reference, output), or a --task.")
+        yield subject if streams else held(subject)
+
+
+def held(subject: Subject) -> Subject:
+    """With a part of its data as plain samples, for work that needs all of them at once."""
+    if (data := subject.data) is None:
+        return subject
+    # The calls of two prompts would follow each other in one cache.
+    numbers = [0] if data.unroll else data.spread()
+    note = f"{len(numbers)} of the data's {len(data)} samples were used."
+    return dataclasses.replace(
+        subject,
+        samples=list(data.part(numbers)),
+        data=None,
+        calibration=subject.calibration or (data.part(data.spread()) if data.unroll else None),
+        notes=(*subject.notes, *[note] * (len(numbers) < len(data))),
+    )
 
 
 @contextlib.contextmanager
@@ -102,5 +120,9 @@ def _check_options(targets: Sequence[AnyTarget], options: Options) -> None:
         if value and not any(name in target.takes for target in targets):
             listed = " or ".join(target.name for target in targets)
             raise InputError(f"--{name.replace('_', '-')} is not for {listed}. Leave it out.")
+    if options.shares not in ("output", "metric"):
+        raise InputError(f"--shares is {options.shares!r}. Choose output or metric.")
+    if options.memory is not None and not options.memory > 0:
+        raise InputError(f"--memory is {options.memory}. Give a positive number of megabytes.")
     if not 0 < options.timeout < 1e9:
         raise InputError(f"The timeout is {options.timeout}. Give a positive number of seconds.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from numgap.loading.choices import Workload
 from numgap.results.recipe import Recipe
 from numgap.targets.base import Settings
 
@@ -36,3 +37,10 @@ class Options:
     """The command line's bar, for the report to show."""
     source: bool = True
     """The report holds source text and tensors' values."""
+    workload: Workload = field(default_factory=Workload)
+    shares: str = "output"
+    """What is divided among the sites: the `output`'s error, or the `metric`'s change."""
+    memory: float | None = None
+    """Megabytes for the tensors that are held at once."""
+    group: Any = None
+    """The processes that divide the data among them."""

@@ -17,9 +17,11 @@ from numgap.formats.etrecord import EXPORTED, Record
 from numgap.graph.reference import Op, Role
 from numgap.loading.subject import Subject
 from numgap.pipeline import recorded_runs
-from numgap.pipeline.assessment import FinishedRun, assess
+from numgap.pipeline.assessment import assess
 from numgap.pipeline.export_check import ExportCheck
+from numgap.pipeline.finished_run import FinishedRun
 from numgap.pipeline.foreign_tensors import foreign_tensors
+from numgap.pipeline.options import Options
 from numgap.pipeline.recorded_runs import RecordedRun
 from numgap.pipeline.versions import versions_with
 from numgap.profiling.recording import Recording
@@ -87,7 +89,7 @@ class RecordedAnalysis:
                 notes=[*self.recording.notes, *self.notes, *trace.notes],
                 versions=versions_with("executorch"),
             ),
-            None,
+            Options(),
         )
         for (run, _), sample in zip(self.runs, samples, strict=True):
             result.notes += [

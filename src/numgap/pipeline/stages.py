@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import platform
 import tempfile
 from collections.abc import Iterator
@@ -12,10 +13,13 @@ from numgap.analysis.coverage import report
 from numgap.errors import InputError, TargetError
 from numgap.graph.program import Program
 from numgap.graph.reference import Role
+from numgap.loading.data.dataset import Dataset
 from numgap.loading.subject import Subject
-from numgap.pipeline.assessment import Examined, FinishedRun, assess
+from numgap.pipeline.assessment import assess
 from numgap.pipeline.building import Builder, code_of
+from numgap.pipeline.data_run import DataRun
 from numgap.pipeline.export_check import ExportCheck, Sample
+from numgap.pipeline.finished_run import Examined, FinishedRun
 from numgap.pipeline.memory import collector_paused
 from numgap.pipeline.options import Options
 from numgap.pipeline.timing import Timer
@@ -23,6 +27,7 @@ from numgap.pipeline.versions import versions_with
 from numgap.results.borrowed_places import place_nodes
 from numgap.results.comparison import Comparison
 from numgap.results.delegation import Lowered
+from numgap.results.inputs import Inputs
 from numgap.results.recipe import LOWERING
 from numgap.results.trace import Trace
 from numgap.targets.base import Job, Target
@@ -48,22 +53,18 @@ class StagedRun:
 
     def examine(self, folder: Path | None = None) -> Examined:
         with self.built(folder, compares=True) as (check, job, cached):
-            samples, trace = self._run(job, check)
-            self._options.announce("Analysing")
-            run = FinishedRun(
-                subject=self._subject,
-                target=self._target.name,
-                scheme=self._scheme,
-                check=check,
-                program=job.program,
-                samples=samples,
-                trace=trace,
-                cached=cached,
-                notes=[*check.notes, *job.program.notes, *self._notes, *trace.notes],
-                versions=self._versions,
-                earlier=self._target.earlier_runs(job, [sample.flat for sample in samples]),
-            )
-            result = assess(run, self._options.comparator, urgent_only=self._options.urgent_only)
+
+            def observe(inputs: list[Inputs], is_final: bool) -> list[FinishedRun]:
+                check.take(inputs, explains=is_final)
+                kept = dataclasses.replace(job, stays_loaded=not is_final)
+                return [self._finish(check, kept, cached)]
+
+            if self._subject.data is None:
+                run = self._finish(check, job, cached)
+                self._options.announce("Analysing")
+                result = assess(run, self._options)
+            else:
+                result, [run] = DataRun(self._subject, self._options, observe).compare()
             if folder is None:
                 self._add_delegation(result, job, check)
             return Examined(result, [run], job)
@@ -106,10 +107,19 @@ class StagedRun:
         lower = self._subject.lower if "lower" in self._target.takes else None
         if lower is not self._subject.lower:
             self._notes.append(f"lower() was not used: {self._target.name} is not ExecuTorch.")
-        with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
+        with tempfile.TemporaryDirectory(prefix="numgap-") as folder, contextlib.closing(builder):
             timeout, settings = self._options.timeout, self._options.settings
             place = kept or Path(folder)
-            job = Job(program, place, lower, timeout, settings, builder.variant, self._changes)
+            job = Job(
+                program,
+                place,
+                lower,
+                timeout,
+                settings,
+                builder.variant,
+                self._changes,
+                self._options.memory,
+            )
             announce(f"Building for {self._target.name}")
             cached = builder.build_into(job.folder, lambda _: self._target.build(job))
             announce(f"Running on {self._target.name}")
@@ -120,6 +130,8 @@ class StagedRun:
         if scheme is not None and own is not None:
             self._notes.append(f"--quantize {scheme} was used in place of the model's quantizer.")
         if scheme == "none" or (scheme is None and own is None):
+            if self._subject.calibration is not None and self._subject.unroll is None:
+                self._notes.append("The calibration data was not used, since nothing is quantized.")
             return check.programs.float_program
         if check.is_quantized:
             raise InputError("The model is already quantized. Leave out the quantizer.")
@@ -127,17 +139,49 @@ class StagedRun:
         self._scheme = scheme or "custom"
         quantizer = self._target.quantizer(scheme) if scheme else own and own()
         recipe = self._options.recipe
-        seen = recipe.seen(check.samples) if recipe else check.samples
-        fitting = [sample.inputs for sample in seen if sample.exported is not None]
+        calibration, data = self._calibration(check), self._subject.data
         program = check.programs.quantized(
             quantizer,
-            fitting or [self._subject.example],
+            calibration,
             folds=self._target.folds_weights,
             changes=None if recipe is None else recipe.changes,
         )
         if not program.graph.with_role(Role.ROUND) and not program.layers:
             self._notes.append("The quantizer found nothing to quantize in this model.")
+        is_part = data and not self._subject.calibration and len(calibration) < len(data)
+        if is_part and program.is_calibrated:
+            self._notes.append(
+                f"The quantizer was calibrated on {len(calibration)} of the samples. Give others "
+                "with --calibration."
+            )
         return program
+
+    def _calibration(self, check: ExportCheck) -> Dataset | list[Inputs]:
+        subject, recipe = self._subject, self._options.recipe
+        if subject.calibration is not None:
+            return subject.calibration
+        if (data := subject.data) is None:
+            seen = recipe.seen(check.samples) if recipe else check.samples
+            return [s.inputs for s in seen if s.exported is not None] or [subject.example]
+        numbers = recipe.seen(data.spread()) if recipe and not data.unroll else data.spread()
+        return data.part(numbers)
+
+    def _finish(self, check: ExportCheck, job: Job, cached: bool) -> FinishedRun:
+        notes: list[str] = []
+        samples, trace = self._run(job, check, notes)
+        return FinishedRun(
+            subject=self._subject,
+            target=self._target.name,
+            scheme=self._scheme,
+            check=check,
+            program=job.program,
+            samples=samples,
+            trace=trace,
+            cached=cached,
+            notes=[*check.notes, *job.program.notes, *self._notes, *notes, *trace.notes],
+            versions=self._versions,
+            earlier=self._target.earlier_runs(job, [sample.flat for sample in samples]),
+        )
 
     def _identity(self, program: Program, check: ExportCheck) -> list[object] | None:
         kind = type(self._target)
@@ -150,7 +194,7 @@ class StagedRun:
         marked = [(c.action, c.ops) for c in self._changes if c.action in LOWERING]
         return [program.fingerprint(), check.programs.shapes(), *how, *marked] if how[1] else None
 
-    def _run(self, job: Job, check: ExportCheck) -> tuple[list[Sample], Trace]:
+    def _run(self, job: Job, check: ExportCheck, notes: list[str]) -> tuple[list[Sample], Trace]:
         """Samples that export is already blamed for are left out if nothing can run them."""
         kept = [sample for sample in check.samples if sample.exported is not None]
         while True:
@@ -163,7 +207,7 @@ class StagedRun:
                 kept = [sample for sample in kept if sample is not kept[error.sample]]
                 continue
             if left := sorted({s.number for s in check.samples} - {s.number for s in kept}):
-                self._notes.append(
+                notes.append(
                     f"The program cannot run the samples {left}. The figures and the numbering of "
                     f"tensors cover {'the others' if kept else 'the example inputs'}."
                 )

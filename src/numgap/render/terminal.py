@@ -12,6 +12,7 @@ from rich.text import Text
 
 from numgap.render.baseline import since_baseline
 from numgap.render.text import columns, facts, place, plain, short_place
+from numgap.render.workload import workload_facts
 from numgap.results.comparison import RECORDED, Comparison, Finding, Site
 
 VERDICT_STYLES = {"match": "bold green", "precision": "bold yellow", "fault": "bold red"}
@@ -136,11 +137,11 @@ def explanation(number: int, finding: Finding) -> list[Text]:
         body.append(Text(f"The {maker} made this mistake, before the runtime got the model."))
     if math.isfinite(finding.evidence.get("rms_error", math.nan)):
         error, floor = finding.evidence["rms_error"], finding.evidence["noise_floor"]
-        sample = int(finding.evidence["first_sample"])
+        call = f"sample {finding.evidence['first_sample']:.0f}"
+        if "first_step" in finding.evidence:
+            call = f"step {finding.evidence['first_step']:.0f} of {call}"
         body.append(
-            Text(
-                f"On sample {sample} it is off by {error:.2g} (RMS); rounding explains {floor:.2g}."
-            )
+            Text(f"On {call} it is off by {error:.2g} (RMS); rounding explains {floor:.2g}.")
         )
     return [*body, Text(_verification(number, finding), "dim")]
 
@@ -157,6 +158,8 @@ def _verification(number: int, finding: Finding) -> str:
     undone = "it" if number == 1 else "it and those above"
     snr = finding.replayed_snr_db
     outcome = "an exact output" if snr == math.inf else f"{snr:.1f} dB"
+    if (start := finding.evidence.get("examined_snr_db")) is not None:
+        outcome += f" on the examined samples, which had {start:.1f} dB"
     label = "Verified" if finding.verified else "Not verified"
     return f"{label}: undoing {undone} gives {outcome} (simulated)."
 
@@ -174,6 +177,7 @@ def run_facts(result: Comparison, *, lists_unmatched: bool = False) -> list[tupl
         ("sites", f"{len(result.sites)}; {_probing(result)}"),
         *_ranges(result.sites),
     ]
+    rows += workload_facts(result)
     if result.metric is not None:
         rows.append(("metric", f"{result.metric:.6g}"))
     if result.verdict != "match":
@@ -188,6 +192,8 @@ def _probing(result: Comparison) -> str:
     if result.target == RECORDED:
         return "as the runtime logged them"
     is_moved = result.probe_snr_db != math.inf
+    if not result.faithful and math.isnan(result.probe_snr_db):
+        return "NOT CHECKED: nothing shows that the probes left the output as it is"
     if not result.faithful:
         apart = f", {result.probe_snr_db:.1f} dB apart" * is_moved
         return f"NOT FAITHFUL: the probed run gave other outputs{apart}"
@@ -235,6 +241,7 @@ def _attribution(result: Comparison) -> str:
     if method == "none":
         return "the output error could not be divided among the sites"
     how = "by gradient" if method == "gradient" else "by undoing one site at a time"
+    how = f"of the metric, {how}" if result.attribution.of == "metric" else how
     text = f"{how}, summing to {1 - left:.0%}"
     if sum(min(site.share, 0) for site in result.sites) < -0.1:
         text += "; some are negative, since errors cancel"

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.nn import Module
 
-    from numgap.graph.program import Program
-
 
 def apply_recipe(
     recipe: str | os.PathLike[str] | Recipe,
@@ -95,7 +93,7 @@ def apply_recipe(
         options = Options(strict=strict, recipe=loaded)
     with quiet(), undisturbed(subject), torch.inference_mode(False):
         _, program = StagedRun(subject, chosen, options).prepare(compares=False)
-        if lacks_samples and _was_calibrated(program):
+        if lacks_samples and program.layers and program.is_calibrated:
             raise InputError(
                 f"The recipe was checked with {loaded.samples} samples, and the example inputs "
                 "alone calibrate other ranges. Give the samples in `samples`."
@@ -105,8 +103,3 @@ def apply_recipe(
         return exported
     with chosen.lowering(loaded.changes):
         return lower(exported)
-
-
-def _was_calibrated(program: Program) -> bool:
-    roundings = (op.rounding for op in program.graph.ops.values() if not op.is_constant)
-    return bool(program.layers) and any(r and not r.is_dynamic for r in roundings)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
+from numgap.loading.choices import Workload
 from numgap.pipeline.opening import amending, opened_subject
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.pipeline.quiet import quiet
@@ -55,6 +56,12 @@ def fix(
     autocast: bool = False,
     device: str | None = None,
     compute_units: str | None = None,
+    data: Any = None,
+    calibration: Any = None,
+    column: str | None = None,
+    preprocess: Callable[[Any], Any] | None = None,
+    steps: int | None = None,
+    method: str | None = None,
 ) -> Repair:
     """Find the cheapest changes that remove every fault and overflow and reach a bar, on `target`.
 
@@ -74,8 +81,12 @@ def fix(
     """
     folder = None if out is None else Path(out).expanduser()
     settings = Settings(autocast, device, compute_units)
-    options = Options(quantize, strict, cache, timeout, folder, settings=settings)
+    workload = Workload(data, calibration, column, steps=steps, method=method)
+    options = Options(
+        quantize, strict, cache, timeout, folder, settings=settings, workload=workload
+    )
     hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "metric": metric}
+    hooks["preprocess"] = preprocess
     amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
     bar = Bar(min_snr, min_metric, max_metric)
     with quiet(verbose):

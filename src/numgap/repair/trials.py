@@ -12,10 +12,11 @@ from typing import NamedTuple
 from numgap.errors import NumgapError
 from numgap.graph.reference import Op, Role, traced_outputs
 from numgap.loading.subject import Subject
-from numgap.numerics.closeness import comparable, output_snr
-from numgap.pipeline.assessment import Examined, FinishedRun, metric_of
+from numgap.numerics.closeness import comparable
 from numgap.pipeline.examination import examine
+from numgap.pipeline.finished_run import Examined, FinishedRun
 from numgap.pipeline.options import Options
+from numgap.pipeline.scoring import metric_of, unpadded_snr
 from numgap.repair.bar import Bar
 from numgap.results.comparison import Finding
 from numgap.results.recipe import Change, Recipe
@@ -145,7 +146,7 @@ def _quality(runs: Sequence[FinishedRun], recipe: Recipe | None) -> Quality:
         kept = [(s, own) for s, own in calls if recipe is None or recipe.is_held_out(s.number)]
         if kept:
             reference, results = [s.reference for s, _ in kept], [own for _, own in kept]
-            figures.append(output_snr(reference, results))
+            figures.append(unpadded_snr([sample for sample, _ in kept], results))
             score = metric_of(run, reference, results)
             scores += [] if score is None else [score] * len(kept)
     return Quality(min(figures, key=comparable), sum(scores) / len(scores) if scores else None)

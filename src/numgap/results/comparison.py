@@ -15,6 +15,7 @@ from numgap.results.baseline import Baseline
 from numgap.results.notebook import Displayed
 from numgap.results.outline import Outline
 from numgap.results.provenance import Operator, SourceLine
+from numgap.results.workload import DataSummary, Step, TaskDamage
 
 if TYPE_CHECKING:
     import pandas
@@ -119,6 +120,7 @@ class Attribution:
     points: int = 0
     unexplained: float = 0.0
     """One minus the sum of the shares."""
+    of: Literal["output", "metric"] = "output"
 
 
 @dataclass(frozen=True)
@@ -168,6 +170,9 @@ class Comparison(Displayed):
     """Of the probed run's outputs against the plain run's."""
     statistics: list[SiteStatistic] = field(default_factory=list)
     baseline: Baseline | None = None
+    task: TaskDamage | None = None
+    steps: list[Step] = field(default_factory=list)
+    data: DataSummary | None = None
     _tensors: Mapping[tuple[str, int], SiteTensors] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )

@@ -47,6 +47,10 @@ class Job:
     """From a label and a function that fills a folder to a further build, cached like the first."""
     changes: tuple[Change, ...] = ()
     """A recipe's. Those for the graph are in `program` already."""
+    memory: float | None = None
+    """Megabytes that the runtime may spend on probes at once."""
+    stays_loaded: bool = False
+    """More runs follow, so a program without state is worth keeping in the runtime."""
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def add_statistics(result: Comparison, config: Config, model: object) -> None:
         {plan.layer.name: plan for plan in bind(Config(sections), layers, run, is_partial=True)}
         for run in runs
     ]
-    for sample in range(result.samples):
+    for sample in sorted({sample for _, sample in result._tensors}):
         for site in result.sites:
             if (site.name, sample) not in result._tensors:
                 continue

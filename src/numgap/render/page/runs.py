@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from numgap.render import delegation_screen, profile_screen, terminal, training_log
+from numgap.render import delegation_screen, profile_screen, terminal, training_log, workload
 from numgap.render.baseline import since_baseline
 from numgap.render.page.blocks import Block, blocks_of
 from numgap.render.page.graph import graph_data, main_method
@@ -109,6 +109,8 @@ def _sections(run: Run) -> Iterator[tuple[str, str, RenderableType]]:
         yield "delegation", "Delegation", delegation_screen.summary(run.delegation, None, [])
     if run.profile:
         yield "profile", "Profile", profile_screen.profile(run.profile, (*GROUPINGS, "event"), None)
+    if run.comparison and len(run.comparison.steps) > 1:
+        yield "steps", "Steps", workload.steps(run.comparison, None)
     if run.comparison and run.comparison.statistics:
         yield "statistics", "Statistics", terminal.statistics(run.comparison)
 

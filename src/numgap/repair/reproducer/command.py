@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
+from numgap.loading.choices import Workload
 from numgap.pipeline.opening import amending, opened_subject, undisturbed
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.pipeline.quiet import quiet
@@ -44,6 +45,12 @@ def repro(
     autocast: bool = False,
     device: str | None = None,
     compute_units: str | None = None,
+    data: Any = None,
+    calibration: Any = None,
+    column: str | None = None,
+    preprocess: Callable[[Any], Any] | None = None,
+    steps: int | None = None,
+    method: str | None = None,
 ) -> Reproducer:
     """Shrink a fault of `model` on `target` to a script that needs neither numgap nor the model.
 
@@ -60,8 +67,12 @@ def repro(
     """
     folder = None if out is None else Path(out).expanduser()
     settings = Settings(autocast, device, compute_units)
-    options = Options(quantize, strict, cache, timeout, folder, settings=settings)
+    workload = Workload(data, calibration, column, steps=steps, method=method)
+    options = Options(
+        quantize, strict, cache, timeout, folder, settings=settings, workload=workload
+    )
     hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "metric": metric}
+    hooks["preprocess"] = preprocess
     amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
     with quiet(verbose):
         return run_repro(model, inputs, target, options, finding, amend)

@@ -11,8 +11,8 @@ import torch
 
 from numgap.graph.reference import Role
 from numgap.numerics.metrics import measure
-from numgap.pipeline.assessment import Examined
 from numgap.pipeline.export_check import ExportCheck
+from numgap.pipeline.finished_run import Examined
 from numgap.repair.reproducer.listing import list_program, list_route
 from numgap.repair.reproducer.recording import Recording
 from numgap.results.comparison import Finding, Site

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from numgap.errors import InputError
 from numgap.loading.subject import Subject
-from numgap.pipeline.assessment import Examined
 from numgap.pipeline.examination import examine
+from numgap.pipeline.finished_run import Examined
 from numgap.pipeline.options import Options
 from numgap.repair.reproducer import runners
 from numgap.repair.reproducer.confirming import run_alone

@@ -16,8 +16,8 @@ from numgap.graph.reference import Role, as_output, rounded
 from numgap.numerics.closeness import bands
 from numgap.numerics.float_formats import NARROW, fits
 from numgap.numerics.metrics import difference, rms
-from numgap.pipeline.assessment import FinishedRun
 from numgap.pipeline.export_check import outputs_of
+from numgap.pipeline.finished_run import FinishedRun
 from numgap.results.reproducer import Tolerance
 
 Calls = Sequence[Sequence[Tensor]]

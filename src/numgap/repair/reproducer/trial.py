@@ -15,9 +15,9 @@ import torch
 
 from numgap.graph.reference import Role, rounded, traced_outputs
 from numgap.loading.subject import Subject, as_inputs, as_samples
-from numgap.pipeline.assessment import Examined
 from numgap.pipeline.examination import examine
 from numgap.pipeline.export_check import outputs_of
+from numgap.pipeline.finished_run import Examined
 from numgap.pipeline.options import Options
 from numgap.repair.reproducer import runners
 from numgap.repair.reproducer.draft import Draft

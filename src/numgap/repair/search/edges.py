@@ -19,7 +19,7 @@ from numgap.analysis.sources import rounding_sources
 from numgap.graph.quantized_layers import Quantized
 from numgap.graph.reference import Op, Ref, Role, Values
 from numgap.numerics.grid import Grid
-from numgap.pipeline.assessment import FinishedRun
+from numgap.pipeline.finished_run import FinishedRun
 from numgap.results.recipe import Address, Side
 
 # Rounding before them is the same as rounding after them.

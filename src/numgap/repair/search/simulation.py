@@ -17,11 +17,12 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
+from numgap.analysis.padding import unpadded
 from numgap.graph.reference import Op, Ref, ReferenceGraph, Role, Values
-from numgap.numerics.closeness import output_snr
 from numgap.numerics.metrics import difference, energy
-from numgap.pipeline.assessment import FinishedRun, metric_of
 from numgap.pipeline.export_check import Outputs, Sample
+from numgap.pipeline.finished_run import FinishedRun
+from numgap.pipeline.scoring import metric_of, unpadded_snr
 from numgap.repair.search.edges import Edge, find_edges
 from numgap.repair.search.moves import Moves, Narrowing, Objective, Plan
 from numgap.results.recipe import Action
@@ -77,7 +78,9 @@ class Simulation:
             pairs = [
                 (output, difference(reference, output.detach()).nan_to_num(0, 0, 0))
                 for sample, own in zip(part, outputs, strict=True)
-                for reference, output in zip(sample.reference, own, strict=True)
+                for reference, output in zip(
+                    *unpadded([sample.reference, own], [sample.mask] * 2), strict=True
+                )
                 if reference.shape == output.shape
             ]
             outcome.outputs += sum(error.numel() for _, error in pairs)
@@ -87,7 +90,7 @@ class Simulation:
             results += [[output.detach() for output in own] for own in outputs]
         self.evaluations += 2 if explains else 1
         reference = [sample.reference for sample in self._samples]
-        outcome.snr_db = output_snr(reference, results)
+        outcome.snr_db = unpadded_snr(self._samples, results)
         outcome.metric = metric_of(self._run, reference, results)
         for edge in outcome.shares:
             outcome.shares[edge] /= lost or 1

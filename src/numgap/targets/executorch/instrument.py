@@ -67,12 +67,6 @@ class ProbePlan:
     """The user's lowering adds roundings that the reference graph does not have."""
 
 
-def write_probed(pte: PteFile, probes: Sequence[Probe], file: BinaryIO) -> None:
-    """The probes' tensors follow the program's own outputs, in the order given."""
-    editor = Editor(pte)
-    editor.write(editor.probe(probes), file)
-
-
 class Editor:
     def __init__(self, pte: PteFile) -> None:
         self.pte = pte

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,19 +16,28 @@ from numgap.formats.pte import PteFile
 from numgap.results.trace import Call, Trace
 from numgap.targets.bisection import harmless_probes, same_outputs
 from numgap.targets.child import Child
-from numgap.targets.executorch.instrument import Probe, ProbePlan, write_probed
+from numgap.targets.executorch.instrument import Editor, ProbePlan
 
 _Calls = list[list[Any]]
 _MOST_PROBED_RUNS = 40
 
 
 class Observer:
-    def __init__(self, child: Child, program: Path, plan: ProbePlan, timeout: float) -> None:
+    def __init__(
+        self,
+        child: Child,
+        program: Path,
+        plan: ProbePlan,
+        timeout: float,
+        memory: float | None = None,
+    ) -> None:
         self._child, self._program, self._plan, self._timeout = child, program, plan, timeout
-        self._folder = program.parent
+        self._folder, self._most_bytes = program.parent, (memory or math.inf) * 2**20
 
-    def trace(self, samples: Sequence[Sequence[Any]], output_count: int) -> Trace:
-        self._request = request_for(self._program, samples)
+    def trace(
+        self, samples: Sequence[Sequence[Any]], output_count: int, *, stays_loaded: bool = False
+    ) -> Trace:
+        self._request = request_for(self._program, samples) | {"stays_loaded": stays_loaded}
         plain = self._run(self._program)
         if len(plain[0]) < output_count:
             raise TargetError(
@@ -51,7 +62,7 @@ class Observer:
                 ]
         for outputs, everything in zip(plain, probed, strict=True):
             tensors = zip(names, everything[len(outputs) :], strict=True)
-            inner = {name: _as_reference(t, self._plan.probes[name]) for name, t in tensors}
+            inner = {name: self._plan.probes[name].as_reference(t) for name, t in tensors}
             # Inputs that the model changes are returned ahead of its own outputs.
             trace.calls.append(Call(outputs[len(outputs) - output_count :], inner))
         return trace
@@ -65,22 +76,41 @@ class Observer:
         return kept, calls or plain
 
     def _run_probed(self, names: list[str]) -> _Calls | None:
-        path = self._folder / "probed.pte"
-        # A new file, since the child may still have the last one mapped.
-        path.unlink(missing_ok=True)
+        probes = [self._plan.probes[name] for name in names]
+        path = self._folder / f"probed-{hashlib.sha256(repr(probes).encode()).hexdigest()}.pte"
         try:
-            with path.open("wb") as file:
-                probes = [self._plan.probes[name] for name in names]
-                write_probed(PteFile(self._program.read_bytes()), probes, file)
+            if not path.exists():
+                for earlier in self._folder.glob("probed-*.pte"):
+                    earlier.unlink()
+                editor = Editor(PteFile(self._program.read_bytes()))
+                outputs = editor.probe(probes)
+                # The runtime holds the probes, its binding a copy of them, and the runner another.
+                if 3 * editor.arena_size > self._most_bytes and len(names) > 1:
+                    return self._run_in_halves(names)
+                with (draft := self._folder / "probed-draft.pte").open("wb") as file:
+                    editor.write(outputs, file)
+                draft.rename(path)
             return self._run(path)
         except (TargetError, FormatError):
             return None
 
+    def _run_in_halves(self, names: list[str]) -> _Calls | None:
+        middle = len(names) // 2
+        first, second = self._run_probed(names[:middle]), self._run_probed(names[middle:])
+        if first is None or second is None:
+            return None
+        count = len(first[0]) - middle
+        if not same_outputs([call[:count] for call in first], second):
+            return None
+        return [a + b[count:] for a, b in zip(first, second, strict=True)]
+
     def _run(self, program: Path) -> _Calls:
         outputs = self._folder / "outputs.pt"
         request = self._request | {"program": str(program), "outputs": str(outputs)}
+        # A new file, since the last run's tensors are still mapped.
+        outputs.unlink(missing_ok=True)
         self._child.request(request, self._timeout)
-        return torch.load(outputs, weights_only=True)
+        return torch.load(outputs, weights_only=True, mmap=True)
 
 
 def request_for(program: Path, samples: Sequence[Sequence[Any]]) -> dict[str, Any]:
@@ -98,9 +128,3 @@ def request_for(program: Path, samples: Sequence[Sequence[Any]]) -> dict[str, An
 
 def _has_kernels(library: str) -> bool:
     return not {"torchao", "torchvision", "torchaudio"} & set(Path(library).parts)
-
-
-def _as_reference(tensor: torch.Tensor, probe: Probe) -> torch.Tensor:
-    if probe.scale is not None:
-        tensor = (tensor.float() - probe.zero_point) * probe.scale
-    return tensor.permute(0, 3, 1, 2) if probe.channels_last and tensor.dim() == 4 else tensor

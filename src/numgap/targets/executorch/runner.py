@@ -1,6 +1,7 @@
 """The child process: loads one program and feeds it the samples in order."""
 
 import contextlib
+import functools
 import importlib
 import time
 from pathlib import Path
@@ -23,12 +24,9 @@ def _run(request: dict[str, Any], announce: Announce) -> float | None:
     if "etdump" in request:
         _profile(request, announce)
         return None
-    if request["data"]:
-        # In ExecuTorch 1.4, only this loader takes a separate file of weights.
-        forward = portable_lib._load_for_executorch(request["program"], request["data"]).forward
-    else:
-        program = Runtime.get().load_program(Path(request["program"]))
-        forward = program.load_method("forward").execute
+    if not request.get("stays_loaded"):
+        _kept.cache_clear()
+    forward = (_kept if request.get("stays_loaded") else _load)(request["program"], request["data"])
     samples, calls = torch.load(request["inputs"], weights_only=True), []
     if "timed" in request:
         announce("run", 0)
@@ -39,6 +37,23 @@ def _run(request: dict[str, Any], announce: Announce) -> float | None:
         calls.append(_copies(forward(sample)))
     torch.save(calls, request["outputs"])
     return None
+
+
+def _load(program: str, data: str | None) -> Any:
+    if data:
+        # In ExecuTorch 1.4, only this loader takes a separate file of weights.
+        return portable_lib._load_for_executorch(program, data).forward
+    loaded = Runtime.get().load_program(Path(program))
+    return functools.partial(_execute, loaded, loaded.load_method("forward"))
+
+
+def _execute(program: Any, method: Any, sample: list[Any]) -> Any:
+    """It takes the program so that this outlives its method."""
+    return method.execute(sample)
+
+
+# The program as it ships, and with probes.
+_kept = functools.lru_cache(maxsize=2)(_load)
 
 
 def _copies(values: list[Any]) -> list[Any]:
@@ -66,4 +81,5 @@ if __name__ == "__main__":
     # Registers the kernels for quantized operators that no delegate takes.
     with contextlib.suppress(ImportError):
         importlib.import_module("executorch.kernels.quantized")
+    torch.serialization.set_crc32_options(False)
     serve(_run)

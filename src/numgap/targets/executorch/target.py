@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from numgap.errors import InputError, require
-from numgap.results import strict_json
 from numgap.results.recipe import QUANTIZING, REWRITING, Action, Change
 from numgap.targets.base import Job, Target
 from numgap.targets.child import Child
 from numgap.targets.executorch.instrument import ProbePlan
+from numgap.targets.executorch.plan_file import load_plan, store_plan
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
     from numgap.results.delegation import Lowered
     from numgap.results.trace import Trace
 
-_PROGRAM, _PLAN, _NODES = "model.pte", "probes.json", "nodes.json"
+_PROGRAM, _NODES = "model.pte", "nodes.json"
 QUANTIZED_IN_LOWER = (
     "lower() quantizes the model, where numgap cannot tell rounding from a fault. "
     "Return the quantizer from quantizer(), and only lower in lower()."
@@ -53,6 +52,10 @@ class PortableTarget(Target):
         self._child.stop()
 
     def quantizer(self, scheme: str) -> Any:
+        if scheme == "int4":
+            from numgap.graph.grouped_weights import GroupedWeights
+
+            return GroupedWeights()
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
         config = xnnpack.get_symmetric_quantization_config(
@@ -68,14 +71,18 @@ class PortableTarget(Target):
         self._build(job, copy_program(exported) if job.lower else exported, job.folder)
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
+        from numgap.graph.reference import Role
         from numgap.targets.executorch.observe import Observer
         from numgap.targets.rebuilding import observe_with_outputs
 
         def run(folder: Path, count: int) -> Trace:
-            observer = Observer(self._child, folder / _PROGRAM, _plan_in(folder), job.timeout)
-            return observer.trace(samples, count)
+            observer = Observer(
+                self._child, folder / _PROGRAM, load_plan(folder), job.timeout, job.memory
+            )
+            is_stateless = not job.program.graph.with_role(Role.STATE_WRITE)
+            return observer.trace(samples, count, stays_loaded=job.stays_loaded and is_stateless)
 
-        plan = _plan_in(job.folder)
+        plan = load_plan(job.folder)
         if plan.quantizes_unseen:
             raise InputError(QUANTIZED_IN_LOWER)
         plain = run(job.folder, job.program.graph.output_count)
@@ -106,7 +113,7 @@ class PortableTarget(Target):
             else:
                 plan = plan_probes(PteFile(path.read_bytes()), emitted, dataflow, graph, cuts)
             store_nodes(folder / _NODES, emitted, bool(partitioners))
-        (folder / _PLAN).write_text(strict_json.dumps(plan), encoding="utf-8")
+        store_plan(folder, plan)
 
     def lowering(self, changes: Sequence[Change]) -> contextlib.AbstractContextManager[None]:
         return undelegating(changes)
@@ -159,12 +166,9 @@ def program_files(program: Path) -> dict[str, Path]:
     return {path.name: path for path in (program, *sorted(program.parent.glob("*.ptd")))}
 
 
-def _plan_in(folder: Path) -> ProbePlan:
-    return strict_json.structure(json.loads((folder / _PLAN).read_bytes()), ProbePlan)
-
-
 class XnnpackTarget(PortableTarget):
     name = "xnnpack"
+    schemes = (*PortableTarget.schemes, "int4")
 
     def _partitioners(self) -> list[Any]:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner

@@ -1,0 +1,58 @@
+"""What the user asked for beside the model. Needs no torch."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numgap.errors import InputError
+from numgap.results.workload import TASKS, Task
+
+_HUB = "hf:"
+
+
+@dataclass(frozen=True)
+class Workload:
+    data: Any = None
+    calibration: Any = None
+    """Each is a path or an iterable."""
+    column: str | None = None
+    task: str | None = None
+    steps: int | None = None
+    method: str | None = None
+    pte: Path | None = None
+    recorded: Path | None = None
+    """A program that is built already, and what a device made of one."""
+
+    def __post_init__(self) -> None:
+        if self.task not in (None, "none", *TASKS):
+            raise InputError(
+                f"There is no task {self.task!r}. Choose from: {', '.join(TASKS)}, none."
+            )
+        if self.column is not None and self.data is None and self.calibration is None:
+            raise InputError("--column names the texts in a data file. Give one with --data.")
+
+    @property
+    def known_task(self) -> Task | None:
+        return next((task for task in TASKS if task == self.task), None)
+
+
+def hub_name(model: object) -> str | None:
+    """What transformers would load, if the model is `hf:NAME` or a folder."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    text = str(model)
+    path = Path(text.removeprefix(_HUB)).expanduser()
+    if path.is_dir() and not (path / "config.json").exists() and not text.startswith(_HUB):
+        raise InputError(
+            f"The folder {path} has no config.json. Name one that save_pretrained wrote."
+        )
+    if text == _HUB:
+        raise InputError(
+            "The name after hf: is missing. Give one such as hf:distilbert/distilgpt2."
+        )
+    return (
+        str(path) if path.is_dir() else text.removeprefix(_HUB) if text.startswith(_HUB) else None
+    )

@@ -1,0 +1,1 @@
+"""Data sets: files and iterables, read one sample at a time."""

@@ -1,0 +1,130 @@
+"""Lists the records of a file, a folder or an iterable."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from numgap.errors import InputError, summarize
+from numgap.loading.data import media, tensor_files, text_files
+from numgap.loading.data.records import Arrays, Raw, Record
+from numgap.loading.data.spool import Spool
+
+_KINDS = {
+    "tensors": tensor_files.SUFFIXES,
+    "images": media.IMAGES,
+    "sounds": media.SOUNDS,
+    "texts": text_files.SUFFIXES,
+}
+_KNOWN = ", ".join(suffix for suffixes in _KINDS.values() for suffix in suffixes)
+
+
+class Source(NamedTuple):
+    records: list[Record]
+    fingerprint: str
+    """It changes when the data does."""
+    notes: tuple[str, ...] = ()
+
+
+@contextlib.contextmanager
+def open_source(given: object, column: str | None = None) -> Iterator[Source]:
+    with (
+        tempfile.TemporaryDirectory(prefix="numgap-") as scratch,
+        contextlib.closing(Spool()) as spool,
+    ):
+        records: list[Record] = []
+        notes: list[str] = []
+        if isinstance(given, str | os.PathLike):
+            path = Path(given).expanduser()
+            for file in _files(path, notes):
+                name = file.relative_to(path).as_posix() if path.is_dir() else file.name
+                records += _file_records(file, name, column, Path(scratch), spool)
+        else:
+            records += _item_records(given, spool)
+        if not records:
+            named = given if isinstance(given, str | os.PathLike) else "The data"
+            raise InputError(f"{named} holds no sample. Give at least one.")
+        yield Source(records, spool.digest.hexdigest(), tuple(notes))
+
+
+def _files(path: Path, notes: list[str]) -> list[Path]:
+    if not path.exists():
+        raise InputError(f"There is no {path}. Name a file of samples, or a folder of such files.")
+    if not path.is_dir():
+        return [path]
+    found = sorted((file for file in path.rglob("*") if _is_visible(file, path)), key=_in_order)
+    kinds = {
+        k: own for k, s in _KINDS.items() if (own := [f for f in found if f.suffix.lower() in s])
+    }
+    if not kinds:
+        raise InputError(f"{path} holds no file that ends in {_KNOWN}. Name another folder.")
+    # A list of labels or a README often lies beside the samples.
+    kind = max(kinds, key=lambda kind: (len(kinds[kind]), kind != "texts"))
+    if others := len(found) - len(kinds[kind]):
+        notes.append(f"Of {path.name}, the {kind} were used, and {others} other files were not.")
+    return kinds[kind]
+
+
+def _is_visible(file: Path, folder: Path) -> bool:
+    parts = file.relative_to(folder).parts
+    return file.is_file() and not any(part.startswith((".", "__MACOSX")) for part in parts)
+
+
+def _in_order(file: Path) -> list[Any]:
+    """`9.npy` comes before `10.npy`, which matters to a model with state."""
+    parts = re.split(r"([0-9]+)", file.as_posix())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def _file_records(
+    file: Path, name: str, column: str | None, scratch: Path, spool: Spool
+) -> Iterable[Record]:
+    suffix = file.suffix.lower()
+    try:
+        status = file.stat()
+        spool.digest.update(repr((name, column, status.st_size, status.st_mtime_ns)).encode())
+        if suffix in text_files.SUFFIXES:
+            return text_files.read_texts(file, name, column, spool)
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}. Name another file.") from error
+    if suffix in tensor_files.SUFFIXES:
+        return tensor_files.open_tensors(file, name, scratch, spool)
+    if suffix in (*media.IMAGES, *media.SOUNDS):
+        return [Raw(name, file)]
+    raise InputError(f"numgap cannot tell what {file} holds. Give a file that ends in {_KNOWN}.")
+
+
+def _item_records(given: Any, spool: Spool) -> Iterator[Record]:
+    if isinstance(given, torch.Tensor | Mapping) or hasattr(given, "__array__"):
+        yield Arrays("data", spool.keep("The data", given))
+        return
+    if not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
+        raise InputError(
+            f"The data is of type {type(given).__name__}. Give a path, a DataLoader or another "
+            "iterable."
+        )
+    index = -1
+    try:
+        for index, item in enumerate(given):
+            name = f"item {index}"
+            if isinstance(item, str | Path):
+                spool.digest.update(repr(item).encode())
+                yield Raw(name, item)
+            elif isinstance(item, tuple | list) and item and all(isinstance(t, str) for t in item):
+                spool.digest.update(repr(item).encode())
+                yield from (Raw(f"{name}[{at}]", text) for at, text in enumerate(item))
+            else:
+                yield Arrays(name, spool.keep(f"Item {index} of the data", item), is_one_call=True)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The data failed after {index + 1} items with {summarize(error)}\nMend it."
+        ) from error

@@ -1,0 +1,90 @@
+"""Opens `.npy`, `.npz`, safetensors and `.pt` files, without holding their tensors in memory."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from safetensors import SafetensorError, safe_open
+
+from numgap.errors import InputError, summarize
+from numgap.loading.data.records import Array, Arrays
+from numgap.loading.data.spool import Spool, from_numpy
+
+SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
+_DAMAGED = (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, SafetensorError)
+
+
+def open_tensors(path: Path, name: str, scratch: Path, spool: Spool) -> list[Arrays]:
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".npy":
+            return [Arrays(name, {"0": _npy(path, name)})]
+        if suffix == ".npz":
+            return [Arrays(name, dict(_npz(path, name, scratch)))]
+        if suffix == ".safetensors":
+            return [Arrays(name, dict(_safetensors(path)))]
+        return list(_pt(path, name, spool))
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path} is damaged, or holds pickled objects besides tensors, which numgap does not "
+            "load. Save only tensors, in tuples, lists or dictionaries."
+        ) from error
+    except _DAMAGED as error:
+        advice = "Store arrays of numbers" if "Python objects" in str(error) else "Save it again"
+        raise InputError(f"Cannot read {path} ({summarize(error)}). {advice}.") from error
+
+
+def _npy(path: Path, name: str) -> Array:
+    # Mapped anew for each read, so that the pages of earlier samples are let go.
+    def read(index: Any) -> torch.Tensor:
+        return from_numpy(name, numpy.asarray(numpy.lib.format.open_memmap(path, "r")[index]))
+
+    return Array(numpy.lib.format.open_memmap(path, "r").shape, read)
+
+
+def _npz(path: Path, name: str, scratch: Path) -> Iterator[tuple[str, Array]]:
+    with zipfile.ZipFile(path) as archive:
+        for member in (each for each in archive.namelist() if each.endswith(".npy")):
+            with (
+                archive.open(member) as packed,
+                tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file,
+            ):
+                shutil.copyfileobj(packed, file)
+            key = member.removesuffix(".npy")
+            try:
+                yield key.removeprefix("arr_"), _npy(Path(file.name), f"{key} in {name}")
+            except ValueError:
+                # Such as the samples' file names, which the model has no use for.
+                if len(archive.namelist()) == 1:
+                    raise
+
+
+def _safetensors(path: Path) -> Iterator[tuple[str, Array]]:
+    def read(key: str, index: Any) -> torch.Tensor:
+        with safe_open(path, framework="pt") as file:
+            whole = file.get_tensor(key) if index is ... else file.get_slice(key)[index]
+            return whole.clone()
+
+    with safe_open(path, framework="pt") as file:
+        for key in sorted(file.keys()):
+            yield key, Array(tuple(file.get_slice(key).get_shape()), functools.partial(read, key))
+
+
+def _pt(path: Path, name: str, spool: Spool) -> Iterator[Arrays]:
+    content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    # A tuple is one call's arguments, and a list has an entry for each call.
+    if isinstance(content, list):
+        for index, item in enumerate(content):
+            yield Arrays(f"{name}[{index}]", spool.keep(f"{name}[{index}]", item), True)
+    else:
+        is_named = isinstance(content, Mapping | tuple)
+        yield Arrays(name, spool.keep(name, content if is_named else (content,)))

@@ -1,0 +1,1 @@
+"""Models of Hugging Face's hub, with their own preprocessing."""

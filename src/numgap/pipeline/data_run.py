@@ -1,0 +1,219 @@
+"""Compares on a data set: tallies all samples in windows, then examines the few that matter."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from numgap.analysis.checks import check_all
+from numgap.analysis.export_stage import agree
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.screening import Screen
+from numgap.analysis.tally import Tally
+from numgap.errors import NumgapError
+from numgap.graph.reference import Role
+from numgap.loading.subject import Subject
+from numgap.numerics.closeness import MATCH_DB
+from numgap.pipeline.assessment import assess_worst
+from numgap.pipeline.finished_run import FinishedRun
+from numgap.pipeline.memory import bytes_in
+from numgap.pipeline.options import Options
+from numgap.pipeline.progress import Progress
+from numgap.pipeline.ranks import gathered, own_part
+from numgap.pipeline.renumbering import Numbering
+from numgap.pipeline.scoring import output_error, tally_of_outputs
+from numgap.results import strict_json
+from numgap.results.comparison import Comparison
+from numgap.results.inputs import Inputs
+from numgap.results.workload import DataSummary, WorstSample
+
+Observe = Callable[[list[Inputs], bool], list[FinishedRun]]
+"""Feeds calls to a freshly loaded program. With True, the runs are fit for a full analysis."""
+
+_LARGEST_WINDOW, _MOST_EXAMINED, _MOST_SUSPECTS = 16, 8, 32
+# A sample's tensors are held by the float model, the target, the replay and its gradient.
+_COPIES, _WINDOW_MEGABYTES = 5, 1024
+_EXPORT = "(export)"
+
+
+class DataRun:
+    def __init__(self, subject: Subject, options: Options, observe: Observe) -> None:
+        assert subject.data is not None
+        self._subject, self._data, self._options = subject, subject.data, options
+        self._observe = observe
+        self._screen: Screen | None = None
+        self._site_names: list[str] = []
+        self._has_state = False
+        self._notes: list[str] = []
+
+    @torch.no_grad()
+    def compare(self) -> tuple[Comparison, list[FinishedRun]]:
+        numbers, tally = list(range(len(self._data))), None
+        if len(numbers) > 1 and (window := self._window_size()) is not None:
+            tally = self._tally_all(window)
+            numbers = self._worth_examining(tally, min(window, _MOST_EXAMINED))
+        self._options.announce("Analysing")
+        with self._run(numbers, is_final=True) as (runs, numbering):
+            outputs = tally or Tally()
+            for run in () if tally else runs:
+                outputs.add(tally_of_outputs(run, numbering.places(run)))
+            result, runs = assess_worst(runs, self._options, tally)
+        numbering.apply(result, runs[0])
+        if tally or len(runs) == 1:
+            result.samples = outputs.samples
+            result.task = result.task and outputs.task.damage(result.task.kind)
+        worst = [WorstSample(n, self._data.names[n], snr_db) for snr_db, n in outputs.worst]
+        examined = sorted({sample for sample, _ in numbering.places(runs[0])})
+        result.data = DataSummary(worst, examined)
+        result.notes += self._notes
+        if missing := len(self._data) - outputs.samples:
+            result.notes.append(f"The program cannot run {missing} samples, which are left out.")
+        return result, runs
+
+    @contextlib.contextmanager
+    def _run(
+        self, numbers: Sequence[int], *, is_final: bool = False
+    ) -> Iterator[tuple[list[FinishedRun], Numbering]]:
+        calls = [self._data.calls(number) for number in numbers]
+        places = [
+            (n, step) for n, own in zip(numbers, calls, strict=True) for step in range(len(own))
+        ]
+        is_one_text = self._subject.task == "generate" and not self._data.unroll and self._has_state
+        numbering = Numbering(
+            [(0, n) for n in numbers] if is_one_text else places, self._data.names
+        )
+        try:
+            yield self._observe([call for own in calls for call in own], is_final), numbering
+        except NumgapError as error:
+            error.args = (numbering.renamed(str(error)),)
+            raise
+
+    def _window_size(self) -> int | None:
+        """How many samples are run together. None if all of them are, and at once."""
+        if self._data.unroll:
+            return 1
+        with self._run([0]) as ([run], _):
+            graph = run.program.graph
+            [values] = graph.run([run.samples[0].flat])
+        if graph.with_role(Role.STATE_WRITE):
+            self._has_state = True
+            self._notes.append("The model has state, so all samples were held, and run in order.")
+            return None
+        size = bytes_in(values[name] for name, op in graph.ops.items() if not op.is_constant)
+        fitting = max(
+            int((self._options.memory or _WINDOW_MEGABYTES) * 2**20 / (_COPIES * size + 1)), 1
+        )
+        return (
+            None
+            if len(self._data) <= min(fitting, _MOST_EXAMINED)
+            else min(fitting, _LARGEST_WINDOW)
+        )
+
+    def _tally_all(self, size: int) -> Tally:
+        count = len(self._data)
+        first, *others = (range(at, min(at + size, count)) for at in range(0, count, size))
+        # Every rank runs the first window, which sets how the shares are found.
+        tally = self._tally(first, None)
+        windows, place = own_part(others, self._options.group)
+        progress = Progress(self._identity(tally, size, place) if self._options.cache else None)
+        if progress.windows:
+            self._notes.append(
+                f"It resumed after {progress.tally.samples + tally.samples} samples."
+            )
+        with progress:
+            for numbers in windows[progress.windows :]:
+                self._options.announce(f"Sample {numbers.start + 1} of {count}")
+                progress.add(self._tally(numbers, tally.points))
+        for part in gathered(progress.tally, self._options.group):
+            tally.add(part)
+        progress.forget()
+        return tally
+
+    def _tally(self, numbers: Sequence[int], points: int | None) -> Tally:
+        whole = Tally()
+        with self._run(numbers) as (runs, numbering):
+            for run in runs:
+                whole.add(self._tally_run(run, numbering, points))
+        ran = {s for run in runs if _has_samples(run) for s, _ in numbering.places(run)}
+        for number in set(numbers) - ran:
+            whole.suspect(_EXPORT, float("inf"), number)
+        return whole
+
+    def _tally_run(self, run: FinishedRun, numbering: Numbering, points: int | None) -> Tally:
+        if not _has_samples(run):
+            return Tally()
+        places, graph = numbering.places(run), run.program.graph
+        tally, flat = tally_of_outputs(run, places), [sample.flat for sample in run.samples]
+        if self._screen is None or self._screen.graph is not graph:
+            self._screen = Screen(graph, flat, run.trace, 2 if self._data.unroll else 1)
+        names = [source.name for source in self._screen.sources]
+        self._site_names = self._site_names or names
+        tally.is_uniform = names == self._site_names
+        measurement = Measurement(graph, flat, run.trace, trusted=self._screen.trusted)
+        self._screen.add_sites(tally, measurement, [number for number, _ in places])
+        for (number, _), sample, values in zip(
+            places, run.samples, measurement.reference, strict=True
+        ):
+            if sample.fault or not agree(sample.reference, graph.outputs(values)):
+                tally.suspect(_EXPORT, float("inf"), number)
+        if points is None and tally.snr_db >= MATCH_DB:
+            points = 0
+        self._screen.add_shares(tally, measurement, output_error(run, self._options.shares), points)
+        return tally
+
+    def _worth_examining(self, tally: Tally, most: int) -> list[int]:
+        """Those with a fault, then the worst. The first is the one that set the screen."""
+        self._screen, self._site_names = None, []
+        ranked = sorted(tally.suspects.items(), key=lambda each: (-each[1][0], each[1][1], each[0]))
+        suspects = list(dict.fromkeys(number for _, (_, number) in ranked))
+        if left := len(suspects[_MOST_SUSPECTS:]):
+            self._notes.append(f"{left} samples with unusual errors at some site were not judged.")
+        faulty, known = [], set[str]()
+        for number in [0, *suspects[:_MOST_SUSPECTS]] if suspects else ():
+            is_exports = tally.suspects.get(_EXPORT, (0, None))[1] == number
+            if (
+                new := (self._wrong_operators(number) | {_EXPORT if is_exports else ""})
+                - known
+                - {""}
+            ):
+                faulty.append(number)
+                known |= new
+        worst = [number for _, number in tally.worst]
+        if self._data.unroll:
+            if faulty[1:]:
+                self._notes.append(
+                    f"The samples {faulty[1:]} show further faults. Give each alone."
+                )
+            return [*faulty, *worst][:1]
+        if faulty[_MOST_EXAMINED:]:
+            self._notes.append(f"The samples {faulty[_MOST_EXAMINED:]} show further faults.")
+        needed = dict.fromkeys([0, *faulty[:_MOST_EXAMINED], *worst[:1], -tally.peak[1]])
+        return sorted([*(needed | dict.fromkeys(worst))][: max(most, len(needed))])
+
+    def _wrong_operators(self, number: int) -> set[str]:
+        wrong = set()
+        with self._run([number]) as (runs, _):
+            for run in filter(_has_samples, runs):
+                flat = [sample.flat for sample in run.samples]
+                checks = check_all(Measurement(run.program.graph, flat, run.trace))
+                wrong |= {
+                    name
+                    for name, check in checks.items()
+                    if any(each.is_fault or each.is_beyond_range for each in check.judgements)
+                }
+        return wrong
+
+    def _identity(self, first: Tally, size: int, place: tuple[int, int]) -> list[object]:
+        """The first window's tally changes with the model, the build and the metric."""
+        file = Path(self._subject.name)
+        code = hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else None
+        return [strict_json.dumps(first), code, self._data.fingerprint, size, place]
+
+
+def _has_samples(run: FinishedRun) -> bool:
+    """If the program can run none of them, it has run the example."""
+    return run.check is None or run.samples[0].inputs is not run.check.example.inputs

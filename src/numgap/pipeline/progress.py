@@ -1,0 +1,68 @@
+"""Keeps a long run's tally beside the cached builds, so that the same command can resume it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from dataclasses import dataclass, field
+from typing import Self
+
+from numgap.analysis.tally import Tally
+from numgap.errors import InputError
+from numgap.pipeline.cache import BuildCache, key_of
+from numgap.results import strict_json
+from numgap.results.atomic_file import write_whole
+
+_SECONDS_BETWEEN_SAVES = 10
+
+
+@dataclass
+class _State:
+    windows: int = 0
+    tally: Tally = field(default_factory=Tally)
+
+
+class Progress:
+    def __init__(self, identity: list[object] | None) -> None:
+        """Without an `identity`, nothing is kept."""
+        self._state, self._saved_at, self._path = _State(), time.monotonic(), None
+        if identity is not None:
+            self._path = BuildCache.from_environment().progress_file(key_of(identity))
+            with contextlib.suppress(OSError, ValueError, RecursionError):
+                self._state = strict_json.structure(json.loads(self._path.read_bytes()), _State)
+
+    @property
+    def windows(self) -> int:
+        return self._state.windows
+
+    @property
+    def tally(self) -> Tally:
+        return self._state.tally
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._save()
+
+    def add(self, window: Tally) -> None:
+        # A new state, so that an interrupt cannot leave half of a window in it.
+        state = _State(self.windows + 1)
+        state.tally.add(self.tally)
+        state.tally.add(window)
+        self._state = state
+        if time.monotonic() > self._saved_at + _SECONDS_BETWEEN_SAVES:
+            self._save()
+
+    def forget(self) -> None:
+        if self._path is not None:
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+
+    def _save(self) -> None:
+        self._saved_at = time.monotonic()
+        if self._path is not None and self.windows:
+            # A cache that cannot be written costs only the means to resume.
+            with contextlib.suppress(InputError):
+                write_whole(self._path, b"", [strict_json.dumps(self._state, indent=None).encode()])
