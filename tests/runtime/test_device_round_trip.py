@@ -77,14 +77,13 @@ TARGETS = {"fault": "xnnpack", "limited": "xnnpack", "int8": "xnnpack", "state":
 @pytest.fixture(scope="module")
 def kits(tmp_path_factory):
     root = tmp_path_factory.mktemp("kits")
-    if True:
-        for name, target in TARGETS.items():
-            modules = ["blocks.[1].proj"] if name == "limited" else []
-            numgap.probe(**arguments(name), target=target, modules=modules, out=root / name)
-        command = [sys.executable, "-c", DEVICE, *(str(root / name) for name in TARGETS)]
-        done = subprocess.run(command, capture_output=True, text=True, cwd=root)
-        assert done.returncode == 0, done.stderr
-        yield root
+    for name, target in TARGETS.items():
+        modules = ["blocks.[1].proj"] if name == "limited" else []
+        numgap.probe(**arguments(name), target=target, modules=modules, out=root / name)
+    command = [sys.executable, "-c", DEVICE, *(str(root / name) for name in TARGETS)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=root)
+    assert done.returncode == 0, done.stderr
+    return root
 
 
 @pytest.fixture

@@ -203,9 +203,10 @@ def test_size_and_latency_choose_different_layers():
 
     model = Composed(forward, big=nn.Linear(256, 256), busy=nn.Linear(16, 16))
     inputs = torch.randn(1, 256), torch.randn(1024, 16)
-    options = {"target": "fp16", "autocast": True}
-    bar = numgap.compare(model, inputs, **options).snr_db + 1.5
     for objective, layer in [("size", "busy"), ("latency", "big")]:
+        # Under autocast the weights stay in float32, so no change costs any bytes.
+        options = {"target": "fp16", "autocast": objective == "latency"}
+        bar = numgap.compare(model, inputs, **options).snr_db + 0.7
         result = numgap.fix(model, inputs, min_snr=bar, optimize=objective, **options)
         assert result.repaired and {change.module for change in result.changes} - {""} == {layer}
 

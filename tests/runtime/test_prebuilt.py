@@ -60,12 +60,6 @@ def write(path, program, target="xnnpack", config=None):
     return path
 
 
-@pytest.fixture(scope="module", autouse=True)
-def runtime():
-    if True:
-        yield
-
-
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("programs")

@@ -12,7 +12,7 @@ from torch import nn
 from watching import Block, Net, logging, loss_of, section, watch
 
 import numgap
-from numgap.training.config import document
+from numgap.results import yaml_document
 from numgap.training.config.sections import read_config
 from numgap.training.features.catalogue import Catalogue
 
@@ -169,7 +169,7 @@ def test_files_that_are_no_config(tmp_path, content):
 
 def test_anchors_merge_and_exponents_are_numbers(tmp_path):
     text = "a: &a {x: 1e-3, y: 2}\nb: &b {<<: *a, y: 3}\nc: *b\n"
-    assert document.read(written(tmp_path, text))["c"] == {"x": 0.001, "y": 3}
+    assert yaml_document.read_sections(written(tmp_path, text))["c"] == {"x": 0.001, "y": 3}
 
 
 def selected(layers, model=None):

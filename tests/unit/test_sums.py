@@ -53,7 +53,7 @@ def test_the_tasks_figures_are_torchs(seed):
         assert damage(task).top1_agreement == pytest.approx(agrees.double().mean())
     cosines = torch.cosine_similarity(*((each * mask[..., None]).sum(1) for each in (right, seen)))
     assert (damage("embed").cosine, damage("embed").worst_cosine) == pytest.approx(
-        (cosines.mean(), cosines.min())
+        (cosines.mean().item(), cosines.min().item())
     )
 
 

@@ -28,8 +28,8 @@ def saved(folder, *parts):
 
 @pytest.fixture
 def gpt2(tmp_path):
-    config = transformers.GPT2Config(96, 128, 32, 2, 2, bos_token_id=0, eos_token_id=0)
-    config.initializer_range = 0.5
+    config = transformers.GPT2Config(vocab_size=96, n_embd=32, n_layer=2, n_head=2)
+    config.update({"initializer_range": 0.5, "bos_token_id": 0, "eos_token_id": 0})
     return saved(tmp_path / "gpt2", transformers.GPT2LMHeadModel(config), tokenizer())
 
 
@@ -77,8 +77,11 @@ def test_decoding_with_the_cache_gives_what_the_whole_text_gives(gpt2, browser, 
     text = tokenizer()(prompt, return_tensors="pt").input_ids
     for _ in range(3):
         text = torch.cat([text, model(text).logits[:, -1:].argmax(-1)], 1)
-    last = result.tensors(result.sites[-1], max(step.step for step in result.steps)).reference
-    torch.testing.assert_close(last, model(text).logits[:, -1:], rtol=1e-4, atol=1e-4)
+    step = max(step for _, step in result._tensors)
+    last = result.tensors([s for s in result.sites if s.module == "model.lm_head"][-1], step)
+    wanted = model(text).logits[0, len(prompt) - 1 + step]
+    torch.testing.assert_close(last.reference[0, -1], wanted, rtol=1e-4, atol=1e-4)
+    assert [step.step for step in result.steps] == [0, 1, 2, 3] and result.samples == 2
     assert result.task.predictions == 8
     assert list(result.steps[-1].layers) == ["model.transformer.h.0", "model.transformer.h.1"]
     with opened(browser, tmp_path / "report.html") as page:

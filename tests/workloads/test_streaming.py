@@ -115,7 +115,7 @@ def test_a_fault_in_one_sample_is_found_although_the_output_hardly_shows_it():
 
 
 def test_a_branch_that_export_froze_is_named_with_its_sample():
-    model = Composed(lambda self, x: x.sin() if len(x) < 5 else x.cos())
+    model = Composed(lambda self, x: x.sin() if x.shape[0] < 5 else x.cos())
     batches = [torch.ones(6 if n == 21 else 3, 2) for n in range(30)]
     shapes = {"inputs": (({0: torch.export.Dim.AUTO},))}
     result = numgap.compare(

@@ -23,12 +23,14 @@ def steps_of(
     reference: Sequence[Sequence[Tensor]],
     target: Sequence[Sequence[Tensor]],
     masks: Masks,
+    numbers: Sequence[int],
 ) -> list[Step]:
     flowing = (site for site in result.sites if site.kind in ("kernel", "activation"))
     ends = {layer[0]: site for site in flowing if (layer := _LAYER.match(site.module))}
     steps = []
-    for step, (right, seen, mask) in enumerate(zip(reference, target, masks, strict=True)):
-        tensors = {layer: result.tensors(site, step) for layer, site in ends.items()}
+    calls = zip(numbers, reference, target, masks, strict=True)
+    for call, (step, right, seen, mask) in enumerate(calls):
+        tensors = {layer: result.tensors(site, call) for layer, site in ends.items()}
         layers = {name: measure([(t.reference, t.target)]).snr_db for name, t in tensors.items()}
         sums = TaskSums.of("generate", right[0], seen[0], mask, (0, step))
         snr_db = output_snr(unpadded([right], [mask]), unpadded([seen], [mask]))

@@ -57,7 +57,9 @@ class Tally:
         self.task += other.task
         self.metric += other.metric
         ranked = sorted(self.worst + other.worst, key=lambda each: (comparable(each[0]), each[1]))
-        self.worst = ranked[:MOST_WORST]
+        # A sample whose calls take several ways through the code counts with its worst.
+        firsts = {sample: (snr_db, sample) for snr_db, sample in reversed(ranked)}
+        self.worst = [each for each in ranked if firsts[each[1]] == each][:MOST_WORST]
         _add_each(self.local, other.local)
         _add_each(self.accumulated, other.accumulated)
         _add_each(self.fits, other.fits)

@@ -43,6 +43,8 @@ def assess_worst(
     rest = (f"{numbers(run)}: {own.verdict}, {own.snr_db:.1f} dB" for own, run in others[:5])
     if whole_data is not None:
         result = assess(first, options, whole_data)
+    steps = [*result.steps, *(step for own, _ in others for step in own.steps)]
+    result.steps = sorted(steps, key=lambda step: step.step)
     covered = "The findings" if whole_data else "The figures and the numbering of tensors"
     result.notes.append(
         f"The samples take {len(runs)} ways through the code. {covered} cover the worst, that of "
@@ -123,7 +125,7 @@ def assess(run: FinishedRun, options: Options, whole_data: Tally | None = None) 
     result._tensors = whole.tensors
     result._outline = Outline(nodes_of(graph, whole.placements), whole.placements)
     if task == "generate":
-        result.steps = steps_of(result, reference, results, run.masks)
+        result.steps = steps_of(result, reference, results, run.masks, [s.number for s in samples])
     return result
 
 

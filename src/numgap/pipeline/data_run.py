@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -61,16 +62,18 @@ class DataRun:
             outputs = tally or Tally()
             for run in () if tally else runs:
                 outputs.add(tally_of_outputs(run, numbering.places(run)))
+            if tally is None and len(runs) > 1:
+                tally = dataclasses.replace(outputs, is_uniform=False)
             result, runs = assess_worst(runs, self._options, tally)
         numbering.apply(result, runs[0])
-        if tally or len(runs) == 1:
-            result.samples = outputs.samples
-            result.task = result.task and outputs.task.damage(result.task.kind)
+        # The calls of one prompt may take several ways through the code.
+        result.samples = len(self._data) if self._data.unroll else outputs.samples
+        result.task = result.task and outputs.task.damage(result.task.kind)
         worst = [WorstSample(n, self._data.names[n], snr_db) for snr_db, n in outputs.worst]
         examined = sorted({sample for sample, _ in numbering.places(runs[0])})
         result.data = DataSummary(worst, examined)
         result.notes += self._notes
-        if missing := len(self._data) - outputs.samples:
+        if (missing := len(self._data) - outputs.samples) > 0 and not self._has_state:
             result.notes.append(f"The program cannot run {missing} samples, which are left out.")
         return result, runs
 

@@ -30,7 +30,7 @@ def workload_facts(result: Comparison) -> Iterator[tuple[str, str]]:
 
 
 def steps(result: Comparison, most_layers: int | None = _MOST_LAYERS) -> RenderableType:
-    names = list(result.steps[0].layers)
+    names = [name for name in result.steps[0].layers if all(name in s.layers for s in result.steps)]
     stride = -(-len(names) // most_layers) if most_layers and names else 1
     shown = names[::-stride][::-1]
     titles = (f">{'.'.join(name.split('.')[-2:])}" for name in shown)
