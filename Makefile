@@ -29,6 +29,7 @@ test-executorch-1.4: .venv-executorch-1.4/installed
 	OMP_NUM_THREADS=1 .venv-executorch-1.4/bin/$(PYTEST) tests/runtime/test_cases.py \
 		tests/runtime/test_observation.py tests/runtime/test_own_flows.py \
 		tests/runtime/test_fix_cases.py tests/runtime/test_repro.py \
+		tests/runtime/test_prebuilt.py tests/runtime/test_device_round_trip.py \
 		tests/runtime/test_delegation.py::test_each_node_has_its_own_reason_and_line \
 		tests/training/test_compile.py tests/training/test_tensors.py
 
@@ -40,6 +41,9 @@ benchmarks: .venv/installed
 	.venv/bin/python benchmarks/coreml_interpreter.py
 	.venv/bin/python benchmarks/repair.py
 	.venv/bin/python benchmarks/report.py
+	.venv/bin/python benchmarks/hub.py
+	.venv/bin/python benchmarks/data.py
+	.venv/bin/python benchmarks/prebuilt.py
 	.venv/bin/python benchmarks/tensor_stats.py
 	.venv/bin/python benchmarks/training.py
 

@@ -39,7 +39,12 @@ def main():
                 result = json.load(file)
             first = [f"{f['module']}: {f['cause']}, {f['share']:.0%}" for f in result["findings"]]
             cells = [key, quantize, result["verdict"], f"{float(result['snr_db']):.1f}"]
-            cells += [damage(result["task"]), "".join(first[:1]), f"{seconds:.0f}", f"{megabytes:.0f}"]
+            cells += [
+                damage(result["task"]),
+                "".join(first[:1]),
+                f"{seconds:.0f}",
+                f"{megabytes:.0f}",
+            ]
             print(f"| {' | '.join(cells)} |", flush=True)
             is_whole = result["faithful"] and not result["unmatched"]
             failures += not (result["verdict"] == wanted and is_whole)

@@ -214,6 +214,7 @@ def test_a_file_with_tabs_needs_no_quoting(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", b"id,body\n1,x\n", "Name the column of texts with --column"),
+        ("a.csv", b"body,kind\nWhy?,question\nNo.,answer\n", "Name the column of texts"),
         ("a.csv", b"text\nfine\nGood, but long\n", "Line 3 of .* has 2 cells"),
         ("a.csv", b'text\nfine\n"never closed\nnext\n', "Line 3 of .* is not CSV"),
         ("a.txt", "ok\nnaïve".encode("cp1252"), "Line 2 of .* is not UTF-8"),

@@ -70,7 +70,8 @@ def test_repairing_takes_these_arguments():
         "compute_units data calibration column preprocess steps method"
     )
     assert " ".join(inspect.signature(numgap.apply_recipe).parameters) == (
-        "recipe model inputs samples dynamic_shapes quantizer lower strict target"
+        "recipe model inputs samples dynamic_shapes quantizer lower strict target data "
+        "calibration column preprocess"
     )
 
 

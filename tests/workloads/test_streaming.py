@@ -243,7 +243,12 @@ def test_a_repair_takes_a_part_of_the_data_and_its_recipe_holds_on_all():
     how = {"target": "xnnpack", "quantize": "int8", "data": ROWS}
     repair = numgap.fix(Net().eval(), ROWS[:1], min_snr=40, **how)
     assert repair.repaired and repair.before_snr_db < 40 and repair.recipe.samples == 32
-    assert numgap.compare(Net().eval(), ROWS[:1], recipe=repair.recipe, **how).snr_db > 38
+    checked = numgap.compare(Net().eval(), ROWS[:1], recipe=repair.recipe, **how)
+    own = numgap.apply_recipe(repair.recipe, Net().eval(), ROWS[:1], data=ROWS).module()
+    assert checked.snr_db > 38
+    torch.testing.assert_close(
+        own(ROWS[:1]), checked.tensors(checked.sites[-1]).target, atol=0.01, rtol=0
+    )
 
 
 def test_another_method_of_the_module():

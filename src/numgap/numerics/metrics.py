@@ -39,7 +39,10 @@ def same_elements(reference: Tensor, target: Tensor) -> Tensor:
 def identical(reference: Tensor, target: Tensor) -> bool:
     if reference.shape != target.shape or reference.dtype != target.dtype:
         return False
-    return reference.equal(target) or bool(same_elements(reference, target).all())
+    if reference.equal(target):
+        return True
+    # Only NaN differs from itself.
+    return not all_finite(reference) and bool(same_elements(reference, target).all())
 
 
 def all_finite(tensor: Tensor) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ from numgap.loading.subject import Subject
 from numgap.numerics.closeness import MATCH_DB
 from numgap.pipeline.assessment import assess_worst
 from numgap.pipeline.finished_run import FinishedRun
-from numgap.pipeline.memory import bytes_in
+from numgap.pipeline.memory import bytes_in, collector_paused
 from numgap.pipeline.options import Options
 from numgap.pipeline.progress import Progress
 from numgap.pipeline.ranks import gathered, own_part
@@ -127,10 +128,12 @@ class DataRun:
             self._notes.append(
                 f"It resumed after {progress.tally.samples + tally.samples} samples."
             )
-        with progress:
+        with progress, collector_paused():
             for numbers in windows[progress.windows :]:
                 self._options.announce(f"Sample {numbers.start + 1} of {count}")
                 progress.add(self._tally(numbers, tally.points))
+                # Only what this window made: a full collection walks all of torch's objects.
+                gc.collect(0)
         for part in gathered(progress.tally, self._options.group):
             tally.add(part)
         progress.forget()

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
-from numgap.pipeline.opening import amending, undisturbed
+from numgap.loading.choices import Workload
+from numgap.pipeline.opening import amending, held, undisturbed
 from numgap.pipeline.options import Options
 from numgap.pipeline.quiet import quiet
 from numgap.pipeline.recipe_check import following_recipe
@@ -19,6 +20,8 @@ from numgap.targets.registry import find_target
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.nn import Module
+
+    from numgap.loading.subject import Subject
 
 
 def apply_recipe(
@@ -32,6 +35,10 @@ def apply_recipe(
     lower: Callable[[ExportedProgram], Any] | None = None,
     strict: bool = False,
     target: AnyTarget | type[AnyTarget] | None = None,
+    data: Any = None,
+    calibration: Any = None,
+    column: str | None = None,
+    preprocess: Callable[[Any], Any] | None = None,
 ) -> Any:
     """The float `model` with a recipe's changes. The model itself stays as it is.
 
@@ -47,23 +54,36 @@ def apply_recipe(
     Raises:
         InputError: The recipe cannot be read, or does not fit the model.
     """
-    import torch
-
-    from numgap.loading.subject import subject_of
+    from numgap.loading.workload import open_workload
 
     if (loaded := as_recipe(recipe)) is None:
         raise InputError("The recipe is None. Give the path of a recipe.yaml.")
     chosen = find_target(target or loaded.target)
-    amend = amending(
-        inputs, None, samples=samples, quantizer=quantizer, dynamic_shapes=dynamic_shapes
-    )
-    subject = amend(subject_of(model, inputs))
+    hooks = {"dynamic_shapes": dynamic_shapes, "preprocess": preprocess}
+    amend = amending(inputs, None, samples=samples, quantizer=quantizer, **hooks)
+    if isinstance(model, str | os.PathLike):
+        raise InputError("The model is a path. Give the module or the exported program itself.")
+    workload, exports = Workload(data, calibration, column), isinstance(chosen, Target)
+    with open_workload(model, inputs, workload, amend, exports=exports) as subject:
+        return _applied(loaded, held(subject), chosen, lower, strict)
+
+
+def _applied(
+    loaded: Recipe,
+    subject: Subject,
+    chosen: AnyTarget,
+    lower: Callable[[ExportedProgram], Any] | None,
+    strict: bool,
+) -> Any:
+    import torch
+
+    model, quantizer = subject.model, subject.quantizer
     options = following_recipe(subject, chosen, Options(strict=strict, recipe=loaded))
-    lacks_samples = subject.samples is None and (loaded.samples or 1) > 1
+    lacks_samples = not (subject.samples or subject.calibration) and (loaded.samples or 1) > 1
     if not isinstance(chosen, Target):
         from numgap.graph.module_changes import changed_module
 
-        if not isinstance(model, torch.nn.Module) or lower or quantizer or dynamic_shapes:
+        if not isinstance(model, torch.nn.Module) or lower or quantizer or subject.dynamic_shapes:
             raise InputError(
                 f"A recipe for {chosen.name} changes the module itself. Give the module and its "
                 "inputs, and cast or compile what is returned."

@@ -110,7 +110,11 @@ def slots_of(model: Any, inputs: Inputs) -> list[Slot]:
     parameters = _parameter_names(model)
     names = [*parameters, *(f"arg{n}" for n in range(len(parameters), len(inputs.args)))]
     slots = []
-    paths = pytree.tree_flatten_with_path((inputs.args, inputs.kwargs))[0]
+    try:
+        paths = pytree.tree_flatten_with_path((inputs.args, inputs.kwargs))[0]
+    except ValueError:
+        # A class of the user's has no names for its parts.
+        return []
     for place, ((_, first, *inner), leaf) in enumerate(paths):
         key = _key(first)
         position = (
@@ -140,7 +144,7 @@ def _key(entry: Any) -> Any:
 
 def _parameter_names(model: Any) -> list[str]:
     if isinstance(model, torch.export.ExportedProgram):
-        signature = model.module_call_graph[0].signature
+        signature = next((entry.signature for entry in model.module_call_graph), None)
         return list((signature and signature.forward_arg_names) or ())
     try:
         parameters = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters

@@ -36,7 +36,8 @@ def read_texts(path: Path, name: str, column: str | None, spool: Spool) -> list[
     else:
         found = ((n, line) for n, line in enumerate(text.split("\n"), start=1) if line.strip())
     if suffix in (".jsonl", ".ndjson"):
-        return [_entry(f"{name}:{n}", line, wanted, spool) for n, line in found]
+        entries = (_entry(f"{name}:{n}", line, wanted, spool) for n, line in found)
+        return [entry for entry in entries if isinstance(entry, Arrays) or entry.content]
     return [Raw(f"{name}:{n}", content.strip()) for n, content in found if content.strip()]
 
 
@@ -82,9 +83,13 @@ def _header(
 ) -> tuple[int, list[str], int] | None:
     """Its line, its cells, and the place of the texts."""
     rows = _rows(path, text, separator, strict=False)
+    widest_title = 0
     for _, (line, row) in zip(range(_MOST_TITLE_ROWS), rows, strict=False):
-        if (place := _place_of(wanted, row)) is not None:
+        filled = sum(bool(cell.strip()) for cell in row)
+        # Below another row of its width, a cell such as "question" is a label.
+        if (place := _place_of(wanted, row)) is not None and widest_title < max(filled, 2):
             return line, row, place
+        widest_title = max(widest_title, filled)
     return None
 
 

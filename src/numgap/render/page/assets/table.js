@@ -21,15 +21,16 @@ const ROWS_AT_ONCE = 200;
  */
 export function sortableTable(columns, initial, attributesOf = () => ({})) {
   let [rows, ordered, shown, sortedBy, clicks] = [initial, initial, ROWS_AT_ONCE, -1, 0];
+  let first = 0;
   /** @type {string | undefined} */
   let marked;
-  const [body, rest] = [html("tbody"), html("div")];
+  const [body, earlier, rest] = [html("tbody"), html("div"), html("div")];
   /** @param {Column<Row>} column */
   const alignment = (column) => (column.isNumber ? "number" : column.isProse ? "prose" : undefined);
   const headings = columns.map((column, index) => {
     const onclick = () => {
       [clicks, sortedBy] = [sortedBy === index ? (clicks + 1) % 3 : 1, index];
-      draw();
+      rewind();
     };
     const isSortable = column.key && column.title;
     const title = isSortable
@@ -49,12 +50,18 @@ export function sortableTable(columns, initial, attributesOf = () => ({})) {
   /** Marks a row and scrolls to it, however far down it is. @param {string | undefined} key */
   function reveal(key) {
     const index = ordered.findIndex((row) => attributesOf(row)["data-key"] === key);
-    if (index >= shown) {
-      shown = index + ROWS_AT_ONCE;
+    if (index >= shown || (index >= 0 && index < first)) {
+      // Thousands of rows would take seconds to lay out.
+      [first, shown] = [Math.max(index - ROWS_AT_ONCE / 2, 0), index + ROWS_AT_ONCE / 2];
       draw();
     }
     mark(key);
-    body.rows[index]?.scrollIntoView({ block: "nearest" });
+    body.rows[index - first]?.scrollIntoView({ block: "nearest" });
+  }
+
+  function rewind() {
+    [first, shown] = [0, ROWS_AT_ONCE];
+    draw();
   }
 
   function draw() {
@@ -69,13 +76,15 @@ export function sortableTable(columns, initial, attributesOf = () => ({})) {
     const cells = (row) => columns.map((c) => html("td", { class: alignment(c) }, c.cell(row)));
     fill(
       body,
-      ordered.slice(0, shown).map((row) => html("tr", attributesOf(row), cells(row))),
+      ordered.slice(first, shown).map((row) => html("tr", attributesOf(row), cells(row))),
     );
     mark(marked);
     const onclick = () => {
       shown += 5 * ROWS_AT_ONCE;
       draw();
     };
+    const back = { type: "button", class: "button", onclick: rewind };
+    fill(earlier, first > 0 && html("button", back, `Go back over ${counted(first, "row")}`));
     const label = `Show more of the other ${counted(rows.length - shown, "row")}`;
     fill(
       rest,
@@ -86,13 +95,13 @@ export function sortableTable(columns, initial, attributesOf = () => ({})) {
   draw();
   const table = html("table", {}, html("thead", {}, html("tr", {}, headings)), body);
   return {
-    element: html("div", { class: "scrolls" }, table, rest),
+    element: html("div", { class: "scrolls" }, earlier, table, rest),
     mark,
     reveal,
     /** @param {Row[]} others */
     show(others) {
       rows = others;
-      draw();
+      rewind();
     },
   };
 }
