@@ -9,8 +9,7 @@ from importlib.metadata import version
 
 import pytest
 import torch
-from support import quick_quantizer
-from support import CASES, Composed
+from support import CASES, Composed, quick_quantizer
 from torch import nn
 from typer.testing import CliRunner
 

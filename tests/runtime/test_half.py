@@ -245,3 +245,13 @@ def test_on_a_gpu():
     model = Composed(lambda _, x: (x * 400).pow(2).rsqrt())
     result = numgap.compare(model, torch.randn(64).cuda(), target="fp16")
     assert result.findings[0].ops == ["aten.pow"] and "cuda" in " ".join(result.notes)
+
+
+def test_a_loop_whose_body_has_weights():
+    def forward(model, x):
+        start = (torch.tensor(0), x)
+        return torch.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, model.fc(x)), start)[1]
+
+    model = Composed(forward, fc=torch.nn.Linear(8, 8))
+    result = numgap.compare(model, torch.randn(4, 8), target="bf16")
+    assert result.verdict == "precision" and result.findings

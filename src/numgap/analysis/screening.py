@@ -81,7 +81,7 @@ class Screen:
         for order in _ORDERS if points is None else [points]:
             try:
                 earned = integral(replay, error, count, (0, 1), order, together).tolist()
-            except (RuntimeError, IndexError):
+            except (RuntimeError, IndexError, AssertionError):
                 return
             if points or abs(sum(earned) - error.total) <= TOLERANCE / 2 * abs(error.total):
                 tally.earned = {s.name: part for s, part in zip(self.sources, earned, strict=True)}

@@ -35,7 +35,7 @@ def divide(
     try:
         if error.is_finite and (found := _by_gradient(replay, error, count)):
             return found
-    except (RuntimeError, IndexError):
+    except (RuntimeError, IndexError, AssertionError):
         pass  # Not every operator has a derivative.
     # Shares of an error that the replay does not reproduce would mean nothing.
     if (
