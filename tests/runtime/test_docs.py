@@ -22,7 +22,12 @@ def without_decibels(text):
     return re.sub(r"[\d.]+ dB|(?<=SNR \(dB\)).*", "dB", text)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
+def marked(page):
+    downloads = any("hf:" in text for _, text in examples(page))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.pretrained] * downloads)
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if examples(page)])
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

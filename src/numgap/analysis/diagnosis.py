@@ -151,9 +151,10 @@ def diagnose(
     for source, why in explanations.items():
         diagnosis.placements[source.name].node = (why.culprit or source.owner).name
     named = {source.name: source for source in sources}
-    verify(replay, measurement, error, sources, {named[f.site]: f for f in diagnosis.findings})
+    found = {named[finding.site]: finding for finding in diagnosis.findings}
+    start_db = verify(replay, measurement, error, sources, found)
     for finding in diagnosis.findings if tally else ():
-        finding.evidence["examined_snr_db"] = error.snr_db
+        finding.evidence["examined_snr_db"] = start_db
     return diagnosis
 
 

@@ -18,6 +18,7 @@ _SITE_MARGIN_DB, _OUTPUT_MARGIN_DB = 3.0, 1.0
 # The error of n values scatters between equally good runs, by about a third of this over √n.
 _SCATTER_DB = 30.0
 _FEW_VALUES_DB = _SCATTER_DB / math.sqrt(16)
+_MENDED_DB = 30.0
 _LEAST_IN_COMMON = 0.5
 # These change no value, and join the site of whichever operator is next to them.
 _IDLE = {
@@ -127,6 +128,9 @@ def _troubles(result: Comparison) -> dict[str, Worsening]:
 
 
 def _has_grown(before: Site, after: Site) -> bool:
+    # Behind a fault or an overflow that is mended now, it had other values to work on.
+    if _fell(after.accumulated.snr_db, before.accumulated.snr_db, _MENDED_DB):
+        return False
     scatter = _scatter([after.local])
     # A few values can round exactly by luck, so they may lose what a correct kernel may.
     if scatter > _FEW_VALUES_DB and math.sqrt(after.local.mse) <= before.noise_floor:

@@ -25,8 +25,11 @@ def verify(
     error: OutputError,
     sources: Sequence[Source],
     findings: Mapping[Source, Finding],
-) -> None:
-    """Undo the findings one on top of the other, and mark those that improve the output."""
+) -> float:
+    """Undo the findings one on top of the other, and mark those that improve the output.
+
+    Returns the SNR that the replay starts from.
+    """
     reference = unpadded(list(map(measurement.graph.outputs, measurement.reference)), error.masks)
 
     def quality(undone: Collection[Source]) -> tuple[float, float]:
@@ -43,7 +46,7 @@ def verify(
         return after[0] > before[0] or after[1] > before[1] + _SMALLEST_GAIN_DB
 
     undone: set[Source] = set()
-    before = quality(undone)
+    start = before = quality(undone)
     for source, finding in list(findings.items())[:_MOST_VERIFIED]:
         undone.add(source)
         after = quality(undone)
@@ -53,3 +56,4 @@ def verify(
             others = {s for s in sources if s is not source and (s.is_fault or s.roundings)}
             finding.verified = is_better(quality(others | {source}), quality(others))
         before = after
+    return start[1]

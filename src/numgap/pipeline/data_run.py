@@ -58,6 +58,7 @@ class DataRun:
         if len(numbers) > 1 and (window := self._window_size()) is not None:
             tally = self._tally_all(window)
             numbers = self._worth_examining(tally, min(window, _MOST_EXAMINED))
+            tally = tally if len(numbers) < len(self._data) else None
         self._options.announce("Analysing")
         with self._run(numbers, is_final=True) as (runs, numbering):
             outputs = tally or Tally()

@@ -2,7 +2,10 @@
 export async function loadReport() {
   /** @type {Report<StoredRun>} */
   const stored = JSON.parse(embedded("data"));
-  const packed = Uint8Array.from(atob(embedded("bulk")), (character) => character.charCodeAt(0));
+  const text = atob(embedded("bulk"));
+  const packed = new Uint8Array(text.length);
+  // A plain loop, since this is megabytes and the page waits for it.
+  for (let at = 0; at < text.length; at++) packed[at] = text.charCodeAt(at);
   const stream = new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"));
   /** @type {Bulk[]} */
   const bulk = await new Response(stream).json();
