@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from numgap.numerics.closeness import comparable
 from numgap.render.text import columns, counted, plain
 from numgap.results.comparison import Comparison
 from numgap.results.workload import Step, TaskDamage
@@ -58,7 +58,7 @@ def _damage(task: TaskDamage) -> str:
 
 def _course(steps: list[Step]) -> str:
     prefill, *decoded = steps
-    worst = min(decoded, key=lambda step: comparable(step.snr_db))
+    worst = min(decoded, key=lambda step: (not math.isnan(step.snr_db), step.snr_db))
     return (
         f"prefill {prefill.snr_db:.1f} dB; decoding {decoded[0].snr_db:.1f} dB at first, "
         f"{worst.snr_db:.1f} dB at worst (step {worst.step}), {decoded[-1].snr_db:.1f} dB at last"
