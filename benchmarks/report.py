@@ -95,7 +95,7 @@ def main():
             size = report.stat().st_size
             cells = [name, len(result.sites), f"{size / 1e6:.2f}"]
             print("|", " | ".join([*map(str, cells), *(f"{t:.2f}" for t in times.values())]), "|")
-            failures += size > MOST_BYTES or times["open"] + times["graph"] > MOST_SECONDS
+            failures += size > MOST_BYTES or max(times[step] for step in visits[0]) > MOST_SECONDS
     return 1 if failures else 0
 
 

@@ -11,6 +11,8 @@ import tomllib
 import pytest
 from support import CASES, ROOT, run_numgap
 
+from numgap.cli.program import app
+
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -28,7 +30,7 @@ def marked(page):
 
 
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if examples(page)])
-def test_examples(page, tmp_path, monkeypatch):
+def test_examples(page, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     # Several pages have a file of this name.
@@ -36,9 +38,11 @@ def test_examples(page, tmp_path, monkeypatch):
     for language, text in examples(page):
         first, _, rest = text.partition("\n")
         if language == "console":
-            done = run_numgap(*shlex.split(first.removeprefix("$ numgap ")))
-            assert done.returncode in (0, 1), done.stderr
-            assert without_decibels(rest) in without_decibels(done.stdout)
+            # In this process, since a new one would spend most of its time on imports.
+            capfd.readouterr()
+            status = app(shlex.split(first.removeprefix("$ numgap ")), standalone_mode=False)
+            assert status in (None, 0, 1)
+            assert without_decibels(rest) in without_decibels(capfd.readouterr().out)
         elif file := re.fullmatch(r"# ([\w/]+\.(py|yaml))", first):
             (tmp_path / file[1]).parent.mkdir(exist_ok=True)
             (tmp_path / file[1]).write_text(text)
