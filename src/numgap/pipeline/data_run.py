@@ -34,7 +34,7 @@ from numgap.results.inputs import Inputs
 from numgap.results.workload import DataSummary, WorstSample
 
 Observe = Callable[[list[Inputs], bool], list[FinishedRun]]
-"""Feeds calls to a freshly loaded program. With True, the runs are fit for a full analysis."""
+"""Feeds calls to the program from its first state. With True, the runs suit a full analysis."""
 
 _LARGEST_WINDOW, _MOST_EXAMINED, _MOST_SUSPECTS = 16, 8, 32
 # A sample's tensors are held by the float model, the target, the replay and its gradient.
@@ -112,11 +112,9 @@ class DataRun:
         fitting = max(
             int((self._options.memory or _WINDOW_MEGABYTES) * 2**20 / (_COPIES * size + 1)), 1
         )
-        return (
-            None
-            if len(self._data) <= min(fitting, _MOST_EXAMINED)
-            else min(fitting, _LARGEST_WINDOW)
-        )
+        if len(self._data) <= min(fitting, _MOST_EXAMINED):
+            return None
+        return min(fitting, _LARGEST_WINDOW)
 
     def _tally_all(self, size: int) -> Tally:
         count = len(self._data)
@@ -181,14 +179,12 @@ class DataRun:
             self._notes.append(f"{left} samples with unusual errors at some site were not judged.")
         faulty, known = [], set[str]()
         for number in [0, *suspects[:_MOST_SUSPECTS]] if suspects else ():
-            is_exports = tally.suspects.get(_EXPORT, (0, None))[1] == number
-            if (
-                new := (self._wrong_operators(number) | {_EXPORT if is_exports else ""})
-                - known
-                - {""}
-            ):
+            wrong = self._wrong_operators(number)
+            if _EXPORT in tally.suspects and tally.suspects[_EXPORT][1] == number:
+                wrong.add(_EXPORT)
+            if wrong - known:
                 faulty.append(number)
-                known |= new
+                known |= wrong
         worst = [number for _, number in tally.worst]
         if self._data.unroll:
             if faulty[1:]:

@@ -37,7 +37,3 @@ class Raw(NamedTuple):
 
 
 Record = Arrays | Raw
-
-
-def array_of(tensor: torch.Tensor) -> Array:
-    return Array(tuple(tensor.shape), tensor.__getitem__)
