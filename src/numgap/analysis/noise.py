@@ -27,6 +27,8 @@ from numgap.numerics.metrics import all_finite, difference, identical, rms, same
 
 FAULT_FACTOR = 16
 """An error this many times the noise is a fault."""
+# Without narrow formats and roundings, the noise is better known.
+_PLAIN_FAULT_FACTOR = 8
 # A bound that is not an estimate, such as half a step, needs a margin of only two.
 _KNOWN_BOUND = 2 / FAULT_FACTOR
 _CONFIRMING_DRAWS, _CLEARLY_RIGHT = 16, 0.3
@@ -95,6 +97,8 @@ class Allowance:
         # Against a narrow format, float32 serves as well as float64.
         dtypes = {value.dtype for value in self._native.values() if _is_float(value)}
         self._is_wide_enough = self._format is not None and dtypes <= {torch.float32}
+        is_plain = self._format is None and not _has_roundings(measurement, span)
+        self._factor = _PLAIN_FAULT_FACTOR if is_plain else FAULT_FACTOR
         self._random = torch.Generator().manual_seed(0)
         self.expected: Tensor = self._native[span.end.name]
         self._grid = measurement.grid(span.end, self.expected) if span.end.rounding else None
@@ -136,7 +140,7 @@ class Allowance:
         # So would that of ordinary values hide an epsilon that is lost.
         if expected.is_floating_point() and not seen.all():
             parts.append((seen == 0) & (expected.abs() > _SMALLEST_KEPT))
-        return max(_ratio(error[part], self._noise[part]) for part in parts)
+        return max(_ratio(error[part], self._noise[part]) for part in parts) / self._factor
 
     def _estimate(self, draws: int) -> Tensor:
         expected = self.expected
@@ -213,7 +217,7 @@ class Allowance:
             for name in (n for n in shaken if ops[n].role is Role.CONSTANT):
                 shaken[name] = shaken[name] + self._signs(shaken[name]) * bias_step * _KNOWN_BOUND
         # Adding many terms of one sign in turn loses in proportion to their number.
-        scale = max(scale, unit * terms / (4 * FAULT_FACTOR))
+        scale = max(scale, unit * terms / (4 * self._factor))
         scale *= cancellation(op, values)
         absolute = unit if op_kinds.is_approximated(op) else self._flushed
         result = _widened(op.apply(values | shaken), widen)
@@ -249,6 +253,12 @@ class Allowance:
         return max(torch.finfo(tensor.dtype).eps, torch.finfo(inner).eps) / 2
 
 
+def _has_roundings(measurement: Measurement, span: Span) -> bool:
+    operands = (measurement.graph.ops[name] for name in span.inputs)
+    kernels = filter(None, (measurement.kernel(op.name) for op in span.ops))
+    return any(op.rounding for op in (*span.ops, *operands)) or any(k.weight_error for k in kernels)
+
+
 def _is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
@@ -268,5 +278,5 @@ def _is_tainted(actual: Any, reference: Any) -> bool:
 
 
 def _ratio(error: Tensor, noise: Tensor) -> float:
-    allowed = FAULT_FACTOR * rms(noise)
-    return rms(error) / allowed if allowed else math.inf if error.any() else 0.0
+    floor = rms(noise)
+    return rms(error) / floor if floor else math.inf if error.any() else 0.0
