@@ -1,0 +1,112 @@
+"""Runs entries on a target, many in one build, and says what numgap made of each."""
+
+import contextlib
+import gc
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from unittest import mock
+
+from entries import Batch, Entry
+from setups import Setup
+
+import numgap
+from numgap.numerics.metrics import difference, rms
+from numgap.results.comparison import Comparison, Finding, Site
+from numgap.targets.base import AnyTarget
+from numgap.targets.registry import find_target
+
+_MOST_IN_A_BUILD, _PARTS = 30, 4
+
+
+@dataclass
+class Outcome:
+    entry: str
+    refusal: str = ""
+    """Why the target cannot build or run it."""
+    crash: str = ""
+    snr_db: float = float("inf")
+    faults: list[Finding] = field(default_factory=list)
+    overflows: bool = False
+    sites: int = 0
+    ratio: float = 0.0
+    """The largest local error of a healthy float32 site, as a multiple of its noise floor."""
+
+
+@contextlib.contextmanager
+def started(setup: Setup) -> Iterator[AnyTarget]:
+    """Keeps the runtime's process, whose imports take longer than most comparisons."""
+    with find_target(setup.target) as target, mock.patch.object(type(target), "__exit__"):
+        type(target).__exit__.return_value = None
+        yield target
+    gc.unfreeze()
+
+
+def run(setup: Setup, target: AnyTarget, entries: Sequence[Entry], seed: int) -> Iterator[Outcome]:
+    builds = -(-len(entries) // _MOST_IN_A_BUILD)
+    for batch in _parts(entries, builds):
+        yield from _run_batch(setup, target, batch, seed)
+
+
+def arguments(setup: Setup, entries: Sequence[Entry], seed: int) -> dict:
+    """For `numgap.compare` and `numgap.repro`."""
+    model = Batch(entries, setup.styles, seed)
+    samples = model.samples()
+    return {"model": model, "inputs": samples[0], "samples": samples, "quantize": setup.quantize}
+
+
+def _run_batch(
+    setup: Setup, target: AnyTarget, entries: Sequence[Entry], seed: int
+) -> Iterator[Outcome]:
+    try:
+        result = numgap.compare(target=target, **arguments(setup, entries, seed))
+    except numgap.NumgapError as error:
+        failed = Outcome(entries[0].name, refusal=str(error))
+    except Exception:
+        failed = Outcome(entries[0].name, crash=traceback.format_exc())
+    else:
+        yield from _outcomes(result, entries)
+        return
+    finally:
+        # Spares each later collection the objects that the imports made.
+        gc.collect()
+        gc.freeze()
+    if len(entries) == 1:
+        yield failed
+        return
+    parts = [o for part in _parts(entries, _PARTS) for o in _run_batch(setup, target, part, seed)]
+    if failed.crash and not any(outcome.crash for outcome in parts):
+        parts[0].crash = f"Only together with its neighbours:\n{failed.crash}"
+    yield from parts
+
+
+def _parts(entries: Sequence[Entry], count: int) -> list[Sequence[Entry]]:
+    size = -(-len(entries) // max(count, 1)) or 1
+    return [entries[start : start + size] for start in range(0, len(entries), size)]
+
+
+def _outcomes(result: Comparison, entries: Sequence[Entry]) -> list[Outcome]:
+    pairs = zip(entries, result.outputs, strict=True)
+    outcomes = {entry.name: Outcome(entry.name, snr_db=output.snr_db) for entry, output in pairs}
+
+    def owner(module: str) -> Outcome:
+        name = module.partition(".")[0] or f"the batch of {entries[0].name}"
+        return outcomes.setdefault(name, Outcome(name))
+
+    for finding in result.findings:
+        if finding.fault:
+            owner(finding.module).faults.append(finding)
+        elif finding.cause == "overflow" and finding.module:
+            owner(finding.module).overflows = True
+    for site in (site for site in result.sites if site.module):
+        outcome = owner(site.module)
+        outcome.sites += 1
+        if not (site.fault or site.range or result.quantize) and site.noise_floor:
+            outcome.ratio = max(outcome.ratio, _ratio(result, site))
+    return list(outcomes.values())
+
+
+def _ratio(result: Comparison, site: Site) -> float:
+    """A site's floor is that of its noisiest sample, so the error is that of its worst."""
+    tensors = (result.tensors(site, sample) for sample in range(result.samples))
+    return max(rms(difference(t.expected, t.target)) for t in tensors) / site.noise_floor
