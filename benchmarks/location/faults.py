@@ -17,7 +17,6 @@ SMALLEST = 10
 _WEIGHTED = nn.Linear | nn.Conv2d
 _KERNELS = ("FullyConnected", "Conv2d")
 _CAUSES = {
-    "dropped activation": {"kernel", "fusion"},
     "axis": {"kernel", "layout"},
     "stale state": {"state"},
 }
@@ -32,9 +31,12 @@ class Fault:
     size: float
     plant: Callable
 
+    is_fused: bool
+    """Its kernel may stand for several layers."""
+
     @property
     def causes(self):
-        return _CAUSES.get(self.kind, {"kernel"})
+        return _CAUSES.get(self.kind, {"kernel"}) | ({"fusion"} if self.is_fused else set())
 
 
 def _each(found):
@@ -137,6 +139,8 @@ class Planter:
             return self._fixed("attribute", "approximate", twin, self._becoming("XNNApproxGelu"))
         self._needs(nn.Conv2d)
         rows, columns = self.module.padding
+        if not rows:
+            raise Unplantable
         shifted = (columns, columns, rows + 1, rows - 1)
         bare = _changed(self.module, padding=(0, 0))
 
@@ -279,8 +283,14 @@ class Planter:
         return bool(nodes) and nodes[0].value("filter_id")[1] is not None
 
     def _sharing(self, tensor):
-        modules = self.model.named_modules()
-        return {path for path, m in modules if any(p is tensor for p in m.parameters(False))}
+        """A delegate's weights also hold the batch norm that was folded into them."""
+        is_delegated = self.artefact.nodes_of(self.path, *_KERNELS)
+        folded = [m for m in self.layer.followers if is_delegated and isinstance(m, nn.BatchNorm2d)]
+        return {
+            path
+            for path, module in self.model.named_modules()
+            if module in folded or any(own is tensor for own in module.parameters(False))
+        }
 
     def _sized(self, kind, detail, twin, plant, sharing=()):
         """Sizes are spread evenly over the decades from the smallest to the largest amount's."""
@@ -296,7 +306,9 @@ class Planter:
     def _fixed(self, kind, detail, twin, plant, sharing=()):
         if not (size := self.layer.size_of(twin)) >= SMALLEST:
             raise Unplantable
-        return Fault(kind, detail, {self.path, *sharing}, size, plant)
+        nodes = self.artefact.nodes_of(self.path, "XNN")
+        is_fused = any(len(set(node.owners)) > 1 for node in nodes) or len(sharing) > 1
+        return Fault(kind, detail, {self.path, *sharing}, size, plant, is_fused)
 
 
 KINDS = tuple(name for name in vars(Planter) if not name.startswith("_"))

@@ -29,6 +29,12 @@ _PLANTED = [
     ("xnnpack", "none"),
 ]
 _OTHERS = [("coreml", "none"), ("onnxruntime", "none"), ("fp16", "none"), ("bf16", "none")]
+# These builds have real faults: see docs/upstream-faults.md.
+_UNHEALTHY = {
+    "stateful": ("xnnpack", "int8"),
+    "shared": ("xnnpack", "int8"),
+    "branching": ("xnnpack", "int8-dynamic"),
+}
 _HEALTHY_BUILDS, _ATTEMPTS = 5, 60
 
 
@@ -37,9 +43,8 @@ def generated(seed, with_peers):
     model, samples = networks.generate(family, seed)
     builds = list(dict.fromkeys(_PLANTED)) + _OTHERS
     planted = _PLANTED[seed % len(_PLANTED)]
-    # Static quantization of these has real faults: see docs/upstream-faults.md.
-    if family in ("stateful", "shared"):
-        builds.remove(("xnnpack", "int8"))
+    if family in _UNHEALTHY:
+        builds.remove(_UNHEALTHY[family])
         planted = planted if planted in builds else ("portable", "none")
     trial = Trial(f"{family} {seed}", model, samples, random.Random(seed))
     yield from trial.plant(*planted, with_peers)

@@ -13,7 +13,7 @@ import torch
 
 from numgap.analysis import op_kinds
 from numgap.analysis.checks import Check, check_all
-from numgap.analysis.fault_causes import explain_fault
+from numgap.analysis.fault_causes import is_known_mistake
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.noise import judge
 from numgap.analysis.spans import span_ending_at
@@ -43,7 +43,7 @@ def first_doubt(
     doubts = []
     for span in (span for span in spans if not unknown.isdisjoint(span.inputs)):
         check = Check(span, [judge(measurement, span, call) for call in range(len(samples))])
-        if check.faulty_calls and not explain_fault(measurement, check).reproduced:
+        if check.faulty_calls and not is_known_mistake(measurement, check):
             reader = next(filter(op_kinds.computes, span.ops), span.end)
             doubts.append((check.faulty_calls[0], reader))
     return min(doubts, key=lambda doubt: doubt[0], default=None)
@@ -61,7 +61,7 @@ def wrong_with_weights(
         if not any(op.is_constant and _size(measurement, op) > 1 for op in sources):
             continue
         total += 1
-        if check.faulty_calls and not explain_fault(measurement, check).reproduced:
+        if check.faulty_calls and not is_known_mistake(measurement, check):
             call, kernel = check.faulty_calls[0], measurement.kernel(name)
             pair = measurement.expected[call][name], measurement.actual[call][name]
             is_vague = kernel is not None and kernel.precision is not None

@@ -17,7 +17,5 @@ class Explanation:
     """The operator that the evidence singles out among the site's."""
     stage: StageName | None = None
     """Set if an earlier stage made the mistake that shows here."""
-    reproduced: bool = False
-    """Making this mistake on the site's inputs gives the target's result."""
     may_be_harmless: bool = False
     """An overflow, as of an attention mask, that is no finding unless it changes the output."""

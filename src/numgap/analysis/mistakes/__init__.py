@@ -1,0 +1,1 @@
+"""Mistakes that runtimes make, each of which can be imitated on a faulty site."""
