@@ -8,7 +8,7 @@ VENDOR := src/numgap/render/page/assets/vendor
 # A file's tests share builds, so each file stays in one of the two processes.
 PYTEST := pytest -n 2 --dist loadfile
 
-.PHONY: demo test lint test-executorch-1.4 benchmarks
+.PHONY: demo test lint test-executorch-1.4 check-install benchmarks
 
 demo: .venv/installed
 	.venv/bin/numgap demo
@@ -32,6 +32,9 @@ test-executorch-1.4: .venv-executorch-1.4/installed
 		tests/runtime/test_prebuilt.py tests/runtime/test_device_round_trip.py \
 		tests/runtime/test_delegation.py::test_each_node_has_its_own_reason_and_line \
 		tests/training/test_compile.py tests/training/test_tensors.py
+
+check-install: | $(UV)
+	.ci/check-install
 
 benchmarks: .venv/installed
 	.venv/bin/python benchmarks/pretrained.py
