@@ -9,6 +9,7 @@ from planting import faults, float_program, planted
 from support import Composed, int8_program
 from torch import nn
 
+from numgap.analysis import shares
 from numgap.graph.reference import Role
 
 
@@ -177,6 +178,20 @@ class TestShares:
         found = planted(program, x, changes={"sin": lambda y, _: -y})
         assert found.attribution.method == "intervention"
         assert [(f.site, f.share) for f in found.findings] == [("sin", pytest.approx(1))]
+
+    def test_many_sites_without_a_gradient_are_searched_by_halves(self, x, monkeypatch):
+        monkeypatch.setattr(shares, "MOST_INTERVENTIONS", 20)
+
+        def route(_, x):
+            scores = x
+            for _ in range(60):
+                scores = scores.neg()
+            return x[scores.argmax(-1)]
+
+        changes = {f"neg_{i}": lambda y, _: y * 1.001 for i in range(1, 60)}
+        changes["neg_41"] = lambda y, _: -y
+        first = planted(float_program(route, x), x, changes=changes).findings[0]
+        assert (first.site, first.share) == ("neg_41", pytest.approx(1))
 
     def test_tensors_joined_into_one_range_are_owned_by_the_join(self, x):
         def forward(self, x):

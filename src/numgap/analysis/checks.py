@@ -42,11 +42,12 @@ def check_all(measurement: Measurement) -> dict[str, Check]:
         if find_hidden_formats(measurement, wrong):
             continue
         misread: set[str] = set()
+        faulty = [span.end.name for span, _ in wrong]
         for name, check in checks.items():
             # Inputs, outputs and buffers are found by their position, which leaves no doubt.
             is_inner = check.span.end.role in (Role.CALL, Role.ROUND)
             if check.faulty_calls and is_inner and name not in misread:
-                misread |= _misread_run(measurement, checks, name)
+                misread |= _misread_run(measurement, checks, name, faulty[-1])
         if not misread:
             return _excused(measurement, checks)
         measurement.discard(
@@ -69,28 +70,25 @@ def _excused(measurement: Measurement, checks: dict[str, Check]) -> dict[str, Ch
     return checks
 
 
-def _misread_run(measurement: Measurement, checks: dict[str, Check], first: str) -> set[str]:
+def _misread_run(
+    measurement: Measurement, checks: dict[str, Check], first: str, last_fault: str
+) -> set[str]:
     """Tensors from `first` on that the target cannot have used as they were read.
 
     A real fault is passed on: what follows is right only given the wrong tensor. If what follows
     is as right without it, the tensor was tied to the wrong operator or layout, or is harmless.
     """
     graph, observed = measurement.graph, measurement.observed
-    later_faults = {
-        name
-        for name, check in checks.items()
-        if check.faulty_calls and graph.position[name] > graph.position[first]
-    }
     run = {first}
-    for _ in range(_LONGEST_MISREAD_RUN if later_faults else 1):
+    for _ in range(_LONGEST_MISREAD_RUN if first != last_fault else 1):
         readers = next_observed(graph, run, observed)
         without = {
-            name: _check(measurement, span_ending_at(graph, name, observed - run))
+            name: _check(measurement, span_ending_at(graph, name, observed, without=run))
             for name in readers
         }
         wrong = {name for name, check in without.items() if check.faulty_calls}
         if not wrong:
-            cancels = bool(later_faults & (readers | run))
+            cancels = any(checks[name].faulty_calls for name in (readers | run) - {first})
             explains = any(without[name].excess > 2 * checks[name].excess for name in readers)
             return run if cancels or (len(run) == 1 and readers and not explains) else set()
         if any(graph.ops[name].role in (Role.OUTPUT, Role.STATE_WRITE) for name in wrong):

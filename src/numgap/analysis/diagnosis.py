@@ -32,7 +32,7 @@ from numgap.analysis.rounding_causes import (
     explain_rounding,
     worst_rounding,
 )
-from numgap.analysis.shares import divide
+from numgap.analysis.shares import MOST_INTERVENTIONS, divide
 from numgap.analysis.site_records import (
     Comparator,
     by_urgency,
@@ -116,7 +116,13 @@ def diagnose(
 
     replay = Replay(measurement, sources)
     coarse = [i for i, s in enumerate(sources) if not sites[s].local.snr_db > _FLOAT32_NOISE_DB]
-    shares, diagnosis.attribution = divide(replay, error, len(sources), coarse or replay.active)
+    suspects = replay.active.intersection(coarse) if coarse else replay.active
+    shares, diagnosis.attribution = divide(replay, error, len(sources), suspects)
+    if diagnosis.attribution.method == "intervention" and len(suspects) > MOST_INTERVENTIONS:
+        diagnosis.notes.append(
+            f"The output has no gradient, so the {len(suspects):,} sites that add an error were "
+            "searched by halves. A site that the search did not reach has a share of 0."
+        )
     for source, share in zip(sources, shares, strict=True):
         sites[source].share = share
 

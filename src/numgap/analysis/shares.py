@@ -8,6 +8,7 @@ to 1, and that sum is the check on the result.
 from __future__ import annotations
 
 import functools
+import heapq
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -22,6 +23,8 @@ from numgap.numerics.metrics import all_finite
 from numgap.results.comparison import Attribution
 
 TOLERANCE = 0.05
+MOST_INTERVENTIONS = 400
+"""Each replays the whole graph, so without a bound the time would grow with its square."""
 _MOST_POINTS = 40
 _LARGEST_REPLAY_MISS = 2.0
 
@@ -49,7 +52,10 @@ def divide(
 def by_intervention(
     replay: Replay, error: OutputError, count: int, suspects: Iterable[int]
 ) -> list[float]:
-    """What correcting each source alone takes away."""
+    """What correcting each source alone takes away.
+
+    Many sources are searched by halves, the most promising first. Those not reached get 0.
+    """
     shares = [0.0] * count
     whole = error.fraction(replay.scaled([1] * count))
 
@@ -65,14 +71,21 @@ def by_intervention(
 
     chosen = sorted(replay.active.intersection(suspects) if error.is_finite else replay.active)
     # Few sources bear on a count of infinities, so whole groups can be ruled out at once.
-    pending = [[index] for index in chosen] if error.is_finite or not chosen else [chosen]
-    while pending:
-        group = pending.pop()
+    one_by_one = (error.is_finite and len(chosen) <= MOST_INTERVENTIONS) or not chosen
+    groups = [[index] for index in chosen] if one_by_one else [chosen]
+    pending = [(0.0, group) for group in groups]
+    for _ in range(MOST_INTERVENTIONS):
+        if not pending:
+            break
+        group = heapq.heappop(pending)[1]
         removed = removed_by(group)
         if len(group) == 1:
             shares[group[0]] = removed if math.isfinite(removed) else 0.0
         elif removed != 0:
-            pending += [group[: len(group) // 2], group[len(group) // 2 :]]
+            # By the share of each member, so that the search reaches single sources.
+            priority = -abs(removed) / len(group) if math.isfinite(removed) else -math.inf
+            for half in (group[: len(group) // 2], group[len(group) // 2 :]):
+                heapq.heappush(pending, (priority, half))
     return shares
 
 

@@ -30,13 +30,16 @@ class Span:
         return [op for op in self.ops if op.role is Role.CALL]
 
 
-def span_ending_at(graph: ReferenceGraph, name: str, observed: Container[str]) -> Span:
+def span_ending_at(
+    graph: ReferenceGraph, name: str, observed: Container[str], without: Container[str] = ()
+) -> Span:
     members, pending = {name}, [graph.ops[name]]
     inputs: dict[str, None] = {}
     while pending:
         op = pending.pop()
         for source in () if op.is_size else map(graph.ops.__getitem__, op.inputs):
-            if source.name in observed or source.role in _LEAVES or source.is_weight_rounding:
+            is_observed = source.name in observed and source.name not in without
+            if is_observed or source.role in _LEAVES or source.is_weight_rounding:
                 inputs[source.name] = None
             elif source.name not in members:
                 members.add(source.name)
