@@ -21,7 +21,7 @@ def planted(program, *inputs, changes=None, misread=None, hidden=(), fused=False
     tensors = {
         op.name: misread.get(op.name, lambda tensor: tensor)(values[op.name])
         for op in graph.ops.values()
-        if op.role in (Role.INPUT, Role.CALL, Role.ROUND) and not op.is_constant
+        if op.role in (Role.INPUT, Role.CALL, Role.ROUND, Role.STATE_WRITE) and not op.is_constant
         if op.name not in hidden and isinstance(values[op.name], torch.Tensor)
     }
     kernels = dict.fromkeys(tensors, Kernel("Kernel", fused))

@@ -26,14 +26,14 @@ _PLANTED = [
     ("xnnpack", "int8"),
     ("portable", "none"),
     ("xnnpack", "int8-dynamic"),
-    ("xnnpack", "none"),
 ]
 _OTHERS = [("coreml", "none"), ("onnxruntime", "none"), ("fp16", "none"), ("bf16", "none")]
 # These builds have real faults: see docs/upstream-faults.md.
 _UNHEALTHY = {
-    "stateful": ("xnnpack", "int8"),
-    "shared": ("xnnpack", "int8"),
-    "branching": ("xnnpack", "int8-dynamic"),
+    ("stateful", "xnnpack", "int8"),
+    ("stateful", "onnxruntime", "none"),
+    ("shared", "xnnpack", "int8"),
+    ("branching", "xnnpack", "int8-dynamic"),
 }
 _HEALTHY_BUILDS, _ATTEMPTS = 5, 60
 
@@ -41,11 +41,9 @@ _HEALTHY_BUILDS, _ATTEMPTS = 5, 60
 def generated(seed, with_peers):
     family = networks.FAMILIES[seed % len(networks.FAMILIES)]
     model, samples = networks.generate(family, seed)
-    builds = list(dict.fromkeys(_PLANTED)) + _OTHERS
-    planted = _PLANTED[seed % len(_PLANTED)]
-    if family in _UNHEALTHY:
-        builds.remove(_UNHEALTHY[family])
-        planted = planted if planted in builds else ("portable", "none")
+    builds = [b for b in dict.fromkeys(_PLANTED + _OTHERS) if (family, *b) not in _UNHEALTHY]
+    choices = [build for build in _PLANTED if build in builds]
+    planted = choices[seed // len(networks.FAMILIES) % len(choices)]
     trial = Trial(f"{family} {seed}", model, samples, random.Random(seed))
     yield from trial.plant(*planted, with_peers)
     builds.remove(planted)

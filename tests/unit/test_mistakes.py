@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from planting import float_program, planted
-from support import int8_program
+from support import export, int8_program
 from torch import nn
 
 from numgap.graph.reference import Role
@@ -100,3 +100,21 @@ def test_an_output_range_that_is_too_small(x):
     changes = {last.name: lambda y, _: y.clamp(max=y[y < 0.3].max())}
     finding = only_fault(program, x, changes=changes, hidden={"linear"})
     assert "clips its result" in finding.explanation
+
+
+def test_a_write_that_is_lost_is_a_fault_of_state_whatever_computes_its_value(x):
+    class Delay(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("last", torch.ones(32, 16))
+
+        def forward(self, x):
+            mixed = x + self.last
+            self.last.copy_(x.tanh())
+            return mixed
+
+    program = export(Delay(), x).float_program
+    [write] = program.graph.with_role(Role.STATE_WRITE)
+    lost = {write.name: lambda y, _: torch.ones_like(y)}
+    finding = only_fault(program, x, changes=lost, hidden={"tanh"})
+    assert finding.cause == "state" and "keeps its old values" in finding.explanation

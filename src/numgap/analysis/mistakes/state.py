@@ -11,7 +11,11 @@ from numgap.graph.reference import Op, Role
 def stale_state(site: Imitation) -> Guesses:
     graph, actual = site.measurement.graph, site.actual
     written = {op.attribute: actual[op.name] for op in graph.with_role(Role.STATE_WRITE)}
+    end = site.span.end
     for op in graph.with_role(Role.STATE_READ):
+        if end.role is Role.STATE_WRITE and end.attribute == op.attribute:
+            text = f"{_stored(end)} does not get what is written, and keeps its old values."
+            yield Explanation("state", text), actual[op.name].clone
         if op.name in site.span.inputs and op.name not in site.measurement.observed:
             text = f"The buffer {op.attribute} starts each call with its first content again."
             yield Explanation("state", text), site.guess(inputs={op.name: op.value})
@@ -23,7 +27,7 @@ def stale_state(site: Imitation) -> Guesses:
             for name in readers.intersection(site.span.inputs)
             if actual[name].numel() == written[op.attribute].numel()
         }
-        if inputs and op.attribute != site.span.end.attribute:
+        if inputs and op.attribute != end.attribute:
             text = f"The buffer {op.attribute} is read after this call has overwritten it."
             yield Explanation("state", text), site.guess(inputs=inputs)
 
