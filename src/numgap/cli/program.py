@@ -18,6 +18,7 @@ from numgap.cli.probe import probe
 from numgap.cli.report import report
 from numgap.cli.repro import repro
 from numgap.errors import InputError, NumgapError
+from numgap.results.full_disk import is_full
 from numgap.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -70,11 +71,21 @@ def main() -> None:
     as_json = "--json" in sys.argv[1:]
     try:
         # Typer's own display of a usage error ends the process, and would leave stdout empty.
-        sys.exit(app(prog_name="numgap", standalone_mode=not as_json))
+        try:
+            sys.exit(app(prog_name="numgap", standalone_mode=not as_json))
+        finally:
+            sys.stdout.flush()
     except NumgapError as error:
         _fail(error, as_json)
     except _UsageError as error:
         _fail(InputError(f"{error.format_message()} See numgap --help."), as_json)
+    except OSError as error:
+        if not is_full(error):
+            raise
+        # Or what is still buffered would fail again at exit, and change the status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        message = f"Could not print the result: {error.strerror}. Free some space."
+        _fail(InputError(message), as_json=False)
 
 
 def _leave_quickly() -> None:

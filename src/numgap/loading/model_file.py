@@ -17,6 +17,7 @@ from typing import Any
 from numgap.errors import InputError, NumgapError, summarize
 from numgap.loading.pt2 import load_pt2
 from numgap.loading.subject import Subject, as_samples, subject_of
+from numgap.results.limits import MODEL_FILE, read_within
 
 _module_numbers = itertools.count()
 
@@ -104,7 +105,7 @@ def _execute(path: Path) -> types.ModuleType:
     sys.modules[module.__name__] = module
     linecache.checkcache(module.__file__)
     with _users_code(path, "Running the file"):
-        source = path.read_bytes()
+        source = read_within(path, MODEL_FILE)
         if b"\0" in source:
             raise InputError(f"{path} is not text that Python can run. Save it as UTF-8.")
         exec(compile(source, module.__file__, "exec", dont_inherit=True), module.__dict__)

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from numgap.errors import InputError
 from numgap.results.inputs import Inputs
+from numgap.results.limits import DEEPEST_MODULES, check_nesting
 from numgap.results.workload import Task
 
 if TYPE_CHECKING:
@@ -55,11 +56,17 @@ def subject_of(model: object, inputs: object, name: str | None = None) -> Subjec
         )
     if inputs is None:
         raise InputError("The model has no example inputs. Give a tuple of its arguments.")
+    if any(path.count(".") >= DEEPEST_MODULES for path, _ in model.named_modules()):
+        raise InputError(
+            f"The model's modules are nested more than {DEEPEST_MODULES} deep. Put those that "
+            "follow each other into one Sequential."
+        )
     return Subject(name or type(model).__name__, model, as_inputs(inputs))
 
 
 def as_inputs(given: object) -> Inputs:
     """A private copy of positional arguments, keyword arguments or a lone tensor."""
+    check_nesting(given, "An input")
     if isinstance(given, torch.Tensor):
         return Inputs((given,), {}).copy()
     if isinstance(given, tuple | list):

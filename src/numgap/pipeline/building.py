@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from numgap.errors import summarize
 from numgap.pipeline.cache import BuildCache, key_of
 from numgap.pipeline.memory import collector_paused, on_roomy_stack, release_garbage
+from numgap.results.full_disk import noticing_full_disk
+from numgap.results.scratch import scratch_folder
 
 _MOST_KEPT = 4
 
@@ -20,14 +21,14 @@ class Builder:
         """`identity` is all that the builds depend on. Without it, none is cached."""
         self._identity, self._notes = identity, notes
         self._cache = None if identity is None else BuildCache.from_environment()
-        self._variants: dict[str, tempfile.TemporaryDirectory[str]] = {}
+        self._variants: dict[str, tuple[Path, contextlib.ExitStack]] = {}
 
     def build_into(self, folder: Path, build: Callable[[Path], None], label: str = "") -> bool:
         """Whether the build came from the cache."""
         key = key_of([self._identity, label])
         if self._cache is not None and self._cache.restore(key, folder):
             return True
-        with collector_paused():
+        with collector_paused(), noticing_full_disk():
             on_roomy_stack(lambda: build(folder))
         release_garbage()
         if self._cache is not None:
@@ -41,17 +42,19 @@ class Builder:
     @contextlib.contextmanager
     def variant(self, label: str, build: Callable[[Path], None]) -> Iterator[Path]:
         """The last few are kept, since each part of a data set asks for them again."""
-        if (folder := self._variants.pop(label, None)) is None:
-            folder = tempfile.TemporaryDirectory(prefix="numgap-")
-            self.build_into(Path(folder.name), build, label)
-        self._variants[label] = folder
-        yield Path(folder.name)
+        if (kept := self._variants.pop(label, None)) is None:
+            with contextlib.ExitStack() as stack:
+                folder = stack.enter_context(scratch_folder())
+                self.build_into(folder, build, label)
+                kept = folder, stack.pop_all()
+        self._variants[label] = kept
+        yield kept[0]
         for oldest in list(self._variants)[:-_MOST_KEPT]:
-            self._variants.pop(oldest).cleanup()
+            self._variants.pop(oldest)[1].close()
 
     def close(self) -> None:
         while self._variants:
-            self._variants.popitem()[1].cleanup()
+            self._variants.popitem()[1][1].close()
 
 
 def code_of(kind: type) -> str | None:

@@ -12,8 +12,6 @@ import hashlib
 import os
 import re
 import shutil
-import time
-import uuid
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,11 +19,10 @@ from pathlib import Path
 import platformdirs
 
 from numgap.errors import InputError
+from numgap.results.scratch import scratch_folder
 
 _DEFAULT_MEGABYTES = 4096
 _ENTRY = re.compile(r"build-[0-9a-f]{64}\.zip|progress-[0-9a-f]{64}\.json")
-_DRAFT = re.compile(r"\.draft-[0-9a-f]{32}")
-_ABANDONED_SECONDS = 24 * 3600
 
 
 class BuildCache:
@@ -45,8 +42,11 @@ class BuildCache:
         path = self._path(key)
         try:
             with zipfile.ZipFile(path) as archive:
+                if archive.comment != _seal(key, archive):
+                    raise zipfile.BadZipFile
                 archive.extractall(destination)
-        except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile):
+        # Damage can send zipfile to any decompressor, and each has errors of its own.
+        except Exception:
             for file in destination.iterdir():
                 shutil.rmtree(file) if file.is_dir() else file.unlink()
             return False
@@ -60,14 +60,12 @@ class BuildCache:
         if sum(file.stat().st_size for file in files) > self.max_bytes:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
-        draft = self.folder / f".draft-{uuid.uuid4().hex}"
-        try:
-            with zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
+        with scratch_folder(self.folder) as drafts:
+            with zipfile.ZipFile(drafts / "draft", "w", strict_timestamps=False) as archive:
                 for file in files:
                     archive.write(file, file.relative_to(source))
-            draft.replace(self._path(key))
-        finally:
-            draft.unlink(missing_ok=True)
+                archive.comment = _seal(key, archive)
+            (drafts / "draft").replace(self._path(key))
         self._evict()
 
     def progress_file(self, key: str) -> Path:
@@ -85,16 +83,18 @@ class BuildCache:
                 status = path.stat()
                 if _ENTRY.fullmatch(path.name):
                     entries.append((status.st_mtime_ns, status.st_size, path))
-                elif _DRAFT.fullmatch(path.name) and (
-                    time.time() - status.st_mtime > _ABANDONED_SECONDS
-                ):
-                    path.unlink()
         total = 0
         for _, size, path in sorted(entries, reverse=True):
             total += size
             if total > self.max_bytes:
                 with contextlib.suppress(OSError):
                     path.unlink()
+
+
+def _seal(key: str, archive: zipfile.ZipFile) -> bytes:
+    """A zip file checks each file's content, but not that all are there, or whose they are."""
+    listing = [(entry.filename, entry.file_size, entry.CRC) for entry in archive.infolist()]
+    return hashlib.sha256(repr([key, listing]).encode()).hexdigest().encode()
 
 
 def key_of(parts: Iterable[object]) -> str:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, overload
 
 from numgap.errors import InputError, NumgapError
 from numgap.loading.choices import Workload
-from numgap.pipeline.examination import examine
 from numgap.pipeline.next_steps import next_commands
 from numgap.pipeline.opening import amending, opened_subject, undisturbed
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
@@ -17,6 +16,7 @@ from numgap.pipeline.quiet import quiet
 from numgap.pipeline.report import add_report
 from numgap.pipeline.report_runs import keep_sources
 from numgap.results import run_folder, side_by_side
+from numgap.results.atomic_file import writing_to
 from numgap.results.recipe_file import as_recipe
 from numgap.results.side_by_side import Failure, SideBySide
 from numgap.targets.base import AnyTarget, Settings
@@ -231,7 +231,9 @@ def _compare_on(
     add_baseline: Callable[[Comparison], None],
 ) -> Comparison:
     add_statistics = _inspecting(options)
-    result = examine(subject, target, options).result
+    from numgap.pipeline.doubtful_models import examined_with_doubts
+
+    result = examined_with_doubts(subject, target, options)
     add_baseline(result)
     with undisturbed(subject):
         add_statistics(result, subject.model)
@@ -239,8 +241,9 @@ def _compare_on(
     outline.min_snr = options.min_snr
     outline.next_commands = list(next_commands(result, model, target, options))
     if out is not None:
-        run_folder.save(result, out)
-        add_report(result, out, source=options.source)
+        with writing_to(out):
+            run_folder.save(result, out)
+            add_report(result, out, source=options.source)
     return result
 
 

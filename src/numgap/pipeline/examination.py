@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from numgap.pipeline.opening import undisturbed
 from numgap.pipeline.options import Options
 from numgap.pipeline.recipe_check import following_recipe
+from numgap.results.full_disk import noticing_full_disk
 from numgap.targets.base import AnyTarget, ModuleTarget, Target
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def examine(
         subject = dataclasses.replace(subject, samples=[subject.data.loaders[0]()])
     from numgap.numerics.spilling import spilling_beyond
 
-    with undisturbed(subject), spilling_beyond(options.memory):
+    with undisturbed(subject), spilling_beyond(options.memory), noticing_full_disk():
         if isinstance(target, Target):
             from numgap.pipeline.stages import StagedRun
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,8 @@ from numgap.pipeline.options import Options
 from numgap.pipeline.record_nodes import list_record_nodes
 from numgap.pipeline.timing import Timer
 from numgap.results.delegation import Lowered
+from numgap.results.full_disk import explaining_full_disk
+from numgap.results.scratch import scratch_folder
 from numgap.targets.executorch import pte_nodes
 from numgap.targets.executorch.finished import ACCEPTED, ASKED_AFTERWARDS, without_partitioner
 from numgap.targets.registry import find_target
@@ -55,12 +56,12 @@ def read(
         lowered = _read_graphs(model, for_xnnpack)
         can_run = "forward" in getattr(model, "methods", ())
         write = (lambda folder: _emit(model, folder)) if can_run else None
-    with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
+    with explaining_full_disk(), scratch_folder() as folder:
 
         def run() -> Path:
             assert write is not None
-            write(Path(folder))
-            return _run(Path(folder), inputs, options.timeout)
+            write(folder)
+            return _run(folder, inputs, options.timeout)
 
         timer.time(lowered, None if inputs is None or write is None else run)
     return name, lowered

@@ -122,7 +122,9 @@ def _routes(model: torch.nn.Module, samples: list[Inputs], *, addresses: bool) -
         except Exception as error:
             raise _cannot_follow(f"fail{place_of(error)} with {summarize(error)}") from error
     if not any(output.numel() for outputs in replayed.values() for output in outputs):
-        raise InputError("The model returns no numbers to compare. Make forward() return tensors.")
+        raise InputError(
+            "The model returns no numbers to compare. Make forward() return tensors with elements."
+        )
     with uncompiled():
         eager = run_eager(model, samples, share_parameters=leave_parameters(model, routes))
     if not all(agree(eager[number], outputs) for number, outputs in replayed.items()):
@@ -148,5 +150,6 @@ def _taped_and_replayed(
 def _cannot_follow(problem: str) -> InputError:
     return InputError(
         f"numgap cannot follow this model: run one by one, its operators {problem}.\n"
-        "Look for code that needs gradients, or writes to a tensor through numpy() or a pointer."
+        "Look for code that needs gradients, draws random numbers of its own, or writes to a "
+        "tensor through numpy() or a pointer."
     )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
 from numgap.pipeline.options import Options
+from numgap.results.full_disk import explaining_full_disk
 from numgap.targets.base import AnyTarget, Target
 from numgap.targets.registry import find_target
 
@@ -65,7 +66,7 @@ def opened_subject(
     # Mistakes in the options are caught before torch is imported, which takes seconds.
     _check_options(targets, options)
     options.announce("Loading the model")
-    with contextlib.ExitStack() as stack:
+    with explaining_full_disk(), contextlib.ExitStack() as stack:
         for target in targets:
             stack.enter_context(target)
         import torch

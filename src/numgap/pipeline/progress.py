@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import time
 from dataclasses import dataclass, field
@@ -29,8 +30,10 @@ class Progress:
         self._state, self._saved_at, self._path = _State(), time.monotonic(), None
         if identity is not None:
             self._path = BuildCache.from_environment().progress_file(key_of(identity))
-            with contextlib.suppress(OSError, ValueError, RecursionError):
-                self._state = strict_json.structure(json.loads(self._path.read_bytes()), _State)
+            with contextlib.suppress(OSError, ValueError):
+                digest, _, text = self._path.read_bytes().partition(b"\n")
+                if digest == _digest(text):
+                    self._state = strict_json.structure(json.loads(text), _State)
 
     @property
     def windows(self) -> int:
@@ -65,4 +68,10 @@ class Progress:
         if self._path is not None and self.windows:
             # A cache that cannot be written costs only the means to resume.
             with contextlib.suppress(InputError):
-                write_whole(self._path, b"", [strict_json.dumps(self._state, indent=None).encode()])
+                text = strict_json.dumps(self._state, indent=None).encode()
+                write_whole(self._path, b"", [_digest(text), b"\n", text])
+
+
+def _digest(text: bytes) -> bytes:
+    """A damaged digit would still be JSON, and would change the figures."""
+    return hashlib.sha256(text).hexdigest().encode()

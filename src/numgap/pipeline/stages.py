@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import platform
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,6 +28,7 @@ from numgap.results.comparison import Comparison
 from numgap.results.delegation import Lowered
 from numgap.results.inputs import Inputs
 from numgap.results.recipe import LOWERING
+from numgap.results.scratch import scratch_folder
 from numgap.results.trace import Trace
 from numgap.targets.base import Job, Target
 
@@ -107,9 +107,9 @@ class StagedRun:
         lower = self._subject.lower if "lower" in self._target.takes else None
         if lower is not self._subject.lower:
             self._notes.append(f"lower() was not used: {self._target.name} is not ExecuTorch.")
-        with tempfile.TemporaryDirectory(prefix="numgap-") as folder, contextlib.closing(builder):
+        with scratch_folder() as folder, contextlib.closing(builder):
             timeout, settings = self._options.timeout, self._options.settings
-            place = kept or Path(folder)
+            place = kept or folder
             job = Job(
                 program,
                 place,

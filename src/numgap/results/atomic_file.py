@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from numgap.errors import InputError
+from numgap.results.full_disk import cannot_write
+from numgap.results.scratch import scratch_folder, turn_in
 
 _HEAD_BYTES = 512
 
@@ -35,14 +37,31 @@ def write_whole(destination: str | os.PathLike[str], mark: bytes, parts: Iterabl
     path = Path(destination).expanduser()
     check_replaceable(path, mark)
     path = path.resolve()
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
+        with scratch_folder(path.parent) as drafts:
+            with (drafts / "draft").open("wb") as file:
                 file.writelines(parts)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+            (drafts / "draft").replace(path)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Name another file.") from error
+        raise cannot_write(path, error, "file") from error
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other runs from writing to it meanwhile."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with turn_in(folder):
+            yield
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse one that could not be made or written."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise InputError(f"Cannot write to {folder}: {nearest} is a file. Name a folder.")
+    if not os.access(nearest, os.W_OK):
+        raise InputError(f"Cannot write to {folder}: no permission. Name another folder.")

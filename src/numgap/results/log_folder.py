@@ -25,6 +25,8 @@ from typing import TypeVar
 from numgap.errors import InputError, summarize
 from numgap.results import strict_json
 from numgap.results.atomic_file import write_whole
+from numgap.results.full_disk import is_full
+from numgap.results.limits import read_json
 from numgap.results.training_rows import FirstNan, Row
 
 FORMAT = 1
@@ -90,7 +92,7 @@ def read_document(path: Path, kind: type[Document]) -> Document:
         return empty
     advice = "Move it away, or name another log folder."
     try:
-        document = json.loads(path.read_bytes())
+        document = read_json(path)
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path} ({summarize(error)}). {advice}") from error
     if not isinstance(document, dict) or document.get("kind") != empty.kind:
@@ -241,8 +243,9 @@ class LogWriter:
         try:
             yield
         except OSError as error:
-            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            advice = "Free some space, or name another log folder." if is_full else _ELSEWHERE
+            advice = (
+                "Free some space, or name another log folder." if is_full(error) else _ELSEWHERE
+            )
             raise InputError(
                 f"Cannot write the log in {self._folder}: {error.strerror}. {advice}"
             ) from error

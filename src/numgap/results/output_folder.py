@@ -1,20 +1,26 @@
 """Writes a command's files into a folder, with a JSON document that lists them.
 
 The document holds each file's hash. A later run replaces or removes only files that still have it.
+While files are being replaced, a journal lists the hashes of both runs, in case this one is killed.
 """
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from numgap.errors import InputError, summarize
+from numgap.errors import InputError
+from numgap.results.atomic_file import check_folder, writing_to
+from numgap.results.limits import read_json
+from numgap.results.scratch import scratch_folder, turn_in
+
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -25,43 +31,46 @@ class OutputFolder:
 
     def check(self, names: Iterable[str] = ()) -> None:
         """Refuse a folder that cannot be written, or where these names are someone else's."""
-        nearest = next(p for p in (self.path, *self.path.absolute().parents) if p.exists())
-        if not nearest.is_dir():
-            raise InputError(f"Cannot write to {self.path}: {nearest} is a file. Name a folder.")
-        if not os.access(nearest, os.W_OK):
-            raise InputError(f"Cannot write to {self.path}: no permission. Name another folder.")
-        ours = self._untouched()
-        for name in names:
-            if os.path.lexists(self.path / name) and name not in ours:
-                raise self._foreign(name)
+        check_folder(self.path)
+        with turn_in(self.path):
+            self._replaceable(names)
 
     def write(self, document: str, files: Mapping[str, bytes | Path]) -> None:
         """`document` is a JSON object. Every file is complete before the first one is replaced."""
-        self.check(files)
-        stale = self._untouched() - files.keys()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".draft-", dir=self.path) as folder:
-                drafts = {name: Path(folder, str(number)) for number, name in enumerate(files)}
-                for name, content in files.items():
-                    if isinstance(content, Path):
-                        shutil.copyfile(content, drafts[name])
-                    else:
-                        drafts[name].write_bytes(content)
-                hashes = {name: _hash(draft) for name, draft in drafts.items()}
-                whole = {"kind": self._kind, "sha256": hashes} | json.loads(document)
-                drafts[self._document] = Path(folder, "document")
-                drafts[self._document].write_text(json.dumps(whole, indent=1), encoding="utf-8")
-                for name, draft in drafts.items():
-                    (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                    draft.replace(self.path / name)
-            for name in stale:
-                (self.path / name).unlink()
-        except OSError as error:
-            raise InputError(
-                f"Could not write to {self.path} ({summarize(error)}). "
-                "Free some space or name another folder."
-            ) from error
+        check_folder(self.path)
+        with writing_to(self.path), scratch_folder(self.path) as folder:
+            earlier = self._replaceable(files)
+            drafts = {name: folder / str(number) for number, name in enumerate(files)}
+            for name, content in files.items():
+                if isinstance(content, Path):
+                    shutil.copyfile(content, drafts[name])
+                else:
+                    drafts[name].write_bytes(content)
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            hashes = {name: _hash(draft) for name, draft in drafts.items()}
+            whole = {"kind": self._kind, "sha256": hashes} | json.loads(document)
+            drafts[self._document] = folder / "document"
+            drafts[self._document].write_text(json.dumps(whole, indent=1), encoding="utf-8")
+            (folder / "journal").write_text(json.dumps([*earlier.items(), *hashes.items()]))
+            (folder / "journal").replace(self._journal)
+            try:
+                self._commit(drafts, earlier.keys() - files.keys())
+            except KeyboardInterrupt:
+                # Or the folder would be left with files of two runs.
+                self._commit(drafts, earlier.keys() - files.keys())
+                raise
+
+    def _commit(self, drafts: Mapping[str, Path], stale: Iterable[str]) -> None:
+        for name, draft in drafts.items():
+            if draft.exists():
+                draft.replace(self.path / name)
+        for name in stale:
+            (self.path / name).unlink(missing_ok=True)
+        self._journal.unlink(missing_ok=True)
+
+    @property
+    def _journal(self) -> Path:
+        return self.path / f".numgap-{self.command}-journal"
 
     @property
     def _document(self) -> str:
@@ -71,24 +80,29 @@ class OutputFolder:
     def _kind(self) -> str:
         return f"numgap {self.command}"
 
-    def _untouched(self) -> set[str]:
-        """The files of an earlier run that are as it left them."""
-        if not os.path.lexists(self.path / self._document):
-            return set()
+    def _replaceable(self, needed: Iterable[str]) -> dict[str, str]:
+        """The hashes of the files that are as an earlier run left them."""
+        listed: list[tuple[str, str]] = []
+        with contextlib.suppress(*_UNREADABLE):
+            listed += [(name, digest) for name, digest in read_json(self._journal)]
         try:
-            document = json.loads((self.path / self._document).read_bytes())
-            if document["kind"] != self._kind:
-                raise self._foreign(self._document)
-            paths = {name: self.path / name for name in document["sha256"]}
-            return {
-                name
-                for name, path in paths.items()
-                if path.is_file()
-                and path.resolve().is_relative_to(self.path.resolve())
-                and _hash(path) == document["sha256"][name]
-            }
-        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+            if os.path.lexists(self.path / self._document):
+                document = read_json(self.path / self._document)
+                if document["kind"] != self._kind:
+                    raise self._foreign(self._document)
+                listed += dict(document["sha256"]).items()
+            ours = {name: digest for name, digest in listed if self._holds(name, digest)}
+        except _UNREADABLE as error:
             raise self._foreign(self._document) from error
+        for name in needed:
+            if os.path.lexists(self.path / name) and name not in ours:
+                raise self._foreign(name)
+        return ours
+
+    def _holds(self, name: str, digest: str) -> bool:
+        path = self.path / name
+        is_inside = path.is_file() and path.resolve().is_relative_to(self.path.resolve())
+        return is_inside and _hash(path) == digest
 
     def _foreign(self, name: str) -> InputError:
         return InputError(

@@ -20,8 +20,12 @@ from safetensors import SafetensorError, safe_open
 
 from numgap.errors import InputError, summarize
 from numgap.results import strict_json
+from numgap.results.atomic_file import check_folder, writing_to
 from numgap.results.comparison import FORMAT, Comparison, SiteTensors
+from numgap.results.full_disk import cannot_write
+from numgap.results.limits import read_json
 from numgap.results.outline import Outline
+from numgap.results.scratch import scratch_folder
 
 if TYPE_CHECKING:
     import torch
@@ -37,11 +41,7 @@ _Index = dict[str, dict[str, list[str]]]
 
 def check_writable(folder: Path) -> None:
     """Refuse a destination that cannot be written, or whose `result.json` is not ours."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise InputError(f"Cannot write the run to {folder}: {nearest} is a file. Name a folder.")
-    if not os.access(nearest, os.W_OK):
-        raise InputError(f"Cannot write the run to {folder}: no permission. Name another folder.")
+    check_folder(folder)
     if (folder / RESULT).exists():
         try:
             _read_document(folder)
@@ -53,29 +53,24 @@ def check_writable(folder: Path) -> None:
 
 
 def save(result: Comparison, folder: Path) -> None:
-    check_writable(folder)
-    earlier = _read_document(folder)["tensor_file"] if (folder / RESULT).exists() else None
-    token = uuid.uuid4().hex
-    tensor_file, draft = folder / f"tensors-{token}.safetensors", folder / f".{token}.json"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        _save_tensors(result, tensor_file)
-        document = {"kind": _KIND, "tensor_file": tensor_file.name} | json.loads(result.to_json())
-        draft.write_text(json.dumps(document, indent=1), encoding="utf-8")
+    check_folder(folder)
+    name = f"tensors-{uuid.uuid4().hex}.safetensors"
+    with writing_to(folder), scratch_folder(folder) as drafts:
+        check_writable(folder)
+        try:
+            _save_tensors(result, drafts / name)
+        except SafetensorError as error:
+            raise cannot_write(folder, error) from error
+        document = {"kind": _KIND, "tensor_file": name} | json.loads(result.to_json())
+        (drafts / RESULT).write_text(json.dumps(document, indent=1), encoding="utf-8")
         # safetensors makes its file for the owner alone.
-        shutil.copymode(draft, tensor_file)
-        draft.replace(folder / RESULT)
-    except BaseException as error:
-        tensor_file.unlink(missing_ok=True)
-        draft.unlink(missing_ok=True)
-        if isinstance(error, OSError | SafetensorError):
-            raise InputError(
-                f"Could not write the run to {folder} ({summarize(error)}). "
-                "Free some space or name another folder."
-            ) from error
-        raise
-    if earlier:
-        (folder / earlier).unlink(missing_ok=True)
+        shutil.copymode(drafts / RESULT, drafts / name)
+        (drafts / name).replace(folder / name)
+        (drafts / RESULT).replace(folder / RESULT)
+        # The earlier run's, and any that a killed run left.
+        for path in folder.iterdir():
+            if _TENSOR_FILE.fullmatch(path.name) and path.name != name:
+                path.unlink()
 
 
 def load(folder: str | os.PathLike[str]) -> Comparison:
@@ -96,7 +91,7 @@ def _read_document(folder: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{folder} holds no {RESULT}. Name a folder that `--out` wrote.")
     try:
-        document = json.loads(path.read_bytes())
+        document = read_json(path)
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path} ({summarize(error)}). Run compare again.") from error
     if not isinstance(document, dict) or document.get("kind") != _KIND:

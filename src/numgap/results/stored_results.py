@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from numgap.errors import InputError, summarize
 from numgap.results import delegation, profile, repair, run_folder, side_by_side, strict_json
 from numgap.results.comparison import Comparison
 from numgap.results.delegation import Delegation
+from numgap.results.limits import read_json
 from numgap.results.log_diff import LogDiff
 from numgap.results.log_folder import STATS, files_by_rank
 from numgap.results.profile import Profile
@@ -79,7 +79,7 @@ def _is_named_by_target(path: Path) -> bool:
 
 def _command_result(path: Path) -> Any:
     try:
-        document = json.loads(path.read_bytes())
+        document = read_json(path)
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path} ({summarize(error)}). {_ADVICE}") from error
     named = document.get("kind") if isinstance(document, dict) else None

@@ -14,6 +14,7 @@ from typing import Any
 
 from numgap.errors import InputError, require
 from numgap.results import strict_json
+from numgap.results.limits import LONGEST_ROW
 from numgap.results.log_folder import (
     FORMAT,
     MANIFEST,
@@ -224,7 +225,8 @@ def _read_rows(path: Path, offsets: set[int]) -> tuple[list[Row], dict[int, int]
     # As it was written, whatever a copy has made of the line ends.
     offset = 0
     with path.open("rb") as file:
-        for number, read in enumerate(file, start=1):
+        lines = iter(functools.partial(file.readline, LONGEST_ROW), b"")
+        for number, read in enumerate(lines, start=1):
             line = read.removeprefix(codecs.BOM_UTF8)
             if row := parse_row(line):
                 rows.append(row)

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from numgap.errors import InputError, summarize
+from numgap.results.limits import YAML, read_within
 
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 20
@@ -89,7 +90,7 @@ def read_sections(source: object) -> dict[Word, Any]:
 
 def read_file(path: Path, kind: str, next_step: str) -> Any:
     try:
-        loader = _Loader(path.read_bytes())
+        loader = _Loader(read_within(path, YAML))
         root = loader.get_single_node()
         return None if root is None else _Builder(loader, path).build(root, 0)
     except OSError as error:

@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import queue
+import runpy
 import signal
 import subprocess
 import sys
@@ -19,16 +20,18 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from numgap.errors import TargetError, summarize
+from numgap.results.full_disk import NoRoom, is_full
 
 Announce = Callable[[str, int | None], None]
 """Takes the stage and, while running, the sample's number."""
 
 _LOG_LINES = 3
 _REQUEST_MARK = "-- request --\n"
+_LAUNCH = f"from {__name__} import launch; launch()"
 
 
 class Child:
-    """Runs `python -m module`, whose main function calls `serve`. Restarts it after a failure."""
+    """Runs a module, whose main block calls `serve`. Restarts it after a failure."""
 
     def __init__(self, module: str) -> None:
         self._module = module
@@ -40,7 +43,7 @@ class Child:
             self._replies: queue.Queue[dict[str, Any] | None] = queue.Queue()
             # -P: a file in the user's folder must not stand in for a library.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", self._module],
+                [sys.executable, "-P", "-c", _LAUNCH, self._module, str(os.getpid())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
@@ -78,8 +81,15 @@ class Child:
             except queue.Empty:
                 problem = f"gave no answer in {allowed:g} s"
                 raise self._failure(problem, step, "If it is only slow, raise --timeout.") from None
+            except KeyboardInterrupt:
+                # Its late answer must not be taken for that of the next request.
+                self.stop()
+                raise
             if reply is None:
                 raise self._failure(_ending(process.wait()), step)
+            if reply.get("is_full"):
+                self.stop()
+                raise NoRoom(reply["error"])
             if "error" in reply:
                 raise self._failure(f"failed with {reply['error']}", step)
             if "stage" not in reply:
@@ -115,21 +125,27 @@ class Child:
         return TargetError("\n".join(lines), step["stage"], step["sample"])
 
 
+def launch() -> None:
+    """The child's start. It is tied to its parent before the runtime's slow imports."""
+    module, parent = sys.argv[1:]
+    _die_with_parent(int(parent))
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
 def serve(handle: Callable[[dict[str, Any], Announce], Any]) -> None:
     """The child's main loop."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    _die_with_parent()
 
     def announce(stage: str, sample: int | None) -> None:
         print(json.dumps({"stage": stage, "sample": sample}), file=replies)
 
     for line in sys.stdin:
-        os.write(2, _REQUEST_MARK.encode())
         try:
+            os.write(2, _REQUEST_MARK.encode())
             print(json.dumps({"result": handle(json.loads(line), announce)}), file=replies)
         except Exception as error:
-            print(json.dumps({"error": summarize(error)}), file=replies)
+            print(json.dumps({"error": summarize(error), "is_full": is_full(error)}), file=replies)
 
 
 def _read_replies(stream: IO[bytes], replies: queue.Queue[dict[str, Any] | None]) -> None:
@@ -148,10 +164,12 @@ def _ending(status: int) -> str:
     return f"exited with status {status}"
 
 
-def _die_with_parent() -> None:
+def _die_with_parent(parent: int) -> None:
     """A hung kernel holds the interpreter lock, so only the operating system can end it."""
     if sys.platform == "linux":
         import ctypes
 
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        if os.getppid() != parent:
+            sys.exit(1)

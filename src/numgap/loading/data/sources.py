@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from numgap.errors import InputError, summarize
 from numgap.loading.data import media, tensor_files, text_files
 from numgap.loading.data.records import Arrays, Raw, Record
 from numgap.loading.data.spool import Spool
+from numgap.results.scratch import scratch_folder
 
 _KINDS = {
     "tensors": tensor_files.SUFFIXES,
@@ -35,17 +35,14 @@ class Source(NamedTuple):
 
 @contextlib.contextmanager
 def open_source(given: object, column: str | None = None) -> Iterator[Source]:
-    with (
-        tempfile.TemporaryDirectory(prefix="numgap-") as scratch,
-        contextlib.closing(Spool()) as spool,
-    ):
+    with scratch_folder() as scratch, contextlib.closing(Spool()) as spool:
         records: list[Record] = []
         notes: list[str] = []
         if isinstance(given, str | os.PathLike):
             path = Path(given).expanduser()
             for file in _files(path, notes):
                 name = file.relative_to(path).as_posix() if path.is_dir() else file.name
-                records += _file_records(file, name, column, Path(scratch), spool)
+                records += _file_records(file, name, column, scratch, spool)
         else:
             records += _item_records(given, spool)
         if not records:

@@ -14,8 +14,7 @@ import torch
 
 from numgap.errors import InputError, summarize
 from numgap.loading.data.records import Array
-
-_DEEPEST = 32
+from numgap.results.limits import check_nesting
 
 
 class Spool:
@@ -29,6 +28,7 @@ class Spool:
     def keep(self, name: str, item: Any) -> dict[str, Array]:
         """The tensors in a nest of tuples and dictionaries."""
         nest = item if isinstance(item, Mapping | tuple | list) else (item,)
+        check_nesting(nest, name)
         arrays = {path: self._keep(tensor) for path, tensor in _tensors_in(name, nest, ())}
         if not arrays:
             raise InputError(
@@ -73,8 +73,6 @@ def from_numpy(name: str, array: numpy.ndarray[Any, Any]) -> torch.Tensor:
 
 
 def _tensors_in(name: str, nest: Any, path: tuple[str, ...]) -> Iterator[tuple[str, torch.Tensor]]:
-    if len(path) > _DEEPEST:
-        raise InputError(f"{name} is nested more than {_DEEPEST} deep. Flatten it.")
     if isinstance(nest, torch.Tensor):
         yield ".".join(path), nest
     elif isinstance(nest, numpy.ndarray):

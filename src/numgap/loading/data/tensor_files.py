@@ -7,6 +7,7 @@ import pickle
 import shutil
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,21 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from numgap.errors import InputError, summarize
+from numgap.formats.archive import Archive
 from numgap.loading.data.records import Array, Arrays
 from numgap.loading.data.spool import Spool, from_numpy
+from numgap.results.full_disk import NoRoom, is_full
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
-_DAMAGED = (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, SafetensorError)
+_DAMAGED = (
+    OSError,
+    EOFError,
+    RuntimeError,
+    ValueError,
+    zipfile.BadZipFile,
+    zlib.error,
+    SafetensorError,
+)
 
 
 def open_tensors(path: Path, name: str, scratch: Path, spool: Spool) -> list[Arrays]:
@@ -39,6 +50,8 @@ def open_tensors(path: Path, name: str, scratch: Path, spool: Spool) -> list[Arr
             "load. Save only tensors, in tuples, lists or dictionaries."
         ) from error
     except _DAMAGED as error:
+        if isinstance(error, OSError) and is_full(error):
+            raise
         advice = "Store arrays of numbers" if "Python objects" in str(error) else "Save it again"
         raise InputError(f"Cannot read {path} ({summarize(error)}). {advice}.") from error
 
@@ -53,6 +66,10 @@ def _npy(path: Path, name: str) -> Array:
 
 def _npz(path: Path, name: str, scratch: Path) -> Iterator[tuple[str, Array]]:
     with zipfile.ZipFile(path) as archive:
+        # Masks and padding may rightly inflate a thousandfold, so the limit is the room for them.
+        size = sum(entry.file_size for entry in archive.infolist())
+        if size > shutil.disk_usage(scratch).free:
+            raise NoRoom(f"{name} unpacks to {size / 2**20:,.0f} MiB")
         for member in (each for each in archive.namelist() if each.endswith(".npy")):
             with (
                 archive.open(member) as packed,
@@ -80,7 +97,10 @@ def _safetensors(path: Path) -> Iterator[tuple[str, Array]]:
 
 
 def _pt(path: Path, name: str, spool: Spool) -> Iterator[Arrays]:
-    content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    if is_zip := zipfile.is_zipfile(path):
+        with path.open("rb") as file:
+            Archive(file)
+    content = torch.load(path, "cpu", weights_only=True, mmap=is_zip)
     # A tuple is one call's arguments, and a list has an entry for each call.
     if isinstance(content, list):
         for index, item in enumerate(content):

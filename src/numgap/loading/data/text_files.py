@@ -7,7 +7,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from numgap.errors import InputError, summarize
 from numgap.loading.data.records import Arrays, Raw, Record
 from numgap.loading.data.spool import Spool
+from numgap.results.limits import TEXTS, read_within
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson")
 _TEXT_NAMES = ("text", "sentence", "prompt", "review", "question", "content", "input")
@@ -32,7 +33,12 @@ def read_texts(path: Path, name: str, column: str | None, spool: Spool) -> list[
     text, suffix = _decoded(path), path.suffix.lower()
     wanted = (column,) if column else _TEXT_NAMES
     if suffix in (".csv", ".tsv"):
-        found: Iterator[tuple[int, Any]] = _cells(path, text, wanted)
+        # A long document would pass the usual limit for a cell, which holds for the whole process.
+        usual = csv.field_size_limit(len(text) + 1)
+        try:
+            found: Iterable[tuple[int, Any]] = list(_cells(path, text, wanted))
+        finally:
+            csv.field_size_limit(usual)
     else:
         found = ((n, line) for n, line in enumerate(text.split("\n"), start=1) if line.strip())
     if suffix in (".jsonl", ".ndjson"):
@@ -43,7 +49,7 @@ def read_texts(path: Path, name: str, column: str | None, spool: Spool) -> list[
 
 def _decoded(path: Path) -> str:
     """With every line ending in a line feed."""
-    content = path.read_bytes()
+    content = read_within(path, TEXTS)
     encoding = next(
         (name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8-sig"
     )
@@ -115,7 +121,7 @@ def _rows(
     except csv.Error as error:
         if strict:
             raise InputError(
-                f"Line {line} of {path} is not CSV ({error}). Check its quotes and its length."
+                f"Line {line} of {path} is not CSV ({error}). Check its quotes."
             ) from error
 
 
