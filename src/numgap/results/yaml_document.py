@@ -95,7 +95,9 @@ def read_file(path: Path, kind: str, next_step: str) -> Any:
         return None if root is None else _Builder(loader, path).build(root, 0)
     except OSError as error:
         raise InputError(f"Cannot read the {kind} {path}: {error.strerror}. {next_step}") from error
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except RecursionError as error:
+        raise InputError(f"{path} is nested too deeply. {next_step}") from error
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(_syntax_message(path, error)) from error
 
 
