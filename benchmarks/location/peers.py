@@ -135,6 +135,8 @@ def _is_worth_tapping(node):
         return False
     if "quantized_decomposed" in str(node.target):
         return _is_rounding(node)
+    if any("choose_qparams" in str(source.target) for source in node.all_input_nodes):
+        return False
     # A tap between an operator and its rounding would break the integer kernel.
     users = [n for user in node.users for n in ([user, *user.users] if _clamps(user) else [user])]
     is_inside = any("dequantize" in str(source.target) for source in node.all_input_nodes)
