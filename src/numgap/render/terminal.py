@@ -175,7 +175,7 @@ def run_facts(result: Comparison, *, lists_unmatched: bool = False) -> list[tupl
         ("run", f"{result.target}{scheme}, {samples}{', cached build' * result.cached}"),
         ("stages", f"{', '.join(stages)} (each against the one before)"),
         ("sites", f"{len(result.sites)}; {_probing(result)}"),
-        *_ranges(result.sites),
+        *_ranges(result),
     ]
     rows += workload_facts(result)
     if result.metric is not None:
@@ -204,9 +204,10 @@ def _probing(result: Comparison) -> str:
     )
 
 
-def _ranges(all_sites: list[Site]) -> Iterator[tuple[str, str]]:
-    uses = [(site.range, site) for site in all_sites if site.range]
-    if not uses:
+def _ranges(result: Comparison) -> Iterator[tuple[str, str]]:
+    uses = [(site.range, site) for site in result.sites if site.range]
+    # Four-bit kernels keep only their scales in bfloat16, which has float32's range.
+    if not uses or (result.quantize and all(use.format == "bfloat16" for use, _ in uses)):
         return
     use, site = min(uses, key=lambda pair: pair[0].headroom)
     reach = f"{use.max_abs:.3g} in {use.format}"
