@@ -56,6 +56,15 @@ def line_of(function, text):
     return number
 
 
+def holds(document, older):
+    """Later releases may add keys."""
+    if isinstance(older, dict):
+        return all(key in document and holds(document[key], older[key]) for key in older)
+    if isinstance(older, list):
+        return len(document) == len(older) and all(map(holds, document, older))
+    return document == older
+
+
 def run_numgap(*arguments, **options):
     command = [sys.executable, "-m", "numgap", *map(str, arguments)]
     # pytest's readline sets COLUMNS behind os.environ's back.

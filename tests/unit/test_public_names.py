@@ -75,6 +75,31 @@ def test_repairing_takes_these_arguments():
     )
 
 
+def test_repro_and_the_assertions_take_these_arguments():
+    calls = (numgap.repro, numgap.testing.assert_matches, numgap.testing.check_target)
+    assert [" ".join(inspect.signature(call).parameters) for call in calls] == [
+        "model inputs target out finding quantize samples dynamic_shapes quantizer lower metric"
+        " strict cache timeout verbose autocast device compute_units data calibration column "
+        "preprocess steps method",
+        "model inputs target min_snr baseline options",
+        "target",
+    ]
+
+
+def test_the_readers_and_statistics_take_these_arguments():
+    calls = (numgap.load, numgap.load_log, numgap.diff_logs, numgap.tensor_stats)
+    calls += (numgap.provenance, numgap.source_fn_stack, numgap.source_partitions)
+    assert [" ".join(inspect.signature(call).parameters) for call in calls] == [
+        "folder",
+        "folder",
+        "first second rtol",
+        "tensor stats",
+        "node program",
+        "node program",
+        "program sources",
+    ]
+
+
 def test_probe_takes_these_arguments():
     assert " ".join(inspect.signature(numgap.probe).parameters) == (
         "model inputs out target modules quantize samples dynamic_shapes quantizer lower data "

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from support import ROOT
+from support import ROOT, holds
 
 import numgap
 from numgap.results import run_folder
@@ -27,15 +27,6 @@ def test_a_run_of_format_1_opens_whole():
     stored = json.loads((FORMAT_1 / "result.json").read_text())
     del stored["kind"], stored["tensor_file"]
     assert holds(json.loads(result.to_json()), stored)
-
-
-def holds(document, older):
-    """Later releases may add keys."""
-    if isinstance(older, dict):
-        return all(key in document and holds(document[key], older[key]) for key in older)
-    if isinstance(older, list):
-        return len(document) == len(older) and all(map(holds, document, older))
-    return document == older
 
 
 def test_saving_again_replaces_only_our_own_files(run):
