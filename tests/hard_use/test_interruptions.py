@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import subprocess
+import sys
 from signal import SIGINT, SIGKILL
 
 import pytest
@@ -67,3 +69,15 @@ def test_a_repair_ends_between_two_of_its_files(computer, signal, status):
     listed = json.loads(files["fix.json"])["sha256"]
     assert listed == {"recipe.yaml": hashlib.sha256(files["recipe.yaml"]).hexdigest()}
     assert files["notes.txt"] == b"mine" and not list(computer.out.glob(".*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ties a child to its parent")
+def test_a_reproducers_script_ends_with_its_parent():
+    script = "import time; print('up', flush=True); time.sleep(600)"
+    start = "import subprocess, sys; from numgap.targets.child import tied\n"
+    start += "subprocess.run(tied([sys.executable, '-c', sys.argv[1]]))"
+    with subprocess.Popen([sys.executable, "-c", start, script], stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline() == b"up\n"
+        parent.kill()
+        # The pipe ends only when the script, which holds it too, is gone.
+        assert parent.communicate(timeout=120)[0] == b""

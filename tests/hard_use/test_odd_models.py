@@ -2,8 +2,10 @@
 
 import copy
 import math
+import random
 import shutil
 
+import numpy
 import pytest
 import torch
 from support import CASES, Composed
@@ -38,6 +40,13 @@ def test_random_operators_are_refused_and_draw_none_of_the_users_numbers(target)
     with pytest.raises(numgap.InputError, match=r"random numbers.*noise in as an input"):
         numgap.compare(Composed(lambda _, x: x + torch.randn_like(x)), X, target=target)
     assert state.equal(torch.get_rng_state())
+
+
+@pytest.mark.parametrize("draw", [random.random, numpy.random.rand])
+def test_other_random_numbers_are_refused_only_if_they_reach_an_output(draw):
+    with pytest.raises(numgap.InputError, match="random numbers"):
+        numgap.compare(Composed(lambda _, x: x * draw()), X, target="fp16")
+    assert numgap.compare(Composed(lambda _, x: x * (draw() < 2)), X, target="fp16").passes()
 
 
 @both

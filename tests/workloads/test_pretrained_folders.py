@@ -33,6 +33,13 @@ def gpt2(tmp_path):
     return saved(tmp_path / "gpt2", transformers.GPT2LMHeadModel(config), tokenizer())
 
 
+def test_a_head_with_one_score_is_no_classifier(tmp_path):
+    config = transformers.BertConfig(vocab_size=96, num_hidden_layers=1, num_labels=1, **SIZES)
+    folder = saved(tmp_path, transformers.BertForSequenceClassification(config), tokenizer())
+    result = numgap.compare(folder, target="fp16")
+    assert result.task is None and result.passes(min_snr=30)
+
+
 def test_an_encoder_with_its_tokenizer_and_a_csv_file(tmp_path):
     config = transformers.BertConfig(vocab_size=96, num_hidden_layers=1, **SIZES)
     folder = saved(tmp_path / "bert", transformers.BertModel(config), tokenizer())

@@ -275,3 +275,4 @@ def test_int4_is_what_torchao_makes_and_shows_what_the_weights_lose():
     theirs = numgap.compare(model, ROWS, target="xnnpack")
     assert ours.tensors(ours.sites[-1]).target.equal(theirs.tensors(theirs.sites[-1]).target)
     assert (ours.verdict, ours.findings[0].cause) == ("precision", "weight_rounding")
+    assert not ours._outline.next_commands

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import random
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+import numpy
 import torch
 from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, summarize
 from numgap.graph.export import copy_model, place_of
 from numgap.graph.reference import as_output
+from numgap.numerics.metrics import identical
 from numgap.results.inputs import Inputs
 from numgap.results.objects import opened
 from numgap.results.provenance import SourceLine
@@ -25,6 +29,29 @@ def run_eager(
     model: torch.nn.Module, samples: Sequence[Inputs], *, share_parameters: bool = False
 ) -> list[list[Any]]:
     """The flattened outputs of each call."""
+    before = _other_generators()
+    outputs = _run(model, samples, share_parameters)
+    # Some models draw such a number in eval mode too, and then do not use it.
+    if _other_generators() != before:
+        again = _run(model, samples, share_parameters)
+        if not all(map(identical, itertools.chain(*outputs), itertools.chain(*again))):
+            raise _random_error(model)
+    return outputs
+
+
+def _other_generators() -> object:
+    _, keys, *position = numpy.random.get_state()
+    return random.getstate(), numpy.asarray(keys).tobytes(), position
+
+
+def _random_error(model: torch.nn.Module) -> InputError:
+    advice = "Call model.eval()" if model.training else "Pass the noise in as an input"
+    return InputError(f"The model draws random numbers, so no two runs can be compared. {advice}.")
+
+
+def _run(
+    model: torch.nn.Module, samples: Sequence[Inputs], share_parameters: bool
+) -> list[list[Any]]:
     private = copy_model(model, share_parameters=share_parameters)
     outputs = []
     for index, sample in enumerate(samples):
@@ -32,10 +59,7 @@ def run_eager(
             before = torch.get_rng_state()
             outputs.append(_call(private, sample, index))
             if not before.equal(torch.get_rng_state()):
-                advice = "Call model.eval()" if model.training else "Pass the noise in as an input"
-                raise InputError(
-                    f"The model draws random numbers, so no two runs can be compared. {advice}."
-                )
+                raise _random_error(model)
     return outputs
 
 

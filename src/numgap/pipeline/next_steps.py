@@ -26,6 +26,9 @@ def next_commands(
         return
     recipe, settings = options.recipe, options.settings
     scheme = options.quantize or (recipe and recipe.quantize)
+    # Under int4, `fix` changes no layer's precision.
+    if scheme == "int4" and not any(finding.is_urgent for finding in result.findings):
+        return
     chosen = {
         "quantize": scheme != "custom" and scheme,
         "autocast": settings.autocast or bool(recipe and recipe.autocast),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +19,7 @@ from numgap.repair.bar import Bar
 from numgap.results import recipe_file
 from numgap.results.output_folder import OutputFolder
 from numgap.results.recipe import Recipe
+from numgap.results.scratch import scratch_folder
 from numgap.targets.base import AnyTarget, Settings, Target
 from numgap.targets.registry import find_target
 
@@ -112,7 +112,7 @@ def run_fix(
         out.check([recipe_file.NAME, *(target.ships_as if isinstance(target, Target) else ())])
     with (
         opened_subject(model, inputs, [target], options, amend) as subject,
-        tempfile.TemporaryDirectory(prefix="numgap-") as builds,
+        scratch_folder() as builds,
     ):
         from numgap.repair.fixing import Fixing
         from numgap.repair.report import report
@@ -125,7 +125,7 @@ def run_fix(
             )
         blank = _blank_recipe(subject, target, options)
         options = dataclasses.replace(options, recipe=blank, urgent_only=bar.is_set)
-        trials = Trials(subject, target, options, Path(builds))
+        trials = Trials(subject, target, options, builds)
         fixing = Fixing(trials, bar, objective)
         recipe = recipe_file.dumps(fixing.best.recipe).encode()
         files: dict[str, bytes | Path] = {**trials.files(fixing.best), recipe_file.NAME: recipe}

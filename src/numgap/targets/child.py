@@ -132,6 +132,20 @@ def launch() -> None:
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
+def tied(command: list[str]) -> list[str]:
+    """The same command, which on Linux ends when this process does."""
+    if sys.platform != "linux":
+        return command
+    code = f"from {__name__} import become; become()"
+    return [sys.executable, "-P", "-c", code, str(os.getpid()), *command]
+
+
+def become() -> None:
+    parent, *command = sys.argv[1:]
+    _die_with_parent(int(parent))
+    os.execv(command[0], command)
+
+
 def serve(handle: Callable[[dict[str, Any], Announce], Any]) -> None:
     """The child's main loop."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)

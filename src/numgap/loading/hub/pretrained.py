@@ -14,6 +14,7 @@ from numgap.loading.data import media
 from numgap.loading.data.records import Arrays, Raw, Record
 from numgap.loading.hub import natural
 from numgap.loading.subject import Subject, as_inputs
+from numgap.results.workload import Task
 
 _MOST_TOKENS, _SECONDS_OF_SOUND = 512, 5
 
@@ -59,9 +60,16 @@ def load_pretrained(
     example = preprocess(media.decode(first) if isinstance(first, Path) else first)
     if stored := next((record for record in records if isinstance(record, Arrays)), None):
         example = _like_stored(example, stored)
-    has_head = "For" in type(model).__name__
-    subject = Subject(label, model, as_inputs(example), task="classify" if has_head else "embed")
+    subject = Subject(label, model, as_inputs(example), task=_task_of(model))
     return dataclasses.replace(subject, preprocess=preprocess, notes=tuple(notes)), own
+
+
+def _task_of(model: Any) -> Task | None:
+    head = type(model).__name__.partition("For")[2]
+    if not head:
+        return "embed"
+    # One label is a score, as of a reranker or a regression.
+    return None if "Classification" in head and model.config.num_labels == 1 else "classify"
 
 
 def _model(name: str, label: str, config: Any) -> Any:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from numgap.repair.reproducer.script import FAILED
 from numgap.results.reproducer import SCRIPT
+from numgap.results.scratch import scratch_folder
+from numgap.targets.child import tied
 
 _STARTING_SECONDS = 300
 """Imports and the build, which `--timeout` does not cover."""
@@ -28,14 +28,14 @@ class Outcome:
 
 
 def run_alone(files: Mapping[str, bytes], timeout: float) -> Outcome:
-    with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
+    with scratch_folder() as folder:
         for name, content in files.items():
-            Path(folder, name).write_bytes(content)
-        Path(folder, "numgap.py").write_text('raise ImportError("the script imports numgap")\n')
+            (folder / name).write_bytes(content)
+        (folder / "numgap.py").write_text('raise ImportError("the script imports numgap")\n')
         allowed = _STARTING_SECONDS + timeout
         try:
             done = subprocess.run(
-                [sys.executable, SCRIPT],
+                tied([sys.executable, SCRIPT]),
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from numgap.errors import TargetError
 from numgap.formats.coreml_blob import COREML_BACKEND
 from numgap.formats.pte import PteFile
 from numgap.graph.reference import ReferenceGraph
+from numgap.results.scratch import scratch_folder
 from numgap.results.trace import Call, Trace
 from numgap.targets.coreml import device
 from numgap.targets.coreml.conversion_watch import read_copy
@@ -59,8 +59,8 @@ class Built:
             return Trace([], notes=[f"The converter was not checked on its own. {problem}"])
 
     def run_packages(self, load_package: device.LoadPackage) -> Trace:
-        with tempfile.TemporaryDirectory(prefix="numgap-") as folder:
-            load = device.with_probes(load_package, Path(folder))
+        with scratch_folder() as folder:
+            load = device.with_probes(load_package, folder)
             run = functools.partial(self._run, self._partitions, load)
             trace = device.observe(run, self._plans.shipped, self._graph, self._samples)
         trace.notes += [_UNTRIED, *self._notes()]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from numgap.errors import InputError, summarize
 from numgap.results import strict_json
+from numgap.results.limits import read_json
 from numgap.results.probe_kit import FORMAT, ProbeKit
 from numgap.targets.executorch.instrument import ProbePlan
 
@@ -61,7 +61,7 @@ def read_manifest(folder: Path) -> Manifest:
             f"files in its {OUTPUTS} folder."
         )
     try:
-        document = json.loads(path.read_bytes())
+        document = read_json(path)
         if document["format"] != FORMAT:
             raise InputError(
                 f"{path} has the format {document['format']!r}, and this numgap reads {FORMAT}. "
