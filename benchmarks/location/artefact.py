@@ -121,7 +121,8 @@ class Artefact:
     def calls_of(self, module, operator):
         """The numbers of the module's instructions that call a portable kernel."""
         own = (node for node in self._emitted.graph.nodes if module_of(node) == module)
-        handles = {node.meta.get("debug_handle") for node in own if node.op == "call_function"}
+        # Only a node that became an instruction has that instruction's number as its handle.
+        handles = {node.meta["debug_handle"] for node in own if f"{operator}." in str(node.target)}
         return [i for i in range(len(self._calls)) if i in handles and self._is(i, operator)]
 
     def argument(self, call, position):
