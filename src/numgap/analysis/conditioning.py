@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,17 @@ from torch.utils import _pytree as pytree
 
 from numgap.analysis import op_kinds
 from numgap.graph.reference import Op, Values
+
+# Where the result vanishes, fast kernels take a difference of the input's size, or multiply an
+# approximation by the input, or both: the side of that tail, and the power of the input.
+_TAILS = {
+    "gelu": (-1, 1),
+    "log_sigmoid": (1, 1),
+    "mish": (-1, 2),
+    "silu": (-1, 1),
+    "softplus": (-1, 1),
+}
+_LARGEST_EXPONENT = 88
 
 
 def summed_terms(op: Op, inputs: list[Tensor], result: Any) -> float:
@@ -35,6 +47,22 @@ def cancellation(op: Op, values: Values) -> float:
     given = op.named_arguments()
     variance = rows.var(-1, correction=0) + given.get("eps", 1e-5)
     return (1 + rows.mean(-1).square() / variance).nan_to_num(1, 1).max().item()
+
+
+def approximation_units(
+    op: Op, values: Values, sum_units: Callable[[float], float]
+) -> Tensor | float:
+    """The absolute error of a fast kernel, in rounding units. `sum_units` is that of a sum."""
+    name, first = op_kinds.short_name(op), values[op.inputs[0]]
+    if name in _TAILS:
+        side, power = _TAILS[name]
+        return (first * side).nan_to_num(0).clamp(1, _LARGEST_EXPONENT) ** power
+    if name == "glu":
+        gated = first.chunk(2, op.named_arguments().get("dim", -1))[0]
+        return gated.abs().nan_to_num(0, 0, 0)
+    if name == "log_softmax" and first.dim():
+        return sum_units(first.shape[op.named_arguments()["dim"]])
+    return 1.0
 
 
 def _normalised_rows(op: Op, tensor: Tensor) -> Tensor | None:

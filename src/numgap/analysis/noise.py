@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from numgap.analysis import op_kinds
-from numgap.analysis.conditioning import cancellation, summed_terms
+from numgap.analysis.conditioning import approximation_units, cancellation, summed_terms
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.narrow import beyond_range, own_overflow
 from numgap.analysis.spans import Span, evaluate
@@ -207,21 +207,28 @@ class Allowance:
         unit = max(self._unit(self._native[name]) for name in tensors)
         unit *= 1 if widen or self._is_wide_enough else 2
         terms = summed_terms(op, list(tensors.values()), self._native[op.name])
-        scale = unit * max(1, 0.3 * math.sqrt(terms))
         shaken = {
-            name: self._shake(tensor, scale, self._flushed_from(name))
+            name: self._shake(tensor, unit * _random_walk(terms), self._flushed_from(name))
             for name, tensor in tensors.items()
             if not (ops[name].is_constant and tensor.dim() > 1 and len(tensors) > 1)
         }
+        if op_kinds.reads_sign_of_zero(op):
+            shaken = {
+                name: t.where(tensors[name] != 0, tensors[name]) for name, t in shaken.items()
+            }
         if bias_step := self._bias_step(op):
             for name in (n for n in shaken if ops[n].role is Role.CONSTANT):
                 shaken[name] = shaken[name] + self._signs(shaken[name]) * bias_step * _KNOWN_BOUND
-        # Adding many terms of one sign in turn loses in proportion to their number.
-        scale = max(scale, unit * terms / (4 * self._factor))
-        scale *= cancellation(op, values)
-        absolute = unit if op_kinds.is_approximated(op) else self._flushed
+        scale = unit * self._sum_units(terms) * cancellation(op, values)
+        absolute: Tensor | float = self._flushed
+        if op_kinds.is_approximated(op):
+            absolute += unit * approximation_units(op, values, self._sum_units)
         result = _widened(op.apply(values | shaken), widen)
         return pytree.tree_map_only(Tensor, lambda t: self._shake(t, scale, absolute), result)
+
+    def _sum_units(self, terms: float) -> float:
+        # Adding many terms of one sign in turn loses in proportion to their number.
+        return max(_random_walk(terms), terms / (4 * self._factor))
 
     def _flushed_from(self, name: str) -> float:
         """An observed input is in the kernel's format already."""
@@ -237,11 +244,11 @@ class Allowance:
         grids = [self._measurement.grid(r, actual[r.inputs[0]]) for r in rounded]
         return math.prod(grid.step.max().item() for grid in grids) / 2
 
-    def _shake(self, tensor: Tensor, relative: float, absolute: float = 0.0) -> Tensor:
+    def _shake(self, tensor: Tensor, relative: float, absolute: Tensor | float = 0.0) -> Tensor:
         if not tensor.is_floating_point():
             return tensor
         # The smallest absolute part breaks ties between zeros.
-        size = tensor.abs().nan_to_num(0, 0, 0) * relative + max(absolute, 1e-45)
+        size = tensor.abs().nan_to_num(0, 0, 0) * relative + (absolute + 1e-45)
         return tensor + self._signs(tensor) * size
 
     def _signs(self, like: Tensor) -> Tensor:
@@ -251,6 +258,10 @@ class Allowance:
     def _unit(self, tensor: Tensor) -> float:
         inner = self._format or tensor.dtype
         return max(torch.finfo(tensor.dtype).eps, torch.finfo(inner).eps) / 2
+
+
+def _random_walk(terms: float) -> float:
+    return max(1, 0.3 * math.sqrt(terms))
 
 
 def _has_roundings(measurement: Measurement, span: Span) -> bool:

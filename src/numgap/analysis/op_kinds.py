@@ -24,9 +24,10 @@ _STEPPING = _names(
     "round sgn sign threshold to _to_copy trunc"
 )
 _APPROXIMATED = _names(
-    "celu cos elu erf erfc expm1 gelu hardsigmoid hardswish log log10 log1p log2 log_sigmoid "
-    "log_softmax mish selu sigmoid silu sin softplus tanh"
+    "asinh atanh celu cos elu erf erfc expm1 gelu hardsigmoid hardswish log log10 log1p log2 "
+    "log_sigmoid log_softmax mish selu sigmoid silu sin sinh softplus tanh"
 )
+_GATED = _names("glu gru gru_cell lstm lstm_cell rnn_tanh rnn_tanh_cell")
 _SQUARING = _names(
     "cosine_similarity group_norm instance_norm layer_norm linalg_norm linalg_vector_norm norm "
     "rms_norm std var"
@@ -77,7 +78,11 @@ def has_steps(op: Op) -> bool:
 
 def is_approximated(op: Op) -> bool:
     """Fast kernels bound its absolute error, not its relative error."""
-    return short_name(op) in _APPROXIMATED
+    return short_name(op) in _APPROXIMATED or short_name(op) in _GATED
+
+
+def reads_sign_of_zero(op: Op) -> bool:
+    return short_name(op) in ("angle", "arctan2", "atan2", "copysign")
 
 
 def squares_input(op: Op) -> bool:
@@ -90,4 +95,5 @@ def takes_logarithm(op: Op) -> bool:
 
 
 def is_pointwise(op: Op) -> bool:
-    return torch.Tag.pointwise in getattr(op.function, "tags", ()) or is_approximated(op)
+    is_tagged = torch.Tag.pointwise in getattr(op.function, "tags", ())
+    return is_tagged or short_name(op) in _APPROXIMATED or short_name(op) == "glu"

@@ -27,8 +27,13 @@ class Kernels:
         self._constants = self._function.constants()
         self._position = {op: at for at, op in enumerate(self._function.operations)}
 
-    def describe(self, variables: Collection[str], *, fused: bool, is_quantized: bool) -> Kernel:
-        """If the model `is_quantized` there, its compressed weights are the reference's own."""
+    def describe(
+        self, variables: Collection[str], *, fused: bool, is_quantized: bool, computes: bool = False
+    ) -> Kernel:
+        """If the model `is_quantized` there, its compressed weights are the reference's own.
+
+        `computes` says that the model does arithmetic there, whatever is left of it.
+        """
         ops, touched = self._behind(variables)
         kinds = [op.kind for op in ops if op.kind not in _PASSIVE]
         kinds = kinds or [op.kind for op in ops if op.kind != "cast"][-1:] or ["cast"]
@@ -37,6 +42,9 @@ class Kernels:
         # Widening what was observed in float16 loses nothing.
         read = {source for op in ops if op.kind != "cast" for source in op.sources}
         exact = {name for name in touched - read - set(variables) if name in self._observed}
+        if computes and all(op.kind in _PASSIVE for op in ops):
+            # The converter drops an operation whose constant has become 1 or 0 in float16.
+            exact = set()
         is_half = any(self._variables[name].dtype == "float16" for name in touched - exact)
         compressed = [
             compression_of(name, self._producers, self._constant_values)

@@ -149,6 +149,7 @@ class _Planner:
                 [variable, twin],
                 fused=any(not other.short_name.startswith(_MOVES) for other in absorbed),
                 is_quantized=any(map(_reads_codes, (node, *absorbed))),
+                computes=any(not each.short_name.startswith(_MOVES) for each in (node, *absorbed)),
             )
             plan.kernels[flow.name] = dataclasses.replace(kernel, opaque=not partition.handles)
         for name, variable in state.items():
