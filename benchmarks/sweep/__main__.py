@@ -1,6 +1,6 @@
 """Runs a catalogue of operators and fusions on the real runtimes.
 
-    python benchmarks/sweep [SETUP ...] [--only NAME ...] [--seed N]
+    python benchmarks/sweep [SETUP ...] [--only NAME ...] [--seed N] [--refused]
 
 Exits with 1 if numgap crashes, reports a fault that docs/upstream-faults.md does not have, or
 reports none for an output that is plainly wrong.
@@ -15,7 +15,8 @@ from pathlib import Path
 
 import tables
 from catalogue import GROUPS
-from running import run, started
+from refused import REFUSED
+from running import Outcome, run, started
 from setups import SETUPS
 
 
@@ -30,7 +31,10 @@ def main() -> int:
             if setup.takes(group, entry)
             if not options.only or {group, entry.name} & set(options.only)
         ]
-        start, outcomes = time.perf_counter(), []
+        listed = set() if options.refused else set(REFUSED.get(setup.name, "").split())
+        outcomes = [Outcome(e.name, refusal="Not tried.") for e in entries if e.name in listed]
+        entries = [entry for entry in entries if entry.name not in listed]
+        start = time.perf_counter()
         with started(setup) as target:
             for outcome in run(setup, target, entries, options.seed):
                 outcomes.append(outcome)
@@ -49,6 +53,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("setups", nargs="*", help=f"of {', '.join(SETUPS)}; by default all")
     parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="groups or entries")
     parser.add_argument("--seed", type=int, default=0, help="for the weights and the samples")
+    parser.add_argument("--refused", action="store_true", help="also try what refused.py lists")
     parser.add_argument("--log", type=Path, help="a file that gets a line of JSON for each entry")
     options = parser.parse_args()
     names = {*GROUPS, *(entry.name for members in GROUPS.values() for entry in members)}

@@ -11,8 +11,11 @@ from entries import Batch, Entry
 from setups import Setup
 
 import numgap
-from numgap.numerics.metrics import difference, rms
-from numgap.results.comparison import Comparison, Finding, Site
+from numgap.analysis import checks
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.noise import Judgement, judge
+from numgap.analysis.spans import Span
+from numgap.results.comparison import Comparison, Finding
 from numgap.targets.base import AnyTarget
 from numgap.targets.registry import find_target
 
@@ -28,9 +31,8 @@ class Outcome:
     snr_db: float = float("inf")
     faults: list[Finding] = field(default_factory=list)
     overflows: bool = False
-    sites: int = 0
-    ratio: float = 0.0
-    """The largest local error of a healthy float32 site, as a multiple of its noise floor."""
+    closeness: float = 0.0
+    """The largest error that was let pass, as a part of the bar for a fault."""
 
 
 @contextlib.contextmanager
@@ -59,13 +61,14 @@ def _run_batch(
     setup: Setup, target: AnyTarget, entries: Sequence[Entry], seed: int
 ) -> Iterator[Outcome]:
     try:
-        result = numgap.compare(target=target, **arguments(setup, entries, seed))
+        with _judgements_heard() as closeness:
+            result = numgap.compare(target=target, **arguments(setup, entries, seed))
     except numgap.NumgapError as error:
         failed = Outcome(entries[0].name, refusal=str(error))
     except Exception:
         failed = Outcome(entries[0].name, crash=traceback.format_exc())
     else:
-        yield from _outcomes(result, entries)
+        yield from _outcomes(result, entries, closeness)
         return
     finally:
         # Spares each later collection the objects that the imports made.
@@ -85,7 +88,9 @@ def _parts(entries: Sequence[Entry], count: int) -> list[Sequence[Entry]]:
     return [entries[start : start + size] for start in range(0, len(entries), size)]
 
 
-def _outcomes(result: Comparison, entries: Sequence[Entry]) -> list[Outcome]:
+def _outcomes(
+    result: Comparison, entries: Sequence[Entry], closeness: dict[str, float]
+) -> list[Outcome]:
     pairs = zip(entries, result.outputs, strict=True)
     outcomes = {entry.name: Outcome(entry.name, snr_db=output.snr_db) for entry, output in pairs}
 
@@ -98,15 +103,22 @@ def _outcomes(result: Comparison, entries: Sequence[Entry]) -> list[Outcome]:
             owner(finding.module).faults.append(finding)
         elif finding.cause == "overflow" and finding.module:
             owner(finding.module).overflows = True
-    for site in (site for site in result.sites if site.module):
-        outcome = owner(site.module)
-        outcome.sites += 1
-        if not (site.fault or site.range or result.quantize) and site.noise_floor:
-            outcome.ratio = max(outcome.ratio, _ratio(result, site))
+    for name, outcome in outcomes.items():
+        outcome.closeness = closeness.get(name, 0.0)
     return list(outcomes.values())
 
 
-def _ratio(result: Comparison, site: Site) -> float:
-    """A site's floor is that of its noisiest sample, so the error is that of its worst."""
-    tensors = (result.tensors(site, sample) for sample in range(result.samples))
-    return max(rms(difference(t.expected, t.target)) for t in tensors) / site.noise_floor
+@contextlib.contextmanager
+def _judgements_heard() -> Iterator[dict[str, float]]:
+    """A result does not say how close a healthy site came to the bar."""
+    closeness: dict[str, float] = {}
+
+    def heard(measurement: Measurement, span: Span, call: int) -> Judgement:
+        judgement = judge(measurement, span, call)
+        if span.calls and judgement.excess <= 1:
+            name = span.calls[-1].operator.module.partition(".")[0]
+            closeness[name] = max(closeness.get(name, 0.0), judgement.excess)
+        return judgement
+
+    with mock.patch.object(checks, "judge", heard):
+        yield closeness

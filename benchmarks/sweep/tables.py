@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from catalogue import DELICATE
 from known import reproducer_of
 from running import Outcome
 from setups import Setup
@@ -22,10 +23,11 @@ class Summary:
         if outcome.refusal:
             return "refused"
         if outcome.faults:
-            return "upstream" if reproducer_of(self.setup.name, outcome.entry) else "NEW FAULT"
+            return "upstream" if reproducer_of(self.setup.name, outcome) else "NEW FAULT"
         lowest = self.setup.lowest_db
         is_wrong = lowest is not None and not outcome.snr_db >= lowest
-        return "MISSED" if is_wrong and not outcome.overflows else "healthy"
+        is_excused = outcome.overflows or outcome.entry in DELICATE
+        return "MISSED" if is_wrong and not is_excused else "healthy"
 
     def having(self, *statuses: str) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if self.status(outcome) in statuses]
@@ -45,9 +47,9 @@ def print_setup(summary: Summary) -> None:
         _print_table(("Entry", "Status", "dB", "Reproducer, or what numgap says"), rows)
     if refused := summary.having("refused"):
         print(f"Refused by the target: {', '.join(outcome.entry for outcome in refused)}")
-    closest = sorted(summary.having("healthy"), key=lambda outcome: -outcome.ratio)[:5]
-    if listed := [f"{outcome.entry} {outcome.ratio:.1f}" for outcome in closest if outcome.ratio]:
-        print(f"Largest healthy errors, in noise floors: {', '.join(listed)}")
+    closest = sorted(summary.having("healthy"), key=lambda outcome: -outcome.closeness)[:5]
+    if listed := [f"{o.entry} {o.closeness:.2f}" for o in closest if o.closeness]:
+        print(f"Largest healthy errors, as a part of the bar: {', '.join(listed)}")
     for outcome in summary.having("CRASH"):
         print(f"\n{outcome.entry}:\n{outcome.crash}")
     print(end="", flush=True)
@@ -67,7 +69,7 @@ def _remark(setup: Setup, outcome: Outcome) -> str:
     if not outcome.faults:
         return ""
     first = outcome.faults[0]
-    return reproducer_of(setup.name, outcome.entry) or f"{first.stage}: {first.explanation}"
+    return reproducer_of(setup.name, outcome) or f"{first.stage}: {first.explanation}"
 
 
 def _print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

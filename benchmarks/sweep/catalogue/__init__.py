@@ -4,6 +4,7 @@ from catalogue import fusions, indexing, layers, pointwise, reductions, spatial
 
 GROUPS = {
     "activations": pointwise.ACTIVATIONS,
+    "tails": pointwise.TAILS,
     "functions": pointwise.FUNCTIONS,
     "arithmetic": pointwise.ARITHMETIC,
     "integers": pointwise.INTEGERS,
@@ -23,3 +24,6 @@ GROUPS = {
     "patterns": fusions.PATTERNS,
     "sharing": fusions.SHARING,
 }
+
+# A correct kernel may be far from PyTorch: the results vanish, or ties leave them open.
+DELICATE = {"topk_indices", *(entry.name for entry in pointwise.TAILS)}

@@ -14,6 +14,11 @@ NORMS = [
     Entry("batch_norm_1d", nn.BatchNorm1d(8), SEQUENCE),
     Entry("batch_norm_plain", nn.BatchNorm1d(16, affine=False), ROWS),
     Entry("batch_norm_untracked", nn.BatchNorm2d(8, track_running_stats=False), IMAGE),
+    Entry(
+        "batch_norm_untracked_offset",
+        nn.BatchNorm1d(8, track_running_stats=False),
+        within(19, 21, 2, 8, 16),
+    ),
     Entry("group_norm", nn.GroupNorm(2, 8, eps=1e-2), IMAGE),
     Entry("group_norm_offset", nn.GroupNorm(4, 8), within(19, 21, 2, 8, 16)),
     Entry("instance_norm", nn.InstanceNorm2d(8, affine=True), IMAGE),

@@ -1,6 +1,7 @@
 """Operators that work element by element."""
 
 import torch
+import torch.nn.functional as F
 from entries import Entry, flags, integers, normal, positive, weight, within
 from torch import nn
 
@@ -40,6 +41,25 @@ ACTIVATIONS = [
     Entry("tanh", nn.Tanh(), X),
     Entry("tanhshrink", nn.Tanhshrink(), X),
     Entry("threshold", nn.Threshold(0.5, -2.0), X),
+]
+
+# Where fast approximations have the fewest right digits.
+FAR_BELOW = within(-24, -12, 8, 37)
+TAILS = [
+    Entry("tail_elu", nn.ELU(), within(-1e-5, 0, 8, 37)),
+    Entry("tail_erfc", lambda x: 1 - x.erf(), within(2, 5, 8, 37)),
+    Entry("tail_exp", lambda x: x.exp(), within(-100, -60, 8, 37)),
+    Entry("tail_gate", lambda x, y: x.sigmoid() * y * 100, FAR_BELOW, X),
+    Entry("tail_gelu", nn.GELU(), within(-9, -4, 8, 37)),
+    Entry("tail_gelu_tanh", nn.GELU("tanh"), within(-30, -5, 8, 37)),
+    Entry("tail_glu", lambda x, y: F.glu(torch.cat([x * 100, y]), 0), X, FAR_BELOW),
+    Entry("tail_log", lambda x: x.log(), within(0.9999, 1.0001, 8, 37)),
+    Entry("tail_mish", nn.Mish(), FAR_BELOW),
+    Entry("tail_silu", nn.SiLU(), FAR_BELOW),
+    Entry("tail_silu_far", nn.SiLU(), within(-300, -100, 8, 37)),
+    Entry("tail_softmax", nn.Softmax(-1), within(-60, 60, 8, 37)),
+    Entry("tail_softplus", nn.Softplus(), FAR_BELOW),
+    Entry("tail_tanh", lambda x: 1 - x.tanh(), within(4, 10, 8, 37)),
 ]
 
 FUNCTIONS = [

@@ -42,6 +42,8 @@ LONG_SUMS = [
     Entry("long_group_norm", nn.GroupNorm(2, 4), positive(1, 4, 48, 48)),
     Entry("long_layer_norm", nn.LayerNorm(4096), positive(2, 4096)),
     Entry("long_linear", lambda w, x: F.linear(x, w), weight(8, 4096), normal(2, 4096)),
+    Entry("long_log_softmax", nn.LogSoftmax(-1), normal(1, 50000)),
+    Entry("long_rms_norm", nn.RMSNorm(8192), within(0.99, 1.01, 2, 8192)),
     Entry("long_mean_of_equals", lambda x: x.mean(1), within(0.1, 0.1, 2, 20000)),
     Entry("long_norm", lambda x: x.norm(dim=1), normal(2, 16384)),
     Entry("long_softmax", nn.Softmax(-1), normal(1, 16384)),

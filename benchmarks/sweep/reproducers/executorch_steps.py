@@ -10,12 +10,12 @@ from showing import eager
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 
-def quantized(model, calls, quantizer):
+def quantized(model, calls, quantizer, **options):
     buffers = copy.deepcopy(dict(model.named_buffers()))
     prepared = prepare_pt2e(torch.export.export(model, calls[0]).module(), quantizer)
     eager(prepared, calls)
     prepared.load_state_dict(buffers, strict=False)
-    return convert_pt2e(prepared)
+    return convert_pt2e(prepared, **options)
 
 
 def run(model, calls, *partitioners):
