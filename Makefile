@@ -38,7 +38,10 @@ check-install: | $(UV)
 
 benchmarks: .venv/installed
 	.venv/bin/python benchmarks/pretrained.py
+	.venv/bin/python benchmarks/location
+	.venv/bin/python benchmarks/sweep
 	.venv/bin/python benchmarks/cost.py
+	.venv/bin/python benchmarks/scaling.py
 	.venv/bin/python benchmarks/inspector.py
 	.venv/bin/python benchmarks/targets.py
 	.venv/bin/python benchmarks/coreml_interpreter.py
