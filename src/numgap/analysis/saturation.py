@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,8 +17,7 @@ _LOWEST, _HIGHEST = -(2**15), 2**15 - 1
 
 
 def can_saturate(measurement: Measurement, op: Op) -> bool:
-    given = op.named_arguments()
-    is_product = op_kinds.short_name(op) in ("linear", "conv2d") and given.get("groups", 1) == 1
+    is_product = op_kinds.short_name(op) in ("linear", "conv1d", "conv2d", "conv3d")
     return is_product and all(_rounding_before(measurement, name) for name in op.inputs[:2])
 
 
@@ -32,13 +34,37 @@ def saturated(measurement: Measurement, op: Op, call: int, values: Values) -> Te
     if weight.dim() == 2:
         return result + _lost(codes + zero, weights) * steps
     given = op.named_arguments()
-    window = {key: given[key] for key in ("dilation", "padding", "stride") if key in given}
-    patches = F.unfold(codes, weight.shape[2:], **window).unflatten(1, (weight.shape[1], -1))
-    # Pairs are neighbouring channels.
-    odd = (0, weight.shape[1] % 2)
-    rows = F.pad(patches.permute(0, 3, 2, 1) + zero, odd).flatten(2)
-    lost = _lost(rows, F.pad(weights.flatten(2).transpose(1, 2), odd).flatten(1)) * steps
+    batched = codes if codes.dim() == weight.dim() else codes[None]
+    patches, groups = _patches(batched, weight.shape[2:], given) + zero, given.get("groups", 1)
+    weights = weights.flatten(2).transpose(1, 2)
+    parts = zip(patches.chunk(groups, -1), weights.chunk(groups), strict=True)
+    lost = torch.cat([_lost(*map(_paired, part)) for part in parts], -1) * steps
     return result + lost.transpose(1, 2).reshape(result.shape)
+
+
+def _patches(codes: Tensor, window: Sequence[int], given: dict[str, Any]) -> Tensor:
+    """By sample, place in the result, place in the window, and channel."""
+
+    def along(name: str, axis: int, default: int) -> int:
+        sizes = given.get(name, default)
+        return sizes[axis % len(sizes)] if isinstance(sizes, list | tuple) else sizes
+
+    for axis, size in enumerate(window):
+        dilation = along("dilation", axis, 1)
+        reach = dilation * (size - 1)
+        if isinstance(padding := given.get("padding"), str):
+            sides = (reach // 2, reach - reach // 2) if padding == "same" else (0, 0)
+        else:
+            sides = (along("padding", axis, 0),) * 2
+        codes = F.pad(codes, (0, 0) * (codes.dim() - 3 - axis) + sides)
+        codes = codes.unfold(2 + axis, reach + 1, along("stride", axis, 1))[..., ::dilation]
+    return codes.flatten(-len(window)).flatten(2, -2).permute(0, 2, 3, 1)
+
+
+def _paired(tensor: Tensor) -> Tensor:
+    """Pairs are neighbouring channels, or neighbouring places where there is only one."""
+    channels = tensor.shape[-1]
+    return F.pad(tensor, (0, channels % 2 if channels > 1 else 0)).flatten(-2)
 
 
 def _lost(rows: Tensor, weights: Tensor) -> Tensor:
