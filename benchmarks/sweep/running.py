@@ -50,8 +50,7 @@ def run(setup: Setup, target: AnyTarget, entries: Sequence[Entry], seed: int) ->
         yield from _run_batch(setup, target, batch, seed)
 
 
-def arguments(setup: Setup, entries: Sequence[Entry], seed: int) -> dict:
-    """For `numgap.compare` and `numgap.repro`."""
+def _arguments(setup: Setup, entries: Sequence[Entry], seed: int) -> dict:
     model = Batch(entries, setup.styles, seed)
     samples = model.samples()
     return {"model": model, "inputs": samples[0], "samples": samples, "quantize": setup.quantize}
@@ -62,7 +61,7 @@ def _run_batch(
 ) -> Iterator[Outcome]:
     try:
         with _judgements_heard() as closeness:
-            result = numgap.compare(target=target, **arguments(setup, entries, seed))
+            result = numgap.compare(target=target, **_arguments(setup, entries, seed))
     except numgap.NumgapError as error:
         failed = Outcome(entries[0].name, refusal=str(error))
     except Exception:
