@@ -95,6 +95,11 @@ class TestReadings:
         found = planted(chain, x, misread={"linear": torch.t}, changes=doubled)
         assert faults(found) == [("sigmoid", "kernel")]
 
+    def test_the_targets_sign_of_zero_is_what_the_next_operator_got(self, x):
+        program = float_program(lambda _, x: torch.atan2(x.relu(), -x.abs()), x)
+        signed = {"relu": lambda y, _: y.where(y > 0, -0.0)}
+        assert not faults(planted(program, x, changes=signed))
+
     def test_shapes_never_broadcast(self, chain, x):
         found = planted(chain, x, misread={"tanh": lambda y: y[:1]})
         assert found.unmatched == [

@@ -44,6 +44,14 @@ def test_no_number_is_made_up_for_an_error_of_another_shape(x):
     assert "does not compute the leaky_relu" in finding.explanation
 
 
+def test_a_fitted_number_has_to_hold_for_other_samples(x):
+    x = F.layer_norm(x, (16,))
+    program = float_program(lambda _, x: F.layer_norm(x, (16,)), x)
+    smaller = {"layer_norm": lambda y, _: y * 0.9}
+    assert "eps=" in only_fault(program, x, changes=smaller).explanation
+    assert "eps=" not in only_fault(program, x, changes=smaller, later=[(x * 9,)]).explanation
+
+
 def test_padding_on_one_side():
     x, conv = torch.randn(1, 2, 6, 6), nn.Conv2d(2, 3, 3, padding=1)
     program = float_program(lambda self, x: self.conv(x), x, conv=conv)

@@ -20,8 +20,8 @@ _KNOWN: tuple[_Mistake, ...] = (
     state.stale_state,
     arguments.skipped,
     arguments.ignored,
-    layout.misplaced,
     channels.saturated_products,
+    layout.misplaced,
 )
 # A correct build of a slightly different model gives these too.
 _OF_ANOTHER_MODEL: tuple[_Mistake, ...] = (

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numgap.analysis import op_kinds
 from numgap.graph.reference import Op, ReferenceGraph, Role, Values, as_output
 from numgap.numerics.float_formats import NARROW
 from numgap.numerics.grid import Grid
@@ -117,6 +118,10 @@ class Measurement:
                     raise
                 self._forget(self._suspects[-1:], "PyTorch cannot go on from the target's indices")
 
+    def _misses_sign_of_zero(self, op: Op, result: Tensor, seen: Tensor) -> bool:
+        is_read = any(map(op_kinds.reads_sign_of_zero, self.graph.users[op.name]))
+        return is_read and not result.signbit().equal(seen.signbit())
+
     def _substitute(self, call: int, op: Op, result: Any, values: Values) -> Any:
         unrounded = result
         if op.rounding is not None:
@@ -137,7 +142,7 @@ class Measurement:
             seen = self.grid(op, unrounded).decode(seen.float())
         if seen.is_floating_point() != result.is_floating_point():
             raise _Unusable([op.name], f"it is {seen.dtype} in the target and not {result.dtype}")
-        if identical(result, seen):
+        if identical(result, seen) and not self._misses_sign_of_zero(op, result, seen):
             return result
         if not result.is_floating_point():
             self._suspects.append(op.name)

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from numgap.analysis import op_kinds
 from numgap.analysis.explanation import Explanation
-from numgap.analysis.mistakes.imitation import REFUSALS, Guess, Guesses, Imitation
+from numgap.analysis.mistakes.imitation import REFUSALS, Guess, Guesses, Imitation, Replacement
 from numgap.graph.reference import Op, Ref, Values
 from numgap.numerics.metrics import difference, rms
 
@@ -48,8 +48,8 @@ def ignored(site: Imitation) -> Guesses:
             for chosen in itertools.combinations(defaults, size):
                 listed = " and ".join(_argument(name, given[name]) for name in chosen)
                 text = f"{site.subject} ignores {op_kinds.short_name(op)}'s {listed}."
-                guess = _given(site, op, {name: defaults[name] for name in chosen})
-                yield Explanation("kernel", text, culprit=op), guess
+                reset = _with_arguments(op, {name: defaults[name] for name in chosen})
+                yield Explanation("kernel", text, culprit=op), site.guess(op, reset.apply)
 
 
 def other_choices(site: Imitation) -> Guesses:
@@ -72,7 +72,8 @@ def shifted_padding(site: Imitation) -> Guesses:
                 f"{site.subject} pads {op_kinds.short_name(op)}'s input by {listed} before and "
                 f"after, where the model has padding={list(padding)}."
             )
-            yield site.blaming(op, text), site.guess(op, functools.partial(_padded, op, sides))
+            padded = functools.partial(_padded, op, sides)
+            yield site.blaming(op, text), Replacement(site, op, padded)
 
 
 def other_numbers(site: Imitation) -> Guesses:
@@ -102,7 +103,7 @@ def _with_arguments(op: Op, changes: dict[str, Any]) -> Op:
 
 
 def _given(site: Imitation, op: Op, changes: dict[str, Any]) -> Guess:
-    return site.guess(op, _with_arguments(op, changes).apply)
+    return Replacement(site, op, _with_arguments(op, changes).apply)
 
 
 def _argument(name: str, value: Any) -> str:

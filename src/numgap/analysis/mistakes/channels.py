@@ -10,9 +10,9 @@ from torch import Tensor
 
 from numgap.analysis import op_kinds
 from numgap.analysis.explanation import Explanation
-from numgap.analysis.mistakes.imitation import Guesses, Imitation
+from numgap.analysis.mistakes.imitation import Guesses, Imitation, Replacement
 from numgap.analysis.saturation import can_saturate, saturated
-from numgap.graph.reference import Op, Role
+from numgap.graph.reference import Op, Role, Values
 
 _CLAMPS = ("clamp", "clamp_max", "clamp_min", "hardtanh", "relu", "relu6")
 # A gain and an offset fit fewer values by chance.
@@ -70,8 +70,8 @@ def other_channels(site: Imitation) -> Guesses:
             f"{how}{' at worst' * (len(wrong) > 1)}: its "
             f"{'weights or their scales are' if has_gain else 'bias is'} not the model's."
         )
-        fitted = (x * gain + offset).view(right.movedim(dim, -1).shape).movedim(-1, dim)
-        yield site.blaming(last, text), site.guess(last, functools.partial(_like, fitted, right))
+        fitted = functools.partial(_scaled, last, dim, gain, offset)
+        yield site.blaming(last, text), Replacement(site, last, fitted)
 
 
 def before_clamps(site: Imitation) -> Op | None:
@@ -125,8 +125,9 @@ def _lines(x: Tensor, y: Tensor, usable: Tensor, has_gain: bool) -> tuple[Tensor
     return gain, mean(y - gain * x)
 
 
-def _like(tensor: Tensor, model: Tensor, _values: object) -> Tensor:
-    return tensor.to(model.dtype)
+def _scaled(op: Op, dim: int, gain: Tensor, offset: Tensor, values: Values) -> Tensor:
+    result: Tensor = op.apply(values)
+    return (result.movedim(dim, -1) * gain + offset).movedim(-1, dim).to(result.dtype)
 
 
 def _listed(channels: list[int], count: int) -> str:

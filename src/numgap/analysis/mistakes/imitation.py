@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -20,13 +22,25 @@ Guesses = Iterator[tuple[Explanation, Guess]]
 
 REFUSALS = (RuntimeError, IndexError, TypeError, ValueError)
 """What PyTorch raises when a mistake makes no sense for these tensors."""
-_MOST_OPERATORS_TRIED = 12
+_MOST_OPERATORS_TRIED, _MOST_OTHER_SAMPLES = 12, 3
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """A guess that was chosen to fit one sample, and so has to hold for others too."""
+
+    site: Imitation
+    op: Op
+    instead: Callable[[Values], Any]
+
+    def __call__(self) -> Tensor:
+        return self.site.guess(self.op, self.instead)()
 
 
 class Imitation:
-    def __init__(self, measurement: Measurement, check: Check) -> None:
-        self.measurement, self.span = measurement, check.span
-        self.call = check.faulty_calls[0]
+    def __init__(self, measurement: Measurement, check: Check, call: int | None = None) -> None:
+        self.measurement, self.span, self._check = measurement, check.span, check
+        self.call = check.faulty_calls[0] if call is None else call
         self.allowance = Allowance(measurement, self.span, self.call)
         self.actual = measurement.actual[self.call]
         self.expected, self.seen = self.allowance.expected, self.actual[self.span.end.name]
@@ -46,9 +60,18 @@ class Imitation:
 
     def reproduces(self, guess: Guess) -> bool:
         try:
-            return self.allowance.excess(guess(), self.seen) <= 1
+            if not self.allowance.excess(guess(), self.seen) <= 1:
+                return False
         except REFUSALS:
             return False
+        return not isinstance(guess, Replacement) or all(
+            other.reproduces(other.guess(guess.op, guess.instead)) for other in self._others
+        )
+
+    @functools.cached_property
+    def _others(self) -> list[Imitation]:
+        calls = [call for call in range(len(self._check.judgements)) if call != self.call]
+        return [Imitation(self.measurement, self._check, c) for c in calls[:_MOST_OTHER_SAMPLES]]
 
     def guess(
         self,
