@@ -157,6 +157,10 @@ def test_an_operator_gives_what_pytorch_does(version, name):
 @pytest.mark.parametrize("version", BATCHES)
 def test_inner_tensors_are_tied_to_the_right_operators(version):
     result = compared(version)
-    assert (result.verdict, result.unmatched) == ("match", [])
+    assert result.unmatched == []
+    # The converter makes a batch norm of the scale and shift, and that brings an eps of its own.
+    known = [("layers.group_norm", "converted")] * ("group_norm" in BATCHES[version])
+    assert [(finding.module, finding.stage) for finding in result.findings] == known
+    assert all("a gain of 0.99999" in finding.explanation for finding in result.findings)
     inside = [site for site in result.sites if (site.kernel or "").startswith("Core ML")]
     assert len(inside) > 1.5 * len(BATCHES[version])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from numgap.analysis.checks import Check
 from numgap.analysis.explanation import Explanation
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.mistakes import arguments, channels, layout, state
-from numgap.analysis.mistakes.imitation import Guesses, Imitation
+from numgap.analysis.mistakes.imitation import CLOSE_FIT, Guesses, Imitation
 from numgap.numerics.metrics import difference, rms
 
 _Mistake = Callable[[Imitation], Guesses]
@@ -49,15 +50,31 @@ def explain_fault(measurement: Measurement, check: Check) -> Explanation:
     explanation = (
         _first(site, _KNOWN)
         or state.explain_by_state(site)
-        or _first(site, _OF_ANOTHER_MODEL)
+        or _closest(site, _OF_ANOTHER_MODEL)
         or _unreproduced(site)
     )
     return dataclasses.replace(explanation, evidence=evidence)
 
 
 def _first(site: Imitation, mistakes: Iterable[_Mistake]) -> Explanation | None:
+    return next((explanation for explanation, _ in _reproducing(site, mistakes)), None)
+
+
+def _closest(site: Imitation, mistakes: Iterable[_Mistake]) -> Explanation | None:
+    """The first, unless its operator has one that fits far better. A small fault fits several."""
+    best, least = None, math.inf
+    for explanation, guess in _reproducing(site, mistakes):
+        is_rival = best is None or explanation.culprit is best.culprit
+        if is_rival and (miss := site.miss(guess)) < least / 1.5:
+            best, least = explanation, miss
+        if least <= CLOSE_FIT:
+            break
+    return best
+
+
+def _reproducing(site: Imitation, mistakes: Iterable[_Mistake]) -> Guesses:
     guesses = (pair for mistake in mistakes for pair in mistake(site))
-    return next((explanation for explanation, guess in guesses if site.reproduces(guess)), None)
+    return (pair for pair in guesses if site.reproduces(pair[1]))
 
 
 def _unreproduced(site: Imitation) -> Explanation:

@@ -14,7 +14,14 @@ from torch.nn.functional import pad
 
 from numgap.analysis import op_kinds
 from numgap.analysis.explanation import Explanation
-from numgap.analysis.mistakes.imitation import REFUSALS, Guess, Guesses, Imitation, Replacement
+from numgap.analysis.mistakes.imitation import (
+    CLOSE_FIT,
+    REFUSALS,
+    Guess,
+    Guesses,
+    Imitation,
+    Replacement,
+)
 from numgap.graph.reference import Op, Ref, Values
 from numgap.numerics.metrics import difference, rms
 
@@ -88,10 +95,12 @@ def other_numbers(site: Imitation) -> Guesses:
 
             best = _fit(own, lambda value: difference(site.seen, guess(value)()))
             if best is not None and site.reproduces(guess(best)):
+                allowed = max(1.2 * site.miss(guess(best)), CLOSE_FIT)
                 for digits in range(1, 10):
                     short = float(f"{best:.{digits}g}")
                     was = float(f"{own:.{max(digits, 6)}g}")
-                    yield _replaced(site, op, name, was, repr(short)), guess(short)
+                    if digits == 9 or site.miss(guess(short)) <= allowed:
+                        yield _replaced(site, op, name, was, repr(short)), guess(short)
 
 
 def _defaults(op: Op) -> dict[str, Any]:

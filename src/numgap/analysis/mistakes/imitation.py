@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,8 @@ Guesses = Iterator[tuple[Explanation, Guess]]
 
 REFUSALS = (RuntimeError, IndexError, TypeError, ValueError)
 """What PyTorch raises when a mistake makes no sense for these tensors."""
+CLOSE_FIT = 0.1
+"""A `miss` that rounding alone explains."""
 _MOST_OPERATORS_TRIED, _MOST_OTHER_SAMPLES = 12, 3
 
 
@@ -58,11 +61,15 @@ class Imitation:
         is_absorbed = self.is_fused and op is not self.computing[0]
         return Explanation("fusion" if is_absorbed else "kernel", text, culprit=op)
 
-    def reproduces(self, guess: Guess) -> bool:
+    def miss(self, guess: Guess) -> float:
+        """As a multiple of what a correct kernel may lose."""
         try:
-            if not self.allowance.excess(guess(), self.seen) <= 1:
-                return False
+            return self.allowance.excess(guess(), self.seen)
         except REFUSALS:
+            return math.inf
+
+    def reproduces(self, guess: Guess) -> bool:
+        if not self.miss(guess) <= 1:
             return False
         return not isinstance(guess, Replacement) or all(
             other.reproduces(other.guess(guess.op, guess.instead)) for other in self._others
