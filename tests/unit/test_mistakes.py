@@ -61,12 +61,15 @@ def test_padding_on_one_side():
 
 
 class TestFusedWithAClamp:
-    @pytest.fixture
-    def blame(self, x):
-        layers = {"layer": nn.Linear(16, 8), "act": nn.Hardtanh(-0.5, 0.5)}
+    @pytest.fixture(params=["out of place", "in place"])
+    def blame(self, x, request):
+        act = nn.Hardtanh(-0.5, 0.5, inplace=request.param == "in place")
+        layers = {"layer": nn.Linear(16, 8), "act": act}
         program = float_program(lambda self, x: self.act(self.layer(x)), x, **layers)
+        layer, clamp = program.graph.with_role(Role.CALL)
 
-        def blame(**changes):
+        def blame(linear=None, hardtanh=None):
+            changes = {layer.name: linear} if linear else {clamp.name: hardtanh}
             return only_fault(program, x, changes=changes, hidden={"linear"}, fused=True)
 
         return blame

@@ -71,7 +71,7 @@ class Zeroed:
 
     function: Any
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
         return self.function(*args, **kwargs).zero_()
 
 
@@ -91,7 +91,7 @@ class OnCopies:
     def _schema(self) -> Any:
         return self.function._schema
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         parameters = self._schema.arguments
         given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
         for parameter in parameters:
