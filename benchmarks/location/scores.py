@@ -79,7 +79,7 @@ def _overall(records, tool):
         _percent([answer is not None for *_, answer in found]),
         _percent(causes),
         "{} of {}".format(*false_alarms(records, tool)),
-        f"{statistics.median(seconds.values()):.2f}",
+        f"{statistics.median(seconds.values()):.2f}" if seconds else "",
     ]
 
 
