@@ -52,7 +52,8 @@ def views(page):
 def show(page, view):
     """Charts are drawn in the frame after their container got its width."""
     page.click(f"nav a[data-view={view}]")
-    page.wait_for_function("![...document.querySelectorAll('.chart')].some(c => !c.firstChild)")
+    # Polling an expression takes eval, which the page's security policy forbids.
+    page.wait_for_selector(".chart:empty", state="detached")
 
 
 def visit_every_view(page):
