@@ -45,7 +45,7 @@ from numgap.analysis.sources import Source, find_sources
 from numgap.analysis.tally import Tally
 from numgap.analysis.verification import verify
 from numgap.graph.program import Reference
-from numgap.numerics.closeness import MATCH_DB
+from numgap.numerics.levels import MATCH_DB
 from numgap.results.comparison import Attribution, Finding, Site, SiteTensors, StageName
 from numgap.results.outline import Placement
 from numgap.results.trace import Trace

@@ -15,7 +15,8 @@ from numgap.analysis.site_records import lines_of
 from numgap.graph.eager import Watched, watch_last_call
 from numgap.graph.guards import Violation
 from numgap.graph.reference import ReferenceGraph, Role, Values
-from numgap.numerics.closeness import MATCH_DB, worst_band_db
+from numgap.numerics.closeness import worst_band_db
+from numgap.numerics.levels import MATCH_DB
 from numgap.results.comparison import Cause
 from numgap.results.inputs import Inputs
 from numgap.results.provenance import SourceLine

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from numgap.analysis.padding import Masks, unpadded
-from numgap.numerics.closeness import output_snr
-from numgap.numerics.metrics import all_finite, difference, energy
+from numgap.numerics.closeness import (
+    BandSums,
+    bands,
+    is_discrete,
+    output_sums,
+    snr_of,
+    worst_outputs,
+)
+from numgap.numerics.metrics import all_finite, difference
 
 Outputs = Sequence[Tensor]
 Score = Callable[[int, Outputs], Tensor]
@@ -19,19 +26,34 @@ Score = Callable[[int, Outputs], Tensor]
 
 
 class OutputError:
+    """The error of the worst output. Any that are as bad count too, each relative to its size."""
+
     def __init__(
-        self, reference_calls: Sequence[Outputs], target_calls: Sequence[Outputs], masks: Masks = ()
+        self,
+        reference_calls: Sequence[Outputs],
+        target_calls: Sequence[Outputs],
+        masks: Masks = (),
+        ranking: Sequence[BandSums] = (),
     ) -> None:
+        """If these calls are a few of many, the sums in `ranking` say which output is worst."""
         self.masks, self._width = masks, len(reference_calls[0])
         self.reference_calls = unpadded(reference_calls, masks)
         target_calls = unpadded(target_calls, masks)
-        self.snr_db = output_snr(self.reference_calls, target_calls)
+        sums = output_sums(self.reference_calls, target_calls)
+        self.snr_db = snr_of(sums)
         self.reference = reference = list(itertools.chain(*self.reference_calls))
         target = list(itertools.chain(*target_calls))
         self.is_comparable = all(a.shape == b.shape for a, b in zip(reference, target, strict=True))
-        self.deltas = list(map(difference, reference, target)) if self.is_comparable else []
+        self._discrete = list(map(is_discrete, reference))
+        self.deltas = self._deviations(target) if self.is_comparable else []
         self.is_finite = all(map(all_finite, self.deltas))
-        self.total: float = sum(map(self._amount, self.deltas, self.deltas))
+        ranking = ranking if len(ranking) == len(sums) else sums
+        self.worst = worst_outputs(ranking)
+        self.has_gradient = not any(self._discrete[i] and sums[i].wrong for i in self.worst)
+        self._directions = self.deltas
+        if self.is_finite and self.is_comparable:
+            self._directions = weighted_errors(reference, self.deltas, ranking)
+        self.total: float = sum(map(self._amount, self.deltas, self._directions))
 
     @property
     def unit(self) -> float:
@@ -54,17 +76,45 @@ class OutputError:
 
     def pulls(self, outputs: Outputs, calls: range) -> list[tuple[Tensor, Tensor]]:
         """Tensors made of these calls' outputs, and how much each element adds to the error."""
-        deltas = self.deltas[calls.start * self._width : calls.stop * self._width]
+        deltas = self._directions[calls.start * self._width : calls.stop * self._width]
         return [(y, delta / self.unit) for y, delta in zip(outputs, deltas, strict=True)]
 
     def _reached(self, calls: Sequence[Outputs]) -> float:
-        own = map(difference, self.reference, itertools.chain(*unpadded(calls, self.masks)))
-        return sum(map(self._amount, own, self.deltas))
+        own = self._deviations(itertools.chain(*unpadded(calls, self.masks)))
+        return sum(map(self._amount, own, self._directions))
+
+    def _deviations(self, outputs: Iterable[Tensor]) -> list[Tensor]:
+        """An index that is wrong counts as 1, however far off it is."""
+        deltas = zip(map(difference, self.reference, outputs), self._discrete, strict=True)
+        return [delta.ne(0).double() if counts else delta for delta, counts in deltas]
 
     def _amount(self, own: Tensor, delta: Tensor) -> float:
         if not self.is_finite:
             return float((~own.isfinite() & ~delta.isfinite()).sum())
-        return energy(delta) if own is delta else (own * delta).sum().item()
+        return (own * delta).sum().item()
+
+
+def weighted_errors(
+    reference: Outputs, deltas: Outputs, ranking: Sequence[BandSums]
+) -> list[Tensor]:
+    """The outputs' errors, call after call, with zeros wherever they do not decide the SNR."""
+    sizes = {index: _size(ranking[index]) or 1.0 for index in worst_outputs(ranking)}
+    smallest, weighted = min(sizes.values(), default=1.0), []
+    for position, (right, delta) in enumerate(zip(reference, deltas, strict=True)):
+        index = position % len(ranking)
+        if _only_ordinary_count(ranking[index]):
+            delta = delta * bands(right)[0]
+        weighted.append(delta * (smallest / sizes[index] if index in sizes else 0.0))
+    return weighted
+
+
+def _only_ordinary_count(sums: BandSums) -> bool:
+    return sums.is_drowned and sums.ordinary.snr_db < sums.huge.snr_db
+
+
+def _size(sums: BandSums) -> float:
+    measured = sums.ordinary if _only_ordinary_count(sums) else sums.ordinary + sums.huge
+    return measured.signal + sums.discrete.count
 
 
 class MetricError(OutputError):
@@ -78,7 +128,7 @@ class MetricError(OutputError):
         score: Score,
     ) -> None:
         super().__init__(reference_calls, target_calls, masks)
-        self._score = score
+        self._score, self.has_gradient = score, True
         self._unharmed = self._sum(reference_calls)
         self.total = self._reached(target_calls)
 

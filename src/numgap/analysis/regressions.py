@@ -9,7 +9,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import PureWindowsPath
 
 from numgap.errors import InputError
-from numgap.numerics.closeness import MATCH_DB
+from numgap.numerics.closeness import comparable
+from numgap.numerics.levels import MATCH_DB
 from numgap.numerics.metrics import ErrorMetrics
 from numgap.results.baseline import Baseline, OutputChange, SiteChange, Worsening
 from numgap.results.comparison import Comparison, Site
@@ -34,9 +35,12 @@ def against_baseline(result: Comparison, stored: Comparison, folder: str) -> Bas
     if len(twins) < min(len(result.sites), len(stored.sites)):
         twins |= _renamed(result.sites, stored.sites, twins)
     troubles, known = _troubles(result), _troubles(stored)
-    margin = _OUTPUT_MARGIN_DB + _output_scatter(result, result.outputs)
+    worst = sorted(result.outputs, key=lambda output: comparable(output.snr_db))[:1]
+    margin = _OUTPUT_MARGIN_DB + _output_scatter(result, worst)
+    # A stored run may give the SNR of all its outputs together.
+    stored_db = min([stored.snr_db, *(own.snr_db for own in stored.outputs)], key=comparable)
     # What a repair leaves of the error is new, and no step back.
-    has_risen = _fell(result.snr_db, stored.snr_db, margin)
+    has_risen = _fell(result.snr_db, stored_db, margin)
     reported = set() if has_risen else {finding.site for finding in result.findings}
     worse, added = [], []
     for site in result.sites:
@@ -51,11 +55,11 @@ def against_baseline(result: Comparison, stored: Comparison, folder: str) -> Bas
                 (reason in ("error", "new"), -abs(site.share), _change(twin, site, reason))
             )
     matched = {twin.name for twin in twins.values()}
-    has_fallen = _fell(stored.snr_db, result.snr_db, margin)
+    has_fallen = _fell(stored_db, result.snr_db, margin)
     hidden = [] if has_fallen else list(_worse_outputs(result, stored))
     return Baseline(
         folder=folder,
-        snr_db=stored.snr_db,
+        snr_db=stored_db,
         output_worse=has_fallen or bool(hidden),
         worse=[change for *_, change in sorted(worse, key=lambda entry: entry[:2])],
         matched=len(twins),
@@ -67,7 +71,7 @@ def against_baseline(result: Comparison, stored: Comparison, folder: str) -> Bas
 
 
 def _worse_outputs(result: Comparison, stored: Comparison) -> Iterator[OutputChange]:
-    """Large outputs drown small ones in the SNR of all together."""
+    """An output can get much worse and still not be the worst."""
     if len(result.outputs) != len(stored.outputs):
         return
     for index, (before, after) in enumerate(zip(stored.outputs, result.outputs, strict=True)):

@@ -74,7 +74,8 @@ class Screen:
     ) -> None:
         """Without `points`, it takes the fewest that add up, or sets none."""
         tally.total = error.total if error.is_finite and error.is_comparable else math.nan
-        if points == 0 or not tally.is_uniform or math.isnan(tally.total):
+        tally.divided = error.worst
+        if points == 0 or not (tally.is_uniform and error.has_gradient) or math.isnan(tally.total):
             return
         replay, count = Replay(measurement, self.sources), len(self.sources)
         together = [range(len(measurement.samples))]

@@ -36,7 +36,7 @@ def divide(
     if not error.is_comparable or not error.total:
         return [0.0] * count, Attribution("none")
     try:
-        if error.is_finite and (found := _by_gradient(replay, error, count)):
+        if error.is_finite and error.has_gradient and (found := _by_gradient(replay, error, count)):
             return found
     except (RuntimeError, IndexError, AssertionError):
         pass  # Not every operator has a derivative.

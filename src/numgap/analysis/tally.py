@@ -10,7 +10,7 @@ from typing import TypeVar
 from numgap.analysis.range_fit import RangeFit
 from numgap.analysis.shares import TOLERANCE
 from numgap.analysis.tasks import TaskSums
-from numgap.numerics.closeness import BandSums, comparable, snr_of
+from numgap.numerics.closeness import BandSums, comparable, snr_of, worst_outputs
 from numgap.numerics.metrics import ErrorSums
 from numgap.results.comparison import Site
 
@@ -36,6 +36,8 @@ class Tally:
     earned: dict[str, float] = field(default_factory=dict)
     """By site: its part of `total`."""
     total: float = 0.0
+    divided: list[int] = field(default_factory=list)
+    """The outputs whose error `total` is."""
     points: int = 0
     suspects: dict[str, tuple[float, int]] = field(default_factory=dict)
     """By operator: its largest error, as a multiple of what needs no look, and that sample."""
@@ -65,6 +67,7 @@ class Tally:
         _add_each(self.fits, other.fits)
         _add_each(self.earned, other.earned)
         self.total += other.total
+        self.divided = self.divided or other.divided
         self.points = max(self.points, other.points)
         for name, (excess, sample) in other.suspects.items():
             self.suspect(name, excess, sample)
@@ -87,6 +90,8 @@ class Tally:
     def shares_of(self, names: list[str]) -> list[float] | None:
         """None unless they are of these very sites, and add up."""
         if not (self.is_uniform and self.total and self.earned.keys() == set(names)):
+            return None
+        if worst_outputs(self.outputs) != self.divided:
             return None
         shares = [self.earned[name] / self.total for name in names]
         return shares if abs(1 - sum(shares)) <= TOLERANCE else None

@@ -34,6 +34,7 @@ from numgap.cli.options import (
 from numgap.cli.running import guarded, show, show_report
 from numgap.loading.choices import Workload
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
+from numgap.results.verdict import exit_status
 from numgap.targets.base import Settings
 
 
@@ -119,10 +120,10 @@ def compare(
         return
     result = _run(model, names, options, verbose)
     _show(result, as_json, min_snr, sites, out)
+    results = getattr(result, "comparisons", [result])
     if not as_json:
-        _suggest(getattr(result, "comparisons", [result]))
-    failures = [failure.status for failure in getattr(result, "failures", ())]
-    raise typer.Exit(max(failures, default=0 if result.passes(min_snr) else 1))
+        _suggest(results)
+    raise typer.Exit(exit_status(results, min_snr, getattr(result, "failures", ())))
 
 
 def demo(out: Out = None, as_json: Json = False, verbose: Verbose = False) -> None:

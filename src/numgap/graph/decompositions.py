@@ -11,7 +11,8 @@ from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from numgap.numerics.closeness import MATCH_DB, worst_band_db
+from numgap.numerics.closeness import worst_band_db
+from numgap.numerics.levels import MATCH_DB
 
 aten = torch.ops.aten
 

@@ -32,6 +32,14 @@ class ErrorMetrics:
     """The user's comparator, averaged over the calls."""
 
 
+@dataclass(frozen=True)
+class OutputMetrics(ErrorMetrics):
+    count: int = 0
+    """The number of values, over all calls."""
+    wrong: int | None = None
+    """For indices and booleans: how many differ. `snr_db` is then that of `count` over this."""
+
+
 def same_elements(reference: Tensor, target: Tensor) -> Tensor:
     return (reference == target) | (reference.isnan() & target.isnan())
 

@@ -14,16 +14,20 @@ from numgap.analysis.padding import is_padded, unpadded
 from numgap.analysis.site_records import by_urgency, compared
 from numgap.analysis.steps import steps_of
 from numgap.analysis.tally import Tally
+from numgap.graph.prequantized import is_prequantized
 from numgap.graph.reference import Role, rounded, traced_outputs
-from numgap.numerics.closeness import MATCH_DB, comparable, output_snr, pooled_db
+from numgap.numerics.closeness import comparable, output_snr, worst_outputs
+from numgap.numerics.levels import MATCH_DB
 from numgap.pipeline.earlier_stages import diagnose_export, diagnose_quantizer
 from numgap.pipeline.export_check import Outputs, outputs_of
 from numgap.pipeline.finished_run import FinishedRun
 from numgap.pipeline.options import Options
 from numgap.pipeline.scoring import checked, output_error, places_of, tally_of_outputs
-from numgap.results.comparison import FORMAT, Comparison, Finding, Stage, StageName, Verdict
+from numgap.pipeline.shipped_outputs import diagnose_shipped
+from numgap.results.comparison import FORMAT, Comparison, Finding, Stage, StageName
 from numgap.results.outline import Outline
 from numgap.results.trace import Trace
+from numgap.results.verdict import add_unchecked, verdict_of
 
 
 def assess_worst(
@@ -45,6 +49,7 @@ def assess_worst(
         result = assess(first, options, whole_data)
     steps = [*result.steps, *(step for own, _ in others for step in own.steps)]
     result.steps = sorted(steps, key=lambda step: step.step)
+    add_unchecked(result, [sentence for own, _ in others for sentence in own.unchecked])
     covered = "The findings" if whole_data else "The figures and the numbering of tensors"
     result.notes.append(
         f"The samples take {len(runs)} ways through the code. {covered} cover the worst, that of "
@@ -63,7 +68,7 @@ def assess(run: FinishedRun, options: Options, whole_data: Tally | None = None) 
     results = traced_outputs(run.trace)
     tally = whole_data or tally_of_outputs(run, places_of(run))
     snr_db = tally.snr_db
-    error = output_error(run, options.shares)
+    error = output_error(run, options.shares, whole_data.outputs if whole_data else ())
 
     outputs: dict[StageName, list[Outputs]] = {}
     parts = []
@@ -86,11 +91,12 @@ def assess(run: FinishedRun, options: Options, whole_data: Tally | None = None) 
             yield stage, trace
 
     how = (comparator, earlier(), options.urgent_only, whole_data)
+    parts.append(diagnose_shipped(run, comparator))
     parts.append(diagnose(run.program, flat, run.trace, error, "target", *how))
     outputs["target"] = results
     whole = _merged(parts)
-    verdict = _verdict(whole.findings, snr_db)
-    if verdict != "match":
+    unchecked = [*run.unchecked, *run.trace.unchecked, *_hidden_by_nan(tally)]
+    if verdict_of(whole.findings, snr_db) != "match":
         whole.attribution.unexplained = 1 - sum(site.share for site in whole.sites)
     if of_metric := options.shares == "metric":
         whole.attribution.of = "metric"
@@ -104,7 +110,7 @@ def assess(run: FinishedRun, options: Options, whole_data: Tally | None = None) 
         model=run.subject.name,
         target=run.target,
         quantize=run.scheme,
-        verdict=verdict,
+        verdict=verdict_of(whole.findings, snr_db, unchecked),
         snr_db=snr_db,
         faithful=run.trace.faithful and tally.is_faithful,
         simulated=run.trace.simulated,
@@ -113,7 +119,7 @@ def assess(run: FinishedRun, options: Options, whole_data: Tally | None = None) 
         findings=whole.findings,
         stages=list(_stages(error.reference_calls, stages, whole.findings)),
         attribution=whole.attribution,
-        outputs=[own.whole.metrics(x) for own, x in zip(tally.outputs, customs, strict=True)],
+        outputs=[own.metrics(x) for own, x in zip(tally.outputs, customs, strict=True)],
         sites=whole.sites,
         unmatched=whole.unmatched,
         notes=[*notes, *whole.notes, *_remarks(run, error, tally, of_metric)],
@@ -121,6 +127,8 @@ def assess(run: FinishedRun, options: Options, whole_data: Tally | None = None) 
         versions=run.versions,
         probe_snr_db=run.trace.probe_snr_db,
         task=task and tally.task.damage(task),
+        unchecked=unchecked,
+        prequantized=run.scheme is None and is_prequantized(run.subject.model, graph),
     )
     result._tensors = whole.tensors
     result._outline = Outline(nodes_of(graph, whole.placements), whole.placements)
@@ -132,15 +140,24 @@ def assess(run: FinishedRun, options: Options, whole_data: Tally | None = None) 
 def _remarks(run: FinishedRun, error: OutputError, tally: Tally, of_metric: bool) -> Iterator[str]:
     if not error.is_comparable:
         yield "An output has another shape than the float model's, so it has no SNR or shares."
-    elif (pooled := pooled_db(tally.outputs)) > tally.snr_db:
+    for index in (i for i in worst_outputs(tally.outputs) if tally.outputs[i].is_drowned):
         yield (
-            "The SNR is that of the worst output, without any huge values such as a mask's. "
-            f"Over all values it is {pooled:.1f} dB."
+            f"Output {index} has huge values, such as a mask's, which were measured apart. Over "
+            f"all its values the SNR is {tally.outputs[index].whole.snr_db:.1f} dB."
         )
     if any(is_padded(output, s.mask) for s in run.samples for output in s.reference):
         yield "The outputs' figures leave out the positions that attention_mask marks as padding."
     if of_metric and not error.total and tally.snr_db < MATCH_DB:
         yield "The metric has not moved, so there are no shares of it."
+
+
+def _hidden_by_nan(tally: Tally) -> Iterator[str]:
+    for index, output in enumerate(tally.outputs):
+        if output.nans > output.whole.count / 2:
+            yield (
+                f"The float model gives NaN in {output.nans:,} of the {output.whole.count:,} "
+                f"values of output {index}, so little was compared. Check its inputs and weights."
+            )
 
 
 def _merged(parts: list[Diagnosis]) -> Diagnosis:
@@ -156,17 +173,10 @@ def _merged(parts: list[Diagnosis]) -> Diagnosis:
     return whole
 
 
-def _verdict(findings: list[Finding], snr_db: float) -> Verdict:
-    if any(finding.fault for finding in findings):
-        return "fault"
-    overflows = any(finding.cause == "overflow" for finding in findings)
-    return "match" if snr_db >= MATCH_DB and not overflows else "precision"
-
-
 def _stages(
     before: list[Outputs], outputs: dict[StageName, list[Outputs]], findings: list[Finding]
 ) -> Iterator[Stage]:
     for name, after in outputs.items():
         snr_db = output_snr(before, after)
-        yield Stage(name, snr_db, _verdict([f for f in findings if f.stage == name], snr_db))
+        yield Stage(name, snr_db, verdict_of([f for f in findings if f.stage == name], snr_db))
         before = after

@@ -19,7 +19,8 @@ from numgap.analysis.tally import Tally
 from numgap.errors import NumgapError
 from numgap.graph.reference import Role
 from numgap.loading.subject import Subject
-from numgap.numerics.closeness import MATCH_DB
+from numgap.numerics.closeness import BandSums
+from numgap.numerics.levels import MATCH_DB
 from numgap.pipeline.assessment import assess_worst
 from numgap.pipeline.finished_run import FinishedRun
 from numgap.pipeline.memory import bytes_in, collector_paused
@@ -31,6 +32,7 @@ from numgap.pipeline.scoring import output_error, tally_of_outputs
 from numgap.results import strict_json
 from numgap.results.comparison import Comparison
 from numgap.results.inputs import Inputs
+from numgap.results.verdict import add_unchecked
 from numgap.results.workload import DataSummary, WorstSample
 
 Observe = Callable[[list[Inputs], bool], list[FinishedRun]]
@@ -49,8 +51,11 @@ class DataRun:
         self._observe = observe
         self._screen: Screen | None = None
         self._site_names: list[str] = []
+        self._ranking: list[BandSums] = []
+        """The first window's outputs. All windows must divide the error of the same output."""
         self._has_state = False
         self._notes: list[str] = []
+        self._unchecked: list[str] = []
 
     @torch.no_grad()
     def compare(self) -> tuple[Comparison, list[FinishedRun]]:
@@ -76,7 +81,8 @@ class DataRun:
         result.data = DataSummary(worst, examined)
         result.notes += self._notes
         if (missing := len(self._data) - outputs.samples) > 0 and not self._has_state:
-            result.notes.append(f"The program cannot run {missing} samples, which are left out.")
+            self._unchecked.append(f"The program cannot run {missing} samples, which are left out.")
+        add_unchecked(result, self._unchecked)
         return result, runs
 
     @contextlib.contextmanager
@@ -167,7 +173,9 @@ class DataRun:
                 tally.suspect(_EXPORT, float("inf"), number)
         if points is None and tally.snr_db >= MATCH_DB:
             points = 0
-        self._screen.add_shares(tally, measurement, output_error(run, self._options.shares), points)
+        self._ranking = self._ranking or tally.outputs
+        error = output_error(run, self._options.shares, self._ranking)
+        self._screen.add_shares(tally, measurement, error, points)
         return tally
 
     def _worth_examining(self, tally: Tally, most: int) -> list[int]:
@@ -175,10 +183,12 @@ class DataRun:
         self._screen, self._site_names = None, []
         ranked = sorted(tally.suspects.items(), key=lambda each: (-each[1][0], each[1][1], each[0]))
         suspects = list(dict.fromkeys(number for _, (_, number) in ranked))
-        if left := len(suspects[_MOST_SUSPECTS:]):
-            self._notes.append(f"{left} samples with unusual errors at some site were not judged.")
         faulty, known = [], set[str]()
-        for number in [0, *suspects[:_MOST_SUSPECTS]] if suspects else ():
+        for rank, number in enumerate([0, *suspects] if suspects else ()):
+            # Once there is a fault to report, the verdict no longer depends on the rest.
+            if faulty and rank > _MOST_SUSPECTS:
+                self._notes.append(f"{len(suspects) + 1 - rank} more samples may show faults.")
+                break
             wrong = self._wrong_operators(number)
             if _EXPORT in tally.suspects and tally.suspects[_EXPORT][1] == number:
                 wrong.add(_EXPORT)

@@ -11,6 +11,7 @@ from numgap.loading.subject import Subject
 from numgap.pipeline.examination import examine
 from numgap.pipeline.options import Options
 from numgap.results.comparison import Comparison
+from numgap.results.verdict import add_unchecked, unchecked_by_bar
 from numgap.targets.base import AnyTarget
 
 
@@ -23,10 +24,11 @@ def examined_with_doubts(subject: Subject, target: AnyTarget, options: Options) 
         raise
     result = examined.result
     result.notes += training
+    add_unchecked(result, unchecked_by_bar(result, options.min_snr))
     outputs = [each for run in examined.runs for sample in run.samples for each in sample.reference]
     nans = sum(int(output.isnan().sum()) for output in outputs)
     count = sum(output.numel() for output in outputs)
-    if nans == count and result.passes() and result.snr_db == math.inf:
+    if nans == count and not result.findings and result.snr_db == math.inf:
         raise InputError(
             f"The float model returns {'only NaN' if nans else 'no numbers'}, so there is nothing "
             "to compare. Check its inputs and its weights."

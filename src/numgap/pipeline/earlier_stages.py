@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from numgap.analysis.diagnosis import Diagnosis, diagnose
+from numgap.analysis.export_stage import ExportFault
 from numgap.analysis.output_error import OutputError
 from numgap.analysis.site_records import Comparator, measure_with
 from numgap.graph.program import Reference
 from numgap.graph.reference import Role
+from numgap.numerics.metrics import ErrorMetrics
 from numgap.pipeline.export_check import ExportCheck, Sample
-from numgap.results.comparison import Finding, Site, SiteTensors
+from numgap.results.comparison import Finding, Site, SiteTensors, StageName
 from numgap.results.trace import Call, Trace
 
 
@@ -30,42 +32,54 @@ def diagnose_export(
         # With no output to compare, the figures are NaN, as for any shapes that differ.
         first = hit[0].reference[0]
         metrics = measure_with(pairs or [(first, first.new_zeros(*first.shape, 0))], comparator)
-        lines = list(fault.lines)
-        site = Site(
+        firsts = [(sample.reference[0], (sample.exported or [])[0]) for sample in samples]
+        tensors = [SiteTensors(eager, eager, exported) for eager, exported in firsts]
+        evidence: dict[str, float] = {"first_sample": hit[0].number}
+        add_fault(diagnosis, name, "exported", fault, metrics, share, evidence, tensors)
+        diagnosis.findings[-1].verified = is_cured
+    return diagnosis
+
+
+def add_fault(
+    diagnosis: Diagnosis,
+    name: str,
+    stage: StageName,
+    fault: ExportFault,
+    metrics: ErrorMetrics,
+    share: float,
+    evidence: dict[str, float],
+    tensors: Sequence[SiteTensors],
+) -> None:
+    """Add the site and the finding of a fault that lies in no operator of the graph."""
+    shared: dict[str, Any] = {"module": fault.module, "stage": stage, "share": share}
+    diagnosis.sites.append(
+        Site(
             name=name,
-            kind="export",
-            stage="exported",
-            module=fault.module,
+            kind="export" if stage == "exported" else "output",
             ops=[],
-            lines=lines,
+            lines=list(fault.lines),
             operators=[],
             kernel=None,
             local=metrics,
             accumulated=metrics,
             noise_floor=0.0,
             fault=True,
-            share=share,
+            **shared,
         )
-        diagnosis.sites.append(site)
-        diagnosis.findings.append(
-            Finding(
-                site=name,
-                module=fault.module,
-                lines=lines,
-                ops=[],
-                stage="exported",
-                cause=fault.cause,
-                fault=True,
-                share=share,
-                explanation=fault.explanation,
-                evidence={"first_sample": hit[0].number},
-                verified=is_cured,
-            )
+    )
+    diagnosis.findings.append(
+        Finding(
+            site=name,
+            lines=list(fault.lines),
+            ops=[],
+            cause=fault.cause,
+            fault=True,
+            explanation=fault.explanation,
+            evidence=evidence,
+            **shared,
         )
-        for index, sample in enumerate(samples):
-            eager, exported = sample.reference[0], (sample.exported or [])[0]
-            diagnosis.tensors[name, index] = SiteTensors(eager, eager, exported)
-    return diagnosis
+    )
+    diagnosis.tensors |= {(name, call): own for call, own in enumerate(tensors)}
 
 
 def diagnose_quantizer(

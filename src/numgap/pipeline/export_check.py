@@ -42,6 +42,8 @@ class Sample:
     fault: ExportFault | None = None
     mask: Tensor | None = None
     """False at the positions that are padding."""
+    probed_reference: Outputs | None = None
+    """The float model's outputs in the run that numgap looked into, if they are other ones."""
 
 
 class ExportCheck:

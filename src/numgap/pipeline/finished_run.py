@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch.utils import _pytree as pytree
 
+from numgap.analysis.export_stage import ExportFault
 from numgap.analysis.inheritance import EarlierRuns
 from numgap.analysis.padding import Masks
 from numgap.graph.program import Reference
+from numgap.graph.reference import Role
 from numgap.loading.subject import Subject
 from numgap.pipeline.export_check import ExportCheck, Sample
 from numgap.results.comparison import Comparison
@@ -34,6 +37,17 @@ class FinishedRun:
     """Run only if they are asked for."""
     nesting: pytree.TreeSpec | None = None
     """Of the model's outputs, where no export tells."""
+    unchecked: Sequence[str] = ()
+    """What these samples cannot show. Any entry makes the verdict inconclusive."""
+
+    departure: ExportFault | None = None
+    """Where the probed run is known to depart from the plain one."""
+
+    @property
+    def rounds(self) -> bool:
+        """Whether anything is quantized or in a narrow format."""
+        is_narrow = any(kernel.precision for kernel in self.trace.kernels.values())
+        return is_narrow or bool(self.program.graph.with_role(Role.ROUND))
 
     @property
     def masks(self) -> Masks:

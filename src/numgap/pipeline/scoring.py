@@ -17,7 +17,7 @@ from numgap.analysis.tally import Tally
 from numgap.analysis.tasks import TaskSums, losses
 from numgap.errors import InputError, summarize
 from numgap.graph.reference import Ref, Role, as_output, traced_outputs
-from numgap.numerics.closeness import output_snr, output_sums, snr_of
+from numgap.numerics.closeness import BandSums, output_snr, output_sums, snr_of
 from numgap.pipeline.export_check import Sample
 from numgap.pipeline.finished_run import FinishedRun
 
@@ -54,11 +54,16 @@ def unpadded_snr(samples: Sequence[Sample], results: Calls) -> float:
     return output_snr(unpadded([s.reference for s in samples], masks), unpadded(results, masks))
 
 
-def output_error(run: FinishedRun, of: str) -> OutputError:
-    reference = [sample.reference for sample in run.samples]
+def probed_calls(run: FinishedRun) -> tuple[Calls, Calls]:
+    """The float model's outputs and the target's, in the runs that showed the inner tensors."""
+    reference = [sample.probed_reference or sample.reference for sample in run.samples]
+    return reference, [list(map(as_output, c.probed_outputs or c.outputs)) for c in run.trace.calls]
+
+
+def output_error(run: FinishedRun, of: str, ranking: Sequence[BandSums] = ()) -> OutputError:
     # Sites can explain only the run that showed them.
-    probed = [list(map(as_output, c.probed_outputs or c.outputs)) for c in run.trace.calls]
-    error = OutputError(reference, probed, run.masks)
+    reference, probed = probed_calls(run)
+    error = OutputError(reference, probed, run.masks, ranking)
     if of == "output" or not (error.is_comparable and error.is_finite):
         return error
 

@@ -9,10 +9,11 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from numgap.render.baseline import since_baseline
-from numgap.render.terminal import VERDICT_STYLES
+from numgap.render.terminal import VERDICT_STYLES, reasons_to_fail
 from numgap.render.text import columns, facts, plain, short_place
 from numgap.results.comparison import Comparison, Finding
 from numgap.results.side_by_side import SideBySide
+from numgap.results.verdict import Objection, objections
 
 _LOSSES_EACH = _MOST_EXPLAINED = 3
 
@@ -55,7 +56,7 @@ def _verdict(result: Comparison) -> Text:
 
 
 def _snr(result: Comparison, min_snr: float | None) -> Text:
-    is_low = min_snr is not None and not result.snr_db >= min_snr
+    is_low = not {Objection.BELOW_BAR, Objection.RUINED}.isdisjoint(objections(result, min_snr))
     return Text("exact" if result.snr_db == math.inf else f"{result.snr_db:.1f}", "red" * is_low)
 
 
@@ -83,7 +84,6 @@ def _remarks(results: SideBySide, min_snr: float | None) -> Iterator[tuple[str, 
             yield result.target, f"{_place(finding)[0]}: {finding.explanation}"
         if rest := urgent[_MOST_EXPLAINED:]:
             yield result.target, f"{len(rest)} more are explained by --json."
-        if min_snr is not None and not result.snr_db >= min_snr:
-            yield result.target, f"It is below --min-snr {min_snr:g}."
+        yield from ((result.target, reason) for reason in reasons_to_fail(result, min_snr))
         yield from ((result.target, note) for note in result.notes)
     yield from ((failure.target, failure.message) for failure in results.failures)

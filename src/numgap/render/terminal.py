@@ -10,13 +10,25 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from numgap.numerics.levels import RUINED_DB
 from numgap.render.baseline import since_baseline
 from numgap.render.text import columns, facts, place, plain, short_place
 from numgap.render.workload import workload_facts
 from numgap.results.comparison import RECORDED, Comparison, Finding, Site
+from numgap.results.verdict import Objection, objections, verdict_of
 
-VERDICT_STYLES = {"match": "bold green", "precision": "bold yellow", "fault": "bold red"}
-_HEADLINES = {"match": "MATCH", "precision": "PRECISION LOSS", "fault": "FAULT"}
+VERDICT_STYLES = {
+    "match": "bold green",
+    "precision": "bold yellow",
+    "fault": "bold red",
+    "inconclusive": "bold yellow",
+}
+_HEADLINES = {
+    "match": "MATCH",
+    "precision": "PRECISION LOSS",
+    "fault": "FAULT",
+    "inconclusive": "INCONCLUSIVE",
+}
 _MAKERS = {"converted": "converter", "optimized": "converter's optimizer"}
 CAUSES = {
     "overflow": "overflow",
@@ -80,8 +92,20 @@ def statistics(result: Comparison) -> RenderableType:
 
 def headlines(result: Comparison, min_snr: float | None) -> Iterator[Text]:
     yield _headline(result)
-    if min_snr is not None and not result.snr_db >= min_snr:
-        yield Text(f"That is below --min-snr {min_snr:g}.", "red")
+    yield from (plain(sentence, "red") for sentence in reasons_to_fail(result, min_snr))
+
+
+def reasons_to_fail(result: Comparison, min_snr: float | None) -> Iterator[str]:
+    """What the findings do not say."""
+    raised = objections(result, min_snr)
+    for index, output in enumerate(result.outputs):
+        if output.wrong:
+            yield f"{output.wrong:,} of the {output.count:,} values of output {index} are wrong."
+    if Objection.BELOW_BAR in raised:
+        yield f"That is below --min-snr {min_snr:g}."
+    elif Objection.RUINED in raised and result.verdict != "fault" and result.snr_db > -math.inf:
+        yield f"The output is ruined: it is below {RUINED_DB:g} dB. --min-snr sets another bar."
+    yield from result.unchecked
 
 
 def percentage(share: float) -> str:
@@ -90,14 +114,15 @@ def percentage(share: float) -> str:
 
 def _headline(result: Comparison) -> Text:
     label, style = _HEADLINES[result.verdict], VERDICT_STYLES[result.verdict]
+    model = "the given quantized model" if result.prequantized else "the float model"
     if result.snr_db == math.inf:
-        distance = "the output equals the float model's"
+        distance = f"the output equals {model}'s"
     elif math.isfinite(result.snr_db):
-        distance = f"the output is {result.snr_db:.1f} dB from the float model"
+        distance = f"{_worst_output(result)} is {result.snr_db:.1f} dB from {model}"
     elif any(output.target_nonfinite for output in result.outputs):
         distance = "the output holds infinities or NaN"
     else:
-        distance = "the output differs from the float model's beyond measure"
+        distance = f"the output differs from {model}'s beyond measure"
     faults = sum(finding.fault for finding in result.findings)
     overflows = sum(finding.cause == "overflow" for finding in result.findings)
     overflowing = f"; {overflows} {'place overflows' if overflows == 1 else 'places overflow'}"
@@ -105,9 +130,18 @@ def _headline(result: Comparison) -> Text:
         "match": "" if result.snr_db == math.inf else ", within float32 rounding",
         "precision": overflowing if overflows else "; no kernel is at fault",
         "fault": f"; {faults} {'place computes' if faults == 1 else 'places compute'} wrongly",
+        "inconclusive": ", but too little was checked",
     }[result.verdict]
     simulated = " (simulated)" if result.simulated else ""
     return Text.assemble((label, style), f"   {distance}{meaning}{simulated}")
+
+
+def _worst_output(result: Comparison) -> str:
+    figures = [output.snr_db for output in result.outputs]
+    is_one_of_several = result.snr_db in figures and len(figures) > 1 and result.verdict != "match"
+    return (
+        f"output {figures.index(result.snr_db)}, the worst," if is_one_of_several else "the output"
+    )
 
 
 def _findings_table(findings: list[Finding]) -> Table:
@@ -180,7 +214,7 @@ def run_facts(result: Comparison, *, lists_unmatched: bool = False) -> list[tupl
     rows += workload_facts(result)
     if result.metric is not None:
         rows.append(("metric", f"{result.metric:.6g}"))
-    if result.verdict != "match":
+    if verdict_of(result.findings, result.snr_db) != "match":
         rows.append(("shares", _attribution(result)))
     if result.unmatched:
         listed = f": {'; '.join(result.unmatched)}" if lists_unmatched else ", listed by --json"

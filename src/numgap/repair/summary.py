@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from numgap.numerics.closeness import MATCH_DB
+from numgap.numerics.levels import MATCH_DB
 from numgap.repair.bar import Bar
 from numgap.repair.fixing import Fixing
 from numgap.repair.precision import Stop

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from numgap.errors import NumgapError
-from numgap.graph.reference import Op, Role, traced_outputs
+from numgap.graph.reference import Op, traced_outputs
 from numgap.loading.subject import Subject
 from numgap.numerics.closeness import comparable
 from numgap.pipeline.examination import examine
@@ -48,9 +48,7 @@ class Trial:
 
     @property
     def rounds(self) -> bool:
-        """Whether anything is quantized or in a narrow format."""
-        is_narrow = any(kernel.precision for kernel in self.run.trace.kernels.values())
-        return is_narrow or bool(self.run.program.graph.with_role(Role.ROUND))
+        return self.run.rounds
 
     def meets(self, bar: Bar) -> bool:
         return bar.is_met(*self.overall) and bar.is_met(*self.judged)

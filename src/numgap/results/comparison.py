@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from numgap.errors import InputError, require
-from numgap.numerics.metrics import ErrorMetrics
+from numgap.numerics.metrics import ErrorMetrics, OutputMetrics
 from numgap.results import strict_json
 from numgap.results.baseline import Baseline
 from numgap.results.notebook import Displayed
 from numgap.results.outline import Outline
 from numgap.results.provenance import Operator, SourceLine
+from numgap.results.verdict import Verdict, objections
 from numgap.results.workload import DataSummary, Step, TaskDamage
 
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ FORMAT = 1
 RECORDED = "recorded"
 """The target of a comparison that was made from a runtime's own log."""
 
-Verdict = Literal["match", "precision", "fault"]
 StageName = Literal["exported", "quantized", "converted", "optimized", "target"]
 SiteKind = Literal["kernel", "weight", "activation", "state", "input", "output", "export"]
 Cause = Literal[
@@ -101,7 +101,8 @@ class Finding:
 
     @property
     def is_urgent(self) -> bool:
-        return self.fault or self.cause == "overflow"
+        """It fails a run whatever the bar: a fault, an overflow, or a new NaN."""
+        return self.fault or self.cause == "overflow" or "nonfinite" in self.evidence
 
 
 @dataclass
@@ -160,7 +161,7 @@ class Comparison(Displayed):
     findings: list[Finding]
     stages: list[Stage]
     attribution: Attribution
-    outputs: list[ErrorMetrics]
+    outputs: list[OutputMetrics]
     sites: list[Site]
     unmatched: list[str]
     notes: list[str]
@@ -173,6 +174,10 @@ class Comparison(Displayed):
     task: TaskDamage | None = None
     steps: list[Step] = field(default_factory=list)
     data: DataSummary | None = None
+    unchecked: list[str] = field(default_factory=list)
+    """What could not be checked, and how to get it checked."""
+    prequantized: bool = False
+    """The model was quantized before numgap got it, so the reference lacks the float weights."""
     _tensors: Mapping[tuple[str, int], SiteTensors] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -185,13 +190,8 @@ class Comparison(Displayed):
         )
 
     def passes(self, min_snr: float | None = None) -> bool:
-        """No fault, no overflow, nothing worse than its baseline, and at least `min_snr` dB."""
-        if self.baseline is not None and not self.baseline.holds:
-            return False
-        if self.verdict == "fault" or any(finding.is_urgent for finding in self.findings):
-            return False
-        # An SNR that is NaN meets no bar.
-        return self.snr_db >= (-math.inf if min_snr is None else min_snr)
+        """Whether `numgap compare` would exit with 0, given `--min-snr`."""
+        return not objections(self, min_snr)
 
     def tensors(self, site: Site | Finding | str, sample: int = 0) -> SiteTensors:
         """A site's tensors for one sample."""

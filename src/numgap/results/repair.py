@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from numgap.results import strict_json
-from numgap.results.comparison import Cause, Verdict
+from numgap.results.comparison import Cause
 from numgap.results.notebook import Displayed
 from numgap.results.provenance import SourceLine
 from numgap.results.recipe import Action, Recipe, Side
+from numgap.results.verdict import Verdict
 
 FORMAT = 1
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from numgap.results import strict_json
-from numgap.results.comparison import Finding, Verdict
+from numgap.results.comparison import Finding
+from numgap.results.verdict import Verdict
 
 FORMAT = 1
 SCRIPT, ISSUE, VALUES = "repro.py", "issue.md", "values.safetensors"

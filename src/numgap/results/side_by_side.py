@@ -8,6 +8,7 @@ from numgap.errors import InputError
 from numgap.results import strict_json
 from numgap.results.comparison import Comparison
 from numgap.results.notebook import Displayed
+from numgap.results.verdict import exit_status
 
 FORMAT = 1
 
@@ -47,7 +48,7 @@ class SideBySide(Displayed):
 
     def passes(self, min_snr: float | None = None) -> bool:
         """Every target ran, and its comparison passes."""
-        return not self.failures and all(result.passes(min_snr) for result in self.comparisons)
+        return exit_status(self.comparisons, min_snr, self.failures) == 0
 
     def to_json(self) -> str:
         return strict_json.dumps(self)

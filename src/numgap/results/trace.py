@@ -57,3 +57,5 @@ class Trace:
     unmatched: list[str] = field(default_factory=list)
     """Descriptions of the target's tensors that could not be tied to the reference graph."""
     notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    """What this run could not check. Any entry makes the verdict inconclusive."""

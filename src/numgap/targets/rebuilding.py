@@ -19,8 +19,9 @@ from torch.export import ExportedProgram
 from numgap.errors import TargetError
 from numgap.graph.exposing import with_outputs
 from numgap.graph.reference import ReferenceGraph, Role, traced_outputs
-from numgap.numerics.closeness import MATCH_DB, output_snr, worst_band_db
+from numgap.numerics.closeness import output_snr, worst_band_db
 from numgap.numerics.float_formats import NARROW, fits
+from numgap.numerics.levels import MATCH_DB
 from numgap.numerics.metrics import identical
 from numgap.results.trace import Trace
 from numgap.targets.base import Job

@@ -16,6 +16,7 @@ from numgap.render.side_by_side import side_by_side
 from numgap.render.text import as_text, plain
 from numgap.results.comparison import Comparison
 from numgap.results.side_by_side import SideBySide
+from numgap.results.verdict import add_unchecked, unchecked_by_bar
 
 
 @overload
@@ -43,7 +44,7 @@ def assert_matches(
 
     Args:
         min_snr: The lowest SNR of the output that passes, in dB. Without it and without a
-            baseline, any loss of precision passes that is no overflow.
+            baseline, it is 10 dB.
         baseline: A folder that `out=` wrote. Neither the output nor a site may have got worse.
         options: Those of `numgap.compare`.
 
@@ -61,6 +62,8 @@ def assert_matches(
     except TargetError as error:
         raise AssertionError(f"The target gave no result. {error}") from None
     if not result.passes(min_snr):
+        for each in [result] if isinstance(result, Comparison) else result.comparisons:
+            add_unchecked(each, unchecked_by_bar(each, min_snr))
         raise AssertionError(_diagnosis(result, min_snr))
     return result
 

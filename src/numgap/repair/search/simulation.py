@@ -17,8 +17,10 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
+from numgap.analysis.output_error import weighted_errors
 from numgap.analysis.padding import unpadded
 from numgap.graph.reference import Op, Ref, ReferenceGraph, Role, Values
+from numgap.numerics.closeness import output_sums
 from numgap.numerics.metrics import difference, energy
 from numgap.pipeline.export_check import Outputs, Sample
 from numgap.pipeline.finished_run import FinishedRun
@@ -75,17 +77,10 @@ class Simulation:
             anchor = torch.zeros((), requires_grad=explains)
             with torch.set_grad_enabled(explains):
                 outputs = self._outputs(part, plan, anchor, outcome)
-            pairs = [
-                (output, difference(reference, output.detach()).nan_to_num(0, 0, 0))
-                for sample, own in zip(part, outputs, strict=True)
-                for reference, output in zip(
-                    *unpadded([sample.reference, own], [sample.mask] * 2), strict=True
-                )
-                if reference.shape == output.shape
-            ]
-            outcome.outputs += sum(error.numel() for _, error in pairs)
-            lost += sum(energy(error) for _, error in pairs)
-            if pairs := [(y, error.to(y.dtype)) for y, error in pairs if y.requires_grad]:
+            errors = _deciding_errors(part, outputs)
+            outcome.outputs += sum(error.numel() for _, error, pull in errors if pull.any())
+            lost += sum((error * pull).sum().item() for _, error, pull in errors)
+            if pairs := [(y, pull.to(y.dtype)) for y, _, pull in errors if y.requires_grad]:
                 _pull_back(pairs, anchor)
             results += [[output.detach() for output in own] for own in outputs]
         self.evaluations += 2 if explains else 1
@@ -162,6 +157,26 @@ class _Passed(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         ctx.listen(gradient)
         return gradient, torch.zeros(()), None, None
+
+
+def _deciding_errors(
+    samples: Sequence[Sample], outputs: list[Outputs]
+) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Each float output, its error, and that error as far as it decides the SNR."""
+    masks = [sample.mask for sample in samples]
+    right, seen = unpadded([s.reference for s in samples], masks), unpadded(outputs, masks)
+    kept = [
+        index
+        for index, output in enumerate(right[0])
+        if output.is_floating_point()
+        and all(a[index].shape == b[index].shape for a, b in zip(right, seen, strict=True))
+    ]
+    right, seen = ([[call[index] for index in kept] for call in calls] for calls in (right, seen))
+    ranking = output_sums(right, [[y.detach() for y in call] for call in seen])
+    reference, results = list(itertools.chain(*right)), list(itertools.chain(*seen))
+    pairs = zip(reference, results, strict=True)
+    errors = [difference(a, b.detach()).nan_to_num(0, 0, 0) for a, b in pairs]
+    return list(zip(results, errors, weighted_errors(reference, errors, ranking), strict=True))
 
 
 def _pull_back(pairs: list[tuple[Tensor, Tensor]], anchor: Tensor) -> None:
