@@ -11,11 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numgap.analysis import op_kinds
 from numgap.analysis.checks import check_all
-from numgap.analysis.exits import explain_return
+from numgap.analysis.exit_shares import follow_exits
+from numgap.analysis.exits import exit_behind, route_through
 from numgap.analysis.explanation import Explanation
 from numgap.analysis.fault_causes import explain_fault
 from numgap.analysis.inheritance import EarlierRuns, inherited_faults
+from numgap.analysis.magnifiers import Magnifiers
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.narrow_causes import (
     OwnedBy,
@@ -50,7 +53,7 @@ from numgap.results.comparison import Attribution, Finding, Site, SiteTensors, S
 from numgap.results.outline import Placement
 from numgap.results.trace import Trace
 
-_SMALLEST_SHARE, _MOST_LOSSES = 0.02, 10
+_SMALLEST_SHARE, _MOST_LOSSES, _MOST_FOLLOWED = 0.02, 10, 3
 _FLOAT32_NOISE_DB = 100.0
 
 
@@ -101,7 +104,7 @@ def diagnose(
         if explanation := _explain_failure(measurement, source, program.frozen):
             explanations[source] = explanation
             site.stage = explanation.stage or site.stage
-            site.fault = source.is_fault and explanation.cause != "overflow"
+            site.fault = source.is_fault and explanation.cause not in ("overflow", "underflow")
     diagnosis.sites = list(sites.values())
 
     is_match = (tally or error).snr_db >= MATCH_DB
@@ -123,6 +126,7 @@ def diagnose(
             f"The output has no gradient, so the {len(suspects):,} sites that add an error were "
             "searched by halves. A site that the search did not reach has a share of 0."
         )
+    feeding = follow_exits(measurement, replay, sources, shares)
     for source, share in zip(sources, shares, strict=True):
         sites[source].share = share
 
@@ -136,7 +140,8 @@ def diagnose(
         if not (has_effect and abs(owned_by(source, _is_far_off)) >= _SMALLEST_SHARE):
             del explanations[source]
 
-    if tally is not None and (pooled := tally.shares_of([source.name for source in sources])):
+    names = [source.name for source in sources]
+    if tally is not None and not feeding and (pooled := tally.shares_of(names)):
         shares, diagnosis.attribution = pooled, Attribution("gradient", tally.points)
         for source, share in zip(sources, shares, strict=True):
             sites[source].share = share
@@ -144,12 +149,22 @@ def diagnose(
         diagnosis.notes.append("The shares are those of the examined samples alone.")
 
     losses = sorted((s for s in sources if s not in explanations), key=lambda s: -sites[s].share)
+    magnifiers = Magnifiers(measurement, replay, error)
     for rank, source in enumerate([] if is_match else losses[:_MOST_LOSSES]):
         # A loss spread thinly over many sites still has a largest part.
         is_first = rank == 0 and not explanations and sum(shares) > 0.5
         if is_first or sites[source].share >= _SMALLEST_SHARE:
             owned = functools.partial(owned_by, source)
-            explanations[source] = _explain_loss(measurement, source, sites[source], owned, tally)
+            why = _explain_loss(measurement, source, sites[source], owned, tally)
+            way, sentences = feeding.get(source), [why.text]
+            if rank < _MOST_FOLLOWED:
+                later = way.magnifiers if way else magnifiers
+                sentences += filter(None, [later.explain(sources.index(source), source)])
+            if way:
+                route = route_through(measurement, way.op)
+                sentences.append(f"The error reaches the output through {route}.")
+            explanations[source] = dataclasses.replace(why, text=" ".join(sentences))
+
     diagnosis.findings = by_urgency(
         [finding_of(sites[s], why.culprit or s.owner, why) for s, why in explanations.items()]
     )
@@ -190,10 +205,14 @@ def _explain_loss(
     kernel = measurement.kernel(check.span.end.name)
     if check.excess > 1 and kernel and kernel.caveat:
         return Explanation("unknown", kernel.caveat)
-    if check.excess > 1 and (returned := explain_return(measurement, check.span.end)):
-        return returned
+    if check.excess > 1 and (returned := exit_behind(measurement, source)):
+        return Explanation("unknown", f"It comes after {route_through(measurement, returned)}.")
     narrow = explain_narrow_kernel(measurement, source, site, owned_by)
-    return narrow or explain_kernel_rounding(source)
+    why = narrow or explain_kernel_rounding(measurement, source, site)
+    # An operator that only moves values cannot have rounded them.
+    rounding = [op for op in check.span.calls if not op_kinds.is_exact(op)]
+    is_misplaced = rounding and op_kinds.is_exact(source.owner)
+    return dataclasses.replace(why, culprit=rounding[-1]) if is_misplaced else why
 
 
 def _is_far_off(right: Tensor, seen: Tensor) -> Tensor:
@@ -218,7 +237,8 @@ def _explain_failure(
     result = measurement.actual[0][check.span.end.name]
     # PyTorch widens a narrow format inside its operators, which a kernel need not do.
     if overflow and torch.float16 in (result.dtype, measurement.format_of(check.span.ops)):
-        return dataclasses.replace(overflow, may_be_harmless=False)
+        reach = explain_range(measurement, source)
+        return dataclasses.replace(_with_range(overflow, reach) or overflow, may_be_harmless=False)
     fault = explain_fault(measurement, check)
     if overflow is None:
         return fault
@@ -232,4 +252,6 @@ def _with_range(overflow: Explanation | None, reach: Explanation | None) -> Expl
         return overflow or (reach and dataclasses.replace(reach, may_be_harmless=True))
     text = f"{reach.text} {overflow.evidence['nonfinite']:.0f} results are infinite or NaN."
     evidence = overflow.evidence | reach.evidence
-    return dataclasses.replace(overflow, text=text, evidence=evidence, culprit=reach.culprit)
+    return dataclasses.replace(
+        overflow, cause="overflow", text=text, evidence=evidence, culprit=reach.culprit
+    )

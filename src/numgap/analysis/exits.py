@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from numgap.analysis.explanation import Explanation
+from typing import TYPE_CHECKING
+
 from numgap.analysis.measurement import Measurement
 from numgap.graph.reference import Op, Role
 from numgap.numerics.metrics import identical
+
+if TYPE_CHECKING:
+    from numgap.analysis.sources import Source
+
+# As a part of the bar for a fault: about three noise floors.
+_BEYOND_ROUNDING = 0.2
 
 
 def first_turn(measurement: Measurement) -> Op | None:
@@ -13,18 +20,28 @@ def first_turn(measurement: Measurement) -> Op | None:
     return next((op for op in _differing(measurement) if _is_decision(measurement, op)), None)
 
 
-def explain_return(measurement: Measurement, end: Op) -> Explanation | None:
-    """For a site that is far off without being at fault, if such a value can be the reason."""
-    position = measurement.graph.position
-    earlier = [op for op in _differing(measurement) if position[op.name] < position[end.name]]
-    if not earlier:
+def exit_behind(measurement: Measurement, source: Source) -> Op | None:
+    """For a site that is off without being at fault: the differing value that can be the reason."""
+    if source.roundings or source.is_fault:
         return None
-    op = next((op for op in earlier if _is_decision(measurement, op)), earlier[-1])
+    check, position = source.checks[0], measurement.graph.position
+    kernel = measurement.kernel(check.span.end.name)
+    if check.excess <= (_BEYOND_ROUNDING if kernel and kernel.is_trusted else 1):
+        return None
+    earlier = [
+        op for op in _differing(measurement) if position[op.name] < position[check.span.end.name]
+    ]
+    decisions = [op for op in earlier if _is_decision(measurement, op)]
+    return next(iter(decisions or earlier[::-1]), None)
+
+
+def route_through(measurement: Measurement, op: Op) -> str:
+    """Words for the way that an error takes through this exit."""
     line = op.operator.source
     place = f" at {line.file}:{line.line}" if line else ""
     if _is_decision(measurement, op):
-        return Explanation("unknown", f"It comes after a decision{place} that went another way.")
-    return Explanation("unknown", f"It comes after a value that left PyTorch{place}, and differs.")
+        return f"a decision{place} that went another way"
+    return f"a value that left PyTorch{place}"
 
 
 def _differing(measurement: Measurement) -> list[Op]:

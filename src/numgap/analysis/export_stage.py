@@ -1,24 +1,21 @@
-"""Explains why the exported graph's outputs are not the eager model's."""
+"""Compares an exported graph with the eager model."""
 
 from __future__ import annotations
 
+import difflib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from numgap.analysis import op_kinds
-from numgap.analysis.site_records import lines_of
-from numgap.graph.eager import Watched, watch_last_call
-from numgap.graph.guards import Violation
-from numgap.graph.reference import ReferenceGraph, Role, Values
+from numgap.graph.reference import Op, ReferenceGraph, Role, Values
+from numgap.graph.tape import Tape
 from numgap.numerics.closeness import worst_band_db
 from numgap.numerics.levels import MATCH_DB
 from numgap.results.comparison import Cause
-from numgap.results.inputs import Inputs
 from numgap.results.provenance import SourceLine
 
 
@@ -43,72 +40,30 @@ def agree(reference: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
     )
 
 
-def explain_export(
-    model: torch.nn.Module,
-    example: Inputs,
-    samples: Sequence[Inputs],
-    broken: Sequence[Violation],
-    graph: ReferenceGraph,
-    values: Values | None,
-) -> ExportFault:
-    """The last of `samples` shows the fault; `values` are the graph's for it, if it ran."""
-    number = len(samples) - 1
-    watched = watch_last_call(model, samples)
-    guard = next((v for v in broken if v.source), broken[0] if broken else None)
-    place = _guard_place(guard, watched) or _parting(watch_last_call(model, [example]), watched)
-    if guard or place:
-        reason = (
-            f"Export assumed {guard.condition}, and sample {number} has {guard.sizes}"
-            if guard
-            else f"On sample {number} the model takes another path here than it did at export"
-        )
-        text = f"{reason}. The program holds only the path that the example took."
-        line, module = place or (None, "")
-        return ExportFault("frozen_branch", module, (line,) if line else (), text)
-    module = _first_differing_module(watched, graph, values or {})
-    ops = [op for op in graph.ops.values() if op_kinds.computes(op)]
-    lines = tuple(lines_of(op.operator for op in ops if op.operator.module == module))
-    if number and (names := watched.changed.get(module)):
-        text = (
-            f"The module keeps state in the Python attribute {', '.join(names)}, which export "
-            "turns into a constant. Keep it in a registered buffer and update that in place."
-        )
-        return ExportFault("state", module, lines, text)
-    text = (
-        f"On sample {number}, this is the first module whose exported graph gives another result."
-    )
-    return ExportFault("unknown", module, lines, text)
+def first_difference(graph: ReferenceGraph, values: Values, eager: Tape) -> Op | None:
+    """The first operator of an exported graph that gives something else than in an eager call.
 
+    `values` are the graph's for the inputs of that call.
+    """
+    steps = [op for op in eager.ops.values() if op.name in eager.results]
+    computing = [op for op in graph.ops.values() if op_kinds.computes(op)]
+    own, other = ([(o.operator.op, o.operator.source) for o in ops] for ops in (computing, steps))
+    blocks = difflib.SequenceMatcher(None, own, other, autojunk=False).get_matching_blocks()
+    twins = {computing[a + i]: steps[b + i] for a, b, size in blocks for i in range(size)}
 
-def _guard_place(guard: Violation | None, watched: Watched) -> tuple[SourceLine, str] | None:
-    if guard is None or guard.source is None:
-        return None
-    for line, module in watched.lines:
-        if line.line == guard.source.line and line.file.endswith(guard.source.file):
-            return line, module
-    return None
+    def differs(op: Op) -> bool:
+        value = values[op.name]
+        return isinstance(value, Tensor) and not agree([eager.results[twins[op].name]], [value])
 
-
-def _parting(first: Watched, second: Watched) -> tuple[SourceLine, str] | None:
-    """The last line that both calls ran before they went different ways."""
-    shared = None
-    for one, other in zip([*first.lines, None], [*second.lines, None], strict=False):
-        if one != other:
-            return shared
-        shared = one
-    return None
-
-
-def _first_differing_module(watched: Watched, graph: ReferenceGraph, values: Values) -> str:
-    def is_inside(path: str, module: str) -> bool:
-        return path == module or path.startswith(f"{module}.")
-
-    calls = graph.with_role(Role.CALL)
-    for module, result in watched.results:
-        own: list[Any] = [
-            values.get(op.name) for op in calls if is_inside(op.operator.module, module)
-        ]
-        tensors = [value for value in own if isinstance(value, Tensor)]
-        if tensors and not any(t.shape == result.shape and agree([result], [t]) for t in tensors):
-            return module
-    return ""
+    first = next(filter(differs, twins), None)
+    # What the eager call never ran, and this one reads, is the more likely cause.
+    pending, seen = [first] if first else graph.with_role(Role.OUTPUT), set()
+    while pending:
+        for source in map(graph.ops.__getitem__, pending.pop(0).inputs):
+            if source in twins or source in seen:
+                continue
+            if op_kinds.computes(source) and isinstance(values[source.name], Tensor):
+                return source
+            seen.add(source)
+            pending.append(source)
+    return first

@@ -14,11 +14,13 @@ from numgap.analysis.explanation import Explanation
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.mistakes import arguments, channels, layout, state
 from numgap.analysis.mistakes.imitation import CLOSE_FIT, Guesses, Imitation
+from numgap.analysis.mistakes.sensitivity import most_sensitive
 from numgap.numerics.metrics import difference, rms
 
 _Mistake = Callable[[Imitation], Guesses]
 _KNOWN: tuple[_Mistake, ...] = (
     state.stale_state,
+    arguments.dropped_cast,
     arguments.skipped,
     arguments.ignored,
     channels.saturated_products,
@@ -81,6 +83,12 @@ def _unreproduced(site: Imitation) -> Explanation:
     if (site.expected.isnan() & ~site.seen.isnan()).any():
         return Explanation("kernel", f"{site.subject} gives numbers where PyTorch gives NaN.")
     names, calls = " + ".join(map(op_kinds.short_name, site.computing)), site.span.calls
+    if suspect := most_sensitive(site):
+        text = (
+            f"The result of {names} is wrong, and nothing between them could be observed. The "
+            f"smallest error that explains it would be in the {op_kinds.short_name(suspect)}."
+        )
+        return Explanation("fusion" if site.is_fused else "unknown", text, culprit=suspect)
     if site.is_fused and len(site.computing) > 1:
         text = f"{site.subject} fuses {names}, and its result is not theirs."
         culprit = channels.before_clamps(site)

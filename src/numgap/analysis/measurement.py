@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -66,16 +67,52 @@ class Measurement:
         """The coarsest narrow format of these operators, in the target or in the model itself."""
         kernels = filter(None, (self.kernel(op.name) for op in ops))
         dtypes = {getattr(torch, kernel.precision) for kernel in kernels if kernel.precision}
-        values = (self.reference[0][name] for op in ops for name in (op.name, *op.inputs))
+        names = (name for op in ops for name in (op.name, *op.inputs))
+        values = (self.reference[0][name] for name in names if name not in self.round_trips)
         dtypes |= {value.dtype for value in values if isinstance(value, Tensor)} & set(NARROW)
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
-    def assume_format(self, names: Iterable[str], back_end: str, precision: str) -> None:
+    @functools.cached_property
+    def round_trips(self) -> set[str]:
+        """Casts to a narrow format that are only cast back. Their rounding is what the model wants.
+
+        A model that works in that format has such pairs by accident, and they do not count.
+        """
+        graph, values = self.graph, self.reference[0]
+
+        def is_narrow(name: str) -> bool:
+            return isinstance(values[name], Tensor) and values[name].dtype in NARROW
+
+        given = (op.name for op in graph.ops.values() if op.role in (Role.INPUT, Role.CONSTANT))
+        own_formats = {values[name].dtype for name in filter(is_narrow, given)}
+        return {
+            op.name
+            for op in filter(op_kinds.is_cast, graph.ops.values())
+            if is_narrow(op.name) and values[op.name].dtype not in own_formats
+            if all(op_kinds.is_cast(u) and not is_narrow(u.name) for u in graph.users[op.name])
+        }
+
+    def operands_of(self, ops: Sequence[Op]) -> str | None:
+        """The format to which the target rounds the operands of these operators' products."""
+        kernels = filter(None, (self.kernel(op.name) for op in ops))
+        return next(filter(None, (kernel.operands for kernel in kernels)), None)
+
+    def assume_format(
+        self,
+        names: Iterable[str],
+        back_end: str,
+        *,
+        precision: str | None = None,
+        operands: str | None = None,
+    ) -> None:
         for name in names:
-            self._kernels[name] = dataclasses.replace(self._kernels[name], precision=precision)
+            kernel = self._kernels[name]
+            self._kernels[name] = dataclasses.replace(
+                kernel, precision=precision, operands=operands
+            )
         note = (
-            f"The tensors of {back_end} show that it works in {precision}, so it is allowed that "
-            "format's rounding."
+            f"The tensors of {back_end} show that it works in {precision or operands}, so it is "
+            "allowed that format's rounding."
         )
         self.notes += [note] if note not in self.notes else []
 

@@ -11,13 +11,16 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from numgap.analysis import op_kinds
+from numgap.analysis.masks import holds_mask
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.spans import Span, evaluate, plain_step
 from numgap.graph.reference import Op, Role, Values
-from numgap.numerics.closeness import bands
+from numgap.numerics.closeness import MASK, bands
 from numgap.numerics.float_formats import NARROW, format_name, rounded_to
 from numgap.numerics.metrics import all_finite
 from numgap.results.comparison import RangeUse
+
+_SMALLEST_MASK = 1e4
 
 
 class Excess(NamedTuple):
@@ -128,14 +131,19 @@ def range_use(measurement: Measurement, span: Span) -> RangeUse | None:
     info = torch.finfo(dtype)
     largest, nonzero, subnormal, flushed = largest_in(weights_of(measurement, span)), 0, 0, 0
     for expected, actual in zip(measurement.expected, measurement.actual, strict=True):
-        inner = [actual[op.name] for op in span.ops[:-1] if op_kinds.computes(op)]
         result = expected[span.end.name]
-        largest = max(largest, *(largest_in(_on_floats(_unmasked, v)) for v in (*inner, result)))
-        size, seen = result.abs(), actual[span.end.name]
-        is_small = (size < info.tiny) & (size > 0)
-        nonzero += int(size.count_nonzero())
+        values = {op: actual[op.name] for op in span.ops[:-1] if op_kinds.computes(op)}
+        for op, value in (values | {span.end: result}).items():
+            size = largest_in(value)
+            # Small masks fit any format, and are told from the other values by their size alone.
+            if size >= _SMALLEST_MASK and (size < -MASK or holds_mask(measurement, op)):
+                size = largest_in(_on_floats(_unmasked, value))
+            largest = max(largest, size)
+        magnitude, seen = result.abs(), actual[span.end.name]
+        is_small = (magnitude < info.tiny) & (magnitude > 0)
+        nonzero += int(magnitude.count_nonzero())
         subnormal += int(is_small.sum())
-        flushed += int((is_small & (seen == 0)).sum()) if seen.shape == size.shape else 0
+        flushed += int((is_small & (seen == 0)).sum()) if seen.shape == result.shape else 0
     return RangeUse(
         format=format_name(dtype),
         max_abs=largest,
@@ -147,7 +155,7 @@ def range_use(measurement: Measurement, span: Span) -> RangeUse | None:
 
 def _unmasked(tensor: Tensor) -> Tensor:
     """Without an attention mask's huge negative values, which are meant to be out of reach."""
-    if tensor.numel() == 0 or not tensor.min() <= -1e4:
+    if tensor.numel() == 0 or not tensor.min() <= -_SMALLEST_MASK:
         return tensor
     return tensor[bands(tensor)[0] & (tensor > -1e30) | (tensor > 0)]
 

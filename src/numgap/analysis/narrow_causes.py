@@ -64,6 +64,8 @@ def explain_narrow_kernel(
     if compressed := next((kernel for kernel in kernels if kernel.weights), None):
         text = f"The target compresses the weights to {compressed.weights}."
         return Explanation("weight_rounding", text, {"weight_error": compressed.weight_error})
+    if operands := measurement.operands_of(span.ops):
+        return Explanation("rounding", f"The target computes this product with {operands}.")
     dtype = measurement.format_of(span.ops)
     if dtype is None or use is None:
         return None
@@ -75,9 +77,9 @@ def explain_narrow_kernel(
     if excess > 1:
         text = (
             f"It loses more in {use.format} than rounding its inputs and result does. Look for a "
-            "constant or a step that depends on the dtype, or a long sum."
+            "constant or a step that depends on the dtype."
         )
-        return Explanation("rounding", text, evidence)
+        return Explanation("unknown", text, evidence)
     small = use.underflow + use.subnormal
     if (
         small >= _FEWEST_SMALL
@@ -90,10 +92,14 @@ def explain_narrow_kernel(
         return Explanation("underflow", text, {"flushed_fraction": use.underflow})
     step = info.eps * 2.0 ** torch.tensor(max(use.max_abs, info.tiny)).log2().floor().item()
     subject = "It rounds" if span.calls else f"The {source.kind} is rounded"
-    text = (
-        f"{subject} to {use.format}. Its values reach {use.max_abs:.3g}, where the step is "
-        f"{step:.3g}."
-    )
+    rounds = f"{subject} to {use.format}"
+    if span.calls and not any(
+        (k := measurement.kernel(op.name)) and k.precision for op in span.ops
+    ):
+        rounds = (
+            f"Eager mode rounds to {use.format} here, and the target at other steps or not at all"
+        )
+    text = f"{rounds}. Its values reach {use.max_abs:.3g}, where the step is {step:.3g}."
     return Explanation("rounding", text, evidence | {"step": step})
 
 

@@ -7,6 +7,7 @@ amplifies, as a real kernel's error does.
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,7 @@ from numgap.analysis.conditioning import approximation_units, cancellation, summ
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.narrow import beyond_range, own_overflow
 from numgap.analysis.spans import Span, evaluate
-from numgap.analysis.weight_noise import compression_error, tie_error
+from numgap.analysis.weight_noise import compression_error, operand_error, tie_error
 from numgap.graph.reference import Op, Role, Values
 from numgap.numerics.closeness import bands
 from numgap.numerics.metrics import all_finite, difference, identical, rms, same_elements
@@ -33,6 +34,7 @@ _PLAIN_FAULT_FACTOR = 8
 _KNOWN_BOUND = 2 / FAULT_FACTOR
 _CONFIRMING_DRAWS, _CLEARLY_RIGHT = 16, 0.3
 _SMALLEST_KEPT = 1e-30
+_PEAK_MARGIN = 2
 # What an integer kernel may lose beyond the half step of exact rounding, in steps.
 _RMS_STEPS, _PEAK_STEPS = 0.2, 1.0
 
@@ -62,7 +64,7 @@ def judge(measurement: Measurement, span: Span, call: int) -> Judgement:
     # One draw can come out small by chance, where few elements count, and it looks at no ties.
     has_few = seen.numel() < 256 or not (seen.is_floating_point() and seen.all())
     has_codes = any(measurement.graph.ops[name].is_weight_rounding for name in span.inputs)
-    if excess > 1 and (excess < 4 or has_few or has_codes):
+    if excess > 1 and (excess < 4 or has_few or has_codes or allowance.is_peak_only):
         allowance = Allowance(measurement, span, call)
         excess = allowance.excess(allowance.expected, seen)
     dtype = measurement.format_of(span.ops)
@@ -99,6 +101,12 @@ class Allowance:
         self._is_wide_enough = self._format is not None and dtypes <= {torch.float32}
         is_plain = self._format is None and not _has_roundings(measurement, span)
         self._factor = _PLAIN_FAULT_FACTOR if is_plain else FAULT_FACTOR
+        # Where a step or a rounding can fall the other way, single elements may be far off.
+        self._is_smooth = not any(
+            op.rounding or op_kinds.has_steps(op) or op_kinds.chooses(op) for op in span.ops
+        )
+        self.is_peak_only = False
+        """The last result that was judged was right on average."""
         self._random = torch.Generator().manual_seed(0)
         self.expected: Tensor = self._native[span.end.name]
         self._grid = measurement.grid(span.end, self.expected) if span.end.rounding else None
@@ -140,7 +148,12 @@ class Allowance:
         # So would that of ordinary values hide an epsilon that is lost.
         if expected.is_floating_point() and not seen.all():
             parts.append((seen == 0) & (expected.abs() > _SMALLEST_KEPT))
-        return max(_ratio(error[part], self._noise[part]) for part in parts) / self._factor
+        pairs = [(error[part], self._noise[part]) for part in parts]
+        ratios = list(itertools.starmap(_ratio, pairs))
+        # An average would let a few wrong elements pass among many right ones.
+        peaks = [_peak_ratio(*pair) / _PEAK_MARGIN for pair in pairs if self._is_smooth]
+        self.is_peak_only = max(ratios) <= self._factor
+        return max(*ratios, *peaks, 0.0) / self._factor
 
     def _estimate(self, draws: int) -> Tensor:
         expected = self.expected
@@ -187,7 +200,7 @@ class Allowance:
 
     def _weight_noise(self, draws: int) -> Tensor:
         place = (self._measurement, self._span, self._call)
-        compressed = 2 * compression_error(*place, self._signs)
+        compressed = 2 * compression_error(*place, self._signs).hypot(operand_error(*place))
         return _KNOWN_BOUND * (compressed.hypot(tie_error(*place)) if draws > 1 else compressed)
 
     def _hidden_rounding(self, op: Op, widen: bool, noisy: bool) -> Tensor:
@@ -257,7 +270,8 @@ class Allowance:
 
     def _unit(self, tensor: Tensor) -> float:
         inner = self._format or tensor.dtype
-        return max(torch.finfo(tensor.dtype).eps, torch.finfo(inner).eps) / 2
+        # Exporters keep a float64 model's Python numbers in float32.
+        return max(torch.finfo(dtype).eps for dtype in (tensor.dtype, inner, torch.float32)) / 2
 
 
 def _random_walk(terms: float) -> float:
@@ -267,7 +281,9 @@ def _random_walk(terms: float) -> float:
 def _has_roundings(measurement: Measurement, span: Span) -> bool:
     operands = (measurement.graph.ops[name] for name in span.inputs)
     kernels = filter(None, (measurement.kernel(op.name) for op in span.ops))
-    return any(op.rounding for op in (*span.ops, *operands)) or any(k.weight_error for k in kernels)
+    return any(op.rounding for op in (*span.ops, *operands)) or any(
+        k.weight_error or k.operands for k in kernels
+    )
 
 
 def _is_float(value: Any) -> bool:
@@ -291,3 +307,8 @@ def _is_tainted(actual: Any, reference: Any) -> bool:
 def _ratio(error: Tensor, noise: Tensor) -> float:
     floor = rms(noise)
     return rms(error) / floor if floor else math.inf if error.any() else 0.0
+
+
+def _peak_ratio(error: Tensor, noise: Tensor) -> float:
+    floor = rms(noise)
+    return (error / noise.clamp(min=floor)).max().item() if floor else 0.0

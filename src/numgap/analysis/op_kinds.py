@@ -34,6 +34,11 @@ _SQUARING = _names(
 )
 
 
+_PRODUCTS = _names("addmm baddbmm bmm einsum linear matmul mm scaled_dot_product_attention")
+_CHOOSING = _names("argmax argmin argsort kthvalue max median min sort topk")
+_POLES = _names("div log log10 log2 pow reciprocal rsqrt true_divide xlogy")
+
+
 def short_name(op: Op) -> str:
     """The Edge dialect's copying twins go by the name of the operator that they stand for."""
     name = op.operator.op.rpartition(".")[2]
@@ -79,6 +84,37 @@ def has_steps(op: Op) -> bool:
 def is_approximated(op: Op) -> bool:
     """Fast kernels bound its absolute error, not its relative error."""
     return short_name(op) in _APPROXIMATED or short_name(op) in _GATED
+
+
+def draws_random_numbers(op: Op) -> bool:
+    given = op.named_arguments()
+    is_idle = given.get("train") is False or (
+        any(parameter.name == "dropout_p" for parameter in op.parameters)
+        and not given.get("dropout_p")
+    )
+    return torch.Tag.nondeterministic_seeded in getattr(op.function, "tags", ()) and not is_idle
+
+
+def is_product(op: Op) -> bool:
+    """A matrix product or a convolution."""
+    return op.role is Role.CALL and (short_name(op) in _PRODUCTS or "conv" in short_name(op))
+
+
+def is_cast(op: Op) -> bool:
+    return op.role is Role.CALL and short_name(op) in ("to", "_to_copy", "type_as")
+
+
+def chooses(op: Op) -> bool:
+    """It ranks its input's values, and may return their indices."""
+    return short_name(op) in _CHOOSING
+
+
+def can_cancel(op: Op) -> bool:
+    return short_name(op) in ("add", "addcmul", "rsub", "sub") and not is_bookkeeping(op)
+
+
+def has_pole_at_zero(op: Op) -> bool:
+    return short_name(op) in _POLES
 
 
 def reads_sign_of_zero(op: Op) -> bool:

@@ -125,7 +125,7 @@ def _mark(site: Site) -> Hashable:
 
 
 def _troubles(result: Comparison) -> dict[str, Worsening]:
-    overflows = (finding.site for finding in result.findings if finding.cause == "overflow")
+    overflows = (finding.site for finding in result.findings if finding.is_urgent)
     troubles: dict[str, Worsening] = dict.fromkeys(overflows, "overflow")
     troubles.update({site.name: "fault" for site in result.sites if site.fault})
     return troubles

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numgap.analysis.masks import holds_mask
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.sources import Source
 from numgap.graph.reference import Op, Role, Values
@@ -36,6 +38,7 @@ class _Error:
             self._delta = self._delta.nan_to_num(0, 0, 0)
         spill([self._delta])
         self.leaves_range = self._delta is not None and self._jumps is not None
+        self.makes_nonfinite = self.leaves_range and bool(before[self._jumps].isfinite().any())
         self.is_mask = self.leaves_range and bool((before[self._jumps] <= MASK).all())
 
     def add_to(self, value: Tensor, weight: Any, jumping: Container[int] | None = None) -> Tensor:
@@ -47,7 +50,9 @@ class _Error:
         if self._jumps is not None and (
             self.source in (jumping or ()) if is_chosen else weight > 0.5
         ):
-            value = torch.where(self._jumps, self.after, value)
+            # A clamp that brings an infinity back has nothing to do once that is gone.
+            applies = self.before.isfinite() | ~value.isfinite()
+            value = torch.where(self._jumps & applies, self.after, value)
         return value
 
 
@@ -66,6 +71,9 @@ class Replay:
     def __init__(self, measurement: Measurement, sources: Sequence[Source]) -> None:
         self._measurement, self._sources = measurement, sources
         self._errors: dict[tuple[int, str], list[_Error]] = defaultdict(list)
+        self._ends = [op.name for op in measurement.graph.with_role(Role.OUTPUT)]
+        self.followers: dict[Source, list[Source]] = defaultdict(list)
+        """For a source, the sites that only bring its error back from Python."""
         calls = range(len(measurement.samples))
         for index, source in enumerate(sources):
             for op in source.roundings:
@@ -80,8 +88,16 @@ class Replay:
         far = [error for errors in self._errors.values() for error in errors if error.leaves_range]
         self.abrupt = {error.source for error in far if not error.is_mask}
         """Those that take floats to infinity, or bring them back from there."""
+        self.clamping = self.abrupt - {e.source for e in far if e.makes_nonfinite}
+        """Those of them that make no infinity or NaN of their own."""
         self.masks = {error.source for error in far} - self.abrupt
         """Those that do so only to values which are meant to be out of reach."""
+
+    def ending_at(self, name: str) -> Replay:
+        """The same replay, whose only output is this operator's result."""
+        other = copy.copy(self)
+        other._ends = [name]
+        return other
 
     def batches(self) -> Iterator[range]:
         """Runs of calls that do not depend on each other."""
@@ -107,6 +123,18 @@ class Replay:
 
         return self._outputs(adjust, calls)
 
+    def alone(self, source: int, pinned: Op | None = None) -> list[Tensor]:
+        """The outputs with one source's error. The operator `pinned` keeps its float result."""
+
+        def adjust(call: int, op: Op, value: Any) -> Any:
+            if op is pinned:
+                return self._measurement.reference[call][op.name]
+            for error in self._errors_at(call, op):
+                value = error.add_to(value, 1) if error.source == source else value
+            return value
+
+        return self._outputs(adjust, None)
+
     def mending(self, source: int, where: Choice) -> list[Tensor]:
         """The target's outputs, without one source's error in some elements."""
 
@@ -122,6 +150,7 @@ class Replay:
     def without(self, undone: Collection[Source]) -> list[Tensor]:
         """The outputs with some sources mended and each later tensor rounded afresh."""
         measurement = self._measurement
+        undone = {*undone, *(later for own in undone for later in self.followers.get(own, ()))}
         exact = {op for source in undone for op in source.roundings}
 
         def adjust(call: int, op: Op, value: Any) -> Any:
@@ -144,6 +173,7 @@ class Replay:
     ) -> None:
         if before.shape == after.shape and not identical(before, after):
             error = _Error(source, before, after.to(before.dtype), is_rounding)
+            error.is_mask = error.is_mask and holds_mask(self._measurement, op)
             self._errors[call, op.name].append(error)
 
     def _errors_at(self, call: int, op: Op) -> list[_Error]:
@@ -158,5 +188,5 @@ class Replay:
                 return adjust(batch[call], op, value)
 
             for values in graph.run([samples[call] for call in batch], shifted):
-                outputs += graph.outputs(values)
+                outputs += [values[name] for name in self._ends]
         return outputs

@@ -10,14 +10,20 @@ from torch import Tensor
 
 from numgap.analysis import op_kinds
 from numgap.analysis.explanation import Explanation
+from numgap.analysis.masks import holds_mask
 from numgap.analysis.measurement import Measurement
-from numgap.analysis.narrow import largest_in
+from numgap.analysis.narrow import first_excess, largest_in
 from numgap.analysis.range_fit import RangeFit, fraction_of_range, is_bulk
 from numgap.analysis.sources import Source
+from numgap.analysis.spans import Span
 from numgap.graph.reference import Op
 from numgap.numerics.closeness import MASK
+from numgap.numerics.float_formats import format_name
 from numgap.numerics.metrics import all_finite, decibels, difference, energy, sums_of
-from numgap.results.comparison import Cause
+from numgap.results.comparison import Cause, Site
+
+_STEPS_BACK = 3
+_FLOAT64_DB = 200.0
 
 
 def worst_rounding(measurement: Measurement, source: Source) -> Op:
@@ -108,14 +114,53 @@ def explain_overflow(measurement: Measurement, source: Source) -> Explanation | 
                 if not zeros and any(map(op_kinds.takes_logarithm, check.span.calls)):
                     text += " A value inside may have underflowed to 0 before its logarithm."
                 evidence["zeroed_inputs"] = zeros
+                if vanished := _vanished(measurement, check.span, call):
+                    text = (
+                        f"{count} results are infinite or NaN, unlike the float model's. {vanished}"
+                    )
+                    return Explanation("underflow", text, evidence)
                 is_mask = _are_masked(measurement, name)
                 return Explanation("overflow", text, evidence, may_be_harmless=is_mask)
     return None
 
 
-def explain_kernel_rounding(source: Source) -> Explanation:
+def _vanished(measurement: Measurement, span: Span, call: int) -> str | None:
+    """Says so if the span divides by a value that has become zero, or takes its logarithm."""
+    if (dtype := measurement.format_of(span.ops)) is None:
+        return None
+    ops, info = measurement.graph.ops, torch.finfo(dtype)
+    reference, actual = measurement.reference[call], measurement.actual[call]
+    pole = next((op for op in span.calls if op_kinds.has_pole_at_zero(op)), None)
+    tensors = (name for name in span.inputs if isinstance(actual[name], Tensor))
+    zeroed = [name for name in tensors if _new_zeros(reference[name], actual[name])]
+    # The epsilon may be added a few steps before the division, or inside one operator.
+    near, suspects = [ops[name] for name in zeroed if pole], list(span.calls)
+    for _ in range(_STEPS_BACK):
+        suspects, near = suspects + near, [ops[name] for op in near for name in op.inputs]
+    for op in suspects:
+        given = op.named_arguments()
+        default = {p.name: p.default_value for p in op.parameters if p.name == "eps"}
+        numbers = (n for n in (default | given).values() if isinstance(n, float))
+        if (lost := next((n for n in numbers if 0 < n < info.tiny * info.eps / 2), None)) and (
+            (pole and zeroed) or "eps" in default
+        ):
+            has_nan = actual[span.end.name].isnan().any()
+            return (
+                f"The epsilon {lost:g} of {op_kinds.short_name(op)} underflows to 0 in "
+                f"{format_name(dtype)}, which leaves {'0/0' if has_nan else 'a zero to divide by'}."
+            )
+    if pole is None or first_excess(measurement, span, call, dtype) or not zeroed:
+        return None
+    count = sum(_new_zeros(reference[name], actual[name]) for name in zeroed)
+    return f"{count} inputs have become zero before the {op_kinds.short_name(pole)}."
+
+
+def explain_kernel_rounding(measurement: Measurement, source: Source, site: Site) -> Explanation:
     excess = max(check.excess for check in source.checks)
     text = "The kernel loses no more than rounding can, but the model is sensitive to it here."
+    end = source.checks[0].span.end.name
+    if measurement.actual[0][end].dtype is torch.float64 and site.local.snr_db < _FLOAT64_DB:
+        text = "The model asks for float64 here, and the target is only as exact as float32."
     if excess > 1:
         text = "Its result is off, but it may have had other inputs than those that were seen."
     cause: Cause = "unknown" if excess > 1 else "rounding"
@@ -143,13 +188,13 @@ def _new_nonfinite(reference: Tensor, actual: Tensor) -> int:
 
 
 def _are_masked(measurement: Measurement, name: str) -> bool:
-    """Every new infinity is negative, and stands for a value that was far below the others."""
+    """Every new infinity is negative, and stands for a mask's value."""
     for actual, reference in zip(measurement.actual, measurement.reference, strict=True):
         if _new_nonfinite(reference[name], actual[name]):
             new = reference[name].isfinite() & ~actual[name].isfinite()
             if not (actual[name][new].isneginf() & (reference[name][new] <= MASK)).all():
                 return False
-    return True
+    return holds_mask(measurement, measurement.graph.ops[name])
 
 
 def _new_zeros(reference: Tensor, actual: Tensor) -> int:

@@ -32,6 +32,7 @@ from numgap.results.trace import Trace
 _MARGIN = 4
 # A tie that falls the other way moves a few elements by one step.
 _RMS_STEPS, _PEAK_STEPS = 0.35, 1.5
+_PEAK_OVER_RMS = 8
 _ORDERS = (1, 2, 4)
 
 
@@ -135,4 +136,5 @@ def _excess(sums: ErrorSums, limit: float, is_step: bool) -> float:
         return (
             max(math.sqrt(sums.error / sums.count) / _RMS_STEPS, sums.max_abs / _PEAK_STEPS) / limit
         )
-    return math.sqrt(sums.error / sums.signal) / limit * _MARGIN / FAULT_FACTOR
+    error = max(math.sqrt(sums.error / sums.count), sums.max_abs / _PEAK_OVER_RMS)
+    return error / math.sqrt(sums.signal / sums.count) / limit * _MARGIN / FAULT_FACTOR

@@ -137,15 +137,17 @@ def _of_jumps(replay: Replay, error: OutputError, count: int, reached: float) ->
     """An overflow has no gradient, so these come in after all other errors, one at a time."""
     shares = torch.zeros(count, dtype=torch.float64)
     jumping: set[int] = set()
-    owner = None
+    owner = last = None
     # Half of a mask's changes, without those of the sum that it goes into, would open it.
     for group in filter(None, [replay.masks, *({index} for index in sorted(replay.abrupt))]):
         jumping |= group
-        owner = min(group) if owner is None else owner
+        if owner is None:
+            owner = last if last is not None and group <= replay.clamping else min(group)
         fraction = error.fraction(replay.scaled([1] * count, jumping=jumping))
         # An infinity that a later step clamps again is still the first one's doing.
         if math.isfinite(fraction):
-            shares[owner], reached, owner = fraction - reached, fraction, None
+            shares[owner] += fraction - reached
+            reached, last, owner = fraction, owner, None
     return shares if owner is None else shares + math.nan
 
 

@@ -47,12 +47,14 @@ def by_urgency(findings: Sequence[Finding]) -> list[Finding]:
 
 def point_to_zeros(findings: Sequence[Finding]) -> None:
     """A division by zero leads, but the line to mend is the one that made the zero."""
-    owner = next((f for f in findings if f.cause == "underflow" and f.share > 0.5), None)
+    owner = next(
+        (f for f in findings if f.cause == "underflow" and f.share > 0.5 and not f.is_urgent), None
+    )
     for finding in findings:
-        if owner and owner.lines and finding.evidence.get("zeroed_inputs"):
-            line = owner.lines[0]
-            finding.explanation += f" They underflow at {line.file}:{line.line}."
-            finding.lines = list(dict.fromkeys([*finding.lines, line]))
+        line = owner.lines[0] if owner and owner.lines else None
+        if line and line not in finding.lines and finding.evidence.get("zeroed_inputs"):
+            finding.explanation += f" The zeros arise at {line.file}:{line.line}."
+            finding.lines = [*finding.lines, line]
 
 
 def lines_of(operators: Iterable[Operator]) -> list[SourceLine]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from numgap.analysis.measurement import Measurement
+from numgap.analysis.operand_formats import OPERAND_FORMATS, with_operands
 from numgap.analysis.spans import Span, evaluate
 from numgap.graph.reference import Values
 from numgap.numerics.metrics import difference, rms
@@ -29,6 +30,15 @@ def compression_error(
         if isinstance(weight, Tensor) and weight.is_floating_point() and weight.dim() > 1
     }
     return _effect(measurement, span, call, moved)
+
+
+def operand_error(measurement: Measurement, span: Span, call: int) -> Tensor:
+    """The effect of the format to which the target rounds the operands of its products."""
+    if (name := measurement.operands_of(span.ops)) is None:
+        return torch.zeros((), dtype=torch.float64)
+    exact = evaluate(measurement, span, call)[span.end.name]
+    rounded = with_operands(measurement, span, call, OPERAND_FORMATS[name])
+    return difference(exact, rounded).nan_to_num(0, 0, 0)
 
 
 def tie_error(measurement: Measurement, span: Span, call: int) -> Tensor:

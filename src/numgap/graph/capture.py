@@ -75,7 +75,7 @@ def _operator_of(node: Node, operators: Mapping[str, Operator]) -> Operator:
 
 
 def _writers(module: GraphModule) -> dict[str, Node]:
-    """The last operator that changes each buffer. Functionalization forgets it."""
+    """The last operator that changes each buffer or input. Functionalization forgets it."""
     writers = {}
     for node in filter(writes, module.graph.nodes):
         written = node
@@ -86,7 +86,14 @@ def _writers(module: GraphModule) -> dict[str, Node]:
             written = written.all_input_nodes[0]
         if written.op == "get_attr":
             writers[str(written.target)] = node
+        elif written.op == "placeholder":
+            writers[input_slot(module.graph.find_nodes(op="placeholder").index(written))] = node
     return writers
+
+
+def input_slot(position: int) -> str:
+    """Stands where a buffer's path does, for an input that the model writes to."""
+    return f"input {position}"
 
 
 class _Capture:
@@ -98,6 +105,7 @@ class _Capture:
         self.writers = writers
         self.ops: dict[str, Op] = {}
         self.names: dict[Node, str] = {}
+        self._written_inputs: dict[int, str] = {}
         self._taken = {node.name for node in module.graph.nodes}
         self.state = {
             node.args[0].target
@@ -113,6 +121,12 @@ class _Capture:
         self.ops = live_ops(self.ops)
         graph = ReferenceGraph(list(self.ops.values()), self._results())
         place_passive_ops(graph)
+        returned = {name for op in graph.with_role(Role.OUTPUT) for name in op.inputs}
+        graph.input_writers = {
+            position: _operator_of(self.writers[input_slot(position)], self.operators)
+            for position, name in self._written_inputs.items()
+            if name not in returned and input_slot(position) in self.writers
+        }
         return graph
 
     def _add_node(self, node: Node) -> None:
@@ -139,6 +153,8 @@ class _Capture:
                     described = _operator_of(writer, self.operators)
                     op.operator = dataclasses.replace(described, name=name)
                     op.address = address_of(writer)
+            elif destination.op == "placeholder":
+                self._written_inputs[self.ops[destination.name].value] = self.names[node.args[1]]  # type: ignore[index]
             self.names[node] = self.names[node.args[1]]  # type: ignore[index]
         elif rounding := rounding_at(node, self._fetch):
             self._add(node.name, Role.ROUND, node, node.args[:1], rounding=rounding)

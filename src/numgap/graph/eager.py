@@ -1,4 +1,4 @@
-"""Runs a copy of the user's model in eager mode, and can watch it do so."""
+"""Runs a copy of the user's model in eager mode."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ import contextlib
 import itertools
 import random
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from types import FrameType
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -17,12 +15,11 @@ from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, summarize
 from numgap.graph.export import copy_model, place_of
+from numgap.graph.line_tracing import watching
 from numgap.graph.reference import as_output
 from numgap.numerics.metrics import identical
 from numgap.results.inputs import Inputs
 from numgap.results.objects import opened
-from numgap.results.provenance import SourceLine
-from numgap.results.stack_frames import is_users_file
 
 
 def run_eager(
@@ -35,7 +32,7 @@ def run_eager(
     if _other_generators() != before:
         again = _run(model, samples, share_parameters)
         if not all(map(identical, itertools.chain(*outputs), itertools.chain(*again))):
-            raise _random_error(model)
+            raise _random_error(model, samples, _other_generators)
     return outputs
 
 
@@ -44,9 +41,29 @@ def _other_generators() -> object:
     return random.getstate(), numpy.asarray(keys).tobytes(), position
 
 
-def _random_error(model: torch.nn.Module) -> InputError:
-    advice = "Call model.eval()" if model.training else "Pass the noise in as an input"
-    return InputError(f"The model draws random numbers, so no two runs can be compared. {advice}.")
+def _torch_generator() -> object:
+    return torch.get_rng_state().numpy().tobytes()
+
+
+def _random_error(
+    model: torch.nn.Module, samples: Sequence[Inputs], generator: Callable[[], object]
+) -> InputError:
+    private = copy_model(model, share_parameters=False)
+    with torch.random.fork_rng(devices=[]), watching(private, generator) as watched:
+        for index, sample in enumerate(samples):
+            call_model(private, sample, index)
+    line, module = watched.first_change or (None, "")
+    place = (f" in the module {module}" if module else "") + (
+        f" at {line.file}:{line.line}" if line else ""
+    )
+    advice = (
+        "Call model.eval()"
+        if model.get_submodule(module).training
+        else "eval() does not stop that: make it depend on self.training, or pass the noise in"
+    )
+    return InputError(
+        f"The model draws random numbers{place}, so no two runs can be compared. {advice}."
+    )
 
 
 def _run(
@@ -56,10 +73,10 @@ def _run(
     outputs = []
     for index, sample in enumerate(samples):
         with torch.random.fork_rng(devices=[]):
-            before = torch.get_rng_state()
-            outputs.append(_call(private, sample, index))
-            if not before.equal(torch.get_rng_state()):
-                raise _random_error(model)
+            before = _torch_generator()
+            outputs.append(call_model(private, sample, index))
+            if before != _torch_generator():
+                raise _random_error(model, samples[: index + 1], _torch_generator)
     return outputs
 
 
@@ -74,65 +91,17 @@ def plain_attention() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(had_fast_path)
 
 
-@dataclass
-class Watched:
-    """One call of the model."""
-
-    lines: list[tuple[SourceLine, str]] = field(default_factory=list)
-    """Each line that ran outside torch, with the module that was running."""
-    results: list[tuple[str, torch.Tensor]] = field(default_factory=list)
-    """Each module's first tensor result, in the order in which they finished."""
-    changed: dict[str, list[str]] = field(default_factory=dict)
-    """By module: the Python attributes that this call or an earlier one reassigned."""
-
-
-def watch_last_call(model: torch.nn.Module, samples: Sequence[Inputs]) -> Watched:
-    private = copy_model(model, share_parameters=False)
-    paths = {module: path for path, module in private.named_modules()}
-    initial = {module: dict(vars(module)) for module in paths}
-    for index, sample in enumerate(samples[:-1]):
-        _call(private, sample, index)
-    watched = Watched()
-    running: list[str] = []
-
-    def leave(module: torch.nn.Module, args: Any, result: Any) -> None:
-        running.pop()
-        tensors = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-        watched.results += [(paths[module], tensor.clone()) for tensor in tensors[:1]]
-
-    def trace(frame: FrameType, event: str, argument: Any) -> Any:
-        if not running or not is_users_file(frame.f_code.co_filename):
-            return None
-        if event == "line":
-            line = SourceLine(frame.f_code.co_filename, frame.f_lineno)
-            watched.lines.append((line, running[-1]))
-        return trace
-
-    for module in paths:
-        module.register_forward_pre_hook(lambda module, args: running.append(paths[module]))
-        module.register_forward_hook(leave)
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        _call(private, samples[-1], len(samples) - 1)
-    finally:
-        sys.settrace(previous)
-    for module, attributes in initial.items():
-        if names := [k for k, v in vars(module).items() if attributes.get(k) is not v]:
-            watched.changed[paths[module]] = names
-    return watched
-
-
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
     """Parts that the user has compiled run in eager mode too."""
     is_in_use = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if is_in_use else contextlib.nullcontext()
 
 
-def _call(model: torch.nn.Module, sample: Inputs, index: int) -> list[Any]:
+def call_model(model: torch.nn.Module, sample: Inputs, index: int) -> list[Any]:
+    """The flattened outputs of one call of the model itself, so give it a copy."""
     args, kwargs = sample.copy()
     try:
-        with torch.no_grad(), plain_attention():
+        with torch.no_grad():
             result = model(*args, **kwargs)
     except Exception as error:
         raise InputError(

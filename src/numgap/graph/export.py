@@ -6,7 +6,7 @@ import contextlib
 import copy
 import itertools
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from numgap.errors import InputError, summarize
 from numgap.numerics.metrics import identical
 from numgap.results.inputs import Inputs
 from numgap.results.stack_frames import is_users_file
+
+Export = Callable[..., ExportedProgram]
 
 
 def copy_model(model: torch.nn.Module, *, share_parameters: bool) -> torch.nn.Module:
@@ -70,12 +72,18 @@ def buffers_restored(model: torch.nn.Module | ExportedProgram) -> Iterator[None]
 
 
 def export_model(
-    model: torch.nn.Module, example: Inputs, dynamic_shapes: Any = None, *, strict: bool = False
+    model: torch.nn.Module,
+    example: Inputs,
+    dynamic_shapes: Any = None,
+    *,
+    strict: bool = False,
+    export: Export | None = None,
 ) -> ExportedProgram:
+    """`export` takes the place of `torch.export.export`."""
     private = copy_model(model, share_parameters=True)
     try:
         with _helper_frames_recorded():
-            return torch.export.export(
+            return (export or torch.export.export)(
                 private, *example.copy(), dynamic_shapes=dynamic_shapes, strict=strict
             )
     except Exception as error:
@@ -91,7 +99,7 @@ def export_again(
     """Export a graph that was made from `first`, with the same dynamic shapes."""
     from torch._dynamo.exc import UserError
 
-    example = example.copy()
+    example = example.untied()
     try:
         if dynamic_shapes is not None:
             # The graph has no `*args`, so the user's spelling may not fit it.
@@ -132,6 +140,11 @@ def input_values(exported: ExportedProgram) -> list[Any]:
     ]
 
 
+def input_names(exported: ExportedProgram) -> list[str]:
+    specs = exported.graph_signature.input_specs
+    return [spec.arg.name for spec in specs if spec.kind.name == "USER_INPUT"]
+
+
 def dynamic_shapes_of(exported: ExportedProgram, example: Inputs) -> Any:
     """Shapes that export `example` again as `exported` was."""
     shapes = torch.export.ShapesCollection()
@@ -163,6 +176,10 @@ def flatten(exported: ExportedProgram, inputs: Inputs) -> list[Any]:
             f"{list(order[1])}, and each call must be nested in the same way"
         )
     return leaves
+
+
+def unflatten(exported: ExportedProgram, flat: list[Any]) -> Inputs:
+    return Inputs(*pytree.tree_unflatten(flat, exported.call_spec.in_spec))
 
 
 def _in_order(given: Any, order: Any) -> Any:

@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
-from numgap.graph.export import input_values
+from numgap.graph.export import input_names, input_values
 from numgap.results.provenance import SourceLine
 from numgap.results.stack_frames import is_users_file
 
@@ -53,26 +53,29 @@ def violations(exported: ExportedProgram, sample: Sequence[Any]) -> list[Violati
             conditions.append((symbol >= bounds.lower, None))
         if symbol.is_Symbol and bounds.upper.is_Integer:
             conditions.append((symbol <= bounds.upper, None))
-    guards = [(environment.replace(g.expr), _source(g.sloc)) for g in environment.guards]
     return [
         Violation(
             sympy.sstr(condition.xreplace(labels)),
             ", ".join(sorted(f"{labels[s]} = {sizes[s]}" for s in condition.free_symbols)),
             source,
         )
-        for condition, source in (*guards, *conditions)
+        for condition, source in (*guards_of(environment), *conditions)
         if condition.free_symbols
         and condition.free_symbols <= sizes.keys()
         and condition.subs(sizes) is sympy.false
     ]
 
 
+def guards_of(environment: Any) -> list[tuple[Any, SourceLine | None]]:
+    """Each condition on sizes that held while the model was traced, and the line that asked."""
+    return [(environment.replace(guard.expr), _source(guard.sloc)) for guard in environment.guards]
+
+
 def _dynamic_sizes(
     exported: ExportedProgram, sample: Sequence[Any]
 ) -> Iterator[tuple[str, torch.SymInt, int]]:
-    specs = [s for s in exported.graph_signature.input_specs if s.kind.name == "USER_INPUT"]
-    for spec, assumed, given in zip(specs, input_values(exported), sample, strict=True):
-        name = spec.arg.name
+    names = input_names(exported)
+    for name, assumed, given in zip(names, input_values(exported), sample, strict=True):
         if isinstance(assumed, torch.SymInt) and isinstance(given, int):
             yield name, assumed, given
         elif not isinstance(assumed, torch.Tensor):

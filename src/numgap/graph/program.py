@@ -20,6 +20,7 @@ from numgap.graph.origins import mark_origins
 from numgap.graph.quantize import fold_weights, quantize, without_idle_patterns
 from numgap.graph.quantized_layers import Quantized
 from numgap.graph.reference import ReferenceGraph, Role
+from numgap.graph.refitted_weights import restore_original_weights
 from numgap.graph.wrappers import inline_wrappers, is_wrapper
 from numgap.results.inputs import Inputs
 from numgap.results.provenance import Operator
@@ -125,6 +126,7 @@ class Exported:
             for origin, norm in folded.items()
             for result in graph.results.get(origin, ())
         }
+        restore_original_weights(graph, self.float_program.graph, norms)
         return Program(graph, module, export, notes, folded=norms, frozen=frozen, layers=layers)
 
     def _by_pt2e(

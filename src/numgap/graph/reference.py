@@ -111,6 +111,8 @@ class ReferenceGraph:
         self.ops = {op.name: op for op in ops}
         self.position = {op.name: index for index, op in enumerate(ops)}
         self.results = results
+        self.input_writers: dict[int, Operator] = {}
+        """For each input whose new value the caller gets only in place: what last writes to it."""
         self.users: dict[str, list[Op]] = {op.name: [] for op in ops}
         for op in ops:
             for name in op.inputs:

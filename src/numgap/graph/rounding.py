@@ -38,9 +38,12 @@ class Rounding:
     """The range is chosen anew from each tensor."""
     _quantize: _Call
     _dequantize: _Call
+    refitted: Tensor | None = None
+    """What a quantizer such as GPTQ rounds in place of the user's weight."""
 
     def apply(self, tensor: Tensor) -> Tensor:
         """Round with the graph's own operators, so that ties fall as they do there."""
+        tensor = tensor if self.refitted is None else self.refitted
         return _evaluate(self._dequantize, tensor.detach(), {}) if tensor.numel() else tensor
 
     def grid(self, tensor: Tensor) -> Grid:

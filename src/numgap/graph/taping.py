@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from numgap.graph.capture import input_slot
 from numgap.graph.eager import plain_attention, uncompiled
 from numgap.graph.module_calls import Call, CallCounter, followed, wrap_forward
 from numgap.graph.pure_forms import read_view
@@ -34,11 +35,6 @@ class TapedCall:
     """Flattened, as they were before the call."""
     outputs: list[Tensor]
     nesting: pytree.TreeSpec
-
-
-def input_slot(position: int) -> str:
-    """Stands where a buffer's path does, for an input that the model writes to."""
-    return f"input {position}"
 
 
 def taped_calls(

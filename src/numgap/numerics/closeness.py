@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,7 +101,7 @@ class BandSums:
         return min((self.ordinary + self.huge).snr_db, self._discrete_db, key=comparable)
 
     def metrics(self, custom: float | None) -> OutputMetrics:
-        figures = asdict(self.whole.metrics(custom)) | {"snr_db": self.snr_db}
+        figures: dict[str, Any] = asdict(self.whole.metrics(custom)) | {"snr_db": self.snr_db}
         wrong = self.wrong if self.discrete.count else None
         return OutputMetrics(**figures, count=self.whole.count, wrong=wrong)
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 
-from numgap.analysis.checks import check_all
 from numgap.analysis.export_stage import agree
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.screening import Screen
@@ -183,7 +182,7 @@ class DataRun:
         self._screen, self._site_names = None, []
         ranked = sorted(tally.suspects.items(), key=lambda each: (-each[1][0], each[1][1], each[0]))
         suspects = list(dict.fromkeys(number for _, (_, number) in ranked))
-        faulty, known = [], set[str]()
+        faulty, known = list[int](), set[str]()
         for rank, number in enumerate([0, *suspects] if suspects else ()):
             # Once there is a fault to report, the verdict no longer depends on the rest.
             if faulty and rank > _MOST_SUSPECTS:
@@ -208,17 +207,8 @@ class DataRun:
         return sorted([*(needed | dict.fromkeys(worst))][: max(most, len(needed))])
 
     def _wrong_operators(self, number: int) -> set[str]:
-        wrong = set()
         with self._run([number]) as (runs, _):
-            for run in filter(_has_samples, runs):
-                flat = [sample.flat for sample in run.samples]
-                checks = check_all(Measurement(run.program.graph, flat, run.trace))
-                wrong |= {
-                    name
-                    for name, check in checks.items()
-                    if any(each.is_fault or each.is_beyond_range for each in check.judgements)
-                }
-        return wrong
+            return {name for run in filter(_has_samples, runs) for name in run.wrong_operators()}
 
     def _identity(self, first: Tally, size: int, place: tuple[int, int]) -> list[object]:
         """The first window's tally changes with the model, the build and the metric."""

@@ -1,4 +1,4 @@
-"""Sites and findings for faults that arise before the target: in export or in the quantizer."""
+"""Sites and findings for faults that lie in no operator of the graph, such as those of export."""
 
 from __future__ import annotations
 
@@ -6,16 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from numgap.analysis.diagnosis import Diagnosis, diagnose
+from numgap.analysis.diagnosis import Diagnosis
 from numgap.analysis.export_stage import ExportFault
 from numgap.analysis.output_error import OutputError
 from numgap.analysis.site_records import Comparator, measure_with
-from numgap.graph.program import Reference
-from numgap.graph.reference import Role
 from numgap.numerics.metrics import ErrorMetrics
 from numgap.pipeline.export_check import ExportCheck, Sample
 from numgap.results.comparison import Finding, Site, SiteTensors, StageName
-from numgap.results.trace import Call, Trace
 
 
 def diagnose_export(
@@ -80,30 +77,3 @@ def add_fault(
         )
     )
     diagnosis.tensors |= {(name, call): own for call, own in enumerate(tensors)}
-
-
-def diagnose_quantizer(
-    floating: Reference, quantized: Reference, samples: Sequence[Sequence[Any]], error: OutputError
-) -> Diagnosis:
-    """Without its roundings, the quantized graph should compute what the float one does."""
-    names: dict[str, str] = {}
-    for origin, results in quantized.graph.results.items():
-        norm = quantized.folded.get(results[0].name)
-        twins = floating.graph.results.get(norm.name if norm else origin, [])
-        if len(twins) == len(results) and quantized.graph.ops[results[0].name].role is Role.CALL:
-            names |= {twin.name: result.name for twin, result in zip(twins, results, strict=True)}
-    calls = [
-        Call(quantized.graph.outputs(values), {twin: values[name] for twin, name in names.items()})
-        for values in quantized.graph.run(samples)
-    ]
-    found = diagnose(floating, samples, Trace(calls), error, "quantized")
-    faults = Diagnosis()
-    for site in found.sites:
-        if site.fault:
-            name = f"{site.name}:quantizer"
-            faults.tensors |= {(name, c): found.tensors[site.name, c] for c in range(len(samples))}
-            finding = next(finding for finding in found.findings if finding.site == site.name)
-            site.name = finding.site = name
-            faults.sites.append(site)
-            faults.findings.append(finding)
-    return faults

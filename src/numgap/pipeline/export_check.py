@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,15 +14,18 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from numgap.analysis.export_stage import ExportFault, agree, explain_export
+from numgap.analysis import op_kinds
+from numgap.analysis.export_stage import ExportFault, agree
 from numgap.errors import InputError, summarize
 from numgap.graph.eager import run_eager
-from numgap.graph.export import copy_program, export_model, flatten
+from numgap.graph.export import Export, copy_program, export_model, flatten, input_names
 from numgap.graph.guards import Violation, violations
 from numgap.graph.program import Exported
 from numgap.graph.reference import Adjust, ReferenceGraph, Role, rounded
 from numgap.loading.data.fitting import padding_of
 from numgap.loading.subject import Subject
+from numgap.numerics.metrics import identical
+from numgap.pipeline.export_causes import Disagreement
 from numgap.results.inputs import Inputs
 from numgap.results.recipe import Recipe
 
@@ -48,10 +52,17 @@ class Sample:
 
 class ExportCheck:
     def __init__(
-        self, subject: Subject, strict: bool, recipe: Recipe | None, *, runs_eager: bool = True
+        self,
+        subject: Subject,
+        strict: bool,
+        recipe: Recipe | None,
+        *,
+        runs_eager: bool = True,
+        export: Export | None = None,
     ) -> None:
         """Without `runs_eager` it only exports, and finds the samples that the graph can run."""
-        self._subject, self._strict = subject, strict
+        self._export = functools.partial(export_model, strict=strict, export=export)
+        self._subject = subject
         model, inputs = subject.model, subject.samples or [subject.example]
         _require_cpu(model, [subject.example, *inputs])
         self._model = None if isinstance(model, ExportedProgram) else model
@@ -65,9 +76,7 @@ class ExportCheck:
             eager, exported = None, copy_program(model)
         else:
             eager = run_eager(self._model, inputs) if runs_eager else None
-            exported = export_model(
-                self._model, subject.example, subject.dynamic_shapes, strict=strict
-            )
+            exported = self._export(self._model, subject.example, subject.dynamic_shapes)
         self._exported = exported
         self.example = self.sample(0, subject.example)
         self.samples = list(itertools.starmap(self.sample, enumerate(inputs)))
@@ -117,11 +126,41 @@ class ExportCheck:
                     + (" The exported graph is still right on it." if eager else "")
                 )
 
+    def run_float(self, inputs: list[Inputs]) -> list[Outputs]:
+        """The float model's outputs. Raises InputError if it does not take the inputs."""
+        samples = list(itertools.starmap(self.sample, enumerate(inputs)))
+        if self._model is not None:
+            return run_eager(self._model, inputs)
+        self._run_graph(samples, None)
+        return [sample.reference for sample in samples]
+
+    def model_takes(self, inputs: Inputs) -> bool:
+        try:
+            self.run_float([inputs])
+        except InputError:
+            return False
+        return True
+
+    def is_wrong_on(self, inputs: Inputs) -> bool:
+        """Whether the eager model takes these inputs, and the graph does not give its outputs."""
+        if self._model is None:
+            return False
+        try:
+            [eager], sample = self.run_float([inputs]), self.sample(0, inputs)
+        except InputError:
+            return False
+        return self._fails_on(sample) or not agree(
+            eager, outputs_of(self.graph, [sample], rounded)[0]
+        )
+
     def require_repeatable(self) -> None:
         if self._is_random:
+            ops = (op for op in self.graph.ops.values() if op_kinds.draws_random_numbers(op))
+            line = next(filter(None, (op.operator.source for op in ops)), None)
+            place = f" at {line.file}:{line.line}" if line else ""
             raise InputError(
-                "The program draws random numbers, so no two runs can be compared. Export it in "
-                "eval mode, and pass any noise as an input."
+                f"The program draws random numbers{place}, so no two runs can be compared. Export "
+                "it in eval mode, and pass any noise as an input."
             )
 
     def restrict(self, samples: list[Sample]) -> list[Sample]:
@@ -183,23 +222,44 @@ class ExportCheck:
             if not explains:
                 known[key] = _UNEXPLAINED
             elif key not in known:
-                known[key] = fault = self._explain(sample, runnable)
-                self.faults[fault] = fault.cause == "frozen_branch" and self._is_cured(sample)
+                is_cured = functools.cache(functools.partial(self._is_cured, sample))
+                known[key] = fault = self._explain(sample, eager[sample.number], runnable, is_cured)
+                self.faults[fault] = fault.cause != "state" and is_cured()
             sample.fault = known[key]
 
-    def _explain(self, sample: Sample, runnable: list[Sample]) -> ExportFault:
+    def _explain(
+        self, sample: Sample, eager: Outputs, runnable: list[Sample], is_cured: Callable[[], bool]
+    ) -> ExportFault:
         assert self._model is not None
         history = [s.inputs for s in self.samples[: sample.number + 1]]
         values = None
         if sample.exported is not None:
             values = self.graph.run([s.flat for s in runnable if s.number <= sample.number])[-1]
-        example = self._subject.example
-        return explain_export(self._model, example, history, sample.broken, self.graph, values)
+        example, shapes = self._subject.example, self._subject.dynamic_shapes
+        return Disagreement(
+            model=self._model,
+            example=example,
+            history=history,
+            eager=eager,
+            broken=sample.broken,
+            tied=self._tied_in(sample),
+            graph=self.graph,
+            values=values,
+            export=lambda model: self._export(model, example, shapes),
+            is_cured=is_cured,
+        ).explain()
+
+    def _tied_in(self, sample: Sample) -> tuple[str, str] | None:
+        names = input_names(self._exported)
+        for first, second in ties(self.example.flat):
+            if not identical(sample.flat[first], sample.flat[second]):
+                return names[first], names[second]
+        return None
 
     def _is_cured(self, sample: Sample) -> bool:
         assert self._model is not None
         try:
-            exported = export_model(self._model, sample.inputs, strict=self._strict)
+            exported = self._export(self._model, sample.inputs.untied())
             graph = Exported(exported, sample.inputs, None).float_program.graph
         except InputError:
             return False
@@ -211,6 +271,14 @@ def outputs_of(
     graph: ReferenceGraph, samples: Sequence[Sample], adjust: Adjust | None = None
 ) -> list[Outputs]:
     return [graph.outputs(values) for values in graph.run([s.flat for s in samples], adjust)]
+
+
+def ties(flat: Sequence[Any]) -> list[tuple[int, int]]:
+    """The positions of inputs that are one tensor: the first one, and each later one."""
+    firsts: dict[int, int] = {}
+    tensors = ((index, value) for index, value in enumerate(flat) if isinstance(value, Tensor))
+    pairs = [(firsts.setdefault(id(tensor), index), index) for index, tensor in tensors]
+    return [(first, later) for first, later in pairs if first != later]
 
 
 def _require_cpu(model: Any, samples: Sequence[Inputs]) -> None:

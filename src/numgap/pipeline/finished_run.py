@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.utils import _pytree as pytree
 
+from numgap.analysis.checks import check_all
 from numgap.analysis.export_stage import ExportFault
 from numgap.analysis.inheritance import EarlierRuns
+from numgap.analysis.measurement import Measurement
 from numgap.analysis.padding import Masks
 from numgap.graph.program import Reference
 from numgap.graph.reference import Role
@@ -42,6 +44,33 @@ class FinishedRun:
 
     departure: ExportFault | None = None
     """Where the probed run is known to depart from the plain one."""
+
+    def before(self, number: int) -> FinishedRun:
+        """The same run, cut short before the sample with this number."""
+        count = sum(sample.number < number for sample in self.samples)
+
+        def cut(trace: Trace) -> Trace:
+            return replace(trace, calls=trace.calls[:count])
+
+        return replace(
+            self,
+            samples=self.samples[:count],
+            trace=cut(self.trace),
+            earlier=((stage, cut(trace)) for stage, trace in self.earlier),
+        )
+
+    def wrong_operators(self, *, only_faults: bool = False) -> set[str]:
+        """Those with a fault, or with a value that does not fit their format."""
+        flat = [sample.flat for sample in self.samples]
+        checks = check_all(Measurement(self.program.graph, flat, self.trace))
+        return {
+            name
+            for name, check in checks.items()
+            if any(
+                each.is_fault or (each.is_beyond_range and not only_faults)
+                for each in check.judgements
+            )
+        }
 
     @property
     def rounds(self) -> bool:

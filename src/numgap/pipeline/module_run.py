@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import torch
 from torch import Tensor
 
 from numgap.analysis.export_stage import agree
 from numgap.errors import InputError, summarize
-from numgap.graph.eager import run_eager, uncompiled
+from numgap.graph.eager import plain_attention, run_eager, uncompiled
 from numgap.graph.export import copy_model, place_of
+from numgap.graph.fast_path import attention_layers
+from numgap.graph.mixed_precision import mixture_of, widened
 from numgap.graph.program import Reference
-from numgap.graph.reference import Role
+from numgap.graph.reference import Role, traced_outputs
 from numgap.graph.routes import Route, find_routes, leave_parameters
 from numgap.graph.taping import flat_inputs, taped_calls
 from numgap.loading.data.fitting import padding_of
 from numgap.loading.subject import Subject
+from numgap.numerics.closeness import comparable, output_snr
 from numgap.numerics.float_formats import NARROW
-from numgap.pipeline.assessment import assess_worst
+from numgap.numerics.levels import MATCH_DB
+from numgap.pipeline.assessment import assess_with_own
 from numgap.pipeline.data_run import DataRun
+from numgap.pipeline.export_causes import fast_path_fault
 from numgap.pipeline.export_check import Sample
 from numgap.pipeline.finished_run import Examined, FinishedRun
 from numgap.pipeline.options import Options
+from numgap.pipeline.own_samples import OwnSamples
+from numgap.pipeline.scoring import probed_calls
 from numgap.pipeline.versions import versions_with
 from numgap.results.inputs import Inputs
 from numgap.results.trace import Kernel
@@ -40,9 +48,14 @@ def examine_module(subject: Subject, target: ModuleTarget, options: Options) -> 
 
     if subject.data is not None:
         return Examined(*DataRun(subject, options, observe).compare(), jobs[0])
-    runs = observe(subject.samples or [subject.example], True)
+    given, own = subject.samples or [subject.example], OwnSamples()
+    if options.adds_samples and isinstance(model := subject.model, torch.nn.Module):
+        # Another mask is often another way through the code, which Inductor would compile anew.
+        with uncompiled():
+            own.add_values(given, functools.partial(run_eager, model), varies_masks=False)
+    runs = observe([*given, *own.inputs], True)
     options.announce("Analysing")
-    return Examined(*assess_worst(runs, options), jobs[0])
+    return Examined(*assess_with_own(runs, options, len(given), own), jobs[0])
 
 
 def _finished(
@@ -79,7 +92,31 @@ def _finished(
             nesting=route.calls[0].nesting,
         )
         runs.append(run)
-    return job, runs
+    return job, _with_fast_path(runs, job, target) if attention_layers(job.model) else runs
+
+
+def _with_fast_path(
+    runs: list[FinishedRun], job: ModuleJob, target: ModuleTarget
+) -> list[FinishedRun]:
+    """A tape cannot see into the attention layers' fast path, so the outputs come from without."""
+    with uncompiled():
+        eager = run_eager(job.model, job.samples)
+        fault = fast_path_fault(job.model, job.samples, runs[0].program.graph, target.name)
+    shipped = target.outputs(job)
+    for run in runs:
+        for sample, call in zip(run.samples, run.trace.calls, strict=True):
+            sample.probed_reference, sample.reference = sample.reference, eager[sample.number]
+            pairs = zip(shipped[sample.number], call.outputs, strict=True)
+            call.probed_outputs = call.probed_outputs or call.outputs
+            call.outputs = [own.to(like.dtype) for own, like in pairs]
+        apart = output_snr(traced_outputs(run.trace), probed_calls(run)[1])
+        run.trace.probe_snr_db = min(run.trace.probe_snr_db, apart, key=comparable)
+        if not apart >= MATCH_DB:
+            run.trace.faithful = False
+            run.notes.append(
+                "The sites are those of a run without the attention layers' fast path."
+            )
+    return [dataclasses.replace(run, departure=fault) for run in runs]
 
 
 def _job(subject: Subject, target: ModuleTarget, options: Options, notes: list[str]) -> ModuleJob:
@@ -100,14 +137,18 @@ def _job(subject: Subject, target: ModuleTarget, options: Options, notes: list[s
         settings = dataclasses.replace(settings, device=settings.device or str(device))
         model = copy_model(model, share_parameters=False).cpu()
         samples = [sample.map(Tensor.cpu) for sample in samples]
+    mixture = None
     if target.narrows and any(tensor.dtype in NARROW for tensor in tensors):
         notes.append("The model was in a narrow format already, so the reference is its float().")
-        model = copy_model(model, share_parameters=False).float()
+        mixture = mixture_of(model, samples)
+        if mixture and (kept := [n for n, _ in model.named_parameters() if n in mixture.wide]):
+            notes.append(f"The model keeps {len(kept)} weights in float32, such as {kept[0]}.")
+        model = widened(model)
         samples = [s.map(lambda t: t.float() if t.dtype in NARROW else t) for s in samples]
     options.announce("Running in eager mode")
     recipe = options.recipe
     routes = _routes(model, samples, addresses=recipe is not None)
-    return ModuleJob(model, samples, routes, settings, recipe.changes if recipe else ())
+    return ModuleJob(model, samples, routes, settings, recipe.changes if recipe else (), mixture)
 
 
 def _routes(model: torch.nn.Module, samples: list[Inputs], *, addresses: bool) -> list[Route]:
@@ -125,7 +166,7 @@ def _routes(model: torch.nn.Module, samples: list[Inputs], *, addresses: bool) -
         raise InputError(
             "The model returns no numbers to compare. Make forward() return tensors with elements."
         )
-    with uncompiled():
+    with uncompiled(), plain_attention():
         eager = run_eager(model, samples, share_parameters=leave_parameters(model, routes))
     if not all(agree(eager[number], outputs) for number, outputs in replayed.items()):
         raise _cannot_follow("give another result")

@@ -33,6 +33,8 @@ class Options:
     """A stored run that the result must be no worse than."""
     urgent_only: bool = False
     """If there is no fault or overflow, the output's error is not divided among the sites."""
+    adds_samples: bool = True
+    """Where the given samples could not show a fault, numgap makes some that can."""
     min_snr: float | None = None
     """The command line's bar, for the report to show."""
     source: bool = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import platform
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,13 +15,14 @@ from numgap.graph.program import Program
 from numgap.graph.reference import Role
 from numgap.loading.data.dataset import Dataset
 from numgap.loading.subject import Subject
-from numgap.pipeline.assessment import assess
+from numgap.pipeline.assessment import assess_with_own
 from numgap.pipeline.building import Builder, code_of
 from numgap.pipeline.data_run import DataRun
 from numgap.pipeline.export_check import ExportCheck, Sample
 from numgap.pipeline.finished_run import Examined, FinishedRun
 from numgap.pipeline.memory import collector_paused
 from numgap.pipeline.options import Options
+from numgap.pipeline.own_samples import OwnSamples
 from numgap.pipeline.timing import Timer
 from numgap.pipeline.versions import versions_with
 from numgap.results.borrowed_places import place_nodes
@@ -30,6 +32,7 @@ from numgap.results.inputs import Inputs
 from numgap.results.recipe import LOWERING
 from numgap.results.scratch import scratch_folder
 from numgap.results.trace import Trace
+from numgap.results.verdict import add_unchecked
 from numgap.targets.base import Job, Target
 
 
@@ -39,6 +42,8 @@ class StagedRun:
         self.model_name = subject.name
         self._notes: list[str] = []
         self._scheme: str | None = None
+        self._first_own = math.inf
+        """The number of the first sample that numgap added."""
         self._changes = options.recipe.changes if options.recipe else ()
         self._versions = versions_with(*target.packages)
 
@@ -59,12 +64,16 @@ class StagedRun:
                 kept = dataclasses.replace(job, stays_loaded=not is_final)
                 return [self._finish(check, kept, cached)]
 
-            if self._subject.data is None:
-                run = self._finish(check, job, cached)
+            own = self._own_samples(check)
+            if (data := self._subject.data) is None:
+                given = len(check.samples)
+                run = self._finish_with(own, check, job, cached)
                 self._options.announce("Analysing")
-                result = assess(run, self._options)
+                result, [run] = assess_with_own([run], self._options, given, own)
             else:
-                result, [run] = DataRun(self._subject, self._options, observe).compare()
+                subject = dataclasses.replace(self._subject, data=_extended(data, own))
+                result, [run] = DataRun(subject, self._options, observe).compare()
+                add_unchecked(result, own.unchecked)
             if folder is None:
                 self._add_delegation(result, job, check)
             return Examined(result, [run], job)
@@ -74,7 +83,13 @@ class StagedRun:
         options = self._options
         options.announce("Exporting")
         with collector_paused():
-            check = ExportCheck(self._subject, options.strict, options.recipe, runs_eager=compares)
+            check = ExportCheck(
+                self._subject,
+                options.strict,
+                options.recipe,
+                runs_eager=compares,
+                export=self._target.export,
+            )
             if compares:
                 check.require_repeatable()
             return check, self._quantize(check)
@@ -166,6 +181,40 @@ class StagedRun:
         numbers = recipe.seen(data.spread()) if recipe and not data.unroll else data.spread()
         return data.part(numbers)
 
+    def _own_samples(self, check: ExportCheck) -> OwnSamples:
+        own, subject = OwnSamples(), self._subject
+        # The calls that decode a prompt are numgap's own already.
+        if not self._options.adds_samples or subject.unroll is not None:
+            return own
+        given, declared = [sample.inputs for sample in check.samples], subject.dynamic_shapes
+        if subject.data is None and self._target.runs_any_sample:
+            own.add_values(given, check.run_float, varies_masks=True)
+            own.add_other_size(check, declared, check.run_float)
+            own.add_second_call(given, check.run_float)
+        elif subject.data is None:
+            own.require_varied(given)
+        if subject.data is None:
+            own.add_untied(check)
+        own.add_branches(check, declared)
+        return own
+
+    def _finish_with(
+        self, own: OwnSamples, check: ExportCheck, job: Job, cached: bool
+    ) -> FinishedRun:
+        given = [sample.inputs for sample in check.samples]
+        self._first_own = len(given)
+        if own.inputs:
+            check.take([*given, *own.inputs])
+        try:
+            return self._finish(check, job, cached)
+        except TargetError as error:
+            if not own.inputs or (error.sample is not None and error.sample < len(given)):
+                raise
+            check.take(given)
+            run = self._finish(check, job, cached)
+            own.give_up(str(error).splitlines()[0])
+            return run
+
     def _finish(self, check: ExportCheck, job: Job, cached: bool) -> FinishedRun:
         notes: list[str] = []
         samples, trace = self._run(job, check, notes)
@@ -196,7 +245,8 @@ class StagedRun:
 
     def _run(self, job: Job, check: ExportCheck, notes: list[str]) -> tuple[list[Sample], Trace]:
         """Samples that export is already blamed for are left out if nothing can run them."""
-        kept = [sample for sample in check.samples if sample.exported is not None]
+        most = math.inf if self._target.runs_any_sample else self._first_own
+        kept = [s for s in check.samples if s.exported is not None and s.number < most]
         while True:
             samples = kept if len(kept) == len(check.samples) else check.restrict(kept)
             try:
@@ -212,3 +262,9 @@ class StagedRun:
                     f"tensors cover {'the others' if kept else 'the example inputs'}."
                 )
             return samples, trace
+
+
+def _extended(data: Dataset, own: OwnSamples) -> Dataset:
+    names = [*data.names, *(f"numgap's own, with {text}" for text in own.descriptions)]
+    loaders = [*data.loaders, *(inputs.copy for inputs in own.inputs)]
+    return dataclasses.replace(data, names=names, loaders=loaders)

@@ -24,6 +24,7 @@ _ORDER: dict[Cause, tuple[Action, ...]] = {
     "layout": ("make_contiguous", "decompose", "break_fusion", "undelegate", "keep_float"),
     "state": ("break_fusion", "undelegate", "keep_float"),
     "overflow": ("keep_fp32", "keep_float", "decompose", "undelegate"),
+    "underflow": ("keep_fp32", "keep_float", "decompose", "undelegate"),
 }
 _OTHERWISE: tuple[Action, ...] = (
     "decompose",

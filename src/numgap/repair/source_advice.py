@@ -22,6 +22,8 @@ def advice_for(finding: Finding, trial: Trial) -> str:
         return "Pass the state in as an input, and return its new value."
     if finding.cause == "overflow" and _returns_too_much(trial):
         return "The model's own output is too large for the format. Scale it down, or use bfloat16."
+    if finding.cause == "underflow":
+        return "Use an epsilon that the format can hold, such as 1e-4, or compute this in float32."
     if finding.cause == "overflow":
         return "Scale the values down before this line, or use a format with a wider range."
     return "Write this step with other operators. numgap repro makes a bug report of the fault."

@@ -21,6 +21,21 @@ class Inputs(NamedTuple):
         return self.map(_copy)
 
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
+        """A tensor that is given twice stays one tensor, since export then ties the two."""
+        done: dict[int, torch.Tensor] = {}
+
+        def once(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) not in done:
+                done[id(tensor)] = function(tensor)
+            return done[id(tensor)]
+
+        return self._map_each(once)
+
+    def untied(self) -> Inputs:
+        """A copy in which no two inputs are one tensor."""
+        return self._map_each(_copy)
+
+    def _map_each(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
         def mapped(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
                 return function(leaf)

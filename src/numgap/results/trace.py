@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     import torch
 
 
+TF32 = "TF32"
+
+
 @dataclass(frozen=True)
 class Kernel:
     """What is known about the code that produced an observed tensor."""
@@ -26,9 +29,11 @@ class Kernel:
     weight_error: float = 0.0
     """The RMS error that this format can give those weights, as a fraction of their RMS."""
     is_trusted: bool = False
-    """No difference here is a fault: it is PyTorch's own kernel, or had unseen inputs."""
+    """No difference here is a fault, since it may have had other inputs than those seen."""
     caveat: str = ""
     """What to say if a trusted kernel's result is far off."""
+    operands: str | None = None
+    """The format, such as `TF32`, to which it rounds the operands of products."""
 
 
 @dataclass
@@ -57,5 +62,7 @@ class Trace:
     unmatched: list[str] = field(default_factory=list)
     """Descriptions of the target's tensors that could not be tied to the reference graph."""
     notes: list[str] = field(default_factory=list)
+    unwritten_inputs: set[int] = field(default_factory=set)
+    """The positions of the caller's inputs that the target is known to leave as they were."""
     unchecked: list[str] = field(default_factory=list)
     """What this run could not check. Any entry makes the verdict inconclusive."""

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.nn import Module
 
+    from numgap.graph.mixed_precision import Mixture
     from numgap.graph.program import Program
     from numgap.graph.routes import Route
     from numgap.results.comparison import StageName
@@ -62,6 +63,8 @@ class ModuleJob:
     settings: Settings
     changes: tuple[Change, ...] = ()
     """A recipe's, for the target to apply to its copy of the model."""
+    mixture: Mixture | None = None
+    """Set if the user's model had narrow weights. What was in float32 beside them stays so."""
 
 
 class AnyTarget:
@@ -97,6 +100,10 @@ class ModuleTarget(AnyTarget, abc.ABC):
     def run(self, job: ModuleJob) -> list[Trace]:
         """Feed the samples in order to one copy of the model. Returns a trace for each route."""
 
+    @abc.abstractmethod
+    def outputs(self, job: ModuleJob) -> list[list[Any]]:
+        """Each sample's outputs as a user gets them, with the attention layers' fast path."""
+
     def size(self, job: ModuleJob) -> int | None:
         """The bytes of the tensors that the model holds on this target."""
         return None
@@ -113,8 +120,16 @@ class Target(AnyTarget, abc.ABC):
     """It takes a quantized model's weights as integers, and not as floats to be rounded."""
     is_prebuilt = False
     """Its artefact was built elsewhere, so `build` only checks it, and nothing is cached."""
+    runs_any_sample = True
+    """False if it only reads back a run that was made elsewhere."""
     ships_as: tuple[str, ...] = ()
     """The keys of `artefact` that are known before a build."""
+
+    def export(self, *arguments: Any, **options: Any) -> ExportedProgram:
+        """Takes what `torch.export.export` takes, and exports as this target's users do."""
+        import torch
+
+        return torch.export.export(*arguments, **options)
 
     def quantizer(self, scheme: str) -> Any:
         """The PT2E quantizer for one of `schemes`."""

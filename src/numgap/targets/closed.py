@@ -45,14 +45,26 @@ class ClosedTarget(Target):
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
         from numgap.graph.exposing import exposable
+        from numgap.numerics.metrics import identical
         from numgap.targets.rebuilding import observe_with_outputs
 
         graph = job.program.graph
         kernel = Kernel(self.name, opaque=True, precision=self.precision)
 
         def trace(folder: Path, count: int) -> Trace:
-            calls = [Call(outputs) for outputs in self._outputs(folder, samples, count)]
-            return Trace(calls, simulated=self.simulated, kernels=dict.fromkeys(graph.ops, kernel))
+            given = _copies(samples)
+            calls = [Call(outputs) for outputs in self._outputs(folder, given, count)]
+            pairs = list(zip(samples, given, strict=True))
+            return Trace(
+                calls,
+                simulated=self.simulated,
+                kernels=dict.fromkeys(graph.ops, kernel),
+                unwritten_inputs={
+                    at
+                    for at in graph.input_writers
+                    if all(identical(a[at], b[at]) for a, b in pairs)
+                },
+            )
 
         plain, names = trace(job.folder, graph.output_count), exposable(job.program.export(), graph)
         return observe_with_outputs(job, samples, plain, names, self._build, trace)
@@ -99,7 +111,7 @@ class ClosedTarget(Target):
             return value.detach().cpu() if isinstance(value, torch.Tensor) else value
 
         with self._failing("run"), torch.no_grad():
-            results = self.execute(folder / _COMPILED, _copies(samples))
+            results = self.execute(folder / _COMPILED, samples)
             calls = [list(map(own, pytree.tree_leaves(result))) for result in results]
         if (counts := [len(outputs) for outputs in calls]) != [count] * len(samples):
             raise TargetError(

@@ -23,12 +23,27 @@ from numgap.analysis.mistakes.imitation import (
     Replacement,
 )
 from numgap.graph.reference import Op, Ref, Values
+from numgap.numerics.float_formats import format_name
 from numgap.numerics.metrics import difference, rms
 
 _MODES = {"approximate": ("none", "tanh"), "rounding_mode": ("floor", "trunc")}
 # On fewer elements, some number fits by chance.
 _FEWEST_ELEMENTS = 16
 _MOST_FITTING_STEPS = 12
+
+
+def dropped_cast(site: Imitation) -> Guesses:
+    graph = site.measurement.graph
+    for back in filter(op_kinds.is_cast, site.span.ops):
+        if op_kinds.is_cast(cast := graph.ops[back.inputs[0]]):
+            dtype, result = site.actual[cast.name].dtype, site.actual[back.name]
+            text = (
+                f"{site.subject} leaves out the cast to {format_name(dtype)} and back. Eager mode "
+                "rounds here, and the target does not."
+            )
+            unrounded = site.actual[cast.inputs[0]].to(result.dtype)
+            guess = site.guess(back, lambda _, unrounded=unrounded: unrounded)  # type: ignore[misc]
+            yield Explanation("fusion", text, culprit=cast), guess
 
 
 def skipped(site: Imitation) -> Guesses:

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from numgap.graph.eager import watch_last_call
-from numgap.graph.export import input_values
+from numgap.graph.export import input_names, input_values
 from numgap.graph.guards import Violation
+from numgap.graph.python_state import changed_attributes
 from numgap.loading.subject import Subject
 from numgap.pipeline.export_check import ExportCheck, Sample
 from numgap.repair.reproducer.draft import Draft, dynamic_shapes
@@ -61,7 +61,7 @@ def export_drafts(
 def _changes_attributes(subject: Subject, check: ExportCheck, sample: Sample) -> bool:
     assert isinstance(subject.model, torch.nn.Module)
     history = [each.inputs for each in check.samples[: sample.number + 1]]
-    return sample.number > 0 and bool(watch_last_call(subject.model, history).changed)
+    return sample.number > 0 and bool(changed_attributes(subject.model, history))
 
 
 def _with_attribute(attribute: str, body: list[str]) -> Draft:
@@ -88,15 +88,15 @@ def _condition(
 ) -> tuple[str, list[tuple[int, int]]]:
     """The guard as Python about `x`, and each of its sizes in the example and in the sample."""
     exported = check.programs.exported
-    specs = [s for s in exported.graph_signature.input_specs if s.kind.name == "USER_INPUT"]
+    names = input_names(exported)
     known: dict[str, tuple[int, int]] = {}
-    given = zip(specs, input_values(exported), check.example.flat, sample.flat, strict=True)
-    for spec, assumed, first, later in given:
+    given = zip(names, input_values(exported), check.example.flat, sample.flat, strict=True)
+    for name, assumed, first, later in given:
         if isinstance(assumed, torch.Tensor):
             pairs = enumerate(zip(first.shape, later.shape, strict=True))
-            known |= {f"{spec.arg.name}.shape[{dim}]": pair for dim, pair in pairs}
+            known |= {f"{name}.shape[{dim}]": pair for dim, pair in pairs}
         elif isinstance(assumed, torch.SymInt):
-            known[spec.arg.name] = (first, later)
+            known[name] = (first, later)
     translator = _Translator(known)
     condition = ast.unparse(translator.visit(ast.parse(guard.condition, mode="eval")))
     return condition, [known[label] for label in translator.used]

@@ -58,7 +58,9 @@ class Trials:
         finding: Finding,
     ) -> None:
         self._subject, self._target, self._whole, self._finding = subject, target, whole, finding
-        self._options = dataclasses.replace(options, announce=lambda step: None, out=None)
+        self._options = dataclasses.replace(
+            options, announce=lambda step: None, out=None, adds_samples=False
+        )
         self._announce = options.announce
         self._known: dict[object, Showing | None] = {}
         self.count = 0

@@ -11,10 +11,11 @@ import torch
 import torch._dynamo
 
 from numgap.graph.alignment import Step, align, steps_of
+from numgap.graph.eager import plain_attention
 from numgap.graph.reference import Op, Ref
 from numgap.graph.routes import Route, plain_arguments
 from numgap.graph.slots import slots_of
-from numgap.results.trace import Call, Kernel, Trace
+from numgap.results.trace import TF32, Call, Kernel, Trace
 from numgap.targets.base import ModuleJob
 from numgap.targets.eager.costs import seconds_a_call
 from numgap.targets.eager.dynamo_graphs import GraphCall, Probing
@@ -43,8 +44,14 @@ class CompiledRun:
         plain, self._graph_calls = self._run(Probing({}, is_taped=True))
         return [self._trace(route, plain) for route in self._job.routes]
 
+    def outputs(self) -> list[list[Any]]:
+        model = placed_copy(self._job, self._device)
+        with _compiling():
+            calls = plain_calls(model, torch.compile(model), self._samples, self._job.routes)
+            return [call.outputs for call in calls]
+
     def latency(self) -> float | None:
-        with _fresh_compiler():
+        with _compiling():
             compiled = torch.compile(placed_copy(self._job, self._device))
             return seconds_a_call(compiled, self._samples[0], self._device)
 
@@ -52,8 +59,7 @@ class CompiledRun:
         model = placed_copy(self._job, self._device)
         probing.slots = lambda: slots_of(model)
         calls, graph_calls = [], []
-        advice = "Check that torch.compile(model) works, which on a CPU needs a C++ compiler."
-        with _fresh_compiler(), failures_placed("under torch.compile", advice):
+        with _compiling(), plain_attention():
             compiled = torch.compile(model, backend=probing.compile)
             for call in plain_calls(model, compiled, self._samples, self._job.routes):
                 calls.append(call)
@@ -62,7 +68,7 @@ class CompiledRun:
 
     def _trace(self, route: Route, plain: list[Call]) -> Trace:
         graph = route.graph
-        kernels = dict.fromkeys(graph.ops, _KERNEL)
+        kernels = {name: _kernel_for(op, self._device) for name, op in graph.ops.items()}
         # For each sample and each call of a graph in it: the nodes' names in the reference.
         names = [
             self._names(route, steps_of(call.tape), self._graph_calls[number], kernels)
@@ -122,6 +128,15 @@ class CompiledRun:
         return notes
 
 
+def _kernel_for(op: Op, device: torch.device) -> Kernel:
+    """On a GPU, convolutions take TF32 by default, and matrix products if they are told to."""
+    if device.type != "cuda":
+        return _KERNEL
+    backends: Any = torch.backends
+    backend = backends.cudnn.conv if "conv" in op.operator.op else backends.cuda.matmul
+    return dataclasses.replace(_KERNEL, operands=TF32 if backend.fp32_precision == "tf32" else None)
+
+
 def _numbers(op: Op) -> list[Any]:
     return [isinstance(a, Ref) or a for a in plain_arguments(op) if isinstance(a, Ref | float)]
 
@@ -139,10 +154,12 @@ def _first_readers(route: Route, name: str, names: list[dict[str, str]]) -> set[
 
 
 @contextlib.contextmanager
-def _fresh_compiler() -> Iterator[None]:
+def _compiling() -> Iterator[None]:
     """Dynamo remembers each function's compilations, and stops compiling after a few."""
+    advice = "Check that torch.compile(model) works, which on a CPU needs a C++ compiler."
     torch.compiler.reset()
     try:
-        yield
+        with failures_placed("under torch.compile", advice):
+            yield
     finally:
         torch.compiler.reset()

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from numgap.graph.eager import plain_attention
 from numgap.graph.slots import slots_of
 from numgap.results.inputs import Inputs
 from numgap.targets.stopwatch import median_seconds
@@ -32,7 +31,7 @@ def seconds_a_call(model: Callable[..., Any], sample: Inputs, device: torch.devi
             torch.cuda.synchronize(device)
 
     try:
-        with torch.no_grad(), plain_attention():
+        with torch.no_grad():
             return median_seconds(call, sample.copy)
     except Exception:
         return None

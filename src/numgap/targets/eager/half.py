@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from numgap.targets.base import ModuleJob, ModuleTarget
 
@@ -21,6 +21,11 @@ class Float16Target(ModuleTarget):
         from numgap.targets.eager.half_run import HalfRun
 
         return HalfRun(job, self._format).traces()
+
+    def outputs(self, job: ModuleJob) -> list[list[Any]]:
+        from numgap.targets.eager.half_run import HalfRun
+
+        return HalfRun(job, self._format).outputs()
 
     def size(self, job: ModuleJob) -> int | None:
         from numgap.targets.eager.half_run import HalfRun

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from numgap.graph.alignment import Step, align, steps_of
-from numgap.graph.eager import uncompiled
+from numgap.graph.eager import plain_attention, uncompiled
+from numgap.graph.mixed_precision import narrowed
 from numgap.graph.reference import Op, Role
 from numgap.graph.routes import Route
 from numgap.graph.tape import Tape
@@ -19,6 +20,7 @@ from numgap.graph.taping import TapedCall, taped_calls
 from numgap.numerics.closeness import output_snr
 from numgap.numerics.float_formats import NARROW, format_name
 from numgap.numerics.metrics import identical
+from numgap.results.inputs import Inputs
 from numgap.results.trace import Call, Kernel, Trace
 from numgap.targets.base import ModuleJob
 from numgap.targets.eager.costs import held_bytes, seconds_a_call
@@ -30,8 +32,8 @@ from numgap.targets.eager.placing import (
     plain_calls,
     with_changes,
 )
+from numgap.targets.eager.same_calls import CASTS, same_calls
 
-_CASTS = ("aten.to", "aten._to_copy", "aten.type_as")
 # Under a tape, some operators in a float32 span sum in another order.
 _FLOAT32_DB = 100.0
 
@@ -43,8 +45,8 @@ class HalfRun:
 
     def traces(self) -> list[Trace]:
         job = self._job
-        samples = [sample.map(self._placed) for sample in job.samples]
-        with self._running():
+        samples = self._samples()
+        with self._running(), plain_attention():
             model = self._model()
             plain = list(plain_calls(model, model, samples, job.routes))
             taped = list(taped_calls(self._model(), samples, keeps_results=True))
@@ -53,24 +55,36 @@ class HalfRun:
             for route in job.routes
         ]
 
+    def outputs(self) -> list[list[Any]]:
+        with self._running():
+            model = self._model()
+            calls = plain_calls(model, model, self._samples(), self._job.routes)
+            return [call.outputs for call in calls]
+
     def size(self) -> int:
         # Under autocast a kept weight is the weight itself, which only a copy holds twice.
-        return held_bytes(self._job.model if self._autocast else self._model())
+        is_as_given = self._autocast and self._job.mixture is None
+        return held_bytes(self._job.model if is_as_given else self._model())
 
     def latency(self) -> float | None:
         with self._running():
-            sample = self._job.samples[0].map(self._placed)
-            return seconds_a_call(self._model(), sample, self._device)
+            return seconds_a_call(self._model(), self._samples()[0], self._device)
 
     def _model(self) -> torch.nn.Module:
-        model = placed_copy(self._job, self._device)
-        if self._autocast:
+        model, mixture = placed_copy(self._job, self._device), self._job.mixture
+        if self._autocast and mixture is None:
             return model
-        return model.half() if self._dtype is torch.float16 else model.bfloat16()
+        return narrowed(model, self._dtype, mixture.wide if mixture else frozenset())
 
-    def _placed(self, tensor: Tensor) -> Tensor:
-        is_cast = tensor.is_floating_point() and not self._autocast
-        return tensor.to(self._device, self._dtype if is_cast else tensor.dtype)
+    def _samples(self) -> list[Inputs]:
+        mixture = self._job.mixture
+
+        def placed(tensor: Tensor) -> Tensor:
+            keeps_wide = self._autocast or mixture is not None
+            is_cast = tensor.dtype in NARROW or (tensor.is_floating_point() and not keeps_wide)
+            return tensor.to(self._device, self._dtype if is_cast else tensor.dtype)
+
+        return [sample.map(placed) for sample in (mixture or self._job).samples]
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -91,10 +105,13 @@ class HalfRun:
         for reference, (plain, taped) in zip(route.calls, runs, strict=True):
             steps, own = steps_of(reference.tape), steps_of(taped.tape)
             twins = align(steps, own)
+            same = same_calls(reference.tape, taped.tape, twins)
             for op, twin in twins.items():
                 if twin.name in route.graph.ops and op.name in taped.tape.results:
                     plain.tensors[twin.name] = taped.tape.results[op.name]
-                    trace.kernels[twin.name] = self._kernel(taped.tape, op)
+                    known = trace.kernels.get(twin.name)
+                    is_same = op in same and not (known and known.is_trusted)
+                    trace.kernels[twin.name] = self._kernel(taped.tape, op, is_same)
             for name, tensor in plain.tensors.items():
                 trace.kernels.setdefault(name, self._storage(tensor.dtype))
             if (note := self._parting(steps, own, twins)) and note not in notes:
@@ -112,7 +129,7 @@ class HalfRun:
                 call.probed_outputs = _like(call.outputs, outputs)
         return trace
 
-    def _kernel(self, tape: Tape, op: Op) -> Kernel:
+    def _kernel(self, tape: Tape, op: Op, is_same_call: bool) -> Kernel:
         """A float32 result is still rounded if it comes from a tensor that was cast."""
         made = tape.ops[op.inputs[0]] if op.operator.op == "getitem" else op
         result = tape.dtypes[op.name]
@@ -121,8 +138,9 @@ class HalfRun:
         dtypes = [result, *(tape.dtypes.get(name) for name in sources)]
         precision = next((format_name(dtype) for dtype in dtypes if dtype in NARROW), None)
         name = f"{made.operator.function} in {precision or format_name(result)}"
-        # A custom operator may have a kernel of its own for each format.
-        return Kernel(name, precision=precision, is_trusted=made.operator.op.startswith("aten."))
+        # In float32, one of PyTorch's own kernels is the reference itself.
+        is_reference = precision is None and made.operator.op.startswith("aten.")
+        return Kernel(name, precision=precision, is_trusted=is_reference or not is_same_call)
 
     def _storage(self, dtype: torch.dtype) -> Kernel:
         precision = format_name(dtype) if dtype in NARROW else None
@@ -133,7 +151,7 @@ class HalfRun:
         alone = [
             op.operator
             for tape, op in (*steps, *own)
-            if op not in tied and op.name in tape.fresh and op.operator.op not in _CASTS
+            if op not in tied and op.name in tape.fresh and op.operator.op not in CASTS
         ]
         line = next((operator.source for operator in alone if operator.source), None)
         place = f", first at {line.file}:{line.line}" if line else ""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from numgap.targets.base import ModuleJob, ModuleTarget
 
@@ -19,6 +19,11 @@ class InductorTarget(ModuleTarget):
         from numgap.targets.eager.compiled_run import CompiledRun
 
         return CompiledRun(job).traces()
+
+    def outputs(self, job: ModuleJob) -> list[list[Any]]:
+        from numgap.targets.eager.compiled_run import CompiledRun
+
+        return CompiledRun(job).outputs()
 
     def size(self, job: ModuleJob) -> int | None:
         from numgap.targets.eager.costs import held_bytes

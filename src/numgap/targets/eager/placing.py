@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, NumgapError, TargetError, summarize
-from numgap.graph.eager import plain_attention
+from numgap.graph.capture import input_slot
 from numgap.graph.export import copy_model, place_of
 from numgap.graph.reference import Role, as_output
 from numgap.graph.routes import Route, leave_parameters
 from numgap.graph.slots import slots_of
-from numgap.graph.taping import flat_inputs, input_slot
+from numgap.graph.taping import flat_inputs
 from numgap.results.inputs import Inputs
 from numgap.results.objects import opened
 from numgap.results.trace import Call
@@ -85,7 +85,7 @@ def plain_calls(
         slots = slots_of(model) if has_state else {}
         seen |= {op.name: slots.get(op.attribute) for op in graph.with_role(Role.STATE_READ)}
         tensors = _copies(seen)
-        with torch.no_grad(), plain_attention():
+        with torch.no_grad():
             result = forward(*given.args, **given.kwargs)
         slots = slots_of(model) if has_state else {}
         slots |= {input_slot(position): value for position, value in enumerate(inputs)}

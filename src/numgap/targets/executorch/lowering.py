@@ -14,6 +14,8 @@ from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 from torch.export import ExportedProgram
 
 from numgap.errors import InputError, NumgapError, TargetError, summarize
+from numgap.results.stack_frames import is_users_file
+from numgap.targets.failing_node import causes, failing_operator
 
 
 def lower_into(
@@ -35,11 +37,9 @@ def lower_into(
         cause = error.__cause__ or error
         if isinstance(cause, NumgapError):
             raise cause from None
-        frames = traceback.extract_tb(cause.__traceback__ or error.__traceback__)
         raise TargetError(
             f"ExecuTorch could not lower the model: {summarize(cause)}\n"
-            f"It was raised at {frames[-1].filename}:{frames[-1].lineno}. "
-            "Run with --verbose to see the log and the traceback.",
+            f"{_place_of(error, exported)}Run with --verbose to see the log and the traceback.",
             "build",
         ) from error
     if isinstance(built, bytes | bytearray | memoryview):
@@ -58,6 +58,16 @@ def lower_into(
         built.write_to_file(file)
     built.write_tensor_data_to_file(str(path.parent))
     return built.exported_program()
+
+
+def _place_of(error: Exception, exported: ExportedProgram) -> str:
+    frame = traceback.extract_tb(causes(error)[-1].__traceback__ or error.__traceback__)[-1]
+    is_in_library = "-packages" in frame.filename or not is_users_file(frame.filename)
+    if not is_in_library:
+        return f"It was raised at {frame.filename}:{frame.lineno}. "
+    if (operator := failing_operator(error, exported.graph)) and (line := operator.source):
+        return f"That is {operator.op} at {line.file}:{line.line}. Write that step another way. "
+    return ""
 
 
 @contextlib.contextmanager

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import re
-import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
-from torch.fx import Node
 
 from numgap.errors import TargetError, summarize
 from numgap.graph.naming import name_nodes
@@ -19,11 +16,29 @@ from numgap.graph.program import Program
 from numgap.graph.provenance import describe
 from numgap.graph.reference import ReferenceGraph
 from numgap.results.stack_frames import innermost_line
+from numgap.targets.failing_node import causes, node_at_work
 from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED, Plan
 
 _COLOURS = re.compile(r"\x1b\[\d+m")
 # Other floats have no NumPy type to come back in, and complex ones have another shape in ONNX.
 _READABLE = (torch.float16, torch.float32, torch.float64)
+
+
+def export_for_onnx(
+    model: torch.nn.Module, args: Any, kwargs: Any, *, dynamic_shapes: Any, strict: bool
+) -> ExportedProgram:
+    """The first step of `torch.onnx.export`, during which `is_in_onnx_export()` is true."""
+    from torch.onnx._internal.exporter import _capture_strategies as strategies
+    from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
+
+    kind = (
+        strategies.TorchExportStrictStrategy if strict else strategies.TorchExportNonStrictStrategy
+    )
+    result = set_onnx_exporting_flag(kind())(model, args, kwargs, dynamic_shapes)
+    if result.exported_program is None:
+        assert result.exception is not None
+        raise result.exception
+    return result.exported_program
 
 
 def convert(program: Program, folder: Path) -> Plan:
@@ -68,7 +83,6 @@ def _plan(decomposed: ExportedProgram, graph: ReferenceGraph, onnx_graph: Any) -
         names=_names(decomposed, graph),
         inputs=[i for i, arg in enumerate(inputs) if not isinstance(arg, ConstantArgument)],
         outputs=[],
-        changed_inputs=list(signature.user_inputs_to_mutate.values()),
     )
     for arg in outputs:
         is_number = not isinstance(arg, TensorArgument)
@@ -96,7 +110,7 @@ def _names(decomposed: ExportedProgram, graph: ReferenceGraph) -> dict[str, str]
 
 
 def _refusal(error: Exception) -> TargetError:
-    node = _node_in_translation(error)
+    node = node_at_work(error, "torch.onnx")
     subject, advice = "the model", "Change the model until torch.onnx.export(model, inputs) works."
     if node is not None and node.op == "output":
         subject, advice = "the model's outputs", "Make forward() return only tensors."
@@ -111,25 +125,8 @@ def _refusal(error: Exception) -> TargetError:
     return TargetError(message, "build")
 
 
-def _node_in_translation(error: BaseException) -> Node | None:
-    """The exporter's errors print the node without its source, but their frames still hold it."""
-    found = None
-    for cause in _causes(error):
-        for frame, _ in traceback.walk_tb(cause.__traceback__):
-            node = frame.f_locals.get("node")
-            if isinstance(node, Node) and frame.f_globals["__name__"].startswith("torch.onnx"):
-                found = node
-    return found
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
 def _root(error: BaseException) -> BaseException:
-    return list(_causes(error))[-1]
+    return causes(error)[-1]
 
 
 def _root_cause(error: BaseException) -> str:

@@ -47,7 +47,8 @@ class Observer:
             plain = self._feeder.run(self._model, "default")
         except TargetError as error:
             raise TargetError(self._explained(error), error.stage, error.sample) from error
-        trace = Trace([], notes=state_notes(self._graph, self._plan))
+        trace = Trace([], notes=state_notes(self._graph))
+        trace.unwritten_inputs = set(self._graph.input_writers)
         try:
             probes, probed = self._look_inside(plain, trace)
         except TargetError as error:

@@ -28,7 +28,6 @@ class Plan:
     """For each input of the ONNX model, its position in a flattened sample."""
     outputs: list[OutputKind]
     """One for each output of the PyTorch model. The ONNX model leaves out those that are None."""
-    changed_inputs: list[str]
 
     def save(self, folder: Path) -> None:
         (folder / _PLAN).write_text(strict_json.dumps(self), encoding="utf-8")

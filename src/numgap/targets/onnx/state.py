@@ -5,7 +5,6 @@ from __future__ import annotations
 from torch import Tensor
 
 from numgap.graph.reference import ReferenceGraph, Role
-from numgap.targets.onnx.plan import Plan
 
 
 def frozen_state(graph: ReferenceGraph) -> dict[str, Tensor]:
@@ -15,7 +14,7 @@ def frozen_state(graph: ReferenceGraph) -> dict[str, Tensor]:
     return {op.name: first[op.attribute] for op in ops if op.attribute in first}
 
 
-def state_notes(graph: ReferenceGraph, plan: Plan) -> list[str]:
+def state_notes(graph: ReferenceGraph) -> list[str]:
     notes = []
     mattering = _buffers_that_matter(graph)
     idle = [
@@ -29,11 +28,6 @@ def state_notes(graph: ReferenceGraph, plan: Plan) -> list[str]:
     if idle:
         notes.append(
             f"torch.onnx.export drops the updates of {', '.join(idle)}, on which no output depends."
-        )
-    if plan.changed_inputs:
-        notes.append(
-            f"The model writes to its input {', '.join(plan.changed_inputs)}, and the ONNX model "
-            "does not. If the caller needs the new value, return it."
         )
     return notes
 

@@ -14,6 +14,8 @@ from numgap.targets.child import Child
 from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED, WEIGHTS, Plan
 
 if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
     from numgap.results.comparison import StageName
 
 _EARLIER: tuple[tuple[StageName, str, str], ...] = (
@@ -39,6 +41,11 @@ class OnnxRuntimeTarget(Target):
 
     def __exit__(self, *exception: object) -> None:
         self._child.stop()
+
+    def export(self, *arguments: Any, **options: Any) -> ExportedProgram:
+        from numgap.targets.onnx.conversion import export_for_onnx
+
+        return export_for_onnx(*arguments, **options)
 
     def build(self, job: Job) -> None:
         from numgap.targets.onnx.conversion import convert
