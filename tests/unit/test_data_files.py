@@ -11,7 +11,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 from safetensors.torch import save_file
 from scipy.io import wavfile
 
@@ -99,9 +98,12 @@ def test_with_dynamic_shapes_a_loaders_batches_stay_whole():
     assert [len(call.args[0]) for call in load(batches, dynamic_shapes=({0: 1},))[1]] == [3, 2]
 
 
-def test_rows_that_fill_no_batch_are_noted():
-    data, calls = load({"image": IMAGES, "ids": IDS}, (IMAGES[:2], IDS[:2]))
-    assert len(calls) == 2 and data.notes[0].startswith("1 rows of the data fill no whole batch")
+def test_the_last_rows_are_repeated_to_fill_their_batch():
+    data, calls = load({"image": IMAGES, "ids": IDS}, (IMAGES[:3], IDS[:3]))
+    assert data.names == ["data[0:3]", "data[3:5]"]
+    assert calls[1].args[0].equal(IMAGES[[3, 4, 3]]) and calls[1].args[1].equal(IDS[[3, 4, 3]])
+    with pytest.raises(InputError, match="unequal numbers of samples"):
+        load({"image": IMAGES, "ids": IDS[:4]}, (IMAGES[:3], IDS[:3]))
 
 
 @pytest.mark.parametrize("prefix", ["", "image."])
@@ -205,9 +207,59 @@ def test_any_text_survives_a_csv_file(texts, separator):
         assert texts_in(path, "body") == texts
 
 
-def test_a_file_with_tabs_needs_no_quoting(tmp_path):
-    (tmp_path / "dev.tsv").write_text('sentence\tlabel\n"Alien" is good\t1\nso "bad\t0\n')
-    assert texts_in(tmp_path / "dev.tsv") == ['"Alien" is good', 'so "bad']
+@pytest.mark.parametrize("row", ["{text}\t1", "7\t{text}", "{text}\tgood", "x\t{text}\ty"])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Alien" is good', 'so "bad'],
+        ['"Alien is good', "fine, really", 'so bad"', "last"],
+        ['"Alien is good', 'a disk of 5"'],
+        ['"Wow"', 'a 5" disk'],
+    ],
+)
+def test_a_file_with_tabs_needs_no_quoting(tmp_path, row, texts):
+    header = "\t".join("sentence" if cell == "{text}" else "other" for cell in row.split("\t"))
+    lines = [header, *(row.format(text=text) for text in texts)]
+    (tmp_path / "dev.tsv").write_text("\n".join(lines))
+    assert texts_in(tmp_path / "dev.tsv") == texts
+
+
+def test_stray_quotes_do_not_join_two_cells(tmp_path):
+    (tmp_path / "a.tsv").write_text('question\treply\tlabel\n"Why\tSo there"\t1\n')
+    assert texts_in(tmp_path / "a.tsv") == ['"Why']
+
+
+@pytest.mark.parametrize("header", [["text", "label"], ["label", "text"], ["text"]])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_quoted_file_with_tabs_keeps_its_texts_whole(tmp_path, header, quoting):
+    texts = ["two\nlines", 'say "no", twice', "a\tb", "plain, too"]
+    with (tmp_path / "a.tsv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, header, "good", delimiter="\t", quoting=quoting)
+        writer.writeheader()
+        writer.writerows({"text": text} for text in texts)
+    assert texts_in(tmp_path / "a.tsv") == texts
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+@pytest.mark.parametrize("second", ["input", "context"])
+def test_an_instruction_is_read_with_its_input(tmp_path, suffix, second):
+    rows = [
+        {"instruction": "Name a fruit.", second: "", "output": "A fig."},
+        {"instruction": "Translate.", second: "Guten Tag", "output": "Good day"},
+        {"instruction": "Count.", second: None, "output": "1, 2"},
+    ]
+    with (path := tmp_path / f"a{suffix}").open("w", newline="") as file:
+        if suffix == ".jsonl":
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+        else:
+            csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    assert texts_in(path) == ["Name a fruit.", "Translate.\n\nGuten Tag", "Count."]
+    assert texts_in(path, "instruction") == ["Name a fruit.", "Translate.", "Count."]
+
+
+def test_an_empty_text_gives_way_to_the_next_known_key(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "", "prompt": "Hi"}\n{"text": null}\n"Bye"\n')
+    assert texts_in(tmp_path / "a.jsonl") == ["Hi", "Bye"]
 
 
 @pytest.mark.parametrize(
@@ -221,6 +273,10 @@ def test_a_file_with_tabs_needs_no_quoting(tmp_path):
         ("a.txt", "hello".encode("utf-16-le"), "UTF-16 without a mark"),
         ("a.jsonl", b'"ok"\n{"text": "cut', "a.jsonl:2 is not JSON"),
         ("a.jsonl", b'{"body": "x"}', "its keys are body"),
+        ("a.jsonl", b'{"body": "x", "labels": [0, 1]}', "its keys are body, labels"),
+        ("a.jsonl", b'{"task": "Name one.", "input": ""}', "input is empty and task has a text"),
+        ("a.tsv", b'text\n"One\ntwo"\n', "Line 2 of .* has a quote that may"),
+        ("a.tsv", b'text\tn\n"One\ntwo"\t1\n"A" b\t2\n', "Line 2 of .* has a quote that may"),
         ("a.txt", b"\n\n", "holds no sample"),
         ("a.xlsx", b"", "cannot tell what"),
     ],
@@ -231,16 +287,6 @@ def test_a_text_file_that_is_in_doubt_names_the_cause(tmp_path, name, content, m
         texts_in(tmp_path / name)
 
 
-def test_an_image_is_upright_and_rgb_whatever_its_depth(tmp_path):
-    grey = np.array([[0, 100, 255], [50, 60, 70]], np.uint8)
-    turned = Image.Exif()
-    turned[0x0112] = 6
-    Image.fromarray(np.rot90(grey)).save(tmp_path / "phone.png", exif=turned)
-    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
-    for name in ("phone.png", "deep.png"):
-        assert np.array_equal(media.decode(tmp_path / name), np.stack([grey] * 3, -1))
-
-
 def test_a_sound_has_one_channel_at_16_khz(tmp_path):
     def tone(rate):
         return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
@@ -249,3 +295,9 @@ def test_a_sound_has_one_channel_at_16_khz(tmp_path):
         tmp_path / "a.wav", 44100, (np.stack([tone(44100)] * 2, 1) * 32768).astype(np.int16)
     )
     assert np.allclose(media.decode(tmp_path / "a.wav")[99:-99], tone(16000)[99:-99], atol=2e-3)
+
+
+def test_floats_on_the_scale_of_integers_are_no_sound(tmp_path):
+    wavfile.write(tmp_path / "a.wav", 16000, np.float32([0, 20000, -20000]))
+    with pytest.raises(InputError, match="floats of up to 20000"):
+        media.decode(tmp_path / "a.wav")

@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from numgap.errors import InputError
+from numgap.errors import InputError, require
 from numgap.loading.choices import Workload, hub_name
 from numgap.loading.data.dataset import dataset_of
-from numgap.loading.data.records import Record
-from numgap.loading.data.sources import Source, open_source
+from numgap.loading.data.folders import SUFFIXES
+from numgap.loading.data.records import Kind, Record
+from numgap.loading.data.sources import Source, check_exists, open_source
 from numgap.loading.model_file import open_model
 from numgap.loading.subject import Subject, subject_of
 
@@ -29,27 +30,45 @@ def open_workload(
     *,
     exports: bool,
 ) -> Iterator[Subject]:
+    sets = workload.data, workload.calibration
+    for given in sets:
+        check_exists(given)
     with contextlib.ExitStack() as stack:
-        data, calibration = (
-            None if given is None else stack.enter_context(open_source(given, workload.column))
-            for given in (workload.data, workload.calibration)
-        )
-        own: list[Record] = []
-        if name := hub_name(model):
-            from numgap.loading.hub.pretrained import load_pretrained
 
-            records = [record for each in (data, calibration) if each for record in each.records]
-            subject, own = load_pretrained(name, str(model), records, workload.steps, not data)
-        elif workload.steps is not None:
-            raise InputError("--steps is for a language model that is given as hf:NAME.")
-        elif isinstance(model, str | os.PathLike):
-            subject = stack.enter_context(open_model(Path(model).expanduser(), inputs))
+        def opened(takes: Collection[Kind]) -> list[Source | None]:
+            return [
+                None
+                if given is None
+                else stack.enter_context(open_source(given, workload.column, takes))
+                for given in sets
+            ]
+
+        if name := hub_name(model):
+            require("transformers", extra="hf", purpose=f"Loading {model}")
+            from numgap.loading.hub.pretrained import Pretrained
+
+            pretrained = Pretrained(name, str(model))
+            data, calibration = opened(["tensors", *pretrained.kinds])
+            own = Source(pretrained.own, "built in")
+            loaded = pretrained.subject(_records(data or own, calibration), workload.steps)
+            subject = amend(_calling(loaded, workload))
+            data = data or (own if subject.samples is None else None)
+            if subject.preprocess is loaded.preprocess:
+                pretrained.check_texts(_records(data, calibration))
         else:
-            subject = subject_of(model, inputs)
-        subject = amend(_calling(subject, workload))
-        if own and data is None and subject.samples is None:
-            data = Source(own, "built in")
+            if workload.steps is not None:
+                raise InputError("--steps is for a language model that is given as hf:NAME.")
+            if isinstance(model, str | os.PathLike):
+                subject = stack.enter_context(open_model(Path(model).expanduser(), inputs))
+            else:
+                subject = subject_of(model, inputs)
+            subject = amend(_calling(subject, workload))
+            data, calibration = opened(SUFFIXES if subject.preprocess else ["tensors"])
         yield _with_data(subject, workload, data, calibration, exports)
+
+
+def _records(*sources: Source | None) -> list[Record]:
+    return [record for source in sources if source for record in source.records]
 
 
 def _with_data(

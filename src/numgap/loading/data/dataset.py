@@ -75,14 +75,11 @@ def dataset_of(source: Source, subject: Subject, *, exports: bool) -> Dataset:
             samples.append((record.name, functools.partial(_processed, record, subject.preprocess)))
     notes = list(source.notes)
     if not samples:
-        raise InputError(
-            f"The data has {fitter.rows_left} rows, too few for one batch of the example's size. "
-            "Give more, or a smaller example."
-        )
+        raise InputError("The data's arrays have no rows. Give at least one.")
     if fitter.unused:
         notes.append(f"The model has no input for the data's {_listed(list(fitter.unused))}.")
-    if fitter.rows_left:
-        notes.append(f"{fitter.rows_left} rows of the data fill no whole batch, and were left out.")
+    if fitter.rows_repeated:
+        notes.append(f"{fitter.rows_repeated} rows were repeated to fill the data's last batches.")
     names, loaders = zip(*samples, strict=True)
     return Dataset(list(names), list(loaders), source.fingerprint, notes, subject.unroll)
 

@@ -36,21 +36,23 @@ class Fitter:
         self._slots = slots_of(model, example)
         self._is_static, self._takes_batches = is_static, takes_batches
         self.unused: dict[str, None] = {}
-        self.rows_left = 0
+        self.rows_repeated = 0
 
     def samples(self, record: Arrays) -> Iterator[tuple[str, Callable[[], Inputs]]]:
         arrays = self._matched(record)
         cuts = [self._cuts(record, *pair) for pair in zip(self._slots, arrays, strict=True)]
-        if len({len(own) for own in cuts}) > 1:
-            counts = (f"{len(own)} of {s.name}" for s, own in zip(self._slots, cuts, strict=True))
+        counts = [
+            array.shape[0] / len(slot.example) if own and isinstance(own[0], slice) else len(own)
+            for slot, array, own in zip(self._slots, arrays, cuts, strict=True)
+        ]
+        if len(set(counts)) > 1:
+            each = (f"{n:.10g} of {s.name}" for s, n in zip(self._slots, counts, strict=True))
             raise InputError(
-                f"{record.name} holds unequal numbers of samples: {', '.join(counts)}. "
+                f"{record.name} holds unequal numbers of samples: {', '.join(each)}. "
                 "Give each input a first dimension that counts the samples."
             )
-        if cuts[0] and isinstance(last := cuts[0][-1], slice):
-            self.rows_left += arrays[0].shape[0] - last.stop
-        elif not cuts[0]:
-            self.rows_left += arrays[0].shape[0]
+        if cuts[0] and isinstance(cuts[0][-1], slice):
+            self.rows_repeated += -arrays[0].shape[0] % len(self._slots[0].example)
         for indices in zip(*cuts, strict=True):
             name = record.name + _label(indices[0]) * (len(cuts[0]) > 1)
             yield name, functools.partial(self._call, name, arrays, indices)
@@ -87,9 +89,10 @@ class Fitter:
         elif not shape or not wanted[0] or (record.is_one_call and self._takes_batches):
             cuts, each = [...], shape
         else:
-            ends = range(wanted[0], shape[0] + 1, wanted[0])
-            cuts, each = [slice(end - wanted[0], end) for end in ends], (wanted[0], *shape[1:])
-            if not cuts and shape[0] and not self._is_static:
+            rows, size = shape[0], wanted[0]
+            cuts = [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+            each = (size, *shape[1:])
+            if 0 < rows < size and not self._is_static:
                 cuts = [...]
         if len(each) != len(wanted) or (self._is_static and each != wanted):
             varying = ", or say in dynamic_shapes() which sizes vary" * (len(each) == len(wanted))
@@ -102,7 +105,11 @@ class Fitter:
     def _call(self, name: str, arrays: list[Array], indices: tuple[Any, ...]) -> Inputs:
         leaves = list(self._leaves)
         for slot, array, index in zip(self._slots, arrays, indices, strict=True):
-            leaves[slot.place] = _like_example(name, slot, array.read(index))
+            stored = array.read(index)
+            if isinstance(index, slice) and len(stored) < len(slot.example):
+                # The last rows are repeated to fill their batch, so that none goes unchecked.
+                stored = stored[torch.arange(len(slot.example)) % len(stored)]
+            leaves[slot.place] = _like_example(name, slot, stored)
         return Inputs(*pytree.tree_unflatten(leaves, self._nesting))
 
 

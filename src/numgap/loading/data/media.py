@@ -10,9 +10,14 @@ import numpy
 
 from numgap.errors import InputError, require, summarize
 
-IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm")
+IMAGES = (
+    *(".png", ".jpg", ".jpeg", ".jfif", ".jp2", ".webp", ".avif", ".gif", ".bmp", ".tga"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".pfm"),
+)
 SOUNDS = (".wav",)
 SAMPLING_RATE = 16_000
+# Floats may pass full scale, which is 1, but not this far.
+_LOUDEST = 16
 
 
 def decode(path: Path) -> Any:
@@ -29,14 +34,9 @@ def decode(path: Path) -> Any:
 
 def _image(path: Path) -> Any:
     require("PIL", extra="hf", purpose="Reading images")
-    from PIL import Image, ImageOps
+    from numgap.loading.data.images import read_image
 
-    with Image.open(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-        # Pillow's own conversion would cut 16-bit values off at 255.
-        if image.mode.startswith("I;16"):
-            image = Image.fromarray((numpy.asarray(image) >> 8).astype(numpy.uint8))
-        return image.convert("RGB")
+    return read_image(path)
 
 
 def _sound(path: Path) -> numpy.ndarray[Any, Any]:
@@ -49,6 +49,11 @@ def _sound(path: Path) -> numpy.ndarray[Any, Any]:
     if stored.dtype.kind in "iu":
         half = 2.0 ** (8 * stored.dtype.itemsize - 1)
         values = values / half - (stored.dtype.kind == "u")
+    elif (peak := numpy.abs(values).max(initial=0)) > _LOUDEST:
+        raise InputError(
+            f"{path} holds floats of up to {peak:g}, and a sound's full scale is 1. Divide them by "
+            "their own full scale, or save them as integers."
+        )
     values = values.reshape(len(values), -1).mean(1)
     common = math.gcd(rate, SAMPLING_RATE)
     resampled = resample_poly(values, SAMPLING_RATE // common, rate // common)

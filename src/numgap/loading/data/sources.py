@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,17 +12,10 @@ import torch
 
 from numgap.errors import InputError, summarize
 from numgap.loading.data import media, tensor_files, text_files
-from numgap.loading.data.records import Arrays, Raw, Record
+from numgap.loading.data.folders import KNOWN, SUFFIXES, sample_files
+from numgap.loading.data.records import Arrays, Kind, Raw, Record
 from numgap.loading.data.spool import Spool
 from numgap.results.scratch import scratch_folder
-
-_KINDS = {
-    "tensors": tensor_files.SUFFIXES,
-    "images": media.IMAGES,
-    "sounds": media.SOUNDS,
-    "texts": text_files.SUFFIXES,
-}
-_KNOWN = ", ".join(suffix for suffixes in _KINDS.values() for suffix in suffixes)
 
 
 class Source(NamedTuple):
@@ -34,13 +26,17 @@ class Source(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_source(given: object, column: str | None = None) -> Iterator[Source]:
+def open_source(
+    given: object, column: str | None = None, takes: Collection[Kind] = tuple(SUFFIXES)
+) -> Iterator[Source]:
+    """`takes` is what the model can take, which decides in a folder of several kinds."""
+    check_exists(given)
     with scratch_folder() as scratch, contextlib.closing(Spool()) as spool:
         records: list[Record] = []
         notes: list[str] = []
         if isinstance(given, str | os.PathLike):
             path = Path(given).expanduser()
-            for file in _files(path, notes):
+            for file in sample_files(path, takes, notes) if path.is_dir() else [path]:
                 name = file.relative_to(path).as_posix() if path.is_dir() else file.name
                 records += _file_records(file, name, column, scratch, spool)
         else:
@@ -51,33 +47,9 @@ def open_source(given: object, column: str | None = None) -> Iterator[Source]:
         yield Source(records, spool.digest.hexdigest(), tuple(notes))
 
 
-def _files(path: Path, notes: list[str]) -> list[Path]:
-    if not path.exists():
+def check_exists(given: object) -> None:
+    if isinstance(given, str | os.PathLike) and not (path := Path(given).expanduser()).exists():
         raise InputError(f"There is no {path}. Name a file of samples, or a folder of such files.")
-    if not path.is_dir():
-        return [path]
-    found = sorted((file for file in path.rglob("*") if _is_visible(file, path)), key=_in_order)
-    kinds = {
-        k: own for k, s in _KINDS.items() if (own := [f for f in found if f.suffix.lower() in s])
-    }
-    if not kinds:
-        raise InputError(f"{path} holds no file that ends in {_KNOWN}. Name another folder.")
-    # A list of labels or a README often lies beside the samples.
-    kind = max(kinds, key=lambda kind: (len(kinds[kind]), kind != "texts"))
-    if others := len(found) - len(kinds[kind]):
-        notes.append(f"Of {path.name}, the {kind} were used, and {others} other files were not.")
-    return kinds[kind]
-
-
-def _is_visible(file: Path, folder: Path) -> bool:
-    parts = file.relative_to(folder).parts
-    return file.is_file() and not any(part.startswith((".", "__MACOSX")) for part in parts)
-
-
-def _in_order(file: Path) -> list[Any]:
-    """`9.npy` comes before `10.npy`, which matters to a model with state."""
-    parts = re.split(r"([0-9]+)", file.as_posix())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _file_records(
@@ -95,7 +67,7 @@ def _file_records(
         return tensor_files.open_tensors(file, name, scratch, spool)
     if suffix in (*media.IMAGES, *media.SOUNDS):
         return [Raw(name, file)]
-    raise InputError(f"numgap cannot tell what {file} holds. Give a file that ends in {_KNOWN}.")
+    raise InputError(f"numgap cannot tell what {file} holds. Give a file that ends in {KNOWN}.")
 
 
 def _item_records(given: Any, spool: Spool) -> Iterator[Record]:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import codecs
-import csv
-import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +14,15 @@ import torch
 from numgap.errors import InputError, summarize
 from numgap.loading.data.records import Arrays, Raw, Record
 from numgap.loading.data.spool import Spool
+from numgap.loading.data.tables import read_table
 from numgap.results.limits import TEXTS, read_within
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson")
-_TEXT_NAMES = ("text", "sentence", "prompt", "review", "question", "content", "input")
-_SEPARATORS, _MOST_TITLE_ROWS = ",;\t|", 10
+_TEXT_NAMES = (
+    *("text", "sentence", "prompt", "review", "question", "content"),
+    *("instruction", "input"),
+)
+_LABEL_NAME = re.compile(r"(^|_)(label|tag|target|answer)s?($|_)", re.IGNORECASE)
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -31,20 +33,16 @@ _MARKS = {
 
 def read_texts(path: Path, name: str, column: str | None, spool: Spool) -> list[Record]:
     text, suffix = _decoded(path), path.suffix.lower()
-    wanted = (column,) if column else _TEXT_NAMES
+    lines = ((n, line) for n, line in enumerate(text.split("\n"), start=1) if line.strip())
+    records: list[Record]
     if suffix in (".csv", ".tsv"):
-        # A long document would pass the usual limit for a cell, which holds for the whole process.
-        usual = csv.field_size_limit(len(text) + 1)
-        try:
-            found: Iterable[tuple[int, Any]] = list(_cells(path, text, wanted))
-        finally:
-            csv.field_size_limit(usual)
+        rows = read_table(path, text, _wanted(column))
+        records = [Raw(f"{name}:{n}", _text(f"{name}:{n}", row, column) or "") for n, row in rows]
+    elif suffix in (".jsonl", ".ndjson"):
+        records = [_entry(f"{name}:{n}", line, column, spool) for n, line in lines]
     else:
-        found = ((n, line) for n, line in enumerate(text.split("\n"), start=1) if line.strip())
-    if suffix in (".jsonl", ".ndjson"):
-        entries = (_entry(f"{name}:{n}", line, wanted, spool) for n, line in found)
-        return [entry for entry in entries if isinstance(entry, Arrays) or entry.content]
-    return [Raw(f"{name}:{n}", content.strip()) for n, content in found if content.strip()]
+        records = [Raw(f"{name}:{n}", line.strip()) for n, line in lines]
+    return [record for record in records if isinstance(record, Arrays) or record.content]
 
 
 def _decoded(path: Path) -> str:
@@ -63,83 +61,35 @@ def _decoded(path: Path) -> str:
     return re.sub(r"\r+\n|\r", "\n", text).removesuffix("\x1a")
 
 
-def _cells(path: Path, text: str, wanted: Sequence[str]) -> Iterator[tuple[int, str]]:
-    # The separator is the one that parts the header into most cells.
-    headers = [(found, s) for s in _SEPARATORS if (found := _header(path, text, s, wanted))]
-    if not headers:
-        first = next((line for line in text.split("\n") if line.strip()), "")
-        raise InputError(
-            f"{path} has no column named {' or '.join(wanted)}: it begins with {first[:80]!r}. "
-            "Name the column of texts with --column, or give the file a header."
-        )
-    (start, names, place), separator = max(headers, key=lambda header: len(header[0][1]))
-    for line, row in _rows(path, text, separator):
-        if line <= start or row == names:
-            continue
-        if any(cell.strip() for cell in row[len(names) :]):
+def _wanted(column: str | None) -> tuple[str, ...]:
+    return (column.strip(),) if column else _TEXT_NAMES
+
+
+def _text(name: str, row: Mapping[str, Any], column: str | None) -> str | None:
+    """The row's first text that is not empty. None if it has no field for a text."""
+    texts = {
+        key.strip().casefold(): (value or "").strip()
+        for key, value in reversed(list(row.items()))
+        if isinstance(value, str | None)
+    }
+    keys = [key for key in map(str.casefold, _wanted(column)) if key in texts]
+    key = next((key for key in keys if texts[key]), None)
+    if column is None and key == "instruction":
+        # The model reads both, and most instructions need no input.
+        return "\n\n".join(filter(None, (texts[key], texts.get("input") or texts.get("context"))))
+    if key is not None:
+        return texts[key]
+    if column is None and keys == ["input"]:
+        prose = [other for other, text in texts.items() if len(text.split()) > 1]
+        if prose:
             raise InputError(
-                f"Line {line} of {path} has {len(row)} cells, and its header {len(names)}. "
-                f"Put quotes around each text that holds {separator!r}."
+                f"In {name}, input is empty and {prose[-1]} has a text. Name the field of the "
+                "texts with --column."
             )
-        yield from ((line, cell) for cell in row[place : place + 1])
+    return "" if keys else None
 
 
-def _header(
-    path: Path, text: str, separator: str, wanted: Sequence[str]
-) -> tuple[int, list[str], int] | None:
-    """Its line, its cells, and the place of the texts."""
-    rows = _rows(path, text, separator, strict=False)
-    widest_title = 0
-    for _, (line, row) in zip(range(_MOST_TITLE_ROWS), rows, strict=False):
-        filled = sum(bool(cell.strip()) for cell in row)
-        # Below another row of its width, a cell such as "question" is a label.
-        if (place := _place_of(wanted, row)) is not None and widest_title < max(filled, 2):
-            return line, row, place
-        widest_title = max(widest_title, filled)
-    return None
-
-
-def _rows(
-    path: Path, text: str, separator: str, *, strict: bool = True
-) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, each with the line that it starts on."""
-    # Files with tabs are mostly written without quoting, and their texts may begin with a quote.
-    is_quoted = separator != "\t" or _parses(text, separator)
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=separator,
-        skipinitialspace=True,
-        strict=strict,
-        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
-    )
-    line = 1
-    try:
-        for row in reader:
-            if any(cell.strip() for cell in row):
-                yield line, row
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if strict:
-            raise InputError(
-                f"Line {line} of {path} is not CSV ({error}). Check its quotes."
-            ) from error
-
-
-def _parses(text: str, separator: str) -> bool:
-    try:
-        return all(True for _ in csv.reader(io.StringIO(text), delimiter=separator, strict=True))
-    except csv.Error:
-        return False
-
-
-def _place_of(wanted: Sequence[str], names: Sequence[str]) -> int | None:
-    folded = [name.strip().casefold() for name in names]
-    return next(
-        (folded.index(w) for w in (w.strip().casefold() for w in wanted) if w in folded), None
-    )
-
-
-def _entry(name: str, line: str, wanted: Sequence[str], spool: Spool) -> Record:
+def _entry(name: str, line: str, column: str | None, spool: Spool) -> Record:
     """A text, an object with a text, or an object of arrays such as `input_ids`."""
     try:
         entry = json.loads(line)
@@ -147,12 +97,13 @@ def _entry(name: str, line: str, wanted: Sequence[str], spool: Spool) -> Record:
         raise InputError(
             f"{name} is not JSON ({summarize(error)}). Write one whole value on each line."
         ) from error
+    wanted = _wanted(column)
     fields = entry if isinstance(entry, dict) else {wanted[0]: entry}
-    place = _place_of(wanted, list(fields))
-    if place is not None and isinstance(text := list(fields.values())[place], str):
-        return Raw(name, text.strip())
+    if (text := _text(name, fields, column)) is not None:
+        return Raw(name, text)
     arrays = {key: _numbers(value) for key, value in fields.items() if isinstance(value, list)}
-    if any(array is not None for array in arrays.values()):
+    # Labels alone, beside a text under an unknown key, are no input.
+    if any(array is not None and not _LABEL_NAME.search(key) for key, array in arrays.items()):
         return Arrays(name, spool.keep(name, arrays))
     raise InputError(
         f"{name} has no text under {' or '.join(wanted)}; its keys are {', '.join(fields)}. "

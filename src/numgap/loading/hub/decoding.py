@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +14,15 @@ from transformers import GenerationConfig
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 from transformers.pytorch_utils import Conv1D
 
-from numgap.errors import InputError, summarize
-from numgap.loading.data.records import Arrays, Raw, Record
+from numgap.errors import InputError
+from numgap.loading.data.records import Arrays, Record
+from numgap.loading.hub.checkpoint import Checkpoint
+from numgap.loading.hub.tokenizing import positions_of, token_count
 from numgap.loading.subject import Subject
 from numgap.results.inputs import Inputs
 
-_DEFAULT_STEPS, _LONGEST_PROMPT = 32, 256
+# Of the logits' spread. Float32 sums in another order stay well below it.
+_TOLERANCE = 1e-3
 _BUFFERS = {"keys": "key_cache", "values": "value_cache", "cumulative_length": "cumulative_length"}
 
 
@@ -34,45 +38,80 @@ class CachedDecoder(TorchExportableModuleWithStaticCache):
         return super().forward(input_ids=input_ids, cache_position=positions)  # type: ignore[arg-type]
 
 
-def language_model(
-    label: str, model: Any, tokenizer: Any, records: Sequence[Record], steps: int | None
-) -> Subject:
-    steps = _DEFAULT_STEPS if steps is None else steps
-    room = getattr(model.config, "max_position_embeddings", 2**31) - steps
+def language_model(checkpoint: Checkpoint, records: Sequence[Record], steps: int) -> Subject:
+    """With a static cache if that gives the model's own logits, and else without any."""
+    label, model, tokenizer = checkpoint.label, checkpoint.model, checkpoint.tokenizer
+    room = positions_of(model) - steps
     if steps < 0 or room < 4:
         raise InputError(f"--steps is {steps}. Give 0 to {room + steps - 4}, for this model.")
     if any(isinstance(record, Arrays) for record in records):
         raise InputError(f"{label} takes prompts. Give texts as its data, or write a model file.")
-    texts = [r.content for r in records if isinstance(r, Raw) and isinstance(r.content, str)]
-    longest = max((len(tokenizer(text, verbose=False).input_ids) for text in texts), default=0)
-    length = min(max(longest, 4), room, _LONGEST_PROMPT)
+    notes: list[str] = []
+    length = max(token_count(tokenizer, records, room, notes), 4)
 
-    def preprocess(text: Any) -> tuple[Tensor, Tensor]:
-        if not isinstance(text, str) or not (tokens := tokenizer(text).input_ids[:length]):
+    def prompt_of(text: Any) -> Tensor:
+        if not isinstance(text, str):
+            raise InputError("the model takes texts.")
+        if not (tokens := tokenizer(text, verbose=False).input_ids[:length]):
             raise InputError("the model takes texts that are not empty.")
-        return torch.tensor([tokens]), torch.tensor([0])
+        return torch.tensor([tokens])
 
-    decoder = _with_cache(label, _with_linear_layers(model), length + steps + 1)
+    # As many tokens as any prompt reaches, since a window of attention shows only once it is full.
+    size = model.get_input_embeddings().weight.shape[0]
+    text = torch.randint(size, (1, length + steps), generator=torch.Generator().manual_seed(0))
+    logits = checkpoint.checked_call({"input_ids": text}).logits
+    decoder = _with_cache(_with_linear_layers(model), text, length, logits)
+    if isinstance(decoder, str):
+        notes.append(
+            f"{decoder}, so each prompt and its {steps} tokens were compared in one call without a "
+            "cache."
+        )
+        return Subject(
+            label,
+            model,
+            Inputs((), {"input_ids": text, "attention_mask": torch.ones_like(text)}),
+            preprocess=lambda prompt: _continued(model, prompt_of(prompt), steps, length + steps),
+            task="classify",
+            notes=tuple(notes),
+        )
     return Subject(
         label,
         decoder,
         Inputs((torch.zeros(1, length, dtype=torch.long), torch.tensor([0])), {}),
         dynamic_shapes=({1: torch.export.Dim("tokens", min=1, max=length)}, None),
-        preprocess=preprocess,
+        preprocess=lambda prompt: (prompt_of(prompt), torch.tensor([0])),
         unroll=functools.partial(_decoded, decoder, steps),
         task="generate",
-        notes=(f"Prompts were cut off after {length} tokens.",) * (longest > length),
+        notes=tuple(notes),
     )
 
 
-def _with_cache(label: str, model: Any, length: int) -> CachedDecoder:
+@torch.no_grad()
+def _with_cache(model: Any, text: Tensor, length: int, logits: Tensor) -> CachedDecoder | str:
+    """A decoder that gives these logits for the text, or the reason why there is none."""
     model.generation_config = GenerationConfig(use_cache=True, cache_implementation="static")
+    count = text.shape[1]
     try:
-        return CachedDecoder(model, batch_size=1, max_cache_len=length).eval()
-    except Exception as error:
-        raise InputError(
-            f"transformers has no static cache for {label}: {summarize(error)}\nWrite a model file."
-        ) from error
+        decoder = CachedDecoder(model, batch_size=1, max_cache_len=count + 1).eval()
+        private = _with_own_cache(decoder)
+        for start, end in itertools.pairwise([0, *range(length, count + 1)]):
+            cached = private(text[:, start:end], torch.tensor([start]))
+            if not _agree(cached, logits[:, start:end]):
+                return "With transformers' static cache the model gives other logits than its own"
+    except Exception:
+        return "The model's state does not fit transformers' static cache"
+    return decoder
+
+
+def _agree(cached: Tensor, own: Tensor) -> bool:
+    # Medians, since the logits of forbidden tokens may be infinite.
+    spread = float((own - own.median()).abs().nanmedian().nan_to_num())
+    close = torch.isclose(cached, own, _TOLERANCE / 10, _TOLERANCE * spread, equal_nan=True)
+    return cached.shape == own.shape and bool(close.all())
+
+
+def _with_own_cache(decoder: CachedDecoder) -> CachedDecoder:
+    return copy.deepcopy(decoder, {id(weight): weight for weight in decoder.parameters()})
 
 
 def _with_linear_layers(model: Any) -> Any:
@@ -89,9 +128,19 @@ def _with_linear_layers(model: Any) -> Any:
 @torch.no_grad()
 def _decoded(decoder: CachedDecoder, steps: int, prompt: Inputs) -> list[Inputs]:
     """The prefill, and then the float model's own greedy tokens, one a call."""
-    weights = {id(weight): weight for weight in decoder.parameters()}
-    private, calls = copy.deepcopy(decoder, weights), [prompt]
+    private, calls = _with_own_cache(decoder), [prompt]
     for step in range(steps):
         token = private(*calls[-1].args)[:, -1:].argmax(-1)
         calls.append(Inputs((token, torch.tensor([prompt.args[0].shape[1] + step])), {}))
     return calls
+
+
+@torch.no_grad()
+def _continued(model: Any, tokens: Tensor, steps: int, length: int) -> dict[str, Tensor]:
+    """The prompt and the float model's own greedy tokens, padded to the length."""
+    for _ in range(steps):
+        tokens = torch.cat([tokens, model(input_ids=tokens).logits[:, -1:].argmax(-1)], 1)
+    places = torch.arange(length)
+    # The text itself is the padding, which keeps the values there in their usual range.
+    mask = (places < tokens.shape[1]).long()[None]
+    return {"input_ids": tokens[:, places % tokens.shape[1]], "attention_mask": mask}

@@ -6,7 +6,7 @@ import importlib.util
 from pathlib import Path
 
 from numgap.errors import require
-from numgap.loading.data.records import Raw, Record
+from numgap.loading.data.records import Kind, Raw, Record
 
 _SENTENCES = (
     "The film starts slowly, but by the end I had forgotten to eat my popcorn.",
@@ -18,6 +18,10 @@ _PROMPTS = (
     "The harbour was quiet that morning, and the only boat to leave was",
     "To make a good cup of tea, first",
 )
+
+
+def samples(kind: Kind) -> list[Record]:
+    return {"texts": sentences, "images": photographs, "sounds": utterances}[kind]()
 
 
 def sentences() -> list[Record]:

@@ -2,141 +2,105 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from numgap.errors import InputError, require, summarize
-from numgap.loading.data import media
-from numgap.loading.data.records import Arrays, Raw, Record
-from numgap.loading.hub import natural
+from numgap.errors import InputError, summarize
+from numgap.loading.data.records import Arrays, Record
+from numgap.loading.hub import natural, seq2seq
+from numgap.loading.hub.checkpoint import Checkpoint
+from numgap.loading.hub.preprocessing import item_of, kinds_of, parameters_of, preprocessing
+from numgap.loading.hub.stored_inputs import stored_example
+from numgap.loading.hub.tokenizing import check_vocabulary, texts_of
 from numgap.loading.subject import Subject, as_inputs
 from numgap.results.workload import Task
 
-_MOST_TOKENS, _SECONDS_OF_SOUND = 512, 5
+_DEFAULT_STEPS = 32
+# Inputs of a kind that numgap cannot make, and without which a model still runs.
+_OTHER_INPUTS = {"bbox", "entity_ids", "input_boxes", "visual_embeds", "xpath_tags_seq"}
 
 
-def load_pretrained(
-    name: str, label: str, records: Sequence[Record], steps: int | None, uses_own: bool
-) -> tuple[Subject, list[Record]]:
-    """The model, and a few natural samples. The user's `records` set the length of its inputs."""
-    require("transformers", extra="hf", purpose=f"Loading {label}")
-    import transformers
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+class Pretrained:
+    def __init__(self, name: str, label: str) -> None:
+        self._checkpoint = Checkpoint(name, label)
+        self._label, model = label, self._checkpoint.model
+        self.kinds = kinds_of(model)
+        if not self.kinds:
+            raise InputError(
+                f"{label} takes {model.main_input_name}, which numgap cannot make. Write a model "
+                "file."
+            )
+        is_causal = type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        self._decodes = is_causal and self.kinds == ["texts"]
+        self.own = natural.prompts() if self._decodes else natural.samples(self.kinds[0])
+        """A few natural samples, for when the user gives none."""
 
-    config = _loaded(label, transformers.AutoConfig, name)
-    model = _model(name, label, config)
-    if type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
-        from numgap.loading.hub.decoding import language_model
+    def subject(self, records: Sequence[Record], steps: int | None) -> Subject:
+        """The `records` that will be run set the length of the inputs."""
+        has_decoder = self._decodes or seq2seq.needs_decoder_tokens(self._checkpoint.model)
+        if steps is not None and not has_decoder:
+            raise InputError(f"--steps is for a model that decodes, which {self._label} does not.")
+        steps = _DEFAULT_STEPS if steps is None else steps
+        try:
+            if self._decodes:
+                from numgap.loading.hub.decoding import language_model
 
-        tokenizer = _loaded(label, transformers.AutoTokenizer, name)
-        own = natural.prompts()
-        return language_model(label, model, tokenizer, [*records, *own * uses_own], steps), own
-    if steps is not None:
-        raise InputError(f"--steps is for a causal language model, which {label} is not.")
-    notes: list[str] = []
-    if config.is_encoder_decoder and model.main_input_name != "pixel_values":
-        model = model.get_encoder()
-        notes.append("Only the model's encoder was compared.")
-    kind = model.main_input_name
-    if kind == "input_ids":
-        own, tokenizer = natural.sentences(), _loaded(label, transformers.AutoTokenizer, name)
-        preprocess = _tokenizing(model, tokenizer, [*records, *own * uses_own], notes)
-    elif kind == "pixel_values":
-        own, processor = (
-            natural.photographs(),
-            _loaded(label, transformers.AutoImageProcessor, name),
+                return language_model(self._checkpoint, records, steps)
+            return self._single_call(records, steps)
+        except InputError:
+            raise
+        except Exception as error:
+            self.check_texts(records)
+            raise InputError(
+                f"{self._label} does not run on the {' and '.join(self.kinds)} that its processors "
+                f"make: {summarize(error)}\nWrite a model file that gives it its inputs."
+            ) from error
+
+    def check_texts(self, records: Sequence[Record]) -> None:
+        """Refuses a tokenizer that would make unknown tokens of the records' texts."""
+        if "texts" not in self.kinds or all(isinstance(record, Arrays) for record in records):
+            return
+        given = texts_of([record for record in records if record not in self.own])
+        texts = given or texts_of(natural.sentences())
+        check_vocabulary(self._label, self._checkpoint.tokenizer, texts, are_built_in=not given)
+
+    def _single_call(self, records: Sequence[Record], steps: int) -> Subject:
+        model = self._checkpoint.model
+        notes: list[str] = []
+        preprocess = preprocessing(self._checkpoint, records, notes)
+        if seq2seq.needs_decoder_tokens(model):
+            if steps < 0:
+                raise InputError(f"--steps is {steps}. Give 0 or more.")
+            preprocess = seq2seq.with_decoder_tokens(model, preprocess, steps)
+        # The user's first sample, since the sizes of the inputs may depend on its kind.
+        first = records[0] if len(self.kinds) > 1 else self.own[0]
+        example = preprocess(item_of(self.own[0] if isinstance(first, Arrays) else first))
+        if stored := next((record for record in records if isinstance(record, Arrays)), None):
+            example = stored_example(model, example, stored)
+        if lacking := sorted(_OTHER_INPUTS.intersection(parameters_of(model)) - example.keys()):
+            raise InputError(
+                f"{self._label} also takes {lacking[0]}, which numgap cannot make. Give all inputs "
+                "as arrays in --data, or write a model file."
+            )
+        task = _task_of(model, self._checkpoint.checked_call(example))
+        if len(self.kinds) > 1 and not stored:
+            notes.append(
+                f"The model takes {' and '.join(self.kinds)}, so each sample went with built-in "
+                "ones of the other kind."
+            )
+        inputs = as_inputs(example)
+        return Subject(
+            self._label, model, inputs, preprocess=preprocess, task=task, notes=tuple(notes)
         )
-        preprocess = _taking("images", lambda image: processor(images=image, return_tensors="pt"))
-    elif kind in ("input_features", "input_values"):
-        own = natural.utterances()
-        preprocess = _listening(_loaded(label, transformers.AutoFeatureExtractor, name))
-    else:
-        raise InputError(f"{label} takes {kind}, which numgap cannot make. Write a model file.")
-    first = own[0].content if isinstance(own[0], Raw) else None
-    example = preprocess(media.decode(first) if isinstance(first, Path) else first)
-    if stored := next((record for record in records if isinstance(record, Arrays)), None):
-        example = _like_stored(example, stored)
-    subject = Subject(label, model, as_inputs(example), task=_task_of(model))
-    return dataclasses.replace(subject, preprocess=preprocess, notes=tuple(notes)), own
 
 
-def _task_of(model: Any) -> Task | None:
-    head = type(model).__name__.partition("For")[2]
-    if not head:
-        return "embed"
-    # One label is a score, as of a reranker or a regression.
-    return None if "Classification" in head and model.config.num_labels == 1 else "classify"
-
-
-def _model(name: str, label: str, config: Any) -> Any:
-    import transformers
-
-    is_timm = config.model_type == "timm_wrapper"
-    fallback = transformers.AutoModelForImageClassification if is_timm else transformers.AutoModel
-    kinds = [getattr(transformers, each, None) for each in config.architectures or ()]
-    # Plain attention shows its scores, and is what a delegate can take.
-    options = {"dtype": torch.float32, "attn_implementation": "eager"}
-    model = _loaded(label, next(filter(None, kinds), fallback), name, **options)
-    model.config.use_cache = False
-    return model.eval()
-
-
-def _loaded(label: str, kind: Any, name: str, **options: Any) -> Any:
-    try:
-        return kind.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:
-        raise InputError(
-            f"transformers cannot load {label}: {summarize(error)}\nCheck the name and your "
-            "connection. For a model with code of its own, write a model file."
-        ) from error
-
-
-def _tokenizing(
-    model: Any, tokenizer: Any, records: Sequence[Record], notes: list[str]
-) -> Callable[[Any], Any]:
-    """Every text is padded to the length of the longest."""
-    texts = [r.content for r in records if isinstance(r, Raw) and isinstance(r.content, str)]
-    longest = max((len(tokenizer(text, verbose=False).input_ids) for text in texts), default=8)
-    positions = getattr(model.config, "max_position_embeddings", _MOST_TOKENS)
-    length = min(longest, tokenizer.model_max_length, positions, _MOST_TOKENS)
-    if length < longest:
-        notes.append(f"Texts were cut off after {length} tokens.")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    fixed = {"padding": "max_length", "truncation": True, "max_length": length}
-    return _taking("texts", lambda text: tokenizer(text, return_tensors="pt", **fixed))
-
-
-def _listening(extractor: Any) -> Callable[[Any], Any]:
-    # Whisper's pads to 30 seconds by itself.
-    length = getattr(extractor, "n_samples", _SECONDS_OF_SOUND * media.SAMPLING_RATE)
-    fixed = {"padding": "max_length", "truncation": True, "max_length": length}
-    rate = media.SAMPLING_RATE
-    return _taking(
-        "sounds", lambda s: extractor(s, sampling_rate=rate, return_tensors="pt", **fixed)
-    )
-
-
-def _taking(kind: str, process: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def preprocess(item: Any) -> Any:
-        given = (
-            "texts" if isinstance(item, str) else "sounds" if hasattr(item, "dtype") else "images"
-        )
-        if given != kind:
-            raise InputError(f"the model takes {kind}, and not {given}.")
-        return dict(process(item))
-
-    return preprocess
-
-
-def _like_stored(example: dict[str, torch.Tensor], stored: Arrays) -> dict[str, torch.Tensor]:
-    """Tensors that the user has made set the sizes, and which inputs there are."""
-    arrays = {key.strip().casefold(): array for key, array in stored.arrays.items()}
-    arrays = {key: arrays[key] for key in example if key in arrays} or dict(
-        zip(example, arrays.values(), strict=False)
-    )
-    shapes = {key: array.shape[1 - example[key].dim() :] for key, array in arrays.items()}
-    return {key: example[key].new_ones(1, *shape) for key, shape in shapes.items()}
+def _task_of(model: Any, outputs: Any) -> Task | None:
+    name, first = next(iter(outputs.items())) if isinstance(outputs, Mapping) else ("", None)
+    head = re.search(r"For[A-Z]\w*", type(model).__name__)
+    if "logits" not in name:
+        return None if head else "embed"
+    # One label is a score, as of a reranker. A map's classes are not in its last dimension.
+    return "classify" if first is not None and first.dim() < 4 and first.shape[-1] > 1 else None
