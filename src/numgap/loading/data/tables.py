@@ -130,7 +130,11 @@ def _hides_rows(row: Row, lines: list[str], width: int) -> bool:
         sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
         for cells in (row.cells, [cell for cells in plain for cell in cells])
     )
-    return len(row.cells) != width or not outside or overall > outside
+    if len(row.cells) != width or overall > outside:
+        return True
+    # A doubled quote is the work of a writer that quotes.
+    is_escaped = any('""' in cell for cells in plain for cell in cells)
+    return not outside and not is_escaped and all(len(cells) == width for cells in plain)
 
 
 def _unquoted(path: Path, lines: list[str], header: Row) -> list[Row]:

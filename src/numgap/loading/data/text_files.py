@@ -99,7 +99,8 @@ def _entry(name: str, line: str, column: str | None, spool: Spool) -> Record:
         ) from error
     wanted = _wanted(column)
     fields = entry if isinstance(entry, dict) else {wanted[0]: entry}
-    if (text := _text(name, fields, column)) is not None:
+    text = _text(name, fields, column)
+    if text or (text is not None and "input_ids" not in fields):
         return Raw(name, text)
     arrays = {key: _numbers(value) for key, value in fields.items() if isinstance(value, list)}
     # Labels alone, beside a text under an unknown key, are no input.

@@ -23,6 +23,7 @@ from numgap.results.inputs import Inputs
 
 # Of the logits' spread. Float32 sums in another order stay well below it.
 _TOLERANCE = 1e-3
+_KEPT_TEXTS = 1024
 _BUFFERS = {"keys": "key_cache", "values": "value_cache", "cumulative_length": "cumulative_length"}
 
 
@@ -66,11 +67,17 @@ def language_model(checkpoint: Checkpoint, records: Sequence[Record], steps: int
             f"{decoder}, so each prompt and its {steps} tokens were compared in one call without a "
             "cache."
         )
+
+        # Data is read several times, and decoding without a cache is slow.
+        @functools.lru_cache(_KEPT_TEXTS)
+        def continued(prompt: str | None) -> dict[str, Tensor]:
+            return _continued(model, prompt_of(prompt), steps, length + steps)
+
         return Subject(
             label,
             model,
             Inputs((), {"input_ids": text, "attention_mask": torch.ones_like(text)}),
-            preprocess=lambda prompt: _continued(model, prompt_of(prompt), steps, length + steps),
+            preprocess=lambda prompt: continued(prompt if isinstance(prompt, str) else None),
             task="classify",
             notes=tuple(notes),
         )

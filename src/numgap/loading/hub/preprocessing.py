@@ -169,5 +169,9 @@ def _prompt(processor: Any, kinds: list[Kind], text: str) -> str:
     if getattr(processor, "chat_template", None):
         content = [*({"type": part} for part in parts), {"type": "text", "text": text}]
         turns = [{"role": "user", "content": content}]
-        return str(processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+        chat = str(processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+        # The tokenizer would add a second token for the beginning.
+        tokenizer = processor.tokenizer
+        adds_it = tokenizer.bos_token_id in tokenizer("").input_ids
+        return chat.removeprefix(tokenizer.bos_token) if adds_it else chat
     return "".join(marks) + text

@@ -41,7 +41,11 @@ def _decoder_tokens(model: Any, inputs: dict[str, Any], steps: int) -> torch.Ten
     if not model.can_generate():
         return (tokens + torch.arange(steps + 1)) % int(decoder.vocab_size)
     encoded = model.get_encoder()(**inputs)
+    ends = torch.tensor(model.generation_config.eos_token_id or []).flatten()
     for _ in range(steps):
         logits = model(**inputs, encoder_outputs=encoded, decoder_input_ids=tokens).logits
         tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
-    return tokens
+        if tokens[0, -1] in ends:
+            break
+    # A text that has ended begins again, so that every sample has as many tokens.
+    return tokens[:, torch.arange(steps + 1) % tokens.shape[1]]
