@@ -39,7 +39,9 @@ def test_a_comparison_ends_at_each_stage(computer, signal, status):
         stored = numgap.load(computer.out)
         assert stored.model == ("old.py" if moment in BEFORE_THE_RESULT else "new.py")
         assert stored.tensors(stored.sites[-1]).target.shape == (2, 4)
-        assert computer.results()["report.html"] == report
+        # The earlier page goes just before the earlier result.
+        is_replacing = moment in ["rename result.json", *AFTER_THE_RESULT]
+        assert computer.results().get("report.html") == (None if is_replacing else report)
         # At most what one run leaves: a temporary folder, or a draft with its lock.
         assert len(computer.litter()) <= (2 if signal == SIGKILL else 0), moment
 

@@ -58,14 +58,20 @@ def test_markup_in_names_and_source_stays_text(browser, model, tmp_path):
         assert MODULE in page.inner_text("#screen")
 
 
-def test_no_source_leaves_out_the_text_the_folders_and_the_values(browser, model, tmp_path):
+def test_no_source_leaves_out_the_text_the_folders_and_the_values(
+    browser, model, tmp_path, monkeypatch
+):
     secrets = ["hush-hush", "private plans", tmp_path.name, "9.548e+04"]
     done = run_numgap("compare", model, "--target", "fp16", "--out", tmp_path, "--no-source")
     assert done.returncode == 1, done.stderr
-    whole = numgap.report(tmp_path, out=tmp_path / "whole.html")
-    assert [secret for secret in secrets if secret not in everything_in(whole)] == []
-    again = numgap.report(tmp_path, out=tmp_path / "again.html", source=False)
-    for report in (tmp_path / "report.html", again):
+    numgap.compare(model, target="fp16", out=tmp_path / "whole")
+    whole = everything_in(tmp_path / "whole" / "report.html")
+    assert [secret for secret in secrets if secret in whole] == ["hush-hush", "9.548e+04"]
+    again = numgap.report(tmp_path / "whole", out=tmp_path / "again.html", source=False)
+    # Beside the model, where its bare name would lead to its text.
+    monkeypatch.chdir(model.parent)
+    later = numgap.report(tmp_path, out=tmp_path / "later.html")
+    for report in (tmp_path / "report.html", again, later):
         assert [secret for secret in secrets if secret in everything_in(report)] == []
     with opened(browser, again) as page:
         page.click(".finding")

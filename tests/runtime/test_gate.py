@@ -129,14 +129,17 @@ def test_each_target_has_its_own_baseline(tmp_path):
     assert assert_matches(HEALTHY, target="bf16", baseline=tmp_path).baseline.holds
 
 
-def test_the_command_reads_the_baseline_before_it_replaces_it(tmp_path):
+def test_the_command_keeps_a_failing_run_away_from_its_baseline(tmp_path):
     numgap.compare(HEALTHY, target="fp16", out=tmp_path)
     folders = ["--baseline", tmp_path, "--out", tmp_path]
     done = run_numgap("compare", HEALTHY, "--target", "bf16", *folders, "--json")
     document = json.loads(done.stdout)
     assert done.returncode == 1 and document["baseline"]["output_worse"]
     assert document["baseline"]["snr_db"] > document["snr_db"] + 10
-    assert numgap.load(tmp_path).baseline.worse[0].reason == "error"
+    assert numgap.load(document["baseline"]["stored_in"]).baseline.worse[0].reason == "error"
+    again = run_numgap("compare", HEALTHY, "--target", "bf16", *folders)
+    assert again.returncode == 1 and numgap.load(tmp_path).target == "fp16"
+    assert f"report: {tmp_path / 'rejected' / 'report.html'}" in again.stdout
 
 
 def test_the_suggested_command_can_be_pasted(tmp_path):
@@ -158,7 +161,8 @@ def test_a_small_output_that_got_worse_is_not_drowned_by_a_large_one(tmp_path):
     assert_matches(shifted(0.5), inputs(1), target="fp16", baseline=tmp_path)
     with pytest.raises(AssertionError, match=r"^WORSE   on fp16, output 1 fell from 6\d"):
         assert_matches(shifted(30.0), inputs(), target="fp16", baseline=tmp_path, out=tmp_path)
-    assert [change.index for change in numgap.load(tmp_path).baseline.worse_outputs] == [1]
+    fallen = numgap.load(tmp_path / "rejected").baseline.worse_outputs
+    assert [change.index for change in fallen] == [1]
 
 
 def test_a_renamed_or_wrapped_module_is_still_held_to_its_baseline(tmp_path):

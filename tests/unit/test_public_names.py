@@ -59,7 +59,7 @@ def test_compare_takes_these_arguments():
         "model inputs target quantize samples dynamic_shapes quantizer lower metric comparator "
         "strict out cache timeout verbose autocast device compute_units watch feature_dirs "
         "recipe baseline data calibration column preprocess task steps shares memory group method "
-        "pte recorded"
+        "pte recorded min_snr"
     )
 
 

@@ -172,4 +172,5 @@ def _show(result: Any, as_json: bool, min_snr: float | None, sites: bool, out: P
     screen = terminal.comparison if several is None else side_by_side
     show(*tables, screen(result, min_snr), has_paths=True)
     if results:
-        show_report(out)
+        elsewhere = results[0].baseline and results[0].baseline.stored_in
+        show_report(Path(elsewhere) if elsewhere else out)

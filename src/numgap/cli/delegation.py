@@ -66,22 +66,22 @@ def delegation(
 
     def work(announce: Callable[[str], None]) -> Any:
         from numgap.pipeline.delegation import run_delegation
+        from numgap.pipeline.storing import on_failure, store_command
         from numgap.pipeline.timing import Timer
         from numgap.results.delegation import read_requirement
         from numgap.results.output_folder import OutputFolder
 
         for item in require or ():
             read_requirement(item)
-        if out is not None:
-            OutputFolder(out, "delegation").check()
+        folder = out and OutputFolder(out, "delegation", has_report=True)
+        if folder:
+            folder.check()
         options = Options(quantize, strict, cache, timeout, announce=announce)
         timer = Timer(etdump, time_scale, method)
-        result = run_delegation(model, None, target, options, timer, rank)  # type: ignore[arg-type]
-        if out is not None:
-            from numgap.pipeline.report import add_report
-
-            OutputFolder(out, "delegation").write(result.to_json(), {})
-            add_report(result, out, source=source)
+        with on_failure(folder.withdraw if folder and model.exists() else None):
+            result = run_delegation(model, None, target, options, timer, rank)  # type: ignore[arg-type]
+        if folder:
+            store_command(result, folder, {}, source=source)
         return result
 
     result = guarded(work, verbose)

@@ -1,6 +1,7 @@
 """The command `inspect`."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -69,6 +70,8 @@ def inspect(
     def work(announce: Callable[[str], None]) -> Any:
         from numgap.loading.named_function import load_function
         from numgap.pipeline import inspection
+        from numgap.pipeline.report_runs import without_source
+        from numgap.pipeline.storing import on_failure, store_command, withdraw_command
         from numgap.results import profile_files, run_folder
         from numgap.results.atomic_file import check_replaceable
         from numgap.results.output_folder import OutputFolder
@@ -76,38 +79,39 @@ def inspect(
         for path, mark in ((csv, profile_files.CSV_MARK), (perfetto, profile_files.TRACE_MARK)):
             if path is not None:
                 check_replaceable(path.expanduser(), mark)
-        if out is not None:
-            run_folder.check_writable(out)
-            OutputFolder(out, "inspect").check()
+        folder = out and OutputFolder(out, "inspect", has_report=True)
+        if folder:
+            run_folder.check_writable(folder.path)
+            folder.check()
         if buffer is not None:
             announce("Analysing")
-        profile = inspection.inspect(
-            etdump,
-            etrecord,
-            buffer,
-            baseline=baseline,
-            baseline_etrecord=baseline_etrecord,
-            method=method,
-            depth=depth,
-            time_scale=time_scale,
-            delegate_time_scale=delegate_time_scale,
-            metadata_parser=None if metadata_parser is None else load_function(metadata_parser),
-            trust=trust,
-            verbose=verbose,
-        )
-        if csv is not None:
-            profile.save_csv(csv)
-        if perfetto is not None:
-            profile.save_trace(perfetto)
-        if out is not None and profile.comparison is not None:
+        # A mistyped name leaves the earlier run alone.
+        is_there = all(path.expanduser().exists() for path in (etdump, etrecord, buffer) if path)
+        with on_failure(partial(withdraw_command, folder) if folder and is_there else None):
+            profile = inspection.inspect(
+                etdump,
+                etrecord,
+                buffer,
+                baseline=baseline,
+                baseline_etrecord=baseline_etrecord,
+                method=method,
+                depth=depth,
+                time_scale=time_scale,
+                delegate_time_scale=delegate_time_scale,
+                metadata_parser=None if metadata_parser is None else load_function(metadata_parser),
+                trust=trust,
+                verbose=verbose,
+            )
+        if profile.comparison is not None:
             assert profile.comparison._outline is not None
             profile.comparison._outline.min_snr = min_snr
-            run_folder.save(profile.comparison, out)
-        if out is not None:
-            from numgap.pipeline.report import add_report
-
-            OutputFolder(out, "inspect").write(profile.to_json(), {})
-            add_report(profile, out, source=source)
+        shown = profile if source else without_source(profile)
+        if csv is not None:
+            shown.save_csv(csv)
+        if perfetto is not None:
+            shown.save_trace(perfetto)
+        if folder:
+            store_command(profile, folder, {}, source=source)
         return profile
 
     profile = guarded(work, verbose)

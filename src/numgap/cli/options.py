@@ -29,7 +29,7 @@ Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write report.html and the result here.")
 ]
 Source = Annotated[
-    bool, typer.Option(help="Put source text, folder names and tensors' values in the report.")
+    bool, typer.Option(help="Store source text, paths, the data's names and tensors' values.")
 ]
 Quantize = Annotated[
     str | None,

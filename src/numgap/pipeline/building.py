@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -55,11 +54,3 @@ class Builder:
     def close(self) -> None:
         while self._variants:
             self._variants.popitem()[1][1].close()
-
-
-def code_of(kind: type) -> str | None:
-    """A target that is being written changes without a new version."""
-    try:
-        return Path(inspect.getfile(kind)).read_text(encoding="utf-8", errors="replace")
-    except (OSError, TypeError):
-        return None

@@ -12,6 +12,7 @@ import hashlib
 import os
 import re
 import shutil
+import stat
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,6 +22,8 @@ import platformdirs
 from numgap.errors import InputError
 from numgap.results.scratch import scratch_folder
 
+PRIVATE = 0o600
+"""The mode of every entry, since a build holds the weights."""
 _DEFAULT_MEGABYTES = 4096
 _ENTRY = re.compile(r"build-[0-9a-f]{64}\.zip|progress-[0-9a-f]{64}\.json")
 
@@ -59,14 +62,30 @@ class BuildCache:
         files = sorted(source.rglob("*"))
         if sum(file.stat().st_size for file in files) > self.max_bytes:
             return
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.make_private()
         with scratch_folder(self.folder) as drafts:
             with zipfile.ZipFile(drafts / "draft", "w", strict_timestamps=False) as archive:
                 for file in files:
                     archive.write(file, file.relative_to(source))
                 archive.comment = _seal(key, archive)
+            (drafts / "draft").chmod(PRIVATE)
             (drafts / "draft").replace(self._path(key))
         self._evict()
+
+    def make_private(self) -> None:
+        """Make the folder, and close its entries to other users.
+
+        The folder is closed too, unless it holds other files or others may write to it.
+        """
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        paths = list(self.folder.iterdir())
+        entries = [path for path in paths if _ENTRY.fullmatch(path.name) and not path.is_symlink()]
+        for path in entries:
+            with contextlib.suppress(OSError):
+                path.chmod(PRIVATE)
+        if len(entries) == len(paths) and not (mode := self.folder.stat().st_mode) & stat.S_IWOTH:
+            with contextlib.suppress(OSError):
+                self.folder.chmod(mode & stat.S_IRWXU)
 
     def progress_file(self, key: str) -> Path:
         """For a run that may be interrupted. It is evicted like a build."""

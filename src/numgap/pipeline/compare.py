@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -9,14 +10,14 @@ from typing import TYPE_CHECKING, Any, overload
 
 from numgap.errors import InputError, NumgapError
 from numgap.loading.choices import Workload
+from numgap.pipeline.data_names import data_names_in
 from numgap.pipeline.next_steps import next_commands
 from numgap.pipeline.opening import amending, opened_subject, undisturbed
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.pipeline.quiet import quiet
-from numgap.pipeline.report import add_report
 from numgap.pipeline.report_runs import keep_sources
+from numgap.pipeline.storing import ComparisonStore, on_failure
 from numgap.results import run_folder, side_by_side
-from numgap.results.atomic_file import writing_to
 from numgap.results.recipe_file import as_recipe
 from numgap.results.side_by_side import Failure, SideBySide
 from numgap.targets.base import AnyTarget, Settings
@@ -82,6 +83,7 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
     method: str | None = None,
     pte: str | os.PathLike[str] | None = None,
     recorded: str | os.PathLike[str] | None = None,
+    min_snr: float | None = None,
 ) -> Comparison | SideBySide:
     """Run `model` on `target`, and find where and why its numbers part from eager PyTorch's.
 
@@ -123,6 +125,7 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
         method: The module's method to compare, and that of `pte`.
         pte: A built program to probe. Nothing is lowered.
         recorded: The folder of `numgap.probe`, with what a device wrote into it.
+        min_snr: The bar that the report shows. A run below it does not replace its baseline.
 
     Raises:
         InputError: The model, an input or an option cannot be used.
@@ -143,6 +146,7 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
         feature_dirs=feature_dirs,
         recipe=as_recipe(recipe),
         baseline=None if baseline is None else Path(baseline).expanduser(),
+        min_snr=min_snr,
         workload=Workload(data, calibration, column, task, steps, method, *built),
         shares=shares,
         memory=memory,
@@ -165,17 +169,22 @@ def run_comparison(
     amend: Callable[[Subject], Subject] = lambda subject: subject,
 ) -> Comparison:
     target = _target_for(choice, options.workload)
-    if options.out is not None:
-        run_folder.check_writable(options.out)
     stored = options.baseline
     # It may be what a run on several targets wrote.
     if stored and not (stored / "result.json").exists() and (stored / target.name).is_dir():
         stored /= target.name
+    store = _store_for(options, [stored])
     add_baseline = _holding_to(stored)
     # A device has run the few samples that it was given.
     streams = options.workload.recorded is None
-    with opened_subject(model, inputs, [target], options, amend, streams=streams) as subject:
-        return _compare_on(model, subject, target, options, options.out, add_baseline)
+    with (
+        opened_subject(model, inputs, [target], options, amend, streams=streams) as subject,
+        on_failure(store.withdraw if store else None),
+    ):
+        result = _compare_on(model, subject, target, options, add_baseline)
+    if store:
+        store.store(result, passes=result.passes(options.min_snr), source=options.source)
+    return result
 
 
 def run_side_by_side(
@@ -191,23 +200,36 @@ def run_side_by_side(
     targets = list({target.name: target for target in map(find_target, choices)}.values())
     if not targets:
         raise InputError("The list of targets is empty. Name at least one.")
-    folders = [options.out and options.out / target.name for target in targets]
-    for destination in filter(None, folders):
-        run_folder.check_writable(destination)
-    checks = [_holding_to(options.baseline and options.baseline / t.name) for t in targets]
-    with opened_subject(model, inputs, targets, options, amend, streams=True) as subject:
+    stored = [options.baseline and options.baseline / target.name for target in targets]
+    store = _store_for(options, stored, [target.name for target in targets])
+    checks = list(map(_holding_to, stored))
+    with (
+        opened_subject(model, inputs, targets, options, amend, streams=True) as subject,
+        on_failure(store.withdraw if store else None),
+    ):
         results = SideBySide(side_by_side.FORMAT, subject.name, [], [])
-        for target, folder, add_baseline in zip(targets, folders, checks, strict=True):
+        for target, add_baseline in zip(targets, checks, strict=True):
             try:
                 results.comparisons.append(
-                    _compare_on(model, subject, target, options, folder, add_baseline)
+                    _compare_on(model, subject, target, options, add_baseline)
                 )
             except NumgapError as error:
                 failure = Failure(target.name, str(error), error.stage, error.exit_status)
                 results.failures.append(failure)
-    if options.out is not None and results.comparisons:
-        add_report(results, options.out, source=options.source)
+    # Only now is it known whether the run may replace its baseline.
+    if store:
+        store.store(results, passes=results.passes(options.min_snr), source=options.source)
     return results
+
+
+def _store_for(
+    options: Options, held_to: Sequence[Path | None], targets: Sequence[str] = ()
+) -> ComparisonStore | None:
+    if options.out is None:
+        return None
+    store = ComparisonStore(options.out, options.baseline, list(filter(None, held_to)))
+    store.check(targets)
+    return store
 
 
 def _target_for(choice: Choice | None, workload: Workload) -> AnyTarget:
@@ -227,7 +249,6 @@ def _compare_on(
     subject: Subject,
     target: AnyTarget,
     options: Options,
-    out: Path | None,
     add_baseline: Callable[[Comparison], None],
 ) -> Comparison:
     add_statistics = _inspecting(options)
@@ -240,10 +261,8 @@ def _compare_on(
     outline = keep_sources(result)
     outline.min_snr = options.min_snr
     outline.next_commands = list(next_commands(result, model, target, options))
-    if out is not None:
-        with writing_to(out):
-            run_folder.save(result, out)
-            add_report(result, out, source=options.source)
+    texts = dataclasses.replace(result, sites=[], statistics=[])
+    outline.data_names = data_names_in(texts, options.workload)
     return result
 
 

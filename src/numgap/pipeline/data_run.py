@@ -28,11 +28,13 @@ from numgap.pipeline.progress import Progress
 from numgap.pipeline.ranks import gathered, own_part
 from numgap.pipeline.renumbering import Numbering
 from numgap.pipeline.scoring import output_error, tally_of_outputs
+from numgap.pipeline.target_key import target_key
 from numgap.results import strict_json
 from numgap.results.comparison import Comparison
 from numgap.results.inputs import Inputs
 from numgap.results.verdict import add_unchecked
 from numgap.results.workload import DataSummary, WorstSample
+from numgap.targets.base import AnyTarget
 
 Observe = Callable[[list[Inputs], bool], list[FinishedRun]]
 """Feeds calls to the program from its first state. With True, the runs suit a full analysis."""
@@ -44,10 +46,12 @@ _EXPORT = "(export)"
 
 
 class DataRun:
-    def __init__(self, subject: Subject, options: Options, observe: Observe) -> None:
+    def __init__(
+        self, subject: Subject, options: Options, observe: Observe, target: AnyTarget
+    ) -> None:
         assert subject.data is not None
         self._subject, self._data, self._options = subject, subject.data, options
-        self._observe = observe
+        self._observe, self._target = observe, target
         self._screen: Screen | None = None
         self._site_names: list[str] = []
         self._ranking: list[BandSums] = []
@@ -210,11 +214,13 @@ class DataRun:
         with self._run([number]) as (runs, _):
             return {name for run in filter(_has_samples, runs) for name in run.wrong_operators()}
 
-    def _identity(self, first: Tally, size: int, place: tuple[int, int]) -> list[object]:
+    def _identity(self, first: Tally, size: int, place: tuple[int, int]) -> list[object] | None:
         """The first window's tally changes with the model, the build and the metric."""
         file = Path(self._subject.name)
         code = hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else None
-        return [strict_json.dumps(first), code, self._data.fingerprint, size, place]
+        if (target := target_key(self._target)) is None:
+            return None
+        return [strict_json.dumps(first), code, target, self._data.fingerprint, size, place]
 
 
 def _has_samples(run: FinishedRun) -> bool:

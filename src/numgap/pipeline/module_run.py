@@ -47,7 +47,7 @@ def examine_module(subject: Subject, target: ModuleTarget, options: Options) -> 
         return runs
 
     if subject.data is not None:
-        return Examined(*DataRun(subject, options, observe).compare(), jobs[0])
+        return Examined(*DataRun(subject, options, observe, target).compare(), jobs[0])
     given, own = subject.samples or [subject.example], OwnSamples()
     if options.adds_samples and isinstance(model := subject.model, torch.nn.Module):
         # Another mask is often another way through the code, which Inductor would compile anew.

@@ -11,7 +11,7 @@ from typing import Self
 
 from numgap.analysis.tally import Tally
 from numgap.errors import InputError
-from numgap.pipeline.cache import BuildCache, key_of
+from numgap.pipeline.cache import PRIVATE, BuildCache, key_of
 from numgap.results import strict_json
 from numgap.results.atomic_file import write_whole
 
@@ -29,7 +29,8 @@ class Progress:
         """Without an `identity`, nothing is kept."""
         self._state, self._saved_at, self._path = _State(), time.monotonic(), None
         if identity is not None:
-            self._path = BuildCache.from_environment().progress_file(key_of(identity))
+            self._cache = BuildCache.from_environment()
+            self._path = self._cache.progress_file(key_of(identity))
             with contextlib.suppress(OSError, ValueError):
                 digest, _, text = self._path.read_bytes().partition(b"\n")
                 if digest == _digest(text):
@@ -67,9 +68,10 @@ class Progress:
         self._saved_at = time.monotonic()
         if self._path is not None and self.windows:
             # A cache that cannot be written costs only the means to resume.
-            with contextlib.suppress(InputError):
+            with contextlib.suppress(InputError, OSError):
+                self._cache.make_private()
                 text = strict_json.dumps(self._state, indent=None).encode()
-                write_whole(self._path, b"", [_digest(text), b"\n", text])
+                write_whole(self._path, b"", [_digest(text), b"\n", text], PRIVATE)
 
 
 def _digest(text: bytes) -> bytes:

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from numgap.errors import InputError
-from numgap.pipeline.report_runs import contents_of, joined, label_of
+from numgap.pipeline.report_runs import contents_of, joined, label_of, without_source
 from numgap.render import model_explorer as explorer
-from numgap.render.page.document import MARK, page
+from numgap.render.page.document import page
 from numgap.results.atomic_file import check_replaceable, is_replaceable, write_whole
 from numgap.results.comparison import Comparison
 from numgap.results.output_folder import OutputFolder
 from numgap.results.report_contents import Contents
+from numgap.results.report_file import MARK, NAME
 from numgap.results.stored_results import Result, Stored, open_stored
 from numgap.results.training_log import TrainingLog
 
-NAME = "report.html"
 PathLike = str | os.PathLike[str]
 
 
@@ -37,7 +37,7 @@ def report(
         run: A result, or the folder of a stored run or a training log.
         other: A second comparison or training log, to show beside the first.
         out: The file. By default `report.html`, in the folder if `run` is one and stands alone.
-        source: False leaves out source text, folder names and tensors' values, for sharing.
+        source: False leaves out source text, folders, the data's names and tensors' values.
         model_explorer: A folder for a comparison's graph and node data, in that tool's formats.
 
     Raises:
@@ -54,12 +54,15 @@ def report(
     if model_explorer is not None:
         if second is not None:
             raise InputError("Model Explorer's files are of one run. Leave the second one out.")
-        _export(first.result, Path(model_explorer).expanduser())
-    contents = contents_of(first.result, first.time, source=source)
+        _export(
+            first.result if source else without_source(first.result),
+            Path(model_explorer).expanduser(),
+        )
+    contents = contents_of(first.result, first.time, source=source and first.has_source)
     for each, label in zip(contents.runs, first.labels, strict=False):
         each.label = label
     if second is not None:
-        beside = contents_of(second.result, second.time, source=source)
+        beside = contents_of(second.result, second.time, source=source and second.has_source)
         contents = joined(contents, beside, (_label(run, first), _label(other, second)))
         if isinstance(first.result, TrainingLog) and isinstance(second.result, TrainingLog):
             from numgap.analysis.log_diff import diff_logs

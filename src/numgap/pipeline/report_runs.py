@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from numgap.analysis.log_grid import grid_of
 from numgap.errors import InputError
@@ -14,6 +14,7 @@ from numgap.results.delegation import Delegation
 from numgap.results.log_diff import LogDiff
 from numgap.results.outline import Outline
 from numgap.results.profile import Profile
+from numgap.results.redaction import Redaction
 from numgap.results.repair import Repair
 from numgap.results.report_contents import Contents, Run
 from numgap.results.report_lines import comparison_lines, lines_in
@@ -24,26 +25,34 @@ from numgap.results.training_log import TrainingLog, summary_of
 
 # With more, the page would outgrow what can be attached to a bug.
 _MOST_PICTURES = 8000
-_WITHHELD = "Its message was left out with --no-source."
+
+R = TypeVar("R", bound=Result)
 
 
 def contents_of(result: Result, stored_at: float = math.inf, *, source: bool = True) -> Contents:
-    runs = list(_runs(result))
-    for run in runs:
-        outline = run.comparison._outline if run.comparison else None
-        if source:
-            kept = outline.sources if outline else {}
-            others = (line for line in lines_in(run) if line.file not in kept)
-            run.sources = kept | read_sources(others, stored_at)
-        if run.comparison and run.comparison._tensors:
+    """A run that was stored without its source has none, whatever `source` says."""
+    shown = result if source else without_source(result)
+    runs, has_source = list(_runs(shown)), False
+    for run, whole in zip(runs, runs if shown is result else _runs(result), strict=True):
+        outline = (run.comparison and run.comparison._outline) or Outline()
+        if source and outline.has_source:
+            has_source = True
+            run.sources = read_sources(lines_in(run), stored_at, outline.sources)
+        # Even a page without pictures takes the noise floors from them.
+        if whole.comparison and whole.comparison._tensors:
             from numgap.analysis.picturing import pictures_of
 
-            run.pictures = pictures_of(run.comparison, _MOST_PICTURES // len(runs))
-    failures = result.failures if isinstance(result, SideBySide) else []
-    if not source:
-        # Other libraries' messages quote code, and paths that are cut off anywhere.
-        failures = [dataclasses.replace(failure, message=_WITHHELD) for failure in failures]
-    return Contents(runs, failures, has_source=source)
+            run.pictures = pictures_of(whole.comparison, _MOST_PICTURES // len(runs))
+    failures = shown.failures if isinstance(shown, SideBySide) else []
+    return Contents(runs, failures, has_source=has_source)
+
+
+def without_source(result: R, data_names: Iterable[str] = ()) -> R:
+    """A copy without source text, folders' names, the data's file names and tensors."""
+    if isinstance(result, TrainingLog):
+        # It reads its files by their paths. The page withholds those.
+        return result
+    return Redaction(_runs(result), source=False, data_names=data_names).of(result)
 
 
 def keep_sources(result: Comparison) -> Outline:
@@ -64,7 +73,7 @@ def joined(first: Contents, second: Contents, labels: tuple[str, str]) -> Conten
             "Only two comparisons on one target each, or two training logs, can stand side by "
             "side. Make a report of each."
         )
-    both = Contents(runs, has_source=first.has_source)
+    both = Contents(runs, has_source=first.has_source or second.has_source)
     before, after = runs
     before.label, after.label = labels if labels[0] != labels[1] else ("first", "second")
     if before.comparison and after.comparison:

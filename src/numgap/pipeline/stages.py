@@ -16,13 +16,14 @@ from numgap.graph.reference import Role
 from numgap.loading.data.dataset import Dataset
 from numgap.loading.subject import Subject
 from numgap.pipeline.assessment import assess_with_own
-from numgap.pipeline.building import Builder, code_of
+from numgap.pipeline.building import Builder
 from numgap.pipeline.data_run import DataRun
 from numgap.pipeline.export_check import ExportCheck, Sample
 from numgap.pipeline.finished_run import Examined, FinishedRun
 from numgap.pipeline.memory import collector_paused
 from numgap.pipeline.options import Options
 from numgap.pipeline.own_samples import OwnSamples
+from numgap.pipeline.target_key import target_key
 from numgap.pipeline.timing import Timer
 from numgap.pipeline.versions import versions_with
 from numgap.results.borrowed_places import place_nodes
@@ -72,7 +73,7 @@ class StagedRun:
                 result, [run] = assess_with_own([run], self._options, given, own)
             else:
                 subject = dataclasses.replace(self._subject, data=_extended(data, own))
-                result, [run] = DataRun(subject, self._options, observe).compare()
+                result, [run] = DataRun(subject, self._options, observe, self._target).compare()
                 add_unchecked(result, own.unchecked)
             if folder is None:
                 self._add_delegation(result, job, check)
@@ -233,15 +234,14 @@ class StagedRun:
         )
 
     def _identity(self, program: Program, check: ExportCheck) -> list[object] | None:
-        kind = type(self._target)
         # What the user's own code depends on cannot be known.
         is_lowered = self._subject.lower and "lower" in self._target.takes
         is_given = is_lowered or self._target.is_prebuilt
         if not self._options.cache or is_given or program.has_custom_operators:
             return None
-        how = (kind, code_of(kind), self._options.strict, self._versions, platform.machine())
+        how = (target_key(self._target), self._options.strict, self._versions, platform.machine())
         marked = [(c.action, c.ops) for c in self._changes if c.action in LOWERING]
-        return [program.fingerprint(), check.programs.shapes(), *how, *marked] if how[1] else None
+        return [program.fingerprint(), check.programs.shapes(), *how, *marked] if how[0] else None
 
     def _run(self, job: Job, check: ExportCheck, notes: list[str]) -> tuple[list[Sample], Trace]:
         """Samples that export is already blamed for are left out if nothing can run them."""

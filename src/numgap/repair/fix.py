@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
 from numgap.loading.choices import Workload
+from numgap.pipeline.data_names import data_names_in
 from numgap.pipeline.opening import amending, opened_subject
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.pipeline.quiet import quiet
 from numgap.pipeline.recipe_check import parameter_count
-from numgap.pipeline.report import add_report
+from numgap.pipeline.storing import on_failure, store_command
 from numgap.repair.bar import Bar
 from numgap.results import recipe_file
 from numgap.results.output_folder import OutputFolder
@@ -107,12 +108,13 @@ def run_fix(
     if isinstance(choice, list | tuple) or (isinstance(choice, str) and "," in choice):
         raise InputError("A repair is for one target. Name one, and run fix again for the next.")
     target = find_target(choice)
-    out = options.out and OutputFolder(options.out, "fix")
+    out = options.out and OutputFolder(options.out, "fix", has_report=True)
     if out:
         out.check([recipe_file.NAME, *(target.ships_as if isinstance(target, Target) else ())])
     with (
         opened_subject(model, inputs, [target], options, amend) as subject,
         scratch_folder() as builds,
+        on_failure(out.withdraw if out else None),
     ):
         from numgap.repair.fixing import Fixing
         from numgap.repair.report import report
@@ -131,8 +133,8 @@ def run_fix(
         files: dict[str, bytes | Path] = {**trials.files(fixing.best), recipe_file.NAME: recipe}
         result = report(fixing, list(files) if out else [])
         if out:
-            out.write(result.to_json(), files)
-            add_report(result, out.path, source=options.source)
+            names = [] if options.source else data_names_in(result, options.workload)
+            store_command(result, out, files, source=options.source, data_names=names)
     return result
 
 

@@ -33,13 +33,16 @@ def check_replaceable(path: Path, mark: bytes) -> None:
         raise InputError(f"{path} exists and numgap did not write it. Name another file.")
 
 
-def write_whole(destination: str | os.PathLike[str], mark: bytes, parts: Iterable[bytes]) -> None:
+def write_whole(
+    destination: str | os.PathLike[str], mark: bytes, parts: Iterable[bytes], mode: int = 0o666
+) -> None:
     path = Path(destination).expanduser()
     check_replaceable(path, mark)
     path = path.resolve()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(path.parent) as drafts:
+            (drafts / "draft").touch(mode)
             with (drafts / "draft").open("wb") as file:
                 file.writelines(parts)
             (drafts / "draft").replace(path)

@@ -46,6 +46,8 @@ class Baseline:
     notes: list[str]
     worse_outputs: list[OutputChange] = field(default_factory=list)
     """Those of several outputs that fell, where the figure for all of them together hides it."""
+    stored_in: str | None = None
+    """Where this run went, if that is a folder below `out` because `out` holds the baseline."""
 
     @property
     def holds(self) -> bool:

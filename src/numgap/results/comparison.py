@@ -198,6 +198,8 @@ class Comparison(Displayed):
         name = site if isinstance(site, str) else site.name if isinstance(site, Site) else site.site
         if (name, sample) in self._tensors:
             return self._tensors[name, sample]
+        if self._outline is not None and not self._outline.has_source:
+            raise InputError("The run was stored with --no-source, so it has no tensors.")
         held = sorted(index for key, index in self._tensors if key == name)
         if not held:
             raise InputError(f"There is no site named {name!r}. The names are in `sites`.")

@@ -43,7 +43,8 @@ class Placement:
 
 @dataclass
 class SourceFile:
-    lines: list[str]
+    lines: list[str | None]
+    """None for those outside the functions that ran."""
     may_differ: bool = False
     """It was changed after the line numbers were recorded."""
 
@@ -60,3 +61,7 @@ class Outline:
     """Of each node of the delegation."""
     min_snr: float | None = None
     next_commands: list[str] = field(default_factory=list)
+    data_names: list[str] = field(default_factory=list)
+    """The data's files and folders that the result mentions."""
+    has_source: bool = True
+    """Else the run was stored with `--no-source`: without source, folders and tensors."""

@@ -18,8 +18,11 @@ from pathlib import Path
 from numgap.errors import InputError
 from numgap.results.atomic_file import check_folder, writing_to
 from numgap.results.limits import read_json
+from numgap.results.report_file import remove_report
 from numgap.results.scratch import scratch_folder, turn_in
 
+NO_SOURCE = "no_source"
+"""The key that marks a document which was written with `--no-source`."""
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, RecursionError)
 
 
@@ -28,6 +31,8 @@ class OutputFolder:
     path: Path
     command: str
     """Names the document, as in `fix.json`."""
+    has_report: bool = False
+    """The folder's report shows the document, and goes with it."""
 
     def check(self, names: Iterable[str] = ()) -> None:
         """Refuse a folder that cannot be written, or where these names are someone else's."""
@@ -35,7 +40,9 @@ class OutputFolder:
         with turn_in(self.path):
             self._replaceable(names)
 
-    def write(self, document: str, files: Mapping[str, bytes | Path]) -> None:
+    def write(
+        self, document: str, files: Mapping[str, bytes | Path], *, has_source: bool = True
+    ) -> None:
         """`document` is a JSON object. Every file is complete before the first one is replaced."""
         check_folder(self.path)
         with writing_to(self.path), scratch_folder(self.path) as folder:
@@ -49,6 +56,7 @@ class OutputFolder:
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             hashes = {name: _hash(draft) for name, draft in drafts.items()}
             whole = {"kind": self._kind, "sha256": hashes} | json.loads(document)
+            whole |= {} if has_source else {NO_SOURCE: True}
             drafts[self._document] = folder / "document"
             drafts[self._document].write_text(json.dumps(whole, indent=1), encoding="utf-8")
             (folder / "journal").write_text(json.dumps([*earlier.items(), *hashes.items()]))
@@ -60,7 +68,15 @@ class OutputFolder:
                 self._commit(drafts, earlier.keys() - files.keys())
                 raise
 
+    def withdraw(self) -> None:
+        """Remove an earlier run's document, and those of its files that nobody has changed."""
+        if (self.path / self._document).exists():
+            with writing_to(self.path):
+                self._commit({}, [*self._replaceable(()), self._document])
+
     def _commit(self, drafts: Mapping[str, Path], stale: Iterable[str]) -> None:
+        if self.has_report:
+            remove_report(self.path)
         for name, draft in drafts.items():
             if draft.exists():
                 draft.replace(self.path / name)

@@ -6,6 +6,7 @@ An interrupted write therefore leaves the earlier run whole.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -13,6 +14,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +27,9 @@ from numgap.results.comparison import FORMAT, Comparison, SiteTensors
 from numgap.results.full_disk import cannot_write
 from numgap.results.limits import read_json
 from numgap.results.outline import Outline
+from numgap.results.report_file import remove_report
 from numgap.results.scratch import scratch_folder
+from numgap.results.side_by_side import Failure
 
 if TYPE_CHECKING:
     import torch
@@ -37,6 +41,17 @@ _TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
 
 # Site name, then sample number, then the keys of the three tensors.
 _Index = dict[str, dict[str, list[str]]]
+
+
+@dataclass
+class Group:
+    """How a run came to lie in a folder below its command's `--out`."""
+
+    targets: list[str] = field(default_factory=list)
+    """Those that ran side by side and gave a result, in order."""
+    failures: list[Failure] = field(default_factory=list)
+    is_rejected: bool = False
+    """It failed, and was kept away from its baseline."""
 
 
 def check_writable(folder: Path) -> None:
@@ -52,7 +67,7 @@ def check_writable(folder: Path) -> None:
             ) from error
 
 
-def save(result: Comparison, folder: Path) -> None:
+def save(result: Comparison, folder: Path, group: Group | None = None) -> None:
     check_folder(folder)
     name = f"tensors-{uuid.uuid4().hex}.safetensors"
     with writing_to(folder), scratch_folder(folder) as drafts:
@@ -62,15 +77,49 @@ def save(result: Comparison, folder: Path) -> None:
         except SafetensorError as error:
             raise cannot_write(folder, error) from error
         document = {"kind": _KIND, "tensor_file": name} | json.loads(result.to_json())
+        if group not in (None, Group()):
+            document["group"] = json.loads(strict_json.dumps(group))
         (drafts / RESULT).write_text(json.dumps(document, indent=1), encoding="utf-8")
         # safetensors makes its file for the owner alone.
         shutil.copymode(drafts / RESULT, drafts / name)
         (drafts / name).replace(folder / name)
+        remove_report(folder)
         (drafts / RESULT).replace(folder / RESULT)
         # The earlier run's, and any that a killed run left.
-        for path in folder.iterdir():
-            if _TENSOR_FILE.fullmatch(path.name) and path.name != name:
-                path.unlink()
+        _remove_tensor_files(folder, but=name)
+
+
+def remove(folder: Path) -> None:
+    """Remove the run in `folder`, if there is one of ours, with its report."""
+    if target_of(folder) is not None:
+        with writing_to(folder):
+            remove_report(folder)
+            (folder / RESULT).unlink(missing_ok=True)
+            _remove_tensor_files(folder)
+        # It fails if the user has files there, or while a command writes to the folder.
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def target_of(folder: Path) -> str | None:
+    """None if the folder holds no run of ours."""
+    try:
+        return str(_read_document(folder).get("target"))
+    except InputError:
+        return None
+
+
+def group_of(folder: Path) -> Group:
+    try:
+        return strict_json.structure(_read_document(folder).get("group", {}), Group)
+    except (InputError, ValueError, TypeError):
+        return Group()
+
+
+def target_folders(parent: Path) -> Iterator[Path]:
+    """The runs directly below `parent` that are named after their target."""
+    folders = sorted(path.parent for path in parent.glob(f"*/{RESULT}"))
+    return (folder for folder in folders if target_of(folder) == folder.name)
 
 
 def load(folder: str | os.PathLike[str]) -> Comparison:
@@ -84,6 +133,12 @@ def load(folder: str | os.PathLike[str]) -> Comparison:
     result._tensors = stored = _StoredTensors((path / document["tensor_file"]).absolute())
     result._outline = stored.outline
     return result
+
+
+def _remove_tensor_files(folder: Path, but: str | None = None) -> None:
+    for path in folder.iterdir():
+        if _TENSOR_FILE.fullmatch(path.name) and path.name != but:
+            path.unlink()
 
 
 def _read_document(folder: Path) -> dict[str, Any]:

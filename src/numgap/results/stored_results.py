@@ -12,6 +12,7 @@ from numgap.results.delegation import Delegation
 from numgap.results.limits import read_json
 from numgap.results.log_diff import LogDiff
 from numgap.results.log_folder import STATS, files_by_rank
+from numgap.results.output_folder import NO_SOURCE
 from numgap.results.profile import Profile
 from numgap.results.repair import Repair
 from numgap.results.side_by_side import SideBySide
@@ -35,6 +36,8 @@ class Stored(NamedTuple):
     """When it was written."""
     labels: tuple[str, ...] = ()
     """Of several runs in one folder, which may be on the same target."""
+    has_source: bool = True
+    """Else its paths are only names, which must not be looked up."""
 
 
 def open_stored(named: Path) -> Stored:
@@ -47,15 +50,20 @@ def open_stored(named: Path) -> Stored:
         raise InputError(f"{named} holds no run and no training log. {_ADVICE}")
     folder, time = named if named.is_dir() else named.parent, modified_at(path)
     if path.parent != folder:
+        # The newest run names those that belong to it, if it was one of several targets.
+        group = run_folder.group_of(path.parent)
         folders = [each.parent for each in _inner_runs(folder)]
+        if path.parent.name in group.targets:
+            folders = [folder / name for name in group.targets if folder / name in folders]
         runs = list(map(run_folder.load, folders))
-        together = SideBySide(side_by_side.FORMAT, runs[0].model, runs, [])
+        together = SideBySide(side_by_side.FORMAT, runs[0].model, runs, group.failures)
         return Stored(together, folder, time, tuple(each.name for each in folders))
     if path.name == run_folder.RESULT:
         return Stored(run_folder.load(folder), folder, time)
     if path.suffix == ".jsonl":
         return Stored(load_log(named), folder, time)
-    return Stored(_command_result(path), folder, time)
+    result, has_source = _command_result(path)
+    return Stored(result, folder, time, has_source=has_source)
 
 
 def _own_documents(folder: Path) -> list[Path]:
@@ -67,17 +75,13 @@ def _own_documents(folder: Path) -> list[Path]:
 def _inner_runs(folder: Path) -> list[Path]:
     """In the order in which they ran. Beside a folder's own result, only targets' folders count."""
     found = sorted(folder.glob(f"*/{run_folder.RESULT}"), key=lambda p: (modified_at(p), p))
-    return list(filter(_is_named_by_target, found)) if _own_documents(folder) else found
+    if _own_documents(folder):
+        return [path for path in found if run_folder.target_of(path.parent) == path.parent.name]
+    return found
 
 
-def _is_named_by_target(path: Path) -> bool:
-    try:
-        return run_folder.load(path.parent).target == path.parent.name
-    except InputError:
-        return False
-
-
-def _command_result(path: Path) -> Any:
+def _command_result(path: Path) -> tuple[Any, bool]:
+    """The result, and whether it was stored with its source."""
     try:
         document = read_json(path)
     except (OSError, ValueError, RecursionError) as error:
@@ -100,7 +104,7 @@ def _command_result(path: Path) -> Any:
         # The tensors are in the run beside it, unless another command has replaced that.
         whole = run_folder.load(path.parent)
         result.comparison = whole if _is_same(whole, result.comparison) else result.comparison
-    return result
+    return result, not document.get(NO_SOURCE)
 
 
 def _is_same(first: Comparison, second: Comparison) -> bool:

@@ -57,7 +57,7 @@ def assert_matches(
         raise InputError(f"min_snr is {min_snr!r}. Give a number of dB.")
     try:
         result: Comparison | SideBySide = compare(
-            model, inputs, target=target, baseline=baseline, **options
+            model, inputs, target=target, baseline=baseline, min_snr=min_snr, **options
         )
     except TargetError as error:
         raise AssertionError(f"The target gave no result. {error}") from None

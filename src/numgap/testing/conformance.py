@@ -69,10 +69,7 @@ def _healthy_model(make: _Make) -> Iterator[str]:
         yield "the caller's model or inputs were changed"
     if isinstance(make(), Target):
         again = compare(model, samples[0], samples=samples, target=make())
-        if not again.cached or (again.snr_db, len(again.sites)) != (
-            result.snr_db,
-            len(result.sites),
-        ):
+        if (again.snr_db, len(again.sites)) != (result.snr_db, len(result.sites)):
             yield "a build from the cache gives another result"
 
 

@@ -16,25 +16,24 @@ from typing import Any
 from rich.console import Console
 
 from numgap.render.page.runs import run_data, screen_of, title_of
-from numgap.render.page.sharing import folder_remover
 from numgap.render.page.together import together_data, together_screen
 from numgap.render.text import as_text, plain
+from numgap.results.redaction import Redaction
 from numgap.results.report_contents import Contents
 from numgap.version import __version__
 
-MARK = b'<meta name="generator" content="numgap'
 _ASSETS = resources.files(__package__) / "assets"
 _MODULE_SYNTAX = re.compile(r"^import [^;]+;\n|^export ", re.MULTILINE)
 
 
 def page(contents: Contents) -> str:
-    runs = [run_data(run, has_source=contents.has_source) for run in contents.runs]
+    redaction = Redaction(contents.runs, source=contents.has_source)
+    runs = [run_data(run, redaction) for run in contents.runs]
     together = together_screen(contents)
-    cleaned = (lambda value: value) if contents.has_source else folder_remover(contents)
     bulk = zlib.compress(_json([own for _, own in runs]).encode())
     data = {
         "runs": [own for own, _ in runs],
-        "together": together and together_data(contents, together),
+        "together": together and redaction.of(together_data(contents, together)),
         "hasSource": contents.has_source,
         "version": __version__,
     }
@@ -44,12 +43,12 @@ def page(contents: Contents) -> str:
     layout, script = _text("vendor/dagre.min.js"), _script()
     return string.Template(_text("page.html")).substitute(
         version=__version__,
-        title=html.escape(plain(cleaned(title_of(contents.runs[0]))).plain),
+        title=html.escape(plain(redaction.text(title_of(contents.runs[0]))).plain),
         allowed=" ".join(map(_digest, (layout, script))),
         styles="".join(map(_text, _names(".css"))),
-        screen=html.escape(cleaned(screen)),
+        screen=html.escape(redaction.text(screen)),
         # No text of the user's can close the element, or open a comment in it.
-        data=_json(cleaned(data)).replace("<", "\\u003c"),
+        data=_json(data).replace("<", "\\u003c"),
         bulk=base64.b64encode(bulk).decode(),
         licence=_text("vendor/dagre.LICENSE"),
         layout=layout,

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from numgap.render.text import file_name, place, short_place
 from numgap.results.outline import SourceFile
 from numgap.results.provenance import SourceLine
 
-# Of a larger file, only the surroundings of the named lines are kept.
-_LARGEST_WHOLE_FILE, _CONTEXT, _LONGEST_LINE = 150_000, 15, 1000
+_LONGEST_LINE = 1000
 
 
 class Lines:
@@ -30,25 +28,18 @@ class Lines:
         """The line that a screen means by this text."""
         return self._named.get(text)
 
-    def data(self, sources: Mapping[str, SourceFile]) -> dict[str, Any]:
-        used: dict[str, list[int]] = defaultdict(list)
-        for line in self._numbers:
-            used[line.file].append(line.line)
-        indices = {file: index for index, file in enumerate(used)}
+    def data(
+        self, sources: Mapping[str, SourceFile], shortened: Callable[[str], str]
+    ) -> dict[str, Any]:
+        files = dict.fromkeys(line.file for line in self._numbers)
+        indices = {file: index for index, file in enumerate(files)}
         return {
             "lines": [[indices[line.file], line.line] for line in self._numbers],
-            "files": [_file(file, sources.get(file), numbers) for file, numbers in used.items()],
+            "files": [_file(shortened(file), sources.get(file)) for file in files],
         }
 
 
-def _file(path: str, source: SourceFile | None, used: list[int]) -> dict[str, Any]:
-    text: list[str | None] | None = None
-    if source is not None:
-        is_whole = sum(map(len, source.lines)) <= _LARGEST_WHOLE_FILE
-        near = {n for number in used for n in range(number - _CONTEXT, number + _CONTEXT + 1)}
-        text = [
-            line[:_LONGEST_LINE] if is_whole or number in near else None
-            for number, line in enumerate(source.lines, start=1)
-        ]
+def _file(path: str, source: SourceFile | None) -> dict[str, Any]:
+    text = source and [line and line[:_LONGEST_LINE] for line in source.lines]
     may_differ = source is not None and source.may_differ
     return {"path": path, "name": file_name(path), "text": text, "mayDiffer": may_differ}

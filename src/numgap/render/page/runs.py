@@ -14,7 +14,6 @@ from numgap.render.page.blocks import Block, blocks_of
 from numgap.render.page.graph import graph_data, main_method
 from numgap.render.page.lines import Lines
 from numgap.render.page.numbers import decibels, short
-from numgap.render.page.sharing import shared_command
 from numgap.render.page.sites import findings_data, picture_data, sites_data
 from numgap.render.repair import repair
 from numgap.render.text import counted, facts, file_name
@@ -22,6 +21,7 @@ from numgap.results.comparison import RECORDED, Comparison
 from numgap.results.outline import Outline
 from numgap.results.pictures import LogGrid
 from numgap.results.profile import GROUPINGS
+from numgap.results.redaction import Redaction
 from numgap.results.report_contents import Run
 from numgap.results.report_lines import lines_in
 
@@ -41,7 +41,7 @@ def screen_of(run: Run) -> RenderableType:
     return next(screen for *_, screen in _sections(run))
 
 
-def run_data(run: Run, *, has_source: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+def run_data(run: Run, redaction: Redaction) -> tuple[dict[str, Any], dict[str, Any]]:
     """What the page needs at once, and its bulky numbers."""
     lines, result = Lines(lines_in(run)), run.comparison
     headline, *summary = _summary(run, lines)
@@ -54,7 +54,6 @@ def run_data(run: Run, *, has_source: bool) -> tuple[dict[str, Any], dict[str, A
         "summary": summary,
         "findings": findings_data(result, lines) if result else [],
         "facts": blocks_of(_facts(result), lines) if result else [],
-        "next": commands if has_source else list(map(shared_command, commands)),
         "sites": sites_data(result, run.pictures, lines) if result else [],
         "isSimulated": bool((result and result.simulated) or (run.log and run.log.simulated)),
         "margins": [margin for margin in _margins(run, lines) if margin["line"] is not None],
@@ -64,12 +63,14 @@ def run_data(run: Run, *, has_source: bool) -> tuple[dict[str, Any], dict[str, A
             for step in (run.repair.trade_offs if run.repair else ())
         ],
     }
-    shown = run.pictures if has_source else {}
+    shown = run.pictures if redaction.has_source else {}
     bulk = {
         "pictures": [[name, picture_data(picture)] for name, picture in shown.items()],
         "grid": _grid_data(run.grid) if run.grid else None,
     }
-    return data | graph_data(run, lines) | lines.data(run.sources), bulk
+    # Source text stays as it is written.
+    rest = lines.data(run.sources, redaction.path) | {"next": [*map(redaction.command, commands)]}
+    return redaction.of(data | graph_data(run, lines)) | rest, bulk
 
 
 def title_of(run: Run) -> str:

@@ -63,5 +63,5 @@ def _owners(runs: list[Run]) -> dict[SourceLine, tuple[int, int]]:
         for number, line in enumerate(dict.fromkeys(lines_in(run))):
             owners.setdefault(line, (index, number))
             if source := run.sources.get(line.file):
-                texts[line].update(source.lines[line.line - 1 : line.line])
+                texts[line].update(filter(None, source.lines[line.line - 1 : line.line]))
     return {line: owner for line, owner in owners.items() if len(texts[line]) < 2}

@@ -13,6 +13,7 @@ from numgap.loading.choices import Workload
 from numgap.pipeline.opening import amending, opened_subject, undisturbed
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.pipeline.quiet import quiet
+from numgap.pipeline.storing import on_failure
 from numgap.results.output_folder import OutputFolder
 from numgap.results.reproducer import ISSUE, SCRIPT, VALUES, Reproducer
 from numgap.targets.base import AnyTarget, Settings
@@ -97,13 +98,13 @@ def run_repro(
     with opened_subject(model, inputs, [target], options, amend) as subject:
         from numgap.repair.reproducer.reproducing import reproduce
 
-        with undisturbed(subject):
+        with undisturbed(subject), on_failure(folder.withdraw if folder else None):
             result, files = reproduce(subject, target, options, finding)
     if folder and files:
         result.files = [str(folder.path / name) for name in files]
         folder.write(_shareable(result, files), files)
-    elif folder and (folder.path / SCRIPT).exists():
-        result.notes.append(f"{folder.path / SCRIPT} is from an earlier run.")
+    elif folder:
+        folder.withdraw()
     return result
 
 

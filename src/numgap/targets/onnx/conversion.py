@@ -49,6 +49,9 @@ def convert(program: Program, folder: Path) -> Plan:
         raise _refusal(error) from error
     assert converted is not None and converted.exported_program is not None
     plan = _plan(converted.exported_program, program.graph, converted.model.graph)
+    # The model ships, and these quote the user's source and name its folders.
+    for node in converted.model.graph.all_nodes():
+        node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
     _save(converted, folder / CONVERTED)
     try:
         # The last step of a default export.
