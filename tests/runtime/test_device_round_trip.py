@@ -66,11 +66,15 @@ def arguments(name):
         shapes = (({2: torch.export.Dim("height", min=4, max=9)},),)
         given = {"samples": images(7, 5), "dynamic_shapes": shapes, "quantizer": quick_quantizer()}
         return {"model": rounded_model(), "inputs": images(7)[0], **given}
+    if name == "healthy":
+        model = Composed(lambda m, x: (x.tanh() * 2, (x > 0).sum().item(), 3, None))
+        return {"model": model, "inputs": (torch.linspace(-1, 2, 24).reshape(6, 4),)}
     case = "portable_delay_line_second_run" if name == "state" else "xnn_addmm_scales"
     return {"model": CASES / f"{case}.py"}
 
 
-TARGETS = {"fault": "xnnpack", "limited": "xnnpack", "int8": "xnnpack", "state": "portable"}
+TARGETS = {"fault": "xnnpack", "limited": "xnnpack", "int8": "xnnpack"}
+TARGETS |= {"healthy": "portable", "state": "portable"}
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +128,7 @@ def test_an_etdump_serves_as_well_and_needs_its_whole_buffer(kits, copy_of):
     assert dumped.findings == numgap.compare(**arguments("state"), recorded=kits / "state").findings
     # Only the probed program was run.
     assert not dumped.faithful and math.isnan(dumped.probe_snr_db)
-    assert any("could not be checked" in note for note in dumped.notes)
+    assert "no outputs of plain.pte" in dumped.unchecked[0]
     buffer = folder / "outputs" / "probed.buffer"
     buffer.write_bytes(buffer.read_bytes()[:5000])
     with pytest.raises(numgap.InputError, match="cut short"):
@@ -181,12 +185,45 @@ def test_plain_outputs_that_differ_are_not_faithful(copy_of):
     (folder / "outputs" / "plain-0-0.bin").write_bytes(torch.ones(6, 4).numpy().tobytes())
     result = numgap.compare(**arguments("fault"), recorded=folder)
     assert not result.faithful and result.probe_snr_db < 10
-    assert result.findings[0].module == "blocks.1.proj"
+    assert "blocks.1.proj" in [finding.module for finding in result.findings]
+
+
+@pytest.mark.parametrize("change", [torch.neg, lambda x: x * math.nan, lambda x: x * 1.001])
+def test_the_plain_programs_outputs_decide(copy_of, change):
+    folder = copy_of("healthy")
+    assert numgap.compare(**arguments("healthy"), recorded=folder).verdict == "match"
+    path = folder / "outputs" / "plain-0-0.bin"
+    right = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.float32)
+    path.write_bytes(change(right).numpy().tobytes())
+    result = numgap.compare(**arguments("healthy"), recorded=folder)
+    true_db = 20 * (right.norm() / (change(right) - right).norm()).log10().item()
+    assert result.verdict == "fault" and not result.passes()
+    assert result.findings[0].site.startswith("plain run")
+    assert result.snr_db == pytest.approx(true_db, abs=0.1, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("files", "content", "verdict"),
+    [
+        ("plain-*", None, "inconclusive"),
+        ("*-0-1.json", None, "inconclusive"),
+        ("*-0-1.json", "5", "fault"),
+        ("*-0-2.json", None, "match"),
+    ],
+)
+def test_outputs_that_did_not_come_back_are_no_match(copy_of, files, content, verdict):
+    folder = copy_of("healthy")
+    paths = list((folder / "outputs").glob(files))
+    for path in paths:
+        path.unlink() if content is None else path.write_text(content)
+    result = numgap.compare(**arguments("healthy"), recorded=folder)
+    assert paths and (result.verdict, result.passes()) == (verdict, verdict == "match")
 
 
 def test_the_script_for_executor_runner_is_there_only_where_that_can_work(kits, copy_of):
-    assert [manifest(kits / name)["fits_runner"] for name in TARGETS] == [True, True, False, False]
-    assert [(kits / name / "run.sh").exists() for name in TARGETS] == [True, True, False, False]
+    fitting = [True, True, False, True, False]
+    assert [manifest(kits / name)["fits_runner"] for name in TARGETS] == fitting
+    assert [(kits / name / "run.sh").exists() for name in TARGETS] == fitting
     logger = ["sh", "-c", 'echo "$@" >&2', "runner"]
     done = subprocess.run(["sh", "run.sh", *logger], cwd=copy_of("fault"), capture_output=True)
     assert done.stderr.decode().splitlines() == [

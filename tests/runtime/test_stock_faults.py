@@ -149,8 +149,8 @@ def test_runs_with_different_inputs():
     table = inspector.calculate_numeric_gap("MSE")
     assert table.attrs["run"] == 1 and worst(table) < 1e-10
     result = analyse(files)
-    assert (result.verdict, result.samples) == ("match", 1)
-    assert "Left out runs 0, 2" in result.notes[0]
+    assert (result.verdict, result.samples) == ("inconclusive", 1)
+    assert "Left out runs 0, 2" in result.unchecked[0]
     assert analyse(files, samples=runs).samples == 3
     assert analyse(net("xnnpack").run_again(*runs)).samples == 3
 
@@ -254,7 +254,9 @@ def test_a_record_made_after_partitioning_still_gives_lines_and_gaps():
     profile = numgap.inspect(files.etdump, files.etrecord, files.buffer)
     [conv] = [event for event in profile.methods[0].events if event.ops == ["aten.convolution"]]
     assert (conv.module, conv.lines[0].line) == ("conv", line_of(Net, "self.conv(x)"))
-    assert profile.comparison.verdict == "match" and len(profile.comparison.sites) >= 7
+    result = profile.comparison
+    assert result.snr_db > 100 and len(result.sites) >= 7
+    assert result.verdict == "inconclusive" and "no exported program" in result.unchecked[0]
     table = files.ours().calculate_numeric_gap("MSE")
     assert len(table) == 7 and worst(table) < 1e-10
     report, truth = numgap.delegation(files.etrecord), numgap.delegation(files.program)

@@ -86,8 +86,8 @@ def test_a_run_outside_the_exported_sizes_is_not_called_checked():
     model = Composed(lambda m, x: x.tanh() if x.shape[0] > 8 else x.sigmoid())
     shapes, runs = (({0: torch.export.Dim.AUTO},),), [(torch.randn(n),) for n in (16, 6)]
     files = record(model, *runs[0], partitioner=xnnpack(), runs=runs, dynamic_shapes=shapes)
-    [note] = analyse(files).notes
-    assert note.startswith("NOT CHECKED") and "run 1 has" in note
+    result = analyse(files)
+    assert result.verdict == "inconclusive" and "Export assumed" in result.unchecked[0]
 
 
 @functools.cache

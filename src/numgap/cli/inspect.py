@@ -10,6 +10,7 @@ import typer
 from numgap.cli.options import Json, Method, MinSnr, Out, Source, TimeScale, Top, Verbose
 from numgap.cli.running import guarded, show, show_report
 from numgap.errors import InputError
+from numgap.results.verdict import add_unchecked, exit_status, unchecked_by_bar
 
 _TABLES = ("op", "module", "line", "event")
 
@@ -105,6 +106,7 @@ def inspect(
         if profile.comparison is not None:
             assert profile.comparison._outline is not None
             profile.comparison._outline.min_snr = min_snr
+            add_unchecked(profile.comparison, unchecked_by_bar(profile.comparison, min_snr))
         shown = profile if source else without_source(profile)
         if csv is not None:
             shown.save_csv(csv)
@@ -125,4 +127,4 @@ def inspect(
         analysis = ["", terminal.comparison(comparison, min_snr)] if comparison else []
         show(profile_screen.profile(profile, by or _TABLES[:3], top or None, written), *analysis)
         show_report(out)
-    raise typer.Exit(0 if comparison is None or comparison.passes(min_snr) else 1)
+    raise typer.Exit(exit_status([comparison] if comparison else [], min_snr))

@@ -81,13 +81,13 @@ def inspect(
             from torch.utils import _pytree as pytree
 
             from numgap.loading.subject import as_samples
-            from numgap.pipeline.recorded_analysis import RecordedAnalysis
+            from numgap.pipeline.recorded_comparison import compare_recording
             from numgap.pipeline.report_runs import keep_sources
 
             given = (
                 None if samples is None else [pytree.tree_leaves(s) for s in as_samples(samples)]
             )
-            profile.comparison = RecordedAnalysis(recording, given).compare()
+            profile.comparison = compare_recording(recording, given)
             keep_sources(profile.comparison)
     return profile
 

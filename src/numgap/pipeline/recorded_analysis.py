@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,30 +18,38 @@ from numgap.graph.reference import Op, Role
 from numgap.loading.subject import Subject
 from numgap.pipeline import recorded_runs
 from numgap.pipeline.assessment import assess
-from numgap.pipeline.export_check import ExportCheck
+from numgap.pipeline.export_check import ExportCheck, Sample
 from numgap.pipeline.finished_run import FinishedRun
 from numgap.pipeline.foreign_tensors import foreign_tensors
 from numgap.pipeline.options import Options
 from numgap.pipeline.recorded_runs import RecordedRun
+from numgap.pipeline.renumbering import Numbering
 from numgap.pipeline.versions import versions_with
 from numgap.profiling.recording import Recording
 from numgap.results.comparison import RECORDED, Comparison
 from numgap.results.inputs import Inputs
 from numgap.results.trace import Call, Trace
 
-_MOST_TRIED, _MOST_KEPT = 32, 8
+_WINDOW, _MOST_NAMED = 8, 12
 
 Paired = tuple[RecordedRun, list[Any]]
 """A run with its flattened inputs."""
 
 
 class RecordedAnalysis:
-    def __init__(self, recording: Recording, samples: Sequence[Sequence[Any]] | None) -> None:
+    """The runs of one method."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        samples: Sequence[Sequence[Any]] | None,
+        runs: list[RecordedRun] | None = None,
+    ) -> None:
         """`samples` are the flattened inputs of the runs, in order, if the user knows them."""
-        runs = recorded_runs.runs_of(recording)
+        runs = runs or recorded_runs.runs_by_method(recording)[0]
         assert recording.record is not None
         self.recording, self.record, self.link = recording, recording.record, runs[0].link
-        self.notes: list[str] = []
+        self.method, self._count = self.link.method.name, len(runs)
         self._given = samples
         self.stored = recorded_runs.stored_inputs(self.record, self.link)
         example = self._example(runs)
@@ -54,11 +62,6 @@ class RecordedAnalysis:
             self._foreign(sign)
         self.exported = self._exported_program(self.record)
         self.reference, self.origins = self.exported or self.lowered.as_aten(example)
-        if self.exported is None:
-            self.notes.append(
-                "The reference is the record's Edge program, since no exported program is linked "
-                "to it. A mistake in lowering to Edge does not show."
-            )
         subject = Subject(self.record.name, self.reference, Inputs(tuple(example), {}))
         self._subject, self._check = subject, ExportCheck(subject, False, None)
         copied = zip(
@@ -68,36 +71,57 @@ class RecordedAnalysis:
         origins = {node: renamed[name] for node, name in self.origins.items()}
         self._names = RecordedNames(self.lowered, origins, self._check.graph)
         self.has_state = bool(self._check.graph.with_role(Role.STATE_READ))
-        self.runs = self._confirmed(runs)
+        self._outside = ""
+        self._doubted: dict[int, Op | None] = {}
+        self._later = self._in_order(runs) if self.has_state else self._each_alone(runs)
+        self.runs = self._next_window() or self._trusted(runs[0])
+        """The first window."""
         self._check_weights()
 
-    def compare(self) -> Comparison:
-        check, trace = self._check, self._trace(self.runs)
+    def windows(self) -> Iterator[list[Paired]]:
+        """The different runs whose inputs are known, a few at a time. Can be iterated once."""
+        yield self.runs
+        while window := self._next_window():
+            yield window
+
+    def left_out(self) -> list[str]:
+        """Why runs are in none of the windows. Complete once all windows have been taken."""
+        if not self._doubted:
+            return []
+        first, reader = next(iter(self._doubted.items()))
+        # Each call of a model with state depends on all before it.
+        numbers = list(range(first, self._count) if self.has_state else self._doubted)
+        return [
+            f"Left out {named_runs(numbers)} of {self.method}, counting from 0: "
+            f"{_explain(reader, self.has_state)} Give each run's inputs to "
+            "numgap.inspect(samples=...), or use numgap probe."
+        ]
+
+    def compare(
+        self, runs: list[Paired], *, urgent_only: bool = False, by_run_number: bool = False
+    ) -> Comparison:
+        """The result counts the window's runs from 0, or else as the dump does."""
+        check, trace = self._check, self._trace(runs)
         check.require_repeatable()
-        inputs = (Inputs(tuple(flat), {}) for _, flat in self.runs)
+        inputs = (Inputs(tuple(flat), {}) for _, flat in runs)
         samples = check.restrict(list(itertools.starmap(check.sample, enumerate(inputs))))
-        result = assess(
-            FinishedRun(
-                subject=self._subject,
-                target=RECORDED,
-                scheme=None,
-                check=check,
-                program=check.programs.float_program,
-                samples=samples,
-                trace=trace,
-                cached=False,
-                notes=[*self.recording.notes, *self.notes, *trace.notes],
-                versions=versions_with("executorch"),
-            ),
-            Options(),
+        finished = FinishedRun(
+            subject=self._subject,
+            target=RECORDED,
+            scheme=None,
+            check=check,
+            program=check.programs.float_program,
+            samples=samples,
+            trace=trace,
+            cached=False,
+            notes=[*self.recording.notes, *trace.notes],
+            versions=versions_with("executorch"),
+            unchecked=list(self._unchecked(samples)),
         )
-        for (run, _), sample in zip(self.runs, samples, strict=True):
-            result.notes += [
-                f"NOT CHECKED against the model: export assumed {broken.condition}, and run "
-                f"{run.number} has {broken.sizes}. The model may take a branch there that the "
-                "record does not hold; numgap compare can tell."
-                for broken in sample.broken[:1]
-            ]
+        result = assess(finished, Options(urgent_only=urgent_only))
+        if by_run_number:
+            names = [f"a run of {self.method}"] * self._count
+            Numbering([(run.number, 0) for run, _ in runs], names).apply(result, finished)
         if check.is_quantized:
             result.notes.append(
                 "The record holds only quantized weights, so the reference is its graph without "
@@ -115,6 +139,21 @@ class RecordedAnalysis:
                 "record does not show that. numgap compare --target coreml can tell."
             )
         return result
+
+    def _unchecked(self, samples: Sequence[Sample]) -> Iterator[str]:
+        if self.exported is None:
+            yield (
+                f"The record has no exported program of {self.method}, so the reference is its "
+                "Edge program, and a mistake in lowering to Edge would not show. Make the record "
+                "with generate_etrecord=True, or use numgap compare."
+            )
+        # The first is enough, since a dump may have runs of hundreds of sizes.
+        for broken in [broken for sample in samples for broken in sample.broken][:1]:
+            self._outside = self._outside or (
+                f"Export assumed {broken.condition}, and a run has {broken.sizes}. The model may "
+                "take a branch there that the record does not hold; numgap compare can tell."
+            )
+            yield self._outside
 
     def _example(self, runs: list[RecordedRun]) -> list[Any]:
         if self._given is not None:
@@ -164,39 +203,57 @@ class RecordedAnalysis:
             "Give the record of the same build, and the buffer of the same run.",
         )
 
-    def _confirmed(self, runs: list[RecordedRun]) -> list[Paired]:
+    def _next_window(self) -> list[Paired]:
+        return list(itertools.islice(self._later, None if self.has_state else _WINDOW))
+
+    def _each_alone(self, runs: list[RecordedRun]) -> Iterator[Paired]:
         """The runs whose inputs are known, and agree with the first tensors made from them."""
-        has_state = self.has_state
-        tried = runs[:_MOST_KEPT] if has_state else recorded_runs.distinct(runs)
+        for run in recorded_runs.distinct(runs, self._given):
+            if found := self._confirmed([], run):
+                yield found[1]
+
+    def _in_order(self, runs: list[RecordedRun]) -> Iterator[Paired]:
+        """The same for a model with state, up to the first run in doubt.
+
+        Each check replays all earlier runs. So it takes ever more runs at once, with the choice of
+        inputs that was right for the last one, and goes back to single runs if that fails.
+        """
         kept: list[Paired] = []
-        doubted: dict[int, Op | None] = {}
-        for run in itertools.islice(tried, _MOST_TRIED):
-            for flat, logged in self._choices(run):
-                is_sound, reader = self._holds([*(kept if has_state else ()), (run, flat)], logged)
-                if is_sound:
-                    kept.append((run, flat))
-                    doubted.pop(run.number, None)
+        size, choice = 1, 0
+        while block := runs[len(kept) : len(kept) + size]:
+            if size == 1:
+                if not (found := self._confirmed(kept, block[0])):
                     break
-                doubted.setdefault(run.number, reader)
-            # Each call of a model with state depends on all before it.
-            if len(kept) == _MOST_KEPT or (has_state and doubted):
-                break
-        if not kept:
-            self.recording.doubt(
-                f"No run of {self.recording.name} can be compared: "
-                f"{_explain(next(iter(doubted.values()), None), has_state)}",
-                "Store the run's inputs with update_representative_inputs, or use numgap compare.",
-            )
-            return [(runs[0], self._choices(runs[0])[0][0])]
-        if doubted:
-            reason = _explain(next(iter(doubted.values())), has_state)
-            self.notes.append(f"Left out {_runs(sorted(doubted))}: {reason}")
-        # Runs that only repeat another need no word.
-        is_cut = len(kept) == _MOST_KEPT or len(kept) + len(doubted) == _MOST_TRIED
-        if len(kept) < len(runs) and (doubted or is_cut):
-            compared = _runs([run.number for run, _ in kept])
-            self.notes.append(f"Compared {compared}, counting from 0, of {len(runs)}.")
-        return kept
+                choice, size = found[0], 2
+                kept.append(found[1])
+                continue
+            chosen = [own[min(choice, len(own) - 1)] for own in map(self._choices, block) if own]
+            pairs = list(zip(block, (flat for flat, _ in chosen), strict=False))
+            is_whole = len(chosen) == len(block) and all(c[1] == chosen[0][1] for c in chosen)
+            is_sound = is_whole and self._holds([*kept, *pairs], chosen[0][1])[0]
+            kept += pairs if is_sound else []
+            size = 2 * size if is_sound else 1
+        yield from kept
+
+    def _confirmed(self, earlier: list[Paired], run: RecordedRun) -> tuple[int, Paired] | None:
+        """The first choice of inputs that fits the run, with its index."""
+        readers = []
+        for index, (flat, logged) in enumerate(self._choices(run)):
+            is_sound, reader = self._holds([*earlier, (run, flat)], logged)
+            if is_sound:
+                return index, (run, flat)
+            readers.append(reader)
+        self._doubted[run.number] = next(iter(readers), None)
+        return None
+
+    def _trusted(self, run: RecordedRun) -> list[Paired]:
+        """If no run is confirmed. Raises unless the user trusts the files."""
+        self.recording.doubt(
+            f"No run of {self.recording.name} can be compared: "
+            f"{_explain(next(iter(self._doubted.values()), None), self.has_state)}",
+            "Store the run's inputs with update_representative_inputs, or use numgap compare.",
+        )
+        return [(run, self._choices(run)[0][0])]
 
     def _holds(self, runs: list[Paired], logged: set[int]) -> tuple[bool, Op | None]:
         samples, trace = [flat for _, flat in runs], self._trace(runs)
@@ -244,8 +301,9 @@ class RecordedAnalysis:
         return outputs
 
 
-def _runs(numbers: list[int]) -> str:
-    return f"run{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+def named_runs(numbers: list[int]) -> str:
+    rest = f" and {len(numbers) - _MOST_NAMED} more" * (len(numbers) > _MOST_NAMED)
+    return f"run{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_MOST_NAMED]))}{rest}"
 
 
 def _explain(reader: Op | None, has_state: bool) -> str:

@@ -61,12 +61,16 @@ class RecordedRun:
         return block.dump.value(int(events[-later])) if len(events) >= later else None
 
     def digest(self) -> bytes:
-        """Equal for runs that logged the same tensors."""
+        """Equal for runs that logged the same values."""
         assert self.recording.buffer is not None
         digest = hashlib.sha256()
         first, stop = self.link.block.dump.bounds[self.link.block.runs[self.index] :][:2]
         for tensor in self.link.block.dump.tensors(first, stop):
+            digest.update(repr(tensor.shape).encode())
             digest.update(self.recording.buffer.read(tensor) if tensor.offset >= 0 else b"")
+        outputs = enumerate(self.link.graph.outputs)
+        numbers = [self.number_output(at) for at, v in outputs if v and v.shape is None]
+        digest.update(repr(numbers).encode())
         return digest.digest()
 
     def _read(self, value: Value, spot: Spot | None) -> torch.Tensor | None:
@@ -80,8 +84,8 @@ class RecordedRun:
         return tensor.reshape(()) if value.shape == () and tensor.numel() == 1 else tensor
 
 
-def runs_of(recording: Recording) -> list[RecordedRun]:
-    """Those of one method: `forward` if it ran, or else the first that did."""
+def runs_by_method(recording: Recording) -> list[list[RecordedRun]]:
+    """`forward` comes first if it ran, and the others in the order in which they did."""
     if recording.record is None or recording.buffer is None:
         missing = "record" if recording.record is None else "debug buffer"
         raise InputError(
@@ -100,22 +104,30 @@ def runs_of(recording: Recording) -> list[RecordedRun]:
             f"A dump does not name its method, and these runs fit {names}. "
             "Name the one that ran, with --method (method=...)."
         )
-    methods = [link.method.name for link in links]
-    chosen = "forward" if "forward" in methods else methods[0]
+    methods = dict.fromkeys(link.method.name for link in links)
+    ordered = sorted(methods, key=lambda name: name != "forward")
+    return [_runs_of(recording, links, name) for name in ordered]
+
+
+def _runs_of(recording: Recording, links: Sequence[Link], method: str) -> list[RecordedRun]:
     places = sorted(
         (int(run), index, number)
         for number, link in enumerate(links)
-        if link.method.name == chosen
+        if link.method.name == method
         for index, run in enumerate(link.block.runs)
     )
     return [RecordedRun(recording, links[n], i, at) for at, (_, i, n) in enumerate(places)]
 
 
-def distinct(runs: Sequence[RecordedRun]) -> Iterator[RecordedRun]:
-    seen = set()
+def distinct(
+    runs: Sequence[RecordedRun], inputs: Sequence[Sequence[Any]] | None
+) -> Iterator[RecordedRun]:
+    """A run that logged what another did is still another, if it is known to have other inputs."""
+    seen: dict[bytes, list[Sequence[Any]]] = {}
     for run in runs:
-        if (digest := run.digest()) not in seen:
-            seen.add(digest)
+        own, earlier = inputs[run.number] if inputs else (), seen.setdefault(run.digest(), [])
+        if not any(same_inputs(own, other) for other in earlier):
+            earlier.append(own)
             yield run
 
 

@@ -35,7 +35,7 @@ class Recording:
         None is for a caller that offers no such choice.
         """
         self.name = str(etdump) if isinstance(etdump, Path) else "The given data"
-        self.record, self.trust = record, trust
+        self.record, self.method, self.trust = record, method, trust
         self.notes: list[str] = []
         data = map_file(etdump, _KIND) if isinstance(etdump, Path) else etdump
         # The methods of one model often run the same kernels, on other shapes.

@@ -16,7 +16,6 @@ from numgap.render.side_by_side import side_by_side
 from numgap.render.text import as_text, plain
 from numgap.results.comparison import Comparison
 from numgap.results.side_by_side import SideBySide
-from numgap.results.verdict import add_unchecked, unchecked_by_bar
 
 
 @overload
@@ -62,8 +61,6 @@ def assert_matches(
     except TargetError as error:
         raise AssertionError(f"The target gave no result. {error}") from None
     if not result.passes(min_snr):
-        for each in [result] if isinstance(result, Comparison) else result.comparisons:
-            add_unchecked(each, unchecked_by_bar(each, min_snr))
         raise AssertionError(_diagnosis(result, min_snr))
     return result
 

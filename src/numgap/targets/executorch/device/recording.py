@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import json
 from pathlib import Path
 
 from numgap.errors import InputError
@@ -15,6 +16,10 @@ class Recording(abc.ABC):
     @abc.abstractmethod
     def read(self, sample: int, output: int) -> bytes:
         """The tensor's elements in memory order."""
+
+    @abc.abstractmethod
+    def number(self, sample: int, output: int) -> float | None:
+        """An output that is a number, if it was recorded."""
 
     @abc.abstractmethod
     def place(self, sample: int, output: int) -> str:
@@ -49,6 +54,13 @@ class _RawFiles(Recording):
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Copy it again.") from error
 
+    def number(self, sample: int, output: int) -> float | None:
+        try:
+            value = json.loads(Path(self.place(sample, output)).with_suffix(".json").read_bytes())
+        except (OSError, ValueError, RecursionError):
+            return None
+        return value if isinstance(value, int | float) else None
+
     def place(self, sample: int, output: int) -> str:
         return f"{self._base}-{sample}-{output}.bin"
 
@@ -72,8 +84,7 @@ class _Dumped(Recording):
         self._buffer = DebugBuffer(buffer)
 
     def read(self, sample: int, output: int) -> bytes:
-        run = self._runs[sample] if sample < len(self._runs) else []
-        logged = run[output] if output < len(run) else None
+        logged = self._logged(sample, output)
         if not isinstance(logged, LoggedTensor) or (logged.size and logged.offset < 0):
             raise InputError(
                 f"{self._path} lacks output {output} of sample {sample}, so the run did not finish "
@@ -82,6 +93,14 @@ class _Dumped(Recording):
         if logged.size and logged.offset + logged.size > self._buffer.size:
             raise InputError(f"{self._buffer.path} is cut short, or another run's. Copy it again.")
         return self._buffer.read(logged)
+
+    def number(self, sample: int, output: int) -> float | None:
+        logged = self._logged(sample, output)
+        return logged if isinstance(logged, int | float) else None
+
+    def _logged(self, sample: int, output: int) -> Logged | None:
+        run = self._runs[sample] if sample < len(self._runs) else []
+        return run[output] if output < len(run) else None
 
     def place(self, sample: int, output: int) -> str:
         return f"Output {output} of sample {sample} in {self._path} with {self._buffer.path.name}"

@@ -12,6 +12,7 @@ from torch import Tensor
 from numgap.errors import InputError
 from numgap.graph.reference import as_output
 from numgap.numerics.closeness import output_snr
+from numgap.numerics.levels import MATCH_DB
 from numgap.results.trace import Call, Trace
 from numgap.targets.bisection import same_outputs
 from numgap.targets.executorch.device import raw
@@ -32,13 +33,16 @@ class Returns:
         self._probed, self._plain = probed, find_recording(folder / OUTPUTS, "plain")
         self._next = 0
 
-    def trace(self, samples: Sequence[Sequence[Any]], output_count: int) -> Trace:
-        """Samples that are given in several parts go on where the last part ended."""
+    def trace(self, samples: Sequence[Sequence[Any]], computed: Sequence[bool]) -> Trace:
+        """Samples that are given in several parts go on where the last part ended.
+
+        `computed` tells for each of the model's outputs that it is no constant of the program.
+        """
         manifest, plan = self._manifest, self._manifest.plan
         trace = Trace([], kernels=plan.kernels, range_dims=plan.range_dims, notes=list(plan.notes))
         trace.notes.append("The target's tensors were recorded elsewhere, from probed.pte.")
         trace.unmatched += manifest.unmatched
-        own = range(manifest.own_outputs - output_count, manifest.own_outputs)
+        own = range(manifest.own_outputs - len(computed), manifest.own_outputs)
         for number in self._numbers_of(samples):
             self._check_witnesses(number)
             probed = [self._value(self._probed, number, index) for index in own]
@@ -49,8 +53,13 @@ class Returns:
                 call.outputs = [self._value(self._plain, number, index) for index in own]
                 call.probed_outputs = None if same_outputs([call.outputs], [probed]) else probed
             trace.calls.append(call)
-        if any(isinstance(value, int | float) for value in trace.calls[0].outputs):
-            trace.notes.append("Outputs that are no tensors are not recorded, and went unchecked.")
+            for output, index in enumerate(own):
+                if computed[output] and self._lacks_number(number, index):
+                    trace.unchecked.append(
+                        f"Output {output} is a number, which the device did not record. Use run.py "
+                        "or an ETDump, or return it as a tensor."
+                    )
+        trace.unchecked = list(dict.fromkeys(trace.unchecked))
         self._judge_faithfulness(trace)
         return trace
 
@@ -96,10 +105,18 @@ class Returns:
                 "program once and feed it each sample once, in order, as run.py does."
             )
 
+    def _layout(self, number: int, index: int) -> Layout:
+        return self._manifest.layouts[self._manifest.calls[number].outputs][index]
+
+    def _lacks_number(self, number: int, index: int) -> bool:
+        is_number = self._layout(number, index).dtype is None
+        return is_number and (self._plain or self._probed).number(number, index) is None
+
     def _value(self, recording: Recording, number: int, index: int) -> Any:
-        layout = self._manifest.layouts[self._manifest.calls[number].outputs][index]
+        layout = self._layout(number, index)
         if layout.dtype is None:
-            return layout.value
+            recorded = None if layout.value is None else recording.number(number, index)
+            return layout.value if recorded is None else recorded
         data = recording.read(number, index)
         if len(data) != raw.size_of(layout):
             raise InputError(
@@ -112,20 +129,19 @@ class Returns:
     def _judge_faithfulness(self, trace: Trace) -> None:
         if self._plain is None:
             trace.faithful, trace.probe_snr_db = False, math.nan
-            trace.notes.append(
-                "Whether the probes changed the outputs could not be checked. Run plain.pte too."
+            trace.unchecked.append(
+                "There are no outputs of plain.pte, the program that ships. Run it too."
             )
         elif any(call.probed_outputs is not None for call in trace.calls):
             plain = [list(map(as_output, call.outputs)) for call in trace.calls]
             probed = [list(map(as_output, c.probed_outputs or c.outputs)) for c in trace.calls]
             trace.faithful, trace.probe_snr_db = False, output_snr(plain, probed)
-            trace.notes.append(
-                "The two programs gave different outputs. Either the probes change them, or the "
-                "device does not repeat itself, or the files of plain.pte, which has no stamp, are "
-                "another run's. All figures are those of probed.pte."
+            # Within float32 rounding, as when threads add in another order, the sites hold.
+            (trace.notes if trace.probe_snr_db >= MATCH_DB else trace.unchecked).append(
+                "The two programs gave different outputs. The output's figures are those of "
+                "plain.pte, and the sites' those of probed.pte. Either the probes change them, or "
+                "the device does not repeat itself, or plain.pte's files are another run's."
             )
-            for call in trace.calls:
-                call.outputs, call.probed_outputs = call.probed_outputs or call.outputs, None
 
 
 def _tensor_digests(call: PackedSample) -> list[str]:

@@ -45,6 +45,8 @@ def run(name: str, manifest: dict[str, Any]) -> None:
         for i, output in enumerate(forward(inputs)):
             if isinstance(output, torch.Tensor):
                 write(FOLDER / f"outputs/{name}-{sample}-{i}.bin", output)
+            elif isinstance(output, int | float):
+                (FOLDER / f"outputs/{name}-{sample}-{i}.json").write_text(json.dumps(output))
 
 
 def main() -> None:

@@ -43,4 +43,7 @@ class RecordedTarget(Target):
         self._returns = Returns(self._folder, manifest)
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
-        return self._returns.trace(samples, job.program.graph.output_count)
+        from numgap.graph.reference import Role
+
+        outputs = job.program.graph.with_role(Role.OUTPUT)
+        return self._returns.trace(samples, [bool(op.inputs) for op in outputs])
