@@ -1,6 +1,7 @@
 """A fusion fault's report, used as a reader would."""
 
 import re
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
@@ -66,7 +67,9 @@ def test_the_first_screen_says_all_that_the_terminal_says(browser, run, report):
     headline, findings, details, facts, _, commands = run[1].split("\n\n")
     details = re.sub(r"\S+/", "", details)
     said = [*headline.splitlines(), *details.splitlines()[1:], *facts.splitlines()]
-    said += [command.removeprefix("next: ") for command in commands.splitlines()]
+    # The page has paths from the working folder, or else only their last name.
+    short = str(MODEL.relative_to(Path.cwd())) if MODEL.is_relative_to(Path.cwd()) else MODEL.name
+    said += commands.replace(str(MODEL), short).replace("next: ", "").splitlines()
     assert len(said) > 10 and [line for line in said if words(line) not in shown] == []
     assert row.startswith(words(findings.splitlines()[1]).rpartition(" ")[0])
 

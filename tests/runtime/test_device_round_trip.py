@@ -202,6 +202,13 @@ def test_the_plain_programs_outputs_decide(copy_of, change):
     assert result.snr_db == pytest.approx(true_db, abs=0.1, nan_ok=True)
 
 
+def test_a_probed_program_that_alone_is_wrong_does_not_pass(copy_of):
+    folder = copy_of("healthy")
+    (folder / "outputs" / "probed-0-0.bin").write_bytes(torch.ones(6, 4).numpy().tobytes())
+    result = numgap.compare(**arguments("healthy"), recorded=folder)
+    assert result.snr_db > 100 and not result.passes() and "different" in result.unchecked[0]
+
+
 @pytest.mark.parametrize(
     ("files", "content", "verdict"),
     [

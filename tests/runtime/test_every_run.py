@@ -57,6 +57,8 @@ def test_every_method_is_judged_unless_one_is_named():
     files = build(exported, (X,), xnnpack()).run_again((X,), (-X,), methods=list(models))
     assert analyse(files).verdict == "fault"
     assert analyse(files, method="forward").verdict == "match"
+    healthy = analyse(files.run_again((X,), (X,), methods=list(models)))
+    assert healthy.samples == 2 and "no exported program of clamp" in healthy.unchecked[0]
 
 
 @pytest.mark.parametrize(("min_snr", "verdict"), [(None, "precision"), (5, "inconclusive")])

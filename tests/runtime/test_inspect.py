@@ -97,7 +97,8 @@ def test_a_kernel_that_could_be_of_two_operators_is_not_tied():
 
 
 def test_the_paths_of_a_branch_make_one_profile():
-    profile = numgap.inspect(branching().etdump, branching().etrecord, branching().buffer)
+    files, x = branching(), torch.ones(3, 4)
+    profile = numgap.inspect(files.etdump, files.etrecord, files.buffer, samples=[x, -x, x])
     [method] = profile.methods
     calls = {row.name: row.calls for row in method.by_op}
     assert method.runs == 3 and [calls[f"aten.{op}"] for op in ("sin", "cos", "tanh")] == [
