@@ -10,6 +10,9 @@ from pathlib import Path
 from numgap.loading.choices import Workload
 from numgap.results import strict_json
 
+# Names of folders that tell nothing, and that are also words or numbers in numgap's sentences.
+_COMMON = re.compile(r"data|samples?|images|texts|sounds|tensors|inputs?|calibration|[.\d]*|\w")
+
 
 def data_names_in(parts: object, workload: Workload) -> list[str]:
     """Those that the texts in `parts` mention."""
@@ -20,10 +23,9 @@ def data_names_in(parts: object, workload: Workload) -> list[str]:
 
 
 def _names(given: str) -> Iterator[str]:
+    from numgap.loading.data.folders import files_in
+
     path = Path(given).expanduser()
-    # A folder may be called "data" or "images", which are also words of numgap's sentences.
-    common = re.compile(r"data|samples?|images|texts|sounds|tensors|inputs?|calibration|\.*")
-    yield from (n for n in (given, str(path.absolute()), path.name) if not common.fullmatch(n))
-    for folder, _, files in os.walk(path):
-        for file in filter(lambda name: "." in name, files):
-            yield from ((Path(folder) / file).relative_to(path).as_posix(), file)
+    yield from (n for n in (given, str(path.absolute()), path.name) if not _COMMON.fullmatch(n))
+    for file in files_in(path) if path.is_dir() else ():
+        yield from (file.relative_to(path).as_posix(), file.name) if file.suffix else ()

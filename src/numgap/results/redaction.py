@@ -52,7 +52,8 @@ class Redaction:
         return name if PureWindowsPath(shown).root or shown.startswith("..") else shown
 
     def text(self, text: str) -> str:
-        if not self.has_source:
+        # Only sentences name the data. A single word may be a module's name, or a field's value.
+        if not self.has_source and " " in text:
             text = self._data_names.sub(_DATA, _NAMED_SAMPLE.sub(r"\1", text))
         return self._paths.sub(self._shortened, text) if "/" in text or "\\" in text else text
 

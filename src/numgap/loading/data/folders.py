@@ -32,7 +32,7 @@ _LABEL_FOLDER = re.compile(
 
 def sample_files(folder: Path, takes: Collection[Kind], notes: list[str]) -> list[Path]:
     """The files of one kind, which is one that the model `takes` if the folder has any."""
-    found = sorted(_walk(folder, {folder.resolve(), *folder.resolve().parents}), key=_in_order)
+    found = sorted(files_in(folder), key=_in_order)
     present = _by_kind([file for file in found if not _is_about_the_data(file)]) or _by_kind(found)
     if not present:
         raise InputError(f"{folder} holds no file that ends in {KNOWN}. Name another folder.")
@@ -48,6 +48,10 @@ def sample_files(folder: Path, takes: Collection[Kind], notes: list[str]) -> lis
     if others := len(found) - len(files):
         notes.append(f"Of {folder.name}, the {kind} were used, and {others} other files were not.")
     return files
+
+
+def files_in(folder: Path) -> Iterator[Path]:
+    return _walk(folder, {folder.resolve(), *folder.resolve().parents})
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
