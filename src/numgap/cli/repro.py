@@ -73,4 +73,4 @@ def repro(
 
         flags = f" --quantize {quantize}" * bool(quantize) + " --autocast" * autocast
         show(reproducer(result, flags), has_paths=True)
-    raise typer.Exit(int(result.status == "not_found"))
+    raise typer.Exit(int(result.status == "not_found" or result.verdict == "inconclusive"))

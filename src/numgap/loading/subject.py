@@ -36,6 +36,8 @@ class Subject:
     task: Task | None = None
     data: Dataset | None = None
     """Samples that are read as they are needed, in place of `samples`."""
+    drawn_from: Dataset | None = None
+    """The data that `samples` are a part of. It calibrates as if it were `data`."""
     calibration: Dataset | None = None
     notes: tuple[str, ...] = ()
 

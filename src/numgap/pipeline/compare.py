@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 from numgap.errors import InputError, NumgapError
 from numgap.loading.choices import Workload
 from numgap.pipeline.data_names import data_names_in
+from numgap.pipeline.held_data import held
 from numgap.pipeline.next_steps import next_commands
 from numgap.pipeline.opening import amending, opened_subject, undisturbed
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
@@ -20,7 +21,7 @@ from numgap.pipeline.storing import ComparisonStore, on_failure
 from numgap.results import run_folder, side_by_side
 from numgap.results.recipe_file import as_recipe
 from numgap.results.side_by_side import Failure, SideBySide
-from numgap.targets.base import AnyTarget, Settings
+from numgap.targets.base import AnyTarget, Settings, Target
 from numgap.targets.registry import find_target
 
 if TYPE_CHECKING:
@@ -175,12 +176,12 @@ def run_comparison(
         stored /= target.name
     store = _store_for(options, [stored])
     add_baseline = _holding_to(stored)
-    # A device has run the few samples that it was given.
-    streams = options.workload.recorded is None
     with (
-        opened_subject(model, inputs, [target], options, amend, streams=streams) as subject,
+        opened_subject(model, inputs, [target], options, amend) as subject,
         on_failure(store.withdraw if store else None),
     ):
+        if isinstance(target, Target) and target.recorded_samples is not None:
+            subject = held(subject, target.recorded_samples)
         result = _compare_on(model, subject, target, options, add_baseline)
     if store:
         store.store(result, passes=result.passes(options.min_snr), source=options.source)
@@ -204,7 +205,7 @@ def run_side_by_side(
     store = _store_for(options, stored, [target.name for target in targets])
     checks = list(map(_holding_to, stored))
     with (
-        opened_subject(model, inputs, targets, options, amend, streams=True) as subject,
+        opened_subject(model, inputs, targets, options, amend) as subject,
         on_failure(store.withdraw if store else None),
     ):
         results = SideBySide(side_by_side.FORMAT, subject.name, [], [])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
+from numgap.pipeline.held_data import held
 from numgap.pipeline.options import Options
 from numgap.results.full_disk import explaining_full_disk
 from numgap.targets.base import AnyTarget, Target
@@ -49,7 +50,7 @@ def opened_run(
         from numgap.pipeline.stages import StagedRun
 
         with undisturbed(subject):
-            yield StagedRun(subject, target, options)
+            yield StagedRun(held(subject), target, options)
 
 
 @contextlib.contextmanager
@@ -59,10 +60,7 @@ def opened_subject(
     targets: Sequence[AnyTarget],
     options: Options,
     amend: Callable[[Subject], Subject],
-    *,
-    streams: bool = False,
 ) -> Iterator[Subject]:
-    """Unless the caller `streams`, any data has become samples."""
     # Mistakes in the options are caught before torch is imported, which takes seconds.
     _check_options(targets, options)
     options.announce("Loading the model")
@@ -80,23 +78,7 @@ def opened_subject(
         subject = stack.enter_context(opened)
         if options.shares == "metric" and subject.metric is None and subject.task is None:
             raise InputError("--shares metric needs a metric(reference, output), or a --task.")
-        yield subject if streams else held(subject)
-
-
-def held(subject: Subject) -> Subject:
-    """With a part of its data as plain samples, for work that needs all of them at once."""
-    if (data := subject.data) is None:
-        return subject
-    # The calls of two prompts would follow each other in one cache.
-    numbers = [0] if data.unroll else data.spread()
-    note = f"{len(numbers)} of the data's {len(data)} samples were used."
-    return dataclasses.replace(
-        subject,
-        samples=list(data.part(numbers)),
-        data=None,
-        calibration=subject.calibration or (data.part(data.spread()) if data.unroll else None),
-        notes=(*subject.notes, *[note] * (len(numbers) < len(data))),
-    )
+        yield subject
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from numgap.graph.program import Program
 from numgap.loading.subject import Subject
 from numgap.pipeline.export_check import ExportCheck
 from numgap.pipeline.options import Options
+from numgap.pipeline.own_samples import OwnSamples
 from numgap.pipeline.stages import StagedRun
 from numgap.targets.base import Target
 from numgap.targets.executorch.device.manifest import Manifest
@@ -39,5 +40,7 @@ class ProbeRun(StagedRun):
             origin = Origin(self.model_name, self._target.name, self._scheme, self._fingerprint)
             flat = [sample.flat for sample in samples]
             manifest, files = pack(self._target, job, flat, self._chosen, origin)
-            manifest.notes[:0] = [*self._subject.notes, *self._notes]
+            own = OwnSamples()
+            own.require_varied([sample.inputs for sample in samples])
+            manifest.notes[:0] = [*self._subject.notes, *self._notes, *own.unchecked]
             yield manifest, files

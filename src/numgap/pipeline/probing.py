@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from numgap.errors import InputError
+from numgap.errors import InputError, TargetError
 from numgap.loading.choices import Workload
 from numgap.pipeline.given_builds import executorch_target, standing_in
+from numgap.pipeline.held_data import compare_all, held, with_wrong_samples
 from numgap.pipeline.opening import amending, opened_subject, undisturbed
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.pipeline.quiet import quiet
@@ -87,9 +88,22 @@ def run_probe(
     with opened_subject(model, inputs, [target], options, amend) as subject, undisturbed(subject):
         from numgap.pipeline.probe_run import ProbeRun
 
-        with ProbeRun(subject, target, options, modules).packed() as (manifest, files):
+        numbers = _data_samples(subject, target, options)
+        with ProbeRun(held(subject, numbers), target, options, modules).packed() as packed:
+            manifest, files = packed
+            manifest.data_samples = numbers
             folder.write(manifest.to_json(), files)
     return ProbeKit(**{f.name: getattr(manifest, f.name) for f in dataclasses.fields(ProbeKit)})
+
+
+def _data_samples(subject: Subject, target: Target, options: Options) -> list[int]:
+    try:
+        return with_wrong_samples(subject, compare_all(subject, target, options))
+    except TargetError as error:
+        # The device may have a back end or kernels that this machine lacks.
+        if error.stage != "load":
+            raise
+        return []
 
 
 def _target_for(name: str | None, workload: Workload) -> Target:

@@ -146,7 +146,7 @@ class StagedRun:
         if scheme is not None and own is not None:
             self._notes.append(f"--quantize {scheme} was used in place of the model's quantizer.")
         if scheme == "none" or (scheme is None and own is None):
-            if self._subject.calibration is not None and self._subject.unroll is None:
+            if self._subject.calibration is not None:
                 self._notes.append("The calibration data was not used, since nothing is quantized.")
             return check.programs.float_program
         if check.is_quantized:
@@ -176,7 +176,7 @@ class StagedRun:
         subject, recipe = self._subject, self._options.recipe
         if subject.calibration is not None:
             return subject.calibration
-        if (data := subject.data) is None:
+        if (data := subject.data or subject.drawn_from) is None:
             seen = recipe.seen(check.samples) if recipe else check.samples
             return [s.inputs for s in seen if s.exported is not None] or [subject.example]
         numbers = recipe.seen(data.spread()) if recipe and not data.unroll else data.spread()

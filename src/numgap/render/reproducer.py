@@ -31,13 +31,20 @@ def reproducer(result: Reproducer, flags: str = "") -> RenderableType:
 
 
 def _no_fault(result: Reproducer, flags: str) -> RenderableType:
-    if result.verdict == "match":
+    word = ("NO FAULT", "bold green")
+    if result.verdict == "inconclusive":
+        word, meaning = (
+            ("INCONCLUSIVE", "bold yellow"),
+            "too little was checked to rule out faults",
+        )
+        step = "follow the note, and run repro again"
+    elif result.verdict == "match":
         meaning = f"the model matches on {result.target}"
         step = "if you have seen wrong results, return those inputs from samples()"
     else:
         meaning = "the loss comes from the number formats, which is no bug of the runtime"
         step = f"numgap fix {shlex.quote(result.model)} --target {result.target}{flags} --out DIR"
-    headline = Text.assemble(("NO FAULT", "bold green"), "   ", plain(meaning))
+    headline = Text.assemble(word, "   ", plain(meaning))
     rows = [("files", "nothing was written"), *(("note", note) for note in result.notes)]
     return Group(headline, "", facts([*rows, ("next", step)]))
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
 from numgap.loading.choices import Workload
-from numgap.pipeline.opening import amending, held, undisturbed
+from numgap.pipeline.held_data import held
+from numgap.pipeline.opening import amending, undisturbed
 from numgap.pipeline.options import Options
 from numgap.pipeline.quiet import quiet
 from numgap.pipeline.recipe_check import following_recipe

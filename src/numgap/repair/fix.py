@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from numgap.errors import InputError
 from numgap.loading.choices import Workload
 from numgap.pipeline.data_names import data_names_in
+from numgap.pipeline.held_data import held
 from numgap.pipeline.opening import amending, opened_subject
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.pipeline.quiet import quiet
@@ -116,9 +117,8 @@ def run_fix(
         scratch_folder() as builds,
         on_failure(out.withdraw if out else None),
     ):
-        from numgap.repair.fixing import Fixing
+        from numgap.repair.data_rounds import fix_on_all_data
         from numgap.repair.report import report
-        from numgap.repair.trials import Trials
 
         if bar.needs_metric and subject.metric is None:
             raise InputError(
@@ -127,8 +127,8 @@ def run_fix(
             )
         blank = _blank_recipe(subject, target, options)
         options = dataclasses.replace(options, recipe=blank, urgent_only=bar.is_set)
-        trials = Trials(subject, target, options, builds)
-        fixing = Fixing(trials, bar, objective)
+        fixing = fix_on_all_data(subject, target, options, builds, bar, objective)
+        trials = fixing.trials
         recipe = recipe_file.dumps(fixing.best.recipe).encode()
         files: dict[str, bytes | Path] = {**trials.files(fixing.best), recipe_file.NAME: recipe}
         result = report(fixing, list(files) if out else [])
@@ -139,6 +139,7 @@ def run_fix(
 
 
 def _blank_recipe(subject: Subject, target: AnyTarget, options: Options) -> Recipe:
+    subject = held(subject)
     is_custom = subject.quantizer is not None and isinstance(target, Target)
     return Recipe(
         target=target.name,

@@ -7,6 +7,7 @@ from numgap.repair.faults import FaultRepair
 from numgap.repair.precision import PrecisionRepair, Stop
 from numgap.repair.search.moves import Objective
 from numgap.repair.trials import Trial, Trials
+from numgap.results.comparison import Comparison
 
 _MOST_PASSES = 3
 
@@ -20,6 +21,8 @@ class Fixing:
         self.evaluations = 0
         self.stop: Stop = "exhausted"
         """Why the search for precision ended, in case it fell short."""
+        self.on_all_data: Comparison | None = None
+        """The best recipe's result on the data set, if the search saw only a part of it."""
         first = trials.first
         findings = first.examined.result.findings
         self.only = findings[0] if findings and not (bar.is_set or first.urgent) else None

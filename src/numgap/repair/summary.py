@@ -8,7 +8,9 @@ from numgap.numerics.levels import MATCH_DB
 from numgap.repair.bar import Bar
 from numgap.repair.fixing import Fixing
 from numgap.repair.precision import Stop
-from numgap.repair.trials import Trial
+from numgap.repair.trials import Quality, Trial
+from numgap.results.comparison import Comparison
+from numgap.results.verdict import Objection, objections, unchecked_by_bar
 from numgap.targets.base import ModuleTarget
 
 _STOPS: dict[Stop, str] = {
@@ -36,12 +38,29 @@ def problem_of(fixing: Fixing) -> str | None:
         if obstacle:
             return f"no action applies to the first finding: {obstacle}"
         return "no change was found for the first finding that improves the output"
-    if fixing.bar.is_set:
-        return None
+    if problem := problem_in(result, fixing.bar, best.overall):
+        return problem
+    if (whole := fixing.on_all_data) and (problem := problem_in(whole, fixing.bar)):
+        return f"on all {whole.samples} samples, {problem}"
+    is_explained = best.rounds or _is_seen_narrow(best) or result.findings
+    if not (fixing.bar.is_set or result.snr_db >= MATCH_DB or is_explained):
+        return "the output is off, and no site explains it"
+    return None
+
+
+def problem_in(result: Comparison, bar: Bar, quality: Quality | None = None) -> str | None:
+    """Why `compare` would not pass this result. `quality` takes the place of its figures."""
+    found = objections(result, bar.min_snr)
+    if Objection.FAULT in found or Objection.OUT_OF_RANGE in found:
+        return "a fault or an overflow is left"
+    if Objection.UNCHECKED in found:
+        return "too little was checked to call it repaired"
     if not result.snr_db > -math.inf:
         return "the output is not finite, or has another shape than the float model's"
-    if not (result.snr_db >= MATCH_DB or best.rounds or _is_seen_narrow(best) or result.findings):
-        return "the output is off, and no site explains it"
+    if not bar.is_met(*(quality or (result.snr_db, result.metric))):
+        return f"{_named(bar)} is missed"
+    if Objection.RUINED in found and not bar.is_set:
+        return f"the output is still ruined, at {result.snr_db:.1f} dB"
     return None
 
 
@@ -49,7 +68,9 @@ def achievement_of(fixing: Fixing) -> str:
     first, parts = fixing.trials.first, []
     if first.urgent:
         is_fault = any(finding.fault for finding in first.urgent)
-        parts.append(f"no {'fault' if is_fault else 'overflow'} is left")
+        is_overflow = any(finding.cause != "underflow" for finding in first.urgent)
+        kind = "fault" if is_fault else "overflow" if is_overflow else "NaN from an underflow"
+        parts.append(f"no {kind} is left")
     if fixing.bar.is_set:
         parts.append(f"{_named(fixing.bar)} is met{' already' * (fixing.best is first)}")
     if fixing.only:
@@ -62,7 +83,11 @@ def achievement_of(fixing: Fixing) -> str:
 
 
 def remarks_on(fixing: Fixing) -> list[str]:
-    bar, best, notes = fixing.bar, fixing.best, []
+    bar, best, whole = fixing.bar, fixing.best, fixing.on_all_data
+    result = whole or best.examined.result
+    notes = [*result.unchecked, *unchecked_by_bar(result, bar.min_snr)]
+    if whole:
+        notes.append(f"On all {whole.samples} samples, the output is at {whole.snr_db:.1f} dB.")
     is_cast = isinstance(fixing.trials.target, ModuleTarget) and not best.recipe.autocast
     if is_cast and fixing.stop == "exhausted" and not best.meets(bar):
         notes.append("A cast model's inputs, outputs and state stay narrow. Try --autocast.")

@@ -120,10 +120,14 @@ class Target(AnyTarget, abc.ABC):
     """It takes a quantized model's weights as integers, and not as floats to be rounded."""
     is_prebuilt = False
     """Its artefact was built elsewhere, so `build` only checks it, and nothing is cached."""
-    runs_any_sample = True
-    """False if it only reads back a run that was made elsewhere."""
+    recorded_samples: Sequence[int] | None = None
+    """Set if it only reads back a run that was made elsewhere: the data's samples in that run."""
     ships_as: tuple[str, ...] = ()
     """The keys of `artefact` that are known before a build."""
+
+    @property
+    def runs_any_sample(self) -> bool:
+        return self.recorded_samples is None
 
     def export(self, *arguments: Any, **options: Any) -> ExportedProgram:
         """Takes what `torch.export.export` takes, and exports as this target's users do."""

@@ -8,6 +8,7 @@ from numgap.errors import InputError
 from numgap.loading.subject import Subject
 from numgap.pipeline.examination import examine
 from numgap.pipeline.finished_run import Examined
+from numgap.pipeline.held_data import compare_all, held, with_wrong_samples
 from numgap.pipeline.options import Options
 from numgap.repair.reproducer import runners
 from numgap.repair.reproducer.confirming import run_alone
@@ -30,13 +31,20 @@ def reproduce(
     subject: Subject, target: AnyTarget, options: Options, number: int | None
 ) -> tuple[Reproducer, dict[str, bytes]]:
     """The result, and the files that belong to it."""
+    on_all = compare_all(subject, target, options)
+    subject = held(subject, with_wrong_samples(subject, on_all))
     examined = examine(subject, target, options)
     whole = examined.result
+    if on_all is not None:
+        # `number` is the one that compare shows, and shares depend on the samples.
+        ranks = {finding.site: rank for rank, finding in enumerate(on_all.findings)}
+        whole.findings.sort(key=lambda finding: ranks.get(finding.site, len(ranks)))
     faults = [n for n, finding in enumerate(whole.findings, start=1) if finding.fault]
     result = Reproducer(
         FORMAT, whole.model, whole.target, whole.verdict, "no_fault", whole.versions, len(faults)
     )
     if not faults:
+        result.notes += whole.unchecked
         return result, {}
     result.number = _chosen(whole, faults, number)
     result.finding, result.status = whole.findings[result.number - 1], "not_found"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,8 @@ class Manifest(ProbeKit):
     """Of the own outputs and the probes."""
     plan: ProbePlan
     unmatched: list[str]
+    data_samples: list[int] = field(default_factory=list)
+    """Which of the data's samples the calls are, unless they are a plain spread."""
 
 
 def read_manifest(folder: Path) -> Manifest:

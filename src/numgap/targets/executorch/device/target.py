@@ -22,7 +22,7 @@ class RecordedTarget(Target):
     def __init__(self, folder: Path, manifest: Manifest, original: Target) -> None:
         self._folder, self._manifest, self._original = folder, manifest, original
         self.name, self.packages, self.schemes = original.name, original.packages, original.schemes
-        self.folds_weights = original.folds_weights
+        self.folds_weights, self.recorded_samples = original.folds_weights, manifest.data_samples
 
     def quantizer(self, scheme: str) -> Any:
         return self._original.quantizer(scheme)

@@ -1,0 +1,57 @@
+"""Chooses the samples of a data set for work that needs all of its samples at once."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from numgap.pipeline.options import Options
+from numgap.targets.base import AnyTarget
+
+if TYPE_CHECKING:
+    from numgap.loading.data.dataset import Dataset
+    from numgap.loading.subject import Subject
+    from numgap.results.comparison import Comparison
+
+
+def held(subject: Subject, numbers: Sequence[int] = ()) -> Subject:
+    """The subject with these samples in place of its data, by default with a spread of them."""
+    if (data := subject.data) is None:
+        return subject
+    numbers = numbers or _spread(data)
+    note = f"{len(numbers)} of the data's {len(data)} samples were used."
+    return dataclasses.replace(
+        subject,
+        samples=list(data.part(numbers)),
+        data=None,
+        drawn_from=data,
+        notes=(*subject.notes, *[note] * (len(numbers) < len(data))),
+    )
+
+
+def compare_all(subject: Subject, target: AnyTarget, options: Options) -> Comparison | None:
+    """The result on the whole data set. None if there is none, or if a spread holds all of it."""
+    from numgap.pipeline.examination import examine
+
+    if subject.data is None or len(_spread(subject.data)) == len(subject.data):
+        return None
+    return examine(subject, target, dataclasses.replace(options, out=None)).result
+
+
+def with_wrong_samples(
+    subject: Subject, whole: Comparison | None, numbers: Sequence[int] = ()
+) -> list[int]:
+    """The `numbers`, or a spread, and then the samples that are faulty or worst in `whole`."""
+    if (data := subject.data) is None or whole is None or whole.data is None:
+        return list(numbers)
+    # numgap's own samples follow the data's, and are made again.
+    wrong = [number for number in whole.data.examined if number < len(data)]
+    # One cache holds the calls of one prompt, and a model with state needs every sample in order.
+    if data.unroll or len(wrong) == len(data):
+        return wrong
+    return list(dict.fromkeys([*(numbers or data.spread()), *wrong]))
+
+
+def _spread(data: Dataset) -> list[int]:
+    return [0] if data.unroll else data.spread()

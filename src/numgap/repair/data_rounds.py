@@ -1,0 +1,46 @@
+"""Repairs on a part of a data set, and checks the repair on all of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import tempfile
+from pathlib import Path
+
+from numgap.loading.subject import Subject
+from numgap.pipeline.held_data import compare_all, held, with_wrong_samples
+from numgap.pipeline.options import Options
+from numgap.repair.bar import Bar
+from numgap.repair.fixing import Fixing
+from numgap.repair.search.moves import Objective
+from numgap.repair.summary import problem_in, problem_of
+from numgap.repair.trials import Trials
+from numgap.targets.base import AnyTarget
+
+_MOST_ROUNDS = 3
+
+
+def fix_on_all_data(
+    subject: Subject,
+    target: AnyTarget,
+    options: Options,
+    folder: Path,
+    bar: Bar,
+    objective: Objective,
+) -> Fixing:
+    """While the repair fails on other samples, the search starts again with those too."""
+    whole = unchanged = compare_all(subject, target, options)
+    numbers = with_wrong_samples(subject, whole)
+    for _ in range(_MOST_ROUNDS):
+        builds = Path(tempfile.mkdtemp(dir=folder))
+        fixing = Fixing(Trials(held(subject, numbers), target, options, builds), bar, objective)
+        if whole is None or problem_of(fixing):
+            break
+        repaired = dataclasses.replace(options, recipe=fixing.best.recipe)
+        whole = compare_all(subject, target, repaired) if fixing.best.recipe.changes else unchanged
+        assert whole is not None
+        fixing.on_all_data = whole
+        more = with_wrong_samples(subject, whole, numbers)
+        if not problem_in(whole, bar) or not set(more) > set(numbers):
+            break
+        numbers = more
+    return fixing
