@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from numgap.numerics.metrics import rms
 from numgap.analysis import op_kinds
 from numgap.graph.reference import Op, Values
 
@@ -50,13 +51,16 @@ def cancellation(op: Op, values: Values) -> float:
 
 
 def approximation_units(
-    op: Op, values: Values, sum_units: Callable[[float], float]
+    op: Op, values: Values, unit: float, sum_units: Callable[[float], float]
 ) -> Tensor | float:
     """The absolute error of a fast kernel, in rounding units. `sum_units` is that of a sum."""
     name, first = op_kinds.short_name(op), values[op.inputs[0]]
     if name in _TAILS:
         side, power = _TAILS[name]
         return (first * side).nan_to_num(0).clamp(1, _LARGEST_EXPONENT) ** power
+    if name in ("expm1", "log1p"):
+        # These exist to be exact near zero, so a kernel must keep about half of the digits there.
+        return min(rms(first.nan_to_num(0, 0, 0)) / (2 * math.sqrt(unit)), 1.0)
     if name == "glu":
         gated = first.chunk(2, op.named_arguments().get("dim", -1))[0]
         return gated.abs().nan_to_num(0, 0, 0)

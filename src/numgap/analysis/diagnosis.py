@@ -165,8 +165,9 @@ def diagnose(
                 sentences.append(f"The error reaches the output through {route}.")
             explanations[source] = dataclasses.replace(why, text=" ".join(sentences))
 
+    explained = ((source, explanations[source]) for source in sources if source in explanations)
     diagnosis.findings = by_urgency(
-        [finding_of(sites[s], why.culprit or s.owner, why) for s, why in explanations.items()]
+        [finding_of(sites[s], why.culprit or s.owner, why) for s, why in explained]
     )
     point_to_zeros(diagnosis.findings)
     for source, why in explanations.items():

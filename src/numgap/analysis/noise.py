@@ -235,7 +235,7 @@ class Allowance:
         scale = unit * self._sum_units(terms) * cancellation(op, values)
         absolute: Tensor | float = self._flushed
         if op_kinds.is_approximated(op):
-            absolute += unit * approximation_units(op, values, self._sum_units)
+            absolute += unit * approximation_units(op, values, unit, self._sum_units)
         result = _widened(op.apply(values | shaken), widen)
         return pytree.tree_map_only(Tensor, lambda t: self._shake(t, scale, absolute), result)
 

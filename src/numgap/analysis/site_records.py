@@ -33,14 +33,19 @@ def compared(pairs: Sequence[tuple[Tensor, Tensor]], comparator: Comparator | No
 
 
 def by_urgency(findings: Sequence[Finding]) -> list[Finding]:
-    """Sites that make infinities or NaN, then faults, then the rest, each by share."""
+    """Sites that make infinities or NaN, then faults, then the rest, each by share.
+
+    Overflows that give infinities keep their order, which must be that of execution: the first one
+    changes all that follows it.
+    """
     is_explained = any(finding.is_urgent and finding.share > 0.5 for finding in findings)
 
     def rank(finding: Finding) -> tuple[bool, bool, bool, float]:
         # Such as the logarithm of a zero that a fault has made, or an overflow without effect.
         is_minor = is_explained and not finding.fault and abs(finding.share) < 0.01
         leads = "nonfinite" in finding.evidence and not is_minor
-        return not leads, not finding.fault, not finding.is_urgent, -abs(finding.share)
+        share = 0.0 if leads and not finding.fault else abs(finding.share)
+        return not leads, not finding.fault, not finding.is_urgent, -share
 
     return sorted(findings, key=rank)
 

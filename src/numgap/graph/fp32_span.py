@@ -25,6 +25,9 @@ _NAMED_CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16}
 _CASTS = ("to", "type", "type_as", "float", "double", *_NAMED_CASTS)
 # These read a tensor's bits or its layout, and compute nothing.
 _LITERAL = ("view", "as_strided", "data", "requires_grad")
+# Code that only a float16 model runs, such as T5's, calls these to replace infinities.
+_GUARDS = ("clamp", "clamp_max", "clamp_min", "clip", "nan_to_num")
+_NEAR_LIMIT = 0.9 * torch.finfo(torch.float16).max
 
 
 @dataclass(frozen=True)
@@ -75,9 +78,23 @@ class _Span(CallCounter):
                     return self._widened(call.op, function, args, kwargs, written, None)
             narrow = _usual_format(call.op, operands, [*args, *kwargs.values()])
             return self._widened(call.op, function, args, kwargs, written, narrow)
+        is_half = bool(args) and isinstance(args[0], Tensor) and args[0].dtype is torch.float16
+        if call.op in _GUARDS and is_half:
+            return self._guarded(function, args, kwargs)
         for tensor in written:
             self._values.forget(tensor)
         return function(*args, **kwargs)
+
+    def _guarded(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A guard against float16's infinities leaves the float32 values behind them alone."""
+        with aside():
+            before, wide = args[0].clone(), self._values.widened(args[0])
+        result = function(*args, **kwargs)
+        with aside():
+            is_at_limit = torch.minimum(before.abs(), result.abs()) >= _NEAR_LIMIT
+            is_kept = ((result == before) | is_at_limit) & wide.isfinite()
+            self._values.remember(result, wide.where(is_kept, result.float()))
+        return result
 
     def _widened(
         self,

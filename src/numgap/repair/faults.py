@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from numgap.numerics.levels import MATCH_DB
 from numgap.numerics.closeness import comparable
 from numgap.repair.remedies import Remedy, remedies_for
 from numgap.repair.trials import Trial, Trials
@@ -131,15 +132,21 @@ def _places(finding: Finding, trial: Trial) -> frozenset[object]:
 
 
 def _is_cured(problem: _Problem, before: Trial, after: Trial) -> bool:
-    for finding in after.urgent:
-        if problem.places & {*_places(finding, after), *(o.address for o in after.ops_of(finding))}:
+    for finding in after.examined.result.findings:
+        # In float32, no rounding explains why the same place still owns the output's error.
+        is_left = finding.is_urgent or (not after.rounds and finding.share >= _NOTICEABLE_SHARE)
+        places = {*_places(finding, after), *(op.address for op in after.ops_of(finding))}
+        if is_left and problem.places & places:
             return False
-    # A fault that is only no longer seen would leave its error in the output.
+    return bool(after.urgent) or has_gained(before, after, problem.finding.share)
+
+
+def has_gained(before: Trial, after: Trial, share: float) -> bool:
+    """Whether the output has lost this share of its error, as it must if the cause is gone."""
     was, now = comparable(before.overall.snr_db), comparable(after.overall.snr_db)
-    share = min(problem.finding.share, 1)
-    if after.urgent or not math.isfinite(was) or not share >= _NOTICEABLE_SHARE:
-        return bool(after.urgent) or now >= was - 3
-    return now >= was - 10 * math.log10(1 - share / 2)
+    if not (was < MATCH_DB and math.isfinite(was) and share >= _NOTICEABLE_SHARE):
+        return now >= min(was, MATCH_DB) - 3
+    return now >= was - 10 * math.log10(1 - min(share, 1) / 2)
 
 
 def _is_no_worse(trial: Trial, other: Trial) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from numgap.repair.faults import has_gained
 from numgap.numerics.levels import MATCH_DB
 from numgap.repair.bar import Bar
 from numgap.repair.fixing import Fixing
@@ -42,6 +43,10 @@ def problem_of(fixing: Fixing) -> str | None:
         return problem
     if (whole := fixing.on_all_data) and (problem := problem_in(whole, fixing.bar)):
         return f"on all {whole.samples} samples, {problem}"
+    first = fixing.trials.first
+    if not (fixing.bar.is_set or has_gained(first, best, sum(f.share for f in first.urgent))):
+        figures = f"{first.overall.snr_db:.1f} dB before, and {best.overall.snr_db:.1f} dB after"
+        return f"the findings are gone, but their error is not: {figures}"
     is_explained = best.rounds or _is_seen_narrow(best) or result.findings
     if not (fixing.bar.is_set or result.snr_db >= MATCH_DB or is_explained):
         return "the output is off, and no site explains it"
