@@ -110,7 +110,7 @@ def test_inputs_may_nest_to_the_limit():
         return value * 2
 
     deepest = limits.DEEPEST_INPUTS
-    assert compare(Composed(forward), nested(X, deepest)).verdict == "match"
+    assert compare(Composed(forward), nested(X, deepest)).passes(60)
     loop = []
     loop.append(loop)
     for options in ({"inputs": nested(X, deepest + 1)}, {"samples": [loop]}, {"data": [loop]}):

@@ -37,7 +37,7 @@ def test_random_operators_are_refused_and_draw_none_of_the_users_numbers(target)
     state = torch.get_rng_state()
     with pytest.raises(numgap.InputError, match=r"random numbers.*Call model.eval\(\)"):
         numgap.compare(nn.Dropout(), X, target=target)
-    with pytest.raises(numgap.InputError, match=r"random numbers.*noise in as an input"):
+    with pytest.raises(numgap.InputError, match=r"random numbers at .*models.py:\d+.*noise in"):
         numgap.compare(Composed(lambda _, x: x + torch.randn_like(x)), X, target=target)
     assert state.equal(torch.get_rng_state())
 

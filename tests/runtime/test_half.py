@@ -67,10 +67,10 @@ def test_an_epsilon_that_underflows_owns_the_infinities_after_it():
     model = with_layer(lambda model, x: torch.log(model.layer(x).relu() + 1e-9))
     result = numgap.compare(model, torch.randn(16, 8), target="fp16")
     assert [(f.ops, f.cause, f.share) for f in result.findings] == [
-        (["aten.log"], "overflow", 0),
+        (["aten.log"], "underflow", 0),
         (["aten.add"], "underflow", 1),
     ]
-    assert "They underflow at" in result.findings[0].explanation
+    assert "epsilon 1e-09 of add underflows" in result.findings[0].explanation
 
 
 def attention(mask_of):
@@ -153,9 +153,10 @@ def test_an_overflow_that_only_steers_a_branch_is_found():
         energy = (x * 100).square().sum()
         return model.layer(x) if energy < 1e9 else x.tanh()
 
-    first, second = numgap.compare(with_layer(forward), torch.randn(16, 8), target="fp16").findings
+    [first] = numgap.compare(with_layer(forward), torch.randn(16, 8), target="fp16").findings
     assert (first.cause, first.lines[0].line) == ("overflow", line_of(forward, "square"))
-    assert second.cause == "unknown" and "went another way" in second.explanation
+    assert first.share == pytest.approx(1, abs=0.01)
+    assert f"test_half.py:{line_of(forward, '1e9')}" in first.explanation
 
 
 def test_tensors_in_plain_objects_are_inputs_and_outputs():

@@ -31,7 +31,7 @@ def test_masked_logits_do_not_make_int8_a_match():
     model = Composed(lambda self, x: self.head(x).masked_fill(MASK, -1e9), head=nn.Linear(4, 4))
     result = numgap.compare(model, torch.randn(8, 4), target="xnnpack", quantize="int8")
     assert result.verdict == "precision" and not result.passes(min_snr=60)
-    assert result.findings and "worst output" in result.notes[0]
+    assert result.findings and "measured apart" in result.notes[0]
 
 
 def test_a_lowering_that_prunes_is_caught_and_spares_the_model():
@@ -93,12 +93,15 @@ def test_a_kernel_that_drops_a_nan_is_a_fault():
     assert finding.fault and finding.verified and "PyTorch gives NaN" in finding.explanation
 
 
-def test_a_padded_transformer_encoder_matches():
+def test_a_padded_transformer_encoder_differs_from_its_fast_path():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
     model = Composed(
         lambda self, x, pad: self.encoder(x, src_key_padding_mask=pad), encoder=encoder
     )
     inputs = torch.randn(1, 4, 8), MASK.flip(0)[None]
+    [finding] = numgap.compare(model, inputs, target="portable").findings
+    assert finding.stage == "exported" and "fast path" in finding.explanation
+    encoder.use_nested_tensor = False
     assert numgap.compare(model, inputs, target="portable").verdict == "match"
 
 

@@ -123,9 +123,9 @@ def test_inputs_and_outputs_of_every_kind():
     result = numgap.compare(
         Model(), samples[0], target="onnxruntime", samples=samples, dynamic_shapes=shapes
     )
-    assert_clean(result)
-    assert result.samples == 2
-    assert any("writes to its input total" in note for note in result.notes)
+    assert (result.snr_db > 100, result.faithful, result.unmatched) == (True, True, [])
+    [lost_write] = result.findings
+    assert lost_write.fault and "total" in lost_write.explanation
 
 
 def test_lost_state_is_a_fault_only_if_an_output_depends_on_it():

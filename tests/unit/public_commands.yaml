@@ -22,11 +22,12 @@ flags:
   report: --json --model-explorer --no-source --out --source --verbose -v folder other
   demo: --json --out --verbose -v
 keys:
-  compare: format model target quantize verdict=match|precision|fault snr_db faithful simulated
+  compare: format model target quantize verdict=match|precision|fault|inconclusive snr_db faithful simulated
     samples metric findings stages attribution outputs sites unmatched notes cached versions
-    probe_snr_db statistics baseline task steps data
+    probe_snr_db statistics baseline task steps data unchecked prequantized
   compare.attribution: method=none|gradient|intervention points unexplained of=output|metric
   compare.baseline: folder snr_db output_worse worse matched added removed notes worse_outputs
+    stored_in
   compare.baseline.worse: site module kind ops lines before_snr_db after_snr_db
     reason=fault|overflow|error|new
   compare.baseline.worse_outputs: index before_snr_db after_snr_db
@@ -37,13 +38,16 @@ keys:
     fault share explanation evidence verified replayed_snr_db
   compare.findings.lines: file line
   compare.outputs: snr_db max_abs mse l1 cosine max_ulp reference_nonfinite target_nonfinite custom
+    count wrong
   compare.sites: name kind=kernel|weight|activation|state|input|output|export
     stage=exported|quantized|converted|optimized|target module ops lines operators kernel local
     accumulated noise_floor fault share range
+  compare.sites.local: snr_db max_abs mse l1 cosine max_ulp reference_nonfinite target_nonfinite
+    custom
   compare.sites.operators: name op module function source
   compare.sites.range: format max_abs headroom underflow subnormal
   compare.stages: name=exported|quantized|converted|optimized|target snr_db
-    verdict=match|precision|fault
+    verdict=match|precision|fault|inconclusive
   compare.statistics: site module sample tensor stat reference target
   compare.steps: step snr_db kl_divergence agrees layers
   compare.task: kind=classify|embed|generate predictions top1_agreement kl_divergence
@@ -64,8 +68,8 @@ keys:
   diff.parting: step layer tensor stat rank first second gap
   first_nan.json: kind format reports
   first_nan.json.reports: superseded report
-  fix: format model target quantize repaired summary simulated before_verdict=match|precision|fault
-    after_verdict=match|precision|fault before_snr_db after_snr_db before_metric after_metric
+  fix: format model target quantize repaired summary simulated before_verdict=match|precision|fault|inconclusive
+    after_verdict=match|precision|fault|inconclusive before_snr_db after_snr_db before_metric after_metric
     before_bytes after_bytes before_latency_ms after_latency_ms samples held_out builds evaluations
     changes trade_offs unresolved files notes versions
   fix.changes: module
@@ -91,7 +95,7 @@ keys:
   log.first_nan.history: step layer tensor stat value rank
   log.largest: layer tensor stat first last peak peak_step growth
   probe: format model target quantize samples probes added_bytes fits_runner notes
-  repro: format model target verdict=match|precision|fault
+  repro: format model target verdict=match|precision|fault|inconclusive
     status=reproduced|not_run|not_found|no_fault versions faults number finding reason operators
     needs kept carried tolerance module script issue output tries files notes
   repro.kept: name kind=input|parameter|buffer|state|number values in_file

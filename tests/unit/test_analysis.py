@@ -171,7 +171,7 @@ class TestShares:
         assert found.findings[0].share == pytest.approx(1, abs=0.05)
 
     def test_independent_errors_share_by_their_energy(self, x):
-        program = float_program(lambda _, x: (x.sin(), x.cos()), x)
+        program = float_program(lambda _, x: torch.cat([x.sin(), x.cos()]), x)
         changes = {"sin": lambda y, _: y + 0.1, "cos": lambda y, _: y + 0.3}
         found = planted(program, x, changes=changes)
         assert {f.site: f.share for f in found.findings} == pytest.approx(

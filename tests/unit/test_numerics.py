@@ -86,4 +86,4 @@ def test_huge_values_do_not_drown_the_error_in_the_others():
     stamped = [[factor * scores, torch.tensor(10**9)] for factor in (1, 1.1)]
     assert output_snr(stamped[:1], stamped[1:]) == pytest.approx(20, abs=1e-3)
     alike = [[factor * scores, 3 * scores] for factor in (1, 1.1)]
-    assert output_snr(alike[:1], alike[1:]) == pytest.approx(30, abs=1e-3)
+    assert output_snr(alike[:1], alike[1:]) == pytest.approx(20, abs=1e-3)

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from numgap.numerics.metrics import rms
 from numgap.analysis import op_kinds
 from numgap.graph.reference import Op, Values
+from numgap.numerics.metrics import rms
 
 # Where the result vanishes, fast kernels take a difference of the input's size, or multiply an
 # approximation by the input, or both: the side of that tail, and the power of the input.

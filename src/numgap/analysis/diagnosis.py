@@ -156,14 +156,15 @@ def diagnose(
         if is_first or sites[source].share >= _SMALLEST_SHARE:
             owned = functools.partial(owned_by, source)
             why = _explain_loss(measurement, source, sites[source], owned, tally)
-            way, sentences = feeding.get(source), [why.text]
+            sentences = [why.text]
             if rank < _MOST_FOLLOWED:
-                later = way.magnifiers if way else magnifiers
+                later = feeding[source].magnifiers if source in feeding else magnifiers
                 sentences += filter(None, [later.explain(sources.index(source), source)])
-            if way:
-                route = route_through(measurement, way.op)
-                sentences.append(f"The error reaches the output through {route}.")
             explanations[source] = dataclasses.replace(why, text=" ".join(sentences))
+    for source in feeding.keys() & explanations.keys():
+        why, route = explanations[source], route_through(measurement, feeding[source].op)
+        text = f"{why.text} The error reaches the output through {route}."
+        explanations[source] = dataclasses.replace(why, text=text)
 
     explained = ((source, explanations[source]) for source in sources if source in explanations)
     diagnosis.findings = by_urgency(

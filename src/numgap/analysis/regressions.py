@@ -56,17 +56,17 @@ def against_baseline(result: Comparison, stored: Comparison, folder: str) -> Bas
             )
     matched = {twin.name for twin in twins.values()}
     has_fallen = _fell(stored_db, result.snr_db, margin)
-    hidden = [] if has_fallen else list(_worse_outputs(result, stored))
+    fallen = list(_worse_outputs(result, stored)) if len(result.outputs) > 1 else []
     return Baseline(
         folder=folder,
         snr_db=stored_db,
-        output_worse=has_fallen or bool(hidden),
+        output_worse=has_fallen or bool(fallen),
         worse=[change for *_, change in sorted(worse, key=lambda entry: entry[:2])],
         matched=len(twins),
         added=added,
         removed=[_change(site, None) for site in stored.sites if site.name not in matched],
         notes=list(_differences(result, stored)),
-        worse_outputs=hidden,
+        worse_outputs=fallen,
     )
 
 

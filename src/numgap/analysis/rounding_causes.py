@@ -144,10 +144,12 @@ def _vanished(measurement: Measurement, span: Span, call: int) -> str | None:
         if (lost := next((n for n in numbers if 0 < n < info.tiny * info.eps / 2), None)) and (
             (pole and zeroed) or "eps" in default
         ):
+            is_log = any(map(op_kinds.takes_logarithm, span.calls))
             has_nan = actual[span.end.name].isnan().any()
+            left = "log(0)" if is_log else "0/0" if has_nan else "a zero to divide by"
             return (
                 f"The epsilon {lost:g} of {op_kinds.short_name(op)} underflows to 0 in "
-                f"{format_name(dtype)}, which leaves {'0/0' if has_nan else 'a zero to divide by'}."
+                f"{format_name(dtype)}, which leaves {left}."
             )
     if pole is None or first_excess(measurement, span, call, dtype) or not zeroed:
         return None

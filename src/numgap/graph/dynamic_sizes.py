@@ -38,8 +38,17 @@ class DynamicSizes:
             for condition, line in reversed(guards)
             if condition.free_symbols and condition.free_symbols <= self.given.keys()
         }
+        dims = pytree.tree_leaves(declared)
+        lowest, highest = ([getattr(dim, side, None) for dim in dims] for side in ("min", "max"))
         # Export gives a lower bound of 2 to a size that was declared without any.
-        self._allows_one = all(getattr(d, "min", None) != 2 for d in pytree.tree_leaves(declared))
+        self._allows_one = 2 not in lowest
+        # torch.onnx.export narrows a declared range that a branch cuts, and says nothing.
+        for symbol in self.given if dims else ():
+            low, high = self._bounds(symbol)
+            if low > 2 and low not in lowest:
+                self._guards.setdefault(symbol >= low, None)
+            if high < math.inf and high not in highest:
+                self._guards.setdefault(symbol <= high, None)
 
     def sizes_of(self, sample: Sequence[Any]) -> Sizes:
         sizes: Sizes = {}

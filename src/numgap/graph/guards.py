@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from numgap.graph.export import input_names, input_values
 from numgap.results.provenance import SourceLine
-from numgap.results.stack_frames import is_users_file
+from numgap.results.stack_frames import innermost_line, is_users_file
 
 _USER_LOCATION = re.compile(r"# (.*):(\d+) in \S+$")
 
@@ -68,7 +68,21 @@ def violations(exported: ExportedProgram, sample: Sequence[Any]) -> list[Violati
 
 def guards_of(environment: Any) -> list[tuple[Any, SourceLine | None]]:
     """Each condition on sizes that held while the model was traced, and the line that asked."""
-    return [(environment.replace(guard.expr), _source(guard.sloc)) for guard in environment.guards]
+    guards = [(guard.expr, _source(guard.sloc)) for guard in environment.guards]
+    # torch.onnx.export defers its guards to run time, and then leaves them out of the file.
+    is_deferred = environment.prefer_deferred_runtime_asserts_over_guards
+    deferred = environment.deferred_runtime_asserts.get(None, ())
+    guards += [(own.expr, innermost_line("".join(own.stack.format()))) for own in deferred]
+    # One that only narrows a size's range is then recorded nowhere else.
+    for symbol, places in environment.var_to_range_sloc.items() if is_deferred else ():
+        bounds = environment.var_to_range[symbol]
+        for limit, relation, place in (
+            (bounds.lower, sympy.Ge, places.lower),
+            (bounds.upper, sympy.Le, places.upper),
+        ):
+            if limit.is_Integer and limit > 0 and (source := _source(place)):
+                guards.append((relation(symbol, limit), source))
+    return [(environment.replace(condition), source) for condition, source in guards]
 
 
 def _dynamic_sizes(

@@ -54,7 +54,8 @@ class OwnSamples:
                 is_tokens = is_blank and index == constant[0]
                 varied[index] = _random_like(leaves[index], attempt, is_tokens, random)
             inputs = Inputs(*pytree.tree_unflatten(varied, nesting))
-            if _is_valid(given, inputs, run):
+            is_varied = not all(identical(varied[index], leaves[index]) for index in constant)
+            if is_varied and _is_valid(given, inputs, run):
                 self.add(inputs, "random values for the constant inputs")
                 self.counted += is_blank
                 return

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from numgap.numerics.levels import MATCH_DB
 from numgap.numerics.closeness import comparable
+from numgap.numerics.levels import MATCH_DB
 from numgap.repair.remedies import Remedy, remedies_for
 from numgap.repair.trials import Trial, Trials
 from numgap.results.comparison import Finding

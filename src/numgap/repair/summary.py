@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from numgap.repair.faults import has_gained
 from numgap.numerics.levels import MATCH_DB
 from numgap.repair.bar import Bar
+from numgap.repair.faults import has_gained
 from numgap.repair.fixing import Fixing
 from numgap.repair.precision import Stop
 from numgap.repair.trials import Quality, Trial

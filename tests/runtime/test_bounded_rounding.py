@@ -1,0 +1,156 @@
+"""What a format cannot explain is never rounding, and a format that the user chose is no fault."""
+
+import onnxruntime
+import pytest
+import torch
+from closed_back_ends import Rewriting
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+from support import Composed, compare_case
+from torch import nn
+
+import numgap
+from numgap.targets import ClosedTarget
+
+aten = torch.ops.aten
+
+
+def perceptron():
+    layers = nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 16)
+    return nn.Sequential(*layers).eval()
+
+
+def faults(result):
+    return [finding.module for finding in result.findings if finding.fault]
+
+
+@pytest.mark.parametrize("offset", [0, 10])
+def test_one_wrong_element_on_a_float16_target(offset):
+    def tanh(x):
+        y = x.tanh()
+        y[5, 7] += offset
+        return y
+
+    class Half(Rewriting):
+        precision = "float16"
+
+        def call(self, module, args, kwargs):
+            return super().call(module.half(), [x.half() for x in args], kwargs)
+
+    result = numgap.compare(
+        perceptron(), torch.randn(4096, 64), target=Half(aten.tanh.default, tanh)
+    )
+    assert faults(result) == (["3"] if offset else [])
+
+
+def test_float64_constants_on_onnx_runtime_are_no_fault():
+    x = torch.randn(8, 8, dtype=torch.float64)
+    assert (
+        numgap.compare(Composed(lambda m, x: x * 0.1), x, target="onnxruntime").verdict == "match"
+    )
+
+
+class DynamicInt8(ClosedTarget):
+    name = "ort-dynamic"
+
+    def __init__(self, per_channel):
+        self.per_channel = per_channel
+
+    def compile(self, exported, folder):
+        from onnxruntime.quantization import quantize_dynamic
+
+        model = torch.onnx.export(exported, verbose=False).model_proto
+        del model.graph.value_info[:]
+        quantize_dynamic(model, folder / "model.onnx", per_channel=self.per_channel)
+
+    def execute(self, folder, samples):
+        session = onnxruntime.InferenceSession(folder / "model.onnx")
+        names = [each.name for each in session.get_inputs()]
+        feeds = (zip(names, sample, strict=True) for sample in samples)
+        return [session.run(None, {name: x.numpy() for name, x in feed}) for feed in feeds]
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_onnx_runtimes_dynamic_quantization_is_no_fault(per_channel):
+    result = numgap.compare(perceptron(), torch.randn(2, 8, 64), target=DynamicInt8(per_channel))
+    assert result.verdict == "precision" and result.passes()
+    assert "int8 weights" in result.findings[0].explanation
+
+
+def tf32(tensor):
+    return ((tensor.view(torch.int32) + 4096) >> 13 << 13).view(torch.float32)
+
+
+@pytest.mark.parametrize("gain", [1, 1.02])
+def test_simulated_tf32_convolutions_are_no_fault_and_hide_none(gain):
+    def convolve(x, weight, *rest):
+        return aten.conv2d(tf32(x), tf32(weight), *rest) * (gain if len(weight) == 4 else 1)
+
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 4, 3)).eval()
+    target = Rewriting(aten.conv2d.default, convolve)
+    result = numgap.compare(model, torch.randn(1, 3, 16, 16), target=target)
+    assert faults(result) == ([] if gain == 1 else ["2"])
+    assert gain != 1 or "TF32" in result.findings[0].explanation
+
+
+class Changing(xnnpack.XNNPACKQuantizer):
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+        self.set_global(xnnpack.get_symmetric_quantization_config(is_per_channel=True))
+
+    def transform_for_annotation(self, model):
+        self.change({name: weight.data for name, weight in model.named_parameters()})
+        return super().transform_for_annotation(model)
+
+
+def equalize(weights):
+    scale = torch.linspace(0.5, 2, 64)
+    weights["0.weight"] *= scale[:, None]
+    weights["0.bias"] *= scale
+    weights["2.weight"] /= scale
+
+
+def correct_bias(weights):
+    weights["2.bias"] += 1e-3 * torch.randn(64)
+
+
+def forget_the_second_half(weights):
+    weights["0.weight"] *= torch.linspace(0.5, 2, 64)[:, None]
+
+
+@pytest.mark.parametrize("change", [equalize, correct_bias, forget_the_second_half])
+def test_a_quantizer_may_change_weights_if_the_model_stays_the_same(change):
+    model, x = perceptron(), torch.randn(32, 64)
+    result = numgap.compare(model, x, target="xnnpack", quantizer=Changing(change))
+    if change is forget_the_second_half:
+        assert faults(result) == ["0"]
+    else:
+        assert result.verdict == "precision" and result.passes(25)
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(1e-7, "fault"), (1.0, "match")])
+def test_log1p_must_keep_digits_near_zero(size, verdict):
+    target = Rewriting(aten.log1p.default, lambda x: (1 + x).log())
+    model = Composed(lambda m, x: x.log1p())
+    assert numgap.compare(model, torch.rand(8, 8) * size, target=target).verdict == verdict
+
+
+def test_a_hidden_overflow_owns_the_error():
+    assert compare_case("verdicts/negative_overflow", "fp16").findings[0].share > 0.9
+
+
+def test_a_dropped_cast_is_explained_the_right_way_round():
+    [finding] = compare_case("verdicts/inductor_cast_round_trip", "inductor").findings
+    assert "Eager mode rounds here, and the target does not" in finding.explanation
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "words"),
+    [
+        ("error_through_item", "fp16", "cancel"),
+        ("bf16_router_bias", "bf16", "topk"),
+        ("fp16_normalize_zero_pixels", "fp16", "0/0"),
+    ],
+)
+def test_the_explanation_names_what_magnifies_the_rounding(name, target, words):
+    assert words in compare_case(f"verdicts/{name}", target).findings[0].explanation
