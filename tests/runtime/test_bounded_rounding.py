@@ -135,6 +135,22 @@ def test_log1p_must_keep_digits_near_zero(size, verdict):
     assert numgap.compare(model, torch.rand(8, 8) * size, target=target).verdict == verdict
 
 
+@pytest.mark.parametrize("keepdim", [False, True])
+@pytest.mark.parametrize("dim", [None, 1])
+def test_another_choice_among_exact_ties_is_a_fault_if_it_reaches_the_output(dim, keepdim):
+    def last_of_ties(x, dim=None, keepdim=False):
+        if dim is None:
+            return x.numel() - 1 - x.flip(0, 1).argmax(None, keepdim)
+        return x.shape[dim] - 1 - x.flip(dim).argmax(dim, keepdim)
+
+    x, target = torch.randn(6, 8).sign(), Rewriting(aten.argmax.default, last_of_ties)
+    result = numgap.compare(Composed(lambda m, x: x.argmax(dim, keepdim)), x, target=target)
+    assert result.verdict == "fault" and "exactly equal" in result.findings[0].explanation
+    if dim and keepdim:
+        harmless = Composed(lambda m, x: x.gather(1, x.argmax(1, True)))
+        assert numgap.compare(harmless, x, target=target).verdict == "match"
+
+
 def test_a_hidden_overflow_owns_the_error():
     assert compare_case("verdicts/negative_overflow", "fp16").findings[0].share > 0.9
 

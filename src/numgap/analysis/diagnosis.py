@@ -40,12 +40,14 @@ from numgap.analysis.site_records import (
     Comparator,
     by_urgency,
     finding_of,
+    point_to_reader,
     point_to_zeros,
     site_of,
     tensors_of,
 )
 from numgap.analysis.sources import Source, find_sources
 from numgap.analysis.tally import Tally
+from numgap.analysis.ties import explain_ties
 from numgap.analysis.verification import verify
 from numgap.graph.program import Reference
 from numgap.numerics.levels import MATCH_DB
@@ -148,6 +150,11 @@ def diagnose(
     elif tally is not None and not is_match:
         diagnosis.notes.append("The shares are those of the examined samples alone.")
 
+    for source in sources:
+        is_felt = source not in explanations and abs(sites[source].share) >= _SMALLEST_SHARE
+        if is_felt and not is_match and (ties := explain_ties(measurement, source)):
+            explanations[source], sites[source].fault = ties, True
+
     losses = sorted((s for s in sources if s not in explanations), key=lambda s: -sites[s].share)
     magnifiers = Magnifiers(measurement, replay, error)
     for rank, source in enumerate([] if is_match else losses[:_MOST_LOSSES]):
@@ -170,10 +177,12 @@ def diagnose(
     diagnosis.findings = by_urgency(
         [finding_of(sites[s], why.culprit or s.owner, why) for s, why in explained]
     )
+    named = {source.name: source for source in sources}
+    for finding in diagnosis.findings:
+        point_to_reader(measurement.graph, named[finding.site], finding)
     point_to_zeros(diagnosis.findings)
     for source, why in explanations.items():
         diagnosis.placements[source.name].node = (why.culprit or source.owner).name
-    named = {source.name: source for source in sources}
     found = {named[finding.site]: finding for finding in diagnosis.findings}
     start_db = verify(replay, measurement, error, sources, found)
     for finding in diagnosis.findings if tally else ():

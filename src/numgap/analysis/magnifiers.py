@@ -18,6 +18,7 @@ from numgap.numerics.closeness import is_discrete
 from numgap.numerics.metrics import identical, rms
 
 _CANCELS_FROM, _MOST_TRIED = 16, 3
+_ELEMENTS_SEEN = 1021
 
 
 class Magnifiers:
@@ -56,8 +57,9 @@ class Magnifiers:
         result = values[op.name]
         if not (op_kinds.can_cancel(op) and result.is_floating_point() and result.any()):
             return None
-        operands = (rms(values[name]) for name in op.inputs if isinstance(values[name], Tensor))
-        if not (ratio := max(operands, default=0.0) / rms(result)) >= _CANCELS_FROM:
+        operands = (values[name] for name in op.inputs if isinstance(values[name], Tensor))
+        ratio = max((_size_ratio(operand, result) for operand in operands), default=0.0)
+        if not ratio >= _CANCELS_FROM:
             return None
         return (
             f"The {_named(op)} then cancels: its result is {ratio:,.0f} times smaller than its "
@@ -85,6 +87,16 @@ class Magnifiers:
         )
         kind = "top-k choices" if op_kinds.short_name(maker) == "topk" else "choices"
         return f"The {_named(maker)} then changes {changed:,} of its {count:,} {kind}."
+
+
+def _size_ratio(operand: Tensor, result: Tensor) -> float:
+    """Over the whole tensor or in a typical element: a few large results can hide the rest."""
+    ratio = rms(operand) / rms(result)
+    if operand.shape != result.shape or not operand.is_floating_point():
+        return ratio
+    step = max(result.numel() // _ELEMENTS_SEEN, 1)
+    each = (operand.flatten()[::step] / result.flatten()[::step]).abs().nan_to_num(0, 0)
+    return max(ratio, each.median().item())
 
 
 def _named(op: Op) -> str:

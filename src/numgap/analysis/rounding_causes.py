@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from numgap.analysis import op_kinds
+from numgap.analysis.conditioning import cancellation, summed_terms
 from numgap.analysis.explanation import Explanation
 from numgap.analysis.masks import holds_mask
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.narrow import first_excess, largest_in
 from numgap.analysis.range_fit import RangeFit, fraction_of_range, is_bulk
 from numgap.analysis.sources import Source
-from numgap.analysis.spans import Span
+from numgap.analysis.spans import Span, evaluate
 from numgap.graph.reference import Op
 from numgap.numerics.closeness import MASK
 from numgap.numerics.float_formats import format_name
@@ -24,6 +25,7 @@ from numgap.results.comparison import Cause, Site
 
 _STEPS_BACK = 3
 _FLOAT64_DB = 200.0
+_CANCELS_FROM, _MANY_TERMS = 256, 2**16
 
 
 def worst_rounding(measurement: Measurement, source: Source) -> Op:
@@ -163,10 +165,31 @@ def explain_kernel_rounding(measurement: Measurement, source: Source, site: Site
     end = source.checks[0].span.end.name
     if measurement.actual[0][end].dtype is torch.float64 and site.local.snr_db < _FLOAT64_DB:
         text = "The model asks for float64 here, and the target is only as exact as float32."
+    text = _costly_order(measurement, source.checks[0].span) or text
     if excess > 1:
         text = "Its result is off, but it may have had other inputs than those that were seen."
     cause: Cause = "unknown" if excess > 1 else "rounding"
     return Explanation(cause, text, {"fraction_of_allowance": excess})
+
+
+def _costly_order(measurement: Measurement, span: Span) -> str | None:
+    """Says so if a common order of arithmetic loses far more here than PyTorch's does."""
+    values = evaluate(measurement, span, 0)
+    for op in filter(op_kinds.computes, span.calls):
+        name, floats = op_kinds.short_name(op), [values[each] for each in op.inputs]
+        floats = [t for t in floats if isinstance(t, Tensor) and t.is_floating_point()]
+        if floats and (factor := cancellation(op, values)) >= _CANCELS_FROM:
+            return (
+                f"The mean of the {name}'s input is {math.sqrt(factor):,.0f} times its spread, so "
+                "a variance taken as E[x²] - E[x]² cancels. Subtract the offset first."
+            )
+        is_sum = floats and name in ("mean", "sum")
+        if is_sum and (terms := summed_terms(op, floats, values[op.name])) >= _MANY_TERMS:
+            return (
+                f"The {name} adds {terms:,.0f} terms, and drifts if they are added in turn. Reduce "
+                "one axis at a time."
+            )
+    return None
 
 
 def _pairs(measurement: Measurement, op: Op) -> list[tuple[Tensor, Tensor]]:

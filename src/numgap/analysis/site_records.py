@@ -11,8 +11,8 @@ from numgap.analysis import op_kinds
 from numgap.analysis.explanation import Explanation
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.narrow import range_use
-from numgap.analysis.sources import Source
-from numgap.graph.reference import Op, Role
+from numgap.analysis.sources import Source, quantized_reader
+from numgap.graph.reference import Op, ReferenceGraph, Role
 from numgap.numerics.metrics import ErrorMetrics, measure
 from numgap.results.comparison import Finding, Site, SiteTensors, StageName
 from numgap.results.provenance import Operator, SourceLine
@@ -60,6 +60,15 @@ def point_to_zeros(findings: Sequence[Finding]) -> None:
         if line and line not in finding.lines and finding.evidence.get("zeroed_inputs"):
             finding.explanation += f" The zeros arise at {line.file}:{line.line}."
             finding.lines = [*finding.lines, line]
+
+
+def point_to_reader(graph: ReferenceGraph, source: Source, finding: Finding) -> None:
+    """A float result is rounded only because a later layer is quantized, so name that one too."""
+    reader = quantized_reader(graph, source)
+    if reader and (line := reader.operator.source) and line not in finding.lines:
+        name = op_kinds.short_name(reader)
+        finding.explanation += f" It is rounded for the {name} at {line.file}:{line.line}."
+        finding.lines = [*finding.lines, line]
 
 
 def lines_of(operators: Iterable[Operator]) -> list[SourceLine]:

@@ -132,6 +132,16 @@ def _producer(graph: ReferenceGraph, rounding: Op) -> Op:
     return op if op.role is Role.CALL else _first_consumer(graph, rounding)
 
 
+def quantized_reader(graph: ReferenceGraph, source: Source) -> Op | None:
+    """The operator that an activation is rounded for, if the one that made it reads no integers."""
+    if source.kind != "activation" or source.operand != "output":
+        return None
+    if any(graph.ops[name].role is Role.ROUND for name in source.owner.inputs):
+        return None
+    reader = _first_consumer(graph, source.roundings[0])
+    return reader if reader.role is Role.CALL else None
+
+
 def _first_consumer(graph: ReferenceGraph, op: Op) -> Op:
     while not op_kinds.computes(op):
         users = [user for user in graph.users[op.name] if not user.is_size]

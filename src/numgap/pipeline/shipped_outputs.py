@@ -14,7 +14,7 @@ from numgap.numerics.levels import MATCH_DB
 from numgap.pipeline.earlier_stages import add_fault
 from numgap.pipeline.finished_run import FinishedRun
 from numgap.pipeline.scoring import probed_calls
-from numgap.results.comparison import SiteTensors
+from numgap.results.comparison import Cause, SiteTensors
 
 # Two builds that round differently lose about as much, and scatter more on few values.
 _MARGIN_DB, _SCATTER_DB = 12.0, 30.0
@@ -34,13 +34,17 @@ def diagnose_shipped(run: FinishedRun, comparator: Comparator | None) -> Diagnos
         return diagnosis
     index = min(worse, key=lambda index: comparable(worse[index][0].snr_db))
     plain_db, probed_db = (own.snr_db for own in worse[index])
-    maker = run.program.graph.with_role(Role.OUTPUT)[index].operator
+    graph = run.program.graph
+    maker = graph.with_role(Role.OUTPUT)[index].operator
     text = (
         f"Without probes, output {index} is {plain_db:.1f} dB from the float model, and with them "
         f"{probed_db:.1f} dB. The probes hide a fault, which lies at or before this line."
     )
+    cause: Cause = "unknown"
+    if hidden := run.trace.hidden_fault:
+        cause, maker, text = "conversion", graph.ops[hidden[0]].operator, hidden[1]
     fault = run.departure or ExportFault(
-        "unknown", maker.module, (maker.source,) if maker.source else (), text
+        cause, maker.module, (maker.source,) if maker.source else (), text
     )
     calls = zip(reference, probed, ships, strict=True)
     tensors = [SiteTensors(*(outputs[index] for outputs in call)) for call in calls]

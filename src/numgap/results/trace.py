@@ -64,5 +64,7 @@ class Trace:
     notes: list[str] = field(default_factory=list)
     unwritten_inputs: set[int] = field(default_factory=set)
     """The positions of the caller's inputs that the target is known to leave as they were."""
+    hidden_fault: tuple[str, str] | None = None
+    """An operator and its fault, which the plain run has and the probed one lacks."""
     unchecked: list[str] = field(default_factory=list)
     """What this run could not check. Any entry makes the verdict inconclusive."""

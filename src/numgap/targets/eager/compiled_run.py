@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from numgap.graph.eager import plain_attention
 from numgap.graph.reference import Op, Ref
 from numgap.graph.routes import Route, plain_arguments
 from numgap.graph.slots import slots_of
+from numgap.numerics.metrics import identical
 from numgap.results.trace import TF32, Call, Kernel, Trace
 from numgap.targets.base import ModuleJob
 from numgap.targets.eager.costs import seconds_a_call
@@ -31,6 +33,10 @@ from numgap.targets.rebuilding import observe_by_rebuilding
 
 _KERNEL = Kernel("Inductor", opaque=True)
 _TRUSTED = dataclasses.replace(_KERNEL, is_trusted=True)
+_ALIASED = (
+    "In eager mode this gives a new tensor. Inductor returns one that shares its memory with "
+    "another, so a later write changes both. Clone it just before that write."
+)
 
 
 class CompiledRun:
@@ -38,11 +44,25 @@ class CompiledRun:
         self._job, self._device = with_changes(job), chosen_device(job.settings.device)
         self._has_eager_modules = bool(job.changes)
         self._samples = [s.map(lambda tensor: tensor.to(self._device)) for s in job.samples]
+        self._copied: set[tuple[int, int]] = set()
 
     def traces(self) -> list[Trace]:
         """The plain run also shows which graphs each sample goes through."""
         plain, self._graph_calls = self._run(Probing({}, is_taped=True))
-        return [self._trace(route, plain) for route in self._job.routes]
+        aliased = {(c.graph, i) for calls in self._graph_calls for c in calls for i in c.aliased}
+        separate = self._run(Probing({}, aliased))[0] if aliased else plain
+        # Shared memory does harm only if something then writes to it.
+        outputs = (chain(*(call.outputs for call in run)) for run in (plain, separate))
+        if separate is plain or all(map(identical, *outputs)):
+            return [self._trace(route, plain) for route in self._job.routes]
+        self._copied = aliased
+        traces = [self._trace(route, separate) for route in self._job.routes]
+        for route, trace in zip(self._job.routes, traces, strict=True):
+            trace.faithful = False
+            for number, call in zip(route.numbers, trace.calls, strict=True):
+                call.probed_outputs = call.probed_outputs or call.outputs
+                call.outputs = plain[number].outputs
+        return traces
 
     def outputs(self) -> list[list[Any]]:
         model = placed_copy(self._job, self._device)
@@ -87,7 +107,7 @@ class CompiledRun:
                 for call, nodes in zip(self._graph_calls[number], named, strict=True):
                     exposed = {node for node, name in nodes.items() if name in chosen}
                     wanted.setdefault(call.graph, set()).update(exposed)
-            calls, graph_calls = self._run(Probing(wanted))
+            calls, graph_calls = self._run(Probing(wanted, self._copied))
             for number, named in zip(route.numbers, names, strict=True):
                 order = [call.graph for call in self._graph_calls[number]]
                 if [call.graph for call in graph_calls[number]] == order:
@@ -100,7 +120,16 @@ class CompiledRun:
         outside = plain[route.numbers[0]].tensors
         probes = [name for name in graph.ops if name in found and name not in outside]
         reference = [call.outputs for call in route.calls]
-        return observe_by_rebuilding(graph, reference, trace_of(plain), probes, run_probed)
+        trace = observe_by_rebuilding(graph, reference, trace_of(plain), probes, run_probed)
+        aliased = (
+            nodes[node]
+            for number, named in zip(route.numbers, names, strict=True)
+            for call, nodes in zip(self._graph_calls[number], named, strict=True)
+            for node in call.aliased.values()
+            if self._copied and node in nodes
+        )
+        trace.hidden_fault = next(((name, _ALIASED) for name in aliased), None)
+        return trace
 
     def _names(
         self, route: Route, steps: list[Step], calls: list[GraphCall], kernels: dict[str, Kernel]

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from numgap.graph.reference import Op
 from numgap.graph.tape import Place, Tape
+from numgap.graph.wide_values import storage_of
 from numgap.results.stack_frames import users_lines
 
 
@@ -25,11 +26,23 @@ class GraphCall:
     tape: Tape | None = None
     results: dict[str, Op] = field(default_factory=dict)
     """The operator on the tape that gives each node's value."""
+    aliased: dict[int, str] = field(default_factory=dict)
+    """By position, the outputs that share memory with another tensor, and do not in eager mode."""
 
 
 class Probing:
-    def __init__(self, wanted: Mapping[int, Collection[str]], *, is_taped: bool = False) -> None:
-        """With `is_taped`, each graph also runs in eager mode, to learn what its nodes are."""
+    def __init__(
+        self,
+        wanted: Mapping[int, Collection[str]],
+        copied: Collection[tuple[int, int]] = (),
+        *,
+        is_taped: bool = False,
+    ) -> None:
+        """With `is_taped`, each graph also runs in eager mode, to learn what its nodes are.
+
+        `copied` are graphs and positions of outputs that get memory of their own.
+        """
+        self._copied = copied
         self.slots: Callable[[], Mapping[str, Tensor]] = dict
         self._wanted, self._is_taped = wanted, is_taped
         self._calls: list[GraphCall] = []
@@ -51,15 +64,39 @@ class Probing:
 
         def run(*inputs: Any) -> Any:
             call = GraphCall(number)
-            if eager is not None:
-                _TapedRun(eager, call).tape_down(inputs, self.slots())
+            right = eager and _TapedRun(eager, call).tape_down(inputs, self.slots())
             outputs = compiled(*inputs)
+            if eager is not None and right:
+                call.aliased = _newly_aliased(eager, right, _memory_of([*inputs, *outputs]))
+            outputs = [
+                t.clone() if (number, i) in self._copied else t for i, t in enumerate(outputs)
+            ]
             own = len(outputs) - len(exposed)
             call.tensors = {n: t.cpu() for n, t in zip(exposed, outputs[own:], strict=True)}
             self._calls.append(call)
-            return outputs[:own]
+            return tuple(outputs[:own])
 
         return run
+
+
+def _memory_of(values: Sequence[Any]) -> list[int]:
+    """For each value, the position of the first one that has the same storage."""
+    storages = [storage_of(v) if isinstance(v, Tensor) and v.numel() else None for v in values]
+    firsts: dict[int, int] = {}
+    return [i if s is None else firsts.setdefault(id(s), i) for i, s in enumerate(storages)]
+
+
+def _newly_aliased(module: GraphModule, right: list[int], seen: list[int]) -> dict[int, str]:
+    """`right` and `seen` are of the inputs and then the outputs. The later node is to blame."""
+    results: Any = module.graph.output_node().args[0]
+    order = {node: position for position, node in enumerate(module.graph.nodes)}
+    start, aliased = len(right) - len(results), {}
+    for later, first in enumerate(seen):
+        if later >= start and right[later] != right[first]:
+            pair = (position - start for position in (first, later) if position >= start)
+            index = max(pair, key=lambda index: order[results[index]])
+            aliased[index] = results[index].name
+    return aliased
 
 
 def _expose(module: GraphModule, wanted: Collection[str]) -> list[str]:
@@ -83,7 +120,8 @@ class _TapedRun(Interpreter):
         self._call = call
         self._place: Place = ("", ())
 
-    def tape_down(self, inputs: Sequence[Any], slots: Mapping[str, Tensor]) -> None:
+    def tape_down(self, inputs: Sequence[Any], slots: Mapping[str, Tensor]) -> list[int] | None:
+        """Returns which of the inputs and outputs share memory, as `_memory_of` does."""
         # The graph may write to any of its inputs but a weight.
         copies = {
             id(x): x if isinstance(x, torch.nn.Parameter) else x.detach().clone()
@@ -92,14 +130,17 @@ class _TapedRun(Interpreter):
         }
         named = {path: copies[id(x)] for path, x in slots.items() if id(x) in copies}
         self._tape = Tape(lambda: self._place, named, keeps_results=False)
+        own = [copies.get(id(x), x) for x in inputs]
         try:
             with self._tape.running():
-                self.run(*(copies.get(id(x), x) for x in inputs))
+                outputs = self.run(*own)
         except Exception:
             # The graph's inside then stays unobserved.
             self._call.results.clear()
+            return None
         else:
             self._call.tape = self._tape
+            return _memory_of([*own, *outputs])
         finally:
             self._tape.let_go()
 

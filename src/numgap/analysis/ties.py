@@ -1,0 +1,44 @@
+"""Recognises a choice, such as top-k, that takes another of several equal values than PyTorch."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from numgap.analysis import op_kinds
+from numgap.analysis.explanation import Explanation
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.sources import Source
+from numgap.numerics.metrics import identical
+
+
+def explain_ties(measurement: Measurement, source: Source) -> Explanation | None:
+    """Set if the values are equal in the float model too, so that no rounding made them tie."""
+    for check in source.checks:
+        end = check.span.end
+        chooser = measurement.graph.ops[end.inputs[0]] if end.operator.op == "getitem" else end
+        if chooser not in check.span.calls or not op_kinds.chooses(chooser):
+            continue
+        defaults = {parameter.name: parameter.default_value for parameter in chooser.parameters}
+        dim = (defaults | chooser.named_arguments()).get("dim")
+        for call, reference in enumerate(measurement.reference):
+            right, seen = (
+                run[call][end.name] for run in (measurement.expected, measurement.actual)
+            )
+            if right.is_floating_point() or right.shape != seen.shape or identical(right, seen):
+                continue
+            values = reference[chooser.inputs[0]]
+            if identical(_chosen(values, right, dim), _chosen(values, seen, dim)):
+                text = (
+                    f"The {op_kinds.short_name(chooser)} meets values that are exactly equal, and "
+                    f"the target takes other ones than PyTorch in {int((right != seen).sum()):,} "
+                    f"of {right.numel():,} places. Neither promises an order, so break the ties "
+                    "in the model."
+                )
+                return Explanation("kernel", text, {"first_sample": call}, chooser)
+    return None
+
+
+def _chosen(values: Tensor, indices: Tensor, dim: int | None) -> Tensor:
+    if dim is None:
+        return values.flatten()[indices]
+    return values.gather(dim, indices if indices.dim() == values.dim() else indices.unsqueeze(dim))
