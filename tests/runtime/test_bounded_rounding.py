@@ -137,7 +137,7 @@ def test_log1p_must_keep_digits_near_zero(size, verdict):
 
 @pytest.mark.parametrize("keepdim", [False, True])
 @pytest.mark.parametrize("dim", [None, 1])
-def test_another_choice_among_exact_ties_is_a_fault_if_it_reaches_the_output(dim, keepdim):
+def test_another_choice_among_exact_ties_is_not_called_rounding(dim, keepdim):
     def last_of_ties(x, dim=None, keepdim=False):
         if dim is None:
             return x.numel() - 1 - x.flip(0, 1).argmax(None, keepdim)
@@ -145,7 +145,7 @@ def test_another_choice_among_exact_ties_is_a_fault_if_it_reaches_the_output(dim
 
     x, target = torch.randn(6, 8).sign(), Rewriting(aten.argmax.default, last_of_ties)
     result = numgap.compare(Composed(lambda m, x: x.argmax(dim, keepdim)), x, target=target)
-    assert result.verdict == "fault" and "exactly equal" in result.findings[0].explanation
+    assert result.verdict != "match" and result.findings[0].cause == "ties"
     if dim and keepdim:
         harmless = Composed(lambda m, x: x.gather(1, x.argmax(1, True)))
         assert numgap.compare(harmless, x, target=target).verdict == "match"

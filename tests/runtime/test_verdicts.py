@@ -42,6 +42,20 @@ def test_the_reference_takes_the_attention_fast_path(target):
     assert result.passes() == (snr_db(right, seen) > 40)
 
 
+def test_a_model_that_is_compiled_already_keeps_its_options():
+    model, x = Composed(lambda m, x: x.bfloat16().float() * 3), torch.randn(64)
+    assert numgap.compare(torch.compile(model), x, target="inductor").verdict == "fault"
+    careful = torch.compile(model, options={"emulate_precision_casts": True}, dynamic=False)
+    assert numgap.compare(careful, x, target="inductor").verdict == "match"
+
+
+def test_an_exported_program_cannot_vouch_for_sizes_that_export_ruled_out():
+    shapes = (({1: Dim.AUTO},),)
+    program = torch.export.export(Composed(short), (torch.randn(1, 16),), dynamic_shapes=shapes)
+    result = numgap.compare(program, target="onnxruntime", samples=[(torch.randn(1, 30),)])
+    assert result.verdict == "inconclusive" and "Export assumed" in result.unchecked[0]
+
+
 def test_casts_in_a_mixed_models_code_do_not_reach_the_reference():
     model = Composed(
         lambda m, x: m.last(m.wide(x.float()).half()),

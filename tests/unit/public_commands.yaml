@@ -34,7 +34,7 @@ keys:
   compare.data: worst examined
   compare.data.worst: sample name snr_db
   compare.findings: site module lines ops stage=exported|quantized|converted|optimized|target
-    cause=overflow|underflow|clipping|outliers|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|unknown
+    cause=overflow|underflow|clipping|outliers|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|unknown
     fault share explanation evidence verified replayed_snr_db
   compare.findings.lines: file line
   compare.outputs: snr_db max_abs mse l1 cosine max_ulp reference_nonfinite target_nonfinite custom
@@ -77,7 +77,7 @@ keys:
     ops lines reason tensor=input|other|output percentile
   fix.trade_offs: changes snr_db metric added_bytes built
   fix.unresolved: module lines
-    cause=overflow|underflow|clipping|outliers|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|unknown
+    cause=overflow|underflow|clipping|outliers|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|unknown
     explanation
     tried=set_range|quantize_dynamically|widen_weights|keep_float|keep_fp32|break_fusion|make_contiguous|decompose|undelegate|run_eagerly
     advice

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from numgap.numerics.closeness import output_snr
 from numgap.numerics.levels import MATCH_DB
+from numgap.results.trace import Trace
 from numgap.results.verdict import verdict_of
 
 SIZES, SEEDS = st.integers(1, 300), st.integers(0, 2**16)
@@ -41,3 +42,11 @@ def test_a_match_needs_its_figure_and_nothing_unchecked(snr_db, unchecked):
     verdict = verdict_of([], snr_db, unchecked)
     assert (verdict == "match") == (snr_db >= MATCH_DB and not unchecked)
     assert (verdict == "inconclusive") == bool(unchecked)
+
+
+@pytest.mark.parametrize(("snr_db", "is_checked"), [(130, True), (20, False), (math.nan, False)])
+def test_a_program_that_does_not_repeat_itself_is_unchecked_beyond_rounding(snr_db, is_checked):
+    trace = Trace([])
+    trace.mark_unrepeatable(snr_db)
+    assert not trace.faithful
+    assert (verdict_of([], math.inf, trace.unchecked) == "match") == is_checked

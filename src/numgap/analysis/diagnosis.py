@@ -150,11 +150,6 @@ def diagnose(
     elif tally is not None and not is_match:
         diagnosis.notes.append("The shares are those of the examined samples alone.")
 
-    for source in sources:
-        is_felt = source not in explanations and abs(sites[source].share) >= _SMALLEST_SHARE
-        if is_felt and not is_match and (ties := explain_ties(measurement, source)):
-            explanations[source], sites[source].fault = ties, True
-
     losses = sorted((s for s in sources if s not in explanations), key=lambda s: -sites[s].share)
     magnifiers = Magnifiers(measurement, replay, error)
     for rank, source in enumerate([] if is_match else losses[:_MOST_LOSSES]):
@@ -212,6 +207,8 @@ def _explain_loss(
         return explain_rounding(
             measurement, source, tally.fits if tally and tally.is_uniform else {}
         )
+    if ties := explain_ties(measurement, source):
+        return ties
     check = source.checks[0]
     kernel = measurement.kernel(check.span.end.name)
     if check.excess > 1 and kernel and kernel.caveat:
@@ -250,7 +247,7 @@ def _explain_failure(
     if overflow and torch.float16 in (result.dtype, measurement.format_of(check.span.ops)):
         reach = explain_range(measurement, source)
         return dataclasses.replace(_with_range(overflow, reach) or overflow, may_be_harmless=False)
-    fault = explain_fault(measurement, check)
+    fault = explain_ties(measurement, source) or explain_fault(measurement, check)
     if overflow is None:
         return fault
     text, evidence = f"{fault.text} {overflow.text}", fault.evidence | overflow.evidence

@@ -8,14 +8,16 @@ from numgap.analysis import op_kinds
 from numgap.analysis.explanation import Explanation
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.sources import Source
+from numgap.graph.reference import Role
 from numgap.numerics.metrics import identical
 
 
 def explain_ties(measurement: Measurement, source: Source) -> Explanation | None:
     """Set if the values are equal in the float model too, so that no rounding made them tie."""
     for check in source.checks:
-        end = check.span.end
-        chooser = measurement.graph.ops[end.inputs[0]] if end.operator.op == "getitem" else end
+        end = chooser = check.span.end
+        while chooser.inputs and (chooser.role is Role.OUTPUT or chooser.operator.op == "getitem"):
+            chooser = measurement.graph.ops[chooser.inputs[0]]
         if chooser not in check.span.calls or not op_kinds.chooses(chooser):
             continue
         defaults = {parameter.name: parameter.default_value for parameter in chooser.parameters}
@@ -31,10 +33,9 @@ def explain_ties(measurement: Measurement, source: Source) -> Explanation | None
                 text = (
                     f"The {op_kinds.short_name(chooser)} meets values that are exactly equal, and "
                     f"the target takes other ones than PyTorch in {int((right != seen).sum()):,} "
-                    f"of {right.numel():,} places. Neither promises an order, so break the ties "
-                    "in the model."
+                    f"of {right.numel():,} places. Break the ties in the model."
                 )
-                return Explanation("kernel", text, {"first_sample": call}, chooser)
+                return Explanation("ties", text, {"first_sample": call}, chooser)
     return None
 
 

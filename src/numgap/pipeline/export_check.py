@@ -106,6 +106,7 @@ class ExportCheck:
 
     def _judge(self, eager: list[Outputs] | None, *, explains: bool = True) -> None:
         self.notes: list[str] = []
+        self.unchecked: list[str] = []
         if self.is_quantized:
             self.notes.append(
                 "The model is already quantized, so the reference is its graph without rounding. "
@@ -120,11 +121,14 @@ class ExportCheck:
             self._find_faults(eager, explains)
         for sample in self.samples:
             if sample.broken and sample.fault is None:
-                self.notes.append(
+                text = (
                     f"Export assumed {sample.broken[0].condition}, and sample {sample.number} has "
                     f"{sample.broken[0].sizes}."
-                    + (" The exported graph is still right on it." if eager else "")
                 )
+                if eager:
+                    self.notes.append(f"{text} The exported graph is still right on it.")
+                else:
+                    self.unchecked.append(f"{text} Give the module, which may go another way.")
 
     def run_float(self, inputs: list[Inputs]) -> list[Outputs]:
         """The float model's outputs. Raises InputError if it does not take the inputs."""

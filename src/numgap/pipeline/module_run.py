@@ -127,8 +127,7 @@ def _job(subject: Subject, target: ModuleTarget, options: Options, notes: list[s
         )
     # What torch.compile returns wraps the module.
     model = getattr(subject.model, "_orig_mod", subject.model)
-    if model is not subject.model:
-        notes.append("The model was compiled already. Its options for torch.compile were not used.")
+    compiled = None if model is subject.model else subject.model
     samples = subject.samples or [subject.example]
     leaves = [leaf for sample in samples for leaf in flat_inputs(sample)]
     tensors = [*model.parameters(), *(leaf for leaf in leaves if isinstance(leaf, Tensor))]
@@ -148,7 +147,8 @@ def _job(subject: Subject, target: ModuleTarget, options: Options, notes: list[s
     options.announce("Running in eager mode")
     recipe = options.recipe
     routes = _routes(model, samples, addresses=recipe is not None)
-    return ModuleJob(model, samples, routes, settings, recipe.changes if recipe else (), mixture)
+    changes = recipe.changes if recipe else ()
+    return ModuleJob(model, samples, routes, settings, changes, mixture, compiled)
 
 
 def _routes(model: torch.nn.Module, samples: list[Inputs], *, addresses: bool) -> list[Route]:

@@ -230,6 +230,7 @@ class StagedRun:
             cached=cached,
             notes=[*check.notes, *job.program.notes, *self._notes, *notes, *trace.notes],
             versions=self._versions,
+            unchecked=check.unchecked,
             earlier=self._target.earlier_runs(job, [sample.flat for sample in samples]),
         )
 

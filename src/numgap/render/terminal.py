@@ -43,6 +43,7 @@ CAUSES = {
     "layout": "wrong memory layout",
     "state": "wrong state",
     "frozen_branch": "branch frozen at export",
+    "ties": "ties broken another way",
     "unknown": "unknown",
 }
 _MOST_LOSSES, _MOST_EXPLAINED = 5, 3

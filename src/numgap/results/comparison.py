@@ -41,6 +41,7 @@ Cause = Literal[
     "layout",
     "state",
     "frozen_branch",
+    "ties",
     "unknown",
 ]
 

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from numgap.numerics.levels import MATCH_DB
+
 if TYPE_CHECKING:
     import torch
 
@@ -68,3 +70,15 @@ class Trace:
     """An operator and its fault, which the plain run has and the probed one lacks."""
     unchecked: list[str] = field(default_factory=list)
     """What this run could not check. Any entry makes the verdict inconclusive."""
+
+    def mark_unrepeatable(self, snr_db: float) -> None:
+        """Two runs of the plain program were this far apart, so one run vouches for no other."""
+        self.faithful = False
+        text = "The program's outputs differ from run to run without probes"
+        if snr_db >= MATCH_DB:
+            self.notes.append(f"{text}.")
+        else:
+            self.unchecked.append(
+                f"{text}, and agree to {snr_db:.1f} dB. Look for memory that is read before it is "
+                "written, or for random numbers."
+            )

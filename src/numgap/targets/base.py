@@ -65,6 +65,8 @@ class ModuleJob:
     """A recipe's, for the target to apply to its copy of the model."""
     mixture: Mixture | None = None
     """Set if the user's model had narrow weights. What was in float32 beside them stays so."""
+    compiled_as: Module | None = None
+    """What `torch.compile` returned, if the user gave that. It holds their options."""
 
 
 class AnyTarget:

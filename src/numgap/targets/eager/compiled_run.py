@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 import torch
 import torch._dynamo
+from torch._inductor import config as inductor_config
 
 from numgap.graph.alignment import Step, align, steps_of
 from numgap.graph.eager import plain_attention
@@ -44,6 +46,9 @@ class CompiledRun:
         self._job, self._device = with_changes(job), chosen_device(job.settings.device)
         self._has_eager_modules = bool(job.changes)
         self._samples = [s.map(lambda tensor: tensor.to(self._device)) for s in job.samples]
+        context: Any = getattr(job.compiled_as, "dynamo_ctx", None)
+        self._config: dict[str, Any] = getattr(context, "compiler_config", None) or {}
+        self._compile = functools.partial(torch.compile, dynamic=context and context._dynamic)
         self._copied: set[tuple[int, int]] = set()
 
     def traces(self) -> list[Trace]:
@@ -66,21 +71,21 @@ class CompiledRun:
 
     def outputs(self) -> list[list[Any]]:
         model = placed_copy(self._job, self._device)
-        with _compiling():
-            calls = plain_calls(model, torch.compile(model), self._samples, self._job.routes)
+        with _compiling(self._config):
+            calls = plain_calls(model, self._compile(model), self._samples, self._job.routes)
             return [call.outputs for call in calls]
 
     def latency(self) -> float | None:
-        with _compiling():
-            compiled = torch.compile(placed_copy(self._job, self._device))
+        with _compiling(self._config):
+            compiled = self._compile(placed_copy(self._job, self._device))
             return seconds_a_call(compiled, self._samples[0], self._device)
 
     def _run(self, probing: Probing) -> tuple[list[Call], list[list[GraphCall]]]:
         model = placed_copy(self._job, self._device)
         probing.slots = lambda: slots_of(model)
         calls, graph_calls = [], []
-        with _compiling(), plain_attention():
-            compiled = torch.compile(model, backend=probing.compile)
+        with _compiling(self._config), plain_attention():
+            compiled = self._compile(model, backend=probing.compile)
             for call in plain_calls(model, compiled, self._samples, self._job.routes):
                 calls.append(call)
                 graph_calls.append(probing.take_calls())
@@ -183,12 +188,14 @@ def _first_readers(route: Route, name: str, names: list[dict[str, str]]) -> set[
 
 
 @contextlib.contextmanager
-def _compiling() -> Iterator[None]:
+def _compiling(config: dict[str, Any]) -> Iterator[None]:
     """Dynamo remembers each function's compilations, and stops compiling after a few."""
     advice = "Check that torch.compile(model) works, which on a CPU needs a C++ compiler."
     torch.compiler.reset()
+    current = inductor_config.get_config_copy() if config else {}
+    changed = {name: value for name, value in config.items() if value != current.get(name)}
     try:
-        with failures_placed("under torch.compile", advice):
+        with failures_placed("under torch.compile", advice), inductor_config.patch(changed):
             yield
     finally:
         torch.compiler.reset()

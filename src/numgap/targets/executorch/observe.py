@@ -13,6 +13,7 @@ import torch
 from numgap.errors import TargetError
 from numgap.formats.flatbuffer_schema import FormatError
 from numgap.formats.pte import PteFile
+from numgap.numerics.closeness import output_snr
 from numgap.results.trace import Call, Trace
 from numgap.targets.bisection import harmless_probes, same_outputs
 from numgap.targets.child import Child
@@ -50,9 +51,8 @@ class Observer:
         trace.notes += self._plan.notes
         probed = self._run_probed(names) if names else plain
         if probed is None or not same_outputs(plain, probed):
-            if probed is not None and not same_outputs(plain, self._run(self._program)):
-                trace.faithful = False
-                trace.notes.append("The program's outputs differ from run to run without probes.")
+            if probed is not None and not same_outputs(plain, again := self._run(self._program)):
+                trace.mark_unrepeatable(output_snr(_tensors(plain), _tensors(again)))
             else:
                 names, probed = self._harmless(names, plain)
                 trace.unmatched += [
@@ -128,3 +128,7 @@ def request_for(program: Path, samples: Sequence[Sequence[Any]]) -> dict[str, An
 
 def _has_kernels(library: str) -> bool:
     return not {"torchao", "torchvision", "torchaudio"} & set(Path(library).parts)
+
+
+def _tensors(calls: _Calls) -> _Calls:
+    return [[value for value in call if isinstance(value, torch.Tensor)] for call in calls]

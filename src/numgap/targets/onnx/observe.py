@@ -86,9 +86,8 @@ class Observer:
         kept, probed = list(probes), run(list(probes))
         if probed is None or not same_outputs(plain, probed):
             if probed is not None and not self._repeats(plain):
-                trace.faithful = False
                 trace.probe_snr_db = output_snr(plain, [r[: len(runtime.outputs)] for r in probed])
-                trace.notes.append("The model's outputs differ from run to run without probes.")
+                trace.mark_unrepeatable(trace.probe_snr_db)
             elif same_outputs(plain, self._feeder.run(runtime, "verbatim")):
                 kept, probed = harmless_probes(kept, harmless, _MOST_PROBED_RUNS)
             else:
