@@ -84,7 +84,7 @@ Steps = Annotated[
     int | None,
     typer.Option(
         metavar="N",
-        help="Tokens that an hf: language model decodes. Default: 32.",
+        help="Tokens that an hf: model with a decoder gives. Default: 32.",
         rich_help_panel=_DATA,
     ),
 ]

@@ -48,7 +48,7 @@ def _statuses(failed: str, *, builds: bool = True) -> str:
     )
 
 
-app.command(epilog=_statuses("a fault, an overflow or below --min-snr"))(compare)
+app.command(epilog=_statuses("a fault, an overflow, too low an SNR or inconclusive"))(compare)
 app.command(epilog=_statuses("the bar is out of reach, or the source must change"))(fix)
 app.command(epilog=_statuses("no reproducer was found"))(repro)
 app.command(epilog=_statuses("a --require is not met"))(delegation)

@@ -119,7 +119,7 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
         column: The name of the texts in CSV or JSON Lines.
         preprocess: Makes the inputs of one call of a text, an image or a sound.
         task: `"classify"`, `"embed"`, `"generate"` or `"none"`: how to read the first output.
-        steps: The tokens that an `hf:` language model decodes.
+        steps: The tokens that an `hf:` language model or encoder-decoder decodes.
         shares: `"metric"` divides the change in `metric`, or in the task's loss, among the sites.
         memory: Megabytes for the tensors that are held at once.
         group: A `torch.distributed` group, whose ranks all make this call and divide the data.
