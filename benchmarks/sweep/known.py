@@ -33,6 +33,7 @@ FAULTS = {
         "channels_last": "last_* to_last to_contiguous",
         "floor_divide": "floor_divide_tenths",
         "wide_integers": "int64_beyond_32_bits",
+        "cast_round_trip": "cast_half_and_back",
         "byte_sum": "uint8_add_wraps",
         "padded_ceil_pool": "avg_pool_ceil_padded",
         "bilinear_to_one": "bilinear_to_one",
@@ -71,7 +72,7 @@ FAULTS = {
         "antialias": "bilinear_antialias",
         "grouped_transposed_norm": "deconv_then_norm_relu",
     },
-    "on_inductor": {"floor_divide": "floor_divide_tenths"},
+    "on_inductor": {"floor_divide": "floor_divide_tenths", "cast_round_trip": "cast_half_and_back"},
 }
 
 # What a delegate leaves out runs in the set-up below it.

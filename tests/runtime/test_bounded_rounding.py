@@ -42,6 +42,14 @@ def test_one_wrong_element_on_a_float16_target(offset):
     assert faults(result) == (["3"] if offset else [])
 
 
+def test_nearest_sampling_between_two_pixels_may_round_either_way():
+    model = Composed(
+        lambda m, x, grid: nn.functional.grid_sample(x, grid, "nearest", "zeros", True)
+    )
+    inputs = torch.randn(1, 3, 8, 8), torch.randn(1, 6, 6, 2) * 1e-4
+    assert numgap.compare(model, inputs, target="bf16").verdict == "precision"
+
+
 def test_float64_constants_on_onnx_runtime_are_no_fault():
     x = torch.randn(8, 8, dtype=torch.float64)
     assert (

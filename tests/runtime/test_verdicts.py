@@ -54,6 +54,9 @@ def test_an_exported_program_cannot_vouch_for_sizes_that_export_ruled_out():
     program = torch.export.export(Composed(short), (torch.randn(1, 16),), dynamic_shapes=shapes)
     result = numgap.compare(program, target="onnxruntime", samples=[(torch.randn(1, 30),)])
     assert result.verdict == "inconclusive" and "Export assumed" in result.unchecked[0]
+    data = [(torch.randn(1, 30 if number == 21 else 8),) for number in range(40)]
+    result = numgap.compare(program, target="onnxruntime", data=data)
+    assert result.verdict == "inconclusive" and "sample 21" in result.unchecked[0]
 
 
 def test_casts_in_a_mixed_models_code_do_not_reach_the_reference():

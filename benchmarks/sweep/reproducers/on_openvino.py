@@ -19,6 +19,7 @@ CASES = {
     ),
     "floor_divide": Case(lambda x, y: x // y, tensor([1.0]), tensor([0.1])),
     "wide_integers": Case(lambda x: x * 100_003, tensor([2**20])),
+    "cast_round_trip": Case(lambda x: x - x.half().float(), tensor([2049.0])),
     "byte_sum": Case(torch.add, *torch.full((2, 1), 200, dtype=torch.uint8)),
     "padded_ceil_pool": Case(lambda x: F.avg_pool2d(x, 3, 2, 1, True), torch.ones(1, 1, 4, 4)),
     "bilinear_to_one": Case(lambda x: F.interpolate(x, (1, 4), mode="bilinear"), IMAGE),

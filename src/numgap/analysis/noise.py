@@ -34,7 +34,9 @@ _PLAIN_FAULT_FACTOR = 8
 _KNOWN_BOUND = 2 / FAULT_FACTOR
 _CONFIRMING_DRAWS, _CLEARLY_RIGHT = 16, 0.3
 _SMALLEST_KEPT = 1e-30
-_PEAK_MARGIN = 2
+_NEAREST = 1
+# An operand that is rounded the other way moves a few results by much more than the rest.
+_PEAK_MARGIN, _ROUNDED_PEAK_MARGIN = 2, 16
 # What an integer kernel may lose beyond the half step of exact rounding, in steps.
 _RMS_STEPS, _PEAK_STEPS = 0.2, 1.0
 
@@ -99,11 +101,14 @@ class Allowance:
         # Against a narrow format, float32 serves as well as float64.
         dtypes = {value.dtype for value in self._native.values() if _is_float(value)}
         self._is_wide_enough = self._format is not None and dtypes <= {torch.float32}
-        is_plain = self._format is None and not _has_roundings(measurement, span)
+        has_roundings = _has_roundings(measurement, span)
+        self._peak_margin = _ROUNDED_PEAK_MARGIN if has_roundings else _PEAK_MARGIN
+        is_plain = self._format is None and not has_roundings
         self._factor = _PLAIN_FAULT_FACTOR if is_plain else FAULT_FACTOR
         # Where a step or a rounding can fall the other way, single elements may be far off.
         self._is_smooth = not any(
-            op.rounding or op_kinds.has_steps(op) or op_kinds.chooses(op) for op in span.ops
+            op.rounding or op_kinds.has_steps(op) or op_kinds.chooses(op) or _samples_nearest(op)
+            for op in span.ops
         )
         self.is_peak_only = False
         """The last result that was judged was right on average."""
@@ -151,7 +156,7 @@ class Allowance:
         pairs = [(error[part], self._noise[part]) for part in parts]
         ratios = list(itertools.starmap(_ratio, pairs))
         # An average would let a few wrong elements pass among many right ones.
-        peaks = [_peak_ratio(*pair) / _PEAK_MARGIN for pair in pairs if self._is_smooth]
+        peaks = [_peak_ratio(*pair) / self._peak_margin for pair in pairs if self._is_smooth]
         self.is_peak_only = max(ratios) <= self._factor
         return max(*ratios, *peaks, 0.0) / self._factor
 
@@ -225,6 +230,9 @@ class Allowance:
             for name, tensor in tensors.items()
             if not (ops[name].is_constant and tensor.dim() > 1 and len(tensors) > 1)
         }
+        if op_kinds.samples_grid(op) and (grid := op.inputs[-1]) in shaken:
+            # The kernel adds 1 to each coordinate, which rounds a small one by as much as 1.
+            shaken[grid] = self._shake(shaken[grid], 0.0, unit)
         if op_kinds.reads_sign_of_zero(op):
             shaken = {
                 name: t.where(tensors[name] != 0, tensors[name]) for name, t in shaken.items()
@@ -272,6 +280,10 @@ class Allowance:
         inner = self._format or tensor.dtype
         # Exporters keep a float64 model's Python numbers in float32.
         return max(torch.finfo(dtype).eps for dtype in (tensor.dtype, inner, torch.float32)) / 2
+
+
+def _samples_nearest(op: Op) -> bool:
+    return op_kinds.samples_grid(op) and op.named_arguments()["interpolation_mode"] == _NEAREST
 
 
 def _random_walk(terms: float) -> float:

@@ -81,6 +81,10 @@ def has_steps(op: Op) -> bool:
     return short_name(op) in _STEPPING or op.kwargs.get("rounding_mode") is not None
 
 
+def samples_grid(op: Op) -> bool:
+    return short_name(op).startswith("grid_sampler")
+
+
 def is_approximated(op: Op) -> bool:
     """Fast kernels bound its absolute error, not its relative error."""
     return short_name(op) in _APPROXIMATED or short_name(op) in _GATED

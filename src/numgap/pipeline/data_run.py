@@ -172,7 +172,8 @@ class DataRun:
         for (number, _), sample, values in zip(
             places, run.samples, measurement.reference, strict=True
         ):
-            if sample.fault or not agree(sample.reference, graph.outputs(values)):
+            is_doubtful = sample.fault or (sample.broken and run.unchecked)
+            if is_doubtful or not agree(sample.reference, graph.outputs(values)):
                 tally.suspect(_EXPORT, float("inf"), number)
         if points is None and tally.snr_db >= MATCH_DB:
             points = 0

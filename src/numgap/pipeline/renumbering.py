@@ -50,6 +50,7 @@ class Numbering:
                 finding.evidence["first_sample"] = sample
                 finding.evidence |= {"first_step": step} if self.has_steps else {}
         result.notes = list(map(self.renamed, result.notes))
+        result.unchecked = list(map(self.renamed, result.unchecked))
         result._tensors = {
             (name, places[call][self.has_steps]): tensors
             for (name, call), tensors in result._tensors.items()

@@ -11,6 +11,9 @@ from numgap.analysis import op_kinds
 from numgap.analysis.explanation import Explanation
 from numgap.analysis.mistakes.imitation import Guesses, Imitation
 from numgap.graph.reference import Op, Values
+from numgap.numerics.metrics import difference, rms
+
+_LEFT_BY_SORTING = 0.02
 
 
 def misplaced(site: Imitation) -> Guesses:
@@ -38,12 +41,13 @@ def misplaced(site: Imitation) -> Guesses:
         yield Explanation("layout", text), lambda: _stored_like(expected, other)
     # With few distinct values, as after rounding, two tensors sort alike by chance.
     if expected.is_floating_point() and site.span.end.rounding is None and expected.numel() > 3:
-        text = f"{site.subject} gives the right values in the wrong places."
         ranks = site.seen.flatten().argsort().argsort()
-        yield (
-            Explanation("layout", text),
-            lambda: expected.flatten().sort()[0][ranks].view(expected.shape),
-        )
+        moved = expected.flatten().sort()[0][ranks].view(expected.shape)
+        # Sorting also takes away a part of any small error.
+        left, error = (rms(difference(tensor, site.seen)) for tensor in (moved, expected))
+        if not left > _LEFT_BY_SORTING * error:
+            text = f"{site.subject} gives the right values in the wrong places."
+            yield Explanation("layout", text), lambda: moved
 
 
 def _is_permuted(value: Any) -> bool:
