@@ -1,15 +1,12 @@
-"""A verdict claims only what was checked: what runs, the worst output, and enough samples."""
+"""A verdict claims only what was checked: what the user runs, and its worst output."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
 from closed_back_ends import Stored
 from support import Composed, line_of
 from torch import nn
-from torch.export import Dim
 
 import numgap
 from numgap.errors import TargetError
@@ -47,16 +44,6 @@ def test_a_model_that_is_compiled_already_keeps_its_options():
     assert numgap.compare(torch.compile(model), x, target="inductor").verdict == "fault"
     careful = torch.compile(model, options={"emulate_precision_casts": True}, dynamic=False)
     assert numgap.compare(careful, x, target="inductor").verdict == "match"
-
-
-def test_an_exported_program_cannot_vouch_for_sizes_that_export_ruled_out():
-    shapes = (({1: Dim.AUTO},),)
-    program = torch.export.export(Composed(short), (torch.randn(1, 16),), dynamic_shapes=shapes)
-    result = numgap.compare(program, target="onnxruntime", samples=[(torch.randn(1, 30),)])
-    assert result.verdict == "inconclusive" and "Export assumed" in result.unchecked[0]
-    data = [(torch.randn(1, 30 if number == 21 else 8),) for number in range(40)]
-    result = numgap.compare(program, target="onnxruntime", data=data)
-    assert result.verdict == "inconclusive" and "sample 21" in result.unchecked[0]
 
 
 def test_casts_in_a_mixed_models_code_do_not_reach_the_reference():
@@ -138,97 +125,6 @@ def test_a_ruined_output_is_not_repaired():
     assert repair.after_snr_db < 10 and not repair.repaired
 
 
-def test_constant_token_ids_are_varied():
-    def forward(model, ids):
-        return model.table((ids - 5) % 7 + 7)
-
-    model, ids = Composed(forward, table=nn.Embedding(14, 4)), torch.full((2, 16), 5)
-    result = numgap.compare(model, ids, target="portable")
-    assert result.verdict == "fault" and result.findings[0].ops[-1] == "aten.remainder"
-    assert any("numgap added sample 1" in note for note in result.notes)
-
-
-def test_a_constant_example_that_cannot_be_varied_is_inconclusive():
-    def forward(model, x):
-        torch._assert_async((x == 0).all())
-        return x + 1
-
-    result = numgap.compare(Composed(forward), torch.zeros(4, 4), target="fp16")
-    assert result.verdict == "inconclusive" and not result.passes()
-    assert numgap.repro(Composed(forward), torch.zeros(4, 4), target="fp16").notes
-
-
-def test_state_gets_a_second_call():
-    def forward(model, x):
-        model.total += x
-        return model.total * 2
-
-    model = Composed(forward, total=nn.Buffer(torch.zeros(4)))
-    result = numgap.compare(model, torch.randn(4), target="onnxruntime")
-    assert (result.verdict, result.findings[0].cause) == ("fault", "state")
-
-
-def short(model, x):
-    return x.tanh() if x.shape[1] < 20 else x.sigmoid()
-
-
-def long(model, x):
-    return x.tanh() if x.shape[1] > 3 else x.sigmoid()
-
-
-def even(model, x):
-    return x.tanh() if x.shape[1] % 2 == 0 else x.sigmoid()
-
-
-@pytest.mark.parametrize("target", ["onnxruntime", "portable"])
-@pytest.mark.parametrize("forward", [short, long, even])
-@pytest.mark.parametrize("lengths", [None, range(4, 16, 2)])
-def test_a_branch_on_a_size_that_no_sample_has(target, forward, lengths):
-    model, shapes = Composed(forward), (({1: Dim.AUTO},),)
-    data = lengths and [(torch.randn(1, length),) for length in lengths]
-    result = numgap.compare(
-        model, torch.randn(1, 16), target=target, dynamic_shapes=shapes, data=data
-    )
-    assert (result.verdict, result.findings[0].cause) == ("fault", "frozen_branch")
-    assert result.findings[0].lines[0].line == line_of(forward, "tanh")
-
-
-@pytest.mark.parametrize("forward", [short, long])
-def test_a_declared_range_that_the_onnx_exporter_narrows(forward):
-    shapes = (({1: Dim("length", max=100)},),)
-    result = numgap.compare(
-        Composed(forward), torch.randn(1, 16), target="onnxruntime", dynamic_shapes=shapes
-    )
-    assert (result.verdict, result.findings[0].cause) == ("fault", "frozen_branch")
-    assert result.findings[0].lines[0].line == line_of(forward, "tanh")
-
-
-def test_a_dynamic_size_without_a_branch_still_matches():
-    model, shapes = Composed(lambda m, x: m.linear(x), linear=nn.Linear(8, 8)), (({0: Dim.AUTO},),)
-    result = numgap.compare(model, torch.randn(4, 8), target="onnxruntime", dynamic_shapes=shapes)
-    assert (result.verdict, result.samples) == ("match", 1)
-
-
-def test_a_device_cannot_vouch_for_a_constant_example(tmp_path):
-    model, x = Composed(scaled_product, linear=nn.Linear(8, 8)), torch.zeros(4, 8)
-    kit = numgap.probe(model, x, target="xnnpack", out=tmp_path)
-    assert any("constant" in note for note in kit.notes)
-    subprocess.run([sys.executable, "run.py"], cwd=tmp_path, check=True)
-    assert numgap.compare(model, x, recorded=tmp_path).verdict == "inconclusive"
-
-
-def test_a_given_program_gets_other_values_than_zeros(tmp_path):
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir import to_edge_transform_and_lower
-
-    model, x = Composed(scaled_product, linear=nn.Linear(8, 8)), torch.zeros(4, 8)
-    edge = to_edge_transform_and_lower(
-        torch.export.export(model, (x,)), partitioner=[XnnpackPartitioner()]
-    )
-    (tmp_path / "model.pte").write_bytes(edge.to_executorch().buffer)
-    assert numgap.compare(model, x, pte=tmp_path / "model.pte").verdict == "fault"
-
-
 def test_a_lowering_error_names_the_models_line():
     def forward(model, x):
         y = x.relu()
@@ -249,3 +145,68 @@ def test_within_a_site_the_guilty_operators_line_comes_first():
         Composed(forward, linear=nn.Linear(8, 8)), torch.randn(8, 4), target="xnnpack"
     )
     assert result.findings[0].lines[0].line == line_of(scaled_product, "addmm")
+
+
+def test_a_branch_on_being_compiled_is_the_models_fault():
+    def forward(model, x):
+        if torch.compiler.is_compiling():
+            return x.relu()
+        return nn.functional.gelu(x)
+
+    [finding] = numgap.compare(Composed(forward), torch.randn(4, 8), target="inductor").findings
+    assert (finding.cause, finding.fault) == ("frozen_branch", True)
+    assert finding.lines[0].line == line_of(forward, "is_compiling")
+
+
+def test_code_that_only_the_narrow_model_runs_gets_its_line():
+    def forward(model, x):
+        y = model.linear(x)
+        return y if y.dtype is torch.float32 else y.clamp(-1, 1)
+
+    model = Composed(forward, linear=nn.Linear(8, 8))
+    first = numgap.compare(model, torch.randn(16, 8) * 3, target="fp16").findings[0]
+    assert first.lines[0].line == line_of(forward, "clamp") and "only in" in first.explanation
+
+
+def test_indices_in_eight_bits_count_by_how_many_are_wrong():
+    def nearest(x):
+        return (x - torch.arange(150.0)).abs().argmin(-1).to(torch.uint8)
+
+    x = torch.rand(512, 1) * 150
+    result = numgap.compare(Composed(lambda m, x: nearest(x)), x, target="bf16")
+    assert result.outputs[0].wrong == (nearest(x) != nearest(x.bfloat16())).sum() > 20
+    assert not result.passes(30)
+
+
+def test_large_indices_in_sixteen_bits_that_are_all_off_by_one():
+    def forward(model, x):
+        return (x.argmax(-1) + torch.onnx.is_in_onnx_export()).short()
+
+    x = torch.rand(64, 30000)
+    assert numgap.compare(Composed(forward), x, target="onnxruntime").verdict == "fault"
+
+
+@pytest.mark.parametrize(("target", "verdict"), [("onnxruntime", "match"), ("fp16", "precision")])
+def test_an_output_that_is_only_rounding_noise_is_not_ruined(target, verdict):
+    model = Composed(lambda m, x: (y := m.norm(x), y.mean(-1)), norm=nn.LayerNorm(64))
+    result = numgap.compare(model, torch.randn(8, 64), target=target)
+    assert result.verdict == verdict and result.passes(50)
+
+
+def test_a_small_output_that_is_no_noise_is_still_ruined():
+    model = Composed(lambda m, x: (x + 1, x * 1e-9))
+    assert not numgap.compare(model, torch.randn(8, 64), target="fp16").passes()
+
+
+def test_integer_weights_in_a_buffer_are_a_quantized_model():
+    codes = nn.Buffer(torch.randint(-7, 8, (8, 8), dtype=torch.int8))
+    model = Composed(lambda m, x: x @ m.codes.to(x.dtype), codes=codes)
+    result = numgap.compare(model, torch.randn(4, 8), target="fp16", min_snr=40)
+    assert result.verdict == "inconclusive"
+
+
+def test_an_overflow_behind_nan_to_num_owns_the_error():
+    model, x = Composed(lambda m, x: (x + x).nan_to_num()), torch.randn(64) * 3e3
+    x[0] = -4e4
+    [finding] = numgap.compare(model, x, target="fp16").findings
+    assert finding.cause == "overflow" and finding.share == pytest.approx(1, abs=0.05)

@@ -52,6 +52,7 @@ def test_a_broken_link_is_named(tmp_path):
         ("1.jpg 2.jpg", "1.npy 2.npy mean.npy"),
         ("images/1.jpg images/2.jpg", "masks/1.png masks/2.png"),
         ("1.png 2.png", "1_mask.png 2_mask.png"),
+        ("left/a_1_left8.png left/a_2_left8.png", "gtFine/a_1_gt_ids.png gtFine/a_2_gt_ids.png"),
         ("mask/1.jpg no_mask/1.jpg", "labels.csv"),
         ("1.npy 2.npy", "1.txt 2.txt all.txt labels.npy"),
         ("a.txt:1 b.txt:1 c.txt:1", "README.txt logo.png"),

@@ -13,10 +13,12 @@ from torch import Tensor
 from numgap.analysis import op_kinds
 from numgap.graph.reference import Op, ReferenceGraph, Role, Values
 from numgap.graph.tape import Tape
-from numgap.numerics.closeness import worst_band_db
+from numgap.numerics.closeness import SHORT_INTEGERS, worst_band_db
 from numgap.numerics.levels import MATCH_DB
 from numgap.results.comparison import Cause
 from numgap.results.provenance import SourceLine
+
+_MOST_ROUNDED_OTHERWISE = 0.01
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,14 @@ def agree(reference: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
         eps = torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0
         return min(MATCH_DB, -20 * math.log10(eps) - 30) if eps else MATCH_DB
 
-    pairs = zip(reference, outputs, strict=False)
-    return len(reference) == len(outputs) and all(
-        worst_band_db([pair]) >= needed_db(pair[0]) for pair in pairs
-    )
+    def is_same(right: Tensor, seen: Tensor) -> bool:
+        # Large indices in 16 bits can all be off by one, and still be 80 dB from the right ones.
+        is_short = right.dtype in SHORT_INTEGERS and right.shape == seen.shape
+        if is_short and (right != seen).sum() > _MOST_ROUNDED_OTHERWISE * right.numel():
+            return False
+        return worst_band_db([(right, seen)]) >= needed_db(right)
+
+    return len(reference) == len(outputs) and all(map(is_same, reference, outputs))
 
 
 def first_difference(graph: ReferenceGraph, values: Values, eager: Tape) -> Op | None:

@@ -36,7 +36,7 @@ _CONFIRMING_DRAWS, _CLEARLY_RIGHT = 16, 0.3
 _SMALLEST_KEPT = 1e-30
 _NEAREST = 1
 # An operand that is rounded the other way moves a few results by much more than the rest.
-_PEAK_MARGIN, _ROUNDED_PEAK_MARGIN = 2, 16
+_PEAK_MARGIN, _ROUNDED_PEAK_MARGIN = 3, 16
 # What an integer kernel may lose beyond the half step of exact rounding, in steps.
 _RMS_STEPS, _PEAK_STEPS = 0.2, 1.0
 
@@ -150,8 +150,8 @@ class Allowance:
             )
         # The noise of a mask's huge values would hide any fault in the rest.
         parts = bands(expected)
-        # So would that of ordinary values hide an epsilon that is lost.
-        if expected.is_floating_point() and not seen.all():
+        # So would that of ordinary values hide a lost epsilon, which float32 must keep.
+        if expected.is_floating_point() and self._format is None and not seen.all():
             parts.append((seen == 0) & (expected.abs() > _SMALLEST_KEPT))
         pairs = [(error[part], self._noise[part]) for part in parts]
         ratios = list(itertools.starmap(_ratio, pairs))

@@ -27,6 +27,8 @@ MOST_INTERVENTIONS = 400
 """Each replays the whole graph, so without a bound the time would grow with its square."""
 _MOST_POINTS = 40
 _LARGEST_REPLAY_MISS = 2.0
+# In the replay, nan_to_num turns an infinity into the largest float32.
+_NEARLY_INFINITE = 1e12
 
 
 def divide(
@@ -145,7 +147,7 @@ def _of_jumps(replay: Replay, error: OutputError, count: int, reached: float) ->
             owner = last if last is not None and group <= replay.clamping else min(group)
         fraction = error.fraction(replay.scaled([1] * count, jumping=jumping))
         # An infinity that a later step clamps again is still the first one's doing.
-        if math.isfinite(fraction):
+        if abs(fraction) < _NEARLY_INFINITE:
             shares[owner] += fraction - reached
             reached, last, owner = fraction, owner, None
     return shares if owner is None else shares + math.nan

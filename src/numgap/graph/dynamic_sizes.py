@@ -20,7 +20,7 @@ from numgap.results.provenance import SourceLine
 Sizes = dict[Any, int]
 """A value for each symbol of the program."""
 
-_NEARBY = 16
+_NEARBY, _DOUBLINGS, _FURTHER = 16, 12, (2, 4, 16)
 # Beyond this, a guard is about the range of an index and no branch of the model.
 _LARGEST_SIZE = 2**24
 
@@ -42,6 +42,7 @@ class DynamicSizes:
         lowest, highest = ([getattr(dim, side, None) for dim in dims] for side in ("min", "max"))
         # Export gives a lower bound of 2 to a size that was declared without any.
         self._allows_one = 2 not in lowest
+        self._declared_most = [most for most in highest if isinstance(most, int)]
         # torch.onnx.export narrows a declared range that a branch cuts, and says nothing.
         for symbol in self.given if dims else ():
             low, high = self._bounds(symbol)
@@ -65,14 +66,25 @@ class DynamicSizes:
         guards = sorted(self._guards.items(), key=lambda guard: guard[1] is None)
         for condition, line in guards:
             if not any(_breaks(condition, sizes) for sizes in taken):
-                found = (
-                    self._breaking(condition, s) for s in sorted(condition.free_symbols, key=str)
-                )
-                yield from ((sizes, line) for sizes in itertools.islice(filter(None, found), 1))
+                symbols = sorted(condition.free_symbols, key=str)
+                alone = filter(None, (self._breaking(condition, symbol) for symbol in symbols))
+                grown = (self._grown(self.given, symbols, 2**n) for n in range(1, _DOUBLINGS))
+                found = itertools.chain(alone, (s for s in grown if _breaks(condition, s)))
+                yield from ((sizes, line) for sizes in itertools.islice(found, 1))
         # A test such as `length > 1` leaves no guard, since export takes it to hold.
         for symbol in self.given:
             if self._bounds(symbol)[0] <= 1 and all(sizes.get(symbol) != 1 for sizes in taken):
                 yield self.given | {symbol: 1}, None
+
+    def beyond(self, sizes: Sizes) -> list[Sizes]:
+        """Larger ones still: of the sizes that have grown, and then of all."""
+        grown = [symbol for symbol, value in sizes.items() if value > self.given[symbol]]
+        if not grown:
+            return []
+        level = dict.fromkeys(sizes, max(sizes[symbol] for symbol in grown))
+        found = [self._grown(sizes, grown, factor) for factor in _FURTHER]
+        found += [self._grown(level, list(sizes), factor) for factor in (1, _FURTHER[1])]
+        return [own for n, own in enumerate(found) if own not in (sizes, *found[:n])]
 
     def other(self, taken: Sequence[Sizes]) -> Sizes:
         """The given sizes, with another value for each that is the same in all of `taken`."""
@@ -87,7 +99,7 @@ class DynamicSizes:
         return sizes
 
     def resized(self, sizes: Sizes) -> list[Any]:
-        """The sample, cut short or repeated to these sizes."""
+        """The sample, cut short or stretched to these sizes."""
         sample = list(self._sample)
         for position, dim, size in self._dims:
             if not (length := size.node.expr.subs(sizes)).is_Integer:
@@ -95,9 +107,12 @@ class DynamicSizes:
             if dim is None:
                 sample[position] = int(length)
             elif old := sample[position].shape[dim]:
-                sample[position] = sample[position].index_select(
-                    dim, torch.arange(int(length)) % old
-                )
+                # Repeating the whole would leave all its values in any part that is cut off.
+                indices = torch.arange(int(length)) * old // max(int(length), old)
+                if length > old and sample[position].is_floating_point():
+                    # Pooling would not change runs of equal values.
+                    indices = (indices + torch.arange(int(length)) % 3).clamp(max=old - 1)
+                sample[position] = sample[position].index_select(dim, indices)
         return sample
 
     def elements(self, sizes: Sizes) -> list[int]:
@@ -121,6 +136,15 @@ class DynamicSizes:
             return 2, math.inf
         lowest = 1 if bounds.lower == 2 and self._allows_one else int(bounds.lower)
         return lowest, int(bounds.upper) if bounds.upper.is_Integer else math.inf
+
+    def _grown(self, sizes: Sizes, symbols: Sequence[Any], factor: int) -> Sizes:
+        """Within what the user declared, which a guard may have narrowed."""
+
+        def limit(symbol: Any) -> int:
+            declared = (most for most in self._declared_most if most >= self._bounds(symbol)[1])
+            return int(min(declared, default=_LARGEST_SIZE))
+
+        return sizes | {symbol: min(sizes[symbol] * factor, limit(symbol)) for symbol in symbols}
 
     def _breaks_any(self, sizes: Sizes) -> bool:
         return any(_breaks(condition, sizes) for condition in self._guards)

@@ -21,7 +21,9 @@ def is_prequantized(model: torch.nn.Module | ExportedProgram, graph: ReferenceGr
         return True
     tensors = itertools.chain(model.parameters(), model.buffers())
     is_packed = any(type(t).__module__.startswith(_LIBRARIES) or t.is_quantized for t in tensors)
-    return is_packed or any(map(_holds_codes, model.parameters()))
+    # A buffer of only zeros and ones is a mask.
+    buffers = (b for b in model.buffers() if _holds_codes(b) and b.float().unique().numel() > 2)
+    return is_packed or any(map(_holds_codes, itertools.chain(model.parameters(), buffers)))
 
 
 def _holds_codes(weight: torch.Tensor) -> bool:

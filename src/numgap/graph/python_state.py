@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +14,11 @@ from numgap.graph.eager import call_model
 from numgap.graph.export import copy_model
 from numgap.graph.line_tracing import watching
 from numgap.results.inputs import Inputs
-from numgap.results.objects import tensors_in
 from numgap.results.provenance import SourceLine
 
 _MODULE_OWN = frozenset(vars(torch.nn.Module()))
 _PLAIN = (bool, int, float, str, type(None))
+_DEEPEST = 4
 
 
 class Attribute(NamedTuple):
@@ -78,10 +80,17 @@ def _attributes(model: torch.nn.Module) -> Iterator[Attribute]:
         yield from (Attribute(path, name) for name in names)
 
 
-def _version(value: Any) -> object:
+def _version(value: Any, depth: int = 0) -> object:
     """It changes when the value is replaced, or anything in it is."""
     if isinstance(value, _PLAIN):
         return repr(value)
-    tensors = (tensor for _, tensor in tensors_in(value))
-    size = len(value) if isinstance(value, list | dict | set) else None
-    return id(value), size, [(id(t), t.is_inference() or t._version) for t in tensors]
+    if isinstance(value, torch.Tensor):
+        return id(value), value.is_inference() or value._version
+    parts: Iterable[Any] = ()
+    if isinstance(value, Mapping):
+        parts = value.values()
+    elif isinstance(value, list | tuple | set | deque):
+        parts = value
+    elif not (callable(value) or isinstance(value, ModuleType)):
+        parts = getattr(value, "__dict__", {}).values()
+    return id(value), [_version(part, depth + 1) for part in parts if depth < _DEEPEST]

@@ -20,7 +20,7 @@ _DROWNED_DB = 40.0
 # In powers of two: a band of its own starts at 512 or more, and at least 128 times above the rest.
 _HUGE, _GAP = 10, 7
 _ZERO = -2000
-_SHORT_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.uint16)
+SHORT_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.uint16)
 _MOST_LABELS = 32
 _NEARLY_A_MATCH_DB = MATCH_DB - 0.1
 _AS_BAD_DB = 3.0
@@ -47,7 +47,7 @@ def is_discrete(tensor: Tensor) -> bool:
     """Indices and booleans are right or wrong. Pixels and sound samples can be near."""
     if tensor.is_floating_point() or tensor.is_complex():
         return False
-    return tensor.dtype not in _SHORT_INTEGERS or tensor.int().unique().numel() <= _MOST_LABELS
+    return tensor.dtype not in SHORT_INTEGERS or tensor.int().unique().numel() <= _MOST_LABELS
 
 
 @dataclass

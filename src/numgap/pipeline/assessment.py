@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -24,53 +23,18 @@ from numgap.pipeline.export_check import Outputs, outputs_of
 from numgap.pipeline.finished_run import FinishedRun
 from numgap.pipeline.input_writes import diagnose_input_writes
 from numgap.pipeline.options import Options
-from numgap.pipeline.own_samples import OwnSamples
+from numgap.pipeline.output_kinds import rescale_vanishing
 from numgap.pipeline.quantizer_stage import diagnose_quantizer
-from numgap.pipeline.scoring import checked, output_error, places_of, tally_of_outputs, unpadded_snr
+from numgap.pipeline.scoring import checked, output_error, places_of, tally_of_outputs
 from numgap.pipeline.shipped_outputs import diagnose_shipped
 from numgap.results.comparison import FORMAT, Comparison, Finding, Stage, StageName
 from numgap.results.outline import Outline
 from numgap.results.trace import Trace
 from numgap.results.verdict import add_unchecked, verdict_of
 
-_NOTICEABLE_DB = 6.0
-
-
-@torch.no_grad()
-def assess_with_own(
-    runs: list[FinishedRun], options: Options, given: int, own: OwnSamples
-) -> tuple[Comparison, list[FinishedRun]]:
-    """The runs have numgap's own samples after the `given` ones."""
-    count = own.counted
-    counted = [part for run in runs if (part := run.before(given + count)).samples]
-    if not counted or _show_more(runs, counted, given + count):
-        count, counted = len(own.inputs), runs
-    result, counted = assess_worst(counted, options)
-    result.notes += own.notes(given, count)
-    add_unchecked(result, own.unchecked)
-    return result, counted
-
-
-def _show_more(runs: list[FinishedRun], counted: list[FinishedRun], first: int) -> bool:
-    """Whether the samples from the number `first` on show a fault that the others do not."""
-    if (check := runs[0].check) is not None:
-        known = {sample.fault for sample in check.samples[:first]}
-        if any(fault not in known for fault in check.faults):
-            return True
-
-    def snr_db(parts: list[FinishedRun], start: int) -> float:
-        calls = (
-            pair for r in parts for pair in zip(r.samples, traced_outputs(r.trace), strict=True)
-        )
-        figures = (unpadded_snr([s], [own]) for s, own in calls if s.number >= start)
-        return min(map(comparable, figures), default=math.inf)
-
-    if snr_db(runs, first) >= min(MATCH_DB, snr_db(counted, 0) - _NOTICEABLE_DB):
-        return False
-    faults = [
-        {n for r in own for n in r.wrong_operators(only_faults=True)} for own in (runs, counted)
-    ]
-    return bool(faults[0] - faults[1])
+_VANISHING = (
+    "Output {} is zero but for float32 rounding, so its SNR is against the values that cancel."
+)
 
 
 def assess_worst(
@@ -110,8 +74,10 @@ def assess(run: FinishedRun, options: Options, whole_data: Tally | None = None) 
     reference = [sample.reference for sample in samples]
     results = traced_outputs(run.trace)
     tally = whole_data or tally_of_outputs(run, places_of(run))
+    vanishing = rescale_vanishing(tally, graph, flat)
     snr_db = tally.snr_db
-    error = output_error(run, options.shares, whole_data.outputs if whole_data else ())
+    error = output_error(run, options.shares, tally.outputs if whole_data or vanishing else ())
+    error.snr_db = snr_db if vanishing else error.snr_db
 
     outputs: dict[StageName, list[Outputs]] = {}
     parts = []
@@ -124,7 +90,7 @@ def assess(run: FinishedRun, options: Options, whole_data: Tally | None = None) 
         floating = run.check.programs.float_program
         if not all(map(agree, outputs["exported"], outputs_of(graph, samples))):
             parts.append(diagnose_quantizer(floating, run.program, flat, error))
-    notes = [*run.subject.notes, *run.notes]
+    notes = [*run.subject.notes, *run.notes, *map(_VANISHING.format, vanishing)]
 
     def earlier() -> Iterator[tuple[StageName, Trace]]:
         for stage, trace in run.earlier:

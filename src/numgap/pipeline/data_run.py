@@ -24,6 +24,7 @@ from numgap.pipeline.assessment import assess_worst
 from numgap.pipeline.finished_run import FinishedRun
 from numgap.pipeline.memory import bytes_in, collector_paused
 from numgap.pipeline.options import Options
+from numgap.pipeline.other_values import constant_inputs
 from numgap.pipeline.progress import Progress
 from numgap.pipeline.ranks import gathered, own_part
 from numgap.pipeline.renumbering import Numbering
@@ -85,8 +86,14 @@ class DataRun:
         result.notes += self._notes
         if (missing := len(self._data) - outputs.samples) > 0 and not self._has_state:
             self._unchecked.append(f"The program cannot run {missing} samples, which are left out.")
-        add_unchecked(result, self._unchecked)
+        add_unchecked(result, [*self._unchecked, *self._too_constant()])
         return result, runs
+
+    def _too_constant(self) -> list[str]:
+        first = self._data.loaders[0]()
+        if all(constant_inputs([first, load()])[1] for load in self._data.loaders):
+            return ["The data is one number throughout, which hides most errors. Give real inputs."]
+        return []
 
     @contextlib.contextmanager
     def _run(

@@ -152,7 +152,7 @@ class Disagreement:
             # Libraries have harmless branches for export, so look only where the values part.
             module = self._difference.operator.module
             runs = [[place for place in run if place[1] == module] for run in runs]
-        if not (forks := _forks(*runs)):
+        if not (forks := forks_between(*runs)):
             return None
         source = self._difference and self._difference.operator.source
         stop = next((i for i, place in enumerate(runs[0]) if place[0] == source), len(runs[0]))
@@ -191,11 +191,11 @@ class Disagreement:
 
     @functools.cached_property
     def _lines(self) -> list[Place]:
-        return _lines_of_last(self.model, self.history)
+        return lines_of_last(self.model, self.history)
 
     @functools.cached_property
     def _lines_of_example(self) -> list[Place]:
-        return _lines_of_last(self.model, [self.example])
+        return lines_of_last(self.model, [self.example])
 
     @functools.cached_property
     def _parting_from_example(self) -> Place | None:
@@ -230,7 +230,7 @@ def _inside(graph: ReferenceGraph, module: str) -> Iterable[Op]:
     return (op for op in calls if not module or f"{op.operator.module}.".startswith(f"{module}."))
 
 
-def _lines_of_last(model: torch.nn.Module, samples: Sequence[Inputs]) -> list[Place]:
+def lines_of_last(model: torch.nn.Module, samples: Sequence[Inputs]) -> list[Place]:
     private = copy_model(model, share_parameters=False)
     for index, sample in enumerate(samples[:-1]):
         call_model(private, sample, index)
@@ -239,7 +239,7 @@ def _lines_of_last(model: torch.nn.Module, samples: Sequence[Inputs]) -> list[Pl
     return watched.lines
 
 
-def _forks(first: Sequence[Any], second: Sequence[Any]) -> list[int]:
+def forks_between(first: Sequence[Any], second: Sequence[Any]) -> list[int]:
     """The positions in `first` of each last shared line before the two differ."""
     changes = difflib.SequenceMatcher(None, first, second, autojunk=False).get_opcodes()
     return [start - 1 for kind, start, *_ in changes if kind != "equal" and start]

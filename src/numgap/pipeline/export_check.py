@@ -21,6 +21,7 @@ from numgap.graph.eager import run_eager
 from numgap.graph.export import Export, copy_program, export_model, flatten, input_names
 from numgap.graph.guards import Violation, violations
 from numgap.graph.program import Exported
+from numgap.graph.python_state import changed_attributes
 from numgap.graph.reference import Adjust, ReferenceGraph, Role, rounded
 from numgap.loading.data.fitting import padding_of
 from numgap.loading.subject import Subject
@@ -137,6 +138,13 @@ class ExportCheck:
             return run_eager(self._model, inputs)
         self._run_graph(samples, None)
         return [sample.reference for sample in samples]
+
+    def has_state(self) -> bool:
+        """Whether a call changes a buffer or an attribute."""
+        if self.graph.with_role(Role.STATE_WRITE):
+            return True
+        inputs = [self.samples[0].inputs]
+        return self._model is not None and bool(changed_attributes(self._model, inputs))
 
     def model_takes(self, inputs: Inputs) -> bool:
         try:

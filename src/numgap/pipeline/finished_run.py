@@ -15,7 +15,9 @@ from numgap.analysis.padding import Masks
 from numgap.graph.program import Reference
 from numgap.graph.reference import Role
 from numgap.loading.subject import Subject
+from numgap.numerics.closeness import SHORT_INTEGERS
 from numgap.pipeline.export_check import ExportCheck, Sample
+from numgap.pipeline.output_kinds import index_outputs
 from numgap.results.comparison import Comparison
 from numgap.results.trace import Trace
 from numgap.targets.base import Job, ModuleJob
@@ -45,6 +47,13 @@ class FinishedRun:
     departure: ExportFault | None = None
     """Where the probed run is known to depart from the plain one."""
 
+    def __post_init__(self) -> None:
+        # Short integers may be pixels, which can be near. In int64 they are right or wrong.
+        for position in index_outputs(self.program.graph):
+            for reference in (sample.reference for sample in self.samples):
+                if position < len(reference) and reference[position].dtype in SHORT_INTEGERS:
+                    reference[position] = reference[position].long()
+
     def before(self, number: int) -> FinishedRun:
         """The same run, cut short before the sample with this number."""
         count = sum(sample.number < number for sample in self.samples)
@@ -59,17 +68,14 @@ class FinishedRun:
             earlier=((stage, cut(trace)) for stage, trace in self.earlier),
         )
 
-    def wrong_operators(self, *, only_faults: bool = False) -> set[str]:
+    def wrong_operators(self) -> set[str]:
         """Those with a fault, or with a value that does not fit their format."""
         flat = [sample.flat for sample in self.samples]
         checks = check_all(Measurement(self.program.graph, flat, self.trace))
         return {
             name
             for name, check in checks.items()
-            if any(
-                each.is_fault or (each.is_beyond_range and not only_faults)
-                for each in check.judgements
-            )
+            if any(each.is_fault or each.is_beyond_range for each in check.judgements)
         }
 
     @property

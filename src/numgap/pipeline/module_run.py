@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 
 import torch
 from torch import Tensor
 
-from numgap.analysis.export_stage import agree
+from numgap.analysis.export_stage import ExportFault, agree
 from numgap.errors import InputError, summarize
 from numgap.graph.eager import plain_attention, run_eager, uncompiled
 from numgap.graph.export import copy_model, place_of
@@ -23,12 +24,13 @@ from numgap.loading.subject import Subject
 from numgap.numerics.closeness import comparable, output_snr
 from numgap.numerics.float_formats import NARROW
 from numgap.numerics.levels import MATCH_DB
-from numgap.pipeline.assessment import assess_with_own
+from numgap.pipeline.compile_branches import as_if_compiling, compile_branch_fault
 from numgap.pipeline.data_run import DataRun
 from numgap.pipeline.export_causes import fast_path_fault
 from numgap.pipeline.export_check import Sample
 from numgap.pipeline.finished_run import Examined, FinishedRun
 from numgap.pipeline.options import Options
+from numgap.pipeline.own_assessment import assess_with_own
 from numgap.pipeline.own_samples import OwnSamples
 from numgap.pipeline.scoring import probed_calls
 from numgap.pipeline.versions import versions_with
@@ -64,7 +66,7 @@ def _finished(
     notes: list[str] = []
     if subject.quantizer is not None and options.quantize is None:
         notes.append(f"The model's quantizer was not used: {target.name} runs the module itself.")
-    job = _job(subject, target, options, notes)
+    job, departure = _job(subject, target, options, notes)
     options.announce(f"Running on {target.name}")
     traces, runs = target.run(job), []
     for route, trace in zip(job.routes, traces, strict=True):
@@ -92,16 +94,18 @@ def _finished(
             nesting=route.calls[0].nesting,
         )
         runs.append(run)
-    return job, _with_fast_path(runs, job, target) if attention_layers(job.model) else runs
+    if departure or attention_layers(job.model):
+        return job, _with_real_outputs(runs, job, target, departure)
+    return job, runs
 
 
-def _with_fast_path(
-    runs: list[FinishedRun], job: ModuleJob, target: ModuleTarget
+def _with_real_outputs(
+    runs: list[FinishedRun], job: ModuleJob, target: ModuleTarget, fault: ExportFault | None
 ) -> list[FinishedRun]:
-    """A tape cannot see into the attention layers' fast path, so the outputs come from without."""
+    """For a tape that took another path than eager mode, such as not the attention fast path."""
     with uncompiled():
-        eager = run_eager(job.model, job.samples)
-        fault = fast_path_fault(job.model, job.samples, runs[0].program.graph, target.name)
+        eager, graph = run_eager(job.model, job.samples), runs[0].program.graph
+        fault = fault or fast_path_fault(job.model, job.samples, graph, target.name)
     shipped = target.outputs(job)
     for run in runs:
         for sample, call in zip(run.samples, run.trace.calls, strict=True):
@@ -119,7 +123,10 @@ def _with_fast_path(
     return [dataclasses.replace(run, departure=fault) for run in runs]
 
 
-def _job(subject: Subject, target: ModuleTarget, options: Options, notes: list[str]) -> ModuleJob:
+def _job(
+    subject: Subject, target: ModuleTarget, options: Options, notes: list[str]
+) -> tuple[ModuleJob, ExportFault | None]:
+    """The fault is set if the routes follow a path that only the compiled model takes."""
     if not isinstance(subject.model, torch.nn.Module):
         raise InputError(
             f"The target {target.name} runs the module itself, and an exported program holds only "
@@ -146,9 +153,11 @@ def _job(subject: Subject, target: ModuleTarget, options: Options, notes: list[s
         samples = [s.map(lambda t: t.float() if t.dtype in NARROW else t) for s in samples]
     options.announce("Running in eager mode")
     recipe = options.recipe
-    routes = _routes(model, samples, addresses=recipe is not None)
+    fault = compile_branch_fault(model, samples) if target.compiles else None
+    with as_if_compiling() if fault else contextlib.nullcontext():
+        routes = _routes(model, samples, addresses=recipe is not None)
     changes = recipe.changes if recipe else ()
-    return ModuleJob(model, samples, routes, settings, changes, mixture, compiled)
+    return ModuleJob(model, samples, routes, settings, changes, mixture, compiled), fault
 
 
 def _routes(model: torch.nn.Module, samples: list[Inputs], *, addresses: bool) -> list[Route]:

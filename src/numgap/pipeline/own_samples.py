@@ -7,24 +7,30 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from numgap.analysis.export_stage import agree
 from numgap.errors import InputError
-from numgap.graph.dynamic_sizes import DynamicSizes
+from numgap.graph.dynamic_sizes import DynamicSizes, Sizes
 from numgap.graph.export import unflatten
 from numgap.numerics.metrics import all_finite, identical
 from numgap.pipeline.export_check import ExportCheck, Outputs, ties
+from numgap.pipeline.other_values import (
+    ATTEMPTS,
+    constant_inputs,
+    different_from,
+    random_like,
+    shuffled,
+)
 from numgap.results.inputs import Inputs
 
 Run = Callable[[list[Inputs]], list[Outputs]]
 """Feeds calls to the float model from its first state. Raises InputError if it fails."""
 
-_MOST_SAMPLES = 8
+_MOST_SAMPLES = _MOST_CALLS = 8
 # The values that one operator may give, and all together, in a sample that nobody asked for.
 _MOST_IN_A_TENSOR, _MOST_IN_A_CALL = 2**27, 2**29
-_HIGHEST_INDICES = (100, 10, 2)
+_MOST_IN_A_FURTHER_CALL = 2**26
 _CONSTANT = "The inputs are constant, which hides most errors"
 
 
@@ -45,14 +51,14 @@ class OwnSamples:
     def add_values(self, given: list[Inputs], run: Run, *, varies_masks: bool) -> None:
         """Random values for inputs that are one number throughout, such as `torch.zeros(...)`."""
         leaves, nesting = pytree.tree_flatten(tuple(given[0].untied()))
-        constant, is_blank = _constant_inputs(given)
+        constant, is_blank = constant_inputs(given)
         if not (is_blank or varies_masks):
             constant = [index for index in constant if leaves[index].is_floating_point()]
-        for attempt in range(len(_HIGHEST_INDICES)) if constant else ():
+        for attempt in range(ATTEMPTS) if constant else ():
             random, varied = torch.Generator().manual_seed(0), list(leaves)
             for index in constant:
                 is_tokens = is_blank and index == constant[0]
-                varied[index] = _random_like(leaves[index], attempt, is_tokens, random)
+                varied[index] = random_like(leaves[index], attempt, is_tokens, random)
             inputs = Inputs(*pytree.tree_unflatten(varied, nesting))
             is_varied = not all(identical(varied[index], leaves[index]) for index in constant)
             if is_varied and _is_valid(given, inputs, run):
@@ -66,32 +72,36 @@ class OwnSamples:
 
     def require_varied(self, given: list[Inputs]) -> None:
         """For a target that can run no further sample."""
-        if _constant_inputs(given)[1]:
+        if constant_inputs(given)[1]:
             self.unchecked.append(f"{_CONSTANT}. Give real inputs in samples().")
 
-    def add_second_call(self, given: list[Inputs], run: Run) -> None:
-        """State shows only from the second call on."""
-        if len(given) == 1 and not self.inputs:
+    def add_calls(self, given: list[Inputs], run: Run) -> None:
+        """For a model with state and one sample: further calls, until the state shows."""
+        earlier = [*given, *self.inputs]
+        # The mean of equal calls, or attention over them, would hide the state.
+        turns = [shuffled(earlier[self.counted]), earlier[self.counted]]
+        for further in (turns * _MOST_CALLS)[: _MOST_CALLS - 1], turns[:1], turns[1:]:
             try:
-                first, second = run(given * 2)
+                calls = run([*earlier, *further])[len(earlier) :]
+                fresh = [run([inputs])[0] for inputs in further[:2]]
             except InputError:
-                return
-            if not agree(first, second):
-                self.add(given[0], "a second call, since the model has state")
+                continue
+            shown = (n for n, outputs in enumerate(calls) if not agree(fresh[n % 2], outputs))
+            for inputs in further[: next(shown, -1) + 1]:
+                self.add(inputs, "a further call, since the model has state")
+            return
 
     def add_untied(self, check: ExportCheck) -> None:
         """Different values for inputs that are one tensor in the example."""
-        flat = list(self._base(check))
-        pairs = [
-            (first, later)
-            for first, later in ties(check.example.flat)
-            if all(identical(s.flat[first], s.flat[later]) for s in check.samples)
-        ]
-        for _, later in pairs:
-            flat[later] = flat[later].flatten().roll(later).reshape(flat[later].shape)
-        inputs = unflatten(check.programs.exported, flat)
-        if pairs and check.is_wrong_on(inputs):
-            self.add(inputs, "separate values for inputs that are one tensor in the example")
+        for first, later in ties(check.example.flat):
+            if all(identical(s.flat[first], s.flat[later]) for s in check.samples):
+                flat = list(self._base(check))
+                flat[later] = different_from(flat[first])
+                if check.is_wrong_on(inputs := unflatten(check.programs.exported, flat)):
+                    self.add(
+                        inputs, "separate values for inputs that are one tensor in the example"
+                    )
+                    return
 
     def add_other_size(self, check: ExportCheck, declared: Any, run: Run) -> None:
         """For dynamic sizes that are the same in all samples."""
@@ -125,6 +135,19 @@ class OwnSamples:
                     )
             elif check.is_wrong_on(inputs):
                 self.add(inputs, dynamic.described(sizes))
+            else:
+                self._add_further(check, dynamic, sizes)
+
+    def _add_further(self, check: ExportCheck, dynamic: DynamicSizes, nearest: Sizes) -> None:
+        """The other side of a branch may differ only further on, or have branches of its own."""
+        limit = max(_MOST_IN_A_FURTHER_CALL, 2 * sum(dynamic.elements(dynamic.given)))
+        for sizes in dynamic.beyond(nearest):
+            if sum(dynamic.elements(sizes)) > limit:
+                continue
+            inputs = unflatten(check.programs.exported, dynamic.resized(sizes))
+            if check.is_wrong_on(inputs):
+                self.add(inputs, dynamic.described(sizes))
+                return
 
     def give_up(self, failure: str) -> None:
         """The target runs the given samples, and fails once these follow."""
@@ -139,52 +162,13 @@ class OwnSamples:
         for number, description in enumerate(self.descriptions[:count], start=first):
             yield f"numgap added sample {number}, with {description}."
         if rest := self.descriptions[count:]:
-            yield f"numgap also tried {'; '.join(rest)}. That showed no further fault."
+            tried = "; ".join(dict.fromkeys(rest))
+            yield f"numgap also tried {tried}. That showed no further fault."
 
     def _base(self, check: ExportCheck) -> Sequence[Any]:
         if self.counted:
             return check.sample(0, self.inputs[0]).flat
         return next((s.flat for s in check.samples if not s.broken), check.example.flat)
-
-
-def _constant_inputs(given: list[Inputs]) -> tuple[list[int], bool]:
-    """Their positions, and whether so little else varies that the figures would mean nothing."""
-    columns = zip(*(pytree.tree_leaves(tuple(sample)) for sample in given), strict=False)
-    constant, fixed, varying = [], 0, []
-    for index, column in enumerate(columns):
-        if not all(isinstance(t, Tensor) and t.layout is torch.strided for t in column):
-            continue
-        first = column[0].flatten()[:1]
-        is_constant = column[0].numel() > 1 and all((t == first).all() for t in column)
-        if is_constant:
-            constant.append(index)
-            fixed += column[0].numel()
-        elif column[0].numel():
-            varying.append(column[0])
-    varies_enough = any(t.is_floating_point() and t.numel() > 1 for t in varying) or any(
-        t.numel() * len(constant) >= fixed for t in varying
-    )
-    return constant, bool(constant) and not varies_enough
-
-
-def _random_like(tensor: Tensor, attempt: int, is_tokens: bool, random: torch.Generator) -> Tensor:
-    """Each attempt keeps to a narrower range, since the model's own is not known."""
-    shape = tensor.shape
-    if tensor.is_floating_point() or tensor.is_complex():
-        draw = torch.rand if attempt else torch.randn
-        values = draw(shape, generator=random)
-        values = tensor.cpu() * (1 + values / 10) if attempt > 1 else values
-    elif (value := int(tensor.flatten()[0])) > 1:
-        # Such as lengths, for which the given one is likely the largest.
-        values = torch.randint(value // 2, value + 1, shape, generator=random)
-    elif is_tokens:
-        highest = 2 if tensor.dtype is torch.bool else _HIGHEST_INDICES[attempt]
-        values = torch.randint(highest, shape, generator=random)
-    else:
-        # As a mask or a segment id has it: the end of each row takes the other value.
-        is_end = torch.arange(shape[-1]) >= shape[-1] - shape[-1] // 3
-        values = torch.where(is_end, int(not value), value).expand(shape)
-    return torch.empty_like(tensor).copy_(values)
 
 
 def _is_valid(earlier: list[Inputs], inputs: Inputs, run: Run) -> bool:

@@ -15,13 +15,13 @@ from numgap.graph.program import Program
 from numgap.graph.reference import Role
 from numgap.loading.data.dataset import Dataset
 from numgap.loading.subject import Subject
-from numgap.pipeline.assessment import assess_with_own
 from numgap.pipeline.building import Builder
 from numgap.pipeline.data_run import DataRun
 from numgap.pipeline.export_check import ExportCheck, Sample
 from numgap.pipeline.finished_run import Examined, FinishedRun
 from numgap.pipeline.memory import collector_paused
 from numgap.pipeline.options import Options
+from numgap.pipeline.own_assessment import assess_with_own
 from numgap.pipeline.own_samples import OwnSamples
 from numgap.pipeline.target_key import target_key
 from numgap.pipeline.timing import Timer
@@ -191,7 +191,8 @@ class StagedRun:
         if subject.data is None and self._target.runs_any_sample:
             own.add_values(given, check.run_float, varies_masks=True)
             own.add_other_size(check, declared, check.run_float)
-            own.add_second_call(given, check.run_float)
+            if len(given) == 1 and check.has_state():
+                own.add_calls(given, check.run_float)
         elif subject.data is None:
             own.require_varied(given)
         if subject.data is None:

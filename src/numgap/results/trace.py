@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from numgap.numerics.levels import MATCH_DB
+from numgap.results.provenance import Operator
 
 if TYPE_CHECKING:
     import torch
@@ -34,6 +35,8 @@ class Kernel:
     """No difference here is a fault, since it may have had other inputs than those seen."""
     caveat: str = ""
     """What to say if a trusted kernel's result is far off."""
+    extra: Operator | None = None
+    """An operator that it runs on its way, and the reference does not."""
     operands: str | None = None
     """The format, such as `TF32`, to which it rounds the operands of products."""
 

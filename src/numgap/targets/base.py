@@ -95,6 +95,8 @@ class AnyTarget:
 class ModuleTarget(AnyTarget, abc.ABC):
     """Runs the module itself, so the model need not export."""
 
+    compiles = False
+    """The model can tell, by `torch.compiler.is_compiling()`."""
     narrows = False
     """It changes the number format, so the reference must be in float32."""
 

@@ -25,8 +25,9 @@ _UNREADABLE: dict[Kind, tuple[str, ...]] = {
 }
 _ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|labels?|classes|targets")
 _LABEL_ENDING = re.compile(r"[-_.](mask|label|seg|segmentation|gt)s?$")
+_KIND_WORDS = re.compile(r"(?<=\d)([-_.][a-z][a-z\d]*)+$")
 _LABEL_FOLDER = re.compile(
-    r"labels|masks|annotations|trimaps|gt|ground[-_]?truth|segmentation(class|object|s)"
+    r"labels|masks|annotations|trimaps|gt(fine|coarse)?|ground[-_]?truth|segmentation(class|object|s)"
 )
 
 
@@ -116,4 +117,10 @@ def _without_labels(folder: Path, files: list[Path]) -> list[Path]:
         return _LABEL_ENDING.sub("", stem) if is_apart or _LABEL_ENDING.search(stem) else None
 
     stems = {file.stem.casefold() for file in files if labelled_stem(file) is None}
-    return [file for file in files if labelled_stem(file) not in stems]
+    # Both may go on with words for their kinds, as 7_left.png and gt/7_ids.png do.
+    numbered = {_KIND_WORDS.sub("", stem) for stem in stems}
+
+    def is_label(stem: str | None) -> bool:
+        return stem is not None and (stem in stems or _KIND_WORDS.sub("", stem) in numbered)
+
+    return [file for file in files if not is_label(labelled_stem(file))]

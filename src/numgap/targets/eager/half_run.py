@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -21,6 +22,7 @@ from numgap.numerics.closeness import output_snr
 from numgap.numerics.float_formats import NARROW, format_name
 from numgap.numerics.metrics import identical
 from numgap.results.inputs import Inputs
+from numgap.results.provenance import Operator
 from numgap.results.trace import Call, Kernel, Trace
 from numgap.targets.base import ModuleJob
 from numgap.targets.eager.costs import held_bytes, seconds_a_call
@@ -111,7 +113,14 @@ class HalfRun:
                     plain.tensors[twin.name] = taped.tape.results[op.name]
                     known = trace.kernels.get(twin.name)
                     is_same = op in same and not (known and known.is_trusted)
-                    trace.kernels[twin.name] = self._kernel(taped.tape, op, is_same)
+                    kernel = self._kernel(taped.tape, op, is_same)
+                    extra = None if is_same else _extra_before(taped.tape, op, twins)
+                    trace.kernels[twin.name] = dataclasses.replace(kernel, extra=extra)
+            extras = [
+                _extra_before(taped.tape, op, twins)
+                for op in taped.tape.ops.values()
+                if op.role is Role.OUTPUT
+            ]
             for name, tensor in plain.tensors.items():
                 trace.kernels.setdefault(name, self._storage(tensor.dtype))
             if (note := self._parting(steps, own, twins)) and note not in notes:
@@ -119,7 +128,8 @@ class HalfRun:
             trace.calls.append(Call(_like(reference.outputs, plain.outputs), plain.tensors))
         # What was not observed, such as a weight that is returned, is in the same format.
         for index, op in enumerate(route.graph.with_role(Role.OUTPUT)):
-            trace.kernels[op.name] = self._storage(runs[0][0].outputs[index].dtype)
+            kernel = self._storage(runs[0][0].outputs[index].dtype)
+            trace.kernels[op.name] = dataclasses.replace(kernel, extra=extras[index])
         plain_outputs = [plain.outputs for plain, _ in runs]
         taped_outputs = [taped.outputs for _, taped in runs]
         if not all(map(identical, chain(*plain_outputs), chain(*taped_outputs))):
@@ -156,6 +166,17 @@ class HalfRun:
         line = next((operator.source for operator in alone if operator.source), None)
         place = f", first at {line.file}:{line.line}" if line else ""
         return f"In {self._format} the model runs other operators{place}." if alone else None
+
+
+def _extra_before(tape: Tape, op: Op, twins: dict[Op, Op]) -> Operator | None:
+    """The nearest operator that feeds this one, and has no twin in the float32 run."""
+    pending = [tape.ops[name] for name in op.inputs]
+    for source in pending:
+        if source.role is Role.CALL and source not in twins and source.name not in tape.asides:
+            if source.name in tape.fresh and source.operator.op not in CASTS:
+                return source.operator
+            pending += [tape.ops[name] for name in source.inputs[:1]]
+    return None
 
 
 def _is_cast(tape: Tape, name: str) -> bool:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 class InductorTarget(ModuleTarget):
     name = "inductor"
+    compiles = True
     takes = ("device",)
     remedies = ("run_eagerly",)
 
