@@ -42,7 +42,7 @@ def diagnose_shipped(run: FinishedRun, comparator: Comparator | None) -> Diagnos
     )
     cause: Cause = "unknown"
     if hidden := run.trace.hidden_fault:
-        cause, maker, text = "conversion", graph.ops[hidden[0]].operator, hidden[1]
+        cause, maker, text = hidden.cause, graph.ops[hidden.operator].operator, hidden.explanation
     fault = run.departure or ExportFault(
         cause, maker.module, (maker.source,) if maker.source else (), text
     )

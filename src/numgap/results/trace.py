@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from numgap.numerics.levels import MATCH_DB
 from numgap.results.provenance import Operator
@@ -41,6 +41,14 @@ class Kernel:
     """The format, such as `TF32`, to which it rounds the operands of products."""
 
 
+class HiddenFault(NamedTuple):
+    """What is to blame if the plain run is far worse than the probed one."""
+
+    operator: str
+    cause: Literal["conversion", "kernel"]
+    explanation: str
+
+
 @dataclass
 class Call:
     """One sample, run once."""
@@ -69,8 +77,7 @@ class Trace:
     notes: list[str] = field(default_factory=list)
     unwritten_inputs: set[int] = field(default_factory=set)
     """The positions of the caller's inputs that the target is known to leave as they were."""
-    hidden_fault: tuple[str, str] | None = None
-    """An operator and its fault, which the plain run has and the probed one lacks."""
+    hidden_fault: HiddenFault | None = None
     unchecked: list[str] = field(default_factory=list)
     """What this run could not check. Any entry makes the verdict inconclusive."""
 

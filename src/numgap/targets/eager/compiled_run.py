@@ -19,7 +19,7 @@ from numgap.graph.reference import Op, Ref
 from numgap.graph.routes import Route, plain_arguments
 from numgap.graph.slots import slots_of
 from numgap.numerics.metrics import identical
-from numgap.results.trace import TF32, Call, Kernel, Trace
+from numgap.results.trace import TF32, Call, HiddenFault, Kernel, Trace
 from numgap.targets.base import ModuleJob
 from numgap.targets.eager.costs import seconds_a_call
 from numgap.targets.eager.dynamo_graphs import GraphCall, Probing
@@ -133,7 +133,9 @@ class CompiledRun:
             for node in call.aliased.values()
             if self._copied and node in nodes
         )
-        trace.hidden_fault = next(((name, _ALIASED) for name in aliased), None)
+        trace.hidden_fault = next(
+            (HiddenFault(name, "conversion", _ALIASED) for name in aliased), None
+        )
         return trace
 
     def _names(

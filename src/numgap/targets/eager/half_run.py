@@ -20,10 +20,11 @@ from numgap.graph.tape import Tape
 from numgap.graph.taping import TapedCall, taped_calls
 from numgap.numerics.closeness import output_snr
 from numgap.numerics.float_formats import NARROW, format_name
+from numgap.numerics.levels import MATCH_DB
 from numgap.numerics.metrics import identical
 from numgap.results.inputs import Inputs
 from numgap.results.provenance import Operator
-from numgap.results.trace import Call, Kernel, Trace
+from numgap.results.trace import Call, HiddenFault, Kernel, Trace
 from numgap.targets.base import ModuleJob
 from numgap.targets.eager.costs import held_bytes, seconds_a_call
 from numgap.targets.eager.placing import (
@@ -38,6 +39,8 @@ from numgap.targets.eager.same_calls import CASTS, same_calls
 
 # Under a tape, some operators in a float32 span sum in another order.
 _FLOAT32_DB = 100.0
+_MOST_REPEATS = 6
+_UNREPEATABLE = "{} in {} gives other results from run to run, on the same inputs."
 
 
 class HalfRun:
@@ -52,10 +55,28 @@ class HalfRun:
             model = self._model()
             plain = list(plain_calls(model, model, samples, job.routes))
             taped = list(taped_calls(self._model(), samples, keeps_results=True))
-        return [
+        traces = [
             self._trace(route, [(plain[number], taped[number]) for number in route.numbers])
             for route in job.routes
         ]
+        for route, trace in zip(job.routes, traces, strict=True):
+            if not trace.probe_snr_db >= MATCH_DB:
+                trace.hidden_fault = self._first_unrepeatable(route, taped)
+        return traces
+
+    def _first_unrepeatable(self, route: Route, taped: list[TapedCall]) -> HiddenFault | None:
+        """A kernel that reads stray memory may be wrong in the plain run alone."""
+        for _ in range(_MOST_REPEATS):
+            with self._running(), plain_attention():
+                again = list(taped_calls(self._model(), self._samples(), keeps_results=True))
+            for number, reference in zip(route.numbers, route.calls, strict=True):
+                first, second = taped[number].tape, again[number].tape
+                for op, twin in align(steps_of(reference.tape), steps_of(first)).items():
+                    pair = [t.results[op.name] for t in (first, second) if op.name in t.results]
+                    if twin.name in route.graph.ops and len(pair) == 2 and not identical(*pair):
+                        text = _UNREPEATABLE.format(op.operator.op, self._format)
+                        return HiddenFault(twin.name, "kernel", text)
+        return None
 
     def outputs(self) -> list[list[Any]]:
         with self._running():
