@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from closed_back_ends import Stored
-from support import Composed, line_of
+from support import Composed, line_of, quick_quantizer
 from torch import nn
 
 import numgap
@@ -109,6 +109,17 @@ def test_fix_holds_the_small_output_to_the_bar():
     assert repair.repaired and repair.before_snr_db < 20 and repair.changes
     rerun = numgap.compare(model, x, target="xnnpack", recipe=repair.recipe)
     assert min(output.snr_db for output in rerun.outputs) >= 30
+
+
+def test_a_bar_that_only_the_searchs_samples_meet_is_held_on_all_the_data():
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4)).eval()
+    data = torch.randn(100, 16)
+    data[51] *= 8
+    options = {"target": "xnnpack", "quantizer": quick_quantizer(), "data": data}
+    assert numgap.compare(model, data[:1], **options).snr_db < 25
+    repair = numgap.fix(model, data[:1], min_snr=25, **options)
+    assert repair.repaired and repair.changes
+    assert numgap.compare(model, data[:1], recipe=repair.recipe, **options).snr_db >= 25
 
 
 def test_a_ruined_output_is_not_repaired():

@@ -40,9 +40,16 @@ def compare_all(subject: Subject, target: AnyTarget, options: Options) -> Compar
 
 
 def with_wrong_samples(
-    subject: Subject, whole: Comparison | None, numbers: Sequence[int] = ()
+    subject: Subject,
+    whole: Comparison | None,
+    numbers: Sequence[int] = (),
+    *,
+    only_if_urgent: bool = False,
 ) -> list[int]:
-    """The `numbers`, or a spread, and then the samples that are faulty or worst in `whole`."""
+    """The `numbers`, or a spread, and then the samples that are faulty or worst in `whole`.
+
+    With `only_if_urgent`, a mere loss of precision adds none.
+    """
     if (data := subject.data) is None or whole is None or whole.data is None:
         return list(numbers)
     # numgap's own samples follow the data's, and are made again.
@@ -50,6 +57,8 @@ def with_wrong_samples(
     # One cache holds the calls of one prompt, and a model with state needs every sample in order.
     if data.unroll or len(wrong) == len(data):
         return wrong
+    if only_if_urgent and not any(finding.is_urgent for finding in whole.findings):
+        wrong = []
     return list(dict.fromkeys([*(numbers or data.spread()), *wrong]))
 
 

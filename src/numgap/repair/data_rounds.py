@@ -29,7 +29,8 @@ def fix_on_all_data(
 ) -> Fixing:
     """While the repair fails on other samples, the search starts again with those too."""
     whole = unchanged = compare_all(subject, target, options)
-    numbers = with_wrong_samples(subject, whole)
+    # The worst of many samples would weigh too much among a few, and ask for needless changes.
+    numbers = with_wrong_samples(subject, whole, only_if_urgent=True)
     for _ in range(_MOST_ROUNDS):
         builds = Path(tempfile.mkdtemp(dir=folder))
         fixing = Fixing(Trials(held(subject, numbers), target, options, builds), bar, objective)
