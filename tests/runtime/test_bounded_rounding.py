@@ -159,6 +159,12 @@ def test_another_choice_among_exact_ties_is_not_called_rounding(dim, keepdim):
         assert numgap.compare(harmless, x, target=target).verdict == "match"
 
 
+def test_indices_that_lie_outside_the_tensor_are_a_fault_and_no_tie():
+    target = Rewriting(aten.argmax.default, lambda x, dim: x.argmax(dim) + 100)
+    result = numgap.compare(Composed(lambda m, x: x.argmax(1)), torch.randn(6, 8), target=target)
+    assert result.verdict == "fault" and result.findings[0].cause != "ties"
+
+
 def test_a_hidden_overflow_owns_the_error():
     assert compare_case("verdicts/negative_overflow", "fp16").findings[0].share > 0.9
 

@@ -28,8 +28,7 @@ def explain_ties(measurement: Measurement, source: Source) -> Explanation | None
             )
             if right.is_floating_point() or right.shape != seen.shape or identical(right, seen):
                 continue
-            values = reference[chooser.inputs[0]]
-            if identical(_chosen(values, right, dim), _chosen(values, seen, dim)):
+            if _pick_the_same(reference[chooser.inputs[0]], right, seen, dim):
                 text = (
                     f"The {op_kinds.short_name(chooser)} meets values that are exactly equal, and "
                     f"the target takes other ones than PyTorch in {int((right != seen).sum()):,} "
@@ -37,6 +36,14 @@ def explain_ties(measurement: Measurement, source: Source) -> Explanation | None
                 )
                 return Explanation("ties", text, {"first_sample": call}, chooser)
     return None
+
+
+def _pick_the_same(values: Tensor, right: Tensor, seen: Tensor, dim: int | None) -> bool:
+    try:
+        return identical(_chosen(values, right, dim), _chosen(values, seen, dim))
+    except (RuntimeError, IndexError):
+        # A faulty kernel may give indices that lie outside the tensor.
+        return False
 
 
 def _chosen(values: Tensor, indices: Tensor, dim: int | None) -> Tensor:

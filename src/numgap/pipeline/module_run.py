@@ -103,6 +103,7 @@ def _with_real_outputs(
     runs: list[FinishedRun], job: ModuleJob, target: ModuleTarget, fault: ExportFault | None
 ) -> list[FinishedRun]:
     """For a tape that took another path than eager mode, such as not the attention fast path."""
+    path = "along the compiled path" if fault else "without the attention layers' fast path"
     with uncompiled():
         eager, graph = run_eager(job.model, job.samples), runs[0].program.graph
         fault = fault or fast_path_fault(job.model, job.samples, graph, target.name)
@@ -117,9 +118,7 @@ def _with_real_outputs(
         run.trace.probe_snr_db = min(run.trace.probe_snr_db, apart, key=comparable)
         if not apart >= MATCH_DB:
             run.trace.faithful = False
-            run.notes.append(
-                "The sites are those of a run without the attention layers' fast path."
-            )
+            run.notes.append(f"The sites are those of a run {path}.")
     return [dataclasses.replace(run, departure=fault) for run in runs]
 
 
