@@ -213,13 +213,13 @@ def _explain_loss(
     kernel = measurement.kernel(check.span.end.name)
     if check.excess > 1 and kernel and kernel.caveat:
         return Explanation("unknown", kernel.caveat)
-    if check.excess > 1 and kernel and kernel.extra and not exit_behind(measurement, source):
+    if check.excess > 1 and (returned := exit_behind(measurement, source)):
+        return Explanation("unknown", f"It comes after {route_through(measurement, returned)}.")
+    if check.excess > 1 and kernel and kernel.extra:
         text = f"The model runs this {kernel.extra.op} only in the narrow format."
         return Explanation(
             "unknown", text, culprit=dataclasses.replace(source.owner, operator=kernel.extra)
         )
-    if check.excess > 1 and (returned := exit_behind(measurement, source)):
-        return Explanation("unknown", f"It comes after {route_through(measurement, returned)}.")
     narrow = explain_narrow_kernel(measurement, source, site, owned_by)
     why = narrow or explain_kernel_rounding(measurement, source, site)
     # An operator that only moves values cannot have rounded them.

@@ -59,7 +59,6 @@ class DataRun:
         """The first window's outputs. All windows must divide the error of the same output."""
         self._has_state = False
         self._notes: list[str] = []
-        self._unchecked: list[str] = []
 
     @torch.no_grad()
     def compare(self) -> tuple[Comparison, list[FinishedRun]]:
@@ -85,8 +84,9 @@ class DataRun:
         result.data = DataSummary(worst, examined)
         result.notes += self._notes
         if (missing := len(self._data) - outputs.samples) > 0 and not self._has_state:
-            self._unchecked.append(f"The program cannot run {missing} samples, which are left out.")
-        add_unchecked(result, [*self._unchecked, *self._too_constant()])
+            left_out = f"The program cannot run {missing} samples, which are left out."
+            add_unchecked(result, [left_out])
+        add_unchecked(result, self._too_constant())
         return result, runs
 
     def _too_constant(self) -> list[str]:

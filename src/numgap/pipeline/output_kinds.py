@@ -17,7 +17,6 @@ from numgap.numerics.levels import MATCH_DB
 
 _UNIT = torch.finfo(torch.float32).eps / 2
 _SMALL, _NOISE_DB = 1e-3, 20.0
-_KEEP_INDICES = ("_to_copy", "add", "sub", "to", "type_as")
 
 
 def index_outputs(graph: ReferenceGraph) -> Iterator[int]:
@@ -26,7 +25,8 @@ def index_outputs(graph: ReferenceGraph) -> Iterator[int]:
         while op.inputs and (
             op.role is Role.OUTPUT
             or op_kinds.only_rearranges(op)
-            or op_kinds.short_name(op) in _KEEP_INDICES
+            or op_kinds.is_cast(op)
+            or op_kinds.short_name(op) in ("add", "sub")
         ):
             op = graph.ops[op.inputs[0]]
         if op_kinds.chooses(op):

@@ -28,7 +28,8 @@ def assess_with_own(
     """The runs have numgap's own samples after the `given` ones."""
     count = own.counted
     counted = [part for run in runs if (part := run.before(given + count)).samples]
-    if not counted or _show_more(runs, counted, given + count, options.min_snr):
+    has_more = count < len(own.inputs)
+    if not counted or (has_more and _show_more(runs, counted, given + count, options.min_snr)):
         count, counted = len(own.inputs), runs
     result, counted = assess_worst(counted, options)
     result.notes += own.notes(given, count)

@@ -41,7 +41,7 @@ class OwnSamples:
     inputs: list[Inputs] = field(default_factory=list)
     descriptions: list[str] = field(default_factory=list)
     counted: int = 0
-    """So many of the first count in the figures. The others do only if they show a fault."""
+    """So many of the first count in the figures. The others do only if they fail the run."""
     unchecked: list[str] = field(default_factory=list)
 
     def add(self, inputs: Inputs, description: str) -> None:

@@ -45,7 +45,7 @@ class Baseline:
     removed: list[SiteChange]
     notes: list[str]
     worse_outputs: list[OutputChange] = field(default_factory=list)
-    """Those of several outputs that fell, where the figure for all of them together hides it."""
+    """Those of several outputs that fell."""
     stored_in: str | None = None
     """Where this run went, if that is a folder below `out` because `out` holds the baseline."""
 
