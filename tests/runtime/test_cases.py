@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 import pytest
 from browsing import opened, visit_every_view
+from pinning import assert_pinned
 from support import CASES, compare_case
 
 import numgap
@@ -30,6 +31,7 @@ def test_first_finding_names_the_module_line_and_cause(name):
     assert result.faithful and not result.unmatched
     assert result.verdict == ("precision" if is_lossy(case) else "fault")
     assert [f for f in result.findings[1:] if f.fault or not is_lossy(case)] == []
+    assert_pinned("cases", name, json.loads(result.to_json()))
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -38,6 +40,7 @@ def test_healthy_twin_has_no_fault(name):
     result = compare_case(f"healthy/{name}", case["target"], case.get("quantize"))
     assert result.verdict == ("precision" if is_lossy(case) else "match")
     assert result.passes() and result.faithful and not result.unmatched
+    assert_pinned("cases", f"healthy/{name}", json.loads(result.to_json()))
 
 
 @pytest.mark.skipif(not EXECUTORCH.startswith("1.6"), reason="needs the release that mends them")

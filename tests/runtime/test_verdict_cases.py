@@ -9,6 +9,7 @@ import sys
 import numpy
 import pytest
 import torch
+from pinning import assert_pinned
 from support import CASES
 from typer.testing import CliRunner
 
@@ -52,6 +53,9 @@ def test_the_verdict_the_line_and_the_cause(name):
         assert first["lines"][0]["line"] in case["lines"]
         assert first["cause"] in case.get("causes", [first["cause"]])
         assert case.get("says", "") in first["explanation"]
+    # This kernel reads stray memory, so no two runs agree.
+    if name != "fp16_warp_coordinates":
+        assert_pinned("verdicts", name, result)
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in VERDICTS.glob("healthy/*.py")))
