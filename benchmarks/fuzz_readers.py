@@ -18,10 +18,10 @@ import atheris
 
 with atheris.instrument_imports(include=["numgap"]):
     import numgap
+    from numgap.api.inspect import inspect
     from numgap.compat.executorch import Inspector
+    from numgap.formats.executorch.pte_instructions import read_instructions
     from numgap.formats.files import reading
-    from numgap.formats.pte_instructions import read_instructions
-    from numgap.pipeline.inspection import inspect
 
 FOLDER, READER = Path(sys.argv[1]), sys.argv[2]
 ENTRIES = ("debug_handle_map", "delegate_map", "edge_dialect_exported_program/forward")

@@ -14,9 +14,9 @@ from pathlib import Path
 from repair_workloads import WORKLOADS
 
 import numgap
-from numgap.pipeline.opening import amending, opened_subject
+from numgap.api.quiet import quiet
+from numgap.pipeline.opening import amending, opened_spec
 from numgap.pipeline.options import Options
-from numgap.pipeline.quiet import quiet
 from numgap.repair.search.moves import with_moves
 from numgap.repair.search.simulation import Simulation
 from numgap.repair.trials import Trials
@@ -32,10 +32,10 @@ def greedy(model, samples, how, layers):
     amend = amending(samples[0], scheme, samples=samples, quantizer=how.get("quantizer"))
     with (
         quiet(),
-        opened_subject(model, samples[0], [target], options, amend) as subject,
+        opened_spec(model, samples[0], [target], options, amend) as spec,
         tempfile.TemporaryDirectory() as folder,
     ):
-        trials = Trials(subject, target, options, Path(folder))
+        trials = Trials(spec, target, options, Path(folder))
         run = trials.first.run
         simulation, plan = Simulation(run, recipe.seen(run.samples), ["keep_float"], "size"), {}
         for _ in range(layers):

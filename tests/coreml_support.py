@@ -8,8 +8,8 @@ from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from executorch.backends.apple.coreml.partition import CoreMLPartitioner
 from executorch.exir import to_edge_transform_and_lower
 
-from numgap.formats.coreml_blob import MODEL
-from numgap.formats.mil import read_function
+from numgap.formats.coreml.blob import MODEL
+from numgap.formats.coreml.mil import read_function
 
 
 def partitioner(version=None, precision="FLOAT16", weights=None, **options):

@@ -2,9 +2,9 @@
 
 import math
 
-from numgap.formats import flatbuffer
-from numgap.formats.executorch_schemas import installed_schema
-from numgap.formats.flatbuffer import new
+from numgap.formats.executorch.schemas import installed_schema
+from numgap.formats.flatbuffers import flatbuffer
+from numgap.formats.flatbuffers.flatbuffer import new
 
 
 def schema():

@@ -3,10 +3,10 @@
 import torch
 from support import Composed, export
 
+from numgap.analysis.attribute.output_error import OutputError
 from numgap.analysis.diagnosis import diagnose
-from numgap.analysis.output_error import OutputError
-from numgap.graph.reference import Role
-from numgap.results.trace import Call, Kernel, Trace
+from numgap.ir.graph import Role
+from numgap.ir.trace import Call, Kernel, Trace
 
 
 def planted(program, *inputs, changes=None, misread=None, hidden=(), fused=False, later=()):
@@ -17,14 +17,14 @@ def planted(program, *inputs, changes=None, misread=None, hidden=(), fused=False
     graph, changes, misread = program.graph, changes or {}, misread or {}
 
     def run(call, op, value, values):
-        value = value if op.rounding is None else op.rounding.apply(value)
+        value = value if op.qdq is None else op.qdq.apply(value)
         return changes[op.name](value, values) if op.name in changes else value
 
     def seen(values):
         return {
             op.name: misread.get(op.name, lambda tensor: tensor)(values[op.name])
             for op in graph.ops.values()
-            if op.role in (Role.INPUT, Role.CALL, Role.ROUND, Role.STATE_WRITE)
+            if op.role in (Role.INPUT, Role.CALL, Role.QDQ, Role.STATE_WRITE)
             if not op.is_constant and op.name not in hidden
             if isinstance(values[op.name], torch.Tensor)
         }

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 import numgap
-from numgap.graph.export import export_model
-from numgap.graph.program import Exported
-from numgap.results.inputs import Inputs
+from numgap.frontend.export.exporter import export_model
+from numgap.ir.inputs import Inputs
+from numgap.passes.program import Exported
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"

@@ -10,10 +10,10 @@ from collections import Counter
 import numpy
 from executorch.exir.lowered_backend_module import get_lowered_submodules
 
-from numgap.formats import flatbuffer
-from numgap.formats.executorch_schemas import xnnpack_schema
-from numgap.formats.flatbuffer import Variant, new
-from numgap.formats.pte import PteFile
+from numgap.formats.executorch.pte import PteFile
+from numgap.formats.executorch.schemas import xnnpack_schema
+from numgap.formats.flatbuffers import flatbuffer
+from numgap.formats.flatbuffers.flatbuffer import Variant, new
 
 _BLOB_HEADER = struct.Struct("<10xII")
 _NUMBERS = {"fp32": numpy.float32, "qcint8": numpy.int8}

@@ -21,7 +21,7 @@ from executorch.runtime import Runtime
 from torch.utils import _pytree as pytree
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from numgap.graph.quantize import without_idle_patterns
+from numgap.passes.quantization.pt2e import without_idle_patterns
 from numgap.targets.registry import find_target
 
 _BEST_DB = 140.0

@@ -11,10 +11,10 @@ from entries import Batch, Entry
 from setups import Setup
 
 import numgap
-from numgap.analysis import checks
+from numgap.analysis.detect import checks
+from numgap.analysis.detect.tolerance import Judgement, judge
 from numgap.analysis.measurement import Measurement
-from numgap.analysis.noise import Judgement, judge
-from numgap.analysis.spans import Span
+from numgap.analysis.subgraphs import Subgraph
 from numgap.results.comparison import Comparison, Finding
 from numgap.targets.base import AnyTarget
 from numgap.targets.registry import find_target
@@ -112,10 +112,10 @@ def _judgements_heard() -> Iterator[dict[str, float]]:
     """A result does not say how close a healthy site came to the bar."""
     closeness: dict[str, float] = {}
 
-    def heard(measurement: Measurement, span: Span, call: int) -> Judgement:
-        judgement = judge(measurement, span, call)
-        if span.calls and judgement.excess <= 1:
-            name = span.calls[-1].operator.module.partition(".")[0]
+    def heard(measurement: Measurement, subgraph: Subgraph, call: int) -> Judgement:
+        judgement = judge(measurement, subgraph, call)
+        if subgraph.calls and judgement.excess <= 1:
+            name = subgraph.calls[-1].operator.module.partition(".")[0]
             closeness[name] = max(closeness.get(name, 0.0), judgement.excess)
         return judgement
 

@@ -10,7 +10,7 @@ from closed_back_ends import Stored
 from torch import nn
 
 import numgap
-from numgap.pipeline.cache import BuildCache, key_of
+from numgap.pipeline.cache.build_cache import BuildCache, key_of
 
 
 @pytest.fixture

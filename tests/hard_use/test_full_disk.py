@@ -63,8 +63,8 @@ def test_no_space_left_is_not_blamed_on_the_target(full_from, computer):
 
 
 def test_executorchs_child_tells_a_full_disk_from_a_program_that_fails(tmp_path):
-    from numgap.results.full_disk import NoRoom
-    from numgap.targets.executorch.observe import request_for
+    from numgap.storage.full_disk import NoRoom
+    from numgap.targets.executorch.probing.observe import request_for
     from numgap.targets.registry import find_target
 
     x = torch.ones(1, 2)

@@ -15,7 +15,7 @@ from torch import nn
 
 import numgap
 from numgap.loading.data.sources import open_source
-from numgap.results import limits
+from numgap.storage import limits
 
 X = torch.ones(1, 4)
 

@@ -13,7 +13,7 @@ from support import ROOT, run_numgap
 import numgap
 from numgap.cli.delegation import delegation
 from numgap.cli.fix import fix
-from numgap.results.provenance import SourceLine
+from numgap.results.source.provenance import SourceLine
 
 SOURCE = """
 import torch

@@ -8,10 +8,10 @@ import torch
 from closed_back_ends import Stored
 from torch import nn
 
-from numgap.loading.subject import Subject
-from numgap.pipeline.examination import examine
+from numgap.ir.inputs import Inputs
+from numgap.loading.model_spec import ModelSpec
 from numgap.pipeline.options import Options
-from numgap.results.inputs import Inputs
+from numgap.pipeline.run import examine
 from numgap.targets.registry import find_target
 
 
@@ -24,8 +24,8 @@ def shipped(target, model, x, tmp_path, **functions):
     build, copy = tmp_path / "build", tmp_path / "copy"
     build.mkdir()
     with target:
-        subject = Subject("model", model, Inputs((x,), {}), **functions)
-        job = examine(subject, target, Options(), build).job
+        spec = ModelSpec("model", model, Inputs((x,), {}), **functions)
+        job = examine(spec, target, Options(), build).job
         files, latency = target.artefact(job.folder), target.latency(job, [x])
     for name, path in files.items():
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
@@ -93,6 +93,8 @@ def test_a_half_model_holds_two_bytes_a_weight_and_tied_ones_count_once():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).eval()
     model[1].weight = model[0].weight
     target = find_target("fp16")
-    job = examine(Subject("model", model, Inputs((torch.randn(2, 8),), {})), target, Options()).job
+    job = examine(
+        ModelSpec("model", model, Inputs((torch.randn(2, 8),), {})), target, Options()
+    ).job
     assert target.size(job) == 2 * (64 + 8 + 8)
     assert target.latency(job) > 0

@@ -11,7 +11,7 @@ from closed_back_ends import Stored, fuse_badly
 from support import Composed
 
 import numgap
-from numgap.pipeline.target_key import target_key
+from numgap.pipeline.cache.target_key import target_key
 from numgap.targets.registry import find_target
 
 OPTIONS = {"fuses": False}

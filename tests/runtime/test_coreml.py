@@ -21,8 +21,8 @@ from numgap.numerics.metrics import identical
 from numgap.targets.base import Job, Settings
 from numgap.targets.child import Child
 from numgap.targets.coreml import target as coreml
-from numgap.targets.coreml.device import child_loader
-from numgap.targets.coreml.interpreter import Interpreter
+from numgap.targets.coreml.device.prediction import child_loader
+from numgap.targets.coreml.simulator.interpreter import Interpreter
 
 X = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
 
@@ -327,7 +327,7 @@ def test_a_probe_that_changes_the_outputs_is_given_up(built):
 
 
 def test_the_child_gets_as_far_as_core_ml_itself(built):
-    child = Child("numgap.targets.coreml.device_runner")
+    child = Child("numgap.targets.coreml.device.runner")
     refused = pytest.raises(TargetError, match=r"loading the program.*only on macOS")
     try:
         with contextlib.nullcontext() if sys.platform == "darwin" else refused:

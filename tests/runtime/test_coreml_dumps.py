@@ -19,10 +19,10 @@ from torch import nn
 import numgap
 from numgap.compat.executorch import Inspector
 from numgap.errors import InputError
-from numgap.formats.pte import PteFile
+from numgap.formats.executorch.pte import PteFile
 from numgap.render import profile_screen
-from numgap.targets.coreml.interpreter import Interpreter
 from numgap.targets.coreml.partitions import read_partitions
+from numgap.targets.coreml.simulator.interpreter import Interpreter
 
 X = torch.randn(1, 4, 4, 4, generator=torch.Generator().manual_seed(0))
 SCALAR_TYPES = {torch.float32: "FLOAT", torch.int32: "INT"}

@@ -15,7 +15,7 @@ import numgap
 from numgap import InputError
 from numgap.compat.executorch import Inspector
 from numgap.formats import archive, program_json
-from numgap.formats.flatbuffer_schema import FormatError
+from numgap.formats.flatbuffers.schema import FormatError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 GRAPH = "edge_dialect_exported_program/forward"

@@ -26,10 +26,10 @@ from support import CASES, Composed, line_of, run_numgap
 from torch import nn
 
 import numgap
-from numgap.formats.pte_instructions import read_instructions
-from numgap.graph.opened import OpenedGraph
-from numgap.graph.provenance import op_name
-from numgap.pipeline.inspection import open_recording
+from numgap.devtools.etdump.opening import open_recording
+from numgap.formats.executorch.pte_instructions import read_instructions
+from numgap.frontend.export.inlined_graph import OpenedGraph
+from numgap.frontend.export.node_provenance import op_name
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 BUILDS = [attention, lambda: net("xnnpack"), lambda: net("quantized")]

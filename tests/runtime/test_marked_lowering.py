@@ -12,11 +12,11 @@ from torch import nn
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 
 from numgap.errors import TargetError
-from numgap.graph.marks import mark
-from numgap.loading.subject import Subject
-from numgap.pipeline.examination import examine
+from numgap.frontend.export.recipe_marks import mark
+from numgap.ir.inputs import Inputs
+from numgap.loading.model_spec import ModelSpec
 from numgap.pipeline.options import Options
-from numgap.results.inputs import Inputs
+from numgap.pipeline.run import examine
 from numgap.results.recipe import Address, Change, Recipe
 from numgap.targets.registry import find_target
 
@@ -25,18 +25,18 @@ def change(action, module, *ops):
     return Change(module, action, tuple(Address(module, op) for op in ops))
 
 
-def examined(subject, name, changes, folder, quantize=None):
+def examined(spec, name, changes, folder, quantize=None):
     """The comparison, and the operators outside delegates with their modules."""
     recipe = Recipe(name, tuple(changes), quantize)
     with find_target(name) as target:
-        found = examine(subject, target, Options(quantize, recipe=recipe), folder)
+        found = examine(spec, target, Options(quantize, recipe=recipe), folder)
         nodes = target.delegated(found.job).nodes
     outside = {node.module for node in nodes if not node.delegated and "quantize" not in node.op}
     return found.result, outside
 
 
-def subject_of(model, *shape):
-    return Subject("model", model.eval(), Inputs((torch.randn(*shape),), {}))
+def spec_of(model, *shape):
+    return ModelSpec("model", model.eval(), Inputs((torch.randn(*shape),), {}))
 
 
 def groups():
@@ -44,7 +44,7 @@ def groups():
         *(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.ReLU()),
         *(nn.Flatten(2), nn.Linear(16, 4), nn.ReLU(), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)),
     ]
-    return subject_of(nn.Sequential(*layers), 1, 3, 8, 8)
+    return spec_of(nn.Sequential(*layers), 1, 3, 8, 8)
 
 
 OPENVINO_CRASHES = pytest.mark.skipif(
@@ -72,8 +72,8 @@ def test_marked_nodes_run_outside_the_delegate(target, quantize, dragged, tmp_pa
 
 
 def test_a_wrong_kernel_is_avoided(tmp_path):
-    subject = subject_of(nn.Sequential(nn.Linear(8, 8), nn.GELU("tanh"), nn.Linear(8, 8)), 4, 8)
-    result, outside = examined(subject, "xnnpack", [change("undelegate", "1", "gelu")], tmp_path)
+    spec = spec_of(nn.Sequential(nn.Linear(8, 8), nn.GELU("tanh"), nn.Linear(8, 8)), 4, 8)
+    result, outside = examined(spec, "xnnpack", [change("undelegate", "1", "gelu")], tmp_path)
     assert (result.verdict, outside) == ("match", {"1"})
 
 
@@ -122,7 +122,7 @@ def test_core_ml_keeps_a_span_in_float32(tmp_path):
 
     model = Composed(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8, bias=False))
     span = change("keep_fp32", "", "pow", "mean", "add", "rsqrt")
-    result, outside = examined(subject_of(model, 4, 8), "coreml", [span], tmp_path)
+    result, outside = examined(spec_of(model, 4, 8), "coreml", [span], tmp_path)
     assert not outside and result.passes(min_snr=45)
     formats = {site.ops[-1]: site.range and site.range.format for site in result.sites}
     assert formats["aten.pow"] is formats["aten.mean"] is formats["aten.rsqrt"] is None
@@ -133,7 +133,7 @@ def test_core_ml_keeps_a_layer_that_it_fuses_with_the_next_in_float32(tmp_path):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
     model[1].running_var.fill_(3.0)
     changes = [change("keep_fp32", "0", "conv2d")]
-    result, _ = examined(subject_of(model, 1, 3, 8, 8), "coreml", changes, tmp_path)
+    result, _ = examined(spec_of(model, 1, 3, 8, 8), "coreml", changes, tmp_path)
     assert result.verdict == "match"
 
 
@@ -141,8 +141,8 @@ def test_core_ml_returns_a_spans_result_in_float32_on_a_recent_ios(tmp_path):
     from coreml_support import lowering
 
     model = Composed(lambda self, x: ((x * 1e6).flatten(), x.tanh()))
-    subject = Subject("model", model, Inputs((torch.randn(4, 8),), {}), lower=lowering("iOS18"))
-    result, _ = examined(subject, "coreml", [change("keep_fp32", "", "mul")], tmp_path)
+    spec = ModelSpec("model", model, Inputs((torch.randn(4, 8),), {}), lower=lowering("iOS18"))
+    result, _ = examined(spec, "coreml", [change("keep_fp32", "", "mul")], tmp_path)
     assert result.outputs[0].snr_db > 120 > result.outputs[1].snr_db
 
 

@@ -11,13 +11,13 @@ from support import CASES, Composed
 from torch import nn
 
 from numgap.errors import InputError
-from numgap.graph.module_changes import changed_module
-from numgap.graph.reference import Role
+from numgap.ir.graph import Role
+from numgap.ir.inputs import Inputs
 from numgap.loading.model_file import open_model
-from numgap.loading.subject import Subject
-from numgap.pipeline.examination import examine
+from numgap.loading.model_spec import ModelSpec
+from numgap.passes.keep_fp32.module_changes import changed_module
 from numgap.pipeline.options import Options
-from numgap.results.inputs import Inputs
+from numgap.pipeline.run import examine
 from numgap.results.recipe import Address, Change, Recipe
 from numgap.targets.base import Settings
 from numgap.targets.registry import find_target
@@ -28,11 +28,11 @@ def span(module, *ops):
     return Change(module, "keep_fp32", tuple(addresses))
 
 
-def examined(subject, target, *changes, autocast=False):
+def examined(spec, target, *changes, autocast=False):
     options = Options(
         recipe=Recipe(target, changes, autocast=autocast), settings=Settings(autocast=autocast)
     )
-    return examine(subject, find_target(target), options)
+    return examine(spec, find_target(target), options)
 
 
 def changed(model, x, *changes):
@@ -60,8 +60,8 @@ def there_and_back():
 
 def test_a_span_repairs_an_overflow_and_is_reported_in_float32():
     norm = span("blocks.1.norm", "pow", "mean", "add", "rsqrt")
-    with open_model(CASES / "fp16_rmsnorm_square.py") as subject:
-        before, after = examined(subject, "fp16"), examined(subject, "fp16", norm)
+    with open_model(CASES / "fp16_rmsnorm_square.py") as spec:
+        before, after = examined(spec, "fp16"), examined(spec, "fp16", norm)
     assert not before.result.passes() and after.result.passes(min_snr=50)
     assert after.result.faithful and not after.result.notes and not after.result.unmatched
     kernels = [site.kernel for site in after.result.sites if site.module == "blocks.1.norm"]
@@ -70,8 +70,8 @@ def test_a_span_repairs_an_overflow_and_is_reported_in_float32():
 
 
 def test_a_span_that_ends_too_early_overflows_where_its_result_is_read():
-    with open_model(CASES / "fp16_rmsnorm_square.py") as subject:
-        result = examined(subject, "fp16", span("blocks.1.norm", "pow")).result
+    with open_model(CASES / "fp16_rmsnorm_square.py") as spec:
+        result = examined(spec, "fp16", span("blocks.1.norm", "pow")).result
     first = result.findings[0]
     assert (result.verdict, first.cause, first.ops) == ("precision", "overflow", ["aten.mean"])
 
@@ -84,8 +84,8 @@ def test_each_operator_has_the_address_of_the_call_that_ran_it():
         return y.T.max(0).values
 
     model = Composed(forward, layer=nn.Linear(8, 8))
-    job = examined(Subject("model", model, Inputs((torch.randn(2, 8),), {})), "fp16").job
-    addresses = [op.address for op in job.routes[0].graph.with_role(Role.CALL)]
+    job = examined(ModelSpec("model", model, Inputs((torch.randn(2, 8),), {})), "fp16").job
+    addresses = [op.address for op in job.flows[0].graph.with_role(Role.CALL)]
     assert list(dict.fromkeys((a.module, a.label) for a in addresses)) == [
         ("layer", "linear"),
         *(("", label) for label in ("pow", "sub", "add 1/2", "add 2/2", "setitem", "T", "max")),
@@ -101,8 +101,8 @@ def test_weights_and_values_between_modules_stay_wide_through_copies_and_casts()
     assert_near(pickle.loads(pickle.dumps(repaired)).half().to("cpu")(x.half()), model(x))
     assert repaired.bfloat16()(x.bfloat16()).dtype is torch.bfloat16
     assert model[0].factor.dtype is torch.float32 and "forward" not in vars(model[0])
-    subject = Subject("model", model, Inputs((x,), {}))
-    whole, plain = examined(subject, "fp16", *changes), examined(subject, "fp16")
+    spec = ModelSpec("model", model, Inputs((x,), {}))
+    whole, plain = examined(spec, "fp16", *changes), examined(spec, "fp16")
     assert whole.result.passes(min_snr=60) and not whole.result.notes
     assert find_target("fp16").size(whole.job) == 3 * find_target("fp16").size(plain.job)
 
@@ -136,7 +136,7 @@ def test_views_writes_casts_and_masks_keep_their_wide_values():
     model.register_buffer("mask", torch.tensor([0, -1e5, 1, 0, 0, 0, 0, 0]).repeat(3, 1))
     change = span("", "mul", "add", "masked_fill", "to", "div")
     assert_near(changed(model, x, change).half()(x.half()), model(x))
-    result = examined(Subject("model", model, Inputs((x,), {})), "fp16", change).result
+    result = examined(ModelSpec("model", model, Inputs((x,), {})), "fp16", change).result
     assert result.passes(min_snr=55) and result.faithful and not result.notes
 
 
@@ -152,9 +152,9 @@ def test_a_write_outside_the_span_is_not_lost():
 
 def test_autocast_is_off_in_the_span():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)), torch.randn(4, 8) * 1e5
-    subject = Subject("model", model, Inputs((x,), {}))
-    assert not examined(subject, "fp16", autocast=True).result.passes()
-    result = examined(subject, "fp16", span("0", "linear"), autocast=True).result
+    spec = ModelSpec("model", model, Inputs((x,), {}))
+    assert not examined(spec, "fp16", autocast=True).result.passes()
+    result = examined(spec, "fp16", span("0", "linear"), autocast=True).result
     assert result.passes(min_snr=50) and result.faithful
 
 
@@ -187,8 +187,8 @@ def test_changes_that_do_not_fit_are_refused(change, problem):
 
 
 def test_a_module_that_runs_eagerly_escapes_inductors_fault():
-    with open_model(CASES / "inductor_float_floor_divide.py") as subject:
-        found = examined(subject, "inductor", Change("blocks.1.bins", "run_eagerly"))
+    with open_model(CASES / "inductor_float_floor_divide.py") as spec:
+        found = examined(spec, "inductor", Change("blocks.1.bins", "run_eagerly"))
     assert found.result.verdict == "match"
 
 

@@ -201,8 +201,8 @@ def test_a_buffer_that_loses_its_first_values_is_a_state_fault():
 
 
 def test_probes_that_break_the_program_are_found_and_dropped(monkeypatch):
-    from numgap.targets.executorch import probes
-    from numgap.targets.executorch.instrument import Probe
+    from numgap.targets.executorch.probing import planning
+    from numgap.targets.executorch.probing.instrument import Probe
 
     def plan_with_a_bad_probe(*arguments):
         plan = plan_probes(*arguments)
@@ -210,8 +210,8 @@ def test_probes_that_break_the_program_are_found_and_dropped(monkeypatch):
         plan.probes["tanh"] = Probe(0, plan.probes["tanh"].instruction, is_inner=True)
         return plan
 
-    plan_probes = probes.plan_probes
-    monkeypatch.setattr(probes, "plan_probes", plan_with_a_bad_probe)
+    plan_probes = planning.plan_probes
+    monkeypatch.setattr(planning, "plan_probes", plan_with_a_bad_probe)
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
     result = numgap.compare(model, torch.randn(2, 4), target="xnnpack", cache=False)
     assert (result.verdict, result.faithful) == ("match", True)

@@ -8,8 +8,8 @@ from closed_back_ends import Fusing, Stored
 from support import Composed
 
 import numgap
-from numgap.results.output_folder import OutputFolder
-from numgap.results.stored_results import open_stored
+from numgap.results.stored.any_folder import open_stored
+from numgap.storage.output_folder import OutputFolder
 from numgap.testing import assert_matches
 
 X = (torch.linspace(0.5, 2, 256).reshape(8, 32),)

@@ -14,9 +14,9 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import numgap
-from numgap.analysis import checks
+from numgap.analysis.detect import checks
 from numgap.analysis.measurement import Measurement
-from numgap.pipeline.vouched_target import VouchedTarget
+from numgap.pipeline.checked_pte import CheckedPteTarget
 from numgap.targets.executorch.prebuilt.target import PrebuiltTarget
 
 EXPECTED = json.loads((CASES / "expected.json").read_bytes())
@@ -114,7 +114,7 @@ def test_a_fault_at_any_site_would_be_passed_on(files, kind, monkeypatch):
             vouched.append(name)
         return trace
 
-    monkeypatch.setattr(VouchedTarget, "run", run)
+    monkeypatch.setattr(CheckedPteTarget, "run", run)
     quantizer = quick_quantizer() if kind == "int8" else None
     result = numgap.compare(Net(), INPUTS, pte=files[kind], quantizer=quantizer)
     assert result.verdict == ("precision" if quantizer else "match") and len(vouched) >= 8

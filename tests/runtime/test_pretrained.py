@@ -5,8 +5,9 @@ import pytest
 from support import CASES
 
 import numgap
-from numgap.analysis import diagnosis, shares
-from numgap.graph.reference import Role
+from numgap.analysis import diagnosis
+from numgap.analysis.attribute import shares
+from numgap.ir.graph import Role
 
 pytestmark = pytest.mark.pretrained
 
@@ -18,10 +19,10 @@ def minilm():
 
     def divide(*arguments):
         seen.extend(arguments)
-        return shares.divide(*arguments)
+        return shares.attribute_error(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(diagnosis, "divide", divide)
+        patch.setattr(diagnosis, "attribute_error", divide)
         return numgap.compare(CASES / "minilm_int8.py", target="xnnpack"), seen
 
 

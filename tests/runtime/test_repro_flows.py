@@ -15,9 +15,9 @@ from torch import nn
 import numgap
 from numgap.cli.running import show
 from numgap.render.reproducer import reproducer
-from numgap.repair.reproducer import reproducing
-from numgap.repair.reproducer.confirming import Outcome
-from numgap.repair.reproducer.likeness import is_alike
+from numgap.reproducer import reproduce
+from numgap.reproducer.minify.distance import is_alike
+from numgap.reproducer.script_run import ScriptOutcome
 
 TRIGGER = 0.123456
 
@@ -166,7 +166,7 @@ class Picky(Stored):
 
 @pytest.mark.parametrize("target", [Fusing, Picky])
 def test_a_weight_taken_with_item_is_replaced_or_owned_up_to(target, monkeypatch):
-    monkeypatch.setattr(reproducing, "run_alone", lambda *_: Outcome("", ""))
+    monkeypatch.setattr(reproduce, "run_alone", lambda *_: ScriptOutcome("", ""))
     gain = nn.Parameter(torch.tensor(TRIGGER))
     model = Composed(lambda m, x: x.tanh() * m.gain.item(), gain=gain)
     result = numgap.repro(model, torch.randn(4, 8), target=target)
@@ -183,7 +183,7 @@ def test_a_neighbours_fault_is_not_taken_for_the_one_that_is_shrunk():
 
 
 def test_a_wrong_write_is_not_mistaken_for_first_values_that_are_not_loaded(monkeypatch):
-    monkeypatch.setattr(reproducing, "run_alone", lambda *_: Outcome("", ""))
+    monkeypatch.setattr(reproduce, "run_alone", lambda *_: ScriptOutcome("", ""))
 
     def forward(m, x):
         y = x + m.older.view(2, 4)

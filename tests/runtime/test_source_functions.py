@@ -12,8 +12,8 @@ from torch import nn
 from torch._higher_order_ops.map import map as mapped
 
 import numgap
-from numgap.graph.opened import OpenedGraph
-from numgap.graph.provenance import op_name
+from numgap.frontend.export.inlined_graph import OpenedGraph
+from numgap.frontend.export.node_provenance import op_name
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -12,7 +12,7 @@ from torch import nn
 from watching import Block, Net, logging, loss_of, section, watch
 
 import numgap
-from numgap.results import yaml_document
+from numgap.storage import yaml_document
 from numgap.training.config.sections import read_config
 from numgap.training.features.catalogue import Catalogue
 

@@ -184,7 +184,7 @@ def test_code_between_layers_is_named_by_its_line_and_operator():
 
 
 def test_without_a_second_run_the_lines_around_it_are_named(results_known, monkeypatch):
-    monkeypatch.setattr(guard.Replay, "find_operator", lambda _: None)
+    monkeypatch.setattr(guard.ModuleReplay, "find_operator", lambda _: None)
     model = Risky()
     model.shift = 0.0
     report = train(model).first_nan

@@ -9,8 +9,8 @@ from planting import faults, float_program, planted
 from support import Composed, int8_program
 from torch import nn
 
-from numgap.analysis import shares
-from numgap.graph.reference import Role
+from numgap.analysis.attribute import shares
+from numgap.ir.graph import Role
 
 
 @pytest.fixture
@@ -72,12 +72,12 @@ class TestNoiseFloor:
     @pytest.mark.parametrize(("steps", "is_fault"), [(1, False), (3, True)])
     def test_an_integer_kernel_may_be_one_step_off(self, x, steps, is_fault):
         program = int8_program(nn.Linear(16, 16), x)
-        last = program.graph.with_role(Role.ROUND)[-1]
+        last = program.graph.with_role(Role.QDQ)[-1]
 
         def nudge(y, values):
             y = y.clone()
             exact = values[last.inputs[0]]
-            y[0, 0] += steps * last.rounding.grid(y).step * (exact - y)[0, 0].sign()
+            y[0, 0] += steps * last.qdq.qparams(y).scale * (exact - y)[0, 0].sign()
             return y
 
         found = planted(program, x, changes={last.name: nudge}, hidden={"linear"})
@@ -187,7 +187,7 @@ class TestShares:
     def test_many_sites_without_a_gradient_are_searched_by_halves(self, x, monkeypatch):
         monkeypatch.setattr(shares, "MOST_INTERVENTIONS", 20)
 
-        def route(_, x):
+        def flow(_, x):
             scores = x
             for _ in range(60):
                 scores = scores.neg()
@@ -195,7 +195,7 @@ class TestShares:
 
         changes = {f"neg_{i}": lambda y, _: y * 1.001 for i in range(1, 60)}
         changes["neg_41"] = lambda y, _: -y
-        first = planted(float_program(route, x), x, changes=changes).findings[0]
+        first = planted(float_program(flow, x), x, changes=changes).findings[0]
         assert (first.site, first.share) == ("neg_41", pytest.approx(1))
 
     def test_tensors_joined_into_one_range_are_owned_by_the_join(self, x):

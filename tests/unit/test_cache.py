@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from numgap import InputError
-from numgap.pipeline.cache import BuildCache, key_of
+from numgap.pipeline.cache.build_cache import BuildCache, key_of
 
 
 @pytest.fixture

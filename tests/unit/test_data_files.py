@@ -18,7 +18,7 @@ from numgap import InputError
 from numgap.loading.data import media
 from numgap.loading.data.dataset import dataset_of
 from numgap.loading.data.sources import open_source
-from numgap.loading.subject import Subject, as_inputs
+from numgap.loading.model_spec import ModelSpec, as_inputs
 
 IMAGES, IDS = torch.arange(60.0).reshape(5, 3, 4) / 8, torch.arange(10).reshape(5, 2)
 TEXTS = ["Good, but long.", 'She said "no"; twice.', "naïve 日本語", "7"]
@@ -30,9 +30,9 @@ class Pair(torch.nn.Module):
 
 
 def load(given, example=(IMAGES[:1], IDS[:1], 3), **fields):
-    subject = Subject("pair", Pair(), as_inputs(example), **fields)
+    spec = ModelSpec("pair", Pair(), as_inputs(example), **fields)
     with open_source(given) as source:
-        data = dataset_of(source, subject, exports=True)
+        data = dataset_of(source, spec, exports=True)
         return data, list(data)
 
 

@@ -66,8 +66,8 @@ def test_labels_are_no_samples(tmp_path, samples, others):
 def test_a_model_without_preprocessing_gets_the_tensors(tmp_path):
     workload = Workload(filled(tmp_path, "1.npy 1.png"))
     model, example = torch.nn.Linear(2, 2), torch.ones(1, 2)
-    with open_workload(model, example, workload, amending(None, None), exports=True) as subject:
-        assert subject.data.names == ["1.npy"]
+    with open_workload(model, example, workload, amending(None, None), exports=True) as spec:
+        assert spec.data.names == ["1.npy"]
 
 
 def test_images_that_cannot_be_decoded_are_not_passed_over(tmp_path):

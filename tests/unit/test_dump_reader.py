@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 import numgap
 from numgap import InputError
 from numgap.compat.executorch import Inspector, TimeScale
-from numgap.formats import etdump, flatbuffer, flatbuffer_columns
-from numgap.formats.flatbuffer import new
-from numgap.formats.flatbuffer_schema import FormatError
-from numgap.formats.scalar_types import SCALAR_TYPES
+from numgap.formats.executorch import etdump
+from numgap.formats.executorch.scalar_types import SCALAR_TYPES
+from numgap.formats.flatbuffers import flatbuffer, table_columns
+from numgap.formats.flatbuffers.flatbuffer import new
+from numgap.formats.flatbuffers.schema import FormatError
 
 names = st.text(max_size=12) | st.text("ab", min_size=90, max_size=120)
 identifiers = st.none() | st.integers(0, 2**31 - 1) | st.text(min_size=1, max_size=20)
@@ -71,8 +72,8 @@ def test_values_of_every_kind():
 def test_distinct_rows_are_exact_even_where_hashes_collide(rows, collide):
     with pytest.MonkeyPatch.context() as patch:
         if collide:
-            patch.setattr(flatbuffer_columns, "_ODD_MULTIPLIER", np.uint64(0))
-        chosen, inverse = flatbuffer_columns.distinct_rows(list(np.array(rows).T))
+            patch.setattr(table_columns, "_ODD_MULTIPLIER", np.uint64(0))
+        chosen, inverse = table_columns.distinct_rows(list(np.array(rows).T))
     assert [rows[index] for index in chosen[inverse]] == rows and len(chosen) == len(set(rows))
 
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from numgap.formats import flatbuffer
-from numgap.formats.executorch_schemas import program_schema, xnnpack_schema
-from numgap.formats.flatbuffer import Variant, new
-from numgap.formats.flatbuffer_schema import FormatError, parse_schema
+from numgap.formats.executorch.schemas import program_schema, xnnpack_schema
+from numgap.formats.flatbuffers import flatbuffer
+from numgap.formats.flatbuffers.flatbuffer import Variant, new
+from numgap.formats.flatbuffers.schema import FormatError, parse_schema
 
 SCHEMA = parse_schema("""
     file_identifier "TEST";

@@ -12,11 +12,11 @@ import torch
 from support import ROOT, run_numgap
 
 from numgap import InputError
-from numgap.analysis.log_diff import diff_logs
 from numgap.render.training_log import first_nan_text
-from numgap.results.log_folder import LogWriter
-from numgap.results.training_log import TrainingLog, load_log
-from numgap.results.training_rows import Row
+from numgap.results.training.log import TrainingLog, load_log
+from numgap.results.training.log_folder import LogWriter
+from numgap.results.training.rows import Row
+from numgap.training.logs.diff import diff_logs
 
 STORED = ROOT / "tests" / "stored" / "log-format-1"
 # In the order of execution, which is not that of the alphabet.

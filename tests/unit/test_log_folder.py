@@ -15,17 +15,17 @@ from hypothesis import strategies as st
 from support import ROOT
 
 from numgap import InputError
-from numgap.results.log_folder import LogWriter
-from numgap.results.provenance import SourceLine
-from numgap.results.training_log import load_log
-from numgap.results.training_rows import FirstNan, Row
+from numgap.results.source.provenance import SourceLine
+from numgap.results.training.log import load_log
+from numgap.results.training.log_folder import LogWriter
+from numgap.results.training.rows import FirstNan, Row
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX calls")
 PRELUDE = """
 import os, sys
 from pathlib import Path
-from numgap.results.log_folder import LogWriter
-from numgap.results.training_rows import Row
+from numgap.results.training.log_folder import LogWriter
+from numgap.results.training.rows import Row
 writer = LogWriter(Path(sys.argv[1]))
 writer.begin(0, [], {})
 """

@@ -10,7 +10,7 @@ from coremltools.converters.mil.mil import types
 
 from numgap.errors import TargetError
 from numgap.targets.coreml.compression import compression_of
-from numgap.targets.coreml.interpreter import Interpreter, evaluate_constants
+from numgap.targets.coreml.simulator.interpreter import Interpreter, evaluate_constants
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((2, 4, 3, 6)).astype(np.float32)

@@ -15,9 +15,9 @@ from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from numgap.formats.coreml_blob import CoreMLBlob
-from numgap.formats.flatbuffer_schema import FormatError
-from numgap.formats.mil import Literal
+from numgap.formats.coreml.blob import CoreMLBlob
+from numgap.formats.coreml.mil import Literal
+from numgap.formats.flatbuffers.schema import FormatError
 
 METADATA = json.dumps({"identifier": "x", "inputNames": [], "outputNames": []}).encode()
 WEIGHT = np.arange(-12, 12, dtype=np.float32).reshape(6, 4)

@@ -7,7 +7,7 @@ from planting import float_program, planted
 from support import export, int8_program
 from torch import nn
 
-from numgap.graph.reference import Role
+from numgap.ir.graph import Role
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def test_one_value_a_channel_is_no_evidence_of_a_wrong_bias():
 
 def test_an_output_range_that_is_too_small(x):
     program = int8_program(nn.Linear(16, 16), x)
-    last = program.graph.with_role(Role.ROUND)[-1]
+    last = program.graph.with_role(Role.QDQ)[-1]
     changes = {last.name: lambda y, _: y.clamp(max=y[y < 0.3].max())}
     finding = only_fault(program, x, changes=changes, hidden={"linear"})
     assert "clips its result" in finding.explanation

@@ -11,8 +11,8 @@ MODEL = "import torch\n\ndef build():\n    # café\n    return torch.nn.Tanh(), 
 
 
 def load(path):
-    with open_model(path) as subject:
-        return subject
+    with open_model(path) as spec:
+        return spec
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from numgap.numerics.closeness import bands, output_snr
-from numgap.numerics.grid import Grid
 from numgap.numerics.metrics import identical, measure
+from numgap.numerics.qparams import QParams
 
 
 def tensors(shape, **options):
@@ -67,10 +67,10 @@ def test_shapes_do_not_broadcast():
 
 @given(tensors((3, 5), min_value=-1024, max_value=1024).map(lambda t: t.round(decimals=3)))
 def test_a_spanning_grid_keeps_zero_and_is_within_a_step_of_each_value(values):
-    grid = Grid.spanning(values, 1, -128, 127)
-    rounded = grid.decode(grid.encode(values))
-    assert grid.step.shape == (3, 1)
-    assert ((rounded - values).abs() <= grid.step * 0.501).all()
+    qparams = QParams.from_min_max(values, 1, -128, 127)
+    rounded = qparams.dequantize(qparams.quantize(values))
+    assert qparams.scale.shape == (3, 1)
+    assert ((rounded - values).abs() <= qparams.scale * 0.501).all()
     assert not rounded[values == 0].any()
 
 

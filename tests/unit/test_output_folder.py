@@ -5,7 +5,7 @@ import json
 import pytest
 
 from numgap import InputError
-from numgap.results.output_folder import OutputFolder
+from numgap.storage.output_folder import OutputFolder
 
 
 def contents(folder):

@@ -5,7 +5,7 @@ import torch
 from support import export, int8_program, line_of
 from torch import nn
 
-from numgap.graph.reference import Role
+from numgap.ir.graph import Role
 
 
 def squash(x):
@@ -59,7 +59,7 @@ def test_roundings_belong_to_the_operator_whose_tensor_they_round(model, strict)
     graph = program.graph
     owners = {
         graph.ops[op.inputs[0]].attribute or op.inputs[0]: op.operator.module
-        for op in graph.with_role(Role.ROUND)
+        for op in graph.with_role(Role.QDQ)
     }
     assert owners.items() >= {("0.linear.weight", "0.linear"), ("linear", "0.linear")}
     assert owners["conv1d"] == "0.conv" and owners["tanh"] == "0"

@@ -11,8 +11,8 @@ from support import ROOT, run_numgap
 
 import numgap
 from numgap.cli.program import app
-from numgap.results.log_folder import Manifest, Reports
-from numgap.results.training_log import LogSummary
+from numgap.results.training.log import LogSummary
+from numgap.results.training.log_folder import LogManifest, Reports
 
 PINNED = yaml.safe_load(Path(__file__).with_name("public_commands.yaml").read_text())
 DOCUMENTS = {
@@ -25,7 +25,7 @@ DOCUMENTS = {
     "inspect": numgap.Profile,
     "log": LogSummary,
     "diff": numgap.LogDiff,
-    "watch.json": Manifest,
+    "watch.json": LogManifest,
     "first_nan.json": Reports,
 }
 

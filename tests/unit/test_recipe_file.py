@@ -8,7 +8,7 @@ from support import ROOT, Composed
 
 import numgap
 from numgap.results.recipe import Address, Change, Recipe
-from numgap.results.recipe_file import as_recipe, dumps
+from numgap.results.stored.recipe_file import as_recipe, dumps
 
 STORED = ROOT / "tests" / "stored" / "recipe-format-1"
 TEXT = (STORED / "recipe.yaml").read_text()

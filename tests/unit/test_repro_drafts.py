@@ -10,32 +10,32 @@ import torch.nn.functional as F
 from support import Composed, export
 from torch import nn
 
-from numgap.graph.routes import find_routes
-from numgap.graph.taping import taped_calls
-from numgap.loading.subject import subject_of
+from numgap.frontend.eager.control_flow import find_flows
+from numgap.frontend.eager.traced_calls import traced_calls
+from numgap.ir.inputs import Inputs
+from numgap.loading.model_spec import spec_of
 from numgap.numerics.metrics import identical
-from numgap.repair.reproducer.carrying import Carried
-from numgap.repair.reproducer.fillings import RANDOM_STYLES, fill, laid_out
-from numgap.repair.reproducer.fragment import Cut
-from numgap.repair.reproducer.listing import list_program, list_route
-from numgap.repair.reproducer.recording import Recording
-from numgap.repair.reproducer.tolerance import first_wrong_call, float_tolerances
-from numgap.repair.reproducer.writing import Writer
-from numgap.results.inputs import Inputs
+from numgap.reproducer.codegen.module import ModuleWriter
+from numgap.reproducer.codegen.source_extraction import ExtractedSource
+from numgap.reproducer.codegen.tensors import RANDOM_STYLES, fill, laid_out
+from numgap.reproducer.minify.fragment import Cut
+from numgap.reproducer.minify.listing import list_flow, list_program
+from numgap.reproducer.minify.recording import OpRecording
+from numgap.reproducer.tolerance import first_wrong_call, float_tolerances
 
 
 def exported(model, x, taken=None):
     return list_program(export(model, x).float_program, taken or {})
 
 
-def taped(model, x):
-    [route] = find_routes(list(taped_calls(model, [Inputs((x,), {})], keeps_results=False)))
-    return list_route(route.graph, model)
+def traced(model, x):
+    [flow] = find_flows(list(traced_calls(model, [Inputs((x,), {})], keeps_results=False)))
+    return list_flow(flow.graph, model)
 
 
 def whole_draft(listing, x):
-    recording = Recording(listing, [x], [[x]], 0)
-    return Writer(recording, is_exported=True).draft(
+    recording = OpRecording(listing, [x], [[x]], 0)
+    return ModuleWriter(recording, is_exported=True).draft(
         Cut(frozenset(recording.operators), style="own")
     )
 
@@ -56,7 +56,7 @@ def varied(m, x):
     return torch.cat([z.max(1).values, m.table(z.argmax(1)).sum(1)]).to(torch.float64)
 
 
-@pytest.mark.parametrize("listed", [exported, taped])
+@pytest.mark.parametrize("listed", [exported, traced])
 def test_a_whole_model_is_written_in_plain_calls_and_gives_the_same_result(listed):
     layers = {"conv": nn.Conv2d(3, 4, 3, padding=1), "norm": nn.BatchNorm2d(4)}
     model = Composed(varied, **layers, layer_norm=nn.LayerNorm(6), table=nn.Embedding(6, 3))
@@ -67,7 +67,7 @@ def test_a_whole_model_is_written_in_plain_calls_and_gives_the_same_result(liste
     assert max(map(len, draft.module().splitlines())) <= 88
 
 
-@pytest.mark.parametrize("listed", [exported, taped])
+@pytest.mark.parametrize("listed", [exported, traced])
 def test_writes_through_views_carry_state_from_call_to_call(listed):
     def shifting():
         def forward(m, x):
@@ -91,9 +91,9 @@ def test_a_cond_gives_way_to_one_branch(taken, function):
     )
     x = torch.randn(3)
     listing = exported(model, x, {"cond": taken})
-    recording = Recording(listing, [x], [[x]], 0)
+    recording = OpRecording(listing, [x], [[x]], 0)
     inside = frozenset(name for name in recording.operators if name.startswith("cond."))
-    draft = Writer(recording, is_exported=True).draft(Cut(inside, style="own"))
+    draft = ModuleWriter(recording, is_exported=True).draft(Cut(inside, style="own"))
     torch.testing.assert_close(outputs_of(draft), [function(x)])
 
 
@@ -160,8 +160,8 @@ def lower(exported):
 
 def test_a_copied_hook_finds_its_globals_as_its_file_left_them(tmp_path):
     (tmp_path / "hook.py").write_text(HOOK)
-    lower, carried = runpy.run_path(str(tmp_path / "hook.py"))["lower"], Carried()
-    carried.add(lower, subject_of(nn.Tanh(), ()))
+    lower, carried = runpy.run_path(str(tmp_path / "hook.py"))["lower"], ExtractedSource()
+    carried.add(lower, spec_of(nn.Tanh(), ()))
     text, scope = "\n".join([*carried.imports, *itertools.chain(*carried.parted())]), {}
     exec(text, scope)
     assert scope["lower"](0) == (0, {"level": 2, "scale": 3}, 15) and "sqrt(4)" not in text

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import Composed
 
-from numgap.graph.decompositions import can_decompose
-from numgap.graph.marks import address_of
-from numgap.graph.rewrites import with_recipe
-from numgap.numerics.grid import percentile_range
-from numgap.results.inputs import Inputs
+from numgap.frontend.export.recipe_marks import address_of
+from numgap.ir.inputs import Inputs
+from numgap.numerics.qparams import percentile_range
+from numgap.passes.decompositions import can_decompose
+from numgap.passes.rewrites import with_recipe
 from numgap.results.recipe import Address, Change, Recipe
 
 INDEX = torch.tensor([[0, 0, 2, 2]] * 4)

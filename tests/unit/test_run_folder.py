@@ -7,7 +7,7 @@ import torch
 from support import ROOT, holds
 
 import numgap
-from numgap.results import run_folder
+from numgap.results.stored import run_folder
 
 FORMAT_1 = ROOT / "tests" / "stored" / "format-1"
 

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.tensorboard import SummaryWriter
 
 from numgap import InputError
-from numgap.results.training_rows import Row
+from numgap.results.training.rows import Row
 from numgap.training.sinks import open_sinks
 
 POOLED = Row(3, "fc", "weight", "std", 0.5)

@@ -11,8 +11,8 @@ from support import ROOT, holds
 
 import numgap
 from numgap.results import strict_json
-from numgap.results.output_folder import OutputFolder
-from numgap.results.stored_results import open_stored
+from numgap.results.stored.any_folder import open_stored
+from numgap.storage.output_folder import OutputFolder
 from numgap.targets.executorch.device.manifest import read_manifest
 
 STORED = ROOT / "tests" / "stored"

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from numgap.analysis.tasks import TaskSums
+from numgap.analysis.aggregate.tasks import TaskSums
 from numgap.numerics.metrics import measure, sums_of
 from numgap.numerics.quick_sums import quick_sums
 from numgap.numerics.spilling import spill, spilling_beyond

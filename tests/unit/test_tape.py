@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import Composed, export, line_of
 
-from numgap.graph.local_writes import writes_are_local
-from numgap.graph.reference import Role
-from numgap.graph.routes import find_routes
-from numgap.graph.taping import taped_calls
-from numgap.results.inputs import Inputs
+from numgap.frontend.eager.control_flow import find_flows
+from numgap.frontend.eager.traced_calls import traced_calls
+from numgap.frontend.export.inplace_ops import writes_are_local
+from numgap.ir.graph import Role
+from numgap.ir.inputs import Inputs
 
 # Each takes two square tensors, and gives one.
 STEPS = [
@@ -36,7 +36,7 @@ PROGRAMS = st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0), st.integer
 
 def routes_of(model, samples):
     inputs = [Inputs((sample,), {}) for sample in samples]
-    return find_routes(list(taped_calls(model, inputs, keeps_results=False)))
+    return find_flows(list(traced_calls(model, inputs, keeps_results=False)))
 
 
 @given(PROGRAMS)
@@ -52,10 +52,10 @@ def test_any_writes_through_views_replay_on_other_inputs(program):
         model.register_buffer("state", torch.arange(9.0).view(3, 3))
         return model
 
-    [route] = routes_of(fresh(), [torch.randn(3, 3) for _ in range(2)])
+    [flow] = routes_of(fresh(), [torch.randn(3, 3) for _ in range(2)])
     samples, model = [torch.randn(3, 3) for _ in range(3)], fresh()
-    for sample, values in zip(samples, route.graph.run([[s] for s in samples]), strict=True):
-        torch.testing.assert_close(route.graph.outputs(values), model(sample.clone()))
+    for sample, values in zip(samples, flow.graph.run([[s] for s in samples]), strict=True):
+        torch.testing.assert_close(flow.graph.outputs(values), model(sample.clone()))
 
 
 @pytest.mark.parametrize(
@@ -81,8 +81,8 @@ def test_operators_come_whole_with_their_module_and_line():
         hidden = model.inner(x)
         return hidden.relu_()
 
-    [route] = routes_of(Composed(forward, inner=torch.nn.Linear(2, 2)), [torch.ones(2)])
-    places = [op.operator for op in route.graph.with_role(Role.CALL)]
+    [flow] = routes_of(Composed(forward, inner=torch.nn.Linear(2, 2)), [torch.ones(2)])
+    places = [op.operator for op in flow.graph.with_role(Role.CALL)]
     assert [(place.op, place.module, place.source.line) for place in places] == [
         ("aten.linear", "inner", line_of(forward, "inner")),
         ("aten.relu", "", line_of(forward, "relu_")),
@@ -91,6 +91,6 @@ def test_operators_come_whole_with_their_module_and_line():
 
 def test_sizes_that_differ_between_samples_become_inputs():
     samples = [torch.randn(rows, 4) for rows in (2, 5)]
-    [route] = routes_of(Composed(lambda _, x: x.view(len(x), 2, 2).sum(0) / len(x)), samples)
-    for sample, values in zip(samples, route.graph.run(route.inputs), strict=True):
-        torch.testing.assert_close(route.graph.outputs(values), [sample.mean(0).view(2, 2)])
+    [flow] = routes_of(Composed(lambda _, x: x.view(len(x), 2, 2).sum(0) / len(x)), samples)
+    for sample, values in zip(samples, flow.graph.run(flow.inputs), strict=True):
+        torch.testing.assert_close(flow.graph.outputs(values), [sample.mean(0).view(2, 2)])

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from numgap.ir.trace import Trace
 from numgap.numerics.closeness import output_snr
 from numgap.numerics.levels import MATCH_DB
-from numgap.results.trace import Trace
 from numgap.results.verdict import verdict_of
 
 SIZES, SEEDS = st.integers(1, 300), st.integers(0, 2**16)

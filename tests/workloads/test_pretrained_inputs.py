@@ -46,8 +46,8 @@ def saved(folder, *parts, **config):
 def loaded(folder, samples=None, **choices):
     """The subject, and the calls of each of its samples."""
     amend = amending(None, None, samples=samples)
-    with open_workload(folder, None, Workload(**choices), amend, exports=True) as subject:
-        return subject, [subject.data.calls(n) for n in range(len(subject.data or ()))]
+    with open_workload(folder, None, Workload(**choices), amend, exports=True) as spec:
+        return spec, [spec.data.calls(n) for n in range(len(spec.data or ()))]
 
 
 def bert(kind=tf.BertModel, **options):
@@ -79,8 +79,8 @@ def test_the_head_of_an_unknown_class_is_not_dropped(tmp_path):
 
 
 def test_an_encoder_that_was_saved_without_its_pooler_runs_without_it(tmp_path):
-    subject, calls = loaded(saved(tmp_path, bert(add_pooling_layer=False), tokenizer()))
-    assert list(subject.model(**calls[0][0].kwargs)) == ["last_hidden_state"]
+    spec, calls = loaded(saved(tmp_path, bert(add_pooling_layer=False), tokenizer()))
+    assert list(spec.model(**calls[0][0].kwargs)) == ["last_hidden_state"]
 
 
 def test_a_speech_model_hears_the_whole_sound_and_needs_no_weight_of_training(tmp_path):
@@ -147,9 +147,9 @@ def test_a_text_is_cut_only_where_the_models_positions_end(tmp_path):
 
 def test_a_decoders_classifier_reads_the_last_token_and_not_the_padding(tmp_path):
     model = tf.GPT2ForSequenceClassification(tf.GPT2Config(**TEXT)).eval()
-    subject, calls = loaded(saved(tmp_path, model, tokenizer()), data=["ab", "abcdef"])
+    spec, calls = loaded(saved(tmp_path, model, tokenizer()), data=["ab", "abcdef"])
     alone = model(**tokenizer()("ab", return_tensors="pt")).logits
-    torch.testing.assert_close(subject.model(**calls[0][0].kwargs).logits, alone)
+    torch.testing.assert_close(spec.model(**calls[0][0].kwargs).logits, alone)
 
 
 DECODERS = {
@@ -167,13 +167,13 @@ def test_decoding_gives_the_models_own_logits(tmp_path, name):
     make, has_cache = DECODERS[name]
     model = tf.AutoModelForCausalLM.from_config(make()).eval()
     prompts = ["Hi", "Once upon"]
-    subject, calls = loaded(saved(tmp_path, model, tokenizer()), data=prompts, steps=5)
-    assert (subject.unroll is not None) == has_cache
+    spec, calls = loaded(saved(tmp_path, model, tokenizer()), data=prompts, steps=5)
+    assert (spec.unroll is not None) == has_cache
     for prompt, own in zip(prompts, calls, strict=True):
         text = tokenizer()(prompt, return_tensors="pt").input_ids
         for _ in range(5):
             text = torch.cat([text, model(text).logits[:, -1:].argmax(-1)], 1)
-        outputs = [subject.model(*call.args, **call.kwargs) for call in own]
+        outputs = [spec.model(*call.args, **call.kwargs) for call in own]
         logits = torch.cat(outputs, 1) if has_cache else outputs[0].logits[:, : text.shape[1]]
         torch.testing.assert_close(logits, model(text).logits, rtol=1e-4, atol=1e-4)
 
@@ -189,10 +189,10 @@ def test_a_model_with_a_recurrent_state_is_compared(tmp_path):
 def test_an_encoders_decoder_runs_on_its_own_tokens(tmp_path, prompt):
     config = tf.T5Config(vocab_size=99, d_model=8, d_ff=8, num_layers=1, decoder_start_token_id=0)
     model = tf.T5ForConditionalGeneration(config).eval()
-    subject, [[call]] = loaded(saved(tmp_path, model, tokenizer()), data=[prompt], steps=3)
+    spec, [[call]] = loaded(saved(tmp_path, model, tokenizer()), data=[prompt], steps=3)
     tokens, mask = call.kwargs["decoder_input_ids"], call.kwargs["attention_mask"]
     assert model(**call.kwargs).logits.argmax(-1)[:, :-1].equal(tokens[:, 1:])
-    assert tokens.shape[1] >= 4 and tokens.shape != mask.shape and subject.task == "classify"
+    assert tokens.shape[1] >= 4 and tokens.shape != mask.shape and spec.task == "classify"
 
 
 def llava(folder):

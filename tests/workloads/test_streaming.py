@@ -13,7 +13,7 @@ from support import Composed, line_of, run_numgap
 from torch import nn
 
 import numgap
-from numgap.pipeline.data_run import DataRun
+from numgap.pipeline.data.run import DataRun
 
 MODEL = """
 import torch
@@ -142,15 +142,15 @@ def test_a_model_with_state_gets_its_samples_in_order():
 
 
 def test_an_interrupted_run_resumes(monkeypatch):
-    tallied, tally = [], DataRun._tally
+    tallied, totals = [], DataRun._totals
 
     def counting(self, numbers, points):
         tallied.append(numbers.start)
         if tallied == [0, 16, 32, 48]:
             raise KeyboardInterrupt
-        return tally(self, numbers, points)
+        return totals(self, numbers, points)
 
-    monkeypatch.setattr(DataRun, "_tally", counting)
+    monkeypatch.setattr(DataRun, "_totals", counting)
     with pytest.raises(KeyboardInterrupt):
         int8(data=ROWS)
     other = int8(data=torch.cat([ROWS[:69], ROWS[:1]]))

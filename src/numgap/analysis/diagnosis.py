@@ -11,31 +11,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numgap.analysis import op_kinds
-from numgap.analysis.checks import check_all
-from numgap.analysis.exit_shares import follow_exits
-from numgap.analysis.exits import exit_behind, route_through
-from numgap.analysis.explanation import Explanation
-from numgap.analysis.fault_causes import explain_fault
-from numgap.analysis.inheritance import EarlierRuns, inherited_faults
-from numgap.analysis.magnifiers import Magnifiers
-from numgap.analysis.measurement import Measurement
-from numgap.analysis.narrow_causes import (
+from numgap.analysis.aggregate.accumulator import Accumulator
+from numgap.analysis.attribute.control_flow import follow_python_reads
+from numgap.analysis.attribute.output_error import OutputError
+from numgap.analysis.attribute.replay import ElementMask, Replay
+from numgap.analysis.attribute.shares import MOST_INTERVENTIONS, attribute_error
+from numgap.analysis.attribute.stages import EarlierRuns, earlier_stage_faults
+from numgap.analysis.attribute.verification import verify
+from numgap.analysis.detect.checks import check_all
+from numgap.analysis.detect.control_flow import python_read_behind, way_through
+from numgap.analysis.explain.amplifiers import Amplifiers
+from numgap.analysis.explain.explanation import Explanation
+from numgap.analysis.explain.faults import explain_fault
+from numgap.analysis.explain.low_precision import (
     OwnedBy,
-    explain_narrow_kernel,
+    explain_low_precision,
     explain_own_overflow,
     explain_range,
 )
-from numgap.analysis.outlining import placement_of
-from numgap.analysis.output_error import OutputError
-from numgap.analysis.replay import Choice, Replay
-from numgap.analysis.rounding_causes import (
+from numgap.analysis.explain.quantization import (
     explain_kernel_rounding,
     explain_overflow,
     explain_rounding,
-    worst_rounding,
+    worst_qdq,
 )
-from numgap.analysis.shares import MOST_INTERVENTIONS, divide
+from numgap.analysis.explain.ties import explain_ties
+from numgap.analysis.graph_summary import placement_of
+from numgap.analysis.measurement import Measurement
 from numgap.analysis.site_records import (
     Comparator,
     by_urgency,
@@ -46,14 +48,12 @@ from numgap.analysis.site_records import (
     tensors_of,
 )
 from numgap.analysis.sources import Source, find_sources
-from numgap.analysis.tally import Tally
-from numgap.analysis.ties import explain_ties
-from numgap.analysis.verification import verify
-from numgap.graph.program import Reference
+from numgap.ir import traits
+from numgap.ir.trace import Trace
 from numgap.numerics.levels import MATCH_DB
+from numgap.passes.program import Reference
 from numgap.results.comparison import Attribution, Finding, Site, SiteTensors, StageName
-from numgap.results.outline import Placement
-from numgap.results.trace import Trace
+from numgap.results.report.graph_summary import Placement
 
 _SMALLEST_SHARE, _MOST_LOSSES, _MOST_FOLLOWED = 0.02, 10, 3
 _FLOAT32_NOISE_DB = 100.0
@@ -80,11 +80,11 @@ def diagnose(
     comparator: Comparator | None = None,
     earlier: EarlierRuns = (),
     urgent_only: bool = False,
-    tally: Tally | None = None,
+    totals: Accumulator | None = None,
 ) -> Diagnosis:
     """`stage` made the trace. Shares are of `error`, to which other stages may add.
 
-    If the samples are a few of many, the `tally` of all gives the figures and the shares.
+    If the samples are a few of many, the `totals` of all gives the figures and the shares.
     """
     measurement = Measurement(program.graph, samples, trace)
     sources = find_sources(measurement, check_all(measurement))
@@ -93,15 +93,15 @@ def diagnose(
     explanations: dict[Source, Explanation] = {}
     sites: dict[Source, Site] = {}
     for source in sources:
-        end = worst_rounding(measurement, source) if source.roundings else source.checks[0].span.end
+        end = worst_qdq(measurement, source) if source.qdqs else source.checks[0].subgraph.end
         tensors = tensors_of(measurement, source, end)
         site = site_of(measurement, source, end, tensors, stage, program.folded, comparator)
-        if tally is not None:
-            tally.pool(site, end.name)
+        if totals is not None:
+            totals.pool(site, end.name)
         sites[source] = site
         diagnosis.tensors |= {(source.name, call): t for call, t in enumerate(tensors)}
         diagnosis.placements[source.name] = placement_of(
-            measurement, source.owner, end, is_kernel=not source.roundings
+            measurement, source.owner, end, is_kernel=not source.qdqs
         )
         if explanation := _explain_failure(measurement, source, program.frozen):
             explanations[source] = explanation
@@ -109,7 +109,7 @@ def diagnose(
             site.fault = source.is_fault and explanation.cause not in ("overflow", "underflow")
     diagnosis.sites = list(sites.values())
 
-    is_match = (tally or error).snr_db >= MATCH_DB
+    is_match = (totals or error).snr_db >= MATCH_DB
     if is_match and not explanations:
         return diagnosis
     for source in () if is_match else sources:
@@ -122,17 +122,17 @@ def diagnose(
     replay = Replay(measurement, sources)
     coarse = [i for i, s in enumerate(sources) if not sites[s].local.snr_db > _FLOAT32_NOISE_DB]
     suspects = replay.active.intersection(coarse) if coarse else replay.active
-    shares, diagnosis.attribution = divide(replay, error, len(sources), suspects)
+    shares, diagnosis.attribution = attribute_error(replay, error, len(sources), suspects)
     if diagnosis.attribution.method == "intervention" and len(suspects) > MOST_INTERVENTIONS:
         diagnosis.notes.append(
             f"The output has no gradient, so the {len(suspects):,} sites that add an error were "
             "searched by halves. A site that the search did not reach has a share of 0."
         )
-    feeding = follow_exits(measurement, replay, sources, shares)
+    feeding = follow_python_reads(measurement, replay, sources, shares)
     for source, share in zip(sources, shares, strict=True):
         sites[source].share = share
 
-    def owned_by(source: Source, where: Choice) -> float:
+    def owned_by(source: Source, where: ElementMask) -> float:
         """The part of the output error that some of a source's elements cause."""
         whole = error.fraction(replay.scaled([1] * len(sources)))
         return whole - error.fraction(replay.mending(sources.index(source), where))
@@ -143,29 +143,29 @@ def diagnose(
             del explanations[source]
 
     names = [source.name for source in sources]
-    if tally is not None and not feeding and (pooled := tally.shares_of(names)):
-        shares, diagnosis.attribution = pooled, Attribution("gradient", tally.points)
+    if totals is not None and not feeding and (pooled := totals.shares_of(names)):
+        shares, diagnosis.attribution = pooled, Attribution("gradient", totals.points)
         for source, share in zip(sources, shares, strict=True):
             sites[source].share = share
-    elif tally is not None and not is_match:
+    elif totals is not None and not is_match:
         diagnosis.notes.append("The shares are those of the examined samples alone.")
 
     losses = sorted((s for s in sources if s not in explanations), key=lambda s: -sites[s].share)
-    magnifiers = Magnifiers(measurement, replay, error)
+    amplifiers = Amplifiers(measurement, replay, error)
     for rank, source in enumerate([] if is_match else losses[:_MOST_LOSSES]):
         # A loss spread thinly over many sites still has a largest part.
         is_first = rank == 0 and not explanations and sum(shares) > 0.5
         if is_first or sites[source].share >= _SMALLEST_SHARE:
             owned = functools.partial(owned_by, source)
-            why = _explain_loss(measurement, source, sites[source], owned, tally)
+            why = _explain_loss(measurement, source, sites[source], owned, totals)
             sentences = [why.text]
             if rank < _MOST_FOLLOWED:
-                later = feeding[source].magnifiers if source in feeding else magnifiers
+                later = feeding[source].amplifiers if source in feeding else amplifiers
                 sentences += filter(None, [later.explain(sources.index(source), source)])
             explanations[source] = dataclasses.replace(why, text=" ".join(sentences))
     for source in feeding.keys() & explanations.keys():
-        why, route = explanations[source], route_through(measurement, feeding[source].op)
-        text = f"{why.text} The error reaches the output through {route}."
+        why, flow = explanations[source], way_through(measurement, feeding[source].op)
+        text = f"{why.text} The error reaches the output through {flow}."
         explanations[source] = dataclasses.replace(why, text=text)
 
     explained = ((source, explanations[source]) for source in sources if source in explanations)
@@ -180,7 +180,7 @@ def diagnose(
         diagnosis.placements[source.name].node = (why.culprit or source.owner).name
     found = {named[finding.site]: finding for finding in diagnosis.findings}
     start_db = verify(replay, measurement, error, sources, found)
-    for finding in diagnosis.findings if tally else ():
+    for finding in diagnosis.findings if totals else ():
         finding.evidence["examined_snr_db"] = start_db
     return diagnosis
 
@@ -191,7 +191,7 @@ def _assign_stages(
     explanations: dict[Source, Explanation],
     earlier: EarlierRuns,
 ) -> None:
-    inherited, cleared = inherited_faults(measurement, list(sites), earlier)
+    inherited, cleared = earlier_stage_faults(measurement, list(sites), earlier)
     for source in (source for source in cleared if sites[source].fault):
         explanations[source], sites[source].fault = cleared[source], False
     for source, fault in inherited.items():
@@ -201,30 +201,34 @@ def _assign_stages(
 
 
 def _explain_loss(
-    measurement: Measurement, source: Source, site: Site, owned_by: OwnedBy, tally: Tally | None
+    measurement: Measurement,
+    source: Source,
+    site: Site,
+    owned_by: OwnedBy,
+    totals: Accumulator | None,
 ) -> Explanation:
-    if source.roundings:
+    if source.qdqs:
         return explain_rounding(
-            measurement, source, tally.fits if tally and tally.is_uniform else {}
+            measurement, source, totals.fits if totals and totals.is_uniform else {}
         )
     if ties := explain_ties(measurement, source):
         return ties
     check = source.checks[0]
-    kernel = measurement.kernel(check.span.end.name)
+    kernel = measurement.kernel(check.subgraph.end.name)
     if check.excess > 1 and kernel and kernel.caveat:
         return Explanation("unknown", kernel.caveat)
-    if check.excess > 1 and (returned := exit_behind(measurement, source)):
-        return Explanation("unknown", f"It comes after {route_through(measurement, returned)}.")
+    if check.excess > 1 and (returned := python_read_behind(measurement, source)):
+        return Explanation("unknown", f"It comes after {way_through(measurement, returned)}.")
     if check.excess > 1 and kernel and kernel.extra:
         text = f"The model runs this {kernel.extra.op} only in the narrow format."
         return Explanation(
             "unknown", text, culprit=dataclasses.replace(source.owner, operator=kernel.extra)
         )
-    narrow = explain_narrow_kernel(measurement, source, site, owned_by)
+    narrow = explain_low_precision(measurement, source, site, owned_by)
     why = narrow or explain_kernel_rounding(measurement, source, site)
     # An operator that only moves values cannot have rounded them.
-    rounding = [op for op in check.span.calls if not op_kinds.is_exact(op)]
-    is_misplaced = rounding and op_kinds.is_exact(source.owner)
+    rounding = [op for op in check.subgraph.calls if not traits.is_exact(op)]
+    is_misplaced = rounding and traits.is_exact(source.owner)
     return dataclasses.replace(why, culprit=rounding[-1]) if is_misplaced else why
 
 
@@ -239,7 +243,7 @@ def _explain_failure(
     if not source.is_fault:
         return _with_range(overflow, explain_range(measurement, source))
     check = source.checks[0]
-    if any(op.name in frozen for op in check.span.ops):
+    if any(op.name in frozen for op in check.subgraph.ops):
         text = (
             "Quantization stores a buffer that the model changes as a constant. "
             "Keep the operators that read it out of the quantizer."
@@ -247,9 +251,9 @@ def _explain_failure(
         return Explanation(
             "state", text, {"first_sample": check.faulty_calls[0]}, stage="quantized"
         )
-    result = measurement.actual[0][check.span.end.name]
+    result = measurement.actual[0][check.subgraph.end.name]
     # PyTorch widens a narrow format inside its operators, which a kernel need not do.
-    if overflow and torch.float16 in (result.dtype, measurement.format_of(check.span.ops)):
+    if overflow and torch.float16 in (result.dtype, measurement.format_of(check.subgraph.ops)):
         reach = explain_range(measurement, source)
         return dataclasses.replace(_with_range(overflow, reach) or overflow, may_be_harmless=False)
     fault = explain_ties(measurement, source) or explain_fault(measurement, check)

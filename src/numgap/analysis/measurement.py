@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numgap.analysis import op_kinds
-from numgap.graph.reference import Op, ReferenceGraph, Role, Values, as_output
-from numgap.numerics.float_formats import NARROW
-from numgap.numerics.grid import Grid
+from numgap.ir import traits
+from numgap.ir.graph import Op, ReferenceGraph, Role, Values, as_output
+from numgap.ir.trace import Kernel, Trace
+from numgap.numerics.float_formats import LOW_PRECISION
 from numgap.numerics.metrics import identical
-from numgap.results.trace import Kernel, Trace
+from numgap.numerics.qparams import QParams
 
 
 class _Unusable(Exception):
@@ -69,7 +69,9 @@ class Measurement:
         dtypes = {getattr(torch, kernel.precision) for kernel in kernels if kernel.precision}
         names = (name for op in ops for name in (op.name, *op.inputs))
         values = (self.reference[0][name] for name in names if name not in self.round_trips)
-        dtypes |= {value.dtype for value in values if isinstance(value, Tensor)} & set(NARROW)
+        dtypes |= {value.dtype for value in values if isinstance(value, Tensor)} & set(
+            LOW_PRECISION
+        )
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
     @functools.cached_property
@@ -80,16 +82,16 @@ class Measurement:
         """
         graph, values = self.graph, self.reference[0]
 
-        def is_narrow(name: str) -> bool:
-            return isinstance(values[name], Tensor) and values[name].dtype in NARROW
+        def is_low_precision(name: str) -> bool:
+            return isinstance(values[name], Tensor) and values[name].dtype in LOW_PRECISION
 
         given = (op.name for op in graph.ops.values() if op.role in (Role.INPUT, Role.CONSTANT))
-        own_formats = {values[name].dtype for name in filter(is_narrow, given)}
+        own_formats = {values[name].dtype for name in filter(is_low_precision, given)}
         return {
             op.name
-            for op in filter(op_kinds.is_cast, graph.ops.values())
-            if is_narrow(op.name) and values[op.name].dtype not in own_formats
-            if all(op_kinds.is_cast(u) and not is_narrow(u.name) for u in graph.users[op.name])
+            for op in filter(traits.is_cast, graph.ops.values())
+            if is_low_precision(op.name) and values[op.name].dtype not in own_formats
+            if all(traits.is_cast(u) and not is_low_precision(u.name) for u in graph.users[op.name])
         }
 
     def operands_of(self, ops: Sequence[Op]) -> str | None:
@@ -116,21 +118,21 @@ class Measurement:
         )
         self.notes += [note] if note not in self.notes else []
 
-    def grid(self, op: Op, tensor: Tensor) -> Grid:
-        assert op.rounding is not None
+    def qparams(self, op: Op, tensor: Tensor) -> QParams:
+        assert op.qdq is not None
         # A dynamic range cannot be taken from an empty tensor.
-        tensor = tensor if tensor.numel() or not op.rounding.is_dynamic else tensor.new_ones(1)
+        tensor = tensor if tensor.numel() or not op.qdq.is_dynamic else tensor.new_ones(1)
         if op.name in self.trace.range_dims:
-            return Grid.spanning(tensor, self.trace.range_dims[op.name], -128, 127)
-        return op.rounding.grid(tensor)
+            return QParams.from_min_max(tensor, self.trace.range_dims[op.name], -128, 127)
+        return op.qdq.qparams(tensor)
 
     def round(self, op: Op, tensor: Tensor) -> Tensor:
         """Round as the target was told to, or as it said that it does."""
-        assert op.rounding is not None
+        assert op.qdq is not None
         if op.name in self.trace.range_dims:
-            grid = self.grid(op, tensor)
-            return grid.decode(grid.encode(tensor))
-        return op.rounding.apply(tensor)
+            qparams = self.qparams(op, tensor)
+            return qparams.dequantize(qparams.quantize(tensor))
+        return op.qdq.apply(tensor)
 
     def before_and_after(self, op: Op, call: int) -> tuple[Tensor, Tensor]:
         """A rounding's input, and what a correct kernel makes of it."""
@@ -156,12 +158,12 @@ class Measurement:
                 self._forget(self._suspects[-1:], "PyTorch cannot go on from the target's indices")
 
     def _misses_sign_of_zero(self, op: Op, result: Tensor, seen: Tensor) -> bool:
-        is_read = any(map(op_kinds.reads_sign_of_zero, self.graph.users[op.name]))
+        is_read = any(map(traits.reads_sign_of_zero, self.graph.users[op.name]))
         return is_read and not result.signbit().equal(seen.signbit())
 
     def _substitute(self, call: int, op: Op, result: Any, values: Values) -> Any:
         unrounded = result
-        if op.rounding is not None:
+        if op.qdq is not None:
             result = self.round(op, unrounded)
         if op.name not in self.observed:
             return result
@@ -175,8 +177,8 @@ class Measurement:
             shapes = f"{list(seen.shape)} in the target and {list(result.shape)} in the reference"
             raise _Unusable([op.name], f"its shape is {shapes}")
         seen = seen.reshape(result.shape)
-        if op.rounding is not None and not seen.is_floating_point():
-            seen = self.grid(op, unrounded).decode(seen.float())
+        if op.qdq is not None and not seen.is_floating_point():
+            seen = self.qparams(op, unrounded).dequantize(seen.float())
         if seen.is_floating_point() != result.is_floating_point():
             raise _Unusable([op.name], f"it is {seen.dtype} in the target and not {result.dtype}")
         if identical(result, seen) and not self._misses_sign_of_zero(op, result, seen):

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch import Tensor
 
-from numgap.analysis import op_kinds
-from numgap.analysis.explanation import Explanation
+from numgap.analysis.detect.low_precision import range_use
+from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.measurement import Measurement
-from numgap.analysis.narrow import range_use
 from numgap.analysis.sources import Source, quantized_reader
-from numgap.graph.reference import Op, ReferenceGraph, Role
+from numgap.ir import traits
+from numgap.ir.graph import Op, ReferenceGraph, Role
 from numgap.numerics.metrics import ErrorMetrics, measure
 from numgap.results.comparison import Finding, Site, SiteTensors, StageName
-from numgap.results.provenance import Operator, SourceLine
+from numgap.results.source.provenance import Operator, SourceLine
 
 Comparator = Callable[[Tensor, Tensor], float]
 
@@ -66,7 +66,7 @@ def point_to_reader(graph: ReferenceGraph, source: Source, finding: Finding) -> 
     """A float result is rounded only because a later layer is quantized, so name that one too."""
     reader = quantized_reader(graph, source)
     if reader and (line := reader.operator.source) and line not in finding.lines:
-        name = op_kinds.short_name(reader)
+        name = traits.short_name(reader)
         finding.explanation += f" It is rounded for the {name} at {line.file}:{line.line}."
         finding.lines = [*finding.lines, line]
 
@@ -78,7 +78,7 @@ def lines_of(operators: Iterable[Operator]) -> list[SourceLine]:
 def tensors_of(measurement: Measurement, source: Source, op: Op) -> list[SiteTensors]:
     calls = range(len(measurement.samples))
     reference, actual = measurement.reference, measurement.actual
-    if source.roundings:
+    if source.qdqs:
         expected = [actual[call][op.inputs[0]] for call in calls]
     else:
         expected = [measurement.expected[call][op.name] for call in calls]
@@ -95,21 +95,21 @@ def site_of(
     comparator: Comparator | None,
 ) -> Site:
     kernel = use = None
-    if source.roundings:
+    if source.qdqs:
         members: list[Op] = [source.owner]
-        grid = measurement.grid(end, tensors[0].expected)
-        floor, stage = grid.step.mean().item(), "quantized"
+        qparams = measurement.qparams(end, tensors[0].expected)
+        floor, stage = qparams.scale.mean().item(), "quantized"
     else:
         check = source.checks[0]
-        members = check.span.calls
+        members = check.subgraph.calls
         members += [source.owner] if source.owner not in members else []
         floor = max(judgement.floor for judgement in check.judgements)
-        kernel, use = measurement.kernel(end.name), range_use(measurement, check.span)
+        kernel, use = measurement.kernel(end.name), range_use(measurement, check.subgraph)
     operators, shown = [], []
     for op in members:
         own = [op.operator, *([folded[op.name]] if op.name in folded else [])]
         operators += own
-        shown += [] if op.role is Role.CALL and op_kinds.is_bookkeeping(op) else own
+        shown += [] if op.role is Role.CALL and traits.is_bookkeeping(op) else own
     if source.kind == "weight":
         local = accumulated = measure_with([tensors[0][1:]], comparator)
     else:

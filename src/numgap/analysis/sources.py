@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from numgap.analysis import op_kinds
-from numgap.analysis.checks import Check
+from numgap.analysis.detect.checks import Check
 from numgap.analysis.measurement import Measurement
-from numgap.graph.reference import Op, ReferenceGraph, Role
+from numgap.ir import traits
+from numgap.ir.graph import Op, ReferenceGraph, Role
 from numgap.results.comparison import SiteKind
 
 _KINDS: dict[Role, SiteKind] = {
@@ -27,7 +27,7 @@ class Source:
     """The operator whose module and line stand for it."""
     checks: list[Check] = field(default_factory=list)
     """It owns the difference between the expected and the actual value at each one's end."""
-    roundings: list[Op] = field(default_factory=list)
+    qdqs: list[Op] = field(default_factory=list)
     operand: str = "output"
     """Which of the owner's tensors is rounded."""
 
@@ -39,21 +39,21 @@ class Source:
 def find_sources(measurement: Measurement, checks: dict[str, Check]) -> list[Source]:
     """In execution order, with unique names."""
     graph = measurement.graph
-    sources = rounding_sources(graph)
-    by_rounding = {op.name: source for source in sources for op in source.roundings}
+    sources = qdq_sources(graph)
+    by_rounding = {op.name: source for source in sources for op in source.qdqs}
     for name, check in checks.items():
-        end, calls = check.span.end, check.span.calls
+        end, calls = check.subgraph.end, check.subgraph.calls
         is_plain = not calls and not check.faulty_calls
-        if is_plain and end.role is Role.ROUND:
+        if is_plain and end.role is Role.QDQ:
             by_rounding[name].checks.append(check)
         elif not (is_plain and end.role in (Role.INPUT, Role.OUTPUT) and check.excess == 0):
             sources.append(_kernel_source(check))
-    ends = {s: s.roundings[0] if s.roundings else s.checks[0].span.end for s in sources}
-    sources.sort(key=lambda s: (graph.position[ends[s].name], bool(s.roundings)))
+    ends = {s: s.qdqs[0] if s.qdqs else s.checks[0].subgraph.end for s in sources}
+    sources.sort(key=lambda s: (graph.position[ends[s].name], bool(s.qdqs)))
     return _numbered(sources)
 
 
-def rounding_sources(graph: ReferenceGraph) -> list[Source]:
+def qdq_sources(graph: ReferenceGraph) -> list[Source]:
     return _numbered([*_weight_sources(graph), *_activation_sources(graph)])
 
 
@@ -66,17 +66,17 @@ def _numbered(sources: list[Source]) -> list[Source]:
 
 
 def _kernel_source(check: Check) -> Source:
-    end, calls = check.span.end, check.span.calls
+    end, calls = check.subgraph.end, check.subgraph.calls
     if end.role in (Role.STATE_READ, Role.STATE_WRITE) or not calls:
         return Source(end.name, _KINDS.get(end.role, "kernel"), end, [check])
-    visible = [op for op in calls if not op_kinds.is_bookkeeping(op)] or calls
-    owner = ([op for op in calls if op_kinds.computes(op)] or visible)[-1]
+    visible = [op for op in calls if not traits.is_bookkeeping(op)] or calls
+    owner = ([op for op in calls if traits.computes(op)] or visible)[-1]
     return Source(owner.name if end.role is not Role.CALL else end.name, "kernel", owner, [check])
 
 
 def _weight_sources(graph: ReferenceGraph) -> Iterator[Source]:
     for op in graph.ops.values():
-        if op.is_weight_rounding:
+        if op.is_weight_qdq:
             weight = graph.ops[op.inputs[0]]
             name = f"{weight.attribute or weight.name}:weight"
             yield Source(name, "weight", _first_consumer(graph, op), [], [op], "weight")
@@ -86,17 +86,17 @@ def _activation_sources(graph: ReferenceGraph) -> Iterator[Source]:
     """Roundings of one tensor, or joined by operators, are one source if they share a range."""
     groups: dict[Op, list[Op]] = {}
     mergers: dict[Op, Op] = {}
-    for op in graph.with_role(Role.ROUND):
+    for op in graph.with_role(Role.QDQ):
         if op.is_constant:
             continue
-        assert op.rounding is not None
+        assert op.qdq is not None
         group = groups[op] = [op]
         before, merger = _roundings_before(graph, op)
         siblings = graph.users[op.inputs[0]]
         sharing = [
             other
             for other in (*before, *siblings)
-            if other in groups and other.rounding and other.rounding.shares_range_with(op.rounding)
+            if other in groups and other.qdq and other.qdq.shares_range_with(op.qdq)
         ]
         if merger is not None and len({id(groups[o]) for o in sharing if o in before}) > 1:
             mergers[op] = merger
@@ -120,14 +120,14 @@ def _roundings_before(graph: ReferenceGraph, rounding: Op) -> tuple[list[Op], Op
         sources = [graph.ops[name] for name in op.inputs]
         sources = [s for s in sources if not s.is_constant and not s.is_size]
         if len(sources) != 1:
-            return [source for source in sources if source.role is Role.ROUND], op
+            return [source for source in sources if source.role is Role.QDQ], op
         op = sources[0]
-    return [op] if op.role is Role.ROUND else [], None
+    return [op] if op.role is Role.QDQ else [], None
 
 
 def _producer(graph: ReferenceGraph, rounding: Op) -> Op:
     op = rounding
-    while op.inputs and (op.role is Role.ROUND or op_kinds.only_rearranges(op)):
+    while op.inputs and (op.role is Role.QDQ or traits.only_rearranges(op)):
         op = graph.ops[op.inputs[0]]
     return op if op.role is Role.CALL else _first_consumer(graph, rounding)
 
@@ -136,16 +136,16 @@ def quantized_reader(graph: ReferenceGraph, source: Source) -> Op | None:
     """The operator that an activation is rounded for, if the one that made it reads no integers."""
     if source.kind != "activation" or source.operand != "output":
         return None
-    if any(graph.ops[name].role is Role.ROUND for name in source.owner.inputs):
+    if any(graph.ops[name].role is Role.QDQ for name in source.owner.inputs):
         return None
-    reader = _first_consumer(graph, source.roundings[0])
+    reader = _first_consumer(graph, source.qdqs[0])
     return reader if reader.role is Role.CALL else None
 
 
 def _first_consumer(graph: ReferenceGraph, op: Op) -> Op:
-    while not op_kinds.computes(op):
+    while not traits.computes(op):
         users = [user for user in graph.users[op.name] if not user.is_size]
-        if not users or users[0].role not in (Role.CALL, Role.ROUND):
+        if not users or users[0].role not in (Role.CALL, Role.QDQ):
             break
         op = users[0]
     return op

@@ -17,17 +17,17 @@ from numgap.cli.options import (
     Data,
     Device,
     Json,
-    Memory,
+    MemoryBound,
     MinSnr,
     Model,
     ModuleMethod,
     Out,
     Quantize,
     Shares,
-    Source,
+    SourceFlag,
     Steps,
     Strict,
-    Task,
+    TaskName,
     Timeout,
     Verbose,
 )
@@ -52,10 +52,10 @@ def compare(
     data: Data = None,
     calibration: Calibration = None,
     column: Column = None,
-    task: Task = None,
+    task: TaskName = None,
     steps: Steps = None,
     shares: Shares = "output",
-    memory: Memory = None,
+    memory: MemoryBound = None,
     pte: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Probe this program, and build none.")
     ] = None,
@@ -65,7 +65,7 @@ def compare(
     method: ModuleMethod = None,
     min_snr: MinSnr = None,
     out: Out = None,
-    source: Source = True,
+    source: SourceFlag = True,
     baseline: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Exit with 1 if anything is worse than in this run."),
@@ -91,7 +91,7 @@ def compare(
     verbose: Verbose = False,
 ) -> None:
     """Run a model on a target, and show where and why it parts from eager PyTorch."""
-    from numgap.results.recipe_file import as_recipe
+    from numgap.results.stored.recipe_file import as_recipe
 
     out = out and out.expanduser()
     settings = Settings(autocast, device, compute_units)
@@ -135,7 +135,7 @@ def demo(out: Out = None, as_json: Json = False, verbose: Verbose = False) -> No
 
 def _run(model: Path, targets: list[str], options: Options, verbose: bool) -> Any:
     def work(announce: Callable[[str], None]) -> Any:
-        from numgap.pipeline.compare import run_comparison, run_side_by_side
+        from numgap.api.compare import run_comparison, run_side_by_side
 
         with launched_group(is_wanted=options.workload.data is not None) as group:
             announced = replace(options, announce=announce, group=group)

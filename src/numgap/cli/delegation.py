@@ -9,13 +9,13 @@ import typer
 from numgap.cli.options import (
     Cache,
     Json,
-    Method,
+    MethodName,
     Out,
     Quantize,
-    Source,
+    SourceFlag,
     Strict,
     Timeout,
-    TimeScale,
+    TimeUnit,
     Top,
     Verbose,
 )
@@ -51,10 +51,10 @@ def delegation(
     etdump: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Take the times from this dump.")
     ] = None,
-    time_scale: TimeScale = "ns",
-    method: Method = None,
+    time_scale: TimeUnit = "ns",
+    method: MethodName = None,
     out: Out = None,
-    source: Source = True,
+    source: SourceFlag = True,
     strict: Strict = False,
     cache: Cache = True,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -65,11 +65,11 @@ def delegation(
     out = out and out.expanduser()
 
     def work(announce: Callable[[str], None]) -> Any:
-        from numgap.pipeline.delegation import run_delegation
-        from numgap.pipeline.storing import on_failure, store_command
-        from numgap.pipeline.timing import Timer
+        from numgap.api.delegation import run_delegation
+        from numgap.api.storing import on_failure, store_command
+        from numgap.pipeline.delegation.timing import Timer
         from numgap.results.delegation import read_requirement
-        from numgap.results.output_folder import OutputFolder
+        from numgap.storage.output_folder import OutputFolder
 
         for item in require or ():
             read_requirement(item)

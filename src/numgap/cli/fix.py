@@ -18,7 +18,7 @@ from numgap.cli.options import (
     Model,
     ModuleMethod,
     Quantize,
-    Source,
+    SourceFlag,
     Steps,
     Strict,
     Timeout,
@@ -56,7 +56,7 @@ def fix(
     autocast: Autocast = False,
     device: Device = None,
     compute_units: ComputeUnits = None,
-    source: Source = True,
+    source: SourceFlag = True,
     strict: Strict = False,
     cache: Cache = True,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -68,7 +68,7 @@ def fix(
     bar, settings = Bar(min_snr, min_metric, max_metric), Settings(autocast, device, compute_units)
 
     def work(announce: Callable[[str], None]) -> Any:
-        from numgap.repair.fix import run_fix
+        from numgap.api.fix import run_fix
 
         workload = Workload(data, calibration, column, steps=steps, method=method)
         options = Options(

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from numgap.cli.options import Json, Method, MinSnr, Out, Source, TimeScale, Top, Verbose
+from numgap.cli.options import Json, MethodName, MinSnr, Out, SourceFlag, TimeUnit, Top, Verbose
 from numgap.cli.running import guarded, show, show_report
 from numgap.errors import InputError
 from numgap.results.verdict import add_unchecked, exit_status, unchecked_by_bar
@@ -39,8 +39,8 @@ def inspect(
     baseline_etrecord: Annotated[Path | None, _file("Its record, if that is another.")] = None,
     csv: Annotated[Path | None, _file("Write every row and event as CSV.")] = None,
     perfetto: Annotated[Path | None, _file("Write a trace for ui.perfetto.dev.")] = None,
-    method: Method = None,
-    time_scale: TimeScale = "ns",
+    method: MethodName = None,
+    time_scale: TimeUnit = "ns",
     delegate_time_scale: Annotated[
         str | None, typer.Option(metavar="UNIT", help="The unit of events inside delegates.")
     ] = None,
@@ -50,7 +50,7 @@ def inspect(
     ] = None,
     min_snr: MinSnr = None,
     out: Out = None,
-    source: Source = True,
+    source: SourceFlag = True,
     trust: Annotated[
         bool, typer.Option("--trust", help="Go on although the files seem not to belong together.")
     ] = False,
@@ -69,13 +69,13 @@ def inspect(
         raise InputError("--csv and --perfetto name the same file. Give each its own.")
 
     def work(announce: Callable[[str], None]) -> Any:
+        from numgap.api import inspect as inspection
+        from numgap.api.report_runs import without_source
+        from numgap.api.storing import on_failure, store_command, withdraw_command
         from numgap.loading.named_function import load_function
-        from numgap.pipeline import inspection
-        from numgap.pipeline.report_runs import without_source
-        from numgap.pipeline.storing import on_failure, store_command, withdraw_command
-        from numgap.results import profile_files, run_folder
-        from numgap.results.atomic_file import check_replaceable
-        from numgap.results.output_folder import OutputFolder
+        from numgap.results.stored import profile_files, run_folder
+        from numgap.storage.atomic_file import check_replaceable
+        from numgap.storage.output_folder import OutputFolder
 
         for path, mark in ((csv, profile_files.CSV_MARK), (perfetto, profile_files.TRACE_MARK)):
             if path is not None:

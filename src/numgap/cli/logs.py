@@ -8,7 +8,7 @@ import typer
 
 from numgap.cli.options import Json
 from numgap.cli.running import guarded, show
-from numgap.results.log_diff import DEFAULT_RTOL
+from numgap.results.training.log_diff import DEFAULT_RTOL
 
 _FOLDER = "What numgap.watch(log_dir=...) wrote, or one stats.jsonl."
 
@@ -20,7 +20,7 @@ def log(
     """Summarize a training log: its first NaN, and the tensors that are largest or grow most."""
 
     def work(announce: Callable[[str], None]) -> Any:
-        from numgap.results.training_log import load_log, summary_of
+        from numgap.results.training.log import load_log, summary_of
 
         return summary_of(load_log(folder))
 
@@ -45,7 +45,7 @@ def diff(
     """Name the step, layer and tensor at which two training runs part."""
 
     def work(announce: Callable[[str], None]) -> Any:
-        from numgap.analysis.log_diff import diff_logs
+        from numgap.training.logs.diff import diff_logs
 
         return diff_logs(first, second, rtol=rtol)
 

@@ -28,7 +28,7 @@ Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show other libra
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write report.html and the result here.")
 ]
-Source = Annotated[
+SourceFlag = Annotated[
     bool, typer.Option(help="Store source text, paths, the data's names and tensors' values.")
 ]
 Quantize = Annotated[
@@ -54,10 +54,10 @@ Timeout = Annotated[
     float, typer.Option(metavar="SECONDS", help="For loading the program, or one sample.")
 ]
 Top = Annotated[int, typer.Option(metavar="N", min=0, help="Rows in each table; 0 shows all.")]
-TimeScale = Annotated[
+TimeUnit = Annotated[
     str, typer.Option(metavar="UNIT", help="The dump's unit: ns, us, ms, s or cycles.")
 ]
-Method = Annotated[
+MethodName = Annotated[
     str | None, typer.Option(metavar="NAME", help="The method that ran, if the dump is in doubt.")
 ]
 
@@ -76,7 +76,7 @@ Column = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Of the texts in CSV or JSON Lines.", rich_help_panel=_DATA),
 ]
-Task = Annotated[
+TaskName = Annotated[
     str | None,
     typer.Option(metavar="KIND", help="classify, embed, generate or none.", rich_help_panel=_DATA),
 ]
@@ -96,7 +96,7 @@ Shares = Annotated[
         rich_help_panel=_DATA,
     ),
 ]
-Memory = Annotated[
+MemoryBound = Annotated[
     float | None,
     typer.Option(
         metavar="MB", help="For the tensors that are held at once.", rich_help_panel=_DATA

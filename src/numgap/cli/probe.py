@@ -59,7 +59,7 @@ def probe(
     out = out.expanduser()
 
     def work(announce: Callable[[str], None]) -> ProbeKit:
-        from numgap.pipeline.probing import run_probe
+        from numgap.api.probe import run_probe
 
         workload = Workload(data, calibration, column, steps=steps, method=method, pte=pte)
         options = Options(quantize, strict, cache, timeout, announce=announce, workload=workload)

@@ -18,7 +18,7 @@ from numgap.cli.probe import probe
 from numgap.cli.report import report
 from numgap.cli.repro import repro
 from numgap.errors import InputError, NumgapError
-from numgap.results.full_disk import is_full
+from numgap.storage.full_disk import is_full
 from numgap.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

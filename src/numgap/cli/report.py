@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from numgap.cli.options import Json, Source, Verbose
+from numgap.cli.options import Json, SourceFlag, Verbose
 from numgap.cli.running import guarded
 
 
@@ -22,7 +22,7 @@ def report(
         Path | None,
         typer.Option(metavar="FILE", help="Default: DIR/report.html; for two runs, ./report.html."),
     ] = None,
-    source: Source = True,
+    source: SourceFlag = True,
     model_explorer: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Also write a graph and node data for Model Explorer."),
@@ -33,7 +33,7 @@ def report(
     """Render a stored run or a training log as one HTML file."""
 
     def work(announce: Callable[[str], None]) -> Path:
-        from numgap.pipeline.report import report
+        from numgap.api.report import report
 
         return report(folder, other, out=out, source=source, model_explorer=model_explorer)
 

@@ -61,7 +61,7 @@ def repro(
     )
 
     def work(announce: Callable[[str], None]) -> Any:
-        from numgap.repair.reproducer.command import run_repro
+        from numgap.api.repro import run_repro
 
         return run_repro(model, None, target, replace(options, announce=announce), finding)
 

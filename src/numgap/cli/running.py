@@ -46,7 +46,7 @@ def show(*parts: RenderableType, has_paths: bool = False) -> None:
 
 def show_report(out: Path | None) -> None:
     if out is not None:
-        from numgap.pipeline.report import report_note
+        from numgap.api.report import report_note
         from numgap.render.text import plain
 
         print(f"\n{plain(report_note(out))}")

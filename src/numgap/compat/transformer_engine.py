@@ -8,8 +8,8 @@ import types
 from pathlib import Path
 from typing import Any
 
+from numgap.api.watch import WatchOptions, start_watcher
 from numgap.errors import InputError
-from numgap.pipeline.watching import WatchOptions, start_watcher
 from numgap.training.features.engine_modules import log_message
 from numgap.training.ranks import Ranks
 from numgap.training.watcher import Watcher
@@ -31,7 +31,7 @@ _log = logging.getLogger("numgap")
 
 
 @dataclasses.dataclass
-class _State:
+class _DebugState:
     options: WatchOptions
     messages: logging.Handler
     earlier_level: int
@@ -48,7 +48,7 @@ class _State:
             self.watcher = start_watcher(self.model, self.options)
 
 
-_state: _State | None = None
+_state: _DebugState | None = None
 
 
 def initialize(
@@ -73,7 +73,7 @@ def initialize(
         config_file or None, log_dir, recipe, feature_dirs, sinks, init_training_step
     )
     options = dataclasses.replace(options, tp_group=tp_group, has_engine_names=True)
-    _state = _State(options, _message_file(Path(log_dir).expanduser()), _log.level)
+    _state = _DebugState(options, _message_file(Path(log_dir).expanduser()), _log.level)
     _log.setLevel(logging.INFO)
 
 
@@ -128,7 +128,7 @@ def _log_tensor_stats(layer_name: str, *, tensor_name: str, tensor: Any, **_: An
 base = types.SimpleNamespace(log_tensor_stats=_log_tensor_stats)
 
 
-def _initialized() -> _State:
+def _initialized() -> _DebugState:
     if _state is None:
         raise InputError("The debug API is not initialized. Call initialize() first.")
     return _state

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
-from numgap.formats.flatbuffer_schema import FormatError
+from numgap.formats.flatbuffers.schema import FormatError
 
 MOST_INFLATION = 100
 """An archive may inflate to this many times its size, or to `ALWAYS_ALLOWED` bytes."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from numgap.errors import InputError
-from numgap.formats.flatbuffer_schema import FormatError
+from numgap.formats.flatbuffers.schema import FormatError
 
 _MARKS = (
     (8, b"ED00", "an ETDump"),

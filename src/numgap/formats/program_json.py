@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from numgap.formats.flatbuffer_schema import FormatError
+from numgap.formats.flatbuffers.schema import FormatError
 
 _SYNTAX = (
     *(ast.Expression, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.Tuple, ast.Call),

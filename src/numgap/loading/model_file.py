@@ -15,22 +15,22 @@ from pathlib import Path
 from typing import Any
 
 from numgap.errors import InputError, NumgapError, summarize
+from numgap.loading.model_spec import ModelSpec, as_samples, spec_of
 from numgap.loading.pt2 import load_pt2
-from numgap.loading.subject import Subject, as_samples, subject_of
-from numgap.results.limits import MODEL_FILE, read_within
+from numgap.storage.limits import MODEL_FILE, read_within
 
 _module_numbers = itertools.count()
 
 
 @contextlib.contextmanager
-def open_model(path: Path, inputs: object = None) -> Iterator[Subject]:
+def open_model(path: Path, inputs: object = None) -> Iterator[ModelSpec]:
     """While this is open, the file's hooks can import the files beside it."""
     if not path.is_file():
         raise InputError(
             f"There is no file {path}. MODEL is a Python file, a .pt2 file or hf:NAME."
         )
     if path.suffix.lower() == ".pt2":
-        yield subject_of(load_pt2(path), inputs, str(path))
+        yield spec_of(load_pt2(path), inputs, str(path))
         return
     if path.suffix.lower() != ".py":
         raise InputError(
@@ -58,7 +58,7 @@ def _is_from(folder: Path, module: str) -> bool:
     return bool({str(folder / top), str(folder / f"{top}.py")} & set(map(str, places)))
 
 
-def _load_python(path: Path) -> Subject:
+def _load_python(path: Path) -> ModelSpec:
     module = _execute(path)
 
     def hook(name: str) -> Callable[..., Any] | None:
@@ -88,7 +88,7 @@ def _load_python(path: Path) -> Subject:
             "Return the pair (model, example_inputs)."
         )
     return dataclasses.replace(
-        subject_of(built[0], built[1], str(path)),
+        spec_of(built[0], built[1], str(path)),
         samples=call("samples", as_samples),
         dynamic_shapes=call("dynamic_shapes"),
         quantizer=(lambda: call("quantizer")) if hook("quantizer") else None,

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from numgap.numerics.metrics import same_elements
 
-NARROW = (torch.float16, torch.bfloat16)
+LOW_PRECISION = (torch.float16, torch.bfloat16)
 
 
 def format_name(dtype: torch.dtype | None) -> str:

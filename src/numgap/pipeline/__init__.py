@@ -1,1 +1,1 @@
-"""Runs the steps of a comparison in order, and keeps the build cache."""
+"""The path from a request to its result."""

@@ -8,59 +8,63 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
-from numgap.pipeline.held_data import held
+from numgap.pipeline.data.selection import held
 from numgap.pipeline.options import Options
-from numgap.results.full_disk import explaining_full_disk
+from numgap.storage.full_disk import explaining_full_disk
 from numgap.targets.base import AnyTarget, Target
 from numgap.targets.registry import find_target
 
 if TYPE_CHECKING:
-    from numgap.loading.subject import Subject
-    from numgap.pipeline.stages import StagedRun
+    from numgap.loading.model_spec import ModelSpec
+    from numgap.pipeline.exported_run import StagedRun
 
 
 def amending(
     inputs: Any, quantize: str | None, *, samples: Any = None, quantizer: Any = None, **hooks: Any
-) -> Callable[[Subject], Subject]:
+) -> Callable[[ModelSpec], ModelSpec]:
     """Arguments of a Python call take the place of a model file's functions."""
     if quantize is not None and quantizer is not None:
         raise InputError("Both `quantize` and `quantizer` are given. Leave one out.")
 
-    def amend(subject: Subject) -> Subject:
-        from numgap.loading.subject import as_inputs, as_samples
+    def amend(spec: ModelSpec) -> ModelSpec:
+        from numgap.loading.model_spec import as_inputs, as_samples
 
         given: dict[str, Any] = hooks | {
             "example": None if inputs is None else as_inputs(inputs),
             "samples": None if samples is None else as_samples(samples),
             "quantizer": None if quantizer is None else lambda: quantizer,
         }
-        return dataclasses.replace(subject, **{k: v for k, v in given.items() if v is not None})
+        return dataclasses.replace(spec, **{k: v for k, v in given.items() if v is not None})
 
     return amend
 
 
 @contextlib.contextmanager
 def opened_run(
-    model: object, inputs: object, name: str, options: Options, amend: Callable[[Subject], Subject]
+    model: object,
+    inputs: object,
+    name: str,
+    options: Options,
+    amend: Callable[[ModelSpec], ModelSpec],
 ) -> Iterator[StagedRun]:
     target = find_target(name)
     if not isinstance(target, Target):
         raise InputError(f"The target {target.name} delegates nothing. Choose another.")
-    with opened_subject(model, inputs, [target], options, amend) as subject:
-        from numgap.pipeline.stages import StagedRun
+    with opened_spec(model, inputs, [target], options, amend) as spec:
+        from numgap.pipeline.exported_run import StagedRun
 
-        with undisturbed(subject):
-            yield StagedRun(held(subject), target, options)
+        with undisturbed(spec):
+            yield StagedRun(held(spec), target, options)
 
 
 @contextlib.contextmanager
-def opened_subject(
+def opened_spec(
     model: object,
     inputs: object,
     targets: Sequence[AnyTarget],
     options: Options,
-    amend: Callable[[Subject], Subject],
-) -> Iterator[Subject]:
+    amend: Callable[[ModelSpec], ModelSpec],
+) -> Iterator[ModelSpec]:
     # Mistakes in the options are caught before torch is imported, which takes seconds.
     _check_options(targets, options)
     options.announce("Loading the model")
@@ -75,20 +79,20 @@ def opened_subject(
         stack.enter_context(torch.inference_mode(False))
         exports = any(isinstance(target, Target) for target in targets)
         opened = open_workload(model, inputs, options.workload, amend, exports=exports)
-        subject = stack.enter_context(opened)
-        if options.shares == "metric" and subject.metric is None and subject.task is None:
+        spec = stack.enter_context(opened)
+        if options.shares == "metric" and spec.metric is None and spec.task is None:
             raise InputError("--shares metric needs a metric(reference, output), or a --task.")
-        yield subject
+        yield spec
 
 
 @contextlib.contextmanager
-def undisturbed(subject: Subject) -> Iterator[None]:
+def undisturbed(spec: ModelSpec) -> Iterator[None]:
     import torch
 
-    from numgap.graph.export import buffers_restored
+    from numgap.frontend.export.exporter import buffers_restored
 
     # Quantizers draw random numbers, which must not shift the caller's.
-    with torch.random.fork_rng(devices=[]), buffers_restored(subject.model):
+    with torch.random.fork_rng(devices=[]), buffers_restored(spec.model):
         yield
 
 

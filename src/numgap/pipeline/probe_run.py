@@ -5,23 +5,23 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from numgap.graph.program import Program
-from numgap.loading.subject import Subject
-from numgap.pipeline.export_check import ExportCheck
+from numgap.loading.model_spec import ModelSpec
+from numgap.passes.program import Program
+from numgap.pipeline.export.check import ExportCheck
+from numgap.pipeline.exported_run import StagedRun
 from numgap.pipeline.options import Options
-from numgap.pipeline.own_samples import OwnSamples
-from numgap.pipeline.stages import StagedRun
+from numgap.pipeline.samples.generated import GeneratedSamples
 from numgap.targets.base import Target
-from numgap.targets.executorch.device.manifest import Manifest
-from numgap.targets.executorch.device.packing import Files, Origin, pack
+from numgap.targets.executorch.device.manifest import ProbeManifest
+from numgap.targets.executorch.device.packing import BuildOrigin, Files, pack
 from numgap.targets.executorch.device.selection import operators_in
 
 
 class ProbeRun(StagedRun):
     def __init__(
-        self, subject: Subject, target: Target, options: Options, modules: Sequence[str]
+        self, spec: ModelSpec, target: Target, options: Options, modules: Sequence[str]
     ) -> None:
-        super().__init__(subject, target, options)
+        super().__init__(spec, target, options)
         self._modules = modules
 
     def prepare(self, *, compares: bool) -> tuple[ExportCheck, Program]:
@@ -32,15 +32,17 @@ class ProbeRun(StagedRun):
         return check, program
 
     @contextlib.contextmanager
-    def packed(self) -> Iterator[tuple[Manifest, Files]]:
+    def packed(self) -> Iterator[tuple[ProbeManifest, Files]]:
         """The files last while it is open."""
         with self.built(None, compares=True) as (check, job, _):
             # Those that a comparison would run.
             samples = [s for s in check.samples if s.exported is not None] or [check.example]
-            origin = Origin(self.model_name, self._target.name, self._scheme, self._fingerprint)
+            origin = BuildOrigin(
+                self.model_name, self._target.name, self._scheme, self._fingerprint
+            )
             flat = [sample.flat for sample in samples]
             manifest, files = pack(self._target, job, flat, self._chosen, origin)
-            own = OwnSamples()
+            own = GeneratedSamples()
             own.require_varied([sample.inputs for sample in samples])
-            manifest.notes[:0] = [*self._subject.notes, *self._notes, *own.unchecked]
+            manifest.notes[:0] = [*self._spec.notes, *self._notes, *own.unchecked]
             yield manifest, files

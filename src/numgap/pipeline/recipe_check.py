@@ -11,10 +11,10 @@ from numgap.results.recipe import QUANTIZING, Recipe, misfit
 from numgap.targets.base import AnyTarget
 
 if TYPE_CHECKING:
-    from numgap.loading.subject import Subject
+    from numgap.loading.model_spec import ModelSpec
 
 
-def following_recipe(subject: Subject, target: AnyTarget, options: Options) -> Options:
+def following_recipe(spec: ModelSpec, target: AnyTarget, options: Options) -> Options:
     """Whether its operators are there is checked where they are changed."""
     if (recipe := options.recipe) is None:
         return options
@@ -25,11 +25,11 @@ def following_recipe(subject: Subject, target: AnyTarget, options: Options) -> O
             raise misfit(f"the target {target.name} has no action {change.action}")
     if options.settings.autocast and not recipe.autocast:
         raise misfit("it is for the cast model, not for autocast")
-    if recipe.parameters not in (None, count := parameter_count(subject.model)):
+    if recipe.parameters not in (None, count := parameter_count(spec.model)):
         raise misfit(f"it is for {recipe.parameters:,} parameters, and this model has {count:,}")
     return dataclasses.replace(
         options,
-        quantize=_scheme(recipe, subject, target, options.quantize),
+        quantize=_scheme(recipe, spec, target, options.quantize),
         settings=dataclasses.replace(options.settings, autocast=recipe.autocast),
     )
 
@@ -39,12 +39,12 @@ def parameter_count(model: Any) -> int:
     return sum({(p.data_ptr(), p.shape): p.numel() for p in model.parameters()}.values())
 
 
-def _scheme(recipe: Recipe, subject: Subject, target: AnyTarget, given: str | None) -> str | None:
+def _scheme(recipe: Recipe, spec: ModelSpec, target: AnyTarget, given: str | None) -> str | None:
     if recipe.quantize not in (None, "none", "custom", *target.schemes):
         raise misfit(f"the target {target.name} has no quantization named {recipe.quantize!r}")
     scheme = given or (None if recipe.quantize == "custom" else recipe.quantize)
-    used = scheme or ("custom" if subject.quantizer else "none")
-    if recipe.quantize == "custom" and given is None and subject.quantizer is None:
+    used = scheme or ("custom" if spec.quantizer else "none")
+    if recipe.quantize == "custom" and given is None and spec.quantizer is None:
         raise InputError("The recipe is for the model's own quantizer. Give that quantizer.")
     if recipe.with_action(QUANTIZING) and (used == "none" or recipe.quantize not in (None, used)):
         raise misfit(f"it is for the quantization {recipe.quantize or 'of layers'}, not for {used}")

@@ -9,14 +9,14 @@ from typing import Any
 
 from numgap.render.text import file_name, short_place
 from numgap.results.comparison import Comparison, Site
-from numgap.results.outline import Node, Outline
+from numgap.results.report.graph_summary import GraphSummary, SummaryNode
 
 _PALE, _STRONG = {"bgColor": "#ffffff"}, {"bgColor": "#e8802a"}
 # It takes only finite numbers, and an exact result must not stretch the scale.
 _BEST_DB, _WORST_DB = 160.0, -40.0
 
 
-def files(result: Comparison, outline: Outline) -> dict[str, bytes]:
+def files(result: Comparison, outline: GraphSummary) -> dict[str, bytes]:
     sites: dict[str, list[Site]] = defaultdict(list)
     for site in result.sites:
         if site.name in outline.placements:
@@ -38,7 +38,7 @@ def files(result: Comparison, outline: Outline) -> dict[str, bytes]:
     return {name: json.dumps(each, allow_nan=False).encode() for name, each in documents.items()}
 
 
-def _node(node: Node, sites: list[Site]) -> dict[str, Any]:
+def _node(node: SummaryNode, sites: list[Site]) -> dict[str, Any]:
     facts = [("line", short_place(line)) for line in node.stack[:1]]
     facts += [(s.name, f"{s.local.snr_db:.1f} dB{', a fault' * s.fault}") for s in sites]
     return {

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from numgap.render.text import columns, counted, facts, file_name, more_rows, plain, short_place
-from numgap.results.profile import GROUPINGS, Change, MethodProfile, Profile, Row, Timing
+from numgap.results.profile import GROUPINGS, MethodProfile, Profile, ProfileRow, TimeChange, Timing
 
 _TITLES = {"op": "operator", "module": "module", "line": "line", "unit": "compute unit (estimated)"}
 _MOST_METHODS = 4
@@ -64,7 +64,7 @@ def _tables(
         yield [_events(method, unit)]
 
 
-def _rows(rows: list[Row], by: str, unit: str) -> Table:
+def _rows(rows: list[ProfileRow], by: str, unit: str) -> Table:
     table = columns(">share", f">p50 {unit}", ">p10", ">p90", ">calls", ">delegated", _TITLES[by])
     for row in rows:
         calls = f"{row.calls:.4g}" if row.calls else ""
@@ -73,7 +73,7 @@ def _rows(rows: list[Row], by: str, unit: str) -> Table:
     return table
 
 
-def _changes(changes: list[Change], by: str, unit: str) -> Table:
+def _changes(changes: list[TimeChange], by: str, unit: str) -> Table:
     table = columns(f">before {unit}", ">after", ">change", "", _TITLES[by])
     for change in changes:
         difference = change.after - change.before
@@ -111,7 +111,7 @@ def _shown(name: str, by: str) -> str:
     return file_name(name) if by == "line" else name
 
 
-def _relative(change: Change) -> str:
+def _relative(change: TimeChange) -> str:
     if not change.before:
         return "new" if change.after else ""
     text = f"{change.after / change.before - 1:+.0%}"

@@ -17,7 +17,7 @@ from numgap.results.verdict import Objection, objections
 
 _LOSSES_EACH = _MOST_EXPLAINED = 3
 
-_Place = tuple[str, str]
+_ModuleLine = tuple[str, str]
 
 
 def side_by_side(
@@ -65,11 +65,11 @@ def _leading(result: Comparison) -> list[Finding]:
     return result.findings[: max(len(urgent), _LOSSES_EACH)]
 
 
-def _place(finding: Finding) -> _Place:
+def _place(finding: Finding) -> _ModuleLine:
     return finding.module or "(root)", short_place(finding.lines[0]) if finding.lines else ""
 
 
-def _share(result: Comparison, place: _Place) -> Text:
+def _share(result: Comparison, place: _ModuleLine) -> Text:
     own = [finding for finding in result.findings if _place(finding) == place]
     if not own:
         return Text("-", "dim")

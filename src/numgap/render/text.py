@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from numgap.results.provenance import SourceLine
+from numgap.results.source.provenance import SourceLine
 
 _LOG_WIDTH = 160
 

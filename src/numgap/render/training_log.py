@@ -10,9 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from numgap.render.text import as_text, columns, counted, facts, place, plain
-from numgap.results.log_diff import Difference, LogDiff, Side
-from numgap.results.training_log import LogSummary, Trend, histogram_of
-from numgap.results.training_rows import FirstNan, Row
+from numgap.results.training.log import LogSummary, Trend, histogram_of
+from numgap.results.training.log_diff import Difference, DiffSide, LogDiff
+from numgap.results.training.rows import FirstNan, Row
 
 _MOST_HISTORY_STEPS, _MOST_HISTORY_STATS = 6, 6
 _MOST_LISTED = 3
@@ -94,7 +94,7 @@ def _differences(found: list[Difference]) -> Table:
     return table
 
 
-def _side_facts(label: str, side: Side) -> Iterator[tuple[str, str]]:
+def _side_facts(label: str, side: DiffSide) -> Iterator[tuple[str, str]]:
     yield label, side.path
     if side.simulated:
         yield "", f"simulated: {', '.join(side.simulated)}"

@@ -9,7 +9,7 @@ from rich.console import RenderableType
 
 from numgap.render.text import columns, counted, plain
 from numgap.results.comparison import Comparison
-from numgap.results.workload import Step, TaskDamage
+from numgap.results.workload import DecodeStep, TaskDamage
 
 _MOST_NAMED, _MOST_LAYERS = 3, 8
 
@@ -56,7 +56,7 @@ def _damage(task: TaskDamage) -> str:
     return text
 
 
-def _course(steps: list[Step]) -> str:
+def _course(steps: list[DecodeStep]) -> str:
     prefill, *decoded = steps
     worst = min(decoded, key=lambda step: (not math.isnan(step.snr_db), step.snr_db))
     return (

@@ -1,1 +1,1 @@
-"""From a diagnosis to a repaired model, or to a small script that shows the fault."""
+"""Searches for a recipe that repairs a model, and checks it on the target."""

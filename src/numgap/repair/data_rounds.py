@@ -6,8 +6,8 @@ import dataclasses
 import tempfile
 from pathlib import Path
 
-from numgap.loading.subject import Subject
-from numgap.pipeline.held_data import compare_all, held, with_wrong_samples
+from numgap.loading.model_spec import ModelSpec
+from numgap.pipeline.data.selection import compare_all, held, with_wrong_samples
 from numgap.pipeline.options import Options
 from numgap.repair.bar import Bar
 from numgap.repair.fixing import Fixing
@@ -20,7 +20,7 @@ _MOST_ROUNDS = 3
 
 
 def fix_on_all_data(
-    subject: Subject,
+    spec: ModelSpec,
     target: AnyTarget,
     options: Options,
     folder: Path,
@@ -28,19 +28,19 @@ def fix_on_all_data(
     objective: Objective,
 ) -> Fixing:
     """While the repair fails on other samples, the search starts again with those too."""
-    whole = unchanged = compare_all(subject, target, options)
+    whole = unchanged = compare_all(spec, target, options)
     # The worst of many samples would weigh too much among a few, and ask for needless changes.
-    numbers = with_wrong_samples(subject, whole, only_if_urgent=True)
+    numbers = with_wrong_samples(spec, whole, only_if_urgent=True)
     for _ in range(_MOST_ROUNDS):
         builds = Path(tempfile.mkdtemp(dir=folder))
-        fixing = Fixing(Trials(held(subject, numbers), target, options, builds), bar, objective)
+        fixing = Fixing(Trials(held(spec, numbers), target, options, builds), bar, objective)
         if whole is None or problem_of(fixing):
             break
         repaired = dataclasses.replace(options, recipe=fixing.best.recipe)
-        whole = compare_all(subject, target, repaired) if fixing.best.recipe.changes else unchanged
+        whole = compare_all(spec, target, repaired) if fixing.best.recipe.changes else unchanged
         assert whole is not None
         fixing.on_all_data = whole
-        more = with_wrong_samples(subject, whole, numbers)
+        more = with_wrong_samples(spec, whole, numbers)
         if not problem_in(whole, bar) or not set(more) > set(numbers):
             break
         numbers = more

@@ -82,9 +82,11 @@ class PrecisionRepair:
         names = {op.name for op in self._start.ops_of(finding)}
 
         def is_own(edge: Edge) -> bool:
-            is_narrow = any(step.op is None for step in edge.steps)
+            is_low_precision = any(step.op is None for step in edge.steps)
             is_at_site = edge.makers[0] in names or (edge.is_weight and edge.reader.name in names)
-            return any(s.name == finding.site for s in edge.steps) or (is_narrow and is_at_site)
+            return any(s.name == finding.site for s in edge.steps) or (
+                is_low_precision and is_at_site
+            )
 
         plans = self._planner.mend(list(filter(is_own, self._simulation.moves.edges)))
         for plan in itertools.islice(plans, _MOST_MENDINGS):

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from numgap.analysis import op_kinds
-from numgap.graph.decompositions import can_decompose
-from numgap.graph.reference import Op, Role, Values
+from numgap.ir import traits
+from numgap.ir.graph import Op, Role, Values
+from numgap.passes.decompositions import can_decompose
 from numgap.repair.trials import Trial
 from numgap.repair.wide_spans import spans_around
 from numgap.results.comparison import Cause, Finding
@@ -44,7 +44,7 @@ def remedies_for(
         return []
     if "run_eagerly" in target.remedies:
         return [(Change(m, "run_eagerly", reason=finding.explanation),) for m in _outward(finding)]
-    site = _Site(finding, trial, calls)
+    site = _FaultySite(finding, trial, calls)
     # The quantizer's own mistake is made before any kernel is chosen.
     order = (
         ("keep_float",) if finding.stage == "quantized" else _ORDER.get(finding.cause, _OTHERWISE)
@@ -72,14 +72,14 @@ def _outward(finding: Finding) -> list[str]:
     return [finding.module, parent] if parent else [finding.module]
 
 
-class _Site:
+class _FaultySite:
     def __init__(self, finding: Finding, trial: Trial, calls: list[Values]) -> None:
         self._finding, self._run, self._calls = finding, trial.run, calls
         self._graph, self._values = trial.run.program.graph, calls[0]
         ops = trial.ops_of(finding)
         ops += [write for op in ops for write in self._writes_of(op) if write not in ops]
         self._ops = [op for op in ops if op.address]
-        self._computing = [op for op in self._ops if op_kinds.computes(op)] or self._ops
+        self._computing = [op for op in self._ops if traits.computes(op)] or self._ops
         at_line = [op for op in self._ops if op.operator.source in finding.lines[:1]]
         self._blamed = [op for op in at_line if op in self._computing] or at_line or self._computing
         kernels = (trial.run.trace.kernels.get(op.name) for op in ops)
@@ -122,7 +122,7 @@ class _Site:
         ops = self._ops
         if self._finding.stage == "quantized":
             # A rounding stays while any operator that reads it is quantized.
-            roundings = [u for op in ops for u in self._graph.users[op.name] if u.rounding]
+            roundings = [u for op in ops for u in self._graph.users[op.name] if u.qdq]
             ops = [*ops, *itertools.chain(*(self._graph.users[op.name] for op in roundings))]
         return [layers[op.address].layer for op in ops if op.address in layers]
 

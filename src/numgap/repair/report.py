@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from numgap.errors import TargetError
-from numgap.graph.reference import Role
+from numgap.ir.graph import Role
 from numgap.repair.fixing import Fixing
 from numgap.repair.source_advice import advice_for
 from numgap.repair.summary import achievement_of, problem_of, remarks_on

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from numgap.graph.reference import Role
+from numgap.ir.graph import Role
 from numgap.repair.trials import Trial
 from numgap.results.comparison import Finding
 

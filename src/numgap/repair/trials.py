@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from numgap.errors import NumgapError
-from numgap.graph.reference import Op, traced_outputs
-from numgap.loading.subject import Subject
+from numgap.ir.graph import Op, traced_outputs
+from numgap.loading.model_spec import ModelSpec
 from numgap.numerics.closeness import comparable
-from numgap.pipeline.examination import examine
-from numgap.pipeline.finished_run import Examined, FinishedRun
+from numgap.pipeline.assess.scoring import metric_of, unpadded_snr
+from numgap.pipeline.capture import AnalysedRun, Capture
 from numgap.pipeline.options import Options
-from numgap.pipeline.scoring import metric_of, unpadded_snr
+from numgap.pipeline.run import examine
 from numgap.repair.bar import Bar
 from numgap.results.comparison import Finding
 from numgap.results.recipe import Change, Recipe
@@ -32,14 +32,14 @@ class Quality(NamedTuple):
 @dataclass(eq=False)
 class Trial:
     recipe: Recipe
-    examined: Examined
+    examined: AnalysedRun
     overall: Quality
     judged: Quality
     """On the samples that were held out, if there are any."""
     size: int | None
 
     @property
-    def run(self) -> FinishedRun:
+    def run(self) -> Capture:
         return self.examined.runs[0]
 
     @property
@@ -65,10 +65,10 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, subject: Subject, target: AnyTarget, options: Options, folder: Path) -> None:
+    def __init__(self, spec: ModelSpec, target: AnyTarget, options: Options, folder: Path) -> None:
         """`options` hold the recipe without any change."""
         assert options.recipe is not None
-        self.subject, self.target = subject, target
+        self.spec, self.target = spec, target
         self._options, self._blank, self._folder = options, options.recipe, folder
         self.builds = 0
         self.failures: list[str] = []
@@ -112,7 +112,7 @@ class Trials:
             recipe=recipe,
             announce=lambda step: self.announce(f"Build {self.builds}: {step}"),
         )
-        examined = examine(self.subject, self.target, options, folder)
+        examined = examine(self.spec, self.target, options, folder)
         overall = _quality(examined.runs, None)
         judged = _quality(examined.runs, recipe) if held_out(examined.runs, recipe) else overall
         trial = Trial(recipe, examined, overall, judged, self._size(examined))
@@ -121,22 +121,22 @@ class Trials:
         self.passed.append(TradeOff(len(recipe.changes), *judged, added, built=True))
         return trial
 
-    def _files(self, examined: Examined) -> dict[str, Path]:
+    def _files(self, examined: AnalysedRun) -> dict[str, Path]:
         if isinstance(self.target, Target) and isinstance(examined.job, Job):
             return self.target.artefact(examined.job.folder)
         return {}
 
-    def _size(self, examined: Examined) -> int | None:
+    def _size(self, examined: AnalysedRun) -> int | None:
         if isinstance(self.target, ModuleTarget) and isinstance(examined.job, ModuleJob):
             return self.target.size(examined.job)
         return sum(path.stat().st_size for path in self._files(examined).values()) or None
 
 
-def held_out(runs: Sequence[FinishedRun], recipe: Recipe) -> list[int]:
+def held_out(runs: Sequence[Capture], recipe: Recipe) -> list[int]:
     return sorted(s.number for run in runs for s in run.samples if recipe.is_held_out(s.number))
 
 
-def _quality(runs: Sequence[FinishedRun], recipe: Recipe | None) -> Quality:
+def _quality(runs: Sequence[Capture], recipe: Recipe | None) -> Quality:
     """On the samples that `recipe` holds out, or on all. The worst way through the code counts."""
     figures, scores = [], []
     for run in runs:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from numgap.analysis import op_kinds
-from numgap.graph.reference import Op, ReferenceGraph, Role, Values
+from numgap.ir import traits
+from numgap.ir.graph import Op, ReferenceGraph, Role, Values
 from numgap.results.comparison import Finding
 
 _HALF = torch.finfo(torch.float16)
@@ -59,7 +59,7 @@ class _Grower:
         return [user for user in users if user.role is Role.CALL and not user.is_size]
 
     def _is_unfit(self, op: Op) -> bool:
-        if op_kinds.is_bookkeeping(op) and op.inputs and not self._floats(op):
+        if traits.is_bookkeeping(op) and op.inputs and not self._floats(op):
             return False
         sizes = (t.nan_to_num(0, 0, 0).abs().max().item() for t in self._floats(op))
         return max(sizes, default=0) * _HEADROOM > _HALF.max or self._lost_fraction(op) > 0.05

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from numgap.results.provenance import SourceLine
+from numgap.results.source.provenance import SourceLine
 
 Worsening = Literal["fault", "overflow", "error", "new"]
 

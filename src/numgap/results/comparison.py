@@ -13,10 +13,10 @@ from numgap.numerics.metrics import ErrorMetrics, OutputMetrics
 from numgap.results import strict_json
 from numgap.results.baseline import Baseline
 from numgap.results.notebook import Displayed
-from numgap.results.outline import Outline
-from numgap.results.provenance import Operator, SourceLine
+from numgap.results.report.graph_summary import GraphSummary
+from numgap.results.source.provenance import Operator, SourceLine
 from numgap.results.verdict import Verdict, objections
-from numgap.results.workload import DataSummary, Step, TaskDamage
+from numgap.results.workload import DataSummary, DecodeStep, TaskDamage
 
 if TYPE_CHECKING:
     import pandas
@@ -173,7 +173,7 @@ class Comparison(Displayed):
     statistics: list[SiteStatistic] = field(default_factory=list)
     baseline: Baseline | None = None
     task: TaskDamage | None = None
-    steps: list[Step] = field(default_factory=list)
+    steps: list[DecodeStep] = field(default_factory=list)
     data: DataSummary | None = None
     unchecked: list[str] = field(default_factory=list)
     """What could not be checked, and how to get it checked."""
@@ -182,7 +182,7 @@ class Comparison(Displayed):
     _tensors: Mapping[tuple[str, int], SiteTensors] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
-    _outline: Outline | None = field(default=None, init=False, repr=False, compare=False)
+    _outline: GraphSummary | None = field(default=None, init=False, repr=False, compare=False)
 
     def __repr__(self) -> str:
         return (

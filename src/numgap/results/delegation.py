@@ -10,7 +10,7 @@ from typing import Literal
 from numgap.errors import InputError
 from numgap.results import strict_json
 from numgap.results.notebook import Displayed
-from numgap.results.provenance import SourceLine
+from numgap.results.source.provenance import SourceLine
 
 FORMAT = 1
 

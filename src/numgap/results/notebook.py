@@ -1,8 +1,12 @@
 """Lets a result display itself in a notebook."""
 
+from collections.abc import Callable
+from typing import Any, ClassVar
+
 
 class Displayed:
-    def _repr_html_(self) -> str:
-        from numgap.pipeline.report import notebook_frame
+    render: ClassVar[Callable[[Any], str]]
+    """Set by the package's root, since results must not import the code that draws them."""
 
-        return notebook_frame(self)
+    def _repr_html_(self) -> str:
+        return Displayed.render(self)

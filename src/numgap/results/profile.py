@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from numgap.results import profile_files, strict_json
+from numgap.results import strict_json
 from numgap.results.comparison import Comparison
 from numgap.results.notebook import Displayed
-from numgap.results.provenance import SourceLine
+from numgap.results.source.provenance import SourceLine
+from numgap.results.stored import profile_files
 
 FORMAT = 1
 
@@ -33,7 +34,7 @@ class Timing:
 
 
 @dataclass
-class Row:
+class ProfileRow:
     name: str
     calls: float
     """In an average run."""
@@ -63,7 +64,7 @@ class ProfileEvent:
 
 
 @dataclass
-class Change:
+class TimeChange:
     by: Literal[Grouping, "total"]
     name: str
     before: float
@@ -79,16 +80,16 @@ class MethodProfile:
     """None where no record tells."""
     runs: int
     total: Timing
-    by_op: list[Row]
-    by_module: list[Row]
-    by_line: list[Row]
+    by_op: list[ProfileRow]
+    by_module: list[ProfileRow]
+    by_line: list[ProfileRow]
     events: list[ProfileEvent]
-    changes: list[Change] = field(default_factory=list)
+    changes: list[TimeChange] = field(default_factory=list)
     """From the baseline, largest first."""
-    by_compute_unit: list[Row] = field(default_factory=list)
+    by_compute_unit: list[ProfileRow] = field(default_factory=list)
     """The estimated time inside Core ML."""
 
-    def rows(self, by: Grouping) -> list[Row]:
+    def rows(self, by: Grouping) -> list[ProfileRow]:
         return {"op": self.by_op, "module": self.by_module, "line": self.by_line}[by]
 
 
@@ -98,11 +99,11 @@ class Profile(Displayed):
     etdump: str
     baseline: str | None
     unit: Literal["ms", "cycles"]
-    loading: list[Row]
+    loading: list[ProfileRow]
     methods: list[MethodProfile]
     comparison: Comparison | None
     notes: list[str]
-    _spans: Callable[[], Iterable[profile_files.Span]] = field(
+    _spans: Callable[[], Iterable[profile_files.TimeSpan]] = field(
         default=tuple, init=False, repr=False, compare=False
     )
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from numgap.results import strict_json
 from numgap.results.comparison import Cause
 from numgap.results.notebook import Displayed
-from numgap.results.provenance import SourceLine
 from numgap.results.recipe import Action, Recipe, Side
+from numgap.results.source.provenance import SourceLine
 from numgap.results.verdict import Verdict
 
 FORMAT = 1

@@ -28,7 +28,7 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class ScriptTolerance:
     rtol: float
     atol: float
     noise: float
@@ -59,7 +59,7 @@ class Reproducer:
     kept: list[Kept] = field(default_factory=list)
     carried: list[str] = field(default_factory=list)
     """The user's own functions and classes whose source text is in the script."""
-    tolerance: Tolerance | None = None
+    tolerance: ScriptTolerance | None = None
     module: str = ""
     """The source text of the shrunk model."""
     script: str = ""

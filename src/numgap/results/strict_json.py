@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import cattrs
 from cattrs.gen import make_dict_unstructure_fn, override
 
-from numgap.results.provenance import Operator
+from numgap.results.source.provenance import Operator
 
 T = TypeVar("T")
 

@@ -33,7 +33,7 @@ class TaskDamage:
 
 
 @dataclass
-class Step:
+class DecodeStep:
     """One call of a language model. Step 0 is the prefill."""
 
     step: int

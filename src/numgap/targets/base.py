@@ -15,14 +15,14 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.nn import Module
 
-    from numgap.graph.mixed_precision import Mixture
-    from numgap.graph.program import Program
-    from numgap.graph.routes import Route
+    from numgap.frontend.eager.control_flow import ControlFlowPath
+    from numgap.frontend.eager.mixed_precision import Mixture
+    from numgap.ir.inputs import Inputs
+    from numgap.ir.trace import Trace
+    from numgap.passes.program import Program
     from numgap.results.comparison import StageName
     from numgap.results.delegation import Lowered
-    from numgap.results.inputs import Inputs
     from numgap.results.recipe import Action, Change
-    from numgap.results.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class ModuleJob:
     model: Module
     """On the CPU. It may be the user's own, so run a copy."""
     samples: list[Inputs]
-    routes: list[Route]
+    flows: list[ControlFlowPath]
     settings: Settings
     changes: tuple[Change, ...] = ()
     """A recipe's, for the target to apply to its copy of the model."""
@@ -97,7 +97,7 @@ class ModuleTarget(AnyTarget, abc.ABC):
 
     compiles = False
     """The model can tell, by `torch.compiler.is_compiling()`."""
-    narrows = False
+    lowers_precision = False
     """It changes the number format, so the reference must be in float32."""
 
     @abc.abstractmethod

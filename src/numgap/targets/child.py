@@ -20,7 +20,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from numgap.errors import TargetError, summarize
-from numgap.results.full_disk import NoRoom, is_full
+from numgap.storage.full_disk import NoRoom, is_full
 
 Announce = Callable[[str, int | None], None]
 """Takes the stage and, while running, the sample's number."""

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numgap.errors import NumgapError, TargetError, summarize
+from numgap.ir.trace import Call, Kernel, Trace
 from numgap.results.recipe import REWRITING, Action
-from numgap.results.trace import Call, Kernel, Trace
 from numgap.targets.base import Job, Target
 from numgap.targets.stopwatch import marginal_seconds
 
@@ -39,13 +39,13 @@ class ClosedTarget(Target):
         """Feed the flattened samples in order to one loaded program. Returns each one's outputs."""
 
     def build(self, job: Job) -> None:
-        from numgap.graph.export import copy_program
+        from numgap.frontend.export.exporter import copy_program
 
         self._build(copy_program(job.program.export()), job.folder)
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
-        from numgap.graph.exposing import exposable
         from numgap.numerics.metrics import identical
+        from numgap.passes.extra_outputs import exposable
         from numgap.targets.rebuilding import observe_with_outputs
 
         graph = job.program.graph

@@ -7,8 +7,8 @@ import traceback
 
 from torch.fx import Graph, Node
 
-from numgap.graph.provenance import describe, op_name
-from numgap.results.provenance import Operator
+from numgap.frontend.export.node_provenance import describe, op_name
+from numgap.results.source.provenance import Operator
 
 
 def causes(error: BaseException) -> list[BaseException]:

@@ -17,13 +17,13 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from numgap.errors import TargetError
-from numgap.graph.exposing import with_outputs
-from numgap.graph.reference import ReferenceGraph, Role, traced_outputs
+from numgap.ir.graph import ReferenceGraph, Role, traced_outputs
+from numgap.ir.trace import Trace
 from numgap.numerics.closeness import output_snr, worst_band_db
-from numgap.numerics.float_formats import NARROW, fits
+from numgap.numerics.float_formats import LOW_PRECISION, fits
 from numgap.numerics.levels import MATCH_DB
 from numgap.numerics.metrics import identical
-from numgap.results.trace import Trace
+from numgap.passes.extra_outputs import with_outputs
 from numgap.targets.base import Job
 from numgap.targets.bisection import harmless_probes
 
@@ -32,7 +32,7 @@ _FLOAT32_DB, _NEGLIGIBLE_DB, _ALIKE_DB = 100.0, 30.0, 4.0
 # A sensitive model can magnify float32 rounding to this.
 _SENSITIVE_DB = 60.0
 
-_Calls = list[list[Tensor]]
+_BuildOutputs = list[list[Tensor]]
 
 
 def observe_with_outputs(
@@ -65,7 +65,7 @@ def observe_with_outputs(
 
 def observe_by_rebuilding(
     graph: ReferenceGraph,
-    reference: _Calls,
+    reference: _BuildOutputs,
     plain: Trace,
     names: Sequence[str],
     run_probed: Callable[[list[str]], Trace],
@@ -79,7 +79,7 @@ def observe_by_rebuilding(
         except TargetError as error:
             failures.append(error)
             return None
-        return _vouched_for(graph, reference, plain, probed)
+        return _checked(graph, reference, plain, probed)
 
     def kind_of(name: str) -> object:
         operator = graph.ops[name].operator
@@ -101,8 +101,8 @@ def observe_by_rebuilding(
     return trace
 
 
-def _vouched_for(
-    graph: ReferenceGraph, reference: _Calls, plain: Trace, probed: Trace
+def _checked(
+    graph: ReferenceGraph, reference: _BuildOutputs, plain: Trace, probed: Trace
 ) -> Trace | None:
     """The probed run's tensors with the plain run's outputs, if the two belong together."""
     state = [op.name for op in graph.with_role(Role.STATE_WRITE)]
@@ -139,14 +139,14 @@ def _vouched_for(
 
 
 def _state_bar(pairs: list[tuple[Tensor, Tensor]]) -> float:
-    is_narrow = any(a.dtype in NARROW for a, _ in pairs)
-    return _NEGLIGIBLE_DB if is_narrow else MATCH_DB
+    is_low_precision = any(a.dtype in LOW_PRECISION for a, _ in pairs)
+    return _NEGLIGIBLE_DB if is_low_precision else MATCH_DB
 
 
-def _rounds_coarsely(graph: ReferenceGraph, outputs: _Calls) -> bool:
+def _rounds_coarsely(graph: ReferenceGraph, outputs: _BuildOutputs) -> bool:
     floats = [tensor for tensor in itertools.chain(*outputs) if tensor.is_floating_point()]
-    are_narrow = any(all(fits(tensor, dtype).all() for tensor in floats) for dtype in NARROW)
-    return bool(graph.with_role(Role.ROUND)) or (bool(floats) and are_narrow)
+    are_narrow = any(all(fits(tensor, dtype).all() for tensor in floats) for dtype in LOW_PRECISION)
+    return bool(graph.with_role(Role.QDQ)) or (bool(floats) and are_narrow)
 
 
 def _mark_fusions(graph: ReferenceGraph, trace: Trace, hidden: Sequence[str]) -> None:

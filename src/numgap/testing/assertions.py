@@ -9,8 +9,8 @@ from typing import Any, overload
 
 from rich.console import Console, RenderableType
 
+from numgap.api.compare import TargetChoice, compare
 from numgap.errors import InputError, TargetError
-from numgap.pipeline.compare import Choice, compare
 from numgap.render import terminal
 from numgap.render.side_by_side import side_by_side
 from numgap.render.text import as_text, plain
@@ -20,7 +20,7 @@ from numgap.results.side_by_side import SideBySide
 
 @overload
 def assert_matches(
-    model: Any, inputs: Any = None, *, target: Choice, **options: Any
+    model: Any, inputs: Any = None, *, target: TargetChoice, **options: Any
 ) -> Comparison: ...
 
 

@@ -13,9 +13,9 @@ from unittest import mock
 import torch
 from torch.export import ExportedProgram
 
+from numgap.api.compare import compare
 from numgap.errors import NumgapError
-from numgap.graph.export import copy_program
-from numgap.pipeline.compare import compare
+from numgap.frontend.export.exporter import copy_program
 from numgap.results.comparison import Comparison
 from numgap.targets.base import AnyTarget, Job, ModuleJob, Target
 from numgap.targets.registry import find_target

@@ -6,16 +6,18 @@ import copy
 from collections.abc import Sequence
 
 from numgap.errors import InputError
-from numgap.results.yaml_document import ConfigError
+from numgap.storage.yaml_document import ConfigError
 from numgap.training.config.parameters import construct
 from numgap.training.config.sections import Config, Section
 from numgap.training.features.base import Use
 from numgap.training.layers import Layer
-from numgap.training.plan import Bound, LayerPlan, Run
+from numgap.training.plan import Bound, LayerPlan, SharedState
 from numgap.training.recipes import Caster
 
 
-def bind(config: Config, layers: Sequence[Layer], run: Run, *, is_partial: bool) -> list[LayerPlan]:
+def bind(
+    config: Config, layers: Sequence[Layer], run: SharedState, *, is_partial: bool
+) -> list[LayerPlan]:
     """A plan for every layer, selected or not. Of a partial model, a missing layer only warns."""
     plans = {layer: LayerPlan(layer, run, _caster(config, layer, run)) for layer in layers}
     owners: dict[Layer, Section] = {}
@@ -42,7 +44,7 @@ def bind(config: Config, layers: Sequence[Layer], run: Run, *, is_partial: bool)
     return list(plans.values())
 
 
-def _caster(config: Config, layer: Layer, run: Run) -> Caster | None:
+def _caster(config: Config, layer: Layer, run: SharedState) -> Caster | None:
     if config.recipe is None or not layer.has_gemms:
         return None
     # Peers must round their copies of a tensor alike.

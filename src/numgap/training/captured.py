@@ -13,8 +13,8 @@ from numgap.training.config.sections import Config
 from numgap.training.features.base import Use
 from numgap.training.features.dumps import DumpTensors
 from numgap.training.inspection import inspect
-from numgap.training.layers import Layer, Layout, layers_of
-from numgap.training.plan import LayerPlan, Run
+from numgap.training.layers import GemmAxes, Layer, layers_of
+from numgap.training.plan import LayerPlan, SharedState
 from numgap.training.ranks import Ranks
 from numgap.training.readings import RankReadings, Readings, pooled_rows
 from numgap.training.vocabulary import FORWARD
@@ -27,7 +27,7 @@ def add_statistics(result: Comparison, config: Config, model: object) -> None:
         for section in config.sections
     ]
     layers = _layers(result, model)
-    runs = [Run(Ranks(group=False), None, is_quiet=True) for _ in ("reference", "target")]
+    runs = [SharedState(Ranks(group=False), None, is_quiet=True) for _ in ("reference", "target")]
     sides = [
         {plan.layer.name: plan for plan in bind(Config(sections), layers, run, is_partial=True)}
         for run in runs
@@ -62,9 +62,9 @@ def _layers(result: Comparison, model: object) -> list[Layer]:
     known = {x.name: x for x in layers_of([model])} if isinstance(model, nn.Module) else {}
     # All have a layout, since here a name selects any module.
     return [
-        dataclasses.replace(known[name], layout=known[name].layout or Layout())
+        dataclasses.replace(known[name], layout=known[name].layout or GemmAxes())
         if name in known
-        else Layer(name, f"model.{name}".rstrip("."), nn.Module(), (), Layout())
+        else Layer(name, f"model.{name}".rstrip("."), nn.Module(), (), GemmAxes())
         for name in dict.fromkeys(site.module for site in result.sites)
     ]
 

@@ -13,7 +13,7 @@ from numgap.errors import InputError
 from numgap.numerics.statistics.passes import Pending, start_summary
 from numgap.training import shards
 from numgap.training.plan import Bound, LayerPlan
-from numgap.training.readings import Reading, Scalar
+from numgap.training.readings import Scalar, TensorReading
 from numgap.training.shards import Share
 from numgap.training.vocabulary import role_of
 
@@ -43,7 +43,7 @@ def inspect(
     if share == "copy" and not run.ranks.holds_peers:
         share = "unknown"
     # A copy is still shown to the features, but adds nothing to the pooled values.
-    reading = Reading("", name) if share == "copy" else run.readings.of(plan.layer.name, name)
+    reading = TensorReading("", name) if share == "copy" else run.readings.of(plan.layer.name, name)
     reading.is_own |= share == "own" or _is_split(plan, role, values)
     stats = [stat for bound in due for stat in bound.feature._summary_stats()]
     # Peers tell a copy from a shard by its summary.
@@ -70,7 +70,7 @@ def as_scalar(name: str, value: Any) -> Scalar:
 
 
 def _run(
-    plan: LayerPlan, bound: Bound, tensor: Tensor, reading: Reading, owners: dict[str, str]
+    plan: LayerPlan, bound: Bound, tensor: Tensor, reading: TensorReading, owners: dict[str, str]
 ) -> None:
     with plan.running(bound, tensor):
         results = bound.feature.inspect(tensor, plan.context(reading.tensor))

@@ -17,7 +17,7 @@ _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 @dataclass(frozen=True)
-class Layout:
+class GemmAxes:
     """The axes that the forward GEMM sums over."""
 
     data_axis: int = -1
@@ -42,7 +42,7 @@ class Layer:
     """What Transformer Engine would call it."""
     module: nn.Module
     classes: Sequence[type]
-    layout: Layout | None = None
+    layout: GemmAxes | None = None
     host: nn.MultiheadAttention | None = None
     """The attention module that runs this projection without calling a module for it."""
     weight_name: str = "weight"
@@ -122,14 +122,14 @@ def _descend(module: nn.Module, name: str, engine_name: str, seen: set[int]) -> 
         yield from _descend(child, _joined(name, key), f"{engine_name}.{number}", seen)
 
 
-def _layout(module: nn.Module) -> Layout | None:
+def _layout(module: nn.Module) -> GemmAxes | None:
     if isinstance(module, nn.Linear):
-        return Layout()
+        return GemmAxes()
     if isinstance(module, _ConvNd):
-        return Layout(-1 - len(module.kernel_size), 0 if module.transposed else 1)
+        return GemmAxes(-1 - len(module.kernel_size), 0 if module.transposed else 1)
     # Hugging Face's linear layer with a transposed weight.
     if any(kind.__name__ == "Conv1D" for kind in type(module).__mro__) and hasattr(module, "nf"):
-        return Layout(weight_axis=0)
+        return GemmAxes(weight_axis=0)
     return None
 
 
@@ -145,7 +145,7 @@ def _projections(host: nn.MultiheadAttention, name: str, engine_name: str) -> It
     ]
     for key, module, weight in places:
         names = _joined(name, key), f"{engine_name}.{key}"
-        yield Layer(*names, module, nn.Linear.__mro__, Layout(), host, weight)
+        yield Layer(*names, module, nn.Linear.__mro__, GemmAxes(), host, weight)
 
 
 def _joined(parent: str, child: str) -> str:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from numgap.errors import InputError
-from numgap.results.log_folder import LogWriter
-from numgap.results.training_rows import FirstNan, Row
+from numgap.results.training.log_folder import LogWriter
+from numgap.results.training.rows import FirstNan, Row
 from numgap.training.ranks import Ranks
 from numgap.training.sinks import Sink, open_sinks
 
 
-class Outputs:
+class LogOutputs:
     def __init__(
         self,
         folder: Path | None,

@@ -16,7 +16,7 @@ from numgap.errors import InputError, NumgapError, summarize
 from numgap.numerics.casts.elements import E4M3
 from numgap.numerics.casts.scaled import Quantized
 from numgap.training.features.base import Feature, FeatureContext, Use
-from numgap.training.layers import Layer, Layout
+from numgap.training.layers import GemmAxes, Layer
 from numgap.training.ranks import Ranks
 from numgap.training.readings import Readings
 from numgap.training.recipes import Caster, stateless_cast
@@ -25,7 +25,7 @@ from numgap.training.vocabulary import GEMMS, is_columnwise
 
 
 @dataclass
-class Run:
+class SharedState:
     """What all layers share."""
 
     ranks: Ranks
@@ -51,9 +51,9 @@ class Bound:
 
 
 class LayerPlan:
-    def __init__(self, layer: Layer, run: Run, caster: Caster | None) -> None:
+    def __init__(self, layer: Layer, run: SharedState, caster: Caster | None) -> None:
         self.layer, self.run, self.caster = layer, run, caster
-        self.layout = layer.layout or Layout()
+        self.layout = layer.layout or GemmAxes()
         self.inspectors: dict[str, list[Bound]] = defaultdict(list)
         self.actors: dict[str, list[Bound]] = defaultdict(list)
         """By GEMM."""

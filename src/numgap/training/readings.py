@@ -14,16 +14,16 @@ from torch import Tensor
 
 from numgap.numerics.statistics.passes import Pending, finish
 from numgap.numerics.statistics.summary import HISTOGRAM, Summary, merged
-from numgap.results.training_rows import Row
+from numgap.results.training.rows import Row
 from numgap.training.vocabulary import role_of
 
 Scalar = Tensor | float
-_Part = list[Any]
+_RankPart = list[Any]
 """A settled reading without its names: `is_own`, `stats`, the summary and the scalars."""
 
 
 @dataclass
-class Reading:
+class TensorReading:
     """One tensor of one layer, on one rank. The lists have an entry for each micro-batch."""
 
     layer: str
@@ -40,15 +40,15 @@ class Readings:
     """Holds values where they were computed, so that nothing waits for a device before `settle`."""
 
     def __init__(self) -> None:
-        self._readings: dict[tuple[str, str], Reading] = {}
+        self._readings: dict[tuple[str, str], TensorReading] = {}
         self._unpooled: list[tuple[int, str, str, str, Scalar]] = []
 
     def __bool__(self) -> bool:
         return bool(self._readings or self._unpooled)
 
-    def of(self, layer: str, tensor: str) -> Reading:
+    def of(self, layer: str, tensor: str) -> TensorReading:
         if (layer, tensor) not in self._readings:
-            self._readings[layer, tensor] = Reading(layer, tensor)
+            self._readings[layer, tensor] = TensorReading(layer, tensor)
         return self._readings[layer, tensor]
 
     def add_unpooled(self, step: int, layer: str, tensor: str, stat: str, value: Scalar) -> None:
@@ -87,7 +87,7 @@ def weights_in(settled: dict[str, Any]) -> list[Any]:
 
 def pooled_rows(step: int, ranks: Sequence[RankReadings], pools_weights: bool = True) -> list[Row]:
     """In the order in which the tensors were first seen."""
-    by_tensor: dict[tuple[str, str], dict[int | None, list[_Part]]] = defaultdict(dict)
+    by_tensor: dict[tuple[str, str], dict[int | None, list[_RankPart]]] = defaultdict(dict)
     for rank in ranks:
         for layer, tensor, *part in rank.settled["readings"]:
             is_apart = role_of(tensor) == "weight" and not pools_weights
@@ -107,8 +107,8 @@ def pooled_rows(step: int, ranks: Sequence[RankReadings], pools_weights: bool = 
 
 
 def _wholes(
-    groups: dict[int | None, list[_Part]], is_weight: bool, pools_weights: bool
-) -> dict[int | None, list[_Part]]:
+    groups: dict[int | None, list[_RankPart]], is_weight: bool, pools_weights: bool
+) -> dict[int | None, list[_RankPart]]:
     """Data pools over all groups. A weight counts once, unless it differs, as experts do."""
     if not is_weight:
         return {None: [part for parts in groups.values() for part in parts]}
@@ -117,7 +117,7 @@ def _wholes(
     return {None: next(iter(groups.values()))}
 
 
-def _statistics(parts: list[_Part]) -> Iterator[tuple[str, float]]:
+def _statistics(parts: list[_RankPart]) -> Iterator[tuple[str, float]]:
     summaries = [Summary.from_list(summary) for _, _, summary, _ in parts if summary]
     whole = merged(summaries)
     for name in dict.fromkeys(name for _, names, _, _ in parts for name in names):

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from numgap.numerics.casts import scaled
-from numgap.numerics.casts.elements import E4M3, E5M2, INT4, INT8, Element
+from numgap.numerics.casts.elements import E4M3, E5M2, INT4, INT8, ElementFormat
 from numgap.numerics.casts.scaled import Quantized
-from numgap.results.yaml_document import ConfigError, Word, keyed
+from numgap.storage.yaml_document import ConfigError, Word, keyed
 from numgap.training.config.parameters import arguments_for
 
 DELAYED, CURRENT, BLOCK = "fp8_delayed_scaling", "fp8_current_scaling", "fp8_block_scaling"
@@ -21,7 +21,7 @@ _INT4_GROUP = (1, 32)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CastRecipe:
     name: Literal[
         "fp8_delayed_scaling",
         "fp8_current_scaling",
@@ -40,14 +40,14 @@ class Recipe:
     def is_per_tensor(self) -> bool:
         return self.name in (DELAYED, CURRENT)
 
-    def element(self, role: str) -> Element:
+    def element(self, role: str) -> ElementFormat:
         is_hybrid = self.fp8_format == "HYBRID" if self.fp8_format else self.is_per_tensor
         return E5M2 if is_hybrid and role == "gradient" else E4M3
 
 
-def read_recipe(value: Any, key: Word) -> Recipe:
+def read_recipe(value: Any, key: Word) -> CastRecipe:
     entries = {"name": (Word("recipe"), value)} if isinstance(value, str) else keyed(value, key)
-    recipe = Recipe(**arguments_for(Recipe, entries, key))
+    recipe = CastRecipe(**arguments_for(CastRecipe, entries, key))
     unused = set() if recipe.name == DELAYED else {"margin", "amax_history_len"}
     unused |= set() if recipe.name in FP8_RECIPES else {"fp8_format"}
     for name in sorted(unused & {*entries}):
@@ -57,7 +57,9 @@ def read_recipe(value: Any, key: Word) -> Recipe:
     return recipe
 
 
-def stateless_cast(recipe: str, matrix: Tensor, element: Element, *, square: bool) -> Quantized:
+def stateless_cast(
+    recipe: str, matrix: Tensor, element: ElementFormat, *, square: bool
+) -> Quantized:
     """`square` asks for the two-dimensional blocks that weights have."""
     if recipe == CURRENT:
         return scaled.per_tensor(matrix, element)
@@ -75,7 +77,7 @@ def stateless_cast(recipe: str, matrix: Tensor, element: Element, *, square: boo
 class Caster:
     """One layer's casts under a recipe, with the state that they need."""
 
-    def __init__(self, recipe: Recipe, seed_text: str) -> None:
+    def __init__(self, recipe: CastRecipe, seed_text: str) -> None:
         self.recipe, self._seed_text = recipe, seed_text
         self._histories: dict[str, _AmaxHistory] = {}
         self._step = self._draws = 0

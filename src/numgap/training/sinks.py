@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from numgap.errors import InputError, require
-from numgap.results.training_rows import Row
+from numgap.results.training.rows import Row
 
 _NAMES = ("tensorboard", "text")
 _HISTOGRAM_BIN = re.compile(r"(.*exponent_histogram)\[(-?[0-9]{1,4})\]")

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from numgap.errors import InputError
 from numgap.results import strict_json
-from numgap.results.training_rows import FirstNan, Row
-from numgap.results.yaml_document import advice
+from numgap.results.training.rows import FirstNan, Row
+from numgap.storage.yaml_document import advice
 from numgap.training.config.sections import Config
 from numgap.training.inspection import inspect
 from numgap.training.nan.guard import Guard
-from numgap.training.nan.verdict import Suspicion, Verdict
-from numgap.training.outputs import Outputs
-from numgap.training.plan import LayerPlan, Run
+from numgap.training.nan.verdict import NanJudge, Suspicion
+from numgap.training.outputs import LogOutputs
+from numgap.training.plan import LayerPlan, SharedState
 from numgap.training.readings import RankReadings, Readings, pooled_rows, weights_in
 from numgap.training.taps.eager import EagerTaps
 from numgap.training.taps.installation import Installation
@@ -33,10 +33,10 @@ class Watcher:
         self,
         config: Config,
         plans: Sequence[LayerPlan],
-        run: Run,
+        run: SharedState,
         guard: Guard,
-        verdict: Verdict,
-        open_outputs: Callable[[], Outputs],
+        verdict: NanJudge,
+        open_outputs: Callable[[], LogOutputs],
         announce: Callable[[FirstNan], None],
     ) -> None:
         self.first_nan = None

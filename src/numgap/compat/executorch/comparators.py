@@ -11,7 +11,7 @@ from numgap.errors import InputError
 from numgap.numerics.metrics import ErrorMetrics, measure
 
 if TYPE_CHECKING:
-    from numgap.pipeline.tensor_pairs import TensorPairs
+    from numgap.pipeline.recorded.tensor_pairs import TensorPairs
 
 Handles = tuple[int, ...]
 Mapping = dict[tuple[Handles, Any], tuple[Handles, Any]]

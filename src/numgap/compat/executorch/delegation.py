@@ -45,7 +45,7 @@ class DelegationInfo:
 
 
 def get_delegation_info(graph_module: Any) -> DelegationInfo:
-    from numgap.graph.opened import OpenedGraph
+    from numgap.frontend.export.inlined_graph import OpenedGraph
 
     graph = OpenedGraph(_graph_of(graph_module))
     placed = {node: nesting.call is not None for node, nesting in graph.nodes.items()}
@@ -79,7 +79,7 @@ def print_delegated_graph(graph_module: Any) -> None:
 
 
 def _graph_of(program: Any) -> Any:
-    from numgap.graph.opened import programs_of
+    from numgap.frontend.export.inlined_graph import programs_of
 
     programs = programs_of(program)
     if len(programs) > 1:
@@ -91,7 +91,7 @@ def _graph_of(program: Any) -> Any:
 
 
 def _lines(graph: Any, depth: int) -> Iterator[str]:
-    from numgap.graph.opened import OpenedGraph
+    from numgap.frontend.export.inlined_graph import OpenedGraph
 
     indent = "  " * depth
     for node in graph.nodes:

@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike
 
 from numgap.compat.executorch.data_frames import data_frame
 from numgap.compat.executorch.time_scale import TimeScale
-from numgap.formats.debug_buffer import DebugBuffer
-from numgap.formats.etdump import EventKey, Logged, LoggedTensor
-from numgap.formats.etrecord_graph import RecordNode
-from numgap.profiling.blocks import LOADING, RUN, Block, Columns
-from numgap.profiling.link import Link, handles_behind
+from numgap.devtools.etdump.blocks import LOADING, RUN, Block, Columns
+from numgap.devtools.etdump.link import Link, handles_behind
+from numgap.formats.executorch.debug_buffer import DebugBuffer
+from numgap.formats.executorch.etdump import EventKey, Logged, LoggedTensor
+from numgap.formats.executorch.etrecord_graph import RecordNode
 
 _STATISTICS = ("p10", "p50", "p90", "avg", "min", "max")
 _MOST_LISTED_OPS = 4
@@ -31,7 +31,7 @@ class UnreadTensor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Settings:
+class EventSettings:
     source_scale: TimeScale
     target_scale: TimeScale
     buffer: DebugBuffer | None
@@ -90,7 +90,7 @@ class PerfData:
 
 class Event:
     def __init__(
-        self, block: Block, key: EventKey, timed: Columns, logged: Columns, settings: Settings
+        self, block: Block, key: EventKey, timed: Columns, logged: Columns, settings: EventSettings
     ) -> None:
         self._block, self._timed, self._logged, self._settings = block, timed, logged, settings
         self._key, self._instruction_id = key, key.instruction
@@ -192,7 +192,7 @@ class Event:
 
 
 class EventBlock:
-    def __init__(self, block: Block, settings: Settings) -> None:
+    def __init__(self, block: Block, settings: EventSettings) -> None:
         self._block, self._settings = block, settings
         self.name, self.bundled_input_index = block.name, block.bundled_input
         self.source_time_scale, self.target_time_scale = (
@@ -256,6 +256,6 @@ def _without_namespace(target: str) -> str:
     return target.partition(".")[2] or target
 
 
-def _values(block: Block, columns: Columns, run: int, settings: Settings) -> list[Any]:
+def _values(block: Block, columns: Columns, run: int, settings: EventSettings) -> list[Any]:
     first = int(block.dump.bounds[block.runs[run]])
     return [settings.inflate(block.dump.value(first + column)) for column in columns]

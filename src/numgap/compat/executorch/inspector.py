@@ -10,17 +10,18 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import IO, Any
 
+from numgap.api.inspect import analysing
 from numgap.compat.executorch.comparators import comparator_for, gap_table
 from numgap.compat.executorch.data_frames import data_frame
-from numgap.compat.executorch.events import EventBlock, Settings
+from numgap.compat.executorch.events import EventBlock, EventSettings
 from numgap.compat.executorch.time_scale import TimeScale
+from numgap.devtools.etdump.link import Link
+from numgap.devtools.etdump.opening import File, open_recording
+from numgap.devtools.profile.profile import sole_link
 from numgap.errors import InputError, require
-from numgap.formats.etrecord import EDGE, Method
-from numgap.formats.etrecord_graph import RecordNode
-from numgap.pipeline.inspection import File, analysing, open_recording
-from numgap.profiling.link import Link
-from numgap.profiling.profile import sole_link
-from numgap.results.borrowed_places import is_quantizer_op
+from numgap.formats.executorch.etrecord import EDGE, Method
+from numgap.formats.executorch.etrecord_graph import RecordNode
+from numgap.results.source.inherited_places import is_quantizer_op
 
 _EDGE_GRAPH = "edge_dialect_graph_module"
 _NOT_PRINTED = (
@@ -63,7 +64,7 @@ class Inspector:
             raise ValueError("Give either etdump_path or etdump_data.")
         recording = open_recording(etdump, etrecord, debug_buffer_path, method=method, trust=trust)
         self._recording, self._record = recording, recording.record
-        settings = Settings(
+        settings = EventSettings(
             source,
             target,
             recording.buffer,
@@ -103,7 +104,7 @@ class Inspector:
     def save_data_to_tsv(
         self, file: IO[str], include_units: bool = True, include_delegate_debug_data: bool = False
     ) -> None:
-        from numgap.results.profile_files import as_cell
+        from numgap.results.stored.profile_files import as_cell
 
         rows = self._printed_rows(include_units, include_delegate_debug_data, with_data=True)
         data_frame([{k: as_cell(v) for k, v in row.items()} for row in rows]).to_csv(file, sep="\t")
@@ -144,7 +145,7 @@ class Inspector:
         comparator = comparator_for(distance, self)
         known = len(self._recording.notes)
         with analysing():
-            from numgap.pipeline.tensor_pairs import pair_tensors
+            from numgap.pipeline.recorded.tensor_pairs import pair_tensors
 
             pairs = pair_tensors(self._analysis, reference_graph)
         for note in self._recording.notes[known:]:
@@ -153,7 +154,7 @@ class Inspector:
 
     @functools.cached_property
     def _analysis(self) -> Any:
-        from numgap.pipeline.recorded_analysis import RecordedAnalysis
+        from numgap.pipeline.recorded.analysis import RecordedAnalysis
 
         return RecordedAnalysis(self._recording, None)
 
@@ -183,7 +184,7 @@ class Inspector:
 
     def _program(self, entry: str) -> Any:
         require("executorch", extra="executorch", purpose="get_exported_program()")
-        from numgap.targets.executorch.record_programs import load_program
+        from numgap.targets.executorch.etrecord.programs import load_program
 
         assert self._record is not None
         if entry not in self._programs:

@@ -12,7 +12,7 @@ from typing import Any
 from numgap.compat.executorch.comparators import error_between
 from numgap.compat.executorch.events import UnreadTensor
 from numgap.errors import InputError, require
-from numgap.results.atomic_file import is_replaceable, write_whole
+from numgap.storage.atomic_file import is_replaceable, write_whole
 
 _METRICS = {"snr": "snr_db", "mse": "mse", "cosine_similarity": "cosine"}
 _PLOT_MARK = b"numgap"

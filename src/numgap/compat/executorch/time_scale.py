@@ -2,7 +2,7 @@
 
 import enum
 
-from numgap.profiling.clock import PER_SECOND
+from numgap.devtools.etdump.clock import PER_SECOND
 
 
 class TimeScale(enum.Enum):

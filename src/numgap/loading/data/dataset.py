@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError, summarize
+from numgap.ir.inputs import Inputs
 from numgap.loading.data import media
 from numgap.loading.data.fitting import Fitter
 from numgap.loading.data.records import Arrays, Raw
-from numgap.loading.data.sources import Source
-from numgap.results.inputs import Inputs
+from numgap.loading.data.sources import DataSource
 
 if TYPE_CHECKING:
-    from numgap.loading.subject import Subject
+    from numgap.loading.model_spec import ModelSpec
 
 _MOST_SPREAD = 32
 
@@ -52,27 +52,27 @@ class Dataset:
         return [index * len(self) // count for index in range(count)]
 
 
-def dataset_of(source: Source, subject: Subject, *, exports: bool) -> Dataset:
+def dataset_of(source: DataSource, spec: ModelSpec, *, exports: bool) -> Dataset:
     from torch.export import ExportedProgram
 
-    is_dynamic = subject.dynamic_shapes is not None or isinstance(subject.model, ExportedProgram)
+    is_dynamic = spec.dynamic_shapes is not None or isinstance(spec.model, ExportedProgram)
     fitter = Fitter(
-        subject.model,
-        subject.example,
+        spec.model,
+        spec.example,
         is_static=exports and not is_dynamic,
-        takes_batches=is_dynamic and subject.unroll is None,
+        takes_batches=is_dynamic and spec.unroll is None,
     )
     samples: list[tuple[str, Callable[[], Inputs]]] = []
     for record in source.records:
         if isinstance(record, Arrays):
             samples += fitter.samples(record)
-        elif subject.preprocess is None:
+        elif spec.preprocess is None:
             raise InputError(
                 f"{record.name} is not a tensor, and the model has no preprocessing. Define "
                 "preprocess(item) in the model file, to return the inputs of one call."
             )
         else:
-            samples.append((record.name, functools.partial(_processed, record, subject.preprocess)))
+            samples.append((record.name, functools.partial(_processed, record, spec.preprocess)))
     notes = list(source.notes)
     if not samples:
         raise InputError("The data's arrays have no rows. Give at least one.")
@@ -81,11 +81,11 @@ def dataset_of(source: Source, subject: Subject, *, exports: bool) -> Dataset:
     if fitter.rows_repeated:
         notes.append(f"{fitter.rows_repeated} rows were repeated to fill the data's last batches.")
     names, loaders = zip(*samples, strict=True)
-    return Dataset(list(names), list(loaders), source.fingerprint, notes, subject.unroll)
+    return Dataset(list(names), list(loaders), source.fingerprint, notes, spec.unroll)
 
 
 def _processed(record: Raw, preprocess: Callable[[Any], Any]) -> Inputs:
-    from numgap.loading.subject import as_inputs
+    from numgap.loading.model_spec import as_inputs
 
     item = media.decode(record.content) if isinstance(record.content, Path) else record.content
     try:

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError
-from numgap.loading.data.records import Array, Arrays
-from numgap.results.inputs import Inputs
+from numgap.ir.inputs import Inputs
+from numgap.loading.data.records import Arrays, StoredArray
 
 
-class Slot(NamedTuple):
+class InputSlot(NamedTuple):
     """A tensor among the example inputs."""
 
     place: int
@@ -57,7 +57,7 @@ class Fitter:
             name = record.name + _label(indices[0]) * (len(cuts[0]) > 1)
             yield name, functools.partial(self._call, name, arrays, indices)
 
-    def _matched(self, record: Arrays) -> list[Array]:
+    def _matched(self, record: Arrays) -> list[StoredArray]:
         keys = {key.strip().casefold(): key for key in record.arrays}
         names = [slot.name.casefold() for slot in self._slots]
         ways = [names, [slot.position.casefold() for slot in self._slots]]
@@ -76,7 +76,7 @@ class Fitter:
         self.unused |= dict.fromkeys(keys[key] for key in keys if key not in way)
         return [record.arrays[keys[key]] for key in way]
 
-    def _cuts(self, record: Arrays, slot: Slot, array: Array) -> list[Any]:
+    def _cuts(self, record: Arrays, slot: InputSlot, array: StoredArray) -> list[Any]:
         """The index of each sample in the array."""
         shape, wanted = array.shape, tuple(slot.example.shape)
         cuts: list[Any]
@@ -102,7 +102,7 @@ class Fitter:
             )
         return cuts
 
-    def _call(self, name: str, arrays: list[Array], indices: tuple[Any, ...]) -> Inputs:
+    def _call(self, name: str, arrays: list[StoredArray], indices: tuple[Any, ...]) -> Inputs:
         leaves = list(self._leaves)
         for slot, array, index in zip(self._slots, arrays, indices, strict=True):
             stored = array.read(index)
@@ -113,7 +113,7 @@ class Fitter:
         return Inputs(*pytree.tree_unflatten(leaves, self._nesting))
 
 
-def slots_of(model: Any, inputs: Inputs) -> list[Slot]:
+def slots_of(model: Any, inputs: Inputs) -> list[InputSlot]:
     parameters = _parameter_names(model)
     names = [*parameters, *(f"arg{n}" for n in range(len(parameters), len(inputs.args)))]
     slots = []
@@ -130,7 +130,7 @@ def slots_of(model: Any, inputs: Inputs) -> list[Slot]:
         rest = "".join(f".{_key(entry)}" for entry in inner)
         if isinstance(leaf, Tensor):
             name = names[key] if isinstance(key, int) else key
-            slots.append(Slot(place, f"{name}{rest}", f"{position}{rest}", leaf))
+            slots.append(InputSlot(place, f"{name}{rest}", f"{position}{rest}", leaf))
     return slots
 
 
@@ -166,7 +166,7 @@ def _label(index: Any) -> str:
     return f"[{index.start}]" if index.stop == index.start + 1 else f"[{index.start}:{index.stop}]"
 
 
-def _like_example(name: str, slot: Slot, stored: Tensor) -> Tensor:
+def _like_example(name: str, slot: InputSlot, stored: Tensor) -> Tensor:
     example = slot.example
     stored = stored[None] if stored.dim() < example.dim() else stored
     if stored.dtype == torch.uint8 and example.is_floating_point():

@@ -9,17 +9,17 @@ from typing import Any
 
 from numgap.errors import InputError
 from numgap.loading.data import media, tensor_files, text_files
-from numgap.loading.data.records import Kind
+from numgap.loading.data.records import DataKind
 
 # Of two files with one name, such as cat.jpg and cat.txt, the later kind is the label.
-SUFFIXES: dict[Kind, tuple[str, ...]] = {
+SUFFIXES: dict[DataKind, tuple[str, ...]] = {
     "sounds": media.SOUNDS,
     "images": media.IMAGES,
     "tensors": tensor_files.SUFFIXES,
     "texts": text_files.SUFFIXES,
 }
 KNOWN = ", ".join(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)
-_UNREADABLE: dict[Kind, tuple[str, ...]] = {
+_UNREADABLE: dict[DataKind, tuple[str, ...]] = {
     "images": (".heic", ".heif", ".jxl", ".dcm", ".exr"),
     "sounds": (".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff"),
 }
@@ -31,7 +31,7 @@ _LABEL_FOLDER = re.compile(
 )
 
 
-def sample_files(folder: Path, takes: Collection[Kind], notes: list[str]) -> list[Path]:
+def sample_files(folder: Path, takes: Collection[DataKind], notes: list[str]) -> list[Path]:
     """The files of one kind, which is one that the model `takes` if the folder has any."""
     found = sorted(files_in(folder), key=_in_order)
     present = _by_kind([file for file in found if not _is_about_the_data(file)]) or _by_kind(found)
@@ -88,7 +88,7 @@ def _is_about_the_data(file: Path) -> bool:
     return not is_media and _ABOUT_THE_DATA.fullmatch(file.stem.casefold()) is not None
 
 
-def _by_kind(files: list[Path]) -> dict[Kind, list[Path]]:
+def _by_kind(files: list[Path]) -> dict[DataKind, list[Path]]:
     return {
         kind: own
         for kind, suffixes in SUFFIXES.items()
@@ -96,8 +96,8 @@ def _by_kind(files: list[Path]) -> dict[Kind, list[Path]]:
     }
 
 
-def _commonest(present: dict[Kind, list[Path]]) -> Kind:
-    counts: dict[Kind, float] = {}
+def _commonest(present: dict[DataKind, list[Path]]) -> DataKind:
+    counts: dict[DataKind, float] = {}
     labelled: set[str] = set()
     for kind, files in present.items():
         stems = {file.stem for file in files}

@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-Kind = Literal["tensors", "images", "sounds", "texts"]
+DataKind = Literal["tensors", "images", "sounds", "texts"]
 
 
 @dataclass(frozen=True)
-class Array:
+class StoredArray:
     """A stored tensor, of which some rows can be read without the rest."""
 
     shape: tuple[int, ...]
@@ -25,7 +25,7 @@ class Arrays(NamedTuple):
     """The tensors of one file or one item. They may hold many samples."""
 
     name: str
-    arrays: dict[str, Array]
+    arrays: dict[str, StoredArray]
     """By their dotted path. Those that only have a position are `0`, `1` and so on."""
     is_one_call: bool = False
     """It came from an iterable, whose batches a model with dynamic shapes takes whole."""
@@ -38,4 +38,4 @@ class Raw(NamedTuple):
     content: str | Path
 
 
-Record = Arrays | Raw
+DataRecord = Arrays | Raw

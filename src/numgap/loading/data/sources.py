@@ -13,13 +13,13 @@ import torch
 from numgap.errors import InputError, summarize
 from numgap.loading.data import media, tensor_files, text_files
 from numgap.loading.data.folders import KNOWN, SUFFIXES, sample_files
-from numgap.loading.data.records import Arrays, Kind, Raw, Record
+from numgap.loading.data.records import Arrays, DataKind, DataRecord, Raw
 from numgap.loading.data.spool import Spool
-from numgap.results.scratch import scratch_folder
+from numgap.storage.scratch import scratch_folder
 
 
-class Source(NamedTuple):
-    records: list[Record]
+class DataSource(NamedTuple):
+    records: list[DataRecord]
     fingerprint: str
     """It changes when the data does."""
     notes: tuple[str, ...] = ()
@@ -27,12 +27,12 @@ class Source(NamedTuple):
 
 @contextlib.contextmanager
 def open_source(
-    given: object, column: str | None = None, takes: Collection[Kind] = tuple(SUFFIXES)
-) -> Iterator[Source]:
+    given: object, column: str | None = None, takes: Collection[DataKind] = tuple(SUFFIXES)
+) -> Iterator[DataSource]:
     """`takes` is what the model can take, which decides in a folder of several kinds."""
     check_exists(given)
     with scratch_folder() as scratch, contextlib.closing(Spool()) as spool:
-        records: list[Record] = []
+        records: list[DataRecord] = []
         notes: list[str] = []
         if isinstance(given, str | os.PathLike):
             path = Path(given).expanduser()
@@ -44,7 +44,7 @@ def open_source(
         if not records:
             named = given if isinstance(given, str | os.PathLike) else "The data"
             raise InputError(f"{named} holds no sample. Give at least one.")
-        yield Source(records, spool.digest.hexdigest(), tuple(notes))
+        yield DataSource(records, spool.digest.hexdigest(), tuple(notes))
 
 
 def check_exists(given: object) -> None:
@@ -54,7 +54,7 @@ def check_exists(given: object) -> None:
 
 def _file_records(
     file: Path, name: str, column: str | None, scratch: Path, spool: Spool
-) -> Iterable[Record]:
+) -> Iterable[DataRecord]:
     suffix = file.suffix.lower()
     try:
         status = file.stat()
@@ -70,7 +70,7 @@ def _file_records(
     raise InputError(f"numgap cannot tell what {file} holds. Give a file that ends in {KNOWN}.")
 
 
-def _item_records(given: Any, spool: Spool) -> Iterator[Record]:
+def _item_records(given: Any, spool: Spool) -> Iterator[DataRecord]:
     if isinstance(given, torch.Tensor | Mapping) or hasattr(given, "__array__"):
         yield Arrays("data", spool.keep("The data", given))
         return

@@ -13,8 +13,8 @@ import numpy
 import torch
 
 from numgap.errors import InputError, summarize
-from numgap.loading.data.records import Array
-from numgap.results.limits import check_nesting
+from numgap.loading.data.records import StoredArray
+from numgap.storage.limits import check_nesting
 
 
 class Spool:
@@ -25,7 +25,7 @@ class Spool:
     def close(self) -> None:
         self._file.close()
 
-    def keep(self, name: str, item: Any) -> dict[str, Array]:
+    def keep(self, name: str, item: Any) -> dict[str, StoredArray]:
         """The tensors in a nest of tuples and dictionaries."""
         nest = item if isinstance(item, Mapping | tuple | list) else (item,)
         check_nesting(nest, name)
@@ -36,7 +36,7 @@ class Spool:
             )
         return arrays
 
-    def _keep(self, tensor: torch.Tensor) -> Array:
+    def _keep(self, tensor: torch.Tensor) -> StoredArray:
         shape, flat = tuple(tensor.shape), tensor.detach().cpu().flatten()
         content = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
         self.digest.update(repr((shape, tensor.dtype)).encode())
@@ -50,7 +50,7 @@ class Spool:
                 f"The data could not be kept on disk ({summarize(error)}). Free some space, or "
                 "set TMPDIR to another folder."
             ) from error
-        return Array(shape, functools.partial(self._read, start, shape, tensor.dtype))
+        return StoredArray(shape, functools.partial(self._read, start, shape, tensor.dtype))
 
     def _read(
         self, start: int, shape: tuple[int, ...], dtype: torch.dtype, index: Any

@@ -16,7 +16,7 @@ _BARE_QUOTE = re.compile(r'(^|\t) *[^" \t\n][^"\t\n]*"', re.MULTILINE)
 _NUMBER = re.compile(r"\s*[-+]?[0-9]+([.,][0-9]+)?\s*")
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     """The line that it starts on."""
     cells: list[str]
@@ -47,7 +47,7 @@ def read_table(path: Path, text: str, wanted: Sequence[str]) -> list[tuple[int, 
     ]
 
 
-def _header(path: Path, text: str, wanted: Sequence[str]) -> tuple[Row, str]:
+def _header(path: Path, text: str, wanted: Sequence[str]) -> tuple[TableRow, str]:
     headers = [(row, s) for s in _SEPARATORS if (row := _header_with(text, s, wanted))]
     if not headers:
         first = next((line for line in text.split("\n") if line.strip()), "")
@@ -60,7 +60,7 @@ def _header(path: Path, text: str, wanted: Sequence[str]) -> tuple[Row, str]:
     return max(headers, key=lambda header: (len(header[0].cells), header[1] == own))
 
 
-def _header_with(text: str, separator: str, wanted: Sequence[str]) -> Row | None:
+def _header_with(text: str, separator: str, wanted: Sequence[str]) -> TableRow | None:
     names, widest_title = {name.strip().casefold() for name in wanted}, 0
     rows = _rows(text, separator, strict=False)
     for _, row in zip(range(_MOST_TITLE_ROWS), rows, strict=False):
@@ -72,7 +72,7 @@ def _header_with(text: str, separator: str, wanted: Sequence[str]) -> Row | None
     return None
 
 
-def _rows(text: str, separator: str, *, strict: bool) -> Iterator[Row]:
+def _rows(text: str, separator: str, *, strict: bool) -> Iterator[TableRow]:
     """Those that are not blank. A `csv.Error` gets the row's line as its second argument."""
     reader = csv.reader(
         io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict
@@ -81,13 +81,13 @@ def _rows(text: str, separator: str, *, strict: bool) -> Iterator[Row]:
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                yield Row(line, cells)
+                yield TableRow(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise csv.Error(str(error), line) from error
 
 
-def _body(path: Path, text: str, header: Row, separator: str) -> list[Row]:
+def _body(path: Path, text: str, header: TableRow, separator: str) -> list[TableRow]:
     try:
         rows = [row for row in _rows(text, separator, strict=True) if row.line > header.line]
     except csv.Error as error:
@@ -103,7 +103,7 @@ def _body(path: Path, text: str, header: Row, separator: str) -> list[Row]:
     return rows
 
 
-def _quotes_are_text(path: Path, text: str, header: Row, quoted: list[Row]) -> bool:
+def _quotes_are_text(path: Path, text: str, header: TableRow, quoted: list[TableRow]) -> bool:
     """Whether a file with tabs was written without quoting, though it parses with it."""
     lines, width = text.split("\n"), len(header.cells)
     if lines[header.line - 1].startswith('"'):
@@ -119,7 +119,7 @@ def _quotes_are_text(path: Path, text: str, header: Row, quoted: list[Row]) -> b
     return any(_hides_rows(row, lines, width) for row in joined)
 
 
-def _hides_rows(row: Row, lines: list[str], width: int) -> bool:
+def _hides_rows(row: TableRow, lines: list[str], width: int) -> bool:
     """Whether the lines of a quoted row are better rows by themselves."""
     first, count = row.line - 1, 1 + sum(cell.count("\n") for cell in row.cells)
     plain = [line.split("\t") for line in lines[first : first + count] if line.strip()]
@@ -137,9 +137,9 @@ def _hides_rows(row: Row, lines: list[str], width: int) -> bool:
     return not outside and not is_escaped and all(len(cells) == width for cells in plain)
 
 
-def _unquoted(path: Path, lines: list[str], header: Row) -> list[Row]:
+def _unquoted(path: Path, lines: list[str], header: TableRow) -> list[TableRow]:
     numbered = enumerate(lines[header.line :], start=header.line + 1)
-    rows = [Row(number, line.split("\t")) for number, line in numbered if line.strip()]
+    rows = [TableRow(number, line.split("\t")) for number, line in numbered if line.strip()]
     for line, cells in rows:
         # It is a piece of a quoted text, so the file mixes both ways.
         if len(cells) < len(header.cells) and any(cell.count('"') % 2 for cell in cells):

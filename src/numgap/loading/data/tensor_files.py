@@ -18,9 +18,9 @@ from safetensors import SafetensorError, safe_open
 
 from numgap.errors import InputError, summarize
 from numgap.formats.archive import Archive
-from numgap.loading.data.records import Array, Arrays
+from numgap.loading.data.records import Arrays, StoredArray
 from numgap.loading.data.spool import Spool, from_numpy
-from numgap.results.full_disk import NoRoom, is_full
+from numgap.storage.full_disk import NoRoom, is_full
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 _DAMAGED = (
@@ -56,15 +56,15 @@ def open_tensors(path: Path, name: str, scratch: Path, spool: Spool) -> list[Arr
         raise InputError(f"Cannot read {path} ({summarize(error)}). {advice}.") from error
 
 
-def _npy(path: Path, name: str) -> Array:
+def _npy(path: Path, name: str) -> StoredArray:
     # Mapped anew for each read, so that the pages of earlier samples are let go.
     def read(index: Any) -> torch.Tensor:
         return from_numpy(name, numpy.asarray(numpy.lib.format.open_memmap(path, "r")[index]))
 
-    return Array(numpy.lib.format.open_memmap(path, "r").shape, read)
+    return StoredArray(numpy.lib.format.open_memmap(path, "r").shape, read)
 
 
-def _npz(path: Path, name: str, scratch: Path) -> Iterator[tuple[str, Array]]:
+def _npz(path: Path, name: str, scratch: Path) -> Iterator[tuple[str, StoredArray]]:
     with zipfile.ZipFile(path) as archive:
         # Masks and padding may rightly inflate a thousandfold, so the limit is the room for them.
         size = sum(entry.file_size for entry in archive.infolist())
@@ -85,7 +85,7 @@ def _npz(path: Path, name: str, scratch: Path) -> Iterator[tuple[str, Array]]:
                     raise
 
 
-def _safetensors(path: Path) -> Iterator[tuple[str, Array]]:
+def _safetensors(path: Path) -> Iterator[tuple[str, StoredArray]]:
     def read(key: str, index: Any) -> torch.Tensor:
         with safe_open(path, framework="pt") as file:
             whole = file.get_tensor(key) if index is ... else file.get_slice(key)[index]
@@ -93,7 +93,10 @@ def _safetensors(path: Path) -> Iterator[tuple[str, Array]]:
 
     with safe_open(path, framework="pt") as file:
         for key in sorted(file.keys()):
-            yield key, Array(tuple(file.get_slice(key).get_shape()), functools.partial(read, key))
+            yield (
+                key,
+                StoredArray(tuple(file.get_slice(key).get_shape()), functools.partial(read, key)),
+            )
 
 
 def _pt(path: Path, name: str, spool: Spool) -> Iterator[Arrays]:

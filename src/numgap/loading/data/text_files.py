@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from numgap.errors import InputError, summarize
-from numgap.loading.data.records import Arrays, Raw, Record
+from numgap.loading.data.records import Arrays, DataRecord, Raw
 from numgap.loading.data.spool import Spool
 from numgap.loading.data.tables import read_table
-from numgap.results.limits import TEXTS, read_within
+from numgap.storage.limits import TEXTS, read_within
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson")
 _TEXT_NAMES = (
@@ -31,10 +31,10 @@ _MARKS = {
 }
 
 
-def read_texts(path: Path, name: str, column: str | None, spool: Spool) -> list[Record]:
+def read_texts(path: Path, name: str, column: str | None, spool: Spool) -> list[DataRecord]:
     text, suffix = _decoded(path), path.suffix.lower()
     lines = ((n, line) for n, line in enumerate(text.split("\n"), start=1) if line.strip())
-    records: list[Record]
+    records: list[DataRecord]
     if suffix in (".csv", ".tsv"):
         rows = read_table(path, text, _wanted(column))
         records = [Raw(f"{name}:{n}", _text(f"{name}:{n}", row, column) or "") for n, row in rows]
@@ -89,7 +89,7 @@ def _text(name: str, row: Mapping[str, Any], column: str | None) -> str | None:
     return "" if keys else None
 
 
-def _entry(name: str, line: str, column: str | None, spool: Spool) -> Record:
+def _entry(name: str, line: str, column: str | None, spool: Spool) -> DataRecord:
     """A text, an object with a text, or an object of arrays such as `input_ids`."""
     try:
         entry = json.loads(line)

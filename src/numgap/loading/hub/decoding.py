@@ -15,11 +15,11 @@ from transformers.integrations.executorch import TorchExportableModuleWithStatic
 from transformers.pytorch_utils import Conv1D
 
 from numgap.errors import InputError
-from numgap.loading.data.records import Arrays, Record
+from numgap.ir.inputs import Inputs
+from numgap.loading.data.records import Arrays, DataRecord
 from numgap.loading.hub.checkpoint import Checkpoint
 from numgap.loading.hub.tokenizing import positions_of, token_count
-from numgap.loading.subject import Subject
-from numgap.results.inputs import Inputs
+from numgap.loading.model_spec import ModelSpec
 
 # Of the logits' spread. Float32 sums in another order stay well below it.
 _TOLERANCE = 1e-3
@@ -39,7 +39,7 @@ class CachedDecoder(TorchExportableModuleWithStaticCache):
         return super().forward(input_ids=input_ids, cache_position=positions)  # type: ignore[arg-type]
 
 
-def language_model(checkpoint: Checkpoint, records: Sequence[Record], steps: int) -> Subject:
+def language_model(checkpoint: Checkpoint, records: Sequence[DataRecord], steps: int) -> ModelSpec:
     """With a static cache if that gives the model's own logits, and else without any."""
     label, model, tokenizer = checkpoint.label, checkpoint.model, checkpoint.tokenizer
     room = positions_of(model) - steps
@@ -73,7 +73,7 @@ def language_model(checkpoint: Checkpoint, records: Sequence[Record], steps: int
         def continued(prompt: str | None) -> dict[str, Tensor]:
             return _continued(model, prompt_of(prompt), steps, length + steps)
 
-        return Subject(
+        return ModelSpec(
             label,
             model,
             Inputs((), {"input_ids": text, "attention_mask": torch.ones_like(text)}),
@@ -81,7 +81,7 @@ def language_model(checkpoint: Checkpoint, records: Sequence[Record], steps: int
             task="classify",
             notes=tuple(notes),
         )
-    return Subject(
+    return ModelSpec(
         label,
         decoder,
         Inputs((torch.zeros(1, length, dtype=torch.long), torch.tensor([0])), {}),

@@ -6,7 +6,7 @@ import importlib.util
 from pathlib import Path
 
 from numgap.errors import require
-from numgap.loading.data.records import Kind, Raw, Record
+from numgap.loading.data.records import DataKind, DataRecord, Raw
 
 _SENTENCES = (
     "The film starts slowly, but by the end I had forgotten to eat my popcorn.",
@@ -20,19 +20,19 @@ _PROMPTS = (
 )
 
 
-def samples(kind: Kind) -> list[Record]:
+def samples(kind: DataKind) -> list[DataRecord]:
     return {"texts": sentences, "images": photographs, "sounds": utterances}[kind]()
 
 
-def sentences() -> list[Record]:
+def sentences() -> list[DataRecord]:
     return [Raw(f"built-in sentence {n}", text) for n, text in enumerate(_SENTENCES)]
 
 
-def prompts() -> list[Record]:
+def prompts() -> list[DataRecord]:
     return [Raw(f"built-in prompt {n}", text) for n, text in enumerate(_PROMPTS)]
 
 
-def photographs() -> list[Record]:
+def photographs() -> list[DataRecord]:
     """The two that come with scikit-learn, by danielbuechele and vultilion (CC BY 2.0)."""
     require("sklearn", extra="hf", purpose="The built-in photographs")
     spec = importlib.util.find_spec("sklearn")
@@ -41,7 +41,7 @@ def photographs() -> list[Record]:
     return [Raw(f"built-in {path.name}", path) for path in sorted(folder.glob("*.jpg"))]
 
 
-def utterances() -> list[Record]:
+def utterances() -> list[DataRecord]:
     """Synthesized by Piper's voice that was trained on LJ Speech, which is in the public domain."""
     paths = sorted(Path(__file__).parent.glob("*.wav"))
     return [Raw(f"built-in {path.name}", path) for path in paths]

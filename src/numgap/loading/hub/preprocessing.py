@@ -12,14 +12,14 @@ import numpy
 
 from numgap.errors import InputError
 from numgap.loading.data import media
-from numgap.loading.data.records import Kind, Raw, Record
+from numgap.loading.data.records import DataKind, DataRecord, Raw
 from numgap.loading.hub import natural
 from numgap.loading.hub.checkpoint import Checkpoint
 from numgap.loading.hub.tokenizing import positions_of, texts_of, token_count
 
 Preprocess = Callable[[Any], dict[str, Any]]
 
-_PARAMETERS: dict[Kind, set[str]] = {
+_PARAMETERS: dict[DataKind, set[str]] = {
     "images": {"pixel_values", "image_patches", "flattened_patches"},
     "sounds": {"input_features", "input_values", "audio_input_features"},
     "texts": {"input_ids"},
@@ -31,19 +31,19 @@ def parameters_of(model: Any) -> list[str]:
     return list(inspect.signature(model.forward).parameters)
 
 
-def kinds_of(model: Any) -> list[Kind]:
+def kinds_of(model: Any) -> list[DataKind]:
     """What the model takes. It is given one of each in every call."""
     names = {model.main_input_name, *parameters_of(model)}
     return [kind for kind, own in _PARAMETERS.items() if own & names]
 
 
-def item_of(record: Record) -> Any:
+def item_of(record: DataRecord) -> Any:
     assert isinstance(record, Raw)
     return media.decode(record.content) if isinstance(record.content, Path) else record.content
 
 
 def preprocessing(
-    checkpoint: Checkpoint, records: Sequence[Record], notes: list[str]
+    checkpoint: Checkpoint, records: Sequence[DataRecord], notes: list[str]
 ) -> Preprocess:
     """The inputs that it makes are as long as the longest of the `records` needs."""
     kinds = kinds_of(checkpoint.model)
@@ -67,12 +67,12 @@ def preprocessing(
     return preprocess
 
 
-def _kind_of(item: Any) -> Kind:
+def _kind_of(item: Any) -> DataKind:
     return "texts" if isinstance(item, str) else "sounds" if hasattr(item, "dtype") else "images"
 
 
 def _text_options(
-    model: Any, tokenizer: Any, records: Sequence[Record], notes: list[str]
+    model: Any, tokenizer: Any, records: Sequence[DataRecord], notes: list[str]
 ) -> dict[str, Any]:
     most = min(positions_of(model), tokenizer.model_max_length)
     length = token_count(tokenizer, records, most, notes)
@@ -83,7 +83,7 @@ def _text_options(
     return {"padding": "max_length", "truncation": True, "max_length": length}
 
 
-def _sound_length(extractor: Any, records: Sequence[Record], notes: list[str]) -> int:
+def _sound_length(extractor: Any, records: Sequence[DataRecord], notes: list[str]) -> int:
     """The samples of the longest sound, or those that the model always takes, as Whisper does."""
     paths = [r.content for r in records if isinstance(r, Raw) and isinstance(r.content, Path)]
     sounds = [(len(media.decode(p)), p) for p in paths if p.suffix.lower() in media.SOUNDS]
@@ -108,7 +108,9 @@ def _of_length(sound: numpy.ndarray[Any, Any], length: int) -> numpy.ndarray[Any
     return numpy.pad(sound[:length], (0, max(length - len(sound), 0)))
 
 
-def _listening(extractor: Any, records: Sequence[Record], notes: list[str]) -> Callable[[Any], Any]:
+def _listening(
+    extractor: Any, records: Sequence[DataRecord], notes: list[str]
+) -> Callable[[Any], Any]:
     length = _sound_length(extractor, records, notes)
     extract = functools.partial(extractor, sampling_rate=media.SAMPLING_RATE, return_tensors="pt")
     if hasattr(extractor, "n_samples") or "input_features" not in extractor.model_input_names:
@@ -118,7 +120,7 @@ def _listening(extractor: Any, records: Sequence[Record], notes: list[str]) -> C
 
 
 def _combining(
-    checkpoint: Checkpoint, kinds: list[Kind], records: Sequence[Record], notes: list[str]
+    checkpoint: Checkpoint, kinds: list[DataKind], records: Sequence[DataRecord], notes: list[str]
 ) -> Callable[[Any], Any]:
     """Each sample goes with built-in ones of the other kinds."""
     model, processor = checkpoint.model, checkpoint.processor
@@ -160,7 +162,7 @@ def _combining(
     return functools.partial(process, text_kwargs=fixed)
 
 
-def _prompt(processor: Any, kinds: list[Kind], text: str) -> str:
+def _prompt(processor: Any, kinds: list[DataKind], text: str) -> str:
     """The text with a place for each other input, unless it has one."""
     parts = [{"images": "image", "sounds": "audio"}[kind] for kind in kinds if kind != "texts"]
     marks = [m for part in parts if isinstance(m := getattr(processor, f"{part}_token", None), str)]

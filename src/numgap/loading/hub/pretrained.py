@@ -9,13 +9,13 @@ from typing import Any
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from numgap.errors import InputError, summarize
-from numgap.loading.data.records import Arrays, Record
+from numgap.loading.data.records import Arrays, DataRecord
 from numgap.loading.hub import natural, seq2seq
 from numgap.loading.hub.checkpoint import Checkpoint
 from numgap.loading.hub.preprocessing import item_of, kinds_of, parameters_of, preprocessing
 from numgap.loading.hub.stored_inputs import stored_example
 from numgap.loading.hub.tokenizing import check_vocabulary, texts_of
-from numgap.loading.subject import Subject, as_inputs
+from numgap.loading.model_spec import ModelSpec, as_inputs
 from numgap.results.workload import Task
 
 _DEFAULT_STEPS = 32
@@ -38,7 +38,7 @@ class Pretrained:
         self.own = natural.prompts() if self._decodes else natural.samples(self.kinds[0])
         """A few natural samples, for when the user gives none."""
 
-    def subject(self, records: Sequence[Record], steps: int | None) -> Subject:
+    def spec(self, records: Sequence[DataRecord], steps: int | None) -> ModelSpec:
         """The `records` that will be run set the length of the inputs."""
         has_decoder = self._decodes or seq2seq.needs_decoder_tokens(self._checkpoint.model)
         if steps is not None and not has_decoder:
@@ -59,7 +59,7 @@ class Pretrained:
                 f"make: {summarize(error)}\nWrite a model file that gives it its inputs."
             ) from error
 
-    def check_texts(self, records: Sequence[Record]) -> None:
+    def check_texts(self, records: Sequence[DataRecord]) -> None:
         """Refuses a tokenizer that would make unknown tokens of the records' texts."""
         if "texts" not in self.kinds or all(isinstance(record, Arrays) for record in records):
             return
@@ -67,7 +67,7 @@ class Pretrained:
         texts = given or texts_of(natural.sentences())
         check_vocabulary(self._label, self._checkpoint.tokenizer, texts, are_built_in=not given)
 
-    def _single_call(self, records: Sequence[Record], steps: int) -> Subject:
+    def _single_call(self, records: Sequence[DataRecord], steps: int) -> ModelSpec:
         model = self._checkpoint.model
         notes: list[str] = []
         preprocess = preprocessing(self._checkpoint, records, notes)
@@ -92,7 +92,7 @@ class Pretrained:
                 "ones of the other kind."
             )
         inputs = as_inputs(example)
-        return Subject(
+        return ModelSpec(
             self._label, model, inputs, preprocess=preprocess, task=task, notes=tuple(notes)
         )
 

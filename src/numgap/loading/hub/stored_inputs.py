@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from numgap.errors import InputError
-from numgap.loading.data.records import Array, Arrays
+from numgap.loading.data.records import Arrays, StoredArray
 from numgap.loading.hub.preprocessing import parameters_of
 
 
@@ -37,7 +37,7 @@ def stored_example(model: Any, made: dict[str, Tensor], stored: Arrays) -> dict[
     return example
 
 
-def _first(name: str, array: Array, outer: int, made: Tensor | None) -> Tensor:
+def _first(name: str, array: StoredArray, outer: int, made: Tensor | None) -> Tensor:
     if made is not None:
         outer = len(array.shape) - made.dim()
     if outer not in (-1, 0, 1) or 0 in array.shape:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from numgap.errors import InputError
-from numgap.loading.data.records import Raw, Record
+from numgap.loading.data.records import DataRecord, Raw
 
 # Attention's scores grow with the square of the length, and all of them are kept.
 _MOST_TOKENS, _CHECKED_TEXTS = 2048, 32
 
 
-def texts_of(records: Sequence[Record]) -> list[str]:
+def texts_of(records: Sequence[DataRecord]) -> list[str]:
     return [r.content for r in records if isinstance(r, Raw) and isinstance(r.content, str)]
 
 
@@ -30,7 +30,7 @@ def positions_of(model: Any) -> int:
     return count if count > 0 else 2**31
 
 
-def token_count(tokenizer: Any, records: Sequence[Record], most: int, notes: list[str]) -> int:
+def token_count(tokenizer: Any, records: Sequence[DataRecord], most: int, notes: list[str]) -> int:
     """That of the longest text, or the `most` that the model takes."""
     texts = [r for r in records if isinstance(r, Raw) and isinstance(r.content, str)]
     counts = [(len(tokenizer(r.content, verbose=False).input_ids), r.name) for r in texts]

@@ -13,7 +13,7 @@ FLOAT32_EXPONENT_MASK = 0xFF << FLOAT32_MANTISSA_BITS
 
 
 @dataclass(frozen=True)
-class Element:
+class ElementFormat:
     name: str
     largest: float
     mantissa_bits: int
@@ -26,15 +26,17 @@ class Element:
         return 2.0 ** (self.min_exponent - self.mantissa_bits)
 
 
-E4M3 = Element("E4M3", 448.0, mantissa_bits=3, min_exponent=-6)
-E5M2 = Element("E5M2", 57344.0, mantissa_bits=2, min_exponent=-14)
-E2M1 = Element("E2M1", 6.0, mantissa_bits=1, min_exponent=0)
+E4M3 = ElementFormat("E4M3", 448.0, mantissa_bits=3, min_exponent=-6)
+E5M2 = ElementFormat("E5M2", 57344.0, mantissa_bits=2, min_exponent=-14)
+E2M1 = ElementFormat("E2M1", 6.0, mantissa_bits=1, min_exponent=0)
 # A symmetric integer is a float whose values are all subnormal.
-INT8 = Element("INT8", 127.0, mantissa_bits=7, min_exponent=7)
-INT4 = Element("INT4", 7.0, mantissa_bits=3, min_exponent=3)
+INT8 = ElementFormat("INT8", 127.0, mantissa_bits=7, min_exponent=7)
+INT4 = ElementFormat("INT4", 7.0, mantissa_bits=3, min_exponent=3)
 
 
-def rounded(values: Tensor, element: Element, generator: torch.Generator | None = None) -> Tensor:
+def rounded(
+    values: Tensor, element: ElementFormat, generator: torch.Generator | None = None
+) -> Tensor:
     """The nearest values of the format, ties to even, as float32. `values` are read as float32.
 
     Infinities saturate, NaN stays NaN and zero keeps its sign. With a generator, each value goes to
@@ -53,7 +55,7 @@ def rounded(values: Tensor, element: Element, generator: torch.Generator | None 
     return below.add_(goes_up).copysign_(steps).mul_(spacing)
 
 
-def _spacing(values: Tensor, element: Element) -> Tensor:
+def _spacing(values: Tensor, element: ElementFormat) -> Tensor:
     """The distance between the format's values around each of these."""
     exponents = values.view(torch.int32) & FLOAT32_EXPONENT_MASK
     exponents.clamp_(min=(element.min_exponent + FLOAT32_BIAS) << FLOAT32_MANTISSA_BITS)

@@ -21,12 +21,12 @@ from numgap.numerics.casts.elements import (
     FLOAT32_BIAS,
     FLOAT32_EXPONENT_MASK,
     FLOAT32_MANTISSA_BITS,
-    Element,
+    ElementFormat,
     rounded,
 )
 from numgap.numerics.casts.hadamard import rotated, rotated_back
 
-Block = tuple[int, int]
+BlockShape = tuple[int, int]
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 _MX_BLOCK = (1, 32)
@@ -41,10 +41,10 @@ class Quantized:
     """The elements' values as float32, in the matrix's shape."""
     scale_inv: Tensor
     """One for each block, or 0-d. MXFP8 has its exponent bytes here, and NVFP4 its E4M3 scales."""
-    element: Element
+    element: ElementFormat
     factors: Tensor = field(repr=False)
     """What each block's codes are multiplied by."""
-    block: Block | None = None
+    block: BlockShape | None = None
     tensor_scale: Tensor | None = field(default=None, repr=False)
     """NVFP4's second level, which the products are divided by."""
     is_rotated: bool = False
@@ -61,7 +61,7 @@ class Quantized:
 
 
 def per_tensor(
-    matrix: Tensor, element: Element, amax: Tensor | None = None, margin: int = 0
+    matrix: Tensor, element: ElementFormat, amax: Tensor | None = None, margin: int = 0
 ) -> Quantized:
     """Current scaling, or delayed scaling if `amax` is given from earlier steps."""
     values = matrix.detach().float()
@@ -71,7 +71,7 @@ def per_tensor(
     return Quantized(rounded(values * scale, element), scale_inv, element, scale_inv)
 
 
-def power_of_two_blocks(matrix: Tensor, element: Element, block: Block) -> Quantized:
+def power_of_two_blocks(matrix: Tensor, element: ElementFormat, block: BlockShape) -> Quantized:
     """FP8 block scaling."""
     tiles = _tiles(matrix, block)
     scales = _scale(element.largest, _block_amax(tiles))
@@ -81,7 +81,7 @@ def power_of_two_blocks(matrix: Tensor, element: Element, block: Block) -> Quant
     return Quantized(codes, scale_inv, element, scale_inv, block)
 
 
-def mxfp8(matrix: Tensor, element: Element) -> Quantized:
+def mxfp8(matrix: Tensor, element: ElementFormat) -> Quantized:
     """The exponent is rounded up, so nothing saturates; the OCP standard rounds it down."""
     tiles = _tiles(matrix, _MX_BLOCK)
     needed = _block_amax(tiles) * (1 / element.largest)
@@ -99,7 +99,7 @@ def mxfp8(matrix: Tensor, element: Element) -> Quantized:
 
 def nvfp4(
     matrix: Tensor,
-    block: Block = (1, 16),
+    block: BlockShape = (1, 16),
     generator: torch.Generator | None = None,
     hadamard: bool = False,
 ) -> Quantized:
@@ -114,7 +114,7 @@ def nvfp4(
     return Quantized(codes, factors, E2M1, factors, block, tensor_scale, hadamard)
 
 
-def integer(matrix: Tensor, element: Element, block: Block | None) -> Quantized:
+def integer(matrix: Tensor, element: ElementFormat, block: BlockShape | None) -> Quantized:
     """Symmetric scaling by each block's largest magnitude. Without a block, by each row's."""
     block = block or (1, max(matrix.shape[1], 1))
     tiles = _tiles(matrix, block)
@@ -149,14 +149,14 @@ def _block_amax(tiles: Tensor) -> Tensor:
 def _codes(
     tiles: Tensor,
     scales: Tensor,
-    element: Element,
+    element: ElementFormat,
     shape: torch.Size,
     generator: torch.Generator | None = None,
 ) -> Tensor:
     return rounded(_untiled(tiles * _spread(scales), shape), element, generator)
 
 
-def _tiles(matrix: Tensor, block: Block) -> Tensor:
+def _tiles(matrix: Tensor, block: BlockShape) -> Tensor:
     """As float32 [block row, row, block column, column]; a view unless it needs padding."""
     values = matrix.detach().float()
     (rows, columns), (height, width) = values.shape, block

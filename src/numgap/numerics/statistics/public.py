@@ -18,11 +18,11 @@ from numgap.numerics.statistics.summary import FREE, HISTOGRAM, NAMES
 
 _BLOCK_DEFAULTS = dataclasses.asdict(Blocks())
 
-Request = str | Mapping[str, Mapping[str, int] | None]
+StatNames = str | Mapping[str, Mapping[str, int] | None]
 
 
 def tensor_stats(
-    tensor: Tensor, stats: Request | Iterable[Request] | None = None
+    tensor: Tensor, stats: StatNames | Iterable[StatNames] | None = None
 ) -> dict[str, Any]:
     """Statistics of all the elements of a tensor, by name, from one pass over it.
 
@@ -35,7 +35,7 @@ def tensor_stats(
     return _measure(tensor, stats)
 
 
-def _measure(tensor: Tensor, stats: Request | Iterable[Request] | None) -> dict[str, Any]:
+def _measure(tensor: Tensor, stats: StatNames | Iterable[StatNames] | None) -> dict[str, Any]:
     require_readable(tensor)
     requests = dict(map(_parsed, _listed(stats)))
     if not requests.keys().isdisjoint(NAMES):
@@ -49,7 +49,7 @@ def _measure(tensor: Tensor, stats: Request | Iterable[Request] | None) -> dict[
     return results
 
 
-def _listed(stats: Request | Iterable[Request] | None) -> Iterable[object]:
+def _listed(stats: StatNames | Iterable[StatNames] | None) -> Iterable[object]:
     if stats is None:
         return FREE
     return [stats] if isinstance(stats, str | Mapping) or not isinstance(stats, Iterable) else stats

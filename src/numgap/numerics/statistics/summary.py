@@ -15,7 +15,7 @@ FREE = (*STANDARD, "rms", "nan_count", "inf_count", "nonfinite_count")
 HISTOGRAM = "exponent_histogram"
 NAMES = (*FREE, "kurtosis", HISTOGRAM)
 
-Histogram = tuple[tuple[int, int], ...]
+BinCounts = tuple[tuple[int, int], ...]
 
 
 class Extras(NamedTuple):
@@ -46,12 +46,12 @@ class Summary:
     m4: float = math.nan
     nan_count: int = 0
     inf_count: int = 0
-    histogram: Histogram | None = None
+    histogram: BinCounts | None = None
     """Sorted (exponent, count) pairs."""
 
     @classmethod
     def from_row(
-        cls, row: Sequence[float], kurtosis: bool, histogram: Histogram | None = None
+        cls, row: Sequence[float], kurtosis: bool, histogram: BinCounts | None = None
     ) -> Summary:
         """From a back end's figures, which are in the order of the fields."""
         count, low, high, smallest, total, l1, m2, m3, m4, nans, infinities = row
@@ -104,7 +104,7 @@ _NUMBERS = tuple(field.name for field in dataclasses.fields(Summary))[:-1]
 EMPTY = Summary(0, math.nan, math.nan, math.inf, 0.0, 0.0, 0.0, 0.0, 0.0, histogram=())
 
 
-def histogram_of(counts: Iterable[float], lowest_exponent: int) -> Histogram:
+def histogram_of(counts: Iterable[float], lowest_exponent: int) -> BinCounts:
     return tuple((key, int(n)) for key, n in enumerate(counts, lowest_exponent) if n)
 
 
@@ -146,7 +146,7 @@ def merged(parts: Sequence[Summary]) -> Summary:
     return Summary.from_row(row, kurtosis, _merged_histogram(parts))
 
 
-def _merged_histogram(parts: Sequence[Summary]) -> Histogram | None:
+def _merged_histogram(parts: Sequence[Summary]) -> BinCounts | None:
     counts: Counter[int] = Counter()
     for part in parts:
         if part.histogram is None:

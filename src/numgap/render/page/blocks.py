@@ -12,11 +12,11 @@ from rich.text import Text
 
 from numgap.render.page.lines import Lines
 
-Block = dict[str, Any]
+PageBlock = dict[str, Any]
 _TONES = {"red": "bad", "yellow": "warn", "green": "good", "bold": "strong", "dim": "dim"}
 
 
-def blocks_of(screen: object, lines: Lines) -> list[Block]:
+def blocks_of(screen: object, lines: Lines) -> list[PageBlock]:
     return list(_blocks(screen, lines))
 
 
@@ -33,7 +33,7 @@ def spans_of(text: object, lines: Lines) -> list[Any]:
     return spans
 
 
-def _blocks(part: object, lines: Lines) -> Iterator[Block]:
+def _blocks(part: object, lines: Lines) -> Iterator[PageBlock]:
     if isinstance(part, Group | list):
         for each in part.renderables if isinstance(part, Group) else part:
             yield from _blocks(each, lines)
@@ -46,7 +46,7 @@ def _blocks(part: object, lines: Lines) -> Iterator[Block]:
         yield from ({"kind": "text", "spans": spans_of(row, lines)} for row in rows if str(row))
 
 
-def _table(table: Table, lines: Lines) -> Block:
+def _table(table: Table, lines: Lines) -> PageBlock:
     cells = zip(*(column.cells for column in table.columns), strict=True)
     rows = [
         {"tones": _tones(row.style), "cells": [spans_of(cell, lines) for cell in own]}

@@ -18,8 +18,8 @@ from rich.console import Console
 from numgap.render.page.runs import run_data, screen_of, title_of
 from numgap.render.page.together import together_data, together_screen
 from numgap.render.text import as_text, plain
-from numgap.results.redaction import Redaction
-from numgap.results.report_contents import Contents
+from numgap.results.report.contents import Contents
+from numgap.results.report.redaction import Redaction
 from numgap.version import __version__
 
 _ASSETS = resources.files(__package__) / "assets"

@@ -9,15 +9,15 @@ from typing import Any
 from numgap.render.page.lines import Lines
 from numgap.render.page.numbers import short
 from numgap.results.delegation import Delegation, DelegationNode, methods_of
-from numgap.results.outline import Node
 from numgap.results.profile import MethodProfile
-from numgap.results.report_contents import Run
+from numgap.results.report.contents import ReportRun
+from numgap.results.report.graph_summary import SummaryNode
 
 
-def graph_data(run: Run, lines: Lines) -> dict[str, Any]:
+def graph_data(run: ReportRun, lines: Lines) -> dict[str, Any]:
     outline, delegation = run.comparison and run.comparison._outline, run.delegation
     parts: dict[str | None, list[DelegationNode]] = defaultdict(list)
-    nodes: list[Node] = []
+    nodes: list[SummaryNode] = []
     if outline:
         nodes = outline.nodes
         lowered = delegation.nodes if delegation else []
@@ -51,17 +51,17 @@ def graph_data(run: Run, lines: Lines) -> dict[str, Any]:
     }
 
 
-def main_method(run: Run) -> MethodProfile | None:
+def main_method(run: ReportRun) -> MethodProfile | None:
     return max(run.profile.methods, key=lambda m: m.runs, default=None) if run.profile else None
 
 
-def _lowered_nodes(delegation: Delegation) -> Iterator[tuple[Node, DelegationNode]]:
+def _lowered_nodes(delegation: Delegation) -> Iterator[tuple[SummaryNode, DelegationNode]]:
     has_several = len(methods_of(delegation.nodes, delegation.partitions)) > 1
     for part in delegation.nodes:
         prefix = f"{part.method}." * has_several
         inputs = [prefix + name for name in part.inputs]
         name, module = prefix + part.name, (prefix + part.module).removesuffix(".")
-        yield Node(name, part.op, module, inputs, part.lines[:1], name), part
+        yield SummaryNode(name, part.op, module, inputs, part.lines[:1], name), part
 
 
 def _placed(parts: list[DelegationNode], *, is_timed: bool) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def _partitions(delegation: Delegation) -> Iterator[str]:
         yield f"{partition.backend.removesuffix('Backend')} partition {number}{time}"
 
 
-def _event_times(method: MethodProfile, nodes: list[Node]) -> dict[str, float]:
+def _event_times(method: MethodProfile, nodes: list[SummaryNode]) -> dict[str, float]:
     """Only of operators that are alone at their module and line."""
     places = Counter((node.module, *node.stack[:1]) for node in nodes)
     alone = {key: n.name for n in nodes if places[key := (n.module, *n.stack[:1])] == 1}
@@ -95,7 +95,7 @@ def _event_times(method: MethodProfile, nodes: list[Node]) -> dict[str, float]:
     return _added((name, time) for name, time in found if name)
 
 
-def _module_times(run: Run) -> dict[str, float]:
+def _module_times(run: ReportRun) -> dict[str, float]:
     """Each module's own, without that of the modules in it."""
     if method := main_method(run):
         rows = (row for row in method.by_module if not row.name.startswith("("))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from numgap.render.text import file_name, place, short_place
-from numgap.results.outline import SourceFile
-from numgap.results.provenance import SourceLine
+from numgap.results.report.graph_summary import SourceFile
+from numgap.results.source.provenance import SourceLine
 
 _LONGEST_LINE = 1000
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from numgap.render import delegation_screen, profile_screen, terminal, training_log, workload
 from numgap.render.baseline import since_baseline
-from numgap.render.page.blocks import Block, blocks_of
+from numgap.render.page.blocks import PageBlock, blocks_of
 from numgap.render.page.graph import graph_data, main_method
 from numgap.render.page.lines import Lines
 from numgap.render.page.numbers import decibels, short
@@ -18,20 +18,22 @@ from numgap.render.page.sites import findings_data, picture_data, sites_data
 from numgap.render.repair import repair
 from numgap.render.text import counted, facts, file_name
 from numgap.results.comparison import RECORDED, Comparison
-from numgap.results.outline import Outline
-from numgap.results.pictures import LogGrid
 from numgap.results.profile import GROUPINGS
-from numgap.results.redaction import Redaction
-from numgap.results.report_contents import Run
-from numgap.results.report_lines import lines_in
+from numgap.results.report.contents import ReportRun
+from numgap.results.report.graph_summary import GraphSummary
+from numgap.results.report.lines import lines_in
+from numgap.results.report.pictures import LogGrid
+from numgap.results.report.redaction import Redaction
 
 _MOST_FINE_CELLS = 200_000
 
 
-def screen_of(run: Run) -> RenderableType:
+def screen_of(run: ReportRun) -> RenderableType:
     """What the command printed."""
     if run.comparison:
-        return terminal.comparison(run.comparison, (run.comparison._outline or Outline()).min_snr)
+        return terminal.comparison(
+            run.comparison, (run.comparison._outline or GraphSummary()).min_snr
+        )
     if run.repair:
         return repair(run.repair)
     if run.log:
@@ -41,7 +43,7 @@ def screen_of(run: Run) -> RenderableType:
     return next(screen for *_, screen in _sections(run))
 
 
-def run_data(run: Run, redaction: Redaction) -> tuple[dict[str, Any], dict[str, Any]]:
+def run_data(run: ReportRun, redaction: Redaction) -> tuple[dict[str, Any], dict[str, Any]]:
     """What the page needs at once, and its bulky numbers."""
     lines, result = Lines(lines_in(run)), run.comparison
     headline, *summary = _summary(run, lines)
@@ -73,7 +75,7 @@ def run_data(run: Run, redaction: Redaction) -> tuple[dict[str, Any], dict[str, 
     return redaction.of(data | graph_data(run, lines)) | rest, bulk
 
 
-def title_of(run: Run) -> str:
+def title_of(run: ReportRun) -> str:
     if result := run.comparison or run.repair or run.delegation:
         scheme = getattr(result, "quantize", None)
         where = f" on {result.target}" if result.target else ""
@@ -82,10 +84,10 @@ def title_of(run: Run) -> str:
     return f"the training log in {run.label}" if run.log else run.label
 
 
-def _summary(run: Run, lines: Lines) -> list[Block]:
+def _summary(run: ReportRun, lines: Lines) -> list[PageBlock]:
     """It begins with the headline."""
     if result := run.comparison:
-        min_snr = (result._outline or Outline()).min_snr
+        min_snr = (result._outline or GraphSummary()).min_snr
         since = [since_baseline(result, result.baseline)] if result.baseline else []
         return blocks_of([*terminal.headlines(result, min_snr), *since], lines)
     blocks = blocks_of(screen_of(run), lines)
@@ -105,7 +107,7 @@ def _facts(result: Comparison) -> list[RenderableType]:
     return [facts(rows)]
 
 
-def _sections(run: Run) -> Iterator[tuple[str, str, RenderableType]]:
+def _sections(run: ReportRun) -> Iterator[tuple[str, str, RenderableType]]:
     if run.delegation:
         yield "delegation", "Delegation", delegation_screen.summary(run.delegation, None, [])
     if run.profile:
@@ -116,7 +118,7 @@ def _sections(run: Run) -> Iterator[tuple[str, str, RenderableType]]:
         yield "statistics", "Statistics", terminal.statistics(run.comparison)
 
 
-def _margins(run: Run, lines: Lines) -> Iterator[dict[str, Any]]:
+def _margins(run: ReportRun, lines: Lines) -> Iterator[dict[str, Any]]:
     """What stands beside a line, apart from its sites. The most important come first."""
     for left in run.delegation.lines if run.delegation else ():
         reasons = " ".join(dict.fromkeys(reason.reason for reason in left.reasons))

@@ -9,8 +9,8 @@ from numgap.render.page.blocks import blocks_of
 from numgap.render.page.lines import Lines
 from numgap.render.page.numbers import decibels, short
 from numgap.results.comparison import Comparison, Finding, Site
-from numgap.results.outline import Outline
-from numgap.results.pictures import Picture
+from numgap.results.report.graph_summary import GraphSummary
+from numgap.results.report.pictures import Picture
 
 
 def findings_data(result: Comparison, lines: Lines) -> list[dict[str, Any]]:
@@ -33,7 +33,7 @@ def findings_data(result: Comparison, lines: Lines) -> list[dict[str, Any]]:
 def sites_data(
     result: Comparison, pictures: dict[str, Picture], lines: Lines
 ) -> list[dict[str, Any]]:
-    outline = result._outline or Outline()
+    outline = result._outline or GraphSummary()
     numbers = {node.name: number for number, node in enumerate(outline.nodes)}
     findings = {finding.site: finding for finding in result.findings}
 

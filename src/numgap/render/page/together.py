@@ -15,12 +15,12 @@ from numgap.render.page.blocks import blocks_of
 from numgap.render.page.lines import Lines
 from numgap.render.side_by_side import side_by_side
 from numgap.render.text import file_name, plain
-from numgap.results.outline import Outline
-from numgap.results.pictures import layer_label, series_label
-from numgap.results.provenance import SourceLine
-from numgap.results.report_contents import Contents, Run
-from numgap.results.report_lines import lines_in
+from numgap.results.report.contents import Contents, ReportRun
+from numgap.results.report.graph_summary import GraphSummary
+from numgap.results.report.lines import lines_in
+from numgap.results.report.pictures import layer_label, series_label
 from numgap.results.side_by_side import FORMAT, SideBySide
+from numgap.results.source.provenance import SourceLine
 
 
 def together_screen(contents: Contents) -> RenderableType | None:
@@ -31,7 +31,7 @@ def together_screen(contents: Contents) -> RenderableType | None:
     if len(done) + len(contents.failures) < 2:
         return None
     named = [dataclasses.replace(result, target=label) for label, result in done]
-    min_snr = (done[0][1]._outline or Outline()).min_snr
+    min_snr = (done[0][1]._outline or GraphSummary()).min_snr
     results = SideBySide(FORMAT, named[0].model, named, contents.failures)
     table = side_by_side(results, min_snr, with_baselines=not contents.change)
     since = [since_baseline(named[1], contents.change)] if contents.change else []
@@ -52,7 +52,7 @@ def together_data(contents: Contents, screen: RenderableType) -> dict[str, Any]:
     }
 
 
-def _owners(runs: list[Run]) -> dict[SourceLine, tuple[int, int]]:
+def _owners(runs: list[ReportRun]) -> dict[SourceLine, tuple[int, int]]:
     """The first run that has each line, and the line's number there.
 
     If the file was edited between the runs, a name may mean two lines, and then leads to neither.

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from numgap.analysis import op_kinds
-from numgap.analysis.sources import rounding_sources
-from numgap.graph.quantized_layers import Quantized
-from numgap.graph.reference import Op, Ref, Role, Values
-from numgap.numerics.grid import Grid
-from numgap.pipeline.finished_run import FinishedRun
+from numgap.analysis.sources import qdq_sources
+from numgap.ir import traits
+from numgap.ir.graph import Op, Ref, Role, Values
+from numgap.numerics.qparams import QParams
+from numgap.passes.quantization.annotations import QuantizedLayer
+from numgap.pipeline.capture import Capture
 from numgap.results.recipe import Address, Side
 
 # Rounding before them is the same as rounding after them.
@@ -28,7 +28,7 @@ _OPERANDS: tuple[Side, ...] = ("input", "other")
 
 
 @dataclass(frozen=True)
-class Step:
+class EdgeRounding:
     """One rounding on the way."""
 
     name: str
@@ -43,7 +43,7 @@ class Step:
 
     @property
     def is_fixed_range(self) -> bool:
-        rounding = self.op and self.op.rounding
+        rounding = self.op and self.op.qdq
         return bool(rounding and rounding.kind == "per_tensor" and not rounding.is_dynamic)
 
 
@@ -54,7 +54,7 @@ class Edge:
     reader: Op
     operand: str
     """What the reader calls it in the reference graph."""
-    steps: tuple[Step, ...]
+    steps: tuple[EdgeRounding, ...]
     makers: tuple[str, ...]
     """The operators that the values have come through, from the one that computed them."""
 
@@ -63,7 +63,7 @@ class Edge:
         return self.source.is_constant
 
 
-def find_edges(run: FinishedRun, values: Values, *, is_cast: bool) -> list[Edge]:
+def find_edges(run: Capture, values: Values, *, is_cast: bool) -> list[Edge]:
     """`values` are those of one call of the float model.
 
     If the model `is_cast`, its outputs are narrow whatever the operators before them are.
@@ -72,20 +72,20 @@ def find_edges(run: FinishedRun, values: Values, *, is_cast: bool) -> list[Edge]
 
 
 class _Finder:
-    def __init__(self, run: FinishedRun, values: Values, is_cast: bool) -> None:
+    def __init__(self, run: Capture, values: Values, is_cast: bool) -> None:
         graph, trace = run.program.graph, run.trace
         self._graph, self._trace, self._values, self._is_cast = graph, trace, values, is_cast
         self._layers = run.program.layers
-        self._sites = {op: s.name for s in rounding_sources(graph) for op in s.roundings}
+        self._sites = {op: s.name for s in qdq_sources(graph) for op in s.qdqs}
         self._formats: dict[str, torch.dtype | None] = {}
         self._fallback = next(filter(None, (k.precision for k in trace.kernels.values())), None)
 
     def edges(self) -> Iterator[Edge]:
         # Roundings wait at views, so that an edge ends where the values are used.
-        waiting: dict[str, tuple[tuple[Step, ...], tuple[str, ...]]] = {}
+        waiting: dict[str, tuple[tuple[EdgeRounding, ...], tuple[str, ...]]] = {}
         for op in self._graph.ops.values():
             self._formats[op.name] = self._format_of(op)
-            if op.role is Role.ROUND or op.is_size:
+            if op.role is Role.QDQ or op.is_size:
                 continue
             for operand in filter(self._is_float, op.inputs):
                 source, own = self._roundings(self._graph.ops[operand], op)
@@ -100,15 +100,15 @@ class _Finder:
         value = self._values[name]
         return isinstance(value, Tensor) and value.is_floating_point()
 
-    def _passes_on(self, op: Op, steps: tuple[Step, ...]) -> bool:
+    def _passes_on(self, op: Op, steps: tuple[EdgeRounding, ...]) -> bool:
         if op.role is not Role.CALL or not self._is_float(op.name):
             return False
-        keeps_values = op_kinds.only_rearranges(op) or op_kinds.short_name(op) in _MONOTONE
+        keeps_values = traits.only_rearranges(op) or traits.short_name(op) in _MONOTONE
         return keeps_values and all(step.op is None or step.is_fixed_range for step in steps)
 
-    def _roundings(self, source: Op, reader: Op) -> tuple[Op, list[Step]]:
+    def _roundings(self, source: Op, reader: Op) -> tuple[Op, list[EdgeRounding]]:
         chain: list[Op] = []
-        while source.role is Role.ROUND:
+        while source.role is Role.QDQ:
             chain.insert(0, source)
             source = self._graph.ops[source.inputs[0]]
         maker, taker = (op.address and self._layers.get(op.address) for op in (source, reader))
@@ -124,14 +124,16 @@ class _Finder:
                 for side, operand in zip(_OPERANDS, reader.args, strict=False):
                     observers += _observers(reader, taker, side) if operand == Ref(op.name) else []
             askers = frozenset(owners or [None])
-            steps.append(Step(self._sites[op], self._rounder(op), askers, op, tuple(observers)))
+            steps.append(
+                EdgeRounding(self._sites[op], self._rounder(op), askers, op, tuple(observers))
+            )
         return source, steps
 
     def _rounder(self, op: Op) -> Callable[[Tensor], Tensor]:
-        assert op.rounding is not None
+        assert op.qdq is not None
         if op.name in self._trace.range_dims:
             return functools.partial(round_dynamically, self._trace.range_dims[op.name])
-        return op.rounding.apply
+        return op.qdq.apply
 
     def _format_of(self, op: Op) -> torch.dtype | None:
         """A kernel that was not observed works like those before it."""
@@ -139,34 +141,34 @@ class _Finder:
             return None
         if kernel := self._trace.kernels.get(op.name):
             precision = kernel.precision
-        elif op.role is Role.CALL and op_kinds.is_exact(op) and op.inputs:
+        elif op.role is Role.CALL and traits.is_exact(op) and op.inputs:
             return self._formats[op.inputs[0]]
         else:
             precision = self._fallback if op.role is Role.CALL else None
         return getattr(torch, precision) if precision else None
 
-    def _narrowing(self, source: Op, reader: Op, makers: tuple[str, ...]) -> list[Step]:
+    def _narrowing(self, source: Op, reader: Op, makers: tuple[str, ...]) -> list[EdgeRounding]:
         # A weight is stored as its reader needs it.
         made = None if source.role is Role.CONSTANT else self._formats[source.name]
         dtype = made or self._formats[reader.name]
         if dtype is None:
             return []
         owners = {self._graph.ops[name].address for name in makers[1:]} - {None}
-        owners |= {source.address} if made and not op_kinds.is_bookkeeping(source) else set()
-        if made and op_kinds.is_bookkeeping(source):
+        owners |= {source.address} if made and not traits.is_bookkeeping(source) else set()
+        if made and traits.is_bookkeeping(source):
             owners.add(self._graph.ops[source.inputs[0]].address)
         if reader.role is Role.CALL or self._formats[reader.name]:
             owners.add(reader.address)
-        return [Step(str(dtype), functools.partial(_round_to, dtype), frozenset(owners))]
+        return [EdgeRounding(str(dtype), functools.partial(_round_to, dtype), frozenset(owners))]
 
 
-def _observers(op: Op, layer: Quantized, side: Side) -> list[tuple[int, Address, Side]]:
+def _observers(op: Op, layer: QuantizedLayer, side: Side) -> list[tuple[int, Address, Side]]:
     is_known = side in layer.observers
     return [(layer.observers[side], op.address, side)] if is_known and op.address else []
 
 
-def _merged(steps: list[Step]) -> tuple[Step, ...]:
-    merged: dict[str, Step] = {}
+def _merged(steps: list[EdgeRounding]) -> tuple[EdgeRounding, ...]:
+    merged: dict[str, EdgeRounding] = {}
     for step in steps:
         first = merged.get(step.name, step)
         owners, observers = first.owners | step.owners, first.observers + step.observers
@@ -175,8 +177,8 @@ def _merged(steps: list[Step]) -> tuple[Step, ...]:
 
 
 def round_dynamically(dims: int, tensor: Tensor) -> Tensor:
-    grid = Grid.spanning(tensor, dims, -128, 127)
-    return grid.decode(grid.encode(tensor))
+    qparams = QParams.from_min_max(tensor, dims, -128, 127)
+    return qparams.dequantize(qparams.quantize(tensor))
 
 
 def _round_to(dtype: torch.dtype, tensor: Tensor) -> Tensor:

@@ -27,22 +27,26 @@ class Forecast:
         self._moves, self.plan = moves, plan
         self._snr_db: float = outcome.snr_db
         now = {edge: moves.roundings(edge, plan) for edge in moves.edges}
-        felt = {edge: sum(outcome.felt[edge, key] for key in keys) for edge, keys in now.items()}
+        sensitivity = {
+            edge: sum(outcome.sensitivity[edge, key] for key in keys) for edge, keys in now.items()
+        }
         noise = {edge: sum(outcome.noise[edge, key] for key in keys) for edge, keys in now.items()}
-        whole = sum(felt.values()) or 1
+        whole = sum(sensitivity.values()) or 1
         explained = 1.0 if sum(outcome.shares.values()) > _EXPLAINED else 0.0
-        unseen = sum(noise[edge] for edge in now if not felt[edge]) or sum(noise.values()) or 1
+        unseen = (
+            sum(noise[edge] for edge in now if not sensitivity[edge]) or sum(noise.values()) or 1
+        )
         self._errors: dict[tuple[Edge, str], float] = {}
         for edge in moves.edges:
             scale = 1 / whole
-            if felt[edge]:
+            if sensitivity[edge]:
                 # Among few outputs, errors add up and cancel by chance, and a share says little.
-                evidence = felt[edge] / whole * outcome.outputs / _CORRELATED
+                evidence = sensitivity[edge] / whole * outcome.outputs / _CORRELATED
                 trust = evidence / (evidence + 1)
-                scale += trust * (max(outcome.shares[edge], 0) / felt[edge] - scale)
+                scale += trust * (max(outcome.shares[edge], 0) / sensitivity[edge] - scale)
             for key in moves.possible_roundings(edge):
                 blind = outcome.noise[edge, key] / unseen * (1 - explained)
-                self._errors[edge, key] = explained * scale * outcome.felt[edge, key] + blind
+                self._errors[edge, key] = explained * scale * outcome.sensitivity[edge, key] + blind
         total = self._sum(moves.edges, plan) or 1
         self._errors = {place: error / total for place, error in self._errors.items()}
         # A rounding that is gone has no share now, but it had one while it was there.

@@ -12,12 +12,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from numgap.analysis import op_kinds
-from numgap.graph.reference import Op, Role, Values
-from numgap.numerics.grid import Grid, percentile_range
-from numgap.repair.search.edges import Edge, Step, round_dynamically
+from numgap.ir import traits
+from numgap.ir.graph import Op, Role, Values
+from numgap.ir.trace import Trace
+from numgap.numerics.qparams import QParams, percentile_range
+from numgap.repair.search.edges import Edge, EdgeRounding, round_dynamically
 from numgap.results.recipe import Action, Address, Side
-from numgap.results.trace import Trace
 
 Objective = Literal["size", "latency"]
 Narrowing = Literal["converted", "cast", "autocast"]
@@ -137,15 +137,15 @@ class Moves:
                 return step.round
         name, _, percentile = key.rpartition("@")
         step = next(step for step in edge.steps if step.name == name)
-        grid = _regridded(step, *self._ranges[name, float(percentile)])
-        return lambda tensor: grid.decode(grid.encode(tensor))
+        qparams = _requantized(step, *self._ranges[name, float(percentile)])
+        return lambda tensor: qparams.dequantize(qparams.quantize(tensor))
 
     def _range_dims(self, op: Op) -> int:
         """XNNPACK picks a range for each row or image, and the portable kernels one in all."""
         kernel = self._trace.kernels.get(op.name)
         if kernel and kernel.name.startswith("ExecuTorch"):
             return 64
-        return 1 if op_kinds.short_name(op) == "linear" else 3
+        return 1 if traits.short_name(op) == "linear" else 3
 
     def _price(self, move: Move) -> int:
         return move.added_bytes if self._objective == "size" else move.added_work
@@ -210,16 +210,16 @@ def _frees(move: Move) -> bool:
 
 
 def _can_requantize(weight: Edge, values: Values) -> bool:
-    kind, given = op_kinds.short_name(weight.reader), weight.reader.named_arguments()
+    kind, given = traits.short_name(weight.reader), weight.reader.named_arguments()
     is_dense = kind == "linear" or (kind == "conv2d" and given.get("groups", 1) == 1)
     return is_dense and weight.source.role is Role.CONSTANT and values[weight.operand].dim() > 1
 
 
 def _bits(edge: Edge, values: Values) -> int:
     op = edge.steps[0].op
-    if op is None or op.rounding is None:
+    if op is None or op.qdq is None:
         return 16
-    return (op.rounding.grid(values[edge.source.name]).levels - 1).bit_length()
+    return (op.qdq.qparams(values[edge.source.name]).levels - 1).bit_length()
 
 
 def _work(into: Sequence[Edge], values: Values) -> int:
@@ -227,7 +227,7 @@ def _work(into: Sequence[Edge], values: Values) -> int:
     work = 0
     for reader in {edge.reader for edge in into}:
         result, depth = values[reader.name], 1
-        kind = op_kinds.short_name(reader)
+        kind = traits.short_name(reader)
         if kind.startswith("conv"):
             depth = values[reader.inputs[1]][0].numel()
         elif kind in ("linear", "matmul", "mm", "bmm", "addmm"):
@@ -239,11 +239,11 @@ def _work(into: Sequence[Edge], values: Values) -> int:
 
 def _round_by_channel(weight: Tensor) -> Tensor:
     largest = weight.abs().amax(tuple(range(1, weight.dim())), keepdim=True)
-    grid = Grid((largest / 127).clamp(min=1e-30), torch.zeros(()), -127, 127)
-    return grid.decode(grid.encode(weight))
+    qparams = QParams((largest / 127).clamp(min=1e-30), torch.zeros(()), -127, 127)
+    return qparams.dequantize(qparams.quantize(weight))
 
 
-def _regridded(step: Step, low: float, high: float) -> Grid:
-    assert step.op is not None and step.op.rounding is not None
-    old = step.op.rounding.grid(torch.zeros(1))
-    return Grid.spanning(torch.tensor([low, high]), 1, old.lowest_code, old.highest_code)
+def _requantized(step: EdgeRounding, low: float, high: float) -> QParams:
+    assert step.op is not None and step.op.qdq is not None
+    old = step.op.qdq.qparams(torch.zeros(1))
+    return QParams.from_min_max(torch.tensor([low, high]), 1, old.qmin, old.qmax)

@@ -17,14 +17,14 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
-from numgap.analysis.output_error import weighted_errors
+from numgap.analysis.attribute.output_error import weighted_errors
 from numgap.analysis.padding import unpadded
-from numgap.graph.reference import Op, Ref, ReferenceGraph, Role, Values
+from numgap.ir.graph import Op, Ref, ReferenceGraph, Role, Values
 from numgap.numerics.closeness import output_sums
 from numgap.numerics.metrics import difference, energy
-from numgap.pipeline.export_check import Outputs, Sample
-from numgap.pipeline.finished_run import FinishedRun
-from numgap.pipeline.scoring import metric_of, unpadded_snr
+from numgap.pipeline.assess.scoring import metric_of, unpadded_snr
+from numgap.pipeline.capture import Capture
+from numgap.pipeline.export.check import CallOutputs, Sample
 from numgap.repair.search.edges import Edge, find_edges
 from numgap.repair.search.moves import Moves, Narrowing, Objective, Plan
 from numgap.results.recipe import Action
@@ -40,7 +40,7 @@ class Outcome:
     """The number of values that were compared."""
     shares: dict[Edge, float] = field(default_factory=lambda: defaultdict(float))
     """Of the output's error, for the roundings that the plan has on each edge."""
-    felt: dict[tuple[Edge, str], float] = field(default_factory=lambda: defaultdict(float))
+    sensitivity: dict[tuple[Edge, str], float] = field(default_factory=lambda: defaultdict(float))
     """For each rounding that an edge may get: its squared error, weighted by the gradient."""
     noise: dict[tuple[Edge, str], float] = field(default_factory=lambda: defaultdict(float))
     """The same as a fraction of the tensor, for where no gradient arrives."""
@@ -49,7 +49,7 @@ class Outcome:
 class Simulation:
     def __init__(
         self,
-        run: FinishedRun,
+        run: Capture,
         samples: Sequence[Sample],
         remedies: Collection[Action],
         objective: Objective,
@@ -97,7 +97,7 @@ class Simulation:
 
     def _outputs(
         self, part: Sequence[Sample], plan: Plan, anchor: Tensor, outcome: Outcome
-    ) -> list[Outputs]:
+    ) -> list[CallOutputs]:
         def adjust(call: int, op: Op, value: Any, values: Values) -> Any:
             edge = self._edges.get(op.name)
             if edge is None or value.numel() == 0:
@@ -140,7 +140,7 @@ class Simulation:
         gradient = gradient.nan_to_num(0, 0, 0)
         outcome.shares[edge] += (gradient * (rounded - exact).nan_to_num_(0, 0, 0)).sum().item()
         for key, error in self._errors(edge, exact):
-            outcome.felt[edge, key] += energy(error.mul_(gradient))
+            outcome.sensitivity[edge, key] += energy(error.mul_(gradient))
 
 
 class _Passed(torch.autograd.Function):
@@ -160,7 +160,7 @@ class _Passed(torch.autograd.Function):
 
 
 def _deciding_errors(
-    samples: Sequence[Sample], outputs: list[Outputs]
+    samples: Sequence[Sample], outputs: list[CallOutputs]
 ) -> list[tuple[Tensor, Tensor, Tensor]]:
     """Each float output, its error, and that error as far as it decides the SNR."""
     masks = [sample.mask for sample in samples]
@@ -212,7 +212,7 @@ def _with_edges(
             names[edge.operand] = name = f"{edge.operand} -> {op.name}"
             named[name] = edge
             source = edge.source.name
-            ops.append(Op(name, Role.ROUND, op.operator, None, (Ref(source),), inputs=(source,)))
+            ops.append(Op(name, Role.QDQ, op.operator, None, (Ref(source),), inputs=(source,)))
             ops[-1].is_constant = edge.is_weight
 
         def renamed(argument: Any, names: dict[str, str] = names) -> Any:

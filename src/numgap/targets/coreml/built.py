@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from numgap.errors import TargetError
-from numgap.formats.coreml_blob import COREML_BACKEND
-from numgap.formats.pte import PteFile
-from numgap.graph.reference import ReferenceGraph
-from numgap.results.scratch import scratch_folder
-from numgap.results.trace import Call, Trace
-from numgap.targets.coreml import device
+from numgap.formats.coreml.blob import COREML_BACKEND
+from numgap.formats.executorch.pte import PteFile
+from numgap.ir.graph import ReferenceGraph
+from numgap.ir.trace import Call, Trace
+from numgap.storage.scratch import scratch_folder
 from numgap.targets.coreml.conversion_watch import read_copy
-from numgap.targets.coreml.interpreter import Interpreter, require_operators
-from numgap.targets.coreml.other_delegates import load_stand_in
-from numgap.targets.coreml.partitions import Partition, in_float32, read_partitions
-from numgap.targets.coreml.plan import Plan, Plans
+from numgap.targets.coreml.device import prediction
+from numgap.targets.coreml.partitions import MilPartition, in_float32, read_partitions
+from numgap.targets.coreml.plan import MilProbePlan, Plans
+from numgap.targets.coreml.simulator.interpreter import Interpreter, require_operators
+from numgap.targets.coreml.simulator.other_delegates import load_stand_in
 from numgap.targets.coreml.tracing import Load, Predict, run_calls
 
 _SIMULATED = (
@@ -58,23 +58,25 @@ class Built:
             problem = str(error).splitlines()[0]
             return Trace([], notes=[f"The converter was not checked on its own. {problem}"])
 
-    def run_packages(self, load_package: device.LoadPackage) -> Trace:
+    def run_packages(self, load_package: prediction.LoadPackage) -> Trace:
         with scratch_folder() as folder:
-            load = device.with_probes(load_package, folder)
+            load = prediction.with_probes(load_package, folder)
             run = functools.partial(self._run, self._partitions, load)
-            trace = device.observe(run, self._plans.shipped, self._graph, self._samples)
+            trace = prediction.observe(run, self._plans.shipped, self._graph, self._samples)
         trace.notes += [_UNTRIED, *self._notes()]
         return trace
 
-    def _simulate(self, partitions: list[Partition], plan: Plan, *, widen: bool) -> Trace:
-        def load(partition: Partition, wanted: Collection[str]) -> Predict:
+    def _simulate(
+        self, partitions: list[MilPartition], plan: MilProbePlan, *, widen: bool
+    ) -> Trace:
+        def load(partition: MilPartition, wanted: Collection[str]) -> Predict:
             interpreter = Interpreter(partition.function, widen=widen)
             return functools.partial(interpreter.run, wanted={*wanted, *partition.outputs})
 
         require_operators(partition.function for partition in partitions)
         return Trace(self._run(partitions, load, plan), simulated=True, kernels=plan.kernels)
 
-    def _run(self, partitions: list[Partition], load: Load, plan: Plan) -> list[Call]:
+    def _run(self, partitions: list[MilPartition], load: Load, plan: MilProbePlan) -> list[Call]:
         others = {i: load_stand_in(self._folder, i, name) for i, name in self._others.items()}
         return run_calls(
             self._pte, partitions, plan, load, others, self._samples, self._graph.output_count

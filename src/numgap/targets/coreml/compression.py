@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from numgap.formats.mil import Literal, Operation
+from numgap.formats.coreml.mil import Literal, Operation
 from numgap.numerics.metrics import rms
-from numgap.targets.coreml.interpreter import tensor_of
+from numgap.targets.coreml.simulator.interpreter import tensor_of
 
 # Not every scheme prunes the smallest weights alone, so the smallest that was kept is no bound.
 _PRUNED_QUANTILE = 0.25

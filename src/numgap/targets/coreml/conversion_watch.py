@@ -16,28 +16,28 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numgap.formats.coreml_blob import CoreMLBlob
-from numgap.formats.coreml_symbols import symbol_of
-from numgap.formats.mil import Function, read_function
+from numgap.formats.coreml.blob import CoreMLBlob
+from numgap.formats.coreml.mil import MilFunction, read_function
+from numgap.formats.coreml.symbols import symbol_of
 
 _PARTS = ("mlmodel", "weights", "json")
 
-Handles = dict[str, list[int]]
+HandlesByName = dict[str, list[int]]
 """By debug symbol."""
 
 
 class Copy(NamedTuple):
-    function: Function
-    handles: Handles
-    final_handles: Handles
+    function: MilFunction
+    handles: HandlesByName
+    final_handles: HandlesByName
     """Those of the program at the end of its conversion."""
 
 
 @dataclass
-class _Draft:
+class _Conversion:
     folder: Path
     program: Any = None
-    handles: Handles = field(default_factory=dict)
+    handles: HandlesByName = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -47,7 +47,7 @@ def conversions_watched(folder: Path) -> Iterator[None]:
     from executorch.backends.apple.coreml.compiler import CoreMLBackend
 
     preprocess, cast = CoreMLBackend.preprocess, FP16ComputePrecision.apply
-    drafts: list[_Draft] = []
+    drafts: list[_Conversion] = []
 
     def watched_cast(self: Any, program: Any) -> Any:
         # Without the copy, the widened program stands in. That is no reason to fail a build.
@@ -59,7 +59,7 @@ def conversions_watched(folder: Path) -> Iterator[None]:
 
     def watched_preprocess(*args: Any, **kwargs: Any) -> Any:
         with tempfile.TemporaryDirectory(dir=folder) as name:
-            drafts.append(_Draft(Path(name)))
+            drafts.append(_Conversion(Path(name)))
             try:
                 result = preprocess(*args, **kwargs)
             finally:
@@ -118,7 +118,7 @@ def _export(program: Any, draft: Path) -> None:
     (draft / "mlmodel").write_bytes(model.SerializeToString())
 
 
-def _handles(program: Any) -> Handles:
+def _handles(program: Any) -> HandlesByName:
     from coremltools.converters.mil.mil.scope import ScopeSource
 
     return {

@@ -9,8 +9,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from numgap.formats.etrecord_graph import RecordNode, Value, ValueKind
-from numgap.graph.provenance import op_name
+from numgap.formats.executorch.etrecord_graph import RecordNode, Value, ValueKind
+from numgap.frontend.export.node_provenance import op_name
 
 
 def plain_nodes(program: ExportedProgram) -> tuple[list[RecordNode], dict[Node, Value]]:

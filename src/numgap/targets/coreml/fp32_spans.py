@@ -18,8 +18,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from numgap.errors import TargetError
-from numgap.graph.marks import actions_of, address_of
-from numgap.graph.provenance import op_name
+from numgap.frontend.export.node_provenance import op_name
+from numgap.frontend.export.recipe_marks import actions_of, address_of
 from numgap.targets.patching import replaced
 
 _MOVING_OPERATIONS = {

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Collection
 from typing import Any
 
-from numgap.formats.mil import Operation
-from numgap.results.trace import Kernel
+from numgap.formats.coreml.mil import Operation
+from numgap.ir.trace import Kernel
 from numgap.targets.coreml.compression import compression_of, is_compressed
-from numgap.targets.coreml.interpreter import evaluate_constants
-from numgap.targets.coreml.partitions import Partition
+from numgap.targets.coreml.partitions import MilPartition
+from numgap.targets.coreml.simulator.interpreter import evaluate_constants
 
 _PASSIVE = {"cast", "reshape", "transpose", "expand_dims", "squeeze", "identity", "read_state"}
 _UNDEFINED_PIXELS = (
@@ -20,7 +20,7 @@ _UNDEFINED_PIXELS = (
 
 
 class Kernels:
-    def __init__(self, partition: Partition, observed: Collection[str]) -> None:
+    def __init__(self, partition: MilPartition, observed: Collection[str]) -> None:
         self._function, self._observed = partition.function, observed
         self._producers = self._function.producers()
         self._variables = self._function.variables()

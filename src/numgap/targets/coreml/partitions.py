@@ -7,22 +7,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from numgap.errors import TargetError
-from numgap.formats.coreml_blob import COREML_BACKEND, CoreMLBlob
-from numgap.formats.coreml_symbols import carried_over, symbol_of
-from numgap.formats.flatbuffer_schema import FormatError
-from numgap.formats.mil import Function
-from numgap.formats.pte import PteFile
+from numgap.formats.coreml.blob import COREML_BACKEND, CoreMLBlob
+from numgap.formats.coreml.mil import MilFunction
+from numgap.formats.coreml.symbols import carried_over, symbol_of
+from numgap.formats.executorch.pte import PteFile
+from numgap.formats.flatbuffers.schema import FormatError
 from numgap.targets.coreml.conversion_watch import Copy
 
 Copies = Sequence[Copy | None]
 
 
 @dataclass(frozen=True)
-class Partition:
+class MilPartition:
     index: int
     """Among the method's delegates."""
     blob: CoreMLBlob
-    function: Function
+    function: MilFunction
     handles: Mapping[str, Sequence[int]]
     inputs: list[str]
     outputs: list[str]
@@ -34,7 +34,7 @@ class Partition:
         return any(variable.dtype == "float16" for variable in self.function.variables().values())
 
 
-def read_partitions(pte: PteFile) -> list[Partition]:
+def read_partitions(pte: PteFile) -> list[MilPartition]:
     """One for each of the method's delegates that is Core ML."""
     partitions = []
     for index, delegate in enumerate(pte.method("forward")["delegates"]):
@@ -52,12 +52,12 @@ def read_partitions(pte: PteFile) -> list[Partition]:
         specs = {spec["key"]: bytes(spec.raw("value")) for spec in delegate["compile_specs"]}
         units = specs.get("compute_units", b"all").decode().upper()
         partitions.append(
-            Partition(index, blob, function, blob.handles, blob.inputs, blob.outputs, units)
+            MilPartition(index, blob, function, blob.handles, blob.inputs, blob.outputs, units)
         )
     return partitions
 
 
-def in_float32(partitions: Sequence[Partition], copies: Copies) -> list[Partition] | None:
+def in_float32(partitions: Sequence[MilPartition], copies: Copies) -> list[MilPartition] | None:
     """The partitions before their cast to float16. None unless one was cast, and all were kept."""
     pairs = list(zip(partitions, copies, strict=True))
     if not any(copies) or any(copy is None and own.has_float16 for own, copy in pairs):
@@ -65,7 +65,7 @@ def in_float32(partitions: Sequence[Partition], copies: Copies) -> list[Partitio
     return [own if copy is None else _from_copy(own, copy) for own, copy in pairs]
 
 
-def with_handles(shipped: Partition, copy: Copy | None) -> Partition:
+def with_handles(shipped: MilPartition, copy: Copy | None) -> MilPartition:
     """Compressing the weights after the conversion drops the debug information, but no names."""
     if shipped.handles or copy is None:
         return shipped
@@ -74,7 +74,7 @@ def with_handles(shipped: Partition, copy: Copy | None) -> Partition:
     return dataclasses.replace(shipped, handles=carried_over(copy.final_handles, symbols))
 
 
-def _from_copy(shipped: Partition, copy: Copy) -> Partition:
+def _from_copy(shipped: MilPartition, copy: Copy) -> MilPartition:
     """From iOS 16 on, the converter casts the outputs to float16 ahead of everything else."""
     function = copy.function
     producers, variables = function.producers(), function.variables()

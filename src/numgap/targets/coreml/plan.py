@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from numgap.results.trace import Kernel
+from numgap.ir.trace import Kernel
 
 
 @dataclass
-class Plan:
+class MilProbePlan:
     """Each inner map has the reference graph's names for keys."""
 
     variables: dict[int, dict[str, str]] = field(default_factory=dict)
@@ -23,7 +23,7 @@ class Plan:
 
 @dataclass
 class Plans:
-    shipped: Plan
-    converted: Plan | None = None
+    shipped: MilProbePlan
+    converted: MilProbePlan | None = None
     """For the converter's float32 copies, if every partition in float16 has one."""
     quantizes_unseen: bool = False

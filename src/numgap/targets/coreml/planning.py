@@ -13,29 +13,29 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from numgap.errors import NumgapError
-from numgap.formats.coreml_blob import COREML_BACKEND
-from numgap.formats.coreml_symbols import (
-    Layout,
+from numgap.formats.coreml.blob import COREML_BACKEND
+from numgap.formats.coreml.mil import Variable
+from numgap.formats.coreml.symbols import (
     Output,
+    TypeAndShape,
     absorbed_by,
     is_constant,
     symbol_of,
     symbols_by_handle,
     tie_results,
 )
-from numgap.formats.etrecord_graph import RecordNode, Value
-from numgap.formats.mil import Variable
-from numgap.formats.pte import PteFile
-from numgap.graph.opened import delegate_border, is_delegate_call, lowered_module
-from numgap.graph.reference import ReferenceGraph, Role
-from numgap.results.trace import Kernel
+from numgap.formats.executorch.etrecord_graph import RecordNode, Value
+from numgap.formats.executorch.pte import PteFile
+from numgap.frontend.export.inlined_graph import delegate_border, is_delegate_call, lowered_module
+from numgap.ir.graph import ReferenceGraph, Role
+from numgap.ir.trace import Kernel
 from numgap.targets.coreml.conversion_watch import read_copy
 from numgap.targets.coreml.edge_nodes import plain_nodes
 from numgap.targets.coreml.kernels import Kernels
-from numgap.targets.coreml.other_delegates import write_stand_in
-from numgap.targets.coreml.partitions import Partition, in_float32, read_partitions, with_handles
-from numgap.targets.coreml.plan import Plan, Plans
-from numgap.targets.executorch.dataflow import Dataflow, Flow, producer_of, short_name
+from numgap.targets.coreml.partitions import MilPartition, in_float32, read_partitions, with_handles
+from numgap.targets.coreml.plan import MilProbePlan, Plans
+from numgap.targets.coreml.simulator.other_delegates import write_stand_in
+from numgap.targets.executorch.probing.dataflow import Dataflow, Flow, producer_of, short_name
 
 _MOVES = ("view", "permute", "squeeze", "unsqueeze", "expand", "clone", "_clone", "_to_", "alias")
 _NO_DEBUG_INFO = "A Core ML partition has no debug information, so only its outputs were seen."
@@ -48,16 +48,16 @@ def make_plans(path: Path, emitted: ExportedProgram | None, graph: ReferenceGrap
         shipped = read_partitions(pte)
     except NumgapError:
         # Its nodes can still be listed. Running it fails with the same error.
-        return Plans(Plan())
+        return Plans(MilProbePlan())
     if emitted is None:
         outputs = dict.fromkeys((op.name for op in graph.with_role(Role.OUTPUT)), _whole(shipped))
         note = "lower() gave bytes built elsewhere: only outputs were seen."
-        return Plans(Plan(kernels=outputs, notes=[note]))
+        return Plans(MilProbePlan(kernels=outputs, notes=[note]))
     dataflow = Dataflow(emitted, graph)
     if dataflow.quantizes_beyond(graph):
-        return Plans(Plan(), quantizes_unseen=True)
+        return Plans(MilProbePlan(), quantizes_unseen=True)
     copies = [read_copy(path.parent, partition.blob) for partition in shipped]
-    planner, converted = _Planner(pte, emitted, dataflow, graph), in_float32(shipped, copies)
+    planner, converted = _MilPlanner(pte, emitted, dataflow, graph), in_float32(shipped, copies)
     for index, call in planner.calls.items():
         if lowered_module(call).backend_id != COREML_BACKEND:
             write_stand_in(path.parent, index, lowered_module(call))
@@ -65,7 +65,7 @@ def make_plans(path: Path, emitted: ExportedProgram | None, graph: ReferenceGrap
     return Plans(plan, None if converted is None else planner.plan(converted))
 
 
-class _Planner:
+class _MilPlanner:
     def __init__(
         self, pte: PteFile, emitted: ExportedProgram, dataflow: Dataflow, graph: ReferenceGraph
     ) -> None:
@@ -80,8 +80,8 @@ class _Planner:
         }
         """By delegate."""
 
-    def plan(self, partitions: Sequence[Partition]) -> Plan:
-        plan = Plan()
+    def plan(self, partitions: Sequence[MilPartition]) -> MilProbePlan:
+        plan = MilProbePlan()
         self._tie_outside(plan)
         self._tie_buffers(plan)
         for partition in partitions:
@@ -94,7 +94,7 @@ class _Planner:
                 plan.kernels[op.name] = dataclasses.replace(_whole(partitions), opaque=False)
         return plan
 
-    def _tie_outside(self, plan: Plan) -> None:
+    def _tie_outside(self, plan: MilProbePlan) -> None:
         for node, flow in self._dataflow.outer.items():
             is_item = node.target is operator.getitem
             source = producer_of(node) if is_item else node
@@ -109,7 +109,7 @@ class _Planner:
                     f"PyTorch {flow.op if flow.call else short_name(source)}"
                 )
 
-    def _tie_buffers(self, plan: Plan) -> None:
+    def _tie_buffers(self, plan: MilProbePlan) -> None:
         buffers = self._emitted.graph_signature.inputs_to_buffers
         placeholders = self._emitted.graph.find_nodes(op="placeholder")
         specs = {buffers[n.name]: n.meta["spec"] for n in placeholders if n.name in buffers}
@@ -122,7 +122,9 @@ class _Planner:
                 if spec and own == (spec.mem_id, spec.mem_offset, list(spec.shape)):
                     plan.buffers.setdefault(op.name, index)
 
-    def _tie_inside(self, plan: Plan, call: Node, partition: Partition) -> dict[str, str]:
+    def _tie_inside(
+        self, plan: MilProbePlan, call: Node, partition: MilPartition
+    ) -> dict[str, str]:
         """Describes the partition's kernels, and returns the variables to read."""
         nodes, values = plain_nodes(lowered_module(call).original_module)
         inner = _variables_of(nodes, partition)
@@ -162,7 +164,7 @@ class _Planner:
             plan.notes.append(_NO_DEBUG_INFO)
         return {str(f.name): v for f, v in tied.items() if f.node not in border} | state
 
-    def _state_variables(self, partition: Partition) -> Iterator[tuple[str, str]]:
+    def _state_variables(self, partition: MilPartition) -> Iterator[tuple[str, str]]:
         """What each state holds at the start of a call, and what it is given last."""
         first: dict[str, str | None] = {}
         last: dict[str, str] = {}
@@ -178,7 +180,7 @@ class _Planner:
                 if names.count(name) == 1 and (variable := found.get(name)):
                     yield buffer.name, variable
 
-    def _spread_rounding(self, plan: Plan, leaving: Flow) -> None:
+    def _spread_rounding(self, plan: MilProbePlan, leaving: Flow) -> None:
         """A partition may end inside an operator, whose result then has its rounding."""
         pending, seen = [leaving], {leaving}
         while pending:
@@ -193,7 +195,7 @@ class _Planner:
     def _is_wanted(self, flow: Flow) -> bool:
         """Weights are not read: their kernels' results show what became of them."""
         op = self._graph.ops[str(flow.name)]
-        return not (op.is_weight_rounding or (op.is_constant and "quantize" in op.operator.op))
+        return not (op.is_weight_qdq or (op.is_constant and "quantize" in op.operator.op))
 
     def _instruction(self, node: Node) -> int | None:
         """After emission a debug handle is an instruction's number, or is left from before."""
@@ -207,7 +209,7 @@ class _Planner:
         return number if is_own and short_name(node) != "copy_" else None
 
 
-def _whole(partitions: Sequence[Partition]) -> Kernel:
+def _whole(partitions: Sequence[MilPartition]) -> Kernel:
     """Stands for all the delegates, where nothing more is known."""
     parts = [
         Kernels(partition, ()).describe(partition.outputs, fused=False, is_quantized=False)
@@ -218,7 +220,7 @@ def _whole(partitions: Sequence[Partition]) -> Kernel:
     return dataclasses.replace(coarsest, name="Core ML", opaque=True, precision=precision)
 
 
-def _variables_of(nodes: list[RecordNode], partition: Partition) -> dict[Value, str]:
+def _variables_of(nodes: list[RecordNode], partition: MilPartition) -> dict[Value, str]:
     constants = partition.function.constants()
     results: dict[Output, Variable] = {
         Output(symbol_of(op.outputs[0].name, op.kind), number): variable
@@ -227,7 +229,7 @@ def _variables_of(nodes: list[RecordNode], partition: Partition) -> dict[Value, 
         if variable.name not in constants
     }
 
-    def layout_of(output: Output) -> Layout | None:
+    def layout_of(output: Output) -> TypeAndShape | None:
         return (results[output].dtype, results[output].shape) if output in results else None
 
     tied = tie_results(nodes, partition.handles, layout_of)

@@ -21,9 +21,9 @@ from numgap.targets.executorch.target import QUANTIZED_IN_LOWER, program_files, 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+    from numgap.ir.trace import Trace
     from numgap.results.comparison import StageName
     from numgap.results.delegation import Lowered
-    from numgap.results.trace import Trace
     from numgap.targets.coreml.built import Built
 
 _PROGRAM, _PLANS, _NODES = "model.pte", "plans.json", "nodes.json"
@@ -41,7 +41,7 @@ class CoreMLTarget(Target):
     def __init__(self) -> None:
         for package in ("executorch", "coremltools"):
             require(package, extra="coreml", purpose="The target coreml")
-        self._child = Child("numgap.targets.coreml.device_runner")
+        self._child = Child("numgap.targets.coreml.device.runner")
 
     def __exit__(self, *exception: object) -> None:
         self._child.stop()
@@ -61,13 +61,13 @@ class CoreMLTarget(Target):
 
     def build(self, job: Job) -> None:
         _compute_units(job.settings)
-        from numgap.graph.export import copy_program
-        from numgap.graph.reference import Role
+        from numgap.frontend.export.exporter import copy_program
+        from numgap.ir.graph import Role
         from numgap.targets.coreml.conversion_watch import conversions_watched
         from numgap.targets.coreml.planning import make_plans
-        from numgap.targets.executorch.built_nodes import store_nodes
+        from numgap.targets.executorch.delegation.built_nodes import store_nodes
+        from numgap.targets.executorch.delegation.partition_watch import partitioners_watched
         from numgap.targets.executorch.lowering import lower_into
-        from numgap.targets.executorch.partition_watch import partitioners_watched
 
         exported = job.program.export()
         # The program shares its weights with the model, and the user's passes may write to them.
@@ -89,7 +89,7 @@ class CoreMLTarget(Target):
         units, built = _compute_units(job.settings), _built(job, samples)
         if sys.platform != "darwin":
             return built.simulate()
-        from numgap.targets.coreml.device import child_loader
+        from numgap.targets.coreml.device.prediction import child_loader
 
         return built.run_packages(child_loader(self._child, units, job.timeout))
 
@@ -112,8 +112,8 @@ class CoreMLTarget(Target):
         yield "converted", _built(job, samples).simulate_in_float32()
 
     def delegated(self, job: Job) -> Lowered:
-        from numgap.targets.executorch.built_nodes import load_nodes
-        from numgap.targets.executorch.pte_nodes import list_pte_nodes
+        from numgap.targets.executorch.delegation.built_nodes import load_nodes
+        from numgap.targets.executorch.delegation.pte_nodes import list_pte_nodes
 
         if (job.folder / _NODES).exists():
             return load_nodes(job.folder / _NODES, job.program.module)

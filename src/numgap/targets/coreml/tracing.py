@@ -10,23 +10,23 @@ import torch
 from torch import Tensor
 
 from numgap.errors import TargetError
-from numgap.formats.pte import PteFile
-from numgap.results.trace import Call
-from numgap.targets.coreml.method_runner import Delegate, MethodRunner
-from numgap.targets.coreml.partitions import Partition
-from numgap.targets.coreml.plan import Plan
+from numgap.formats.executorch.pte import PteFile
+from numgap.ir.trace import Call
+from numgap.targets.coreml.partitions import MilPartition
+from numgap.targets.coreml.plan import MilProbePlan
+from numgap.targets.coreml.simulator.method_runner import Delegate, MethodRunner
 
 Predict = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 """From a loaded partition's inputs to its outputs and the inner variables that were asked for."""
-Load = Callable[[Partition, Collection[str]], Predict]
+Load = Callable[[MilPartition, Collection[str]], Predict]
 """Takes the inner variables to show."""
 
 
 @torch.no_grad()
 def run_calls(
     pte: PteFile,
-    partitions: Sequence[Partition],
-    plan: Plan,
+    partitions: Sequence[MilPartition],
+    plan: MilProbePlan,
     load: Load,
     others: Mapping[int, Delegate],
     samples: Sequence[Sequence[Any]],
@@ -35,7 +35,7 @@ def run_calls(
     """`others` stand for the delegates that are not Core ML."""
     tensors: dict[str, Tensor] = {}
 
-    def call(own: Partition, predict: Predict, names: dict[str, str], given: list[Any]) -> Any:
+    def call(own: MilPartition, predict: Predict, names: dict[str, str], given: list[Any]) -> Any:
         values = predict(_named_inputs(own, given))
         tensors.update((name, values[variable]) for name, variable in names.items())
         return [values[name] for name in own.outputs]
@@ -69,7 +69,7 @@ def run_calls(
     return calls
 
 
-def _named_inputs(partition: Partition, given: list[Any]) -> dict[str, Tensor]:
+def _named_inputs(partition: MilPartition, given: list[Any]) -> dict[str, Tensor]:
     """Core ML takes a scalar as a tensor of one element."""
     declared = {variable.name: variable for variable in partition.function.inputs}
     # Copies, since a result may be a view of its input, whose memory the program uses again.

@@ -13,13 +13,13 @@ import torch
 import torch._dynamo
 from torch._inductor import config as inductor_config
 
-from numgap.graph.alignment import Step, align, steps_of
-from numgap.graph.eager import plain_attention
-from numgap.graph.reference import Op, Ref
-from numgap.graph.routes import Route, plain_arguments
-from numgap.graph.slots import slots_of
+from numgap.frontend.eager.control_flow import ControlFlowPath, plain_arguments
+from numgap.frontend.eager.module_tensors import slots_of
+from numgap.frontend.eager.runner import plain_attention
+from numgap.ir.graph import Op, Ref
+from numgap.ir.trace import TF32, Call, HiddenFault, Kernel, Trace
+from numgap.matching.by_sequence import TracedOp, align, steps_of
 from numgap.numerics.metrics import identical
-from numgap.results.trace import TF32, Call, HiddenFault, Kernel, Trace
 from numgap.targets.base import ModuleJob
 from numgap.targets.eager.costs import seconds_a_call
 from numgap.targets.eager.dynamo_graphs import GraphCall, Probing
@@ -53,18 +53,18 @@ class CompiledRun:
 
     def traces(self) -> list[Trace]:
         """The plain run also shows which graphs each sample goes through."""
-        plain, self._graph_calls = self._run(Probing({}, is_taped=True))
+        plain, self._graph_calls = self._run(Probing({}, is_traced=True))
         aliased = {(c.graph, i) for calls in self._graph_calls for c in calls for i in c.aliased}
         separate = self._run(Probing({}, aliased))[0] if aliased else plain
         # Shared memory does harm only if something then writes to it.
         outputs = (chain(*(call.outputs for call in run)) for run in (plain, separate))
         if separate is plain or all(map(identical, *outputs)):
-            return [self._trace(route, plain) for route in self._job.routes]
+            return [self._trace(flow, plain) for flow in self._job.flows]
         self._copied = aliased
-        traces = [self._trace(route, separate) for route in self._job.routes]
-        for route, trace in zip(self._job.routes, traces, strict=True):
+        traces = [self._trace(flow, separate) for flow in self._job.flows]
+        for flow, trace in zip(self._job.flows, traces, strict=True):
             trace.faithful = False
-            for number, call in zip(route.numbers, trace.calls, strict=True):
+            for number, call in zip(flow.numbers, trace.calls, strict=True):
                 call.probed_outputs = call.probed_outputs or call.outputs
                 call.outputs = plain[number].outputs
         return traces
@@ -72,7 +72,7 @@ class CompiledRun:
     def outputs(self) -> list[list[Any]]:
         model = placed_copy(self._job, self._device)
         with _compiling(self._config):
-            calls = plain_calls(model, self._compile(model), self._samples, self._job.routes)
+            calls = plain_calls(model, self._compile(model), self._samples, self._job.flows)
             return [call.outputs for call in calls]
 
     def latency(self) -> float | None:
@@ -86,34 +86,34 @@ class CompiledRun:
         calls, graph_calls = [], []
         with _compiling(self._config), plain_attention():
             compiled = self._compile(model, backend=probing.compile)
-            for call in plain_calls(model, compiled, self._samples, self._job.routes):
+            for call in plain_calls(model, compiled, self._samples, self._job.flows):
                 calls.append(call)
                 graph_calls.append(probing.take_calls())
         return calls, graph_calls
 
-    def _trace(self, route: Route, plain: list[Call]) -> Trace:
-        graph = route.graph
+    def _trace(self, flow: ControlFlowPath, plain: list[Call]) -> Trace:
+        graph = flow.graph
         kernels = {name: _kernel_for(op, self._device) for name, op in graph.ops.items()}
         # For each sample and each call of a graph in it: the nodes' names in the reference.
         names = [
-            self._names(route, steps_of(call.tape), self._graph_calls[number], kernels)
-            for number, call in zip(route.numbers, route.calls, strict=True)
+            self._names(flow, steps_of(call.tracer), self._graph_calls[number], kernels)
+            for number, call in zip(flow.numbers, flow.calls, strict=True)
         ]
-        for name in route.borrowed:
-            kernels |= dict.fromkeys(_first_readers(route, name, names[0]), _TRUSTED)
+        for name in flow.borrowed:
+            kernels |= dict.fromkeys(_first_readers(flow, name, names[0]), _TRUSTED)
 
         def trace_of(calls: list[Call]) -> Trace:
-            own = [calls[number] for number in route.numbers]
-            return Trace(own, kernels=dict(kernels), notes=self._notes(route))
+            own = [calls[number] for number in flow.numbers]
+            return Trace(own, kernels=dict(kernels), notes=self._notes(flow))
 
         def run_probed(chosen: list[str]) -> Trace:
             wanted: dict[int, set[str]] = {}
-            for number, named in zip(route.numbers, names, strict=True):
+            for number, named in zip(flow.numbers, names, strict=True):
                 for call, nodes in zip(self._graph_calls[number], named, strict=True):
                     exposed = {node for node, name in nodes.items() if name in chosen}
                     wanted.setdefault(call.graph, set()).update(exposed)
             calls, graph_calls = self._run(Probing(wanted, self._copied))
-            for number, named in zip(route.numbers, names, strict=True):
+            for number, named in zip(flow.numbers, names, strict=True):
                 order = [call.graph for call in self._graph_calls[number]]
                 if [call.graph for call in graph_calls[number]] == order:
                     for call, nodes in zip(graph_calls[number], named, strict=True):
@@ -122,13 +122,13 @@ class CompiledRun:
             return trace_of(calls)
 
         found = {name for named in names for nodes in named for name in nodes.values()}
-        outside = plain[route.numbers[0]].tensors
+        outside = plain[flow.numbers[0]].tensors
         probes = [name for name in graph.ops if name in found and name not in outside]
-        reference = [call.outputs for call in route.calls]
+        reference = [call.outputs for call in flow.calls]
         trace = observe_by_rebuilding(graph, reference, trace_of(plain), probes, run_probed)
         aliased = (
             nodes[node]
-            for number, named in zip(route.numbers, names, strict=True)
+            for number, named in zip(flow.numbers, names, strict=True)
             for call, nodes in zip(self._graph_calls[number], named, strict=True)
             for node in call.aliased.values()
             if self._copied and node in nodes
@@ -139,22 +139,26 @@ class CompiledRun:
         return trace
 
     def _names(
-        self, route: Route, steps: list[Step], calls: list[GraphCall], kernels: dict[str, Kernel]
+        self,
+        flow: ControlFlowPath,
+        steps: list[TracedOp],
+        calls: list[GraphCall],
+        kernels: dict[str, Kernel],
     ) -> list[dict[str, str]]:
-        own = [step for call in calls if call.tape for step in steps_of(call.tape)]
+        own = [step for call in calls if call.tracer for step in steps_of(call.tracer)]
         twins = align(steps, own, by_module=False)
         names = []
         for call in calls:
             tied = {node: twins[op] for node, op in call.results.items() if op in twins}
-            names.append({n: op.name for n, op in tied.items() if op.name in route.graph.ops})
+            names.append({n: op.name for n, op in tied.items() if op.name in flow.graph.ops})
         for op, twin in twins.items():
             # A number that Python took out of a tensor has the error of all that came before.
-            if _numbers(op) != _numbers(twin) and twin.name in route.graph.ops:
-                kernels |= dict.fromkeys(_first_readers(route, twin.name, names), _TRUSTED)
+            if _numbers(op) != _numbers(twin) and twin.name in flow.graph.ops:
+                kernels |= dict.fromkeys(_first_readers(flow, twin.name, names), _TRUSTED)
         return names
 
-    def _notes(self, route: Route) -> list[str]:
-        count = max(len(self._graph_calls[number]) for number in route.numbers)
+    def _notes(self, flow: ControlFlowPath) -> list[str]:
+        count = max(len(self._graph_calls[number]) for number in flow.numbers)
         notes = device_notes(self._device)
         if count == 0:
             notes.append("torch.compile compiled nothing, so the model ran in eager mode.")
@@ -177,13 +181,13 @@ def _numbers(op: Op) -> list[Any]:
     return [isinstance(a, Ref) or a for a in plain_arguments(op) if isinstance(a, Ref | float)]
 
 
-def _first_readers(route: Route, name: str, names: list[dict[str, str]]) -> set[str]:
+def _first_readers(flow: ControlFlowPath, name: str, names: list[dict[str, str]]) -> set[str]:
     """The operator itself and those after it, up to the first that can be observed."""
     observed = {name for nodes in names for name in nodes.values()}
     found, pending = {name}, [name]
     while pending:
         if (current := pending.pop()) not in observed:
-            readers = {user.name for user in route.graph.users[current]} - found
+            readers = {user.name for user in flow.graph.users[current]} - found
             found |= readers
             pending += readers
     return found

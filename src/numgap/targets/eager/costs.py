@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from numgap.graph.slots import slots_of
-from numgap.results.inputs import Inputs
+from numgap.frontend.eager.module_tensors import slots_of
+from numgap.ir.inputs import Inputs
 from numgap.targets.stopwatch import median_seconds
 
 

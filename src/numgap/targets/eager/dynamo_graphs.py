@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from numgap.graph.reference import Op
-from numgap.graph.tape import Place, Tape
-from numgap.graph.wide_values import storage_of
-from numgap.results.stack_frames import users_lines
+from numgap.frontend.eager.tracer import CallPlace, EagerTracer
+from numgap.ir.graph import Op
+from numgap.passes.keep_fp32.unrounded_values import storage_of
+from numgap.results.source.stack_frames import users_lines
 
 
 @dataclass
@@ -23,7 +23,7 @@ class GraphCall:
     """Its number in the order of compiling."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """The exposed nodes' values."""
-    tape: Tape | None = None
+    tracer: EagerTracer | None = None
     results: dict[str, Op] = field(default_factory=dict)
     """The operator on the tape that gives each node's value."""
     aliased: dict[int, str] = field(default_factory=dict)
@@ -36,15 +36,15 @@ class Probing:
         wanted: Mapping[int, Collection[str]],
         copied: Collection[tuple[int, int]] = (),
         *,
-        is_taped: bool = False,
+        is_traced: bool = False,
     ) -> None:
-        """With `is_taped`, each graph also runs in eager mode, to learn what its nodes are.
+        """With `is_traced`, each graph also runs in eager mode, to learn what its nodes are.
 
         `copied` are graphs and positions of outputs that get memory of their own.
         """
         self._copied = copied
         self.slots: Callable[[], Mapping[str, Tensor]] = dict
-        self._wanted, self._is_taped = wanted, is_taped
+        self._wanted, self._is_traced = wanted, is_traced
         self._calls: list[GraphCall] = []
         self._count = 0
 
@@ -56,7 +56,7 @@ class Probing:
         from torch._inductor.compile_fx import compile_fx
 
         number = self._count
-        eager = GraphModule(module, copy.deepcopy(module.graph)) if self._is_taped else None
+        eager = GraphModule(module, copy.deepcopy(module.graph)) if self._is_traced else None
         exposed = _expose(module, self._wanted.get(number, ()))
         compiled: Any = compile_fx(module, example)
         # Only now, since Dynamo may start over on the same code if compiling raises.
@@ -64,7 +64,7 @@ class Probing:
 
         def run(*inputs: Any) -> Any:
             call = GraphCall(number)
-            right = eager and _TapedRun(eager, call).tape_down(inputs, self.slots())
+            right = eager and _TracedRun(eager, call).trace_down(inputs, self.slots())
             outputs = compiled(*inputs)
             if eager is not None and right:
                 call.aliased = _newly_aliased(eager, right, _memory_of([*inputs, *outputs]))
@@ -114,13 +114,13 @@ def _expose(module: GraphModule, wanted: Collection[str]) -> list[str]:
     return [node.name for node in nodes]
 
 
-class _TapedRun(Interpreter):
+class _TracedRun(Interpreter):
     def __init__(self, module: GraphModule, call: GraphCall) -> None:
         super().__init__(module)
         self._call = call
-        self._place: Place = ("", ())
+        self._place: CallPlace = ("", ())
 
-    def tape_down(self, inputs: Sequence[Any], slots: Mapping[str, Tensor]) -> list[int] | None:
+    def trace_down(self, inputs: Sequence[Any], slots: Mapping[str, Tensor]) -> list[int] | None:
         """Returns which of the inputs and outputs share memory, as `_memory_of` does."""
         # The graph may write to any of its inputs but a weight.
         copies = {
@@ -129,26 +129,30 @@ class _TapedRun(Interpreter):
             if isinstance(x, Tensor)
         }
         named = {path: copies[id(x)] for path, x in slots.items() if id(x) in copies}
-        self._tape = Tape(lambda: self._place, named, keeps_results=False)
+        self._tracer = EagerTracer(lambda: self._place, named, keeps_results=False)
         own = [copies.get(id(x), x) for x in inputs]
         try:
-            with self._tape.running():
+            with self._tracer.running():
                 outputs = self.run(*own)
         except Exception:
             # The graph's inside then stays unobserved.
             self._call.results.clear()
             return None
         else:
-            self._call.tape = self._tape
+            self._call.tracer = self._tracer
             return _memory_of([*own, *outputs])
         finally:
-            self._tape.let_go()
+            self._tracer.let_go()
 
     def run_node(self, node: Node) -> Any:
         self._place = ("", users_lines(node.meta.get("stack_trace")))
         result = super().run_node(node)
-        if node.op.startswith("call_") and isinstance(result, Tensor) and self._tape.knows(result):
-            op = self._tape.ops[self._tape.name_of(result)]
-            if op.name in self._tape.fresh and op not in self._call.results.values():
+        if (
+            node.op.startswith("call_")
+            and isinstance(result, Tensor)
+            and self._tracer.knows(result)
+        ):
+            op = self._tracer.ops[self._tracer.name_of(result)]
+            if op.name in self._tracer.fresh and op not in self._call.results.values():
                 self._call.results[node.name] = op
         return result

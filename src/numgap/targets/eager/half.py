@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 from numgap.targets.base import ModuleJob, ModuleTarget
 
 if TYPE_CHECKING:
-    from numgap.results.trace import Trace
+    from numgap.ir.trace import Trace
 
 
 class Float16Target(ModuleTarget):
     name = "fp16"
     takes = ("autocast", "device")
     remedies = ("keep_fp32",)
-    narrows = True
+    lowers_precision = True
     _format = "float16"
 
     def run(self, job: ModuleJob) -> list[Trace]:

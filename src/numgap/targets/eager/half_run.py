@@ -11,20 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numgap.graph.alignment import Step, align, steps_of
-from numgap.graph.eager import plain_attention, uncompiled
-from numgap.graph.mixed_precision import narrowed
-from numgap.graph.reference import Op, Role
-from numgap.graph.routes import Route
-from numgap.graph.tape import Tape
-from numgap.graph.taping import TapedCall, taped_calls
+from numgap.frontend.eager.control_flow import ControlFlowPath
+from numgap.frontend.eager.mixed_precision import cast_down
+from numgap.frontend.eager.runner import plain_attention, uncompiled
+from numgap.frontend.eager.traced_calls import TracedCall, traced_calls
+from numgap.frontend.eager.tracer import EagerTracer
+from numgap.ir.graph import Op, Role
+from numgap.ir.inputs import Inputs
+from numgap.ir.trace import Call, HiddenFault, Kernel, Trace
+from numgap.matching.by_sequence import TracedOp, align, steps_of
 from numgap.numerics.closeness import output_snr
-from numgap.numerics.float_formats import NARROW, format_name
+from numgap.numerics.float_formats import LOW_PRECISION, format_name
 from numgap.numerics.levels import MATCH_DB
 from numgap.numerics.metrics import identical
-from numgap.results.inputs import Inputs
-from numgap.results.provenance import Operator
-from numgap.results.trace import Call, HiddenFault, Kernel, Trace
+from numgap.results.source.provenance import Operator
 from numgap.targets.base import ModuleJob
 from numgap.targets.eager.costs import held_bytes, seconds_a_call
 from numgap.targets.eager.placing import (
@@ -53,27 +53,29 @@ class HalfRun:
         samples = self._samples()
         with self._running(), plain_attention():
             model = self._model()
-            plain = list(plain_calls(model, model, samples, job.routes))
-            taped = list(taped_calls(self._model(), samples, keeps_results=True))
+            plain = list(plain_calls(model, model, samples, job.flows))
+            traced = list(traced_calls(self._model(), samples, keeps_results=True))
         traces = [
-            self._trace(route, [(plain[number], taped[number]) for number in route.numbers])
-            for route in job.routes
+            self._trace(flow, [(plain[number], traced[number]) for number in flow.numbers])
+            for flow in job.flows
         ]
-        for route, trace in zip(job.routes, traces, strict=True):
+        for flow, trace in zip(job.flows, traces, strict=True):
             if not trace.probe_snr_db >= MATCH_DB:
-                trace.hidden_fault = self._first_unrepeatable(route, taped)
+                trace.hidden_fault = self._first_unrepeatable(flow, traced)
         return traces
 
-    def _first_unrepeatable(self, route: Route, taped: list[TapedCall]) -> HiddenFault | None:
+    def _first_unrepeatable(
+        self, flow: ControlFlowPath, traced: list[TracedCall]
+    ) -> HiddenFault | None:
         """A kernel that reads stray memory may be wrong in the plain run alone."""
         for _ in range(_MOST_REPEATS):
             with self._running(), plain_attention():
-                again = list(taped_calls(self._model(), self._samples(), keeps_results=True))
-            for number, reference in zip(route.numbers, route.calls, strict=True):
-                first, second = taped[number].tape, again[number].tape
-                for op, twin in align(steps_of(reference.tape), steps_of(first)).items():
+                again = list(traced_calls(self._model(), self._samples(), keeps_results=True))
+            for number, reference in zip(flow.numbers, flow.calls, strict=True):
+                first, second = traced[number].tracer, again[number].tracer
+                for op, twin in align(steps_of(reference.tracer), steps_of(first)).items():
                     pair = [t.results[op.name] for t in (first, second) if op.name in t.results]
-                    if twin.name in route.graph.ops and len(pair) == 2 and not identical(*pair):
+                    if twin.name in flow.graph.ops and len(pair) == 2 and not identical(*pair):
                         text = _UNREPEATABLE.format(op.operator.op, self._format)
                         return HiddenFault(twin.name, "kernel", text)
         return None
@@ -81,7 +83,7 @@ class HalfRun:
     def outputs(self) -> list[list[Any]]:
         with self._running():
             model = self._model()
-            calls = plain_calls(model, model, self._samples(), self._job.routes)
+            calls = plain_calls(model, model, self._samples(), self._job.flows)
             return [call.outputs for call in calls]
 
     def size(self) -> int:
@@ -97,14 +99,16 @@ class HalfRun:
         model, mixture = placed_copy(self._job, self._device), self._job.mixture
         if self._autocast and mixture is None:
             return model
-        return narrowed(model, self._dtype, mixture.wide if mixture else frozenset())
+        return cast_down(model, self._dtype, mixture.wide if mixture else frozenset())
 
     def _samples(self) -> list[Inputs]:
         mixture = self._job.mixture
 
         def placed(tensor: Tensor) -> Tensor:
             keeps_wide = self._autocast or mixture is not None
-            is_cast = tensor.dtype in NARROW or (tensor.is_floating_point() and not keeps_wide)
+            is_cast = tensor.dtype in LOW_PRECISION or (
+                tensor.is_floating_point() and not keeps_wide
+            )
             return tensor.to(self._device, self._dtype if is_cast else tensor.dtype)
 
         return [sample.map(placed) for sample in (mixture or self._job).samples]
@@ -122,24 +126,24 @@ class HalfRun:
         ):
             yield
 
-    def _trace(self, route: Route, runs: list[tuple[Call, TapedCall]]) -> Trace:
+    def _trace(self, flow: ControlFlowPath, runs: list[tuple[Call, TracedCall]]) -> Trace:
         notes = ["The model ran under autocast."] * self._autocast + device_notes(self._device)
         trace = Trace([], notes=notes)
-        for reference, (plain, taped) in zip(route.calls, runs, strict=True):
-            steps, own = steps_of(reference.tape), steps_of(taped.tape)
+        for reference, (plain, traced) in zip(flow.calls, runs, strict=True):
+            steps, own = steps_of(reference.tracer), steps_of(traced.tracer)
             twins = align(steps, own)
-            same = same_calls(reference.tape, taped.tape, twins)
+            same = same_calls(reference.tracer, traced.tracer, twins)
             for op, twin in twins.items():
-                if twin.name in route.graph.ops and op.name in taped.tape.results:
-                    plain.tensors[twin.name] = taped.tape.results[op.name]
+                if twin.name in flow.graph.ops and op.name in traced.tracer.results:
+                    plain.tensors[twin.name] = traced.tracer.results[op.name]
                     known = trace.kernels.get(twin.name)
                     is_same = op in same and not (known and known.is_trusted)
-                    kernel = self._kernel(taped.tape, op, is_same)
-                    extra = None if is_same else _extra_before(taped.tape, op, twins)
+                    kernel = self._kernel(traced.tracer, op, is_same)
+                    extra = None if is_same else _extra_before(traced.tracer, op, twins)
                     trace.kernels[twin.name] = dataclasses.replace(kernel, extra=extra)
             extras = [
-                _extra_before(taped.tape, op, twins)
-                for op in taped.tape.ops.values()
+                _extra_before(traced.tracer, op, twins)
+                for op in traced.tracer.ops.values()
                 if op.role is Role.OUTPUT
             ]
             for name, tensor in plain.tensors.items():
@@ -148,64 +152,66 @@ class HalfRun:
                 notes.append(note)
             trace.calls.append(Call(_like(reference.outputs, plain.outputs), plain.tensors))
         # What was not observed, such as a weight that is returned, is in the same format.
-        for index, op in enumerate(route.graph.with_role(Role.OUTPUT)):
+        for index, op in enumerate(flow.graph.with_role(Role.OUTPUT)):
             kernel = self._storage(runs[0][0].outputs[index].dtype)
             trace.kernels[op.name] = dataclasses.replace(kernel, extra=extras[index])
         plain_outputs = [plain.outputs for plain, _ in runs]
-        taped_outputs = [taped.outputs for _, taped in runs]
-        if not all(map(identical, chain(*plain_outputs), chain(*taped_outputs))):
-            trace.probe_snr_db = output_snr(plain_outputs, taped_outputs)
+        outputs_when_traced = [traced.outputs for _, traced in runs]
+        if not all(map(identical, chain(*plain_outputs), chain(*outputs_when_traced))):
+            trace.probe_snr_db = output_snr(plain_outputs, outputs_when_traced)
             trace.faithful = trace.probe_snr_db >= _FLOAT32_DB
-            for call, outputs in zip(trace.calls, taped_outputs, strict=True):
+            for call, outputs in zip(trace.calls, outputs_when_traced, strict=True):
                 call.probed_outputs = _like(call.outputs, outputs)
         return trace
 
-    def _kernel(self, tape: Tape, op: Op, is_same_call: bool) -> Kernel:
+    def _kernel(self, tracer: EagerTracer, op: Op, is_same_call: bool) -> Kernel:
         """A float32 result is still rounded if it comes from a tensor that was cast."""
-        made = tape.ops[op.inputs[0]] if op.operator.op == "getitem" else op
-        result = tape.dtypes[op.name]
-        rounded = [name for name in made.inputs if _is_cast(tape, name)]
+        made = tracer.ops[op.inputs[0]] if op.operator.op == "getitem" else op
+        result = tracer.dtypes[op.name]
+        rounded = [name for name in made.inputs if _is_cast(tracer, name)]
         sources = rounded if result.is_floating_point else made.inputs
-        dtypes = [result, *(tape.dtypes.get(name) for name in sources)]
-        precision = next((format_name(dtype) for dtype in dtypes if dtype in NARROW), None)
+        dtypes = [result, *(tracer.dtypes.get(name) for name in sources)]
+        precision = next((format_name(dtype) for dtype in dtypes if dtype in LOW_PRECISION), None)
         name = f"{made.operator.function} in {precision or format_name(result)}"
         # In float32, one of PyTorch's own kernels is the reference itself.
         is_reference = precision is None and made.operator.op.startswith("aten.")
         return Kernel(name, precision=precision, is_trusted=is_reference or not is_same_call)
 
     def _storage(self, dtype: torch.dtype) -> Kernel:
-        precision = format_name(dtype) if dtype in NARROW else None
+        precision = format_name(dtype) if dtype in LOW_PRECISION else None
         return Kernel(f"{format_name(dtype)} tensor", precision=precision, is_trusted=True)
 
-    def _parting(self, steps: list[Step], own: list[Step], twins: dict[Op, Op]) -> str | None:
+    def _parting(
+        self, steps: list[TracedOp], own: list[TracedOp], twins: dict[Op, Op]
+    ) -> str | None:
         tied = {*twins, *twins.values()}
         alone = [
             op.operator
-            for tape, op in (*steps, *own)
-            if op not in tied and op.name in tape.fresh and op.operator.op not in CASTS
+            for tracer, op in (*steps, *own)
+            if op not in tied and op.name in tracer.fresh and op.operator.op not in CASTS
         ]
         line = next((operator.source for operator in alone if operator.source), None)
         place = f", first at {line.file}:{line.line}" if line else ""
         return f"In {self._format} the model runs other operators{place}." if alone else None
 
 
-def _extra_before(tape: Tape, op: Op, twins: dict[Op, Op]) -> Operator | None:
+def _extra_before(tracer: EagerTracer, op: Op, twins: dict[Op, Op]) -> Operator | None:
     """The nearest operator that feeds this one, and has no twin in the float32 run."""
-    pending = [tape.ops[name] for name in op.inputs]
+    pending = [tracer.ops[name] for name in op.inputs]
     for source in pending:
-        if source.role is Role.CALL and source not in twins and source.name not in tape.asides:
-            if source.name in tape.fresh and source.operator.op not in CASTS:
+        if source.role is Role.CALL and source not in twins and source.name not in tracer.asides:
+            if source.name in tracer.fresh and source.operator.op not in CASTS:
                 return source.operator
-            pending += [tape.ops[name] for name in source.inputs[:1]]
+            pending += [tracer.ops[name] for name in source.inputs[:1]]
     return None
 
 
-def _is_cast(tape: Tape, name: str) -> bool:
+def _is_cast(tracer: EagerTracer, name: str) -> bool:
     """Its rounding shows at no operator of its own: it is a weight, or it left a float32 span."""
-    op = tape.ops[name]
-    while op.name not in tape.asides and op.name not in tape.fresh and op.inputs:
-        op = tape.ops[op.inputs[0]]
-    return tape.ops[name].role is Role.CONSTANT or op.name in tape.asides
+    op = tracer.ops[name]
+    while op.name not in tracer.asides and op.name not in tracer.fresh and op.inputs:
+        op = tracer.ops[op.inputs[0]]
+    return tracer.ops[name].role is Role.CONSTANT or op.name in tracer.asides
 
 
 def _like(reference: list[Tensor], outputs: list[Any]) -> list[Tensor]:

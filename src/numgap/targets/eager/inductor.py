@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from numgap.targets.base import ModuleJob, ModuleTarget
 
 if TYPE_CHECKING:
-    from numgap.results.trace import Trace
+    from numgap.ir.trace import Trace
 
 
 class InductorTarget(ModuleTarget):

@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, NumgapError, TargetError, summarize
-from numgap.graph.capture import input_slot
-from numgap.graph.export import copy_model, place_of
-from numgap.graph.reference import Role, as_output
-from numgap.graph.routes import Route, leave_parameters
-from numgap.graph.slots import slots_of
-from numgap.graph.taping import flat_inputs
-from numgap.results.inputs import Inputs
-from numgap.results.objects import opened
-from numgap.results.trace import Call
+from numgap.frontend.eager.control_flow import ControlFlowPath, leave_parameters
+from numgap.frontend.eager.module_tensors import slots_of
+from numgap.frontend.eager.traced_calls import flat_inputs
+from numgap.frontend.export.exporter import copy_model, place_of
+from numgap.frontend.export.graph_builder import input_slot
+from numgap.ir.containers import opened
+from numgap.ir.graph import Role, as_output
+from numgap.ir.inputs import Inputs
+from numgap.ir.trace import Call
 from numgap.targets.base import ModuleJob
 
 
@@ -40,14 +40,14 @@ def with_changes(job: ModuleJob) -> ModuleJob:
     """The job, with its changes made to a copy of its model."""
     if not job.changes:
         return job
-    from numgap.graph.module_changes import changed_module
+    from numgap.passes.keep_fp32.module_changes import changed_module
 
     model = changed_module(job.model, job.changes, job.samples)
     return dataclasses.replace(job, model=model, changes=())
 
 
 def placed_copy(job: ModuleJob, device: torch.device) -> torch.nn.Module:
-    can_share = leave_parameters(job.model, job.routes)
+    can_share = leave_parameters(job.model, job.flows)
     return copy_model(job.model, share_parameters=can_share).to(device)
 
 
@@ -71,10 +71,10 @@ def plain_calls(
     model: torch.nn.Module,
     forward: Callable[..., Any],
     samples: Sequence[Inputs],
-    routes: Sequence[Route],
+    flows: Sequence[ControlFlowPath],
 ) -> Iterator[Call]:
     """Each call's outputs, with what can be seen from outside: inputs and state."""
-    taken = {number: route for route in routes for number in route.numbers}
+    taken = {number: flow for flow in flows for number in flow.numbers}
     for number, sample in enumerate(samples):
         graph, given = taken[number].graph, sample.copy()
         inputs = flat_inputs(given)

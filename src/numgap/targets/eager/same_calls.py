@@ -7,14 +7,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from numgap.graph.reference import Op, Ref, Role
-from numgap.graph.routes import plain_arguments
-from numgap.graph.tape import Tape
+from numgap.frontend.eager.control_flow import plain_arguments
+from numgap.frontend.eager.tracer import EagerTracer
+from numgap.ir.graph import Op, Ref, Role
 
 CASTS = ("aten.to", "aten._to_copy", "aten.type_as")
 
 
-def same_calls(reference: Tape, narrow: Tape, twins: Mapping[Op, Op]) -> set[Op]:
+def same_calls(reference: EagerTracer, narrow: EagerTracer, twins: Mapping[Op, Op]) -> set[Op]:
     """The narrow run's operators that differ from their twins in nothing but formats.
 
     Code may branch on the dtype, or take a constant from it. Such an operator's result then differs
@@ -37,12 +37,12 @@ def same_calls(reference: Tape, narrow: Tape, twins: Mapping[Op, Op]) -> set[Op]
     return same
 
 
-def _before_casts(tape: Tape, name: str) -> Op:
-    op = tape.ops[name]
+def _before_casts(tracer: EagerTracer, name: str) -> Op:
+    op = tracer.ops[name]
     while op.operator.op in CASTS and all(
-        tape.dtypes.get(each, torch.bool).is_floating_point for each in (op.name, op.inputs[0])
+        tracer.dtypes.get(each, torch.bool).is_floating_point for each in (op.name, op.inputs[0])
     ):
-        op = tape.ops[op.inputs[0]]
+        op = tracer.ops[op.inputs[0]]
     return op
 
 

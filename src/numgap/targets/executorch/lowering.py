@@ -14,7 +14,7 @@ from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 from torch.export import ExportedProgram
 
 from numgap.errors import InputError, NumgapError, TargetError, summarize
-from numgap.results.stack_frames import is_users_file
+from numgap.results.source.stack_frames import is_users_file
 from numgap.targets.failing_node import causes, failing_operator
 
 

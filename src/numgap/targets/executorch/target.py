@@ -13,14 +13,14 @@ from numgap.errors import InputError, require
 from numgap.results.recipe import QUANTIZING, REWRITING, Action, Change
 from numgap.targets.base import Job, Target
 from numgap.targets.child import Child
-from numgap.targets.executorch.instrument import ProbePlan
-from numgap.targets.executorch.plan_file import load_plan, store_plan
+from numgap.targets.executorch.probing.instrument import ProbePlan
+from numgap.targets.executorch.probing.plan_file import load_plan, store_plan
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+    from numgap.ir.trace import Trace
     from numgap.results.delegation import Lowered
-    from numgap.results.trace import Trace
 
 _PROGRAM, _NODES = "model.pte", "nodes.json"
 QUANTIZED_IN_LOWER = (
@@ -53,7 +53,7 @@ class PortableTarget(Target):
 
     def quantizer(self, scheme: str) -> Any:
         if scheme == "int4":
-            from numgap.graph.grouped_weights import GroupedWeights
+            from numgap.passes.quantization.int4_weights import GroupedWeights
 
             return GroupedWeights()
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
@@ -64,19 +64,19 @@ class PortableTarget(Target):
         return xnnpack.XNNPACKQuantizer().set_global(config)
 
     def build(self, job: Job) -> None:
-        from numgap.graph.export import copy_program
+        from numgap.frontend.export.exporter import copy_program
 
         exported = job.program.export()
         # The program shares its weights with the model, and the user's passes may write to them.
         self._build(job, copy_program(exported) if job.lower else exported, job.folder)
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
-        from numgap.graph.reference import Role
-        from numgap.targets.executorch.observe import Observer
+        from numgap.ir.graph import Role
+        from numgap.targets.executorch.probing.observe import PteObserver
         from numgap.targets.rebuilding import observe_with_outputs
 
         def run(folder: Path, count: int) -> Trace:
-            observer = Observer(
+            observer = PteObserver(
                 self._child, folder / _PROGRAM, load_plan(folder), job.timeout, job.memory
             )
             is_stateless = not job.program.graph.with_role(Role.STATE_WRITE)
@@ -92,13 +92,13 @@ class PortableTarget(Target):
         return observe_with_outputs(job, samples, plain, plan.closed, build, run)
 
     def _build(self, job: Job, exported: ExportedProgram, folder: Path) -> None:
-        from numgap.formats.pte import PteFile
-        from numgap.graph.exposing import exposable
-        from numgap.targets.executorch.built_nodes import store_nodes
-        from numgap.targets.executorch.dataflow import Dataflow
+        from numgap.formats.executorch.pte import PteFile
+        from numgap.passes.extra_outputs import exposable
+        from numgap.targets.executorch.delegation.built_nodes import store_nodes
+        from numgap.targets.executorch.delegation.partition_watch import partitioners_watched
         from numgap.targets.executorch.lowering import lower_into
-        from numgap.targets.executorch.partition_watch import partitioners_watched
-        from numgap.targets.executorch.probes import plan_probes
+        from numgap.targets.executorch.probing.dataflow import Dataflow
+        from numgap.targets.executorch.probing.planning import plan_probes
 
         graph, path = job.program.graph, folder / _PROGRAM
         cuts = exposable(exported, graph)
@@ -122,13 +122,13 @@ class PortableTarget(Target):
         return program_files(folder / _PROGRAM)
 
     def latency(self, job: Job, sample: Sequence[Any]) -> float | None:
-        from numgap.targets.executorch.observe import request_for
+        from numgap.targets.executorch.probing.observe import request_for
 
         return self._child.latency(request_for(job.folder / _PROGRAM, [sample]), job.timeout)
 
     def delegated(self, job: Job) -> Lowered:
-        from numgap.targets.executorch.built_nodes import load_nodes
-        from numgap.targets.executorch.pte_nodes import list_pte_nodes
+        from numgap.targets.executorch.delegation.built_nodes import load_nodes
+        from numgap.targets.executorch.delegation.pte_nodes import list_pte_nodes
 
         if (job.folder / _NODES).exists():
             return load_nodes(job.folder / _NODES, job.program.module)
@@ -136,7 +136,7 @@ class PortableTarget(Target):
         return list_pte_nodes("What lower() returned", data, for_xnnpack=self.name == "xnnpack")
 
     def profile(self, folder: Path, sample: Sequence[Any], timeout: float) -> Path:
-        from numgap.targets.executorch.observe import request_for
+        from numgap.targets.executorch.probing.observe import request_for
 
         etdump = folder / "runs.etdump"
         self._child.request(
@@ -156,7 +156,7 @@ class PortableTarget(Target):
 def undelegating(changes: Sequence[Change]) -> contextlib.AbstractContextManager[None]:
     if not any(change.action == "undelegate" for change in changes):
         return contextlib.nullcontext()
-    from numgap.targets.executorch.undelegation import marked_nodes_undelegated
+    from numgap.targets.executorch.delegation.undelegation import marked_nodes_undelegated
 
     return marked_nodes_undelegated()
 

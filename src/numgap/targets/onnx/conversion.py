@@ -11,13 +11,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 
 from numgap.errors import TargetError, summarize
-from numgap.graph.naming import name_nodes
-from numgap.graph.program import Program
-from numgap.graph.provenance import describe
-from numgap.graph.reference import ReferenceGraph
-from numgap.results.stack_frames import innermost_line
+from numgap.frontend.export.node_provenance import describe
+from numgap.ir.graph import ReferenceGraph
+from numgap.matching.by_origin import name_nodes
+from numgap.passes.program import Program
+from numgap.results.source.stack_frames import innermost_line
 from numgap.targets.failing_node import causes, node_at_work
-from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED, Plan
+from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED, OnnxProbePlan
 
 _COLOURS = re.compile(r"\x1b\[\d+m")
 # Other floats have no NumPy type to come back in, and complex ones have another shape in ONNX.
@@ -41,7 +41,7 @@ def export_for_onnx(
     return result.exported_program
 
 
-def convert(program: Program, folder: Path) -> Plan:
+def convert(program: Program, folder: Path) -> OnnxProbePlan:
     exported = program.export()
     try:
         converted = torch.onnx.export(exported, optimize=False, verbose=False)
@@ -78,11 +78,11 @@ def _save(converted: Any, path: Path) -> None:
         ) from error
 
 
-def _plan(decomposed: ExportedProgram, graph: ReferenceGraph, onnx_graph: Any) -> Plan:
+def _plan(decomposed: ExportedProgram, graph: ReferenceGraph, onnx_graph: Any) -> OnnxProbePlan:
     signature = decomposed.graph_signature
     inputs = [s.arg for s in signature.input_specs if s.kind is InputKind.USER_INPUT]
     outputs = [s.arg for s in signature.output_specs if s.kind is OutputKind.USER_OUTPUT]
-    plan = Plan(
+    plan = OnnxProbePlan(
         names=_names(decomposed, graph),
         inputs=[i for i, arg in enumerate(inputs) if not isinstance(arg, ConstantArgument)],
         outputs=[],
@@ -114,17 +114,17 @@ def _names(decomposed: ExportedProgram, graph: ReferenceGraph) -> dict[str, str]
 
 def _refusal(error: Exception) -> TargetError:
     node = node_at_work(error, "torch.onnx")
-    subject, advice = "the model", "Change the model until torch.onnx.export(model, inputs) works."
+    spec, advice = "the model", "Change the model until torch.onnx.export(model, inputs) works."
     if node is not None and node.op == "output":
-        subject, advice = "the model's outputs", "Make forward() return only tensors."
+        spec, advice = "the model's outputs", "Make forward() return only tensors."
     elif node is not None and node.op == "call_function":
         operator = describe(node)
         place = f" at {operator.source.file}:{operator.source.line}" if operator.source else ""
-        subject, advice = operator.op + place, "Write that step with other operators."
+        spec, advice = operator.op + place, "Write that step with other operators."
     elif source := innermost_line(str(_root(error)).partition("Original traceback:")[2]):
         # While decomposing, torch quotes the stack that it recorded for the node.
-        subject += f" at {source.file}:{source.line}"
-    message = f"torch.onnx.export cannot convert {subject}: {_root_cause(error)}\n{advice}"
+        spec += f" at {source.file}:{source.line}"
+    message = f"torch.onnx.export cannot convert {spec}: {_root_cause(error)}\n{advice}"
     return TargetError(message, "build")
 
 

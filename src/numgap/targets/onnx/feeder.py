@@ -14,8 +14,8 @@ from numgap.errors import TargetError
 from numgap.targets.base import Job
 from numgap.targets.child import Child
 from numgap.targets.onnx.model_graph import ModelGraph
-from numgap.targets.onnx.plan import Plan
-from numgap.targets.onnx.probes import Probe, write_probed
+from numgap.targets.onnx.plan import OnnxProbePlan
+from numgap.targets.onnx.probes import OnnxProbe, write_probed
 
 Engine = Literal["default", "verbatim", "evaluator"]
 """ONNX Runtime with or without its optimizations, or ONNX's reference evaluator."""
@@ -28,7 +28,7 @@ class Feeder:
         self,
         child: Child,
         job: Job,
-        plan: Plan,
+        plan: OnnxProbePlan,
         model: ModelGraph,
         samples: Sequence[Sequence[Any]],
     ) -> None:
@@ -44,7 +44,7 @@ class Feeder:
             np.savez(source, *(_as_array(sample[position], value) for position, value in given))
             self._calls.append((source, destination))
 
-    def run(self, model: ModelGraph, engine: Engine, probes: Sequence[Probe] = ()) -> Results:
+    def run(self, model: ModelGraph, engine: Engine, probes: Sequence[OnnxProbe] = ()) -> Results:
         path = model.path
         if probes:
             path = self._folder / "probed.onnx"

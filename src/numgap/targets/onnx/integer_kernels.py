@@ -41,9 +41,9 @@ def rounded_results(
             first = 1
         else:
             continue
-        grid = list(node.input[first : first + 2])
-        if len(grid) == 2 and all(_is_single(runtime, value) for value in grid):
-            yield node, grid, _decoded(given, original, takes_bias=bool(match[2]))
+        qparams = list(node.input[first : first + 2])
+        if len(qparams) == 2 and all(_is_single(runtime, value) for value in qparams):
+            yield node, qparams, _decoded(given, original, takes_bias=bool(match[2]))
 
 
 def is_rounded(model: ModelGraph, value: str) -> bool:

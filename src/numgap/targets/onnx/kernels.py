@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Container, Mapping
 from typing import Any
 
-from numgap.graph.reference import ReferenceGraph, Role
-from numgap.results.trace import Kernel
+from numgap.ir.graph import ReferenceGraph, Role
+from numgap.ir.trace import Kernel
 from numgap.targets.onnx import blocked_layout
 from numgap.targets.onnx.model_graph import ModelGraph
-from numgap.targets.onnx.probes import Probe
+from numgap.targets.onnx.probes import OnnxProbe
 
 _SIZES = ("Shape", "Size")
 _PLUMBING = (
@@ -26,7 +26,7 @@ _MOST_NAMED = 4
 
 
 def describe_kernels(
-    model: ModelGraph, probes: Mapping[str, Probe], graph: ReferenceGraph, owner: str
+    model: ModelGraph, probes: Mapping[str, OnnxProbe], graph: ReferenceGraph, owner: str
 ) -> dict[str, Kernel]:
     observed = {probe.value for probe in probes.values()}
     computed = _computed_from_inputs(model)

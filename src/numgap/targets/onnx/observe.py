@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from numgap.errors import TargetError
+from numgap.ir.trace import Call, Trace
 from numgap.numerics.closeness import output_snr
-from numgap.results.provenance import Operator
-from numgap.results.trace import Call, Trace
+from numgap.results.source.provenance import Operator
 from numgap.targets.base import Job
 from numgap.targets.bisection import harmless_probes, same_outputs
 from numgap.targets.child import Child
@@ -19,19 +19,19 @@ from numgap.targets.onnx.feeder import Feeder, Results
 from numgap.targets.onnx.integer_kernels import could_saturate, saturation_test
 from numgap.targets.onnx.kernels import describe_kernels
 from numgap.targets.onnx.model_graph import ModelGraph
-from numgap.targets.onnx.plan import Plan
-from numgap.targets.onnx.probes import Probe, folded_constants, named_probes, runtime_probes
+from numgap.targets.onnx.plan import OnnxProbePlan
+from numgap.targets.onnx.probes import OnnxProbe, folded_constants, named_probes, runtime_probes
 from numgap.targets.onnx.state import frozen_state, state_notes
 
 _MOST_PROBED_RUNS = 40
 
 
-class Observer:
+class OnnxObserver:
     """Observes one of the models in a build's folder."""
 
     def __init__(self, child: Child, job: Job, file: str, samples: Sequence[Sequence[Any]]) -> None:
         self._graph = job.program.graph
-        self._plan = Plan.load(job.folder)
+        self._plan = OnnxProbePlan.load(job.folder)
         self._model = ModelGraph(job.folder / file)
         self._feeder = Feeder(child, job, self._plan, self._model, samples)
 
@@ -63,7 +63,7 @@ class Observer:
                 call.probed_outputs = self._as_returned(results)
         return trace
 
-    def _look_inside(self, plain: Results, trace: Trace) -> tuple[dict[str, Probe], Results]:
+    def _look_inside(self, plain: Results, trace: Trace) -> tuple[dict[str, OnnxProbe], Results]:
         # Outputs added before ONNX Runtime has optimized the model would stop it from fusing.
         runtime = self._feeder.optimized_by_runtime(self._model)
         probes, trace.unmatched = runtime_probes(runtime, self._model, self._plan.names)
@@ -107,7 +107,9 @@ class Observer:
     def _repeats(self, plain: Results) -> bool:
         return same_outputs(plain, self._feeder.run(self._model, "default"))
 
-    def _calls(self, plain: Results, probed: Results, probes: Mapping[str, Probe]) -> list[Call]:
+    def _calls(
+        self, plain: Results, probed: Results, probes: Mapping[str, OnnxProbe]
+    ) -> list[Call]:
         folded = folded_constants(self._model, self._plan.names)
         fixed = {name: torch.tensor(self._model.constant(value)) for name, value in folded.items()}
         fixed |= frozen_state(self._graph)

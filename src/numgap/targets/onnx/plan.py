@@ -21,7 +21,7 @@ OutputKind = Literal["tensor", "number", "none"]
 
 
 @dataclass
-class Plan:
+class OnnxProbePlan:
     names: dict[str, str]
     """The reference operator whose result each ONNX value is."""
     inputs: list[int]
@@ -33,5 +33,5 @@ class Plan:
         (folder / _PLAN).write_text(strict_json.dumps(self), encoding="utf-8")
 
     @classmethod
-    def load(cls, folder: Path) -> Plan:
+    def load(cls, folder: Path) -> OnnxProbePlan:
         return strict_json.structure(json.loads((folder / _PLAN).read_bytes()), cls)

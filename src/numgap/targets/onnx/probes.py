@@ -17,23 +17,23 @@ _TAKE_IN_BATCH_NORMS = ("Conv", "ConvTranspose", "Gemm")
 
 
 @dataclass(frozen=True)
-class Probe:
+class OnnxProbe:
     value: str
     channels: int | None = None
     """How many the tensor has, if it is held in the blocked layout, which pads them."""
-    grid: tuple[str, ...] = ()
+    qparams: tuple[str, ...] = ()
     """The scale and the zero point, if it is held as codes."""
     channels_last: bool = False
 
     @property
     def output(self) -> str:
-        return f"{self.value}/decoded" if self.channels or self.grid else self.value
+        return f"{self.value}/decoded" if self.channels or self.qparams else self.value
 
     def decoder(self) -> Any:
         """The node that turns the value into the output."""
-        if self.grid:
+        if self.qparams:
             return onnx.helper.make_node(
-                "DequantizeLinear", [self.value, *self.grid], [self.output]
+                "DequantizeLinear", [self.value, *self.qparams], [self.output]
             )
         # The size of a block depends on the processor, so the runtime undoes it itself.
         return onnx.helper.make_node(
@@ -45,28 +45,28 @@ class Probe:
         )
 
 
-def named_probes(model: ModelGraph, names: Mapping[str, str]) -> dict[str, Probe]:
+def named_probes(model: ModelGraph, names: Mapping[str, str]) -> dict[str, OnnxProbe]:
     """By reference operator: the computed values that still have the exporter's names."""
-    return {names[value]: Probe(value) for value in model.producers if value in names}
+    return {names[value]: OnnxProbe(value) for value in model.producers if value in names}
 
 
 def runtime_probes(
     runtime: ModelGraph, given: ModelGraph, names: Mapping[str, str]
-) -> tuple[dict[str, Probe], list[str]]:
+) -> tuple[dict[str, OnnxProbe], list[str]]:
     """The probes for what ONNX Runtime made of `given`, and the results that have no name."""
     # It may coin a name that the exporter's optimizer has freed.
     names = {value: name for value, name in names.items() if value in given.producers}
     probes = named_probes(runtime, {WIDENED + value: name for value, name in names.items()})
     probes |= named_probes(runtime, names)
-    for node, grid, decoded in rounded_results(runtime, given):
+    for node, qparams, decoded in rounded_results(runtime, given):
         is_last = bool(attribute(node, "channels_last"))
-        probe = Probe(node.output[0], grid=tuple(grid), channels_last=is_last)
+        probe = OnnxProbe(node.output[0], qparams=tuple(qparams), channels_last=is_last)
         probes |= {names[value]: probe for value in decoded if value in names}
     unmatched = []
     for value, source in blocked_layout.blocked_values(runtime, given).items():
         shape = given.shape(source) if source else []
         if source in names and len(shape) == 4 and shape[1]:
-            probes[names[source]] = Probe(value, channels=shape[1])
+            probes[names[source]] = OnnxProbe(value, channels=shape[1])
         elif source is None:
             node = runtime.producers[value]
             unmatched.append(f"{node.name}: an NCHWc {node.op_type} whose source is not known")
@@ -92,7 +92,7 @@ def folded_constants(model: ModelGraph, names: Mapping[str, str]) -> dict[str, s
     }
 
 
-def write_probed(model: ModelGraph, probes: Sequence[Probe], path: Path) -> None:
+def write_probed(model: ModelGraph, probes: Sequence[OnnxProbe], path: Path) -> None:
     """`path` must lie beside the model, whose file of weights it shares."""
     probed = onnx.ModelProto()
     probed.CopyFrom(model.proto)

@@ -11,7 +11,7 @@ import onnxruntime
 from numgap.targets.child import Announce, serve
 from numgap.targets.stopwatch import median_seconds
 
-_Run = Callable[[list[str], dict[str, Any]], list[Any]]
+_Session = Callable[[list[str], dict[str, Any]], list[Any]]
 _ERRORS_ONLY = 3
 
 
@@ -28,7 +28,7 @@ def _handle(request: dict[str, Any], announce: Announce) -> float | None:
     return None
 
 
-def _runtime(request: dict[str, Any]) -> _Run:
+def _runtime(request: dict[str, Any]) -> _Session:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ERRORS_ONLY
     if request["engine"] == "verbatim":
@@ -41,7 +41,7 @@ def _runtime(request: dict[str, Any]) -> _Run:
     return onnxruntime.InferenceSession(request["model"], options, ["CPUExecutionProvider"]).run
 
 
-def _evaluator(path: str) -> _Run:
+def _evaluator(path: str) -> _Session:
     import onnx
     from onnx.reference import ReferenceEvaluator
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from numgap.graph.reference import ReferenceGraph, Role
+from numgap.ir.graph import ReferenceGraph, Role
 
 
 def frozen_state(graph: ReferenceGraph) -> dict[str, Tensor]:

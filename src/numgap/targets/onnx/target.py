@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from numgap.errors import TargetError, require
+from numgap.ir.trace import Trace
 from numgap.results.recipe import REWRITING
-from numgap.results.trace import Trace
 from numgap.targets.base import Job, Target
 from numgap.targets.child import Child
-from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED, WEIGHTS, Plan
+from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED, WEIGHTS, OnnxProbePlan
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -53,9 +53,9 @@ class OnnxRuntimeTarget(Target):
         convert(job.program, job.folder).save(job.folder)
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
-        from numgap.targets.onnx.observe import Observer
+        from numgap.targets.onnx.observe import OnnxObserver
 
-        return Observer(self._child, job, OPTIMIZED, samples).on_runtime()
+        return OnnxObserver(self._child, job, OPTIMIZED, samples).on_runtime()
 
     def artefact(self, folder: Path) -> dict[str, Path]:
         return {name: folder / name for name in self.ships_as if (folder / name).exists()}
@@ -65,17 +65,19 @@ class OnnxRuntimeTarget(Target):
         from numgap.targets.onnx.model_graph import ModelGraph
 
         model = ModelGraph(job.folder / OPTIMIZED)
-        return Feeder(self._child, job, Plan.load(job.folder), model, [sample]).latency(model)
+        return Feeder(self._child, job, OnnxProbePlan.load(job.folder), model, [sample]).latency(
+            model
+        )
 
     def earlier_runs(
         self, job: Job, samples: Sequence[Sequence[Any]]
     ) -> Iterator[tuple[StageName, Trace]]:
         """These avoid ONNX Runtime, whose own faults would else seem to be the exporter's."""
-        from numgap.targets.onnx.observe import Observer
+        from numgap.targets.onnx.observe import OnnxObserver
 
         for stage, file, whose in _EARLIER:
             try:
-                trace = Observer(self._child, job, file, samples).evaluated()
+                trace = OnnxObserver(self._child, job, file, samples).evaluated()
             except TargetError as error:
                 problem = str(error).splitlines()[0].replace("the runtime", "it", 1)
                 note = (

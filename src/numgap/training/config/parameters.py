@@ -13,7 +13,7 @@ import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from numgap.results.yaml_document import ConfigError, Word, advice, choice, keyed, listed
+from numgap.storage.yaml_document import ConfigError, Word, advice, choice, keyed, listed
 
 T = TypeVar("T")
 Entries = Mapping[str, tuple[Word, Any]]

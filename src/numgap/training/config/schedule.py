@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from numgap.results.yaml_document import ConfigError, Word, listed
+from numgap.storage.yaml_document import ConfigError, Word, listed
 from numgap.training.config.parameters import Entries, typed
 
 KEYS = ("freq", "start_step", "end_step", "start_end_list")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from numgap.errors import InputError, NumgapError, summarize
-from numgap.results.yaml_document import (
+from numgap.storage.yaml_document import (
     ConfigError,
     Word,
     advice,
@@ -27,7 +27,7 @@ from numgap.training.config.selector import Selector, read_selector
 from numgap.training.features.base import POOLINGS, Feature, Use
 from numgap.training.features.catalogue import Catalogue
 from numgap.training.features.statistics import LogTensorStats
-from numgap.training.recipes import Recipe, read_recipe
+from numgap.training.recipes import CastRecipe, read_recipe
 from numgap.training.vocabulary import GEMMS, OPERANDS, TENSORS
 
 _NAMESPACE = "transformer_engine"
@@ -46,7 +46,7 @@ class Section:
 @dataclass
 class Config:
     sections: list[Section] = field(default_factory=list)
-    recipe: Recipe | None = None
+    recipe: CastRecipe | None = None
 
     def inspects_at(self, step: int) -> bool:
         """Depends on no layer, so that every rank gives the same answer."""

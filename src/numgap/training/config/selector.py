@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from numgap.results.yaml_document import ConfigError, Word, advice, choice, keyed, listed
+from numgap.storage.yaml_document import ConfigError, Word, advice, choice, keyed, listed
 from numgap.training.config.parameters import typed
 
 _KEYS = (

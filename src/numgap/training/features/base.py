@@ -12,7 +12,7 @@ from numgap.training.vocabulary import TENSORS
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from numgap.results.yaml_document import Word
+    from numgap.storage.yaml_document import Word
     from numgap.training.config.schedule import Schedule
     from numgap.training.plan import LayerPlan
 

@@ -9,14 +9,14 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor
 
 from numgap.numerics.casts.losses import CAST_STATISTICS, cast_statistic
-from numgap.results.yaml_document import ConfigError, choice
+from numgap.storage.yaml_document import ConfigError, choice
 from numgap.training.features.base import Feature, FeatureContext
 from numgap.training.plan import LayerPlan
 from numgap.training.recipes import CURRENT, DELAYED, FP8_RECIPES
 from numgap.training.vocabulary import OPERANDS, role_of
 
 
-class _Request(NamedTuple):
+class _CastStatistic(NamedTuple):
     recipe: str | None
     """None for the one that the model trains with."""
     stat: str
@@ -25,7 +25,7 @@ class _Request(NamedTuple):
 
 class _CastStatistics(Feature):
     _tensors = OPERANDS
-    _spellings: ClassVar[dict[str, _Request]]
+    _spellings: ClassVar[dict[str, _CastStatistic]]
     _prefix: ClassVar[str] = ""
     _advice: ClassVar[str]
 
@@ -59,7 +59,7 @@ class _CastStatistics(Feature):
 class LogFp8TensorStats(_CastStatistics):
     _advice = "Give a `recipe`, or ask for a trial cast, as in 'mxfp8_underflows%'."
     _spellings: ClassVar = {
-        "_".join(filter(None, [recipe, stat, "columnwise" * columnwise])): _Request(
+        "_".join(filter(None, [recipe, stat, "columnwise" * columnwise])): _CastStatistic(
             recipe, stat, columnwise
         )
         for recipe in (None, *FP8_RECIPES)
@@ -89,7 +89,7 @@ class LogFp8TensorStats(_CastStatistics):
 
 
 class LogNvfp4TensorStats(_CastStatistics):
-    _spellings: ClassVar = {stat: _Request(None, stat) for stat in ("underflows%", "mse")}
+    _spellings: ClassVar = {stat: _CastStatistic(None, stat) for stat in ("underflows%", "mse")}
     _prefix = "nvfp4_"
     _advice = "Give `recipe='nvfp4'`."
 
@@ -97,7 +97,7 @@ class LogNvfp4TensorStats(_CastStatistics):
         return "nvfp4" if plan.recipe_of(role) == "nvfp4" else None
 
 
-def _problem(request: _Request, recipe: str) -> str | None:
+def _problem(request: _CastStatistic, recipe: str) -> str | None:
     if request.stat == "overflows%" and recipe != DELAYED:
         return f"exists only under {DELAYED}, not under {recipe}. Remove it."
     if request.columnwise and recipe in (DELAYED, CURRENT):

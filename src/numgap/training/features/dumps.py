@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from numgap.results.atomic_file import write_whole
+from numgap.storage.atomic_file import write_whole
 from numgap.training.features.base import Feature, FeatureContext
 from numgap.training.vocabulary import role_of
 

@@ -23,10 +23,10 @@ _HOOKS = {
 
 
 def adapted(kind: type) -> type[Feature]:
-    return type(kind.__name__, (_Adapter,), {"_shared": kind(), "__module__": __name__})
+    return type(kind.__name__, (_EngineFeature,), {"_shared": kind(), "__module__": __name__})
 
 
-class _Adapter(Feature):
+class _EngineFeature(Feature):
     _shared: ClassVar[Any]
     """The one instance that serves all layers."""
     _is_scheduled = False

@@ -7,7 +7,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from numgap.numerics.casts.elements import E4M3, E5M2, Element
+from numgap.numerics.casts.elements import E4M3, E5M2, ElementFormat
 from numgap.training.features.base import Feature, FeatureContext
 from numgap.training.recipes import BLOCK, CURRENT, DELAYED, stateless_cast
 from numgap.training.vocabulary import OPERANDS, is_columnwise
@@ -80,7 +80,9 @@ class DisableQuantizationLayer(DisableQuantizationGEMM):
     _takes_gemms = False
 
 
-def _round_trip(tensor: Tensor, context: FeatureContext, recipe: str, element: Element) -> Tensor:
+def _round_trip(
+    tensor: Tensor, context: FeatureContext, recipe: str, element: ElementFormat
+) -> Tensor:
     role = context.tensor
     matrix, restore = context._plan.oriented(role, tensor, is_columnwise(context.gemm, role))
     return restore(stateless_cast(recipe, matrix, element, square=role == "weight").dequantized())

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from numgap.numerics.statistics.blockwise import BLOCKWISE, Blocks, blockwise_dynamic_range
 from numgap.numerics.statistics.summary import NAMES
-from numgap.results.yaml_document import ConfigError, Word, choice, keyed
+from numgap.storage.yaml_document import ConfigError, Word, choice, keyed
 from numgap.training.config.parameters import arguments_for
 from numgap.training.features.base import Feature, FeatureContext
 from numgap.training.vocabulary import role_of

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from numgap.training.nan.records import Call, Damage, Event
+from numgap.training.nan.records import Damage, GuardEvent, ModuleCall
 
 Routine = Mapping[tuple[str, str], Damage]
 """The damage that tensors had in steps which ended well."""
@@ -17,12 +17,12 @@ class Culprit:
     index: int
     spoils_output: bool
     """If not, only gradients are lost, which may be a loss scaler's doing."""
-    rival: Event | None = None
+    rival: GuardEvent | None = None
     """Other damage that the scans cannot rule out as the cause."""
 
 
 def find_culprit(
-    events: Sequence[Event], damage: Sequence[Damage], routine: Routine
+    events: Sequence[GuardEvent], damage: Sequence[Damage], routine: Routine
 ) -> Culprit | None:
     """None if the damage reaches neither the model's output nor a weight's gradient."""
     trail = _Trail(events, damage, routine)
@@ -44,12 +44,14 @@ def find_culprit(
 
 
 class _Trail:
-    def __init__(self, events: Sequence[Event], damage: Sequence[Damage], routine: Routine) -> None:
+    def __init__(
+        self, events: Sequence[GuardEvent], damage: Sequence[Damage], routine: Routine
+    ) -> None:
         self._events, self._damage = events, damage
         self._new = [i for i, e in enumerate(events) if damage[i] > routine.get(e.key, Damage.NONE)]
         self.serious = [i for i in self._new if self._is_serious(i)]
         self._positions = {event: index for index, event in enumerate(events)}
-        self._taken: dict[Call | None, list[int]] = defaultdict(list)
+        self._taken: dict[ModuleCall | None, list[int]] = defaultdict(list)
         """The damaged tensors that each call's own code was given."""
         for index, event in enumerate(events):
             if damage[index] and not event.is_backward:
@@ -88,7 +90,7 @@ class _Trail:
         results = [i for i in causes if self._events[i].role == "output"]
         return results or causes
 
-    def _sources(self, event: Event) -> list[int]:
+    def _sources(self, event: GuardEvent) -> list[int]:
         is_models_input = event.maker is None and not event.call.layer.name
         return [] if is_models_input else self._taken[event.maker]
 
@@ -97,7 +99,7 @@ class _Trail:
         is_product = event.call.layer.has_gemms and event.tensor == "output"
         return not event.is_backward and (self._damage[index] > Damage.MINUS_INF or is_product)
 
-    def _is_operand(self, index: int, result: Event) -> bool:
+    def _is_operand(self, index: int, result: GuardEvent) -> bool:
         """Negative infinities elsewhere are taken for a mask."""
         source = self._events[index]
         before = result.call.previous if result.role == "activation" else result.call.last_child
@@ -105,7 +107,7 @@ class _Trail:
             return source.call is before
         return before is None and (source.tensor == "activation" or source.tensor == "weight")
 
-    def _rival(self, index: int, visited: set[int]) -> Event | None:
+    def _rival(self, index: int, visited: set[int]) -> GuardEvent | None:
         events, event = self._events, self._events[index]
         if event.role == "weight":
             return None

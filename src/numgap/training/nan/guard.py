@@ -13,8 +13,8 @@ from numgap.numerics.statistics.passes import Pending, ready, start_extremes
 from numgap.training import shards
 from numgap.training.layers import Layer
 from numgap.training.nan.culprit import find_culprit
-from numgap.training.nan.records import Call, Damage, Event, call_site
-from numgap.training.nan.replay import Replay
+from numgap.training.nan.records import Damage, GuardEvent, ModuleCall, call_site
+from numgap.training.nan.replay import ModuleReplay
 from numgap.training.taps.values import floats_in, version_of
 
 
@@ -23,9 +23,9 @@ class Guard:
         self.is_on, self._may_replay, self._blocks = is_on, may_replay, blocks
         self.routine: dict[tuple[str, str], Damage] = {}
         self._is_thorough = True
-        self._events: list[Event] = []
-        self._scanned: dict[int, tuple[weakref.ref[Tensor], int, Event]] = {}
-        self._replays: dict[Call, Replay | None] = {}
+        self._events: list[GuardEvent] = []
+        self._scanned: dict[int, tuple[weakref.ref[Tensor], int, GuardEvent]] = {}
+        self._replays: dict[ModuleCall, ModuleReplay | None] = {}
         """For the calls of this pass whose own code is known to have handed on damage."""
         self._is_output_spoilt = False
 
@@ -37,22 +37,26 @@ class Guard:
         is_outside = self._is_thorough or self._blocks.get(layer.host or layer.module, True)
         return self.is_on and is_outside
 
-    def open_call(self, layer: Layer, parent: Call | None) -> Call:
-        call = Call(layer, parent, call_site() if self.is_on else None)
+    def open_call(self, layer: Layer, parent: ModuleCall | None) -> ModuleCall:
+        call = ModuleCall(layer, parent, call_site() if self.is_on else None)
         call.previous = parent.last_child if parent else self._last_outermost()
         call.is_closed = not self._is_thorough and self._blocks.get(layer.module, False)
         return call
 
-    def close_call(self, call: Call, args: Any, kwargs: Any) -> None:
+    def close_call(self, call: ModuleCall, args: Any, kwargs: Any) -> None:
         if call in self._replays and self._may_replay and not call.layer.has_gemms:
             is_unchanged = call.versions == list(map(version_of, floats_in((args, kwargs))))
-            self._replays[call] = Replay(call.layer.module, args, kwargs) if is_unchanged else None
+            self._replays[call] = (
+                ModuleReplay(call.layer.module, args, kwargs) if is_unchanged else None
+            )
         if call.parent:
             call.parent.last_child = call
         elif self._replays:
             self._replay_culprit()
 
-    def note(self, call: Call, name: str, tensor: Tensor, pending: Pending | None = None) -> None:
+    def note(
+        self, call: ModuleCall, name: str, tensor: Tensor, pending: Pending | None = None
+    ) -> None:
         """`pending` is a summary of the tensor that is under way already."""
         if not self.is_on or (event := self._event(call, name, tensor, pending)) is None:
             return
@@ -64,20 +68,20 @@ class Guard:
             self._replays.setdefault(event.maker)
         self._events.append(event)
 
-    def note_parameters(self, call: Call) -> None:
+    def note_parameters(self, call: ModuleCall) -> None:
         """On the CPU they can wait until a result is seen to be damaged. Elsewhere nothing is
         seen before the step ends, and by then the optimizer has changed them."""
         if self.is_on and not call.is_closed:
             self._note_parameters(call, on_cpu=False)
 
-    def take_events(self) -> list[Event]:
+    def take_events(self) -> list[GuardEvent]:
         events, self._events = self._events, []
         self._scanned.clear()
         self._replays.clear()
         self._is_output_spoilt = False
         return events
 
-    def _last_outermost(self) -> Call | None:
+    def _last_outermost(self) -> ModuleCall | None:
         """In the forward pass that is under way."""
         last = self._events[-1] if self._events else None
         return last.call if last and last.is_final else None
@@ -96,7 +100,7 @@ class Guard:
             if event.role != "weight" and event.maker and (replay := replays.get(event.maker)):
                 event.maker.operator = replay.find_operator()
 
-    def _note_parameters(self, call: Call, *, on_cpu: bool) -> None:
+    def _note_parameters(self, call: ModuleCall, *, on_cpu: bool) -> None:
         for name, parameter in call.layer.state(of_children=call.is_closed):
             if parameter.is_cpu == on_cpu:
                 label = "weight" if name == "weight" else f"weight.{name}"
@@ -104,15 +108,15 @@ class Guard:
                     self._events.append(event)
 
     def _event(
-        self, call: Call, name: str, tensor: Tensor, pending: Pending | None
-    ) -> Event | None:
+        self, call: ModuleCall, name: str, tensor: Tensor, pending: Pending | None
+    ) -> GuardEvent | None:
         values = shards.readable(shards.local_part(tensor)[0])
         if values is None:
             return None
         version, earlier = version_of(values), self._scanned.get(id(values))
         if earlier and earlier[0]() is values and earlier[1] == version >= 0:
-            return Event(call, name, values.dtype, earlier[2].pending, earlier[2])
-        event = Event(
+            return GuardEvent(call, name, values.dtype, earlier[2].pending, earlier[2])
+        event = GuardEvent(
             call, name, values.dtype, start_extremes(values) if pending is None else pending
         )
         self._scanned[id(values)] = weakref.ref(values), version, event

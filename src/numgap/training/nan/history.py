@@ -9,25 +9,29 @@ from collections.abc import Sequence
 import numpy as np
 
 from numgap.numerics.statistics.summary import Summary
-from numgap.results.training_rows import FirstNan, Row
-from numgap.training.nan.records import Event
+from numgap.results.training.rows import FirstNan, Row
+from numgap.training.nan.records import GuardEvent
 
 _STEPS = 8
 
 
 class History:
     def __init__(self) -> None:
-        self._scans: deque[tuple[int, Sequence[Event], Sequence[Summary]]] = deque(maxlen=_STEPS)
+        self._scans: deque[tuple[int, Sequence[GuardEvent], Sequence[Summary]]] = deque(
+            maxlen=_STEPS
+        )
         self._logged: deque[Sequence[Row]] = deque(maxlen=_STEPS)
 
-    def add_scans(self, step: int, events: Sequence[Event], summaries: Sequence[Summary]) -> None:
+    def add_scans(
+        self, step: int, events: Sequence[GuardEvent], summaries: Sequence[Summary]
+    ) -> None:
         self._scans.append((step, events, summaries))
 
     def add_logged(self, rows: Sequence[Row]) -> None:
         if rows:
             self._logged.append(rows)
 
-    def scanned(self, layer: str, culprit: Event) -> list[Row]:
+    def scanned(self, layer: str, culprit: GuardEvent) -> list[Row]:
         """This rank's largest magnitudes, in the layer's main tensors and in the culprit's."""
         bounds: dict[tuple[int, str, str], list[float]] = defaultdict(list)
         for step, events, summaries in self._scans:

@@ -16,8 +16,8 @@ import torch
 
 from numgap.numerics.statistics.passes import Pending
 from numgap.numerics.statistics.summary import Summary
-from numgap.results.provenance import SourceLine
-from numgap.results.stack_frames import is_users_file
+from numgap.results.source.provenance import SourceLine
+from numgap.results.source.stack_frames import is_users_file
 from numgap.training.layers import Layer
 from numgap.training.vocabulary import FORWARD, role_of
 
@@ -40,7 +40,7 @@ class Damage(IntEnum):
         return cls.INF if summary.max == math.inf else cls.MINUS_INF
 
 
-class Operator(NamedTuple):
+class NanOperator(NamedTuple):
     name: str
     source: SourceLine | None
     path: str
@@ -49,35 +49,35 @@ class Operator(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class ModuleCall:
     layer: Layer
-    parent: Call | None
+    parent: ModuleCall | None
     site: SourceLine | None
     """The line that called it."""
-    previous: Call | None = None
+    previous: ModuleCall | None = None
     """The call that its parent finished before it."""
-    last_child: Call | None = None
+    last_child: ModuleCall | None = None
     is_compiled: bool = False
     is_closed: bool = False
     """A block whose children are not scanned in this step."""
     versions: list[int] | None = None
     """Of its inputs, as it began."""
-    operator: Operator | None = None
+    operator: NanOperator | None = None
     """Where in its own code the damage arose, if that was found."""
 
     @classmethod
-    def compiled(cls, layer: Layer, parent: Call | None, place: str) -> Call:
+    def compiled(cls, layer: Layer, parent: ModuleCall | None, place: str) -> ModuleCall:
         file, _, line = place.rpartition(":")
         return cls(layer, parent, SourceLine(file, int(line)) if file else None, is_compiled=True)
 
 
 @dataclass(eq=False, slots=True)
-class Event:
-    call: Call
+class GuardEvent:
+    call: ModuleCall
     tensor: str
     dtype: torch.dtype
     pending: Pending
-    first: Event | None = None
+    first: GuardEvent | None = None
     """Where the tensor was first noted, if not here."""
     is_differentiable: bool = False
     """A gradient under `create_graph`."""
@@ -108,7 +108,7 @@ class Event:
         return self.call.layer.has_gemms or has_crossed_block or self.role == "wgrad"
 
     @property
-    def maker(self) -> Call | None:
+    def maker(self) -> ModuleCall | None:
         """The call whose own code computed a forward tensor."""
         return self.call.parent if self.role == "activation" else self.call
 

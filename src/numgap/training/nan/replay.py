@@ -18,20 +18,20 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from numgap.results.provenance import SourceLine
+from numgap.results.source.provenance import SourceLine
 from numgap.training.layers import Layer, layers_of
-from numgap.training.nan.records import Operator, call_site
+from numgap.training.nan.records import NanOperator, call_site
 from numgap.training.taps.values import floats_in
 
 _PLAIN = (str, numbers.Number, torch.dtype, torch.device, slice)
 
 
-class Replay:
+class ModuleReplay:
     def __init__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._module = module
         self._arguments = pytree.tree_map(_private, (args, kwargs))
 
-    def find_operator(self) -> Operator | None:
+    def find_operator(self) -> NanOperator | None:
         """None unless the copy's output is damaged too, by an operator that it runs."""
         args, kwargs = self._arguments
         try:
@@ -95,7 +95,7 @@ class _Tracker(TorchDispatchMode):
 
     def __init__(self, shadow: nn.Module) -> None:
         super().__init__()
-        self._running = [Operator("", None, "", bool(shadow._modules))]
+        self._running = [NanOperator("", None, "", bool(shadow._modules))]
         for layer in layers_of([shadow])[1:]:
             if layer.host is None:
                 layer.module.register_forward_pre_hook(functools.partial(self._enter, layer))
@@ -103,20 +103,20 @@ class _Tracker(TorchDispatchMode):
         self._weights = {
             parameter.untyped_storage().data_ptr() for parameter in shadow.parameters()
         }
-        self._origins: dict[int, tuple[Tensor, Operator | None]] = {}
+        self._origins: dict[int, tuple[Tensor, NanOperator | None]] = {}
 
-    def origin_of(self, tensor: Tensor) -> Operator | None:
+    def origin_of(self, tensor: Tensor) -> NanOperator | None:
         return self._origins.get(tensor.untyped_storage().data_ptr(), (None, None))[1]
 
     def _enter(self, layer: Layer, *_: object) -> None:
         # Of a linear layer, the line that calls it says more than the one inside it.
         site = _line() if layer.has_gemms else None
-        self._running.append(Operator("", site, layer.name, bool(layer.module._modules)))
+        self._running.append(NanOperator("", site, layer.name, bool(layer.module._modules)))
 
     def _leave(self, *_: object) -> None:
         self._running.pop()
 
-    def _here(self, name: str) -> Operator:
+    def _here(self, name: str) -> NanOperator:
         running = self._running[-1]
         return running._replace(name=name, source=running.source or _line())
 
@@ -144,7 +144,7 @@ class _Tracker(TorchDispatchMode):
 
 def _line() -> SourceLine | None:
     """None inside one of torch's own modules."""
-    return call_site(below=Replay.find_operator.__code__)
+    return call_site(below=ModuleReplay.find_operator.__code__)
 
 
 def _is_damaged(value: Any) -> bool:

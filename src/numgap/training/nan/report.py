@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Literal
 
 from numgap.numerics.float_formats import format_name
-from numgap.results.provenance import SourceLine
-from numgap.results.training_rows import FirstNan, Origin
+from numgap.results.source.provenance import SourceLine
+from numgap.results.training.rows import FirstNan, Origin
 from numgap.training.nan.culprit import Culprit
-from numgap.training.nan.records import Call, Damage, Event, Operator, is_models_file
+from numgap.training.nan.records import Damage, GuardEvent, ModuleCall, NanOperator, is_models_file
 
 _VALUES: dict[Damage, Literal["nan", "inf", "-inf"]] = {
     Damage.NAN: "nan",
@@ -29,7 +29,9 @@ _INSIDE_BLOCK = (
 _UNCOMPILE = "There only linear layers and convolutions are seen; run eagerly for the line."
 
 
-def report_on(step: int, events: Sequence[Event], culprit: Culprit, damage: Damage) -> FirstNan:
+def report_on(
+    step: int, events: Sequence[GuardEvent], culprit: Culprit, damage: Damage
+) -> FirstNan:
     event, earlier = events[culprit.index], events[: culprit.index]
     blame = _backward(event, earlier) if event.is_backward else _forward(event, earlier)
     origin, owner, source, explanation = blame
@@ -58,7 +60,7 @@ def report_on(step: int, events: Sequence[Event], culprit: Culprit, damage: Dama
     return report
 
 
-def _name_parameter(report: FirstNan, owner: Call) -> None:
+def _name_parameter(report: FirstNan, owner: ModuleCall) -> None:
     whole = report.tensor.removeprefix("weight.")
     is_buffer = whole in dict(owner.layer.module.named_buffers())
     path, kept, rest = whole.partition("parametrizations.")
@@ -71,7 +73,7 @@ def _name_parameter(report: FirstNan, owner: Call) -> None:
         report.explanation = f"Its buffer {name!r} is not finite. Look at what last wrote to it."
 
 
-def _name_operator(report: FirstNan, owner: Call, operator: Operator) -> None:
+def _name_operator(report: FirstNan, owner: ModuleCall, operator: NanOperator) -> None:
     if operator.path and not owner.is_closed:
         # A child that was scanned and found finite: the second run went another way.
         return
@@ -87,7 +89,9 @@ def _below(parent: str, path: str) -> str:
     return ".".join(filter(None, [parent, path]))
 
 
-def _forward(event: Event, earlier: Sequence[Event]) -> tuple[Origin, Call, SourceLine | None, str]:
+def _forward(
+    event: GuardEvent, earlier: Sequence[GuardEvent]
+) -> tuple[Origin, ModuleCall, SourceLine | None, str]:
     call, role = event.call, event.role
     if role == "weight":
         return "weight", call, call.site, ""
@@ -117,8 +121,8 @@ def _forward(event: Event, earlier: Sequence[Event]) -> tuple[Origin, Call, Sour
 
 
 def _backward(
-    event: Event, earlier: Sequence[Event]
-) -> tuple[Origin, Call, SourceLine | None, str]:
+    event: GuardEvent, earlier: Sequence[GuardEvent]
+) -> tuple[Origin, ModuleCall, SourceLine | None, str]:
     call = event.call
     if not event.is_differentiable and any(other.is_differentiable for other in earlier):
         text = (
@@ -142,19 +146,19 @@ def _backward(
     return "code", call, _definition(call) or call.site, text
 
 
-def _follows_compiled(call: Call, earlier: Sequence[Event]) -> bool:
+def _follows_compiled(call: ModuleCall, earlier: Sequence[GuardEvent]) -> bool:
     return any(event.call.is_compiled and event.call.parent is call for event in earlier)
 
 
-def _definition(call: Call) -> SourceLine | None:
+def _definition(call: ModuleCall) -> SourceLine | None:
     code = getattr(inspect.unwrap(type(call.layer.module).forward), "__code__", None)
     is_users = code is not None and is_models_file(code.co_filename)
     return SourceLine(code.co_filename, code.co_firstlineno) if code and is_users else None
 
 
-def _named(call: Call) -> str:
+def _named(call: ModuleCall) -> str:
     return call.layer.name or "the model"
 
 
-def _called(call: Call) -> str:
+def _called(call: ModuleCall) -> str:
     return f"{_named(call)} (line {call.site.line})" if call.site else _named(call)

@@ -15,12 +15,12 @@ from torch import nn
 
 from numgap.numerics.statistics.passes import finish, start_extremes
 from numgap.results import strict_json
-from numgap.results.training_rows import FirstNan, Row
+from numgap.results.training.rows import FirstNan, Row
 from numgap.training import shards
 from numgap.training.nan.culprit import find_culprit
 from numgap.training.nan.guard import Guard
 from numgap.training.nan.history import History
-from numgap.training.nan.records import Damage, Event
+from numgap.training.nan.records import Damage, GuardEvent
 from numgap.training.nan.report import report_on
 
 _MOST_OVERFLOWS_BELOW_ONE = 8
@@ -47,7 +47,7 @@ class Suspicion:
         return json.loads(strict_json.dumps(self))
 
 
-class Verdict:
+class NanJudge:
     def __init__(self, models: Sequence[nn.Module], guard: Guard, scaler: Any) -> None:
         """`scaler` is one, or whether there is one, or None to look for it."""
         self._models, self._scaler = models, scaler
@@ -62,7 +62,7 @@ class Verdict:
         """The last step lost its gradients."""
         return bool(self._streak)
 
-    def examine(self, step: int, events: list[Event], rank: int | None) -> Suspicion | None:
+    def examine(self, step: int, events: list[GuardEvent], rank: int | None) -> Suspicion | None:
         if not events:
             return None
         summaries = finish([event.pending for event in events])

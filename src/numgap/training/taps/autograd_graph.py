@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-Node = Any
-Edge = tuple[Node, int]
+AutogradNode = Any
+GradientEdge = tuple[AutogradNode, int]
 """The node that receives a tensor's gradient, and at which input."""
 
 
 class Crossing(NamedTuple):
     """One term of a gradient, where it leaves a stretch of the graph."""
 
-    node: Node
+    node: AutogradNode
     result: int
-    edge: Edge
+    edge: GradientEdge
 
 
 def next_node_number() -> int:
@@ -30,7 +30,9 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def crossings(roots: Iterable[Node], is_inside: Callable[[int], bool]) -> Iterator[Crossing]:
+def crossings(
+    roots: Iterable[AutogradNode], is_inside: Callable[[int], bool]
+) -> Iterator[Crossing]:
     """Follows the nodes whose numbers are inside, from the roots to each edge that leads out."""
     waiting = [node for node in set(roots) if node is not None and is_inside(node._sequence_nr())]
     visited = set(waiting)
@@ -47,7 +49,7 @@ def crossings(roots: Iterable[Node], is_inside: Callable[[int], bool]) -> Iterat
                 yield Crossing(node, result, edge)
 
 
-def edges_of(tensor: Tensor) -> list[Edge | Tensor]:
+def edges_of(tensor: Tensor) -> list[GradientEdge | Tensor]:
     """Where its gradient goes. A leaf stands for itself."""
     if not tensor.requires_grad:
         return []
@@ -55,7 +57,7 @@ def edges_of(tensor: Tensor) -> list[Edge | Tensor]:
     return [form if form.grad_fn is None else (form.grad_fn, form.output_nr) for form in forms]
 
 
-def leaf_of(node: Node) -> Tensor | None:
+def leaf_of(node: AutogradNode) -> Tensor | None:
     """Looks through the cast of a float32 leaf, which autocast keeps for all calls that use it."""
     if type(node).__name__ != "ToCopyBackward0":
         return getattr(node, "variable", None)

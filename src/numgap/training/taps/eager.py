@@ -13,10 +13,10 @@ from torch import Tensor
 
 from numgap.training.inspection import inspect
 from numgap.training.nan.guard import Guard
-from numgap.training.nan.records import Call
+from numgap.training.nan.records import ModuleCall
 from numgap.training.plan import LayerPlan
 from numgap.training.taps import autograd_graph as graph
-from numgap.training.taps.autograd_graph import Crossing, Edge
+from numgap.training.taps.autograd_graph import Crossing, GradientEdge
 from numgap.training.taps.values import floats_in, floats_in_objects, version_of
 from numgap.training.vocabulary import numbered, role_of
 
@@ -26,21 +26,21 @@ _LARGE_PARAMETER = 1 << 16
 
 
 @dataclass(eq=False)
-class _Source:
+class _GradientSource:
     """A tensor whose gradient from this call is wanted."""
 
     name: str
     shape: torch.Size
-    edges: list[Edge | Tensor]
+    edges: list[GradientEdge | Tensor]
 
 
 @dataclass(eq=False)
-class _Frame:
+class _OpenCall:
     plan: LayerPlan
-    call: Call
+    call: ModuleCall
     is_repeat: bool
     first_node: int
-    sources: list[_Source] = field(default_factory=list)
+    sources: list[_GradientSource] = field(default_factory=list)
     entries: list[Any] = field(default_factory=list)
     """The nodes of its inputs."""
     child_entries: list[Any] = field(default_factory=list)
@@ -52,7 +52,7 @@ class _Frame:
 
 class _Stack(threading.local):
     def __init__(self) -> None:
-        self.frames: list[_Frame] = []
+        self.frames: list[_OpenCall] = []
 
 
 class EagerTaps:
@@ -63,7 +63,7 @@ class EagerTaps:
         """The layers whose last call was a compiled one."""
 
     @property
-    def current_call(self) -> Call | None:
+    def current_call(self) -> ModuleCall | None:
         return self._stack.frames[-1].call if self._stack.frames else None
 
     def reset(self) -> None:
@@ -82,7 +82,7 @@ class EagerTaps:
         if "dgrad" in plan.due:
             for index, tensor in enumerate(inputs):
                 name = numbered("dgrad", index)
-                frame.sources.append(_Source(name, tensor.shape, graph.edges_of(tensor)))
+                frame.sources.append(_GradientSource(name, tensor.shape, graph.edges_of(tensor)))
 
     def ready(self, plan: LayerPlan, arguments: Arguments, weight: Tensor | None = None) -> None:
         """After them, when the weights are whole. `weight` is the part that this call uses."""
@@ -92,7 +92,9 @@ class EagerTaps:
         if "wgrad" in plan.due:
             for name, tensor in (weights if weight is None else {"weight": weight}).items():
                 gradient = name.replace("weight", "wgrad", 1)
-                frame.sources.append(_Source(gradient, tensor.shape, graph.edges_of(tensor)[:1]))
+                frame.sources.append(
+                    _GradientSource(gradient, tensor.shape, graph.edges_of(tensor)[:1])
+                )
         if frame.is_repeat:
             return
         inputs = floats_in(arguments)
@@ -139,19 +141,19 @@ class EagerTaps:
             self._guard_own_code(frame, outputs, nodes)
         self.guard.close_call(frame.call, *arguments)
 
-    def _new_frame(self, plan: LayerPlan) -> _Frame:
+    def _new_frame(self, plan: LayerPlan) -> _OpenCall:
         call = self.guard.open_call(plan.layer, self.current_call)
-        return _Frame(plan, call, graph.is_in_backward(), graph.next_node_number())
+        return _OpenCall(plan, call, graph.is_in_backward(), graph.next_node_number())
 
-    def _frame_of(self, plan: LayerPlan) -> _Frame | None:
+    def _frame_of(self, plan: LayerPlan) -> _OpenCall | None:
         return next((frame for frame in reversed(self._stack.frames) if frame.plan is plan), None)
 
-    def _see(self, plan: LayerPlan, call: Call, name: str, tensor: Tensor) -> None:
+    def _see(self, plan: LayerPlan, call: ModuleCall, name: str, tensor: Tensor) -> None:
         pending = inspect(plan, name, tensor) if role_of(name) in plan.due else None
         if not plan.run.is_paused:
             self.guard.note(call, name, tensor, pending)
 
-    def _tap_gradient(self, frame: _Frame, name: str, tensor: Tensor, nodes: range) -> None:
+    def _tap_gradient(self, frame: _OpenCall, name: str, tensor: Tensor, nodes: range) -> None:
         if tensor.grad_fn is None:
             return
         # What a child returned has its hook already.
@@ -160,7 +162,7 @@ class EagerTaps:
             receive = functools.partial(self._see, frame.plan, frame.call, name)
             graph.on_gradient(tensor, frame.first_node, receive)
 
-    def _tap_sources(self, frame: _Frame, outputs: Sequence[Tensor], nodes: range) -> None:
+    def _tap_sources(self, frame: _OpenCall, outputs: Sequence[Tensor], nodes: range) -> None:
         roots = [tensor.grad_fn for tensor in outputs]
         terms = list(graph.crossings(roots, lambda number: number in nodes))
         for source in frame.sources:
@@ -172,7 +174,7 @@ class EagerTaps:
                 if tensor.grad_fn and _leads_to((tensor.grad_fn, tensor.output_nr), source):
                     graph.on_gradient(tensor, frame.first_node, receive)
 
-    def _guard_own_code(self, frame: _Frame, outputs: Sequence[Tensor], nodes: range) -> None:
+    def _guard_own_code(self, frame: _OpenCall, outputs: Sequence[Tensor], nodes: range) -> None:
         """Scans each gradient that the module's own code, and not a child's, hands on."""
         roots = [*(tensor.grad_fn for tensor in outputs), *frame.child_entries]
         is_half = any(tensor.dtype == torch.float16 for tensor in outputs)
@@ -182,7 +184,7 @@ class EagerTaps:
                 graph.on_term(term, functools.partial(self.guard.note, frame.call, name))
 
 
-def _leads_to(edge: Edge, source: _Source) -> bool:
+def _leads_to(edge: GradientEdge, source: _GradientSource) -> bool:
     return any(
         graph.leaf_of(edge[0]) is end if isinstance(end, Tensor) else edge == end
         for end in source.edges

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
 from numgap.training.inspection import inspect
-from numgap.training.nan.records import Call
+from numgap.training.nan.records import ModuleCall
 from numgap.training.plan import LayerPlan
 from numgap.training.taps import compiled
 from numgap.training.taps.autograd_graph import is_in_backward
@@ -110,7 +110,7 @@ class ModuleTap:
         elif not is_repeat:
             pending = inspect(plan, name, tensor, share)
             if role in _GUARDED and guard.is_on:
-                call = Call.compiled(plan.layer, self._eager.current_call, place)
+                call = ModuleCall.compiled(plan.layer, self._eager.current_call, place)
                 if name == "output":
                     guard.note_parameters(call)
                 guard.note(call, name, tensor, pending)

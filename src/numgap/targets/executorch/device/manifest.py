@@ -8,16 +8,16 @@ from typing import Any
 
 from numgap.errors import InputError, summarize
 from numgap.results import strict_json
-from numgap.results.limits import read_json
 from numgap.results.probe_kit import FORMAT, ProbeKit
-from numgap.targets.executorch.instrument import ProbePlan
+from numgap.storage.limits import read_json
+from numgap.targets.executorch.probing.instrument import ProbePlan
 
 COMMAND = "probe"
 OUTPUTS = "outputs"
 
 
 @dataclass(frozen=True)
-class Layout:
+class RawLayout:
     """How a value lies in a raw file."""
 
     dtype: str | None
@@ -29,7 +29,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class PackedSample:
-    inputs: list[Layout]
+    inputs: list[RawLayout]
     digests: list[str]
     """Of the inputs' files."""
     outputs: int
@@ -37,7 +37,7 @@ class PackedSample:
 
 
 @dataclass
-class Manifest(ProbeKit):
+class ProbeManifest(ProbeKit):
     """The probed program returns its own outputs, the probes, and what `stamping` adds."""
 
     fingerprint: str
@@ -47,7 +47,7 @@ class Manifest(ProbeKit):
     own_outputs: int
     has_state: bool
     calls: list[PackedSample]
-    layouts: list[list[Layout]]
+    layouts: list[list[RawLayout]]
     """Of the own outputs and the probes."""
     plan: ProbePlan
     unmatched: list[str]
@@ -55,7 +55,7 @@ class Manifest(ProbeKit):
     """Which of the data's samples the calls are, unless they are a plain spread."""
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> ProbeManifest:
     path = folder / f"{COMMAND}.json"
     if not path.is_file():
         raise InputError(
@@ -69,7 +69,7 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{path} has the format {document['format']!r}, and this numgap reads {FORMAT}. "
                 "Use the numgap that wrote it, or probe again."
             )
-        manifest = strict_json.structure(document, Manifest)
+        manifest = strict_json.structure(document, ProbeManifest)
         counts = {len(manifest.layouts[call.outputs]) for call in manifest.calls}
         if counts != {manifest.own_outputs + len(manifest.plan.probes)}:
             raise ValueError("its outputs are not its probes")

@@ -14,26 +14,31 @@ import torch
 from torch import Tensor
 
 from numgap.errors import InputError, TargetError
-from numgap.formats.flatbuffer import Table
-from numgap.formats.pte import PteFile
-from numgap.formats.scalar_types import SCALAR_TYPES
-from numgap.graph.reference import Op, ReferenceGraph, Role
+from numgap.formats.executorch.pte import PteFile
+from numgap.formats.executorch.scalar_types import SCALAR_TYPES
+from numgap.formats.flatbuffers.flatbuffer import Table
+from numgap.ir.graph import Op, ReferenceGraph, Role
+from numgap.ir.trace import Call, Trace
 from numgap.results.probe_kit import FORMAT
-from numgap.results.trace import Call, Trace
 from numgap.targets.base import Job, Target
 from numgap.targets.executorch.device import raw
-from numgap.targets.executorch.device.manifest import OUTPUTS, Layout, Manifest, PackedSample
+from numgap.targets.executorch.device.manifest import (
+    OUTPUTS,
+    PackedSample,
+    ProbeManifest,
+    RawLayout,
+)
 from numgap.targets.executorch.device.selection import limited
 from numgap.targets.executorch.device.stamping import write_stamped
-from numgap.targets.executorch.instrument import ProbePlan
-from numgap.targets.executorch.plan_file import load_plan, store_plan
+from numgap.targets.executorch.probing.instrument import ProbePlan
+from numgap.targets.executorch.probing.plan_file import load_plan, store_plan
 
 Files = dict[str, bytes | Path]
 _STAMP_BYTES = 16
 
 
 @dataclass(frozen=True)
-class Origin:
+class BuildOrigin:
     """What a build was made from."""
 
     model: str
@@ -47,8 +52,8 @@ def pack(
     job: Job,
     samples: Sequence[Sequence[Any]],
     chosen: Sequence[Op] | None,
-    origin: Origin,
-) -> tuple[Manifest, Files]:
+    origin: BuildOrigin,
+) -> tuple[ProbeManifest, Files]:
     """`chosen` are the operators to probe, if not all."""
     graph = job.program.graph
     plan, trace, notes = _rehearse(target, job, samples, chosen)
@@ -66,7 +71,7 @@ def pack(
     files: Files = {"plain.pte": program, "probed.pte": path}
     files["run.py"] = Path(__file__).with_name("run.py")
     files |= {data.name: data} if data else {}
-    manifest = Manifest(
+    manifest = ProbeManifest(
         format=FORMAT,
         samples=len(samples),
         probes=list(probes),
@@ -150,17 +155,17 @@ def _tensors(method: Table, side: str) -> list[Table | None]:
     return [values[i].table if values[i].kind == "Tensor" else None for i in method[side]]
 
 
-def _layout(tensor: Table | None, value: Any, is_static: bool = False) -> Layout:
+def _layout(tensor: Table | None, value: Any, is_static: bool = False) -> RawLayout:
     if tensor is None:
-        return Layout(None, value=value if isinstance(value, int | float | str) else None)
+        return RawLayout(None, value=value if isinstance(value, int | float | str) else None)
     shape, order = tuple(tensor["sizes"]), tuple(tensor["dim_order"])
     if tensor["shape_dynamism"] and not is_static and isinstance(value, Tensor):
         shape = tuple(value.shape)
         order = order if len(order) == len(shape) else tuple(range(len(shape)))
-    return Layout(SCALAR_TYPES[tensor["scalar_type"]][0], shape, order)
+    return RawLayout(SCALAR_TYPES[tensor["scalar_type"]][0], shape, order)
 
 
-def _input_layouts(inputs: list[Table | None], sample: Sequence[Any]) -> list[Layout]:
+def _input_layouts(inputs: list[Table | None], sample: Sequence[Any]) -> list[RawLayout]:
     if len(inputs) != len(sample):
         raise InputError(
             f"The program takes {len(inputs)} inputs, and the model {len(sample)}. "
@@ -170,8 +175,8 @@ def _input_layouts(inputs: list[Table | None], sample: Sequence[Any]) -> list[La
 
 
 def _output_layouts(
-    outputs: list[Table | None], call: Call, manifest: Manifest, is_static: bool
-) -> list[Layout]:
+    outputs: list[Table | None], call: Call, manifest: ProbeManifest, is_static: bool
+) -> list[RawLayout]:
     # Inputs that the model changes are returned ahead of its own outputs, and are not read.
     values = [None] * (manifest.own_outputs - len(call.outputs)) + call.outputs
     for name, probe in manifest.plan.probes.items():
@@ -181,7 +186,7 @@ def _output_layouts(
     return [_layout(t, value, is_static) for t, value in zip(outputs, values, strict=False)]
 
 
-def _runner_obstacle(manifest: Manifest, inputs: list[Table | None]) -> str | None:
+def _runner_obstacle(manifest: ProbeManifest, inputs: list[Table | None]) -> str | None:
     if manifest.has_state and manifest.samples > 1:
         return "starts afresh for each sample, and this model keeps state between calls"
     for call in manifest.calls:
@@ -191,7 +196,7 @@ def _runner_obstacle(manifest: Manifest, inputs: list[Table | None]) -> str | No
     return None
 
 
-def _runner_script(manifest: Manifest, is_first_method: bool) -> bytes:
+def _runner_script(manifest: ProbeManifest, is_first_method: bool) -> bytes:
     lines = [
         "#!/bin/sh",
         "# Usage, in this folder: sh run.sh path/to/executor_runner [further flags]",

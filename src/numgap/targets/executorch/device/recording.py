@@ -7,12 +7,12 @@ import json
 from pathlib import Path
 
 from numgap.errors import InputError
-from numgap.formats.debug_buffer import DebugBuffer
-from numgap.formats.etdump import Logged, LoggedTensor, read_dump
+from numgap.formats.executorch.debug_buffer import DebugBuffer
+from numgap.formats.executorch.etdump import Logged, LoggedTensor, read_dump
 from numgap.formats.files import map_file, reading
 
 
-class Recording(abc.ABC):
+class DeviceOutputs(abc.ABC):
     @abc.abstractmethod
     def read(self, sample: int, output: int) -> bytes:
         """The tensor's elements in memory order."""
@@ -26,7 +26,7 @@ class Recording(abc.ABC):
         """Where they are, for a message."""
 
 
-def find_recording(folder: Path, program: str) -> Recording | None:
+def find_recording(folder: Path, program: str) -> DeviceOutputs | None:
     dump = folder / f"{program}.etdump"
     has_files = any(folder.glob(f"{program}-*-*.bin"))
     if dump.exists() and has_files:
@@ -38,7 +38,7 @@ def find_recording(folder: Path, program: str) -> Recording | None:
     return _RawFiles(folder / program) if has_files else None
 
 
-class _RawFiles(Recording):
+class _RawFiles(DeviceOutputs):
     def __init__(self, base: Path) -> None:
         self._base = base
 
@@ -65,7 +65,7 @@ class _RawFiles(Recording):
         return f"{self._base}-{sample}-{output}.bin"
 
 
-class _Dumped(Recording):
+class _Dumped(DeviceOutputs):
     def __init__(self, path: Path, buffer: Path) -> None:
         self._path = path
         data = map_file(path, "an ETDump")

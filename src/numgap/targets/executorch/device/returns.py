@@ -10,19 +10,24 @@ from typing import Any
 from torch import Tensor
 
 from numgap.errors import InputError
-from numgap.graph.reference import as_output
+from numgap.ir.graph import as_output
+from numgap.ir.trace import Call, Trace
 from numgap.numerics.closeness import output_snr
 from numgap.numerics.levels import MATCH_DB
-from numgap.results.trace import Call, Trace
 from numgap.targets.bisection import same_outputs
 from numgap.targets.executorch.device import raw
-from numgap.targets.executorch.device.manifest import OUTPUTS, Layout, Manifest, PackedSample
-from numgap.targets.executorch.device.recording import Recording, find_recording
+from numgap.targets.executorch.device.manifest import (
+    OUTPUTS,
+    PackedSample,
+    ProbeManifest,
+    RawLayout,
+)
+from numgap.targets.executorch.device.recording import DeviceOutputs, find_recording
 from numgap.targets.executorch.device.stamping import witnesses
 
 
 class Returns:
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: ProbeManifest) -> None:
         self._folder, self._manifest = folder, manifest
         probed = find_recording(folder / OUTPUTS, "probed")
         if probed is None:
@@ -105,14 +110,14 @@ class Returns:
                 "program once and feed it each sample once, in order, as run.py does."
             )
 
-    def _layout(self, number: int, index: int) -> Layout:
+    def _layout(self, number: int, index: int) -> RawLayout:
         return self._manifest.layouts[self._manifest.calls[number].outputs][index]
 
     def _lacks_number(self, number: int, index: int) -> bool:
         is_number = self._layout(number, index).dtype is None
         return is_number and (self._plain or self._probed).number(number, index) is None
 
-    def _value(self, recording: Recording, number: int, index: int) -> Any:
+    def _value(self, recording: DeviceOutputs, number: int, index: int) -> Any:
         layout = self._layout(number, index)
         if layout.dtype is None:
             recorded = None if layout.value is None else recording.number(number, index)
@@ -155,7 +160,7 @@ def _is_same(sample: Sequence[Any], packed: PackedSample) -> bool:
     )
 
 
-def _fits(value: Any, layout: Layout) -> bool:
+def _fits(value: Any, layout: RawLayout) -> bool:
     if isinstance(value, Tensor):
         return (raw.dtype_name(value), value.shape) == (layout.dtype, layout.shape)
     return layout.dtype is None

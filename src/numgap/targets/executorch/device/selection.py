@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from numgap.errors import InputError
-from numgap.graph.reference import Op, ReferenceGraph
-from numgap.targets.executorch.instrument import ProbePlan
+from numgap.ir.graph import Op, ReferenceGraph
+from numgap.targets.executorch.probing.instrument import ProbePlan
 
 
 def operators_in(graph: ReferenceGraph, patterns: Sequence[str]) -> list[Op]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import BinaryIO, NamedTuple
 
-from numgap.formats.pte import PteFile
-from numgap.targets.executorch.instrument import Editor, Probe
+from numgap.formats.executorch.pte import PteFile
+from numgap.targets.executorch.probing.instrument import Editor, Probe
 
 
 class Witnesses(NamedTuple):

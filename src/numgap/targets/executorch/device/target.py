@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
 from numgap.targets.base import Job, Target
-from numgap.targets.executorch.device.manifest import Manifest
+from numgap.targets.executorch.device.manifest import ProbeManifest
 
 if TYPE_CHECKING:
-    from numgap.results.trace import Trace
+    from numgap.ir.trace import Trace
 
 
 class RecordedTarget(Target):
@@ -19,7 +19,7 @@ class RecordedTarget(Target):
     # The probed build has followed any lower().
     takes = ("lower",)
 
-    def __init__(self, folder: Path, manifest: Manifest, original: Target) -> None:
+    def __init__(self, folder: Path, manifest: ProbeManifest, original: Target) -> None:
         self._folder, self._manifest, self._original = folder, manifest, original
         self.name, self.packages, self.schemes = original.name, original.packages, original.schemes
         self.folds_weights, self.recorded_samples = original.folds_weights, manifest.data_samples
@@ -43,7 +43,7 @@ class RecordedTarget(Target):
         self._returns = Returns(self._folder, manifest)
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
-        from numgap.graph.reference import Role
+        from numgap.ir.graph import Role
 
         outputs = job.program.graph.with_role(Role.OUTPUT)
         return self._returns.trace(samples, [bool(op.inputs) for op in outputs])

@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from numgap.formats.executorch_schemas import xnnpack_schema
-from numgap.targets.executorch.prebuilt.calls import Call, Operand, Roots
-from numgap.targets.executorch.prebuilt.plumbing import order_of, reordering
-from numgap.targets.executorch.prebuilt.steps import COMPUTED, XNNPACK, Slot, Step
+from numgap.formats.executorch.schemas import xnnpack_schema
+from numgap.targets.executorch.prebuilt.calls import LoweredCall, Operand, Roots
+from numgap.targets.executorch.prebuilt.data_movement import order_of, reordering
+from numgap.targets.executorch.prebuilt.steps import COMPUTED, XNNPACK, PteSlot, PteStep
 from numgap.targets.executorch.prebuilt.vocabulary import CLAMPS
 
 _CONVOLUTIONS = "convolution"
@@ -54,7 +54,7 @@ _OF_RESULT = ("dtype", "layout", "memory_format")
 _ALIGN_CORNERS = 8
 
 
-def agrees(step: Step, call: Call, roots_of: Callable[[Slot], Roots]) -> bool:
+def agrees(step: PteStep, call: LoweredCall, roots_of: Callable[[PteSlot], Roots]) -> bool:
     if (order := order_of(step)) is not None:
         return (
             call.name == "permute"
@@ -80,7 +80,7 @@ def agrees(step: Step, call: Call, roots_of: Callable[[Slot], Roots]) -> bool:
     return _has_same_window(step.arguments, call.arguments) and _has_same_options(step, call)
 
 
-def bounds_of(call: Call) -> tuple[float, float] | None:
+def bounds_of(call: LoweredCall) -> tuple[float, float] | None:
     if call.name not in CLAMPS or len(call.operands) > 1:
         return None
     given = {"relu": {"min": 0}, "relu6": {"min": 0, "max": 6}}.get(call.name, call.arguments)
@@ -100,8 +100,8 @@ def is_close(one: Any, other: Any) -> bool:
     return bool(one == other)
 
 
-def _is_same(given: Any, wanted: Any, roots_of: Callable[[Slot], Roots]) -> bool:
-    if isinstance(given, Slot):
+def _is_same(given: Any, wanted: Any, roots_of: Callable[[PteSlot], Roots]) -> bool:
+    if isinstance(given, PteSlot):
         # A number becomes a stored tensor, which is compared with the weights.
         return (
             roots_of(given) == wanted.roots if isinstance(wanted, Operand) else wanted is not None
@@ -124,7 +124,7 @@ def _has_same_window(fields: dict[str, Any], given: dict[str, Any]) -> bool:
     return True
 
 
-def _has_same_options(step: Step, call: Call) -> bool:
+def _has_same_options(step: PteStep, call: LoweredCall) -> bool:
     fields, given, settled = step.arguments, call.arguments, set(_SETTLED)
     shape = call.operands[0].tensor.shape
     match call.name:

@@ -7,19 +7,19 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from numgap.graph.reference import Op, ReferenceGraph, Role, Values
-from numgap.targets.executorch.prebuilt.likeness import Expected
-from numgap.targets.executorch.prebuilt.steps import Buffer, Slot
+from numgap.ir.graph import Op, ReferenceGraph, Role, Values
+from numgap.targets.executorch.prebuilt.distance import Expected
+from numgap.targets.executorch.prebuilt.steps import PteBuffer, PteSlot
 
 _ALIKE = 0.1
 
 
 def tie_buffers(
     graph: ReferenceGraph,
-    buffers: Sequence[Buffer],
+    buffers: Sequence[PteBuffer],
     calls: Sequence[Values],
-    seen: Mapping[Slot, list[Tensor]],
-) -> dict[str, Slot]:
+    seen: Mapping[PteSlot, list[Tensor]],
+) -> dict[str, PteSlot]:
     """By type and shape, and among equal ones by what the calls leave in them."""
     writes: dict[tuple[str, tuple[int, ...]], list[Op]] = defaultdict(list)
     for op in graph.with_role(Role.STATE_WRITE):
@@ -36,9 +36,12 @@ def tie_buffers(
 
 
 def _pairs(
-    ops: list[Op], buffers: list[Buffer], calls: Sequence[Values], seen: Mapping[Slot, list[Tensor]]
-) -> dict[Op, Buffer]:
-    distances: dict[tuple[Op, Buffer], float] = {}
+    ops: list[Op],
+    buffers: list[PteBuffer],
+    calls: Sequence[Values],
+    seen: Mapping[PteSlot, list[Tensor]],
+) -> dict[Op, PteBuffer]:
+    distances: dict[tuple[Op, PteBuffer], float] = {}
     for op in ops:
         expected = Expected([values[op.name] for values in calls])
         distances |= {(op, b): expected.distance(seen[b.written]) for b in buffers}

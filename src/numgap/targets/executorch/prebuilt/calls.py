@@ -13,7 +13,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from numgap.graph.reference import Op, Values
+from numgap.ir.graph import Op, Values
 
 Roots = frozenset[Any]
 """The site's varying inputs that a tensor is computed from."""
@@ -26,12 +26,12 @@ class Operand:
 
 
 @dataclass(eq=False)
-class Call:
+class LoweredCall:
     name: str
     arguments: dict[str, Any]
     """In the schema's order and with its defaults. Tensors are `Operand`s."""
     defaults: dict[str, Any] = field(default_factory=dict)
-    parts: list[Call] = field(default_factory=list)
+    parts: list[LoweredCall] = field(default_factory=list)
     result: Any = None
 
     @property
@@ -42,13 +42,13 @@ class Call:
     def roots(self) -> Roots:
         return frozenset().union(*(operand.roots for operand in self.operands))
 
-    def walk(self) -> Iterator[Call]:
+    def walk(self) -> Iterator[LoweredCall]:
         yield self
         for part in self.parts:
             yield from part.walk()
 
 
-def calls_of(op: Op, values: Values, roots: Mapping[str, Roots]) -> Call:
+def calls_of(op: Op, values: Values, roots: Mapping[str, Roots]) -> LoweredCall:
     assert op.function is not None
     recorder = _Recorder()
     for name in op.inputs:
@@ -70,7 +70,7 @@ def _decompositions() -> Mapping[Any, Any]:
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.open: list[Call] = []
+        self.open: list[LoweredCall] = []
         self._known: dict[int, Operand] = {}
 
     def note(self, value: Any, roots: Roots) -> None:
@@ -78,18 +78,18 @@ class _Recorder(TorchDispatchMode):
             if isinstance(tensor, Tensor):
                 self._known[id(tensor)] = Operand(tensor, roots)
 
-    def describe(self, function: Any, args: Any, kwargs: Any) -> Call:
+    def describe(self, function: Any, args: Any, kwargs: Any) -> LoweredCall:
         def operand(tensor: Tensor) -> Operand:
             return self._known.get(id(tensor)) or Operand(tensor, frozenset())
 
         args, kwargs = pytree.tree_map_only(Tensor, operand, (args, dict(kwargs)))
         if not hasattr(function, "_schema"):
-            return Call("", {"": args})
+            return LoweredCall("", {"": args})
         parameters = function._schema.arguments
         defaults = {p.name: p.default_value for p in parameters if p.has_default_value()}
         given = defaults | dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
         name = function._schema.name.rpartition("::")[2].removesuffix("_")
-        return Call(name, {p.name: given.get(p.name) for p in parameters}, defaults)
+        return LoweredCall(name, {p.name: given.get(p.name) for p in parameters}, defaults)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = self.describe(func, args, kwargs or {})

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from numgap.errors import InputError
+from numgap.formats.executorch.pte import PteFile
+from numgap.formats.executorch.pte_data import PteData, read_ptd
 from numgap.formats.files import map_file, reading
-from numgap.formats.flatbuffer_schema import FormatError
-from numgap.formats.pte import PteFile
-from numgap.formats.pte_data import PteData, read_ptd
+from numgap.formats.flatbuffers.schema import FormatError
 
 KIND = "a .pte program"
 

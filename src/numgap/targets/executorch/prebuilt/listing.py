@@ -6,57 +6,59 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from numgap.formats.flatbuffer import Table
-from numgap.formats.pte import PteFile
-from numgap.formats.pte_data import PteData
-from numgap.formats.scalar_types import SCALAR_TYPES
-from numgap.formats.xnnpack_blob import NO_HANDLE, XNNPACK_BACKEND, XnnpackBlob, XnnValue
-from numgap.targets.executorch.instrument import EXPOSABLE, Probe
+from numgap.formats.executorch.pte import PteFile
+from numgap.formats.executorch.pte_data import PteData
+from numgap.formats.executorch.scalar_types import SCALAR_TYPES
+from numgap.formats.executorch.xnnpack_blob import NO_HANDLE, XNNPACK_BACKEND, XnnpackBlob, XnnValue
+from numgap.formats.flatbuffers.flatbuffer import Table
 from numgap.targets.executorch.prebuilt.steps import (
     COMPUTED,
     PORTABLE,
     RESHAPES,
     XNNPACK,
-    Buffer,
-    Listing,
-    Slot,
-    Step,
+    PteBuffer,
+    PteListing,
+    PteSlot,
+    PteStep,
 )
-from numgap.targets.executorch.xnnpack_values import channels_last_values
+from numgap.targets.executorch.probing.instrument import EXPOSABLE, Probe
+from numgap.targets.executorch.probing.xnnpack_values import channels_last_values
 
 _SCALARS = {"Int": "int_val", "Bool": "bool_val", "Double": "double_val", "String": "string_val"}
 _CHANNELS_LAST = [0, 2, 3, 1]
 
 
-def list_steps(pte: PteFile, method: Table, data: PteData) -> Listing:
-    reader = _Reader(pte, method, data)
+def list_steps(pte: PteFile, method: Table, data: PteData) -> PteListing:
+    reader = _MethodReader(pte, method, data)
     for slot in reader.listing.slots:
         if slot.step and slot not in reader.listing.outputs and _is_redundant(slot, slot.step):
             slot.probe = None
     return reader.listing
 
 
-def _is_redundant(slot: Slot, step: Step) -> bool:
+def _is_redundant(slot: PteSlot, step: PteStep) -> bool:
     """It is a copy of a weight, or shows nothing that its source's probe does not."""
     if not step.only_moves or not step.inputs:
         return False
     if slot.top.content is not None and not slot.varies:
         return True
     source = step.inputs[0]
-    is_decoded = slot.grid is not None and slot.grid == source.grid and "dequantize" in step.name
+    is_decoded = (
+        slot.qparams is not None and slot.qparams == source.qparams and "dequantize" in step.name
+    )
     is_same = step.name in RESHAPES or is_decoded or (step.is_inserted and step.name != "Convert")
     return is_same and source.probe is not None
 
 
-class _Reader:
+class _MethodReader:
     def __init__(self, pte: PteFile, method: Table, data: PteData) -> None:
         self._pte, self._data = pte, data
         self._values = [entry["val"] for entry in method["values"]]
-        self.listing = Listing()
-        self._by_value: dict[int, Slot] = {}
-        self._by_place: dict[Hashable, Slot] = {}
-        self._kept: dict[Hashable, Slot] = {}
-        self._stores: dict[Hashable, tuple[int, Slot]] = {}
+        self.listing = PteListing()
+        self._by_value: dict[int, PteSlot] = {}
+        self._by_place: dict[Hashable, PteSlot] = {}
+        self._kept: dict[Hashable, PteSlot] = {}
+        self._stores: dict[Hashable, tuple[int, PteSlot]] = {}
         self._computed = set(method["inputs"])
         for index in method["inputs"]:
             slot = self._written(index, None, 0) if self._is_tensor(index) else None
@@ -86,9 +88,9 @@ class _Reader:
         for place, (index, last) in self._stores.items():
             read = self._kept[place]
             read.probe, read.shape = Probe(index, 0), last.shape
-            step = Step(PORTABLE, "copy_", end, [last])
-            written = Slot(last.dtype, last.shape, step, probe=Probe(index, end), is_kept=True)
-            self.listing.buffers.append(Buffer(read, written))
+            step = PteStep(PORTABLE, "copy_", end, [last])
+            written = PteSlot(last.dtype, last.shape, step, probe=Probe(index, end), is_kept=True)
+            self.listing.buffers.append(PteBuffer(read, written))
 
     def _kernel(self, operator: str, indices: list[int], number: int) -> None:
         name, results = operator.rpartition("::")[2], list(self._tensors(indices[-1]))
@@ -101,11 +103,11 @@ class _Reader:
         inputs = [self._read(tensor) for index in given for tensor in self._tensors(index)]
         # The source, and not the memory that is overwritten.
         inputs = inputs[1:] if name in ("copy", "copy_") else inputs
-        step = self._connect(Step(PORTABLE, name, number, inputs, arguments))
+        step = self._connect(PteStep(PORTABLE, name, number, inputs, arguments))
         for index in filter(self._is_tensor, results):
             slot = self._written(index, step, number + 1)
             if name.endswith("quantize_per_tensor") and isinstance(arguments[1], float):
-                slot.grid = scale, zero_point = arguments[1], arguments[2]
+                slot.qparams = scale, zero_point = arguments[1], arguments[2]
                 if name == "quantize_per_tensor":
                     slot.probe = Probe(index, number + 1, scale=scale, zero_point=zero_point)
 
@@ -113,7 +115,9 @@ class _Reader:
         """Each branch moves its result to the same value."""
         if self._is_tensor(source):
             earlier = [self._by_value[destination]] if destination in self._by_value else []
-            step = self._connect(Step(PORTABLE, "branch", number, [self._read(source), *earlier]))
+            step = self._connect(
+                PteStep(PORTABLE, "branch", number, [self._read(source), *earlier])
+            )
             self._outer(destination, step)
 
     def _delegate(self, delegate: Table, indices: list[int], number: int) -> None:
@@ -126,7 +130,7 @@ class _Reader:
         while count > 0 and not self._is_filled(tensors[count - 1]):
             count -= 1
         inputs = [self._read(index) for index in tensors[:count]]
-        step = self._connect(Step(delegate["id"], "delegate", number, inputs))
+        step = self._connect(PteStep(delegate["id"], "delegate", number, inputs))
         for index in tensors[count:]:
             self._written(index, step, number + 1)
 
@@ -140,7 +144,7 @@ class _Reader:
             if self._is_tensor(index) and self._values[index].table["dim_order"] == _CHANNELS_LAST
         }
         channels_last = channels_last_values(blob, turned)
-        slots: dict[int, Slot] = {}
+        slots: dict[int, PteSlot] = {}
         for value in blob.values.values():
             if value.is_constant:
                 slots[value.id] = self._inner(value, None)
@@ -149,7 +153,7 @@ class _Reader:
                 slots[value.id] = self._read(indices[value.external_id])
         for node in blob.nodes:
             inputs, value = [slots[i] for i in node.inputs if i in slots], blob.values[node.output]
-            step = Step(XNNPACK, node.kind, number, inputs, node.arguments, node.bounds)
+            step = PteStep(XNNPACK, node.kind, number, inputs, node.arguments, node.bounds)
             self._connect(step).is_inserted = node.debug_handle == NO_HANDLE
             codes: Any = {"scale": value.scale, "zero_point": value.zero_point}
             if value.external_id is None:
@@ -160,28 +164,34 @@ class _Reader:
             else:
                 index = indices[value.external_id]
                 slot = self._written(index, step, number + 1)
-                slot.probe, slot.grid = Probe(index, number + 1, **codes), _grid(value)
-            if node.kind == "Convert" and inputs and slot.grid is None:
-                slot.grid = inputs[0].grid
+                slot.probe, slot.qparams = Probe(index, number + 1, **codes), _qparams(value)
+            if node.kind == "Convert" and inputs and slot.qparams is None:
+                slot.qparams = inputs[0].qparams
             slots[value.id] = slot
 
-    def _connect(self, step: Step) -> Step:
+    def _connect(self, step: PteStep) -> PteStep:
         for slot in step.inputs:
             slot.users.append(step)
         return step
 
-    def _inner(self, value: XnnValue, step: Step | None) -> Slot:
+    def _inner(self, value: XnnValue, step: PteStep | None) -> PteSlot:
         return self._add(
-            Slot(value.datatype, value.dims, step, grid=_grid(value), range_dims=value.range_dims)
+            PteSlot(
+                value.datatype,
+                value.dims,
+                step,
+                qparams=_qparams(value),
+                range_dims=value.range_dims,
+            )
         )
 
-    def _outer(self, index: int, step: Step | None) -> Slot:
+    def _outer(self, index: int, step: PteStep | None) -> PteSlot:
         tensor = self._values[index].table
         dtype, order = SCALAR_TYPES[tensor["scalar_type"]][0], tuple(tensor["dim_order"])
-        self._by_value[index] = Slot(dtype, tuple(tensor["sizes"]), step, dim_order=order)
+        self._by_value[index] = PteSlot(dtype, tuple(tensor["sizes"]), step, dim_order=order)
         return self._add(self._by_value[index])
 
-    def _add(self, slot: Slot) -> Slot:
+    def _add(self, slot: PteSlot) -> PteSlot:
         if slot.step is not None:
             slot.step.outputs.append(slot)
             slot.is_fed = any(source.is_fed for source in slot.step.inputs)
@@ -189,7 +199,7 @@ class _Reader:
         self.listing.slots.append(slot)
         return slot
 
-    def _written(self, index: int, step: Step | None, before: int) -> Slot:
+    def _written(self, index: int, step: PteStep | None, before: int) -> PteSlot:
         slot, place = self._outer(index, step), self._place(index)
         slot.is_fed |= step is None
         slot.probe = None if "complex" in slot.dtype else Probe(index, before)
@@ -202,7 +212,7 @@ class _Reader:
             self._by_place[place] = slot
         return slot
 
-    def _read(self, index: int) -> Slot:
+    def _read(self, index: int) -> PteSlot:
         """A static view is only another value at the same place in memory."""
         place = self._place(index)
         if known := self._by_value.get(index) or self._by_place.get(place):
@@ -243,5 +253,5 @@ class _Reader:
         return None if kind == "Null" else table[_SCALARS.get(kind, "items")]
 
 
-def _grid(value: XnnValue) -> tuple[float, int] | None:
+def _qparams(value: XnnValue) -> tuple[float, int] | None:
     return None if value.scale is None else (value.scale, value.zero_point)

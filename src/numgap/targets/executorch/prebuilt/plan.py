@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from numgap.graph.reference import ReferenceGraph, Role
-from numgap.results.trace import Kernel
-from numgap.targets.executorch.instrument import ProbePlan
-from numgap.targets.executorch.prebuilt.steps import XNNPACK, Listing, Slot, Step
-from numgap.targets.executorch.prebuilt.tying import Ties
+from numgap.ir.graph import ReferenceGraph, Role
+from numgap.ir.trace import Kernel
+from numgap.targets.executorch.prebuilt.by_value import ValueMatches
+from numgap.targets.executorch.prebuilt.steps import XNNPACK, PteListing, PteSlot, PteStep
 from numgap.targets.executorch.prebuilt.vocabulary import name_of
+from numgap.targets.executorch.probing.instrument import ProbePlan
 
 
-def steps_to(end: Slot, known: Container[Slot]) -> tuple[list[Step], list[Slot]]:
+def steps_to(end: PteSlot, known: Container[PteSlot]) -> tuple[list[PteStep], list[PteSlot]]:
     """The steps from known tensors to this one, and the tensors that they start from."""
-    steps: dict[Step, None] = {}
-    sources: dict[Slot, None] = {}
+    steps: dict[PteStep, None] = {}
+    sources: dict[PteSlot, None] = {}
     pending = [end]
     while pending:
         slot = pending.pop()
@@ -27,13 +27,13 @@ def steps_to(end: Slot, known: Container[Slot]) -> tuple[list[Step], list[Slot]]
     return list(steps)[::-1], list(sources)
 
 
-def plan_of(graph: ReferenceGraph, ties: Ties) -> ProbePlan:
+def plan_of(graph: ReferenceGraph, ties: ValueMatches) -> ProbePlan:
     plan, tied = ProbePlan(ties.probes, range_dims=ties.range_dims), set(ties.slots.values())
     for name, slot in ties.slots.items():
         op = graph.ops[name]
-        if op.role in (Role.CALL, Role.ROUND):
+        if op.role in (Role.CALL, Role.QDQ):
             steps, sources = steps_to(slot, tied - {slot})
-            while name_of(op) == "getitem" or op.role is Role.ROUND:
+            while name_of(op) == "getitem" or op.role is Role.QDQ:
                 op = graph.ops[op.inputs[0]]
             takes_norm = "batch_norm" in name_of(op) and op.inputs[0] not in ties.slots
             # Blockwise weights keep their scales in bfloat16.
@@ -42,7 +42,7 @@ def plan_of(graph: ReferenceGraph, ties: Ties) -> ProbePlan:
     return plan
 
 
-def _kernel(steps: list[Step], takes_norm: bool, precision: str | None) -> Kernel:
+def _kernel(steps: list[PteStep], takes_norm: bool, precision: str | None) -> Kernel:
     if closed := next((step for step in steps if step.is_closed), None):
         return Kernel(closed.label, opaque=True)
     varying = [step for step in steps if any(slot.varies for slot in step.outputs)] or steps
@@ -56,7 +56,7 @@ def _kernel(steps: list[Step], takes_norm: bool, precision: str | None) -> Kerne
     return Kernel(f"{last.runtime} {listed}", precision=precision)
 
 
-def untied(listing: Listing, ties: Ties) -> list[str]:
+def untied(listing: PteListing, ties: ValueMatches) -> list[str]:
     """The parts of one decomposed operator count as tied with it."""
     tied = set(ties.slots.values())
     known = {slot.top.step for slot in tied}

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from numgap.formats.xnnpack_blob import XnnConstant
-from numgap.targets.executorch.instrument import Probe
+from numgap.formats.executorch.xnnpack_blob import XnnConstant
+from numgap.targets.executorch.probing.instrument import Probe
 
 PORTABLE, XNNPACK = "ExecuTorch", "XNNPACK"
 COMPUTED = object()
@@ -23,16 +23,16 @@ _MOVES = {*RESHAPES, "permute_copy", "_to_copy", "_to_dim_order_copy", "Convert"
 
 
 @dataclass(eq=False)
-class Slot:
+class PteSlot:
     """One tensor."""
 
     dtype: str
     shape: tuple[int, ...]
     """Upper bounds where shapes are dynamic."""
-    step: Step | None = None
-    users: list[Step] = field(default_factory=list)
+    step: PteStep | None = None
+    users: list[PteStep] = field(default_factory=list)
     probe: Probe | None = None
-    grid: tuple[float, int] | None = None
+    qparams: tuple[float, int] | None = None
     """The scale and zero point of a statically quantized tensor, as codes or as floats again."""
     range_dims: int | None = None
     content: Any = None
@@ -52,14 +52,14 @@ class Slot:
         return self.is_fed or self.is_kept
 
     @property
-    def top(self) -> Slot:
+    def top(self) -> PteSlot:
         """The tensor that it is a reshaped, reordered or rounded copy of, or itself."""
         slot = self
         while slot.step and slot.step.only_moves and slot.step.inputs:
             slot = slot.step.inputs[0]
         return slot
 
-    def below(self, passes: Callable[[Step], bool] = lambda step: True) -> Iterator[Slot]:
+    def below(self, passes: Callable[[PteStep], bool] = lambda step: True) -> Iterator[PteSlot]:
         """All that is computed from it, nearest first."""
         seen, pending = set(), deque([self])
         while pending:
@@ -71,18 +71,18 @@ class Slot:
 
 
 @dataclass(eq=False)
-class Step:
+class PteStep:
     runtime: str
     """`PORTABLE`, `XNNPACK`, or the name of a closed delegate."""
     name: str
     instruction: int
-    inputs: list[Slot]
+    inputs: list[PteSlot]
     arguments: Any = ()
     """A kernel's in order, and an XNNPACK node's by name."""
     bounds: tuple[float, float] | None = None
     is_inserted: bool = False
     """The back end added it."""
-    outputs: list[Slot] = field(default_factory=list)
+    outputs: list[PteSlot] = field(default_factory=list)
 
     @property
     def is_closed(self) -> bool:
@@ -98,21 +98,21 @@ class Step:
 
 
 @dataclass(eq=False)
-class Buffer:
+class PteBuffer:
     """Memory that a call reads before it writes it."""
 
-    read: Slot
-    written: Slot
+    read: PteSlot
+    written: PteSlot
     """The same probe as `read`, after the last instruction."""
 
 
 @dataclass
-class Listing:
-    slots: list[Slot] = field(default_factory=list)
+class PteListing:
+    slots: list[PteSlot] = field(default_factory=list)
     """In execution order."""
-    inputs: list[Slot | None] = field(default_factory=list)
-    outputs: list[Slot | None] = field(default_factory=list)
-    buffers: list[Buffer] = field(default_factory=list)
+    inputs: list[PteSlot | None] = field(default_factory=list)
+    outputs: list[PteSlot | None] = field(default_factory=list)
+    buffers: list[PteBuffer] = field(default_factory=list)
 
     @property
     def has_closed_steps(self) -> bool:

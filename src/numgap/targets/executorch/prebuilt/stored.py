@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from numgap.formats.pte_data import PteData
-from numgap.formats.xnnpack_blob import XnnConstant
-from numgap.graph.reference import Op
-from numgap.targets.executorch.prebuilt.steps import Slot
+from numgap.formats.executorch.pte_data import PteData
+from numgap.formats.executorch.xnnpack_blob import XnnConstant
+from numgap.ir.graph import Op
+from numgap.targets.executorch.prebuilt.steps import PteSlot
 
 _FLOATS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _INTEGERS = {"qint8": torch.int8, "qcint8": torch.int8, "quint8": torch.uint8}
@@ -20,25 +20,25 @@ _BIASES = ("qint32", "qcint32")
 _NIBBLES = ("qcint4", "qbint4")
 
 
-class Stored(NamedTuple):
+class StoredWeights(NamedTuple):
     tensor: Tensor
     slack: Tensor | float = 0.0
     """What lowering may have lost by rounding it."""
 
 
-def stored_in(slot: Slot, data: PteData) -> list[Stored]:
+def stored_in(slot: PteSlot, data: PteData) -> list[StoredWeights]:
     """Its elements, and then any scales."""
     if not isinstance(slot.content, XnnConstant):
         shape = [slot.shape[dim] for dim in slot.dim_order]
         flat = _elements(data.resolve(slot.content), getattr(torch, slot.dtype), slot.size)
-        return [Stored(flat.view(shape))]
+        return [StoredWeights(flat.view(shape))]
     content, given = data.resolve(slot.content.elements), slot.content.scales
     if isinstance(given, list):
         scales = torch.tensor(given, dtype=torch.float32)
     else:
         scales = _elements(data.resolve(given), torch.float32, slot.shape[slot.content.channel_dim])
     if slot.dtype in _BIASES:
-        return [Stored(_elements(content, torch.int32, slot.size) * scales, scales)]
+        return [StoredWeights(_elements(content, torch.int32, slot.size) * scales, scales)]
     if slot.dtype in _NIBBLES:
         pairs = _elements(content, torch.uint8, len(content)).view(slot.shape[0], -1)
         codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)[:, : slot.shape[-1]]
@@ -46,7 +46,7 @@ def stored_in(slot: Slot, data: PteData) -> list[Stored]:
     else:
         dtype = (_FLOATS | _INTEGERS).get(slot.dtype, torch.int32)
         elements = _elements(content, dtype, slot.size).view(slot.shape)
-    return [Stored(elements), *([Stored(scales)] if len(scales) else [])]
+    return [StoredWeights(elements), *([StoredWeights(scales)] if len(scales) else [])]
 
 
 def _elements(data: memoryview, dtype: torch.dtype, count: int) -> Tensor:
@@ -56,15 +56,15 @@ def _elements(data: memoryview, dtype: torch.dtype, count: int) -> Tensor:
 
 def parts_of(rounding: Op, weight: Tensor) -> list[Tensor]:
     """A rounded weight's codes, scales and zero points."""
-    assert rounding.rounding is not None
-    grid = rounding.rounding.grid(weight)
-    zero_points = grid.zero_point.expand(
-        torch.broadcast_shapes(grid.step.shape, grid.zero_point.shape)
+    assert rounding.qdq is not None
+    qparams = rounding.qdq.qparams(weight)
+    zero_points = qparams.zero_point.expand(
+        torch.broadcast_shapes(qparams.scale.shape, qparams.zero_point.shape)
     )
-    return [grid.encode(rounding.rounding.apply(weight)), grid.step, zero_points]
+    return [qparams.quantize(rounding.qdq.apply(weight)), qparams.scale, zero_points]
 
 
-def is_among(stored: Stored, candidates: Sequence[Tensor]) -> bool:
+def is_among(stored: StoredWeights, candidates: Sequence[Tensor]) -> bool:
     """In any order of dimensions, since back ends transpose weights."""
     flat = stored.tensor.reshape(-1).double()
     dtype = stored.tensor.dtype

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
 from numgap.targets.base import Job
-from numgap.targets.executorch.instrument import ProbePlan
-from numgap.targets.executorch.plan_file import store_plan
 from numgap.targets.executorch.prebuilt.given_file import GivenFile
+from numgap.targets.executorch.probing.instrument import ProbePlan
+from numgap.targets.executorch.probing.plan_file import store_plan
 from numgap.targets.executorch.target import PortableTarget
 
 if TYPE_CHECKING:
-    from numgap.graph.reference import Op, Values
-    from numgap.results.trace import Trace
-    from numgap.targets.executorch.prebuilt.tying import Ties
+    from numgap.ir.graph import Op, Values
+    from numgap.ir.trace import Trace
+    from numgap.targets.executorch.prebuilt.by_value import ValueMatches
 
 _MOST_SAMPLES_TO_TIE = 4
 
@@ -34,8 +34,8 @@ class PrebuiltTarget(PortableTarget):
         return self._original.quantizer(scheme)
 
     def build(self, job: Job) -> None:
-        from numgap.targets.executorch.prebuilt.admission import objections
         from numgap.targets.executorch.prebuilt.listing import list_steps
+        from numgap.targets.executorch.prebuilt.static_checks import objections
 
         file = self._file
         with file.read():
@@ -44,7 +44,7 @@ class PrebuiltTarget(PortableTarget):
         if objection := next(objections(job.program, self._listing, file.method, file.data), None):
             raise InputError(f"{file.path} does not belong to this model: {objection}")
         file.copy_to(job.folder / self.ships_as[0])
-        self._ties: Ties | None = None
+        self._ties: ValueMatches | None = None
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
         from numgap.targets.executorch.prebuilt.plan import plan_of, untied
@@ -58,11 +58,11 @@ class PrebuiltTarget(PortableTarget):
 
     def require_same(self, job: Job, ops: Sequence[Op], values: Values, observed: set[str]) -> None:
         """Refuse the file unless it asks for these operators, whose result looks wrong."""
-        from numgap.targets.executorch.prebuilt.admission import where
-        from numgap.targets.executorch.prebuilt.vouching import Site
+        from numgap.targets.executorch.prebuilt.consistency import PteSite
+        from numgap.targets.executorch.prebuilt.static_checks import where
 
         assert self._ties is not None
-        site = Site(
+        site = PteSite(
             job.program.graph, self._listing, self._file.data, self._ties, ops, values, observed
         )
         if doubt := next(site.doubts(), None):
@@ -72,8 +72,8 @@ class PrebuiltTarget(PortableTarget):
                 "this is that model, put its lowering in lower() and leave out --pte."
             )
 
-    def _tie(self, job: Job, samples: Sequence[Sequence[Any]]) -> Ties:
-        from numgap.targets.executorch.prebuilt.tying import tie
+    def _tie(self, job: Job, samples: Sequence[Sequence[Any]]) -> ValueMatches:
+        from numgap.targets.executorch.prebuilt.by_value import tie
 
         listing = self._listing
         slots = [*listing.slots, *(buffer.written for buffer in listing.buffers)]

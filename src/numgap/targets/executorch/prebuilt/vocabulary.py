@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from numgap.graph.reference import Op
+from numgap.ir.graph import Op
 
 CLAMPS = {"relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max", "clip"}
 WEIGHTED = {
@@ -19,15 +19,15 @@ def name_of(op: Op) -> str:
     return op.operator.op.rpartition(".")[2]
 
 
-def static_grid(op: Op) -> tuple[float, int] | None:
+def static_qparams(op: Op) -> tuple[float, int] | None:
     """The scale and zero point of a rounding that has one of each for good."""
-    if op.rounding is None or op.rounding.is_dynamic or op.rounding.kind != "per_tensor":
+    if op.qdq is None or op.qdq.is_dynamic or op.qdq.kind != "per_tensor":
         return None
-    grid = op.rounding.grid(torch.zeros(1))
-    return grid.step.item(), int(grid.zero_point.item())
+    qparams = op.qdq.qparams(torch.zeros(1))
+    return qparams.scale.item(), int(qparams.zero_point.item())
 
 
-def is_same_grid(one: tuple[float, int] | None, other: tuple[float, int] | None) -> bool:
+def has_same_qparams(one: tuple[float, int] | None, other: tuple[float, int] | None) -> bool:
     """Calibration on another machine may differ in the last digits."""
     if one is None or other is None:
         return False

@@ -1,0 +1,1 @@
+"""Figures over many samples, tasks and runs."""

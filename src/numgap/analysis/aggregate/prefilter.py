@@ -1,0 +1,146 @@
+"""A quick look at every site of many samples.
+
+Judging a tensor takes several runs of its span. So one sample is judged in full, and each other
+tensor is held against the noise found there. Those that stand out are judged in full later.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from numgap.analysis.aggregate.accumulator import Accumulator, site_key
+from numgap.analysis.attribute.output_error import OutputError
+from numgap.analysis.attribute.replay import Replay
+from numgap.analysis.attribute.shares import TOLERANCE, integral
+from numgap.analysis.detect.checks import Check, check_all
+from numgap.analysis.detect.tolerance import FAULT_FACTOR
+from numgap.analysis.explain.range_fit import RangeFit
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.sources import Source, find_sources
+from numgap.ir.graph import Op, ReferenceGraph
+from numgap.ir.trace import Trace
+from numgap.numerics.closeness import MASK
+from numgap.numerics.metrics import ErrorSums, rms
+from numgap.numerics.quick_sums import quick_sums
+
+# The noise of another sample may be lower, so a tensor is suspect well before it is a fault.
+_MARGIN = 4
+# A tie that falls the other way moves a few elements by one step.
+_RMS_STEPS, _PEAK_STEPS = 0.35, 1.5
+_PEAK_OVER_RMS = 8
+_ORDERS = (1, 2, 4)
+
+
+class Prefilter:
+    def __init__(
+        self, graph: ReferenceGraph, samples: Sequence[Sequence[Any]], trace: Trace, calls: int
+    ) -> None:
+        """It judges the first `calls` in full."""
+        self.graph = graph
+        first = Measurement(graph, samples[:calls], replace(trace, calls=trace.calls[:calls]))
+        checks = check_all(first)
+        self.trusted = frozenset(first.observed)
+        self.sources = find_sources(first, checks)
+        self._narrow = {n for n, check in checks.items() if first.format_of(check.subgraph.ops)}
+        self._limits = {n: _limit(first, c) for n, c in checks.items() if not c.faulty_calls}
+
+    def add_sites(
+        self, totals: Accumulator, measurement: Measurement, numbers: Sequence[int]
+    ) -> None:
+        """`numbers` are the samples that the calls belong to."""
+        totals.is_uniform &= measurement.observed == self.trusted
+        for call, number in enumerate(numbers):
+            actual, expected = measurement.actual[call], measurement.expected[call]
+            errors = {n: quick_sums(expected[n], actual[n]) for n in sorted(measurement.observed)}
+            for name in filter(errors.__contains__, self._limits):
+                if (excess := _excess(errors[name], *self._limits[name])) > 1:
+                    totals.suspect(name, excess, number)
+            for name in self._narrow & errors.keys():
+                totals.peak = max(totals.peak, (_largest(expected[name]), -number))
+            for source in self.sources if totals.is_uniform else ():
+                for end, local in _local_errors(source, measurement, call, errors):
+                    key = site_key(source.name, end)
+                    whole = quick_sums(measurement.reference[call][end], actual[end])
+                    if source.qdqs and local.count:
+                        fit = _fit(measurement, self.graph.ops[end], call, local)
+                        totals.fits[end] = totals.fits.get(end, RangeFit()) + fit
+                    totals.local[key] = totals.local.get(key, ErrorSums()) + local
+                    totals.accumulated[key] = totals.accumulated.get(key, ErrorSums()) + whole
+
+    def add_shares(
+        self, totals: Accumulator, measurement: Measurement, error: OutputError, points: int | None
+    ) -> None:
+        """Without `points`, it takes the fewest that add up, or sets none."""
+        totals.total = error.total if error.is_finite and error.is_comparable else math.nan
+        totals.divided = error.worst
+        if (
+            points == 0
+            or not (totals.is_uniform and error.has_gradient)
+            or math.isnan(totals.total)
+        ):
+            return
+        replay, count = Replay(measurement, self.sources), len(self.sources)
+        together = [range(len(measurement.samples))]
+        for order in _ORDERS if points is None else [points]:
+            try:
+                earned = integral(replay, error, count, (0, 1), order, together).tolist()
+            except (RuntimeError, IndexError, AssertionError):
+                return
+            if points or abs(sum(earned) - error.total) <= TOLERANCE / 2 * abs(error.total):
+                totals.earned = {s.name: part for s, part in zip(self.sources, earned, strict=True)}
+                totals.points = order
+                return
+
+
+def _local_errors(
+    source: Source, measurement: Measurement, call: int, errors: dict[str, ErrorSums]
+) -> list[tuple[str, ErrorSums]]:
+    actual = measurement.actual[call]
+    if not source.qdqs:
+        end = source.checks[0].subgraph.end.name
+        return [(end, errors[end])]
+    varying = (op for op in source.qdqs if not op.is_constant)
+    return [(op.name, quick_sums(actual[op.inputs[0]], actual[op.name])) for op in varying]
+
+
+def _largest(tensor: Tensor) -> float:
+    """A mask's values do not count."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return 0.0
+    return tensor.where(tensor > MASK, 0).abs().max().item()
+
+
+def _fit(measurement: Measurement, op: Op, call: int, error: ErrorSums) -> RangeFit:
+    before, after = (measurement.actual[call][name] for name in (op.inputs[0], op.name))
+    # A prime, so that it meets every channel.
+    stride = 1 if before.numel() < 2**14 else 13
+    return RangeFit.of(before, after, measurement.qparams(op, before), error, stride)
+
+
+def _limit(measurement: Measurement, check: Check) -> tuple[float, bool]:
+    """The step of a quantized tensor, or else the noise as a fraction of the tensor."""
+    end = check.subgraph.end
+    if end.qdq is not None:
+        return min(judgement.floor for judgement in check.judgements), True
+    sizes = (rms(expected[end.name]) for expected in measurement.expected)
+    pairs = zip(check.judgements, sizes, strict=True)
+    fractions = (judgement.floor / size for judgement, size in pairs if 0 < size < math.inf)
+    return min(fractions, default=0.0), False
+
+
+def _excess(sums: ErrorSums, limit: float, is_step: bool) -> float:
+    if sums.error == 0:
+        return 0.0
+    if not (math.isfinite(sums.error) and limit and (is_step or sums.signal)):
+        return math.inf
+    if is_step:
+        return (
+            max(math.sqrt(sums.error / sums.count) / _RMS_STEPS, sums.max_abs / _PEAK_STEPS) / limit
+        )
+    error = max(math.sqrt(sums.error / sums.count), sums.max_abs / _PEAK_OVER_RMS)
+    return error / math.sqrt(sums.signal / sums.count) / limit * _MARGIN / FAULT_FACTOR

@@ -1,0 +1,1 @@
+"""Divides the output's error among sites and stages."""

@@ -1,0 +1,192 @@
+"""Replays the float graph with the sources' errors put back, in full, in part or not at all."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numgap.analysis.attention_masks import holds_mask
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.sources import Source
+from numgap.ir.graph import Op, Role, Values
+from numgap.numerics.closeness import MASK
+from numgap.numerics.metrics import all_finite, identical, same_elements
+from numgap.numerics.spilling import spill
+
+ElementMask = Callable[[Tensor, Tensor], Tensor]
+"""From the correct tensor and the target's to a mask."""
+
+_HUGE, _NEAR_LOWEST = 2.0**16, -65000.0
+
+
+class _Error:
+    """The step from one tensor to another. Integers, infinities and NaN have no way between."""
+
+    def __init__(self, source: int, before: Tensor, after: Tensor, is_rounding: bool) -> None:
+        self.source, self.is_rounding = source, is_rounding
+        self.before, self.after = before, after
+        self._delta = after - before if after.is_floating_point() else None
+        self._jumps = before != after if self._delta is None else _jumps(before, after, self._delta)
+        if self._delta is not None and self._jumps is not None:
+            self._delta = self._delta.masked_fill(self._jumps, 0)
+        if self._delta is not None and not all_finite(self._delta):
+            self._delta = self._delta.nan_to_num(0, 0, 0)
+        spill([self._delta])
+        self.leaves_range = self._delta is not None and self._jumps is not None
+        self.makes_nonfinite = self.leaves_range and bool(before[self._jumps].isfinite().any())
+        self.is_mask = self.leaves_range and bool((before[self._jumps] <= MASK).all())
+
+    def add_to(self, value: Tensor, weight: Any, jumping: Container[int] | None = None) -> Tensor:
+        if value.shape != self.after.shape:
+            return value
+        if self._delta is not None:
+            value = value + weight * self._delta
+        is_chosen = jumping is not None and self.leaves_range
+        if self._jumps is not None and (
+            self.source in (jumping or ()) if is_chosen else weight > 0.5
+        ):
+            # A clamp that brings an infinity back has nothing to do once that is gone.
+            applies = self.before.isfinite() | ~value.isfinite()
+            value = torch.where(self._jumps & applies, self.after, value)
+        return value
+
+
+def _jumps(before: Tensor, after: Tensor, delta: Tensor) -> Tensor | None:
+    """The floats that adding `delta` would not lead to."""
+    if all_finite(delta) and after.min() > MASK and delta.abs().max() <= _HUGE:
+        return None
+    # The step from a mask's -3e38 to -65504 gives 0, and there float32 is too coarse for the rest.
+    is_swamped = delta.abs() > _HUGE * after.abs().clamp(min=1)
+    is_lowest = (after <= _NEAR_LOWEST) & (after >= torch.finfo(torch.float16).min)
+    jumps = (~delta.isfinite() | is_swamped | is_lowest) & ~same_elements(before, after)
+    return jumps if jumps.any() else None
+
+
+class Replay:
+    def __init__(self, measurement: Measurement, sources: Sequence[Source]) -> None:
+        self._measurement, self._sources = measurement, sources
+        self._errors: dict[tuple[int, str], list[_Error]] = defaultdict(list)
+        self._ends = [op.name for op in measurement.graph.with_role(Role.OUTPUT)]
+        self.followers: dict[Source, list[Source]] = defaultdict(list)
+        """For a source, the sites that only bring its error back from Python."""
+        calls = range(len(measurement.samples))
+        for index, source in enumerate(sources):
+            for op in source.qdqs:
+                for call in calls[:1] if op.is_constant else calls:
+                    self._record(index, call, op, *measurement.before_and_after(op, call), True)
+            for op in (check.subgraph.end for check in source.checks):
+                for call in calls:
+                    before, after = measurement.expected[call], measurement.actual[call]
+                    self._record(index, call, op, before[op.name], after[op.name], False)
+        self.active = {error.source for errors in self._errors.values() for error in errors}
+        """The sources that add any error."""
+        far = [error for errors in self._errors.values() for error in errors if error.leaves_range]
+        self.abrupt = {error.source for error in far if not error.is_mask}
+        """Those that take floats to infinity, or bring them back from there."""
+        self.clamping = self.abrupt - {e.source for e in far if e.makes_nonfinite}
+        """Those of them that make no infinity or NaN of their own."""
+        self.masks = {error.source for error in far} - self.abrupt
+        """Those that do so only to values which are meant to be out of reach."""
+
+    def ending_at(self, name: str) -> Replay:
+        """The same replay, whose only output is this operator's result."""
+        other = copy.copy(self)
+        other._ends = [name]
+        return other
+
+    def batches(self) -> Iterator[range]:
+        """Runs of calls that do not depend on each other."""
+        count = len(self._measurement.samples)
+        size = count if self._measurement.graph.with_role(Role.STATE_WRITE) else 1
+        return (range(start, start + size) for start in range(0, count, size))
+
+    def scaled(
+        self,
+        weights: Sequence[Any],
+        calls: range | None = None,
+        jumping: Container[int] | None = None,
+    ) -> list[Tensor]:
+        """The outputs with each source's error times its weight. All ones give the target's.
+
+        If `jumping` is given, only those sources' floats leave their range, whatever the weights.
+        """
+
+        def adjust(call: int, op: Op, value: Any) -> Any:
+            for error in self._errors_at(call, op):
+                value = error.add_to(value, weights[error.source], jumping)
+            return value
+
+        return self._outputs(adjust, calls)
+
+    def alone(self, source: int, pinned: Op | None = None) -> list[Tensor]:
+        """The outputs with one source's error. The operator `pinned` keeps its float result."""
+
+        def adjust(call: int, op: Op, value: Any) -> Any:
+            if op is pinned:
+                return self._measurement.reference[call][op.name]
+            for error in self._errors_at(call, op):
+                value = error.add_to(value, 1) if error.source == source else value
+            return value
+
+        return self._outputs(adjust, None)
+
+    def mending(self, source: int, where: ElementMask) -> list[Tensor]:
+        """The target's outputs, without one source's error in some elements."""
+
+        def adjust(call: int, op: Op, value: Any) -> Any:
+            for error in self._errors_at(call, op):
+                wrong = error.add_to(value, 1)
+                is_mended = error.source == source and value.shape == error.before.shape
+                value = value.where(where(error.before, error.after), wrong) if is_mended else wrong
+            return value
+
+        return self._outputs(adjust, None)
+
+    def without(self, undone: Collection[Source]) -> list[Tensor]:
+        """The outputs with some sources mended and each later tensor rounded afresh."""
+        measurement = self._measurement
+        undone = {*undone, *(later for own in undone for later in self.followers.get(own, ()))}
+        exact = {op for source in undone for op in source.qdqs}
+
+        def adjust(call: int, op: Op, value: Any) -> Any:
+            if op.is_weight_qdq and op not in exact:
+                return measurement.actual[0][op.name]
+            if op.qdq is not None and op not in exact:
+                value = measurement.round(op, value)
+            for error in self._errors_at(call, op):
+                source = self._sources[error.source]
+                # A tie that fell the other way means nothing once the tensor is rounded afresh.
+                is_stale = error.is_rounding or (op.qdq is not None and not source.is_fault)
+                if not is_stale and source not in undone:
+                    value = error.add_to(value, 1)
+            return value
+
+        return self._outputs(adjust, None)
+
+    def _record(
+        self, source: int, call: int, op: Op, before: Tensor, after: Tensor, is_rounding: bool
+    ) -> None:
+        if before.shape == after.shape and not identical(before, after):
+            error = _Error(source, before, after.to(before.dtype), is_rounding)
+            error.is_mask = error.is_mask and holds_mask(self._measurement, op)
+            self._errors[call, op.name].append(error)
+
+    def _errors_at(self, call: int, op: Op) -> list[_Error]:
+        return self._errors.get((0 if op.is_weight_qdq else call, op.name), [])
+
+    def _outputs(self, adjust: Any, calls: range | None) -> list[Tensor]:
+        graph, samples = self._measurement.graph, self._measurement.samples
+        outputs = []
+        for batch in self.batches() if calls is None else [calls]:
+
+            def shifted(call: int, op: Op, value: Any, _: Values, batch: range = batch) -> Any:
+                return adjust(batch[call], op, value)
+
+            for values in graph.run([samples[call] for call in batch], shifted):
+                outputs += [values[name] for name in self._ends]
+        return outputs

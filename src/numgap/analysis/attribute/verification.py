@@ -1,0 +1,59 @@
+"""Confirms findings by undoing them in a replay."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from numgap.analysis.attribute.output_error import OutputError
+from numgap.analysis.attribute.replay import Replay
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.padding import unpadded
+from numgap.analysis.sources import Source
+from numgap.numerics.closeness import output_snr
+from numgap.numerics.metrics import difference
+from numgap.results.comparison import Finding
+
+_MOST_VERIFIED = 8
+_SMALLEST_GAIN_DB = 0.1
+
+
+def verify(
+    replay: Replay,
+    measurement: Measurement,
+    error: OutputError,
+    sources: Sequence[Source],
+    findings: Mapping[Source, Finding],
+) -> float:
+    """Undo the findings one on top of the other, and mark those that improve the output.
+
+    Returns the SNR that the replay starts from.
+    """
+    reference = unpadded(list(map(measurement.graph.outputs, measurement.reference)), error.masks)
+
+    def quality(undone: Collection[Source]) -> tuple[float, float]:
+        """Fewer wrong infinities and NaN count first."""
+        try:
+            calls = unpadded(error.by_call(replay.without(undone)), error.masks)
+            flat = zip(itertools.chain(*reference), itertools.chain(*calls), strict=True)
+            nonfinite = sum(int((~difference(*pair).isfinite()).sum()) for pair in flat)
+        except (RuntimeError, IndexError, ValueError):
+            return -math.inf, math.nan
+        return -nonfinite, output_snr(reference, calls)
+
+    def is_better(after: tuple[float, float], before: tuple[float, float]) -> bool:
+        return after[0] > before[0] or after[1] > before[1] + _SMALLEST_GAIN_DB
+
+    undone: set[Source] = set()
+    start = before = quality(undone)
+    for source, finding in list(findings.items())[:_MOST_VERIFIED]:
+        undone.add(source)
+        after = quality(undone)
+        finding.verified, finding.replayed_snr_db = is_better(after, before), after[1]
+        if finding.fault and not finding.verified:
+            # Larger errors can hide a fault, so try it with no other loss left.
+            others = {s for s in sources if s is not source and (s.is_fault or s.qdqs)}
+            finding.verified = is_better(quality(others | {source}), quality(others))
+        before = after
+    return start[1]

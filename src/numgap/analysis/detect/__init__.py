@@ -1,0 +1,1 @@
+"""Decides whether a site's error is rounding or a fault."""

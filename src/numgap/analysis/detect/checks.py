@@ -1,0 +1,99 @@
+"""Judges every observed tensor, after discarding those that were misread."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from numgap.analysis.detect.control_flow import first_turn
+from numgap.analysis.detect.hidden_formats import find_hidden_formats
+from numgap.analysis.detect.tolerance import Judgement, judge
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.subgraphs import Subgraph, next_observed, subgraph_ending_at
+from numgap.ir.graph import Role
+
+_LONGEST_MISREAD_RUN = 6
+
+
+@dataclass(frozen=True)
+class Check:
+    subgraph: Subgraph
+    judgements: list[Judgement]
+    """One for each call."""
+
+    @property
+    def excess(self) -> float:
+        return max(judgement.excess for judgement in self.judgements)
+
+    @property
+    def faulty_calls(self) -> list[int]:
+        return [call for call, judgement in enumerate(self.judgements) if judgement.is_fault]
+
+
+def check_all(measurement: Measurement) -> dict[str, Check]:
+    """A check for each observed operator, in execution order."""
+    graph = measurement.graph
+    while True:
+        checks = {
+            name: _check(measurement, subgraph_ending_at(graph, name, measurement.observed))
+            for name in graph.ops
+            if name in measurement.observed
+        }
+        wrong = [(c.subgraph, c.faulty_calls[0]) for c in checks.values() if c.faulty_calls]
+        if find_hidden_formats(measurement, wrong):
+            continue
+        misread: set[str] = set()
+        faulty = [subgraph.end.name for subgraph, _ in wrong]
+        for name, check in checks.items():
+            # Inputs, outputs and buffers are found by their position, which leaves no doubt.
+            is_inner = check.subgraph.end.role in (Role.CALL, Role.QDQ)
+            if check.faulty_calls and is_inner and name not in misread:
+                misread |= _misread_run(measurement, checks, name, faulty[-1])
+        if not misread:
+            return _excused(measurement, checks)
+        measurement.discard(
+            sorted(misread, key=graph.position.__getitem__),
+            "differs from the reference, but the operators that read it are right",
+        )
+
+
+def _check(measurement: Measurement, subgraph: Subgraph) -> Check:
+    return Check(
+        subgraph, [judge(measurement, subgraph, call) for call in range(len(measurement.samples))]
+    )
+
+
+def _excused(measurement: Measurement, checks: dict[str, Check]) -> dict[str, Check]:
+    position, turn = measurement.graph.position, first_turn(measurement)
+    for name, check in checks.items():
+        kernel = measurement.kernel(name)
+        if (kernel and kernel.is_trusted) or (turn and position[name] > position[turn.name]):
+            judgements = [replace(each, is_excused=True) for each in check.judgements]
+            checks[name] = Check(check.subgraph, judgements)
+    return checks
+
+
+def _misread_run(
+    measurement: Measurement, checks: dict[str, Check], first: str, last_fault: str
+) -> set[str]:
+    """Tensors from `first` on that the target cannot have used as they were read.
+
+    A real fault is passed on: what follows is right only given the wrong tensor. If what follows
+    is as right without it, the tensor was tied to the wrong operator or layout, or is harmless.
+    """
+    graph, observed = measurement.graph, measurement.observed
+    run = {first}
+    for _ in range(_LONGEST_MISREAD_RUN if first != last_fault else 1):
+        readers = next_observed(graph, run, observed)
+        without = {
+            name: _check(measurement, subgraph_ending_at(graph, name, observed, without=run))
+            for name in readers
+        }
+        wrong = {name for name, check in without.items() if check.faulty_calls}
+        if not wrong:
+            cancels = any(checks[name].faulty_calls for name in (readers | run) - {first})
+            explains = any(without[name].excess > 2 * checks[name].excess for name in readers)
+            return run if cancels or (len(run) == 1 and readers and not explains) else set()
+        if any(graph.ops[name].role in (Role.OUTPUT, Role.STATE_WRITE) for name in wrong):
+            break
+        run |= wrong
+    return set()

@@ -1,0 +1,63 @@
+"""Values that the model takes out of PyTorch, to branch on them or to compute with them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from numgap.analysis.measurement import Measurement
+from numgap.ir.graph import Op, Role
+from numgap.numerics.metrics import identical
+
+if TYPE_CHECKING:
+    from numgap.analysis.sources import Source
+
+# As a part of the bar for a fault: about three noise floors.
+_BEYOND_ROUNDING = 0.2
+
+
+def first_turn(measurement: Measurement) -> Op | None:
+    """The first decision that the target took otherwise. Its later operators may be other ones."""
+    return next((op for op in _differing(measurement) if _is_decision(measurement, op)), None)
+
+
+def python_read_behind(measurement: Measurement, source: Source) -> Op | None:
+    """For a site that is off without being at fault: the differing value that can be the reason."""
+    if source.qdqs or source.is_fault:
+        return None
+    check, position = source.checks[0], measurement.graph.position
+    kernel = measurement.kernel(check.subgraph.end.name)
+    if check.excess <= (_BEYOND_ROUNDING if kernel and kernel.is_trusted else 1):
+        return None
+    earlier = [
+        op
+        for op in _differing(measurement)
+        if position[op.name] < position[check.subgraph.end.name]
+    ]
+    decisions = [op for op in earlier if _is_decision(measurement, op)]
+    return next(iter(decisions or earlier[::-1]), None)
+
+
+def way_through(measurement: Measurement, op: Op) -> str:
+    """Words for the way that an error takes through this exit."""
+    line = op.operator.source
+    place = f" at {line.file}:{line.line}" if line else ""
+    if _is_decision(measurement, op):
+        return f"a decision{place} that went another way"
+    return f"a value that left PyTorch{place}"
+
+
+def _differing(measurement: Measurement) -> list[Op]:
+    runs = list(zip(measurement.actual, measurement.reference, strict=True))
+
+    def differs(name: str) -> bool:
+        pairs = ((actual[name], reference[name]) for actual, reference in runs)
+        return any(not identical(a, b) if hasattr(a, "shape") else a != b for a, b in pairs)
+
+    calls = measurement.graph.with_role(Role.CALL)
+    # An exported graph goes on from such a value itself.
+    exits = (op for op in calls if op.reaches_python and not measurement.graph.users[op.name])
+    return [op for op in exits if differs(op.name)]
+
+
+def _is_decision(measurement: Measurement, op: Op) -> bool:
+    return isinstance(measurement.reference[0][op.name], bool | int)

@@ -1,0 +1,21 @@
+"""A cause with its evidence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from numgap.ir.graph import Op
+from numgap.results.comparison import Cause, StageName
+
+
+@dataclass(frozen=True)
+class Explanation:
+    cause: Cause
+    text: str
+    evidence: dict[str, float] = field(default_factory=dict)
+    culprit: Op | None = None
+    """The operator that the evidence singles out among the site's."""
+    stage: StageName | None = None
+    """Set if an earlier stage made the mistake that shows here."""
+    may_be_harmless: bool = False
+    """An overflow, as of an attention mask, that is no finding unless it changes the output."""

@@ -1,0 +1,1 @@
+"""Fault hypotheses: errors that runtimes make, each of which can be simulated on a faulty site."""

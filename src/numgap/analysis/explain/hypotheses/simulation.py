@@ -1,0 +1,95 @@
+"""Runs a faulty span with one mistake put in, and says whether that gives the target's tensor."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from numgap.analysis.detect.checks import Check
+from numgap.analysis.detect.tolerance import Tolerance
+from numgap.analysis.explain.explanation import Explanation
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.subgraphs import evaluate, plain_step
+from numgap.ir import traits
+from numgap.ir.graph import Op, Values
+
+Guess = Callable[[], Tensor]
+Guesses = Iterator[tuple[Explanation, Guess]]
+
+REFUSALS = (RuntimeError, IndexError, TypeError, ValueError)
+"""What PyTorch raises when a mistake makes no sense for these tensors."""
+CLOSE_FIT = 0.1
+"""A `miss` that rounding alone explains."""
+_MOST_OPERATORS_TRIED, _MOST_OTHER_SAMPLES = 12, 3
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """A guess that was chosen to fit one sample, and so has to hold for others too."""
+
+    site: Imitation
+    op: Op
+    instead: Callable[[Values], Any]
+
+    def __call__(self) -> Tensor:
+        return self.site.guess(self.op, self.instead)()
+
+
+class Imitation:
+    def __init__(self, measurement: Measurement, check: Check, call: int | None = None) -> None:
+        self.measurement, self.subgraph, self._check = measurement, check.subgraph, check
+        self.call = check.faulty_calls[0] if call is None else call
+        self.tolerance = Tolerance(measurement, self.subgraph, self.call)
+        self.actual = measurement.actual[self.call]
+        self.expected, self.seen = self.tolerance.expected, self.actual[self.subgraph.end.name]
+        self.kernel = measurement.kernel(self.subgraph.end.name)
+        self.spec = self.kernel.name if self.kernel else "The target"
+        self.computing = [op for op in self.subgraph.ops if traits.computes(op)]
+        self.suspects = self.computing[-_MOST_OPERATORS_TRIED:]
+
+    @property
+    def is_fused(self) -> bool:
+        return bool(self.kernel and self.kernel.fused)
+
+    def blaming(self, op: Op, text: str) -> Explanation:
+        """A mistake in an operator that was fused into another's kernel is the fusion's."""
+        is_absorbed = self.is_fused and op is not self.computing[0]
+        return Explanation("fusion" if is_absorbed else "kernel", text, culprit=op)
+
+    def miss(self, guess: Guess) -> float:
+        """As a multiple of what a correct kernel may lose."""
+        try:
+            return self.tolerance.excess(guess(), self.seen)
+        except REFUSALS:
+            return math.inf
+
+    def reproduces(self, guess: Guess) -> bool:
+        if not self.miss(guess) <= 1:
+            return False
+        return not isinstance(guess, Replacement) or all(
+            other.reproduces(other.guess(guess.op, guess.instead)) for other in self._others
+        )
+
+    @functools.cached_property
+    def _others(self) -> list[Imitation]:
+        calls = [call for call in range(len(self._check.judgements)) if call != self.call]
+        return [Imitation(self.measurement, self._check, c) for c in calls[:_MOST_OTHER_SAMPLES]]
+
+    def guess(
+        self,
+        changed: Op | None = None,
+        instead: Callable[[Values], Any] | None = None,
+        inputs: Values | None = None,
+    ) -> Guess:
+        def step(op: Op, values: Values) -> Any:
+            if op is changed and instead is not None:
+                return instead(values)
+            return plain_step(self.measurement, op, values)
+
+        name = self.subgraph.end.name
+        return lambda: evaluate(self.measurement, self.subgraph, self.call, step, inputs)[name]

@@ -1,0 +1,88 @@
+"""The operators between observed tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import Any
+
+from numgap.analysis.measurement import Measurement
+from numgap.ir.graph import Op, ReferenceGraph, Role, Values
+
+Compute = Callable[[Op, Values], Any]
+"""Computes an operator's result from the values so far."""
+
+_LEAVES = (Role.INPUT, Role.CONSTANT, Role.STATE_READ)
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    ops: tuple[Op, ...]
+    """In execution order. The last is observed, and the others are not."""
+    inputs: tuple[str, ...]
+
+    @property
+    def end(self) -> Op:
+        return self.ops[-1]
+
+    @property
+    def calls(self) -> list[Op]:
+        return [op for op in self.ops if op.role is Role.CALL]
+
+
+def subgraph_ending_at(
+    graph: ReferenceGraph, name: str, observed: Container[str], without: Container[str] = ()
+) -> Subgraph:
+    members, pending = {name}, [graph.ops[name]]
+    inputs: dict[str, None] = {}
+    while pending:
+        op = pending.pop()
+        for source in () if op.is_size else map(graph.ops.__getitem__, op.inputs):
+            is_observed = source.name in observed and source.name not in without
+            if is_observed or source.role in _LEAVES or source.is_weight_qdq:
+                inputs[source.name] = None
+            elif source.name not in members:
+                members.add(source.name)
+                pending.append(source)
+    ordered = sorted(members, key=graph.position.__getitem__)
+    return Subgraph(tuple(graph.ops[member] for member in ordered), tuple(inputs))
+
+
+def next_observed(graph: ReferenceGraph, names: set[str], observed: set[str]) -> set[str]:
+    """The observed operators that read `names`, directly or through unobserved ones."""
+    visited, pending = set(names), list(names)
+    while pending:
+        for user in graph.users[pending.pop()]:
+            if user.name not in visited and not user.is_size:
+                visited.add(user.name)
+                pending += [] if user.name in observed else [user.name]
+    return (visited - names) & observed
+
+
+def evaluate(
+    measurement: Measurement,
+    subgraph: Subgraph,
+    call: int,
+    step: Compute | None = None,
+    inputs: Values | None = None,
+) -> Values:
+    """The span's values on the target's inputs. A rounding at its end is left undone."""
+    actual = measurement.actual[call]
+    values = {name: actual[name] for name in subgraph.inputs} | (inputs or {})
+    for op in subgraph.ops:
+        if op.role in _LEAVES:
+            values[op.name] = measurement.expected[call][op.name]
+        elif op.is_size:
+            values[op.name] = actual[op.name]
+        elif op.qdq is not None and op is subgraph.end:
+            values[op.name] = op.apply(values)
+        elif step is not None:
+            values[op.name] = step(op, values)
+        else:
+            values[op.name] = plain_step(measurement, op, values)
+    return values
+
+
+def plain_step(measurement: Measurement, op: Op, values: Values) -> Any:
+    result = op.apply(values)
+    return result if op.qdq is None else measurement.round(op, result)

@@ -1,0 +1,151 @@
+"""The repair's front door."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from numgap.api.data_names import data_names_in
+from numgap.api.quiet import quiet
+from numgap.api.storing import on_failure, store_command
+from numgap.errors import InputError
+from numgap.loading.choices import Workload
+from numgap.pipeline.data.selection import held
+from numgap.pipeline.opening import amending, opened_spec
+from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
+from numgap.pipeline.recipe_check import parameter_count
+from numgap.repair.bar import Bar
+from numgap.results.recipe import Recipe
+from numgap.results.stored import recipe_file
+from numgap.storage.output_folder import OutputFolder
+from numgap.storage.scratch import scratch_folder
+from numgap.targets.base import AnyTarget, Settings, Target
+from numgap.targets.registry import find_target
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.nn import Module
+
+    from numgap.loading.model_spec import ModelSpec
+    from numgap.results.repair import Repair
+
+_ENOUGH_SAMPLES, _HOLD_OUT = 8, 4
+
+
+def fix(
+    model: Module | ExportedProgram | str | os.PathLike[str],
+    inputs: Any = None,
+    *,
+    target: str | AnyTarget | type[AnyTarget],
+    min_snr: float | None = None,
+    min_metric: float | None = None,
+    max_metric: float | None = None,
+    optimize: str = "size",
+    out: str | os.PathLike[str] | None = None,
+    quantize: str | None = None,
+    samples: Iterable[Any] | None = None,
+    dynamic_shapes: Any = None,
+    quantizer: Any = None,
+    lower: Callable[[ExportedProgram], Any] | None = None,
+    metric: Callable[[Any, Any], Any] | None = None,
+    strict: bool = False,
+    cache: bool = True,
+    timeout: float = DEFAULT_TIMEOUT,
+    verbose: bool = False,
+    autocast: bool = False,
+    device: str | None = None,
+    compute_units: str | None = None,
+    data: Any = None,
+    calibration: Any = None,
+    column: str | None = None,
+    preprocess: Callable[[Any], Any] | None = None,
+    steps: int | None = None,
+    method: str | None = None,
+) -> Repair:
+    """Find the cheapest changes that remove every fault and overflow and reach a bar, on `target`.
+
+    With no bar and nothing of that kind, it mends the first finding. The result's `repaired` says
+    whether it succeeded. The other arguments are those of `compare`.
+
+    Args:
+        min_snr: The SNR of the output to reach, in dB.
+        min_metric: The value of `metric` to reach, if higher is better.
+        max_metric: The same, if lower is better.
+        optimize: What a change costs: `"size"` or `"latency"`.
+        out: A folder for the artefact, `recipe.yaml` and `report.html`.
+
+    Raises:
+        InputError: The model, an input or an option cannot be used.
+        TargetError: The target could not build or run the unchanged model.
+    """
+    folder = None if out is None else Path(out).expanduser()
+    settings = Settings(autocast, device, compute_units)
+    workload = Workload(data, calibration, column, steps=steps, method=method)
+    options = Options(
+        quantize, strict, cache, timeout, folder, settings=settings, workload=workload
+    )
+    hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "metric": metric}
+    hooks["preprocess"] = preprocess
+    amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
+    bar = Bar(min_snr, min_metric, max_metric)
+    with quiet(verbose):
+        return run_fix(model, inputs, target, options, bar, optimize, amend)
+
+
+def run_fix(
+    model: object,
+    inputs: object,
+    choice: str | AnyTarget | type[AnyTarget],
+    options: Options,
+    bar: Bar,
+    objective: Any,
+    amend: Callable[[ModelSpec], ModelSpec] = lambda spec: spec,
+) -> Repair:
+    if objective not in ("size", "latency"):
+        raise InputError(f"--optimize is {objective!r}. Choose size or latency.")
+    if isinstance(choice, list | tuple) or (isinstance(choice, str) and "," in choice):
+        raise InputError("A repair is for one target. Name one, and run fix again for the next.")
+    target = find_target(choice)
+    out = options.out and OutputFolder(options.out, "fix", has_report=True)
+    if out:
+        out.check([recipe_file.NAME, *(target.ships_as if isinstance(target, Target) else ())])
+    with (
+        opened_spec(model, inputs, [target], options, amend) as spec,
+        scratch_folder() as builds,
+        on_failure(out.withdraw if out else None),
+    ):
+        from numgap.repair.data_rounds import fix_on_all_data
+        from numgap.repair.report import report
+
+        if bar.needs_metric and spec.metric is None:
+            raise InputError(
+                "The bar is for a metric, and the model has none. Define "
+                "metric(reference, output) in the model file, or give --min-snr."
+            )
+        blank = _blank_recipe(spec, target, options)
+        options = dataclasses.replace(options, recipe=blank, urgent_only=bar.is_set)
+        fixing = fix_on_all_data(spec, target, options, builds, bar, objective)
+        trials = fixing.trials
+        recipe = recipe_file.dumps(fixing.best.recipe).encode()
+        files: dict[str, bytes | Path] = {**trials.files(fixing.best), recipe_file.NAME: recipe}
+        result = report(fixing, list(files) if out else [])
+        if out:
+            names = [] if options.source else data_names_in(result, options.workload)
+            store_command(result, out, files, source=options.source, data_names=names)
+    return result
+
+
+def _blank_recipe(spec: ModelSpec, target: AnyTarget, options: Options) -> Recipe:
+    spec = held(spec)
+    is_custom = spec.quantizer is not None and isinstance(target, Target)
+    return Recipe(
+        target=target.name,
+        quantize=options.quantize or ("custom" if is_custom else None),
+        autocast=options.settings.autocast,
+        parameters=parameter_count(spec.model),
+        samples=len(spec.samples) if spec.samples else None,
+        hold_out=_HOLD_OUT if len(spec.samples or ()) >= _ENOUGH_SAMPLES else None,
+    )

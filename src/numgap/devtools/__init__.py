@@ -1,0 +1,1 @@
+"""Reads what ExecuTorch's own tools record. Needs no torch."""

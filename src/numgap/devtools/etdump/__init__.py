@@ -1,0 +1,1 @@
+"""Matches an ETDump's events and tensors to the nodes of its ETRecord."""

@@ -1,0 +1,150 @@
+"""Ties the kernels that XNNPACK timed to the nodes of their partition.
+
+Its events have only a name, and come in the order of the nodes. Some nodes are fused away, and
+some kernels are inserted. A kernel is tied only if every way to line the two up agrees on it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from numgap.formats.executorch.etrecord_graph import RecordNode
+from numgap.results.source.inherited_places import is_quantizer_op
+
+NORMS = "_native_batch_norm_legit_no_training native_batch_norm"
+PRODUCTS = "linear addmm mm bmm convolution"
+_MOVES = "view_copy unsqueeze_copy permute_copy clone _clone_dim_order _to_dim_order_copy"
+OPS_OF = {
+    kernel: frozenset(ops.split())
+    for kernel, ops in {
+        "fullyconnected": f"{PRODUCTS} {NORMS}",
+        "dynamicfullyconnected": PRODUCTS,
+        "batchmatrixmultiply": "bmm mm",
+        "convolution": f"convolution {NORMS}",
+        "deconvolution": "convolution",
+        "softmax": "_softmax",
+        "maxpooling": "max_pool2d max_pool2d_with_indices",
+        "averagepooling": "avg_pool2d",
+        "resizebilinear": "upsample_bilinear2d",
+        "mean": "mean",
+        "add": "add",
+        "subtract": "sub",
+        "multiply": "mul",
+        "divide": "div",
+        "maximum": "maximum",
+        "minimum": "minimum",
+        "square": "pow mul",
+        "squareroot": "sqrt",
+        "reciprocalsquareroot": "rsqrt",
+        "clamp": "relu hardtanh clamp",
+        "sigmoid": "sigmoid",
+        "tanh": "tanh",
+        "gelu": "gelu",
+        "approxgelu": "gelu",
+        "hardswish": "hardswish",
+        "leakyrelu": "leaky_relu",
+        "prelu": "prelu",
+        "elu": "elu",
+        # The name that a quantized function gets when it runs as a table.
+        "invalidunaryop": "sigmoid tanh gelu hardswish leaky_relu elu",
+        "abs": "abs",
+        "negate": "neg",
+        "exp": "exp",
+        "log": "log",
+        "sine": "sin",
+        "cosine": "cos",
+        "floor": "floor",
+        "ceiling": "ceil",
+        "slice": "slice_copy",
+        "constantpad": "constant_pad_nd",
+        "transpose": "permute_copy",
+        "staticreshape": "view_copy unsqueeze_copy",
+        "copy": "cat clone _clone_dim_order",
+        "convert": "quantize_per_tensor dequantize_per_tensor quantize_affine",
+    }.items()
+}
+KNOWN_OPS = frozenset().union(*OPS_OF.values())
+# XNNPACK neither makes these out of other operators, nor drops them.
+_ANCHORS = {"fullyconnected", "dynamicfullyconnected", "batchmatrixmultiply", "softmax"} | {
+    "convolution",
+    "deconvolution",
+}
+_ANCHOR_OPS = {*PRODUCTS.split(), "_softmax"}
+_MAY_VANISH = set(f"{_MOVES} {NORMS} relu hardtanh clamp constant_pad_nd slice_copy cat".split())
+# Around these the back end changes the layout.
+_IMAGE_OPS = set(f"{NORMS} convolution prelu mean max upsample_bilinear2d".split()) | {
+    *OPS_OF["maxpooling"],
+    *OPS_OF["averagepooling"],
+}
+_ALWAYS_INSERTED, _LAYOUT = {"convert", "copy"}, {"transpose", "staticreshape"}
+
+
+def kernel_kind(name: str) -> str:
+    """`Fully Connected` for `Fully Connected (NC, F32) GEMM #2`."""
+    return re.split(r" [(#]", name)[0]
+
+
+def tie_kernels(
+    names: Sequence[str], nodes: Sequence[RecordNode], is_certain: Callable[[RecordNode], bool]
+) -> list[RecordNode | None] | None:
+    """A node or None for each kernel. None in place of the list if these nodes cannot have run."""
+    kernels = list(map(kernel_key, names))
+    unknown = {kernel for kernel in kernels if kernel not in OPS_OF}
+    ops = [node.short_name for node in nodes]
+
+    def droppable(node: RecordNode) -> bool:
+        is_constant = all(value.kind == "constant" for value in node.inputs)
+        return is_constant or not is_certain(node) or node.short_name not in KNOWN_OPS
+
+    fusable = [
+        droppable(node) or is_quantizer_op(node.op) or node.short_name in _MAY_VANISH
+        for node in nodes
+    ]
+    # An unknown kernel may stand for a product, and an unknown operator may hold some.
+    loose = [droppable(n) or bool(unknown) or n.short_name not in _ANCHOR_OPS for n in nodes]
+    is_familiar = all(op in KNOWN_OPS or is_quantizer_op(op) for op in ops)
+    inserted = _ALWAYS_INSERTED | unknown
+    attempts = [(inserted, fusable)] if _IMAGE_OPS.isdisjoint(ops) else []
+    attempts += [(inserted | _LAYOUT, fusable), (set(kernels) - _ANCHORS, loose)]
+    for extra, optional in attempts:
+        if (choices := _line_up(kernels, ops, extra, optional)) is not None:
+            return [_agreed([None if j is None else nodes[j] for j in own]) for own in choices]
+    return None if is_familiar else [None] * len(names)
+
+
+def kernel_key(name: str) -> str:
+    return kernel_kind(name).replace(" ", "").lower()
+
+
+def _agreed(choices: list[RecordNode | None]) -> RecordNode | None:
+    first = choices[0]
+    is_alike = first and all(n and (n.handle, n.op) == (first.handle, first.op) for n in choices)
+    return first if is_alike else None
+
+
+def _line_up(
+    kernels: list[str], ops: list[str], extra: set[str], optional: list[bool]
+) -> list[set[int | None]] | None:
+    """For each kernel, the nodes that it stands for in some complete line-up."""
+
+    def steps(kernel: str, start: int) -> Iterator[tuple[int | None, int]]:
+        """From the nodes used so far: the node that the kernel takes, and the nodes used then."""
+        if kernel in extra:
+            yield None, start
+        for index in range(start, len(ops)):
+            if kernel not in OPS_OF or ops[index] in OPS_OF[kernel]:
+                yield index, index + 1
+            if not optional[index]:
+                break
+
+    reached = [{0}]
+    for kernel in kernels:
+        reached.append({end for start in reached[-1] for _, end in steps(kernel, start)})
+    alive = {start for start in reached.pop() if all(optional[start:])}
+    choices: list[set[int | None]] = []
+    for kernel in reversed(kernels):
+        moves = [(s, node) for s in reached.pop() for node, end in steps(kernel, s) if end in alive]
+        alive = {start for start, _ in moves}
+        choices.append({node for _, node in moves})
+    return choices[::-1] if alive else None

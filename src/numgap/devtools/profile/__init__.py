@@ -1,0 +1,1 @@
+"""Divides the recorded time among operators, modules and lines."""

@@ -1,0 +1,1 @@
+"""Builds reference graphs by tracing eager runs."""

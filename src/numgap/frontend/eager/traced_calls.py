@@ -1,0 +1,151 @@
+"""Runs a module on its samples in eager mode, with a tape for each call."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from numgap.frontend.eager.module_calls import CallCounter, FunctionCall, followed, wrap_forward
+from numgap.frontend.eager.module_tensors import slots_of
+from numgap.frontend.eager.runner import plain_attention, uncompiled
+from numgap.frontend.eager.tracer import CallPlace, EagerTracer
+from numgap.frontend.export.graph_builder import input_slot
+from numgap.ir.containers import opened
+from numgap.ir.functional_ops import read_view
+from numgap.ir.graph import Op, Ref, Role, as_output
+from numgap.ir.inputs import Inputs
+from numgap.results.source.provenance import SourceLine
+from numgap.results.source.stack_frames import is_users_file
+
+
+@dataclass
+class TracedCall:
+    tracer: EagerTracer
+    inputs: list[Any]
+    """Flattened, as they were before the call."""
+    outputs: list[Tensor]
+    nesting: pytree.TreeSpec
+
+
+def traced_calls(
+    model: torch.nn.Module,
+    samples: Sequence[Inputs],
+    *,
+    keeps_results: bool,
+    addresses: bool = False,
+) -> Iterator[TracedCall]:
+    """It runs the model itself and leaves hooks on it, so give it a copy.
+
+    With `addresses`, each operator gets that of the torch function that ran it.
+    """
+    running: list[str] = []
+
+    def leave(*_: object) -> None:
+        running.pop()
+
+    for path, module in model.named_modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            module.register_forward_pre_hook(lambda *_, path=path: running.append(path))
+            module.register_forward_hook(leave, always_call=True)
+            if addresses:
+                wrap_forward(module, followed, path)
+    for sample in samples:
+        yield _trace_call(
+            model, sample, lambda: running[-1] if running else "", keeps_results, addresses
+        )
+
+
+class _Addressing(CallCounter):
+    def __init__(self, tracer: EagerTracer) -> None:
+        super().__init__()
+        self._ops = tracer.ops
+        self._calls: dict[Op, FunctionCall] = {}
+
+    def call(self, call: FunctionCall, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        before = len(self._ops)
+        result = function(*args, **kwargs)
+        added = itertools.islice(reversed(self._ops.values()), len(self._ops) - before)
+        self._calls |= {op: call for op in added if op.role is Role.CALL}
+        return result
+
+    def assign(self) -> None:
+        for op in self._ops.values():
+            if op in self._calls:
+                op.address = self._calls[op].address
+            elif op.function is read_view:
+                op.address = self._ops[op.inputs[0]].address
+
+
+def flat_inputs(sample: Inputs) -> list[Any]:
+    return pytree.tree_leaves(opened((sample.args, dict(sorted(sample.kwargs.items())))))
+
+
+def _trace_call(
+    model: torch.nn.Module,
+    sample: Inputs,
+    module: Callable[[], str],
+    keeps_results: bool,
+    addresses: bool,
+) -> TracedCall:
+    def place() -> CallPlace:
+        return module(), tuple(_users_lines(sys._getframe()))
+
+    before, given = slots_of(model), sample.copy()
+    tracer = EagerTracer(place, before, keeps_results=keeps_results)
+    inputs = flat_inputs(given)
+    for position, value in enumerate(inputs):
+        tracer.add_input(value, position)
+    addressing = _Addressing(tracer)
+    counting = addressing.opened() if addresses else contextlib.nullcontext()
+    with plain_attention(), uncompiled(), tracer.running(), counting:
+        result = model(*given.args, **given.kwargs)
+    leaves, nesting = pytree.tree_flatten(opened(result))
+    for position, value in enumerate(inputs):
+        if isinstance(value, Tensor) and tracer.ops[tracer.name_of(value)].role is Role.CALL:
+            _add_write(tracer, input_slot(position), value)
+    _add_state(tracer, before, slots_of(model))
+    for leaf in leaves:
+        is_number = isinstance(leaf, Tensor | int | float)
+        tracer.add("output", Role.OUTPUT, (leaf if is_number else None,), function=as_output)
+    outputs = [as_output(leaf).to("cpu", copy=True) for leaf in leaves]
+    addressing.assign()
+    tracer.let_go()
+    return TracedCall(tracer, flat_inputs(sample), outputs, nesting)
+
+
+def _add_state(
+    tracer: EagerTracer, before: Mapping[str, Tensor], after: Mapping[str, Tensor]
+) -> None:
+    reads = {op.attribute: op for op in tracer.ops.values() if op.role is Role.CONSTANT}
+    for path, tensor in after.items():
+        if not tracer.knows(tensor):
+            continue
+        last = tracer.ops[tracer.name_of(tensor)]
+        if last.role is Role.CONSTANT and before.get(path) is tensor:
+            continue
+        if path in reads:
+            reads[path].role = Role.STATE_READ
+        _add_write(tracer, path, tensor)
+
+
+def _add_write(tracer: EagerTracer, path: str, tensor: Tensor) -> None:
+    writer = tracer.ops[tracer.name_of(tensor)]
+    op = tracer.add("write", Role.STATE_WRITE, (Ref(writer.name),), attribute=path)
+    op.operator = dataclasses.replace(writer.operator, name=op.name, op="state_write")
+
+
+def _users_lines(frame: FrameType | None) -> Iterator[SourceLine]:
+    while frame is not None and frame.f_code is not _trace_call.__code__:
+        if is_users_file(frame.f_code.co_filename):
+            yield SourceLine(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back

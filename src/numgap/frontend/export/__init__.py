@@ -1,0 +1,1 @@
+"""Builds the reference graph through `torch.export`."""

@@ -1,1 +1,0 @@
-"""The reference graph, its provenance and its quantization."""

@@ -1,0 +1,174 @@
+"""The reference graph: a model as a list of pure operators that can be run one at a time."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.node import map_aggregate
+
+from numgap.ir.qdq import QDQ
+from numgap.ir.trace import Trace
+from numgap.numerics.spilling import is_spilling, spill
+from numgap.results.recipe import Address
+from numgap.results.source.provenance import Operator
+
+Values = dict[str, Any]
+"""Each operator's result in one call, by name."""
+
+# `numpy()` and `tolist()` show as the last.
+_PYTHON_READS = {
+    f"aten.{name}" for name in ("allclose", "equal", "is_nonzero", "item", "resolve_neg")
+}
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    CONSTANT = enum.auto()
+    STATE_READ = enum.auto()
+    CALL = enum.auto()
+    QDQ = enum.auto()
+    STATE_WRITE = enum.auto()
+    OUTPUT = enum.auto()
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An argument that is another operator's result."""
+
+    name: str
+
+
+@dataclass(eq=False)
+class Op:
+    name: str
+    role: Role
+    operator: Operator
+    function: Callable[..., Any] | None = None
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    inputs: tuple[str, ...] = ()
+    is_constant: bool = False
+    """The result depends on neither inputs nor state."""
+    value: Any = None
+    """A constant, a buffer's first content, or an input's position."""
+    attribute: str = ""
+    """The path of the weight or buffer in the model."""
+    qdq: QDQ | None = None
+    address: Address | None = None
+    """How a recipe names it. Set only in a run that has a recipe."""
+
+    @property
+    def is_weight_qdq(self) -> bool:
+        return self.role is Role.QDQ and self.is_constant
+
+    @property
+    def is_size(self) -> bool:
+        """It reads a tensor's shape and none of its elements."""
+        return self.operator.op == "aten.sym_size"
+
+    @property
+    def reaches_python(self) -> bool:
+        """Through it a tensor's values reach Python, where the graph cannot follow them."""
+        return self.operator.op in _PYTHON_READS
+
+    @property
+    def parameters(self) -> list[Any]:
+        return getattr(getattr(self.function, "_schema", None), "arguments", [])
+
+    def arguments(self, values: Mapping[str, Any]) -> tuple[Any, Any]:
+        def resolve(argument: Any) -> Any:
+            return values[argument.name] if isinstance(argument, Ref) else argument
+
+        return map_aggregate(self.args, resolve), map_aggregate(dict(self.kwargs), resolve)
+
+    def named_arguments(self) -> dict[str, Any]:
+        """The arguments that were given, by the names in the operator's schema."""
+        names = (parameter.name for parameter in self.parameters)
+        return dict(zip(names, self.args, strict=False)) | dict(self.kwargs)
+
+    def apply(self, values: Mapping[str, Any]) -> Any:
+        """The result in the float model, where a rounding passes its input on."""
+        args, kwargs = self.arguments(values)
+        return args[0] if self.function is None else self.function(*args, **kwargs)
+
+
+class OriginResult(NamedTuple):
+    """A tensor that leaves the nodes of one origin."""
+
+    name: str
+    consumers: frozenset[str]
+    """The origins that read it."""
+
+
+Adjust = Callable[[int, Op, Any, Values], Any]
+"""From the call's number, an operator, its result and earlier ones to the result to go on with."""
+
+
+class ReferenceGraph:
+    def __init__(self, ops: Sequence[Op], results: Mapping[str, list[OriginResult]]) -> None:
+        self.ops = {op.name: op for op in ops}
+        self.position = {op.name: index for index, op in enumerate(ops)}
+        self.results = results
+        self.input_writers: dict[int, Operator] = {}
+        """For each input whose new value the caller gets only in place: what last writes to it."""
+        self.users: dict[str, list[Op]] = {op.name: [] for op in ops}
+        for op in ops:
+            for name in op.inputs:
+                self.users[name].append(op)
+
+    def with_role(self, role: Role) -> list[Op]:
+        return [op for op in self.ops.values() if op.role is role]
+
+    @property
+    def output_count(self) -> int:
+        return len(self.with_role(Role.OUTPUT))
+
+    def outputs(self, values: Values) -> list[Any]:
+        return [values[op.name] for op in self.with_role(Role.OUTPUT)]
+
+    def run(self, samples: Sequence[Sequence[Any]], adjust: Adjust | None = None) -> list[Values]:
+        """Run flattened samples in order, carrying state from each call to the next."""
+        state = {op.attribute: op.value for op in self.with_role(Role.STATE_READ)}
+        calls: list[Values] = []
+        spills = is_spilling()
+        for index, sample in enumerate(samples):
+            values: Values = {}
+            for op in self.ops.values():
+                if calls and op.is_weight_qdq:
+                    values[op.name] = calls[0][op.name]
+                    continue
+                if op.role is Role.INPUT:
+                    result = sample[op.value]
+                elif op.role is Role.CONSTANT:
+                    result = op.value
+                elif op.role is Role.STATE_READ:
+                    result = state[op.attribute]
+                else:
+                    result = op.apply(values)
+                adjusted = result if adjust is None else adjust(index, op, result, values)
+                if spills and op.role in (Role.CALL, Role.QDQ):
+                    spill([result, adjusted], [values[name] for name in op.inputs])
+                values[op.name] = adjusted
+            state |= {op.attribute: values[op.name] for op in self.with_role(Role.STATE_WRITE)}
+            calls.append(values)
+        return calls
+
+
+def as_output(value: Any) -> torch.Tensor:
+    """Models also return numbers, None and text. Only numbers can be compared."""
+    if isinstance(value, torch.Tensor):
+        return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+    return torch.tensor(value if isinstance(value, int | float) else [])
+
+
+def traced_outputs(trace: Trace) -> list[list[torch.Tensor]]:
+    return [[as_output(value) for value in call.outputs] for call in trace.calls]
+
+
+def rounded(index: int, op: Op, result: Any, values: Values) -> Any:
+    """The adjustment that simulates the quantized model."""
+    return result if op.qdq is None else op.qdq.apply(result)

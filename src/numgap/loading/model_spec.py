@@ -1,0 +1,93 @@
+"""A model with everything that the user said about it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.export import ExportedProgram
+
+from numgap.errors import InputError
+from numgap.ir.inputs import Inputs
+from numgap.results.workload import Task
+from numgap.storage.limits import DEEPEST_MODULES, check_nesting
+
+if TYPE_CHECKING:
+    from numgap.loading.data.dataset import Dataset
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    model: torch.nn.Module | ExportedProgram
+    example: Inputs
+    samples: list[Inputs] | None = None
+    dynamic_shapes: Any = None
+    quantizer: Callable[[], Any] | None = None
+    """Makes the user's quantizer. Deferred, since importing one takes seconds."""
+    lower: Callable[[ExportedProgram], Any] | None = None
+    metric: Callable[[Any, Any], Any] | None = None
+    preprocess: Callable[[Any], Any] | None = None
+    """From a text, an image or a sound to the inputs of a call."""
+    unroll: Callable[[Inputs], list[Inputs]] | None = None
+    """From a prompt to all the calls that decode it."""
+    task: Task | None = None
+    data: Dataset | None = None
+    """Samples that are read as they are needed, in place of `samples`."""
+    drawn_from: Dataset | None = None
+    """The data that `samples` are a part of. It calibrates as if it were `data`."""
+    calibration: Dataset | None = None
+    notes: tuple[str, ...] = ()
+
+
+def spec_of(model: object, inputs: object, name: str | None = None) -> ModelSpec:
+    if isinstance(model, ExportedProgram):
+        if inputs is None and model.example_inputs is None:
+            raise InputError(
+                "The exported program holds no example inputs. Load it in a model file whose "
+                "build() returns (program, example_inputs), or pass `inputs` to numgap.compare."
+            )
+        example = Inputs(*model.example_inputs).copy() if inputs is None else as_inputs(inputs)
+        return ModelSpec(name or "ExportedProgram", model, example)
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(
+            f"The model is of type {type(model).__name__}. Give a torch.nn.Module, an "
+            "ExportedProgram, or the path of a .py or .pt2 file."
+        )
+    if inputs is None:
+        raise InputError("The model has no example inputs. Give a tuple of its arguments.")
+    if any(path.count(".") >= DEEPEST_MODULES for path, _ in model.named_modules()):
+        raise InputError(
+            f"The model's modules are nested more than {DEEPEST_MODULES} deep. Put those that "
+            "follow each other into one Sequential."
+        )
+    return ModelSpec(name or type(model).__name__, model, as_inputs(inputs))
+
+
+def as_inputs(given: object) -> Inputs:
+    """A private copy of positional arguments, keyword arguments or a lone tensor."""
+    check_nesting(given, "An input")
+    if isinstance(given, torch.Tensor):
+        return Inputs((given,), {}).copy()
+    if isinstance(given, tuple | list):
+        return Inputs(tuple(given), {}).copy()
+    if isinstance(given, Mapping):
+        return Inputs((), dict(given)).copy()
+    raise InputError(
+        f"Inputs of type {type(given).__name__} cannot be used. Give a tuple of positional "
+        "arguments, a dict of keyword arguments or one tensor."
+    )
+
+
+def as_samples(given: object) -> list[Inputs]:
+    if isinstance(given, torch.Tensor | Mapping | str) or not isinstance(given, Iterable):
+        raise InputError(
+            f"The samples are of type {type(given).__name__}. Give a list with the inputs of "
+            "each call, such as [(x1,), (x2,)]."
+        )
+    samples = [as_inputs(item) for item in given]
+    if not samples:
+        raise InputError("There are no samples. Give at least one, or none to use the example.")
+    return samples

@@ -1,0 +1,1 @@
+"""Matches another run's tensors to the reference graph's operators."""

@@ -1,0 +1,1 @@
+"""Changes to a program: the actions of recipes, and quantization schemes."""

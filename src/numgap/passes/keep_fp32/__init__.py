@@ -1,0 +1,1 @@
+"""Keeps chosen calls of a half-precision module in float32."""

@@ -1,0 +1,1 @@
+"""Quantizes a program, and keeps its float weights for the reference."""

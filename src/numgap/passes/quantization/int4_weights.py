@@ -1,0 +1,89 @@
+"""torchao's 4-bit scheme for linear layers, applied to the graph so that the float weights stay.
+
+It writes the operators that `quantize_` with `Int8DynamicActivationIntxWeightConfig` exports.
+"""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from numgap.errors import require
+from numgap.frontend.export.graph_builder import attribute
+
+_CODES, _WEIGHT_CODES = (torch.int8, -128, 127), (torch.int8, -8, 7)
+
+
+@dataclass(frozen=True)
+class GroupedWeights:
+    """Stands where a quantizer does."""
+
+    group_size: int = 32
+
+    def apply(self, module: GraphModule) -> list[str]:
+        """Returns notes."""
+        require("torchao", extra="executorch", purpose="Quantization")
+        # It registers the operators.
+        import torchao.quantization.quant_primitives  # noqa: F401
+
+        left = 0
+        for layer in module.graph.find_nodes(
+            op="call_function", target=torch.ops.aten.linear.default
+        ):
+            activation, weight = layer.args[:2]
+            assert isinstance(activation, Node) and isinstance(weight, Node)
+            if weight.op != "get_attr" or weight.meta["val"].shape[-1] % self.group_size:
+                left += 1
+                continue
+            with module.graph.inserting_before(layer):
+                layer.update_arg(0, _rounded_by_token(module, activation))
+                layer.update_arg(1, self._rounded_by_group(module, weight, layer.name))
+        module.recompile()
+        reason = f"they have no weights in groups of {self.group_size}"
+        return [f"{left} linear layers stay in float: {reason}."] * bool(left)
+
+    def _rounded_by_group(self, module: GraphModule, weight: Node, name: str) -> Node:
+        block, value = [1, self.group_size], attribute(module, str(weight.target)).detach()
+        chosen = torch.ops.torchao.choose_qparams_affine.default(
+            value, "SYMMETRIC", block, *_WEIGHT_CODES, None, None, torch.int8
+        )
+        constants = []
+        for kind, tensor in zip(("scale", "zero_point"), chosen, strict=True):
+            module.register_buffer(f"_{name}_{kind}", tensor.reshape(len(value), -1))
+            constants.append(module.graph.get_attr(f"_{name}_{kind}"))
+        return _rounded(module, weight, block, *constants, *_WEIGHT_CODES)
+
+
+def fold_grouped_weights(module: GraphModule) -> None:
+    """Store them as integers. torchao's own folding leaves these operators alone."""
+    function = torch.ops.torchao.quantize_affine.default
+    for node in module.graph.find_nodes(op="call_function", target=function):
+        given = node.all_input_nodes
+        if all(each.op == "get_attr" for each in given):
+            arguments = map_arg(node.args, lambda n: attribute(module, str(n.target)).detach())
+            module.register_buffer(f"_{node.name}", function(*arguments, **node.kwargs))
+            with module.graph.inserting_before(node):
+                node.replace_all_uses_with(module.graph.get_attr(f"_{node.name}"))
+            for unused in (node, *given):
+                if not unused.users:
+                    module.graph.erase_node(unused)
+    module.recompile()
+
+
+def _rounded_by_token(module: GraphModule, tensor: Node) -> Node:
+    *leading, width = tensor.meta["val"].shape
+    block = [*[1] * len(leading), int(width)]
+    arguments = (tensor, "ASYMMETRIC", block, *_CODES, None, None, torch.int8)
+    chosen = module.graph.call_function(torch.ops.torchao.choose_qparams_affine.default, arguments)
+    range_ = (module.graph.call_function(operator.getitem, (chosen, index)) for index in (0, 1))
+    return _rounded(module, tensor, block, *range_, *_CODES)
+
+
+def _rounded(module: GraphModule, tensor: Node, *how: Any) -> Node:
+    codes = module.graph.call_function(torch.ops.torchao.quantize_affine.default, (tensor, *how))
+    return module.graph.call_function(torch.ops.torchao.dequantize_affine.default, (codes, *how))

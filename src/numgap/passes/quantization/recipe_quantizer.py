@@ -1,0 +1,176 @@
+"""Applies a recipe on top of any PT2E quantizer. Importing this loads torchao."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torchao.quantization import pt2e
+from torchao.quantization.pt2e.quantizer import (
+    QuantizationAnnotation,
+    QuantizationSpec,
+    Quantizer,
+    SharedQuantizationSpec,
+)
+
+from numgap.frontend.export.node_provenance import op_name
+from numgap.frontend.export.recipe_marks import actions_of, address_of
+from numgap.numerics.qparams import percentile_range
+from numgap.passes.quantization.annotations import (
+    ANNOTATION,
+    QuantizedLayer,
+    describe_layers,
+    leaders,
+    side_of,
+    specs_of,
+)
+from numgap.results.recipe import Address, Change, misfit
+
+_REQUANTIZING = {"quantize_dynamically", "widen_weights"}
+_SMALLEST_STEP = torch.finfo(torch.float32).eps
+_INT8_WEIGHTS = QuantizationSpec(
+    dtype=torch.int8,
+    quant_min=-127,
+    quant_max=127,
+    qscheme=torch.per_channel_symmetric,
+    ch_axis=0,
+    observer_or_fake_quant_ctr=pt2e.PerChannelMinMaxObserver.with_args(eps=_SMALLEST_STEP),
+)
+_DYNAMIC = QuantizationSpec(
+    dtype=torch.int8,
+    quant_min=-128,
+    quant_max=127,
+    qscheme=torch.per_tensor_affine,
+    is_dynamic=True,
+    observer_or_fake_quant_ctr=pt2e.PlaceholderObserver.with_args(eps=_SMALLEST_STEP),
+)
+
+
+class ChangedQuantizer(Quantizer):  # type: ignore[misc]
+    def __init__(self, inner: Any, changes: Sequence[Change]) -> None:
+        self._inner, self._changes = inner, changes
+        self.layers: dict[Address, QuantizedLayer] = {}
+        """As the inner quantizer annotated them."""
+
+    def transform_for_annotation(self, model: GraphModule) -> Any:
+        return self._inner.transform_for_annotation(model)
+
+    def annotate(self, model: GraphModule) -> GraphModule:
+        self._inner.annotate(model)
+        self._inner.validate(model)
+        self.layers |= describe_layers(model.graph)
+        _change_annotations(model)
+        return model
+
+    def validate(self, model: GraphModule) -> None:
+        """The inner quantizer has validated its own annotations."""
+
+    def prepare_obs_or_fq_callback(self, model: GraphModule, observers: dict[Any, Any]) -> None:
+        self._inner.prepare_obs_or_fq_callback(model, observers)
+        for change in self._changes:
+            if change.action == "set_range":
+                for address in change.ops:
+                    _set_range(observers, address, change)
+        for place, observer in observers.items():
+            if (named := side_of(place)) and named[0] and named[0] in self.layers:
+                self.layers[named[0]].observers[named[1]] = id(observer)
+
+
+def _change_annotations(model: GraphModule) -> None:
+    layers, before = leaders(model.graph), _all_specs(model)
+    weighted = [node for node in layers if _has_weights(node) and (node.args[1], node) in before]
+    _require_effect(model, layers, weighted)
+    for node, leader in layers.items():
+        actions = actions_of(leader)
+        if "keep_float" in actions or ("quantize_dynamically" in actions and leader in weighted):
+            del node.meta[ANNOTATION]
+    for node in weighted:
+        actions = actions_of(node)
+        if "keep_float" in actions:
+            continue
+        if "quantize_dynamically" in actions:
+            inputs = {node.args[0]: _DYNAMIC, node.args[1]: _INT8_WEIGHTS}
+            node.meta[ANNOTATION] = QuantizationAnnotation(inputs, _annotated=True)
+        elif "widen_weights" in actions and ANNOTATION in node.meta:
+            node.meta[ANNOTATION].input_qspec_map[node.args[1]] = _INT8_WEIGHTS
+    _mend_sharing(model, before)
+
+
+def _has_weights(node: Node) -> bool:
+    return op_name(node).startswith(("aten.linear", "aten.conv")) and len(node.args) > 1
+
+
+def _require_effect(model: GraphModule, layers: dict[Node, Node], weighted: list[Node]) -> None:
+    """By address, since the nodes that a rewrite puts in have their operator's."""
+    leading, with_weights = set(map(address_of, layers.values())), set(map(address_of, weighted))
+    for node in model.graph.nodes:
+        address, actions = address_of(node), actions_of(node)
+        if "keep_float" in actions:
+            leader = layers.get(node)
+            if leader and address not in leading and "keep_float" not in actions_of(leader):
+                layer = _named(address_of(leader))
+                raise misfit(f"{_named(address)} is quantized with {layer}, so name that one")
+        elif _REQUANTIZING.intersection(actions) and address not in with_weights:
+            raise misfit(f"{_named(address)} is no linear or convolution with quantized weights")
+
+
+def _all_specs(model: GraphModule) -> dict[Any, Any]:
+    specs: dict[Any, Any] = {}
+    for node in model.graph.nodes:
+        inputs, output = specs_of(node)
+        specs |= {(source, node): spec for source, spec in inputs.items()}
+        specs |= {node: output} if output else {}
+    return specs
+
+
+def _mend_sharing(model: GraphModule, before: dict[Any, Any]) -> None:
+    """Tensors that shared the range of one that has lost it now share it among themselves."""
+    after, heirs = _all_specs(model), {}
+    for place, spec in after.items():
+        owner = getattr(spec, "edge_or_node", None)
+        if owner is None or after.get(owner) is before[owner]:
+            continue
+        while isinstance(before[owner], SharedQuantizationSpec):
+            owner = before[owner].edge_or_node
+        if after.get(owner) is before[owner]:
+            heirs[owner] = owner
+        own = SharedQuantizationSpec(heirs[owner]) if owner in heirs else before[owner]
+        heirs.setdefault(owner, place)
+        if isinstance(place, Node):
+            place.meta[ANNOTATION].output_qspec = own
+        else:
+            place[1].meta[ANNOTATION].input_qspec_map[place[0]] = own
+
+
+def _set_range(observers: dict[Any, Any], address: Address, change: Change) -> None:
+    old = next((observers[p] for p in observers if side_of(p) == (address, change.tensor)), None)
+    scheme = getattr(old, "qscheme", None)
+    is_plain = scheme in (torch.per_tensor_affine, torch.per_tensor_symmetric)
+    if old is None or not is_plain or getattr(old, "is_dynamic", False):
+        raise misfit(f"the quantizer gives the {change.tensor} of {_named(address)} no fixed range")
+    new = _PercentileObserver(
+        dtype=old.dtype,
+        qscheme=scheme,
+        quant_min=old.quant_min,
+        quant_max=old.quant_max,
+        eps=_SMALLEST_STEP,
+    )
+    new.percentile = change.percentile or 100.0
+    observers |= {place: new for place, observer in observers.items() if observer is old}
+
+
+class _PercentileObserver(pt2e.MinMaxObserver):  # type: ignore[misc]
+    percentile: float
+
+    def forward(self, tensor: Tensor) -> Tensor:
+        super().forward(torch.tensor(percentile_range(tensor, self.percentile)))
+        return tensor
+
+
+def _named(address: Address | None) -> str:
+    if address is None:
+        return "an operator that the quantizer adds"
+    return f"{address.label} in {address.module or 'the root module'}"

@@ -1,0 +1,1 @@
+"""Keeps builds between runs."""

@@ -1,0 +1,56 @@
+"""Has a target build a program, or takes the build from the cache."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from numgap.errors import summarize
+from numgap.pipeline.cache.build_cache import BuildCache, key_of
+from numgap.pipeline.memory import collector_paused, on_roomy_stack, release_garbage
+from numgap.storage.full_disk import noticing_full_disk
+from numgap.storage.scratch import scratch_folder
+
+_MOST_KEPT = 4
+
+
+class Builder:
+    def __init__(self, identity: list[object] | None, notes: list[str]) -> None:
+        """`identity` is all that the builds depend on. Without it, none is cached."""
+        self._identity, self._notes = identity, notes
+        self._cache = None if identity is None else BuildCache.from_environment()
+        self._variants: dict[str, tuple[Path, contextlib.ExitStack]] = {}
+
+    def build_into(self, folder: Path, build: Callable[[Path], None], label: str = "") -> bool:
+        """Whether the build came from the cache."""
+        key = key_of([self._identity, label])
+        if self._cache is not None and self._cache.restore(key, folder):
+            return True
+        with collector_paused(), noticing_full_disk():
+            on_roomy_stack(lambda: build(folder))
+        release_garbage()
+        if self._cache is not None:
+            try:
+                self._cache.store(key, folder)
+            except OSError as error:
+                note = f"The build was not cached ({summarize(error)})."
+                self._notes += [note] if note not in self._notes else []
+        return False
+
+    @contextlib.contextmanager
+    def variant(self, label: str, build: Callable[[Path], None]) -> Iterator[Path]:
+        """The last few are kept, since each part of a data set asks for them again."""
+        if (kept := self._variants.pop(label, None)) is None:
+            with contextlib.ExitStack() as stack:
+                folder = stack.enter_context(scratch_folder())
+                self.build_into(folder, build, label)
+                kept = folder, stack.pop_all()
+        self._variants[label] = kept
+        yield kept[0]
+        for oldest in list(self._variants)[:-_MOST_KEPT]:
+            self._variants.pop(oldest)[1].close()
+
+    def close(self) -> None:
+        while self._variants:
+            self._variants.popitem()[1][1].close()

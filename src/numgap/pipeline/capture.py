@@ -1,0 +1,97 @@
+"""A model's run on a target, before and after its analysis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch.utils import _pytree as pytree
+
+from numgap.analysis.attribute.stages import EarlierRuns
+from numgap.analysis.detect.checks import check_all
+from numgap.analysis.detect.export_faults import ExportFault
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.padding import Masks
+from numgap.ir.graph import Role
+from numgap.ir.trace import Trace
+from numgap.loading.model_spec import ModelSpec
+from numgap.numerics.closeness import SHORT_INTEGERS
+from numgap.passes.program import Reference
+from numgap.pipeline.assess.output_kinds import index_outputs
+from numgap.pipeline.export.check import ExportCheck, Sample
+from numgap.results.comparison import Comparison
+from numgap.targets.base import Job, ModuleJob
+
+
+@dataclass(frozen=True)
+class Capture:
+    spec: ModelSpec
+    target: str
+    scheme: str | None
+    """How numgap quantized the model, if it did."""
+    check: ExportCheck | None
+    """None if the target ran the module itself."""
+    program: Reference
+    samples: list[Sample]
+    trace: Trace
+    cached: bool
+    notes: list[str]
+    versions: dict[str, str]
+    earlier: EarlierRuns = ()
+    """Run only if they are asked for."""
+    nesting: pytree.TreeSpec | None = None
+    """Of the model's outputs, where no export tells."""
+    unchecked: Sequence[str] = ()
+    """What these samples cannot show. Any entry makes the verdict inconclusive."""
+
+    departure: ExportFault | None = None
+    """Where the probed run is known to depart from the plain one."""
+
+    def __post_init__(self) -> None:
+        # Short integers may be pixels, which can be near. In int64 they are right or wrong.
+        for position in index_outputs(self.program.graph):
+            for reference in (sample.reference for sample in self.samples):
+                if position < len(reference) and reference[position].dtype in SHORT_INTEGERS:
+                    reference[position] = reference[position].long()
+
+    def before(self, number: int) -> Capture:
+        """The same run, cut short before the sample with this number."""
+        count = sum(sample.number < number for sample in self.samples)
+
+        def cut(trace: Trace) -> Trace:
+            return replace(trace, calls=trace.calls[:count])
+
+        return replace(
+            self,
+            samples=self.samples[:count],
+            trace=cut(self.trace),
+            earlier=((stage, cut(trace)) for stage, trace in self.earlier),
+        )
+
+    def wrong_operators(self) -> set[str]:
+        """Those with a fault, or with a value that does not fit their format."""
+        flat = [sample.flat for sample in self.samples]
+        checks = check_all(Measurement(self.program.graph, flat, self.trace))
+        return {
+            name
+            for name, check in checks.items()
+            if any(each.is_fault or each.is_beyond_range for each in check.judgements)
+        }
+
+    @property
+    def rounds(self) -> bool:
+        """Whether anything is quantized or in a narrow format."""
+        is_low_precision = any(kernel.precision for kernel in self.trace.kernels.values())
+        return is_low_precision or bool(self.program.graph.with_role(Role.QDQ))
+
+    @property
+    def masks(self) -> Masks:
+        return [sample.mask for sample in self.samples]
+
+
+@dataclass(frozen=True)
+class AnalysedRun:
+    result: Comparison
+    runs: list[Capture]
+    """One for each way through the model's code. The first is the one that `result` covers."""
+    job: Job | ModuleJob

@@ -1,0 +1,1 @@
+"""Runs a comparison over a data set."""

@@ -1,0 +1,1 @@
+"""Lists and times the nodes of programs that are already lowered."""

@@ -1,0 +1,1 @@
+"""Checks the exported or compiled model against the eager one."""

@@ -1,0 +1,1 @@
+"""Compares the tensors that a runtime logged in an ETDump."""

@@ -1,0 +1,1 @@
+"""Generates samples where the given ones could not show a fault."""

@@ -1,1 +1,0 @@
-"""What a runtime recorded: its events, tied to a record of the program, and their times."""

@@ -1,1 +1,0 @@
-"""Shrinks a fault to a script that needs neither numgap nor the user's model."""

@@ -1,0 +1,1 @@
+"""Generates the reproducer's source code."""

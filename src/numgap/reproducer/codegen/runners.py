@@ -1,0 +1,182 @@
+"""The text with which a script builds and runs a model on each target, as its users would."""
+
+from __future__ import annotations
+
+from numgap.reproducer.draft import Draft
+from numgap.reproducer.setup import Setup
+from numgap.results.comparison import StageName
+from numgap.targets.base import AnyTarget
+
+TITLES = {
+    "portable": "ExecuTorch",
+    "xnnpack": "ExecuTorch's XNNPACK delegate",
+    "openvino": "ExecuTorch's OpenVINO delegate",
+    "coreml": "ExecuTorch's Core ML delegate",
+    "onnxruntime": "ONNX Runtime",
+    "inductor": "torch.compile",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+}
+
+LOWERINGS = {
+    "portable": """\
+def lower(exported):
+    from executorch.exir import to_edge_transform_and_lower
+
+    return to_edge_transform_and_lower(exported)""",
+    "xnnpack": """\
+def lower(exported):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import (
+        XnnpackPartitioner,
+    )
+    from executorch.exir import to_edge_transform_and_lower
+
+    return to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])""",
+    "openvino": """\
+def lower(exported):
+    from executorch.backends.openvino.partitioner import OpenvinoPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+    from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+    partitioner = OpenvinoPartitioner([CompileSpec("device", b"CPU")])
+    return to_edge_transform_and_lower(exported, partitioner=[partitioner])""",
+}
+
+_COREML = """\
+def lower(exported):
+    import coremltools as ct
+    from executorch.backends.apple.coreml.compiler import CoreMLBackend
+    from executorch.backends.apple.coreml.partition import CoreMLPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    specs = CoreMLBackend.generate_compile_specs(
+{options}
+    )
+    partitioner = CoreMLPartitioner(compile_specs=specs)
+    return to_edge_transform_and_lower(exported, partitioner=[partitioner])"""
+_UNITS = {"all": "ALL", "cpu": "CPU_ONLY", "cpu-gpu": "CPU_AND_GPU", "cpu-ne": "CPU_AND_NE"}
+
+_QUANTIZERS = {
+    "openvino": """\
+def quantizer():
+    from executorch.backends.openvino.quantizer import OpenVINOQuantizer
+
+    return OpenVINOQuantizer()""",
+    "coreml": """\
+def quantizer():
+    from coremltools.optimize.torch import quantization
+    from executorch.backends.apple.coreml.quantizer import CoreMLQuantizer
+
+    layers = quantization.ModuleLinearQuantizerConfig(
+        quantization_scheme="symmetric",
+        activation_dtype=torch.quint8,
+        weight_dtype=torch.qint8,
+        weight_per_channel=True,
+    )
+    return CoreMLQuantizer(quantization.LinearQuantizerConfig(global_config=layers))""",
+}
+_XNNPACK_QUANTIZER = """\
+def quantizer():
+    from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
+        XNNPACKQuantizer,
+        get_symmetric_quantization_config,
+    )
+
+    config = get_symmetric_quantization_config(is_per_channel=True{dynamic})
+    return XNNPACKQuantizer().set_global(config)"""
+
+QUANTIZE = """\
+def quantize(model, calls):
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+{remember}    prepared = prepare_pt2e(export(model, calls).module(), {quantizer}())
+    for inputs in calls:
+        prepared(*inputs)
+{restore}    return convert_pt2e(prepared{options})"""
+REMEMBER = "    initial = {name: buffer.clone() for name, buffer in model.named_buffers()}\n"
+RESTORE = "    prepared.load_state_dict(initial, strict=False)\n"
+
+EXECUTORCH = """\
+def run_target(model, calls):
+{kernels}    from executorch.runtime import Runtime
+
+{lowering}
+{refusal}    method = Runtime.get().load_program(data).load_method("forward")
+    return [copies(method.execute(inputs)) for inputs in calls]"""
+QUANTIZED_KERNELS = "    import executorch.kernels.quantized  # noqa: F401\n"
+STOCK_LOWERING = "    data = lower(export(model, calls)).to_executorch().buffer"
+OWN_LOWERING = """\
+    program = {lower}(export(model, calls))
+    if hasattr(program, "to_executorch"):
+        program = program.to_executorch()
+    data = bytes(getattr(program, "buffer", program))"""
+NEEDS_MACOS = "Core ML runs only on macOS"
+MACOS_ONLY = f"""\
+    if sys.platform != "darwin":
+        raise RuntimeError("{NEEDS_MACOS}")
+"""
+
+ONNXRUNTIME = """\
+def run_target(model, calls):
+    import onnxruntime
+
+    program = torch.onnx.export(export(model, calls), verbose=False)
+    session = onnxruntime.InferenceSession(
+        program.model_proto.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
+    names = [value.name for value in session.get_inputs()]
+    feeds = [{n: x.numpy() for n, x in zip(names, c, strict=True)} for c in calls]
+    return [copies(session.run(None, feed)) for feed in feeds]"""
+
+CLOSED = """\
+def run_target(model, calls):
+    target = {kind}()
+    with tempfile.TemporaryDirectory() as folder:
+        target.compile(export(model, calls), Path(folder))
+        results = target.execute(Path(folder), [list(inputs) for inputs in calls])
+        return [copies(tree_leaves(outputs)) for outputs in results]"""
+
+
+def stock_name(target: AnyTarget) -> str | None:
+    is_ours = type(target).__module__.startswith("numgap.targets.")
+    return target.name if is_ours and target.name in TITLES else None
+
+
+def stock_quantizer(name: str, scheme: str) -> str | None:
+    if name in ("portable", "xnnpack") and scheme in ("int8", "int8-dynamic"):
+        return _XNNPACK_QUANTIZER.format(dynamic=", is_dynamic=True" * (scheme != "int8"))
+    return _QUANTIZERS.get(name) if scheme == "int8" else None
+
+
+def coreml_lowering(draft: Draft, setup: Setup, stage: StageName, units: str | None = None) -> str:
+    """In float32 for a fault before the device, which float16's rounding could hide."""
+    is_early = stage != "target" and not (setup.scheme or draft.has_state)
+    options = [f"compute_precision=ct.precision.{'FLOAT32' if is_early else 'FLOAT16'}"]
+    options += [f"compute_unit=ct.ComputeUnit.{_UNITS[units]}"] if units else []
+    # The converter takes state from iOS 18 on, and quantized activations from iOS 17.
+    if draft.has_state or "torch.ops.torchao" in draft.module():
+        options.append("minimum_deployment_target=ct.target.iOS18")
+    elif setup.scheme or "torch.ops.quantized_decomposed" in draft.module():
+        options.append("minimum_deployment_target=ct.target.iOS17")
+    return _COREML.format(options="\n".join(f"        {option}," for option in options))
+
+
+def module_runner(name: str, *, autocast: bool, device: str | None) -> str:
+    """For the targets that run the module itself."""
+    lines = ["def run_target(model, calls):"]
+    if device not in (None, "cpu"):
+        lines.append(f'    model.to("{device}")')
+        lines.append(f'    calls = tree_map_only(torch.Tensor, lambda x: x.to("{device}"), calls)')
+    if name == "inductor":
+        return "\n".join([*lines, "    return run_eager(torch.compile(model), calls)"])
+    dtype = f"torch.{TITLES[name]}"
+    if autocast:
+        lines.append(f'    with torch.autocast("{(device or "cpu").partition(":")[0]}", {dtype}):')
+        return "\n".join([*lines, "        return run_eager(model, calls)"])
+    lines += [
+        "    def cast(x):",
+        f"        return x.to({dtype}) if x.is_floating_point() else x",
+        "",
+        f"    return run_eager(model.to({dtype}), tree_map_only(torch.Tensor, cast, calls))",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Searches for the smallest subgraph that still shows a fault."""

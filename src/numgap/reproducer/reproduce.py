@@ -1,0 +1,169 @@
+"""From a model to a reproducer: examine it, shrink one fault, and run the script."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from numgap.errors import InputError
+from numgap.loading.model_spec import ModelSpec
+from numgap.pipeline.capture import AnalysedRun
+from numgap.pipeline.data.selection import compare_all, held, with_wrong_samples
+from numgap.pipeline.options import Options
+from numgap.pipeline.run import examine
+from numgap.reproducer.codegen import runners
+from numgap.reproducer.codegen.issue import issue_text
+from numgap.reproducer.codegen.script import NoScript, ScriptWriter
+from numgap.reproducer.export_faults import export_drafts
+from numgap.reproducer.minify.locating import locate
+from numgap.reproducer.minify.minifier import MOST_TRIES, Minifier
+from numgap.reproducer.minify.trial import DraftTrials, Showing
+from numgap.reproducer.script_run import run_alone
+from numgap.reproducer.setup import CUSTOM, Setup
+from numgap.results.comparison import Comparison, Finding
+from numgap.results.reproducer import FORMAT, ISSUE, SCRIPT, VALUES, Reproducer
+from numgap.targets.base import AnyTarget
+
+_SCRIPTS_TRIED = 3
+_BY_HAND = "Report the operators and lines that numgap compare shows."
+
+
+def reproduce(
+    spec: ModelSpec, target: AnyTarget, options: Options, number: int | None
+) -> tuple[Reproducer, dict[str, bytes]]:
+    """The result, and the files that belong to it."""
+    on_all = compare_all(spec, target, options)
+    spec = held(spec, with_wrong_samples(spec, on_all))
+    examined = examine(spec, target, options)
+    whole = examined.result
+    if on_all is not None:
+        # `number` is the one that compare shows, and shares depend on the samples.
+        ranks = {finding.site: rank for rank, finding in enumerate(on_all.findings)}
+        whole.findings.sort(key=lambda finding: ranks.get(finding.site, len(ranks)))
+    faults = [n for n, finding in enumerate(whole.findings, start=1) if finding.fault]
+    result = Reproducer(
+        FORMAT, whole.model, whole.target, whole.verdict, "no_fault", whole.versions, len(faults)
+    )
+    if not faults:
+        result.notes += whole.unchecked
+        return result, {}
+    result.number = _chosen(whole, faults, number)
+    result.finding, result.status = whole.findings[result.number - 1], "not_found"
+    if others := [str(n) for n in faults if n != result.number]:
+        result.notes.append(f"For the model's other faults, give --finding {' or '.join(others)}.")
+    attempt = _Attempt(spec, target, options, whole, result, result.finding)
+    return result, attempt.files(examined)
+
+
+def _chosen(whole: Comparison, faults: list[int], number: int | None) -> int:
+    if number is None or number in faults:
+        return number or faults[0]
+    problem = "is a loss of precision" if 0 < number <= len(whole.findings) else "does not exist"
+    raise InputError(f"Finding {number} {problem}. Choose a fault: {', '.join(map(str, faults))}.")
+
+
+class _Attempt:
+    """Fills in the result."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        target: AnyTarget,
+        options: Options,
+        whole: Comparison,
+        result: Reproducer,
+        finding: Finding,
+    ) -> None:
+        self._spec, self._target, self._options = spec, target, options
+        self._result, self._finding = result, finding
+        self._trials = DraftTrials(spec, target, options, whole, finding)
+        self._writer = ScriptWriter(spec, target, options, finding)
+
+    def files(self, examined: AnalysedRun) -> dict[str, bytes]:
+        result = self._result
+        setup = Setup.of(self._spec, self._target, examined.result)
+        is_export = self._finding.stage == "exported"
+        found = list((self._export_fault if is_export else self._shrink)(examined, setup))
+        result.tries = self._trials.count
+        if result.tries >= MOST_TRIES:
+            result.notes.append(f"The search stopped after {MOST_TRIES} tries.")
+        # A larger draft may hold where the smallest fails outside numgap.
+        for showing in found[: -_SCRIPTS_TRIED - 1 : -1]:
+            try:
+                if files := self._confirmed(showing):
+                    return files
+            except NoScript as error:
+                result.reason = str(error)
+                break
+        if found:
+            self._describe(found[-1])
+        return {}
+
+    def _shrink(self, examined: AnalysedRun, setup: Setup) -> Iterator[Showing]:
+        location = locate(examined, self._finding)
+        minifier, trials = Minifier(location, self._trials, self._target, setup), self._trials
+        yield from minifier.run()
+        if not location.seed:
+            reason = "The fault is in a custom operator or in control flow, or in no operator."
+        elif minifier.obstacle:
+            reason = f"The operators at the fault cannot be written down: {minifier.obstacle}."
+        elif trials.count and not trials.completed:
+            reason = f"No part of the model could be built alone. {trials.last_error}"
+        else:
+            reason = "No part of the model gave outputs that are wrong beyond doubt."
+            if setup.own_lowering or setup.scheme == CUSTOM:
+                reason += " The parts lack the module names that your own hooks may go by."
+        self._result.reason = f"{reason} {_BY_HAND}"
+
+    def _export_fault(self, examined: AnalysedRun, setup: Setup) -> Iterator[Showing]:
+        check = examined.runs[0].check
+        assert check is not None
+        for draft, notes in export_drafts(self._spec, check, self._finding):
+            for each in dict.fromkeys([Setup(None, False), Setup(None, setup.own_lowering)]):
+                if showing := self._trials.shows(draft, each):
+                    self._result.notes += notes
+                    yield showing
+                    return
+        self._result.reason = (
+            "The fault is in Python code that export does not capture, and no stand-in for that "
+            "code showed it. Change the line that numgap compare shows."
+        )
+
+    def _confirmed(self, showing: Showing) -> dict[str, bytes]:
+        result, script = self._result, self._writer.script(showing)
+        files = {SCRIPT: script.text.encode()}
+        files |= {VALUES: showing.draft.values_file()} if showing.draft.stored else {}
+        self._options.announce("Running the script in a fresh process")
+        outcome = run_alone(files, self._options.timeout)
+        if showing.simulated and runners.NEEDS_MACOS in outcome.problem:
+            result.status = "not_run"
+            result.reason = (
+                f"{runners.NEEDS_MACOS}. Here the script converts the module and stops, and the "
+                "wrong result was seen in numgap's simulation of the converted program. Run the "
+                "script on a Mac first."
+            )
+        elif outcome.problem:
+            result.reason = (
+                f"The module below shows the fault under numgap, but on its own the script "
+                f"{outcome.problem}. Start from that module by hand."
+            )
+            return {}
+        else:
+            result.status, result.reason, result.output = "reproduced", "", outcome.report
+            if showing.simulated:
+                result.notes.append(f"The target {result.target} only simulates its runtime.")
+        self._describe(showing)
+        result.script, result.carried = script.text, script.carried
+        result.issue = issue_text(result, showing, script)
+        return files | {ISSUE: result.issue.encode()}
+
+    def _describe(self, showing: Showing) -> None:
+        result, draft, setup = self._result, showing.draft, showing.setup
+        result.operators, result.module = draft.operators, draft.module()
+        result.kept, result.tolerance = draft.kept, showing.tolerance
+        needs = {
+            "a custom quantizer"
+            if setup.scheme == CUSTOM
+            else f"{setup.scheme} quantization": setup.scheme,
+            "a custom lowering": setup.own_lowering,
+        }
+        result.needs = [*draft.needs, *(need for need, is_needed in needs.items() if is_needed)]

@@ -1,0 +1,1 @@
+"""Training logs and their differences."""

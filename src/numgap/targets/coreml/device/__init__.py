@@ -1,0 +1,1 @@
+"""Runs a program in Core ML itself. Needs macOS."""

@@ -1,0 +1,1 @@
+"""Runs a Core ML program in PyTorch, on any platform."""

@@ -1,0 +1,1 @@
+"""Turns an ETRecord's graphs into programs that can run."""

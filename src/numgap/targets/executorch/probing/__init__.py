@@ -1,0 +1,1 @@
+"""Adds probes to a built `.pte`, and reads them."""

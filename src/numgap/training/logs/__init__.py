@@ -1,0 +1,1 @@
+"""Compares and summarizes finished training logs."""
