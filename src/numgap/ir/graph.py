@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx.node import map_aggregate
 
 from numgap.ir.qdq import QDQ
+from numgap.ir.store import keep, leave_in_place
 from numgap.ir.trace import Trace
-from numgap.numerics.spilling import is_spilling, spill
 from numgap.results.recipe import Address
 from numgap.results.source.provenance import Operator
 
@@ -104,6 +106,9 @@ class OriginResult(NamedTuple):
     """The origins that read it."""
 
 
+Compute = Callable[[Op, Values], Any]
+"""Computes an operator's result from the values so far."""
+
 Adjust = Callable[[int, Op, Any, Values], Any]
 """From the call's number, an operator, its result and earlier ones to the result to go on with."""
 
@@ -130,32 +135,82 @@ class ReferenceGraph:
     def outputs(self, values: Values) -> list[Any]:
         return [values[op.name] for op in self.with_role(Role.OUTPUT)]
 
-    def run(self, samples: Sequence[Sequence[Any]], adjust: Adjust | None = None) -> list[Values]:
-        """Run flattened samples in order, carrying state from each call to the next."""
+    def evaluate(
+        self, ops: Sequence[Op], values: Values, compute: Compute, kept: Container[str]
+    ) -> Values:
+        """Add the results of `ops`, in that order, to the `values` that they start from.
+
+        Each value is freed after its last reader among them, unless its name is in `kept`.
+        """
+        last_readers = {name: op for op in ops for name in (op.name, *op.inputs)}
+        for op in ops:
+            values[op.name] = compute(op, values)
+            for name in (op.name, *op.inputs):
+                if last_readers[name] is op and name not in kept:
+                    values.pop(name, None)
+        return values
+
+    def run(
+        self,
+        samples: Sequence[Sequence[Any]],
+        adjust: Adjust | None = None,
+        *,
+        only: Collection[str] | None = None,
+    ) -> list[Values]:
+        """Run flattened samples in order, carrying state from each call to the next.
+
+        Returns the results that `only` names, or else all. They are kept in the tensor store.
+        """
+        wanted = self.ops.keys() if only is None else set(only)
         state = {op.attribute: op.value for op in self.with_role(Role.STATE_READ)}
-        calls: list[Values] = []
-        spills = is_spilling()
-        for index, sample in enumerate(samples):
-            values: Values = {}
-            for op in self.ops.values():
-                if calls and op.is_weight_qdq:
-                    values[op.name] = calls[0][op.name]
-                    continue
-                if op.role is Role.INPUT:
-                    result = sample[op.value]
-                elif op.role is Role.CONSTANT:
-                    result = op.value
-                elif op.role is Role.STATE_READ:
-                    result = state[op.attribute]
-                else:
-                    result = op.apply(values)
-                adjusted = result if adjust is None else adjust(index, op, result, values)
-                if spills and op.role in (Role.CALL, Role.QDQ):
-                    spill([result, adjusted], [values[name] for name in op.inputs])
-                values[op.name] = adjusted
-            state |= {op.attribute: values[op.name] for op in self.with_role(Role.STATE_WRITE)}
-            calls.append(values)
+        writes = self.with_role(Role.STATE_WRITE)
+        weights: Values = {}
+
+        def compute(op: Op, values: Values, index: int) -> Any:
+            if op.name in weights:
+                return weights[op.name]
+            if op.role is Role.INPUT:
+                result = samples[index][op.value]
+            elif op.role is Role.CONSTANT:
+                result = op.value
+            elif op.role is Role.STATE_READ:
+                result = state[op.attribute]
+            else:
+                result = op.apply(values)
+            result = result if adjust is None else adjust(index, op, result, values)
+            if op.is_weight_qdq and index + 1 < len(samples):
+                weights[op.name] = result = keep(result)
+            return keep(result) if op.name in wanted else result
+
+        leave_in_place(itertools.chain(*samples, (op.value for op in self.ops.values())))
+        calls, kept = [], {*wanted, *(op.name for op in writes)}
+        for index in range(len(samples)):
+            values = self.evaluate(self._schedule, {}, partial(compute, index=index), kept)
+            state |= {op.attribute: values[op.name] for op in writes}
+            calls.append({name: values[name] for name in wanted})
         return calls
+
+    def outputs_for(
+        self, samples: Sequence[Sequence[Any]], adjust: Adjust | None = None
+    ) -> list[list[Any]]:
+        """Each call's outputs. No other value outlives its last reader."""
+        names = [op.name for op in self.with_role(Role.OUTPUT)]
+        return list(map(self.outputs, self.run(samples, adjust, only=names)))
+
+    @cached_property
+    def _schedule(self) -> list[Op]:
+        """The operators in order, but each constant just before its first reader.
+
+        Export lists the weights first, where all their dequantized forms would be alive at once.
+        """
+        order: dict[Op, None] = {}
+        for op in (op for op in self.ops.values() if not (op.is_constant and self.users[op.name])):
+            needed = [op]
+            for reader in needed:
+                sources = map(self.ops.__getitem__, reader.inputs)
+                needed += [s for s in sources if s not in order and s not in needed]
+            order |= dict.fromkeys(sorted(needed, key=lambda each: self.position[each.name]))
+        return list(order)
 
 
 def as_output(value: Any) -> torch.Tensor:

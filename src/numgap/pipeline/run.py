@@ -25,9 +25,10 @@ def examine(
     if spec.data is not None:
         # Export and the first checks need only one sample.
         spec = dataclasses.replace(spec, samples=[spec.data.loaders[0]()])
-    from numgap.numerics.spilling import spilling_beyond
+    from numgap.ir.store import DEFAULT_BYTES, TensorStore
 
-    with undisturbed(spec), spilling_beyond(options.memory), noticing_full_disk():
+    store = TensorStore(options.memory * 2**20 if options.memory else DEFAULT_BYTES)
+    with undisturbed(spec), store.active(), noticing_full_disk():
         if isinstance(target, Target):
             from numgap.pipeline.exported_run import StagedRun
 

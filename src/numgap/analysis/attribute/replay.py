@@ -16,7 +16,6 @@ from numgap.analysis.sources import Source
 from numgap.ir.graph import Op, Role, Values
 from numgap.numerics.closeness import MASK
 from numgap.numerics.metrics import all_finite, identical, same_elements
-from numgap.numerics.spilling import spill
 
 ElementMask = Callable[[Tensor, Tensor], Tensor]
 """From the correct tensor and the target's to a mask."""
@@ -36,7 +35,6 @@ class _Error:
             self._delta = self._delta.masked_fill(self._jumps, 0)
         if self._delta is not None and not all_finite(self._delta):
             self._delta = self._delta.nan_to_num(0, 0, 0)
-        spill([self._delta])
         self.leaves_range = self._delta is not None and self._jumps is not None
         self.makes_nonfinite = self.leaves_range and bool(before[self._jumps].isfinite().any())
         self.is_mask = self.leaves_range and bool((before[self._jumps] <= MASK).all())

@@ -76,7 +76,7 @@ def explain_rounding(
     if is_range_used and bulk.numel() and fit.between <= 0.02 * fit.bulk:
         typical = bulk.abs().median().item()
         text = (
-            f"Large values stretch the {name} range of its {source.operand} to {subgraph}, in "
+            f"Large values stretch the {name} range of its {source.operand} to {extent}, in "
             f"{steps}, while a typical value is {typical:.3g}."
         )
         return Explanation("outliers", text, evidence | {"typical_abs": typical})
@@ -87,7 +87,7 @@ def explain_rounding(
     text = f"Its {source.operand} is rounded to {name}, in {steps}."
     if not is_range_used:
         text += (
-            f" Its range of {subgraph} is far wider than its values, which reach {largest:.3g}: "
+            f" Its range of {extent} is far wider than its values, which reach {largest:.3g}: "
             "check the observer's smallest step (eps) and the calibration."
         )
     return Explanation("rounding", text, evidence)

@@ -1,0 +1,153 @@
+"""Keeps tensors in memory up to a budget, and in mapped files beyond it.
+
+A tensor on disk is an ordinary tensor, whose pages the system reads in and drops as it needs. Its
+file has no name, and is gone with the last tensor in it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from numgap.errors import InputError
+
+T = TypeVar("T")
+
+DEFAULT_BYTES = 384 * 2**20
+# Below this, a tensor's Python object is as large as its elements.
+_SMALLEST_BYTES = 1024
+# Many tensors share one file, since a process may have only some 65,000 mappings.
+_FILE_BYTES, _ALIGNMENT = 64 * 2**20, 64
+
+_known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+"""The storages that a store has counted or written, or that it was told to leave alone."""
+
+
+class TensorStore:
+    def __init__(self, budget: float = DEFAULT_BYTES) -> None:
+        self.budget = budget
+        """The bytes that may stay in memory."""
+        self.in_memory = self.written = 0
+        self._file: IO[bytes] | None = None
+        self._mapping: Any = ()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[TensorStore]:
+        """Makes this the store of `keep`."""
+        token = _active.set(self)
+        try:
+            yield self
+        finally:
+            _active.reset(token)
+            self._close()
+
+    def has_room(self, size: int) -> bool:
+        return self.in_memory + size <= self.budget
+
+    def keep(self, tensor: Tensor, *, copy: bool = False) -> Tensor:
+        if (
+            not _is_plain(tensor)
+            or (storage := tensor.untyped_storage()).nbytes() < _SMALLEST_BYTES
+        ):
+            return tensor.clone() if copy else tensor
+        if storage in _known and not copy:
+            return tensor
+        if self.has_room(tensor.nbytes if copy else storage.nbytes()):
+            tensor = tensor.clone() if copy else tensor
+            storage = tensor.untyped_storage()
+            self.in_memory += storage.nbytes()
+            weakref.finalize(storage, self._release, storage.nbytes()).atexit = False
+        else:
+            # A clone has no gaps between its elements, and leaves the rest of a view's base behind.
+            is_part = storage.nbytes() != tensor.nbytes
+            tensor = self._write(tensor.clone() if is_part and copy else tensor)
+        _known.add(tensor.untyped_storage())
+        return tensor
+
+    def _release(self, size: int) -> None:
+        self.in_memory -= size
+
+    def _write(self, tensor: Tensor) -> Tensor:
+        """The whole storage is written, so that the strides stay as they are."""
+        with torch.utils._python_dispatch._disable_current_modes(), torch.inference_mode(False):
+            data = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+            try:
+                if self._file is None or self._file.tell() + len(data) > len(self._mapping):
+                    self._open(max(len(data), _FILE_BYTES))
+                assert self._file is not None
+                start = self._file.tell()
+                self._file.write(data.data)
+                self._file.flush()
+            except (OSError, RuntimeError) as error:
+                raise InputError(
+                    f"Tensors could not be kept in {folder()} ({error}). Free some space there, "
+                    "set TMPDIR to another folder, or raise --memory."
+                ) from error
+            self._file.seek(-len(data) % _ALIGNMENT, os.SEEK_CUR)
+            self.written += len(data)
+            mapped = torch.from_numpy(self._mapping[start : start + len(data)]).untyped_storage()
+            geometry = (tensor.storage_offset(), tensor.shape, tensor.stride())
+            return torch.empty(0, dtype=tensor.dtype).set_(mapped, *geometry)
+
+    def _open(self, size: int) -> None:
+        self._close()
+        descriptor, path = tempfile.mkstemp(prefix="numgap-", dir=folder())
+        try:
+            self._file = os.fdopen(descriptor, "wb")
+            self._file.truncate(size)
+            self._mapping = torch.from_file(path, True, size, dtype=torch.uint8).numpy()
+        finally:
+            os.unlink(path)  # noqa: PTH108
+
+    def _close(self) -> None:
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                self._file.close()
+        self._file, self._mapping = None, ()
+
+
+_active = contextvars.ContextVar("store", default=TensorStore())  # noqa: B039
+
+
+def active_store() -> TensorStore:
+    return _active.get()
+
+
+def keep(value: T, *, copy: bool = False) -> T:
+    """Returns the value, with any tensors that do not fit the budget replaced by copies on disk.
+
+    Call it on each tensor that outlives the step which made it, and let go of the original. A view
+    of a kept tensor costs nothing. With `copy`, the result never shares memory with the value.
+    """
+    if isinstance(value, Tensor):
+        return _active.get().keep(value, copy=copy)  # type: ignore[return-value]
+    if type(value) in (tuple, list):
+        return type(value)(keep(item, copy=copy) for item in value)  # type: ignore[call-arg,attr-defined]
+    return value
+
+
+def leave_in_place(values: Iterable[Any]) -> None:
+    """Mark tensors that are held anyway, such as weights, so that `keep` copies no view of them."""
+    _known.update(value.untyped_storage() for value in values if _is_plain(value))
+
+
+def folder() -> str:
+    """Where TMPDIR does not say, /var/tmp is on a disk more often than /tmp is."""
+    is_usable = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+    return "/var/tmp" if is_usable else tempfile.gettempdir()
+
+
+def _is_plain(value: Any) -> bool:
+    """Only such a tensor can be rebuilt from its bytes."""
+    if type(value) is not Tensor or value.layout is not torch.strided or value.requires_grad:
+        return False
+    is_special = value.is_quantized or value.is_nested or value.is_conj() or value.is_neg()
+    return value.is_cpu and not is_special
