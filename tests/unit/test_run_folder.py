@@ -1,12 +1,16 @@
 import json
 import math
 import shutil
+import weakref
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import ROOT, holds
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import numgap
+from numgap.results.comparison import SiteTensors
 from numgap.results.stored import run_folder
 
 FORMAT_1 = ROOT / "tests" / "stored" / "format-1"
@@ -36,6 +40,37 @@ def test_saving_again_replaces_only_our_own_files(run):
     assert numgap.load(run).tensors("addmm").target.shape == (8, 32)
 
 
+def test_tensors_of_any_layout_come_back_and_shared_ones_are_stored_once(tmp_path):
+    base = torch.arange(24.0).reshape(2, 3, 4)
+    odd = [base.mT, base[:, 1], base[0, 0, 1:2].expand(5), base[0, :1, 0], base[0, 0, 3], base[:0]]
+    odd += [base > 3, base.bfloat16(), base.double(), base.char()[0, 0, :3], (base * 1j).conj()]
+    result = numgap.load(FORMAT_1)
+    result._tensors = {("addmm", n): SiteTensors(base, base, each) for n, each in enumerate(odd)}
+    run_folder.save(result, tmp_path)
+    stored = numgap.load(tmp_path)
+    torch.testing.assert_close(dict(stored._tensors), result._tensors, rtol=0, atol=0)
+    assert len(load_file(next(tmp_path.glob("*.safetensors")))) == 1 + len(odd)
+
+
+def test_saving_copies_one_tensor_at_a_time(tmp_path):
+    copies, most = weakref.WeakSet(), 0
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            nonlocal most
+            made = func(*args, **(kwargs or {}))
+            if func is torch.ops.aten.clone.default:
+                copies.add(made.untyped_storage())
+                most = max(most, len(copies))
+            return made
+
+    result = numgap.load(FORMAT_1)
+    result._tensors = {("addmm", n): SiteTensors(*torch.ones(3, 4, 4).mT) for n in range(4)}
+    with Counting():
+        run_folder.save(result, tmp_path)
+    assert most == 1
+
+
 def test_a_foreign_result_file_is_not_replaced(tmp_path):
     (tmp_path / "result.json").write_text('{"accuracy": 0.9}')
     with pytest.raises(numgap.InputError, match="will not be replaced"):
@@ -44,12 +79,12 @@ def test_a_foreign_result_file_is_not_replaced(tmp_path):
 
 
 def test_a_failed_save_leaves_the_earlier_run(run, monkeypatch):
-    def fill_the_disk(tensors, path, metadata):
+    def fill_the_disk(path, tensors, metadata):
         path.write_bytes(b"half")
         raise OSError("No space left on device")
 
     before = sorted(run.iterdir())
-    monkeypatch.setattr("safetensors.torch.save_file", fill_the_disk)
+    monkeypatch.setattr(run_folder, "_write_safetensors", fill_the_disk)
     with pytest.raises(numgap.InputError, match="No space left"):
         run_folder.save(numgap.load(FORMAT_1), run)
     assert sorted(run.iterdir()) == before and numgap.load(run).verdict == "fault"

@@ -7,11 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from numgap.numerics.spilling import spill, spilling_beyond
 
 from numgap.analysis.aggregate.tasks import TaskSums
 from numgap.numerics.metrics import measure, sums_of
 from numgap.numerics.quick_sums import quick_sums
-from numgap.numerics.spilling import spill, spilling_beyond
 
 pairs = st.integers(0, 40).flatmap(lambda n: arrays(np.float32, (2, n))).map(torch.from_numpy)
 

@@ -92,8 +92,8 @@ def quantized_tolerance(run: Capture) -> ScriptTolerance:
         for pair in zip(plain, coarse, strict=True)
         for a, b in zip(*pair, strict=True)
     )
-    values = graph.run([run.samples[0].flat])[0]
-    last = (graph.ops[name] for op in graph.with_role(Role.OUTPUT) for name in op.inputs)
+    last = [graph.ops[name] for op in graph.with_role(Role.OUTPUT) for name in op.inputs]
+    [values] = graph.run([run.samples[0].flat], only=[op.name for op in last])
     steps = [op.qdq.qparams(values[op.name]).scale.max().item() for op in last if op.qdq]
     atol = _rounded_up(_QUANTIZED_MARGIN * max([noise, *steps, 1e-6]))
     return ScriptTolerance(

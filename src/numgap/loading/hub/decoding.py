@@ -123,8 +123,9 @@ def _with_own_cache(decoder: CachedDecoder) -> CachedDecoder:
 
 def _with_linear_layers(model: Any) -> Any:
     """GPT-2's `Conv1D` is a transposed linear layer, which quantizers do not know."""
-    for path, layer in list(model.named_modules()):
-        if isinstance(layer, Conv1D):
+    # By path, so that each old weight is freed as soon as it is replaced.
+    for path in [path for path, _ in model.named_modules()]:
+        if isinstance(layer := model.get_submodule(path), Conv1D):
             linear = torch.nn.Linear(layer.nx, layer.nf, device="meta")
             linear.weight = torch.nn.Parameter(layer.weight.detach().T.contiguous())
             linear.bias = layer.bias

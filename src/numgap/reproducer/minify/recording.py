@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from numgap.frontend.export.graph_builder import STAND_INS
+from numgap.ir.store import keep, leave_in_place
 from numgap.reproducer.minify.listing import ListedOp, OpListing, rebind
 
 _WRITABLE = ("aten", "prims", "quantized_decomposed", "torchao")
@@ -86,6 +87,7 @@ class OpRecording:
         for name, leaf in self.listing.leaves.items():
             value = sample[leaf.value] if leaf.kind == "input" else leaf.value
             values[name] = state[name] if name in state else self._safe(name, value)
+        leave_in_place(values.values())
         seen: dict[tuple[str, str], Any] = {}
         for name, step in self.listing.steps.items():
             seen |= {(name, source): self._safe(source, values[source]) for source in step.inputs}
@@ -93,7 +95,7 @@ class OpRecording:
                 result = STAND_INS[step.function](*step.mapped(values.__getitem__).args)
             else:
                 result = step.apply(values)
-            values[name] = result
+            values[name] = result = keep(result)
             if step.function is rebind:
                 state[step.inputs[0]] = result
             is_stock = step.schema and step.function.namespace in _WRITABLE
@@ -105,4 +107,5 @@ class OpRecording:
         """A copy, if some step writes to its memory."""
         if not isinstance(value, Tensor):
             return value
-        return value.detach().clone() if self.listing.root(name) in self.written else value.detach()
+        is_written = self.listing.root(name) in self.written
+        return keep(value.detach(), copy=True) if is_written else value.detach()

@@ -11,7 +11,6 @@ import functools
 import json
 import os
 import re
-import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -26,7 +25,6 @@ from numgap.results.comparison import FORMAT, Comparison, SiteTensors
 from numgap.results.report.graph_summary import GraphSummary
 from numgap.results.side_by_side import Failure
 from numgap.storage.atomic_file import check_folder, writing_to
-from numgap.storage.full_disk import cannot_write
 from numgap.storage.limits import read_json
 from numgap.storage.report_file import remove_report
 from numgap.storage.scratch import scratch_folder
@@ -72,16 +70,11 @@ def save(result: Comparison, folder: Path, group: Group | None = None) -> None:
     name = f"tensors-{uuid.uuid4().hex}.safetensors"
     with writing_to(folder), scratch_folder(folder) as drafts:
         check_writable(folder)
-        try:
-            _save_tensors(result, drafts / name)
-        except SafetensorError as error:
-            raise cannot_write(folder, error) from error
+        _save_tensors(result, drafts / name)
         document = {"kind": _KIND, "tensor_file": name} | json.loads(result.to_json())
         if group not in (None, Group()):
             document["group"] = json.loads(strict_json.dumps(group))
         (drafts / RESULT).write_text(json.dumps(document, indent=1), encoding="utf-8")
-        # safetensors makes its file for the owner alone.
-        shutil.copymode(drafts / RESULT, drafts / name)
         (drafts / name).replace(folder / name)
         remove_report(folder)
         (drafts / RESULT).replace(folder / RESULT)
@@ -163,23 +156,52 @@ def _read_document(folder: Path) -> dict[str, Any]:
 
 def _save_tensors(result: Comparison, path: Path) -> None:
     import torch
-    from safetensors.torch import save_file
 
     # Sites share many tensors, such as a weight across samples; each is stored once.
     keys: dict[int, str] = {}
     stored: dict[str, torch.Tensor] = {}
     index: _Index = {}
-    entries = dict(result._tensors)
-    for (name, sample), tensors in entries.items():
+    for (name, sample), tensors in result._tensors.items():
         for tensor in tensors:
-            if id(tensor) not in keys:
-                keys[id(tensor)] = key = str(len(keys))
-                stored[key] = tensor.detach().clone(memory_format=torch.contiguous_format)
+            stored[keys.setdefault(id(tensor), str(len(keys)))] = tensor
         index.setdefault(name, {})[str(sample)] = [keys[id(tensor)] for tensor in tensors]
     if result._outline is not None:
         text = bytearray(strict_json.dumps(result._outline, indent=None).encode())
         stored[_OUTLINE] = torch.frombuffer(text, dtype=torch.uint8)
-    save_file(stored, path, metadata={"sites": json.dumps(index)})
+    _write_safetensors(path, stored, {"sites": json.dumps(index)})
+
+
+def _write_safetensors(
+    path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]
+) -> None:
+    """Copies at most one tensor at a time. `save_file` needs a dense copy of each, all at once."""
+    import torch
+    from safetensors.torch import save
+
+    @functools.cache
+    def name_of(dtype: torch.dtype) -> str:
+        return json.loads(save({"empty": torch.empty(0, dtype=dtype)})[8:])["empty"]["dtype"]
+
+    # With the widest elements first, every tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for key, tensor in ordered:
+        span = [end, end := end + tensor.nbytes]
+        header[key] = {"dtype": name_of(tensor.dtype), "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, tensor in ordered:
+            file.write(_bytes_of(tensor))
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    import torch
+
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
 
 
 class _StoredTensors(Mapping[tuple[str, int], SiteTensors]):
