@@ -217,3 +217,18 @@ def test_probes_that_break_the_program_are_found_and_dropped(monkeypatch):
     assert (result.verdict, result.faithful) == ("match", True)
     assert [entry.partition(":")[0] for entry in result.unmatched] == ["tanh"]
     assert [site.ops for site in result.sites] == [["aten.linear"], ["aten.tanh", "aten.linear"]]
+
+
+@pytest.mark.parametrize("target", ["xnnpack", "onnxruntime"])
+def test_probing_in_several_passes_shows_the_same_tensors(target, monkeypatch):
+    from numgap.targets.child import Child
+
+    requests, request = [], Child.request
+    monkeypatch.setattr(Child, "request", lambda *given: requests.append(1) or request(*given))
+    model = Composed(lambda self, x: self.layer(x).tanh().exp().sigmoid(), layer=nn.Linear(64, 64))
+    x = torch.randn(1024, 64)
+    whole = numgap.compare(model, x, target=target)
+    count = len(requests)
+    parts = numgap.compare(model, x, target=target, memory=0.5)
+    assert len(requests) > 2 * count
+    assert (parts.sites, parts.faithful, parts.unmatched) == (whole.sites, True, [])

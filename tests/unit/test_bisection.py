@@ -3,7 +3,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from numgap.targets.bisection import harmless_probes
+from numgap.targets.probe_check import harmless_probes
 
 
 def search(names, harmful, budget, **options):

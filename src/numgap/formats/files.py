@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import shutil
 import stat
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,16 +23,22 @@ _MARKS = (
 )
 
 
-def map_file(path: Path, kind: str) -> mmap.mmap:
-    """`kind` is what the file should be, such as "an ETDump"."""
+def map_file(path: Path, kind: str, *, copy: bool = False) -> mmap.mmap:
+    """Map a file that should be of `kind`, such as "an ETDump".
+
+    With `copy`, a temporary copy is mapped, so the user may overwrite the file meanwhile.
+    """
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise InputError(f"{path} is not a file. Name {kind}.")
         if status.st_size == 0:
             raise InputError(f"{path} is empty. Write or copy it again; it should be {kind}.")
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with path.open("rb") as file, tempfile.TemporaryFile() if copy else file as mapped:
+            if copy:
+                shutil.copyfileobj(file, mapped)
+                mapped.flush()
+            return mmap.mmap(mapped.fileno(), 0, access=mmap.ACCESS_READ)
     except FileNotFoundError as error:
         raise InputError(f"There is no file {path}. Name {kind}.") from error
     except OSError as error:

@@ -7,6 +7,7 @@ failure can be placed.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import os
 import queue
@@ -157,7 +158,13 @@ def serve(handle: Callable[[dict[str, Any], Announce], Any]) -> None:
     for line in sys.stdin:
         try:
             os.write(2, _REQUEST_MARK.encode())
-            print(json.dumps({"result": handle(json.loads(line), announce)}), file=replies)
+            result = handle(json.loads(line), announce)
+            # glibc would keep what the runtime has freed, while the parent needs the memory.
+            if sys.platform == "linux" and (
+                trim := getattr(ctypes.CDLL(None), "malloc_trim", None)
+            ):
+                trim(0)
+            print(json.dumps({"result": result}), file=replies)
         except Exception as error:
             print(json.dumps({"error": summarize(error), "is_full": is_full(error)}), file=replies)
 
@@ -181,8 +188,6 @@ def _ending(status: int) -> str:
 def _die_with_parent(parent: int) -> None:
     """A hung kernel holds the interpreter lock, so only the operating system can end it."""
     if sys.platform == "linux":
-        import ctypes
-
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
         if os.getppid() != parent:

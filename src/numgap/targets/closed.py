@@ -105,10 +105,12 @@ class ClosedTarget(Target):
         import torch
         from torch.utils import _pytree as pytree
 
+        from numgap.ir.store import keep
+
         def own(value: Any) -> Any:
             is_array = isinstance(value, numpy.ndarray | numpy.generic)
             value = torch.tensor(numpy.asarray(value)) if is_array else value
-            return value.detach().cpu() if isinstance(value, torch.Tensor) else value
+            return keep(value.detach().cpu()) if isinstance(value, torch.Tensor) else value
 
         with self._failing("run"), torch.no_grad():
             results = self.execute(folder / _COMPILED, samples)

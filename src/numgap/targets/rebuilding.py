@@ -22,13 +22,12 @@ from numgap.ir.trace import Trace
 from numgap.numerics.closeness import output_snr, worst_band_db
 from numgap.numerics.float_formats import LOW_PRECISION, fits
 from numgap.numerics.levels import MATCH_DB
-from numgap.numerics.metrics import identical
 from numgap.passes.extra_outputs import with_outputs
 from numgap.targets.base import Job
-from numgap.targets.bisection import harmless_probes
+from numgap.targets.probe_check import FLOAT32_DB, check_probes, harmless_probes, same_outputs
 
 _MOST_BUILDS = 24
-_FLOAT32_DB, _NEGLIGIBLE_DB, _ALIKE_DB = 100.0, 30.0, 4.0
+_NEGLIGIBLE_DB, _ALIKE_DB = 30.0, 4.0
 # A sensitive model can magnify float32 rounding to this.
 _SENSITIVE_DB = 60.0
 
@@ -59,7 +58,7 @@ def observe_with_outputs(
         return trace
 
     with torch.no_grad():
-        reference = [graph.outputs(values) for values in graph.run(samples)]
+        reference = graph.outputs_for(samples)
     return observe_by_rebuilding(graph, reference, plain, names, run_probed)
 
 
@@ -104,7 +103,7 @@ def observe_by_rebuilding(
 def _checked(
     graph: ReferenceGraph, reference: _BuildOutputs, plain: Trace, probed: Trace
 ) -> Trace | None:
-    """The probed run's tensors with the plain run's outputs, if the two belong together."""
+    """Return the probed run's tensors with the plain run's outputs, if the builds agree."""
     state = [op.name for op in graph.with_role(Role.STATE_WRITE)]
     ships, seen = traced_outputs(plain), traced_outputs(probed)
     for name in state:
@@ -113,29 +112,21 @@ def _checked(
         both = [(a, b) for a, b in held if a is not None and b is not None]
         if not worst_band_db(both) >= _state_bar(both):
             return None
-    if all(map(identical, itertools.chain(*ships), itertools.chain(*seen))):
+    if same_outputs(ships, seen):
         return probed
-    apart = output_snr(ships, seen)
     loss, probed_loss = output_snr(reference, ships), output_snr(reference, seen)
-    is_alike = abs(loss - probed_loss) <= _ALIKE_DB
-    is_coarse = _rounds_coarsely(graph, seen)
-    is_faithful = (
-        apart >= _FLOAT32_DB
-        or (is_alike and apart >= MATCH_DB)
-        or (is_coarse and apart >= max(loss, 0) + _NEGLIGIBLE_DB)
+    is_alike, is_coarse = abs(loss - probed_loss) <= _ALIKE_DB, _rounds_coarsely(graph, seen)
+    tolerance = MATCH_DB if is_alike else FLOAT32_DB
+    tolerance = min(tolerance, max(loss, 0) + _NEGLIGIBLE_DB) if is_coarse else tolerance
+    check_probes(probed, [call.outputs for call in plain.calls], tolerance)
+    if probed.probe_snr_db >= tolerance:
+        return probed
+    probed.notes.append(
+        f"The probed build rounds differently, and is {probed_loss:.1f} dB from the float "
+        "model. The sites and shares are that build's."
     )
-    # Other roundings give another error of the same size, and no choice of probes prevents that.
-    if not is_faithful and not (is_alike and (is_coarse or loss >= _SENSITIVE_DB)):
-        return None
-    probed.faithful, probed.probe_snr_db = probed.faithful and is_faithful, apart
-    if not is_faithful:
-        probed.notes.append(
-            f"The probed build rounds differently, and is {probed_loss:.1f} dB from the float "
-            "model. The sites and shares are that build's."
-        )
-    for call, own in zip(probed.calls, plain.calls, strict=True):
-        call.outputs, call.probed_outputs = own.outputs, call.outputs
-    return probed
+    # Rounding at other places gives another error of the same size, whichever probes are kept.
+    return probed if is_alike and (is_coarse or loss >= _SENSITIVE_DB) else None
 
 
 def _state_bar(pairs: list[tuple[Tensor, Tensor]]) -> float:

@@ -1,6 +1,10 @@
 """ExecuTorch's `.pte` container: a FlatBuffer, an optional header inside it, then segments."""
 
+from __future__ import annotations
+
+import mmap
 import struct
+from pathlib import Path
 from typing import BinaryIO
 
 from numgap.formats.executorch.schemas import program_schema
@@ -16,7 +20,7 @@ _PAGE_SIZE = 16384
 
 
 class PteFile:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | mmap.mmap) -> None:
         view = memoryview(data)
         program_size, segments_at = len(view), 0
         if view[_HEADER_OFFSET : _HEADER_OFFSET + 4] == _HEADER_MAGIC:
@@ -28,6 +32,12 @@ class PteFile:
         self.program = flatbuffer.read(program_schema(), view[:program_size])
         self._segment_data = view[segments_at:] if segments_at else memoryview(b"")
         self._segments = self.program["segments"]
+
+    @classmethod
+    def open(cls, path: Path) -> PteFile:
+        """Map the file, so that its weights take no memory."""
+        with path.open("rb") as file:
+            return cls(file.peek(1) and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
     def check_segments(self) -> None:
         ends = (

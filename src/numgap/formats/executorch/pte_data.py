@@ -14,14 +14,14 @@ from numgap.formats.flatbuffers.schema import FormatError
 _PTD_HEADER = struct.Struct("<8x4sIQQQQ")
 
 
-def read_ptd(data: bytes) -> dict[str, memoryview]:
-    if len(data) < _PTD_HEADER.size or data[8:12] != b"FH01":
+def read_ptd(data: memoryview) -> dict[str, memoryview]:
+    if len(data) < _PTD_HEADER.size or bytes(data[8:12]) != b"FH01":
         raise FormatError("it does not start with a .ptd file's header")
     *_, segments_at, size = _PTD_HEADER.unpack_from(data)
     if segments_at + size > len(data):
         raise FormatError("it is shorter than its header says")
     schema = installed_schema("extension/flat_tensor/serialize/flat_tensor.fbs")
-    root, content = flatbuffer.read(schema, data), memoryview(data)[segments_at:]
+    root, content = flatbuffer.read(schema, data), data[segments_at:]
     segments = [content[entry["offset"] :][: entry["size"]] for entry in root["segments"]]
     return {entry["key"]: segments[entry["segment_index"]] for entry in root["named_data"]}
 

@@ -17,6 +17,7 @@ from numgap.formats.coreml.blob import COREML_BACKEND
 from numgap.formats.executorch.etrecord import EXPORTED, Record
 from numgap.ir.graph import Op, Role
 from numgap.ir.inputs import Inputs
+from numgap.ir.store import keep
 from numgap.ir.trace import Call, Trace
 from numgap.loading.model_spec import ModelSpec
 from numgap.pipeline.assess.assessment import assess
@@ -269,7 +270,7 @@ class RecordedAnalysis:
             call = Call(self._outputs(run))
             for value, name in self._names.of.items():
                 if (tensor := run.tensor(value)) is not None:
-                    call.tensors[name] = tensor
+                    call.tensors[name] = keep(tensor)
                     spot = run.link.spots.of[value]
                     step = spot.step
                     assert step is not None

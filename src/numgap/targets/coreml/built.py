@@ -35,7 +35,7 @@ class Built:
     ) -> None:
         self._folder, self._plans, self._samples = path.parent, plans, samples
         self._graph = graph
-        self._pte = PteFile(path.read_bytes())
+        self._pte = PteFile.open(path)
         self._partitions = read_partitions(self._pte)
         backends = enumerate(entry["id"] for entry in self._pte.method("forward")["delegates"])
         self._others = {index: name for index, name in backends if name != COREML_BACKEND}

@@ -43,7 +43,7 @@ _NO_DEBUG_INFO = "A Core ML partition has no debug information, so only its outp
 
 def make_plans(path: Path, emitted: ExportedProgram | None, graph: ReferenceGraph) -> Plans:
     """`emitted` is the graph behind the program at `path`, if it is known."""
-    pte = PteFile(path.read_bytes())
+    pte = PteFile.open(path)
     try:
         shipped = read_partitions(pte)
     except NumgapError:

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from numgap.errors import TargetError
 from numgap.formats.executorch.pte import PteFile
+from numgap.ir.store import keep
 from numgap.ir.trace import Call
 from numgap.targets.coreml.partitions import MilPartition
 from numgap.targets.coreml.plan import MilProbePlan
 from numgap.targets.coreml.simulator.method_runner import Delegate, MethodRunner
+from numgap.targets.executorch.probing.observe import own_outputs
 
 Predict = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 """From a loaded partition's inputs to its outputs and the inner variables that were asked for."""
@@ -37,12 +39,12 @@ def run_calls(
 
     def call(own: MilPartition, predict: Predict, names: dict[str, str], given: list[Any]) -> Any:
         values = predict(_named_inputs(own, given))
-        tensors.update((name, values[variable]) for name, variable in names.items())
+        tensors.update((name, keep(values[variable])) for name, variable in names.items())
         return [values[name] for name in own.outputs]
 
     def watch(instruction: int, results: list[Any]) -> None:
         for name, place in plan.results.get(instruction, {}).items():
-            tensors[name] = results[place].clone()
+            tensors[name] = keep(results[place], copy=True)
 
     delegates = dict(others)
     for partition in partitions:
@@ -52,19 +54,14 @@ def run_calls(
         delegates[partition.index] = Delegate(len(partition.inputs), own)
     runner, calls = MethodRunner(pte, delegates), []
     for number, sample in enumerate(samples):
-        tensors.update((name, runner.read(index).clone()) for name, index in plan.buffers.items())
+        tensors.update(
+            (name, keep(runner.read(index), copy=True)) for name, index in plan.buffers.items()
+        )
         try:
             outputs = runner.run(sample, watch)
         except TargetError as error:
             raise TargetError(f"On sample {number}: {error}", error.stage, number) from error
-        if len(outputs) < output_count:
-            raise TargetError(
-                f"The program returns {len(outputs)} values, and the model {output_count}. "
-                "Make lower() keep the model's outputs.",
-                "run",
-            )
-        # Inputs that the model changes are returned ahead of its own outputs.
-        calls.append(Call(outputs[len(outputs) - output_count :], dict(tensors)))
+        calls.append(Call(outputs[own_outputs(len(outputs), output_count)], dict(tensors)))
         tensors.clear()
     return calls
 

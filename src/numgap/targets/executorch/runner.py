@@ -13,11 +13,12 @@ from executorch.runtime import Runtime
 
 from numgap.targets.child import Announce, serve
 from numgap.targets.stopwatch import median_seconds
+from numgap.targets.tensor_file import write_values
 
 _FEWEST_RUNS, _MOST_RUNS, _PROFILE_SECONDS = 3, 21, 3
 
 
-def _run(request: dict[str, Any], announce: Announce) -> float | None:
+def _run(request: dict[str, Any], announce: Announce) -> Any:
     announce("load", None)
     for library in request["libraries"]:
         torch.ops.load_library(library)
@@ -31,28 +32,29 @@ def _run(request: dict[str, Any], announce: Announce) -> float | None:
     if "timed" in request:
         announce("run", 0)
         return median_seconds(forward, lambda: _copies(samples[0]))
-    for index, sample in enumerate(samples):
-        announce("run", index)
-        # The next call reuses the outputs' memory.
-        calls.append(_copies(forward(sample)))
-    torch.save(calls, request["outputs"])
-    return None
+    with Path(request["outputs"]).open("wb") as file:
+        for index, sample in enumerate(samples):
+            announce("run", index)
+            # Uncopied outputs are valid only until the next call.
+            calls.append(write_values(file, forward(sample, clone_outputs=False)))
+    return calls
 
 
 def _load(program: str, data: str | None) -> Any:
     if data:
         # In ExecuTorch 1.4, only this loader takes a separate file of weights.
         return portable_lib._load_for_executorch(program, data).forward
-    loaded = Runtime.get().load_program(Path(program))
+    verification = portable_lib.Verification.InternalConsistency
+    loaded = portable_lib._load_program(program, program_verification=verification)
     return functools.partial(_execute, loaded, loaded.load_method("forward"))
 
 
-def _execute(program: Any, method: Any, sample: list[Any]) -> Any:
-    """It takes the program so that this outlives its method."""
-    return method.execute(sample)
+def _execute(program: Any, method: Any, sample: list[Any], clone_outputs: bool = True) -> Any:
+    """`program` is unused, but must outlive its method."""
+    return method(sample, clone_outputs=clone_outputs)
 
 
-# The program as it ships, and with probes.
+# Holds the plain program and the probed one between the parts of a data set.
 _kept = functools.lru_cache(maxsize=2)(_load)
 
 
@@ -81,5 +83,4 @@ if __name__ == "__main__":
     # Registers the kernels for quantized operators that no delegate takes.
     with contextlib.suppress(ImportError):
         importlib.import_module("executorch.kernels.quantized")
-    torch.serialization.set_crc32_options(False)
     serve(_run)

@@ -71,16 +71,13 @@ class PortableTarget(Target):
         self._build(job, copy_program(exported) if job.lower else exported, job.folder)
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
-        from numgap.ir.graph import Role
-        from numgap.targets.executorch.probing.observe import PteObserver
+        from numgap.targets.executorch.probing.observe import observe_pte
         from numgap.targets.rebuilding import observe_with_outputs
 
         def run(folder: Path, count: int) -> Trace:
-            observer = PteObserver(
-                self._child, folder / _PROGRAM, load_plan(folder), job.timeout, job.memory
+            return observe_pte(
+                self._child, job, folder / _PROGRAM, load_plan(folder), samples, count
             )
-            is_stateless = not job.program.graph.with_role(Role.STATE_WRITE)
-            return observer.trace(samples, count, stays_loaded=job.stays_loaded and is_stateless)
 
         plan = load_plan(job.folder)
         if plan.quantizes_unseen:
@@ -111,7 +108,7 @@ class PortableTarget(Target):
             if dataflow.quantizes_beyond(graph):
                 plan = ProbePlan(quantizes_unseen=True)
             else:
-                plan = plan_probes(PteFile(path.read_bytes()), emitted, dataflow, graph, cuts)
+                plan = plan_probes(PteFile.open(path), emitted, dataflow, graph, cuts)
             store_nodes(folder / _NODES, emitted, bool(partitioners))
         store_plan(folder, plan)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -11,16 +12,16 @@ import torch
 from torch import Tensor
 
 from numgap.errors import TargetError
+from numgap.matching.result import RawCall
 from numgap.targets.base import Job
 from numgap.targets.child import Child
 from numgap.targets.onnx.model_graph import ModelGraph
 from numgap.targets.onnx.plan import OnnxProbePlan
 from numgap.targets.onnx.probes import OnnxProbe, write_probed
+from numgap.targets.tensor_file import map_values
 
 Engine = Literal["default", "verbatim", "evaluator"]
 """ONNX Runtime with or without its optimizations, or ONNX's reference evaluator."""
-Results = list[list[Tensor]]
-"""For each sample, the model's outputs and then the probes'."""
 
 
 class Feeder:
@@ -37,40 +38,43 @@ class Feeder:
         declared = model.proto.graph.input
         for value in (*declared, *model.proto.graph.output):
             _require_numpy_type(value)
-        self._calls = []
-        for index, sample in enumerate(samples):
-            source, destination = (str(job.folder / f"{n}-{index}.npz") for n in ("in", "out"))
-            given = zip(plan.inputs, declared, strict=True)
-            np.savez(source, *(_as_array(sample[position], value) for position, value in given))
-            self._calls.append((source, destination))
+        self._samples = [str(job.folder / f"in-{index}.npz") for index in range(len(samples))]
+        self.sizes: dict[str, int] = {}
+        """The largest size that the samples give each symbolic dimension."""
+        for path, sample in zip(self._samples, samples, strict=True):
+            arrays = [_as_array(sample[i], v) for i, v in zip(plan.inputs, declared, strict=True)]
+            np.savez(path, *arrays)
+            for name, array in zip(model.inputs, arrays, strict=True):
+                for dim, size in zip(model.shape(name), array.shape, strict=False):
+                    if isinstance(dim, str):
+                        self.sizes[dim] = max(size, self.sizes.get(dim, 0))
 
-    def run(self, model: ModelGraph, engine: Engine, probes: Sequence[OnnxProbe] = ()) -> Results:
-        path = model.path
-        if probes:
-            path = self._folder / "probed.onnx"
-            write_probed(model, probes, path)
+    def run(
+        self, model: ModelGraph, engine: Engine, probes: Sequence[OnnxProbe] = ()
+    ) -> list[RawCall[OnnxProbe]]:
         wanted = [*model.outputs, *(probe.output for probe in probes)]
-        distinct = list(dict.fromkeys(wanted))
-        request = {"model": str(path), "engine": engine, "calls": self._calls}
-        self._child.request(request | {"inputs": model.inputs, "outputs": distinct}, self._timeout)
-        results = []
-        for _, destination in self._calls:
-            with np.load(destination) as stored:
-                found = {v: torch.from_numpy(stored[f"arr_{i}"]) for i, v in enumerate(distinct)}
-            results.append([found[value] for value in wanted])
-        return results
+        request = self._request(model, engine, wanted)
+        if probes:
+            request["model"] = str(path := self._folder / "probed.onnx")
+            write_probed(model, probes, path)
+        calls = map_values(Path(request["results"]), self._child.request(request, self._timeout))
+        named = (dict(zip(request["outputs"], values, strict=True)) for values in calls)
+        return [RawCall.split([found[name] for name in wanted], probes) for found in named]
 
     def latency(self, model: ModelGraph) -> float | None:
-        request = {"model": str(model.path), "engine": "default", "calls": self._calls}
-        names = {"inputs": model.inputs, "outputs": list(dict.fromkeys(model.outputs))}
-        return self._child.latency(request | names, self._timeout)
+        return self._child.latency(self._request(model, "default", model.outputs), self._timeout)
 
     def optimized_by_runtime(self, model: ModelGraph) -> ModelGraph:
-        """The graph that ONNX Runtime runs on this processor when it is given `model`."""
+        """Return the graph that ONNX Runtime runs on this processor when it is given `model`."""
         saved = self._folder / "runtime.onnx"
-        request = {"model": str(model.path), "engine": "default", "save": str(saved), "calls": []}
+        request = self._request(model, "default", []) | {"save": str(saved), "samples": []}
         self._child.request(request, self._timeout)
         return ModelGraph(saved)
+
+    def _request(self, model: ModelGraph, engine: Engine, outputs: list[str]) -> dict[str, Any]:
+        files = {"model": str(model.path), "results": str(self._folder / "outputs.bin")}
+        names = {"inputs": model.inputs, "outputs": list(dict.fromkeys(outputs))}
+        return {"engine": engine, "samples": self._samples, **files, **names}
 
 
 def _require_numpy_type(value: Any) -> None:

@@ -30,9 +30,10 @@ class ModelGraph:
         described = (*graph.input, *graph.value_info, *graph.output)
         self._shapes = {value.name: value.type.tensor_type.shape for value in described}
 
-    def shape(self, value: str) -> list[int]:
-        """Zero stands for a size that is not fixed. Empty if the file does not say."""
-        return [dim.dim_value for dim in self._shapes[value].dim] if value in self._shapes else []
+    def shape(self, value: str) -> list[int | str]:
+        """Return the sizes, with symbols for dynamic ones. It is empty if the file does not say."""
+        dims = self._shapes[value].dim if value in self._shapes else ()
+        return [dim.dim_value or dim.dim_param for dim in dims]
 
     def constant(self, value: str) -> Any:
         return onnx.numpy_helper.to_array(self.initializers[value], str(self.path.parent))

@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from numgap.errors import TargetError
+from numgap.ir.store import keep
 from numgap.ir.trace import Call, Trace
-from numgap.numerics.closeness import output_snr
+from numgap.matching.result import Matching, RawCall
 from numgap.results.source.provenance import Operator
 from numgap.targets.base import Job
-from numgap.targets.bisection import harmless_probes, same_outputs
 from numgap.targets.child import Child
-from numgap.targets.onnx.feeder import Feeder, Results
+from numgap.targets.onnx.feeder import Feeder
 from numgap.targets.onnx.integer_kernels import could_saturate, saturation_test
 from numgap.targets.onnx.kernels import describe_kernels
 from numgap.targets.onnx.model_graph import ModelGraph
 from numgap.targets.onnx.plan import OnnxProbePlan
 from numgap.targets.onnx.probes import OnnxProbe, folded_constants, named_probes, runtime_probes
 from numgap.targets.onnx.state import frozen_state, state_notes
-
-_MOST_PROBED_RUNS = 40
+from numgap.targets.probe_check import observe_in_passes, split_into_passes
 
 
 class OnnxObserver:
     """Observes one of the models in a build's folder."""
 
     def __init__(self, child: Child, job: Job, file: str, samples: Sequence[Sequence[Any]]) -> None:
-        self._graph = job.program.graph
+        self._graph, self._memory = job.program.graph, job.memory
         self._plan = OnnxProbePlan.load(job.folder)
         self._model = ModelGraph(job.folder / file)
         self._feeder = Feeder(child, job, self._plan, self._model, samples)
@@ -38,88 +38,71 @@ class OnnxObserver:
     def evaluated(self) -> Trace:
         """What the model computes by ONNX's definitions. Nothing is fused, so probes are safe."""
         probes = named_probes(self._model, self._plan.names)
-        results = self._feeder.run(self._model, "evaluator", list(probes.values()))
+        calls = self._feeder.run(self._model, "evaluator", list(probes.values()))
         kernels = describe_kernels(self._model, probes, self._graph, "ONNX")
-        return Trace(self._calls(results, results, probes), kernels=kernels)
+        return self._completed(Matching(probes, kernels).trace(calls))
 
     def on_runtime(self) -> Trace:
         try:
-            plain = self._feeder.run(self._model, "default")
+            plain = [call.outputs for call in self._feeder.run(self._model, "default")]
         except TargetError as error:
             raise TargetError(self._explained(error), error.stage, error.sample) from error
-        trace = Trace([], notes=state_notes(self._graph))
-        trace.unwritten_inputs = set(self._graph.input_writers)
         try:
-            probes, probed = self._look_inside(plain, trace)
+            trace = self._look_inside(plain)
         except TargetError as error:
-            probes, probed = {}, plain
-            trace.notes.append(
+            note = (
                 "Only the outputs were seen, since the graph that ONNX Runtime optimized does not "
                 f"run once it is saved. {str(error).splitlines()[0]}"
             )
-        trace.calls = self._calls(plain, probed, probes)
-        if not trace.faithful:
-            for call, results in zip(trace.calls, probed, strict=True):
-                call.probed_outputs = self._as_returned(results)
-        return trace
+            trace = Trace(list(map(Call, plain)), notes=[note])
+        trace.notes[:0] = state_notes(self._graph)
+        trace.unwritten_inputs = set(self._graph.input_writers)
+        return self._completed(trace)
 
-    def _look_inside(self, plain: Results, trace: Trace) -> tuple[dict[str, OnnxProbe], Results]:
+    def _look_inside(self, plain: list[list[Any]]) -> Trace:
         # Outputs added before ONNX Runtime has optimized the model would stop it from fusing.
         runtime = self._feeder.optimized_by_runtime(self._model)
-        probes, trace.unmatched = runtime_probes(runtime, self._model, self._plan.names)
+        probes, unmatched = runtime_probes(runtime, self._model, self._plan.names)
+        probes = {name: probes[name] for name in self._graph.ops if name in probes}
+        matching = Matching(probes, unmatched=unmatched)
         if could_saturate(runtime) and self._saturates():
-            trace.notes.append(
+            matching.notes.append(
                 "On this processor, ONNX Runtime's 8-bit kernels saturate when large codes meet "
                 "large weights. To rule that out, keep the weights' codes between -64 and 64."
             )
 
-        def run(names: Sequence[str]) -> Results | None:
-            try:
-                return self._feeder.run(runtime, "verbatim", [probes[name] for name in names])
-            except TargetError:
-                return None
+        def run(chosen: list[OnnxProbe] | None) -> list[RawCall[OnnxProbe]]:
+            if chosen is None:
+                return self._feeder.run(self._model, "default")
+            return self._feeder.run(runtime, "verbatim", chosen)
 
-        def harmless(names: Sequence[str]) -> Results | None:
-            results = run(names)
-            return results if results is not None and same_outputs(plain, results) else None
+        sizes = {name: self._size(value) for value, name in self._plan.names.items()}
+        passes = split_into_passes({p: sizes[name] for name, p in probes.items()}, self._memory)
+        trace = observe_in_passes(matching, passes, plain, run, OnnxProbe.as_reference)
+        kept = {name: probes[name] for name in trace.calls[0].tensors}
+        trace.kernels = describe_kernels(runtime, kept, self._graph, "ONNX Runtime")
+        return trace
 
-        kept, probed = list(probes), run(list(probes))
-        if probed is None or not same_outputs(plain, probed):
-            if probed is not None and not self._repeats(plain):
-                trace.probe_snr_db = output_snr(plain, [r[: len(runtime.outputs)] for r in probed])
-                trace.mark_unrepeatable(trace.probe_snr_db)
-            elif same_outputs(plain, self._feeder.run(runtime, "verbatim")):
-                kept, probed = harmless_probes(kept, harmless, _MOST_PROBED_RUNS)
-            else:
-                kept, probed = [], None
-        trace.unmatched += [
-            f"{name}: not observed, since its probe could not be shown harmless"
-            for name in sorted(probes.keys() - set(kept), key=self._graph.position.__getitem__)
-        ]
-        probes = {name: probes[name] for name in kept}
-        trace.kernels = describe_kernels(runtime, probes, self._graph, "ONNX Runtime")
-        return probes, probed or plain
+    def _size(self, value: str) -> int:
+        """Estimate its bytes in float32. An unknown size counts as the inputs' largest."""
+        known = self._feeder.sizes
+        largest = max(known.values(), default=1)
+        dims = self._model.shape(value)
+        return 4 * math.prod(d if isinstance(d, int) else known.get(d, largest) for d in dims)
 
     def _saturates(self) -> bool:
         model, right = saturation_test(self._model.path.with_name("saturation.onnx"))
-        return bool((self._feeder.run(model, "verbatim")[0][0] != right).any())
+        return bool((self._feeder.run(model, "verbatim")[0].outputs[0] != right).any())
 
-    def _repeats(self, plain: Results) -> bool:
-        return same_outputs(plain, self._feeder.run(self._model, "default"))
-
-    def _calls(
-        self, plain: Results, probed: Results, probes: Mapping[str, OnnxProbe]
-    ) -> list[Call]:
+    def _completed(self, trace: Trace) -> Trace:
+        """Add the tensors that the model stores, and give the outputs PyTorch's form."""
         folded = folded_constants(self._model, self._plan.names)
-        fixed = {name: torch.tensor(self._model.constant(value)) for name, value in folded.items()}
+        fixed = {name: keep(torch.tensor(self._model.constant(v))) for name, v in folded.items()}
         fixed |= frozen_state(self._graph)
-        count = len(self._model.outputs)
-        calls = []
-        for outputs, everything in zip(plain, probed, strict=True):
-            found = zip(probes.items(), everything[count:], strict=True)
-            inner = {name: t.movedim(-1, 1) if p.channels_last else t for (name, p), t in found}
-            calls.append(Call(self._as_returned(outputs), fixed | inner))
-        return calls
+        for call in trace.calls:
+            call.tensors, call.outputs = fixed | call.tensors, self._as_returned(call.outputs)
+            call.probed_outputs = call.probed_outputs and self._as_returned(call.probed_outputs)
+        return trace
 
     def _as_returned(self, outputs: list[torch.Tensor]) -> list[Any]:
         """The PyTorch model's outputs, from the first of the ONNX model's."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from torch import Tensor
 
 from numgap.targets.onnx import blocked_layout
 from numgap.targets.onnx.integer_kernels import is_rounded, rounded_results
@@ -28,6 +29,9 @@ class OnnxProbe:
     @property
     def output(self) -> str:
         return f"{self.value}/decoded" if self.channels or self.qparams else self.value
+
+    def as_reference(self, tensor: Tensor) -> Tensor:
+        return tensor.movedim(-1, 1) if self.channels_last else tensor
 
     def decoder(self) -> Any:
         """The node that turns the value into the output."""
@@ -65,7 +69,7 @@ def runtime_probes(
     unmatched = []
     for value, source in blocked_layout.blocked_values(runtime, given).items():
         shape = given.shape(source) if source else []
-        if source in names and len(shape) == 4 and shape[1]:
+        if source in names and len(shape) == 4 and isinstance(shape[1], int):
             probes[names[source]] = OnnxProbe(value, channels=shape[1])
         elif source is None:
             node = runtime.producers[value]

@@ -10,27 +10,32 @@ import onnxruntime
 
 from numgap.targets.child import Announce, serve
 from numgap.targets.stopwatch import median_seconds
+from numgap.targets.tensor_file import write_values
 
 _Session = Callable[[list[str], dict[str, Any]], list[Any]]
 _ERRORS_ONLY = 3
 
 
-def _handle(request: dict[str, Any], announce: Announce) -> float | None:
+def _handle(request: dict[str, Any], announce: Announce) -> Any:
     announce("load", None)
     run = _evaluator(request["model"]) if request["engine"] == "evaluator" else _runtime(request)
-    for index, (source, destination) in enumerate(request["calls"]):
-        announce("run", index)
-        with np.load(source) as stored:
-            feeds = {name: stored[f"arr_{i}"] for i, name in enumerate(request["inputs"])}
-        if "timed" in request:
-            return median_seconds(functools.partial(run, request["outputs"]), feeds.copy)
-        np.savez(destination, *run(request["outputs"], feeds), allow_pickle=False)
-    return None
+    calls = []
+    with Path(request["results"]).open("wb") as file:
+        for index, source in enumerate(request["samples"]):
+            announce("run", index)
+            with np.load(source) as stored:
+                feeds = {name: stored[f"arr_{i}"] for i, name in enumerate(request["inputs"])}
+            if "timed" in request:
+                return median_seconds(functools.partial(run, request["outputs"]), feeds.copy)
+            calls.append(write_values(file, map(np.asarray, run(request["outputs"], feeds))))
+    return calls
 
 
 def _runtime(request: dict[str, Any]) -> _Session:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ERRORS_ONLY
+    # The arena grows by doubling, and so may take twice what the probes need.
+    options.enable_cpu_mem_arena = "timed" in request
     if request["engine"] == "verbatim":
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if saved := request.get("save"):

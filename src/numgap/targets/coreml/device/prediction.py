@@ -85,6 +85,6 @@ def observe(
         return Trace(calls, kernels=dict(plan.kernels))
 
     wanted = set[str]().union(*plan.variables.values())
-    reference = [graph.outputs(values) for values in graph.run(samples)]
+    reference = graph.outputs_for(samples)
     names = [name for name in graph.ops if name in wanted]
     return observe_by_rebuilding(graph, reference, run_probed(()), names, run_probed)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from numgap.errors import TargetError, summarize
 from numgap.formats.coreml.mil import PACKED_BITS, Literal, MilFunction, Operation, Variable
+from numgap.ir.store import keep
 from numgap.targets.coreml.simulator.ops import OPERATORS
 
 _OWN = ("const", "read_state", "write_state")
@@ -49,31 +50,31 @@ class Interpreter:
         self._steps = []
         for op in function.operations:
             if op.outputs and op.outputs[0].name in constants:
-                self._execute(op, self.constants)
+                self._execute(op, self.constants, constants)
             else:
                 self._steps.append(op)
         self._last_use = {name: op for op in self._steps for name in op.sources}
 
     def run(self, inputs: Mapping[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
-        """The values of the variables in `wanted`."""
+        """Return the variables in `wanted`. Every other value is freed after its last reader."""
         values = dict(self.constants)
         for variable in self._function.inputs:
             if not variable.is_state:
                 values[variable.name] = self._stored(inputs[variable.name], variable.dtype)
         for op in self._steps:
-            self._execute(op, values)
-            for name in op.sources:
-                if self._last_use[name] is op and name not in wanted:
+            self._execute(op, values, wanted)
+            for name in (*op.sources, *(result.name for result in op.outputs)):
+                if self._last_use.get(name, op) is op and name not in wanted:
                     values.pop(name, None)
         return {name: values[name] for name in wanted}
 
-    def _execute(self, op: Operation, values: dict[str, Any]) -> None:
+    def _execute(self, op: Operation, values: dict[str, Any], kept: Collection[str]) -> None:
         try:
             for variable, result in zip(op.outputs, self._results(op, values), strict=True):
                 if isinstance(result, Tensor):
                     result = self._stored(result, variable.dtype)
                     self._check_shape(op, result, variable)
-                values[variable.name] = result
+                values[variable.name] = keep(result) if variable.name in kept else result
         except (LookupError, RuntimeError, TypeError, ValueError, AttributeError) as error:
             place = f" that gives {op.outputs[0].name}" if op.outputs else ""
             raise TargetError(

@@ -20,6 +20,7 @@ from numgap.errors import TargetError, summarize
 from numgap.formats.executorch.pte import PteFile
 from numgap.formats.executorch.scalar_types import SCALAR_TYPES
 from numgap.formats.flatbuffers.flatbuffer import Table
+from numgap.ir.store import keep
 
 # Importing these registers ExecuTorch's own operators with torch.
 _REGISTRIES = {
@@ -78,7 +79,7 @@ class MethodRunner:
                 f"Outside Core ML, the program cannot {activity}: {summarize(error)}", "run"
             ) from error
         outputs = map(self.read, self._plan["outputs"])
-        return [value.clone() if isinstance(value, Tensor) else value for value in outputs]
+        return keep(list(outputs), copy=True)
 
     def read(self, index: int) -> Any:
         if index in self._values:
@@ -86,7 +87,9 @@ class MethodRunner:
         kind, table = self._entries[index]
         if kind == "Tensor":
             is_planned = table["allocation_info"] is not None
-            tensor = self._planned(table, table["sizes"]) if is_planned else self._stored(table)
+            tensor = (
+                self._planned(table, table["sizes"]) if is_planned else keep(self._stored(table))
+            )
             return self._values.setdefault(index, tensor)
         if kind in ("IntList", "TensorList", "OptionalTensorList"):
             return [None if item < 0 else self.read(item) for item in table["items"]]

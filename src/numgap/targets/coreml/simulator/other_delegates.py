@@ -34,7 +34,7 @@ def load_stand_in(folder: Path, index: int, backend: str) -> Delegate:
             f"lower() gives a part of the model to {backend}, which the target coreml cannot run. "
             "Keep only the CoreMLPartitioner; what it leaves runs in PyTorch."
         )
-    pte = PteFile(_path(folder, index).read_bytes())
+    pte = PteFile.open(_path(folder, index))
     runner = MethodRunner(pte, {})
     return Delegate(len(pte.method("forward")["inputs"]), runner.run)
 

@@ -59,14 +59,14 @@ def pack(
     plan, trace, notes = _rehearse(target, job, samples, chosen)
     probes, (program, *weights) = plan.probes, target.artefact(job.folder).values()
     data = next(iter(weights), None)
-    content = program.read_bytes()
-    pte, path = PteFile(content), job.folder / "stamped.pte"
-    digest = hashlib.sha256(content)
+    pte, path = PteFile.open(program), job.folder / "stamped.pte"
+    with program.open("rb") as content:
+        digest = hashlib.file_digest(content, "sha256")
     digest.update(repr((probes, origin.fingerprint)).encode())
     stamp, has_state = digest.digest()[:_STAMP_BYTES], bool(graph.with_role(Role.STATE_WRITE))
     with path.open("wb") as file:
         write_stamped(pte, list(probes.values()), stamp, has_state, file)
-    plain, probed = pte.method("forward"), PteFile(path.read_bytes()).method("forward")
+    plain, probed = pte.method("forward"), PteFile.open(path).method("forward")
 
     files: Files = {"plain.pte": program, "probed.pte": path}
     files["run.py"] = Path(__file__).with_name("run.py")

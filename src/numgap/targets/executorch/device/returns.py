@@ -10,11 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from numgap.errors import InputError
-from numgap.ir.graph import as_output
-from numgap.ir.trace import Call, Trace
-from numgap.numerics.closeness import output_snr
+from numgap.ir.store import keep
+from numgap.ir.trace import Trace
+from numgap.matching.result import RawCall
 from numgap.numerics.levels import MATCH_DB
-from numgap.targets.bisection import same_outputs
 from numgap.targets.executorch.device import raw
 from numgap.targets.executorch.device.manifest import (
     OUTPUTS,
@@ -24,6 +23,8 @@ from numgap.targets.executorch.device.manifest import (
 )
 from numgap.targets.executorch.device.recording import DeviceOutputs, find_recording
 from numgap.targets.executorch.device.stamping import witnesses
+from numgap.targets.executorch.probing.instrument import Probe
+from numgap.targets.probe_check import check_probes
 
 
 class Returns:
@@ -43,29 +44,36 @@ class Returns:
 
         `computed` tells for each of the model's outputs that it is no constant of the program.
         """
-        manifest, plan = self._manifest, self._manifest.plan
-        trace = Trace([], kernels=plan.kernels, range_dims=plan.range_dims, notes=list(plan.notes))
+        manifest, numbers = self._manifest, self._numbers_of(samples)
+        own = range(manifest.own_outputs - len(computed), manifest.own_outputs)
+
+        def probed_call(number: int) -> RawCall[Probe]:
+            self._check_witnesses(number)
+            probes = list(manifest.plan.probes.values())
+            indices = range(own.start, own.stop + len(probes))
+            return RawCall.split([self._value(self._probed, number, i) for i in indices], probes)
+
+        trace = manifest.plan.trace(map(probed_call, numbers), Probe.as_reference)
         trace.notes.append("The target's tensors were recorded elsewhere, from probed.pte.")
         trace.unmatched += manifest.unmatched
-        own = range(manifest.own_outputs - len(computed), manifest.own_outputs)
-        for number in self._numbers_of(samples):
-            self._check_witnesses(number)
-            probed = [self._value(self._probed, number, index) for index in own]
-            call = Call(probed)
-            for index, (name, probe) in enumerate(plan.probes.items(), manifest.own_outputs):
-                call.tensors[name] = probe.as_reference(self._value(self._probed, number, index))
-            if self._plain is not None:
-                call.outputs = [self._value(self._plain, number, index) for index in own]
-                call.probed_outputs = None if same_outputs([call.outputs], [probed]) else probed
-            trace.calls.append(call)
-            for output, index in enumerate(own):
-                if computed[output] and self._lacks_number(number, index):
-                    trace.unchecked.append(
-                        f"Output {output} is a number, which the device did not record. Use run.py "
-                        "or an ETDump, or return it as a tensor."
-                    )
-        trace.unchecked = list(dict.fromkeys(trace.unchecked))
-        self._judge_faithfulness(trace)
+        trace.unchecked += [
+            f"Output {output} is a number, which the device did not record. Use run.py "
+            "or an ETDump, or return it as a tensor."
+            for output, index in enumerate(own)
+            if computed[output] and any(self._lacks_number(number, index) for number in numbers)
+        ]
+        if (plain := self._plain) is None:
+            trace.faithful, trace.probe_snr_db = False, math.nan
+            trace.unchecked.append(
+                "There are no outputs of plain.pte, the program that ships. Run it too."
+            )
+        elif not check_probes(trace, [[self._value(plain, n, i) for i in own] for n in numbers]):
+            # Within float32 rounding, as when threads add in another order, the sites hold.
+            (trace.notes if trace.probe_snr_db >= MATCH_DB else trace.unchecked).append(
+                "The two programs gave different outputs. The output's figures are those of "
+                "plain.pte, and the sites' those of probed.pte. Either the probes change them, or "
+                "the device does not repeat itself, or plain.pte's files are another run's."
+            )
         return trace
 
     def _numbers_of(self, samples: Sequence[Sequence[Any]]) -> range:
@@ -129,24 +137,7 @@ class Returns:
                 f"{raw.size_of(layout):,} for {layout.dtype}{list(layout.shape)}. It is cut short "
                 "or another build's. Copy it again."
             )
-        return raw.from_bytes(data, layout)
-
-    def _judge_faithfulness(self, trace: Trace) -> None:
-        if self._plain is None:
-            trace.faithful, trace.probe_snr_db = False, math.nan
-            trace.unchecked.append(
-                "There are no outputs of plain.pte, the program that ships. Run it too."
-            )
-        elif any(call.probed_outputs is not None for call in trace.calls):
-            plain = [list(map(as_output, call.outputs)) for call in trace.calls]
-            probed = [list(map(as_output, c.probed_outputs or c.outputs)) for c in trace.calls]
-            trace.faithful, trace.probe_snr_db = False, output_snr(plain, probed)
-            # Within float32 rounding, as when threads add in another order, the sites hold.
-            (trace.notes if trace.probe_snr_db >= MATCH_DB else trace.unchecked).append(
-                "The two programs gave different outputs. The output's figures are those of "
-                "plain.pte, and the sites' those of probed.pte. Either the probes change them, or "
-                "the device does not repeat itself, or plain.pte's files are another run's."
-            )
+        return keep(raw.from_bytes(data, layout))
 
 
 def _tensor_digests(call: PackedSample) -> list[str]:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from numgap.ir.graph import Op, ReferenceGraph, Role, Values, rounded
+from numgap.ir.store import keep
 from numgap.numerics.float_formats import LOW_PRECISION
 from numgap.numerics.qparams import QParams
 from numgap.targets.executorch.prebuilt.buffers import tie_buffers
@@ -105,7 +106,7 @@ class _Walk:
         results = self._results(op, self._calls)
         # If PyTorch cannot go on from the file's tensors, its own have to do.
         for values, result in zip(self._calls, results or (), strict=False):
-            values[op.name] = result
+            values[op.name] = keep(result)
         expected = results and self._expected(op, self._calls)
         if not expected or op.name in self.ties.range_dims:
             self._idle.add(op.name)
@@ -281,7 +282,7 @@ class _Walk:
             if (results := self._results(later, calls)) is None:
                 return False
             for values, result in zip(calls, results, strict=True):
-                values[later.name] = result
+                values[later.name] = keep(result)
         expected = self._expected(op, calls)
         found = expected and self._match(op, expected, supposed.slot.below())
         if not (expected and found):
@@ -346,7 +347,7 @@ def _substitute(calls: Sequence[Values], op: Op, reading: _Permuted) -> None:
     for values, seen in zip(calls, reading.tensors, strict=True):
         own = values[op.name]
         if seen.numel() == own.numel():
-            values[op.name] = torch.empty_like(own).copy_(seen.reshape(own.shape))
+            values[op.name] = keep(torch.empty_like(own).copy_(seen.reshape(own.shape)))
 
 
 def _turned(reading: _Permuted) -> _Permuted | None:

@@ -19,8 +19,7 @@ KIND = "a .pte program"
 class GivenFile:
     def __init__(self, path: Path, method: str | None) -> None:
         self.path, name = path, method or "forward"
-        with map_file(path, KIND) as mapped:
-            self._content = mapped[:]
+        self._content = map_file(path, KIND, copy=True)
         with self.read():
             self.pte = PteFile(self._content)
             self.pte.check_segments()
@@ -50,8 +49,8 @@ class GivenFile:
         own = self.path.with_suffix(".ptd")
         fitting: dict[Path, dict[str, memoryview]] = {}
         for path in [own] if own.is_file() else sorted(self.path.parent.glob("*.ptd")):
-            with map_file(path, "a .ptd file") as mapped, reading(path, "a .ptd file"):
-                named = read_ptd(mapped[:])
+            with reading(path, "a .ptd file"):
+                named = read_ptd(memoryview(map_file(path, "a .ptd file", copy=True)))
             fitting |= {path: named} if keys <= named.keys() | self.data.named.keys() else {}
         if len(fitting) != 1:
             raise InputError(

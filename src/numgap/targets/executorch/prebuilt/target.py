@@ -73,6 +73,7 @@ class PrebuiltTarget(PortableTarget):
             )
 
     def _tie(self, job: Job, samples: Sequence[Sequence[Any]]) -> ValueMatches:
+        from numgap.ir.store import keep
         from numgap.targets.executorch.prebuilt.by_value import tie
 
         listing = self._listing
@@ -81,7 +82,7 @@ class PrebuiltTarget(PortableTarget):
         store_plan(job.folder, ProbePlan(probes))
         calls = super().run(job, samples).calls
         seen = {
-            slots[int(key)]: [call.tensors[key].contiguous() for call in calls]
-            for key in calls[0].tensors
+            slots[int(key)]: [keep(call.tensors.pop(key).contiguous()) for call in calls]
+            for key in list(calls[0].tensors)
         }
         return tie(job.program.graph, listing, samples, seen)

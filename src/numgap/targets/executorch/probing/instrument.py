@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from numgap.formats.executorch.pte import PteFile
 from numgap.formats.executorch.xnnpack_blob import XnnpackBlob
 from numgap.formats.flatbuffers.flatbuffer import TableEdit, Variant, new
-from numgap.ir.trace import Kernel
+from numgap.matching.result import Matching
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,13 +55,9 @@ class Probe:
 
 
 @dataclass
-class ProbePlan:
-    """Keyed by the names of the reference graph's operators."""
+class ProbePlan(Matching[Probe]):
+    """The probes of one built program."""
 
-    probes: dict[str, Probe] = field(default_factory=dict)
-    kernels: dict[str, Kernel] = field(default_factory=dict)
-    range_dims: dict[str, int] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
     closed: list[str] = field(default_factory=list)
     """Tensors inside closed delegates, which only a build with more outputs can show."""
     quantizes_unseen: bool = False
@@ -87,6 +84,8 @@ class Editor:
         self.contents: list[bytes] = []
         self.initial: list[Any] = pte.program["mutable_data_segments"]
         self.content_offsets: list[int] = (self.initial and self.initial[0]["offsets"]) or [0]
+        delegates = self.method["delegates"]
+        self._blob = functools.cache(lambda i: XnnpackBlob(pte.delegate_blob(delegates[i])))
         self.none = self._add_value("Null", new())
 
     def probe(self, probes: Sequence[Probe]) -> list[int]:
@@ -104,6 +103,16 @@ class Editor:
             exposed = dict(zip(value_ids, self._expose(instruction, value_ids), strict=True))
             results |= {probe: exposed[probe.value] for probe in group}
         return [results[probe] for probe in probes]
+
+    def size_of(self, probe: Probe) -> int:
+        """Return the bytes that the probe adds to the program's memory."""
+        if probe.is_inner:
+            value = self._blob(self.calls[probe.instruction].table["delegate_index"]).values[
+                probe.value
+            ]
+            return math.prod(value.dims) * _BYTES[EXPOSABLE[value.datatype]]
+        tensor = self.values[probe.value]["val"].table
+        return math.prod(tensor["sizes"]) * _BYTES.get(tensor.enum_name("scalar_type"), _WIDEST)
 
     def tensor_like(self, value: int) -> int:
         source = self.values[value]["val"].table
@@ -131,7 +140,7 @@ class Editor:
         call = self.calls[instruction].table
         index = call["delegate_index"]
         delegate = self.method["delegates"][index]
-        blob = XnnpackBlob(self.pte.delegate_blob(delegate))
+        blob = self._blob(index)
         results = [
             self._add_tensor(EXPOSABLE[v.datatype], v.dims, range(len(v.dims)), "DYNAMIC_BOUND")
             for v in map(blob.values.__getitem__, value_ids)
