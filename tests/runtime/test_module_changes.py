@@ -15,7 +15,7 @@ from numgap.ir.graph import Role
 from numgap.ir.inputs import Inputs
 from numgap.loading.model_file import open_model
 from numgap.loading.model_spec import ModelSpec
-from numgap.passes.keep_fp32.module_changes import changed_module
+from numgap.passes.keep_fp32.module_changes import ModuleChanges
 from numgap.pipeline.options import Options
 from numgap.pipeline.run import examine
 from numgap.results.recipe import Address, Change, Recipe
@@ -36,7 +36,7 @@ def examined(spec, target, *changes, autocast=False):
 
 
 def changed(model, x, *changes):
-    return changed_module(model, changes, [Inputs((x,), {})])
+    return ModuleChanges(changes, [Inputs((x,), {})])(model)
 
 
 def assert_near(actual, expected, dtype=torch.float16):

@@ -82,7 +82,7 @@ def _applied(
     options = following_recipe(spec, chosen, Options(strict=strict, recipe=loaded))
     lacks_samples = not (spec.samples or spec.calibration) and (loaded.samples or 1) > 1
     if not isinstance(chosen, Target):
-        from numgap.passes.keep_fp32.module_changes import changed_module
+        from numgap.passes.keep_fp32.module_changes import ModuleChanges
 
         if not isinstance(model, torch.nn.Module) or lower or quantizer or spec.dynamic_shapes:
             raise InputError(
@@ -94,7 +94,7 @@ def _applied(
         calls = [spec.example, *(spec.samples or ())]
         try:
             with undisturbed(spec):
-                return changed_module(module, loaded.changes, calls)
+                return ModuleChanges(loaded.changes, calls)(module)
         except InputError as error:
             if not lacks_samples:
                 raise

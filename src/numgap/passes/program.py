@@ -20,9 +20,9 @@ from numgap.frontend.export.origins import mark_origins
 from numgap.ir.graph import ReferenceGraph, Role
 from numgap.ir.inputs import Inputs
 from numgap.passes.quantization.annotations import QuantizedLayer
-from numgap.passes.quantization.int4_weights import GroupedWeights
-from numgap.passes.quantization.pt2e import fold_weights, quantize, without_idle_patterns
+from numgap.passes.quantization.pt2e import Pt2eQuantization, without_idle_patterns
 from numgap.passes.quantization.refitted_weights import restore_original_weights
+from numgap.passes.quantization.scheme import Quantization
 from numgap.results.recipe import Address, Change
 from numgap.results.source.provenance import Operator
 
@@ -36,7 +36,7 @@ class Reference:
     folded: dict[str, Operator] = field(default_factory=dict)
     """The batch norms that quantization folded away, by the operator that took them in."""
     frozen: set[str] = field(default_factory=set)
-    """Roundings of a changing buffer that quantization has replaced by a constant."""
+    """The Q/DQ pairs of a mutable buffer that quantization has replaced by a constant."""
     layers: dict[Address, QuantizedLayer] = field(default_factory=dict)
     """What the quantizer asked for, before a recipe changed it. Empty without a recipe."""
 
@@ -57,8 +57,8 @@ class Program(Reference):
 
     @property
     def is_calibrated(self) -> bool:
-        roundings = (op.qdq for op in self.graph.ops.values() if not op.is_constant)
-        return any(rounding and not rounding.is_dynamic for rounding in roundings)
+        pairs = (op.qdq for op in self.graph.ops.values() if not op.is_constant)
+        return any(pair and not pair.is_dynamic for pair in pairs)
 
     def fingerprint(self) -> str:
         """A hash of the operators, their arguments, the weights and the inputs' shapes."""
@@ -93,56 +93,50 @@ class Exported:
         folds: bool = True,
         changes: Sequence[Change] | None = None,
     ) -> Program:
-        """With `folds`, the program that a target gets holds its weights as integers."""
+        """Applies a scheme or a PT2E quantizer. With `folds`, a target gets integer weights."""
         state = [op.attribute for op in self.float_program.graph.with_role(Role.STATE_WRITE)]
-        layers: dict[Address, QuantizedLayer] = {}
-        quantizer = without_idle_patterns(quantizer, self.float_program.module)
-        if changes is not None and hasattr(quantizer, "annotate"):
-            from numgap.passes.quantization.recipe_quantizer import ChangedQuantizer
-
-            quantizer = ChangedQuantizer(quantizer, changes)
-            layers = quantizer.layers
-        if isinstance(quantizer, GroupedWeights):
-            module, folded = unlift(self.exported), dict[str, Operator]()
-            inline_wrappers(module)
-            notes = quantizer.apply(module)
-        else:
-            module, folded, notes = self._by_pt2e(quantizer, samples, state)
+        scheme = quantizer
+        if not isinstance(scheme, Quantization):
+            quantizer = without_idle_patterns(quantizer, self.float_program.module)
+            scheme = Pt2eQuantization(quantizer, samples, state, changes)
+        module = self._apply(scheme)
         # Only now: the user's quantizer does not see inside wrappers either.
         inline_wrappers(module)
         graph = build_graph(module, mark_origins(module), self._export_again)
 
         # Folding is slow and can wait for a build, unless there is state that it may freeze.
-        frozen = _fold_and_find_frozen(module, graph) if state and folds else set()
+        frozen: set[str] = set()
+        if state and folds:
+            scheme.fold_weights(module)
+            frozen = _frozen_pairs(module, graph)
 
         @functools.cache
         def export() -> ExportedProgram:
             if folds and not state:
-                fold_weights(module)
+                scheme.fold_weights(module)
             return self._export_again(module)
 
         norms = {
             result.name: norm
-            for origin, norm in folded.items()
+            for origin, norm in scheme.folded.items()
             for result in graph.results.get(origin, ())
         }
         restore_original_weights(graph, self.float_program.graph, norms)
-        return Program(graph, module, export, notes, folded=norms, frozen=frozen, layers=layers)
+        return Program(
+            graph, module, export, scheme.notes, folded=norms, frozen=frozen, layers=scheme.layers
+        )
 
-    def _by_pt2e(
-        self, quantizer: Any, samples: Iterable[Inputs], state: list[str]
-    ) -> tuple[GraphModule, dict[str, Operator], list[str]]:
+    def _apply(self, scheme: Quantization) -> GraphModule:
         try:
-            return *quantize(unlift(self.exported), quantizer, samples, state), []
+            return scheme(unlift(self.exported))
         except InputError:
             if not any(map(is_wrapper, self.exported.graph.nodes)):
                 raise
-        opened = unlift(self._export_again(self.float_program.module))
-        note = (
+        scheme.notes.append(
             "PT2E cannot quantize the model's no_grad or autocast blocks as exported, so they "
             "were opened first."
         )
-        return *quantize(opened, quantizer, samples, state), [note]
+        return scheme(unlift(self._export_again(self.float_program.module)))
 
     def shapes(self) -> str:
         """The bounds that a build may depend on."""
@@ -158,8 +152,7 @@ class Exported:
         return export_again(module, self.exported, self._example, self._dynamic_shapes)
 
 
-def _fold_and_find_frozen(module: GraphModule, graph: ReferenceGraph) -> set[str]:
-    fold_weights(module)
+def _frozen_pairs(module: GraphModule, graph: ReferenceGraph) -> set[str]:
     constants = module.graph.find_nodes(op="get_attr")
     ops = (graph.ops[r.name] for node in constants for r in graph.results.get(node.name, ()))
     return {op.name for op in ops if op.qdq and not op.is_constant}

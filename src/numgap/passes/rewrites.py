@@ -12,9 +12,12 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from numgap.frontend.export.exporter import export_again, unlift
+from numgap.frontend.export.inplace_ops import writes
+from numgap.frontend.export.node_provenance import op_name
 from numgap.frontend.export.recipe_marks import actions_of, mark
 from numgap.ir.functional_ops import written_by
 from numgap.ir.inputs import Inputs
+from numgap.passes.base import Contract, Pass
 from numgap.passes.decompositions import decomposed
 from numgap.results.recipe import REWRITING, Recipe, misfit
 
@@ -29,13 +32,29 @@ def with_recipe(
     if not recipe.with_action(REWRITING):
         return exported
     module = unlift(exported)
-    for part in module.modules():
-        if isinstance(part, GraphModule):
+    nodes = [node for part in _graph_modules(module) for node in part.graph.nodes]
+    # A call must leave no state behind, and a Q/DQ pair would magnify harmless differences.
+    is_plain = not any(writes(node) or "quantize_" in op_name(node) for node in nodes)
+    module = Rewrites()(module, check_on=[example] if is_plain else [])
+    return export_again(module, exported, example, dynamic_shapes)
+
+
+class Rewrites(Pass[GraphModule]):
+    """Rewrites each operator that is marked with one of the `REWRITING` actions."""
+
+    contract = Contract.EXACT
+
+    def apply(self, module: GraphModule) -> GraphModule:
+        for part in _graph_modules(module):
             for node in list(part.graph.nodes):
                 if actions := set(actions_of(node)).intersection(REWRITING):
                     _rewrite(node, actions)
             part.recompile()
-    return export_again(module, exported, example, dynamic_shapes)
+        return module
+
+
+def _graph_modules(module: GraphModule) -> list[GraphModule]:
+    return [part for part in module.modules() if isinstance(part, GraphModule)]
 
 
 def _rewrite(node: Node, actions: set[str]) -> None:
@@ -71,8 +90,7 @@ def _rewrite(node: Node, actions: set[str]) -> None:
 
 def _is_state(attribute: Node) -> bool:
     return any(
-        user.args[:1] == (attribute,) and str(user.target).split(".")[1:2] == ["copy_"]
-        for user in attribute.users
+        user.args[:1] == (attribute,) and op_name(user) == "aten.copy_" for user in attribute.users
     )
 
 

@@ -24,13 +24,11 @@ Action = Literal[
     "undelegate",
     "run_eagerly",
 ]
-QUANTIZING: tuple[Action, ...] = (
-    "set_range",
-    "quantize_dynamically",
-    "widen_weights",
-    "keep_float",
-)
+# Where each action acts. The docstring of `numgap.passes` names the pass of each group.
 REWRITING: tuple[Action, ...] = ("break_fusion", "make_contiguous", "decompose")
+REQUANTIZING: tuple[Action, ...] = ("quantize_dynamically", "widen_weights")
+QUANTIZING: tuple[Action, ...] = ("set_range", *REQUANTIZING, "keep_float")
+ON_MODULE: tuple[Action, ...] = ("keep_fp32", "run_eagerly")
 LOWERING: tuple[Action, ...] = ("undelegate", "keep_fp32")
 
 Side = Literal["input", "other", "output"]

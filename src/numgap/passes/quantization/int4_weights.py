@@ -6,7 +6,6 @@ It writes the operators that `quantize_` with `Int8DynamicActivationIntxWeightCo
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,53 +13,59 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from numgap.errors import require
+from numgap.frontend.export.grad_mode_blocks import inline_wrappers
 from numgap.frontend.export.graph_builder import attribute
+from numgap.passes.quantization.scheme import Quantization
 
-_CODES, _WEIGHT_CODES = (torch.int8, -128, 127), (torch.int8, -8, 7)
+_TOKEN_RANGE, _WEIGHT_RANGE = (torch.int8, -128, 127), (torch.int8, -8, 7)
 
 
-@dataclass(frozen=True)
-class GroupedWeights:
-    """Stands where a quantizer does."""
+_GROUP_SIZE = 32
 
-    group_size: int = 32
 
-    def apply(self, module: GraphModule) -> list[str]:
-        """Returns notes."""
+class Int4Weights(Quantization):
+    """Quantizes weights to 4 bits in groups, and activations to 8 bits for each token."""
+
+    def apply(self, module: GraphModule) -> GraphModule:
         require("torchao", extra="executorch", purpose="Quantization")
         # It registers the operators.
         import torchao.quantization.quant_primitives  # noqa: F401
 
+        inline_wrappers(module)
         left = 0
         for layer in module.graph.find_nodes(
             op="call_function", target=torch.ops.aten.linear.default
         ):
             activation, weight = layer.args[:2]
             assert isinstance(activation, Node) and isinstance(weight, Node)
-            if weight.op != "get_attr" or weight.meta["val"].shape[-1] % self.group_size:
+            if weight.op != "get_attr" or weight.meta["val"].shape[-1] % _GROUP_SIZE:
                 left += 1
                 continue
             with module.graph.inserting_before(layer):
-                layer.update_arg(0, _rounded_by_token(module, activation))
-                layer.update_arg(1, self._rounded_by_group(module, weight, layer.name))
+                layer.update_arg(0, _qdq_by_token(module, activation))
+                layer.update_arg(1, self._qdq_by_group(module, weight, layer.name))
         module.recompile()
-        reason = f"they have no weights in groups of {self.group_size}"
-        return [f"{left} linear layers stay in float: {reason}."] * bool(left)
+        reason = f"they have no weights in groups of {_GROUP_SIZE}"
+        self.notes += [f"{left} linear layers stay in float: {reason}."] * bool(left)
+        return module
 
-    def _rounded_by_group(self, module: GraphModule, weight: Node, name: str) -> Node:
-        block, value = [1, self.group_size], attribute(module, str(weight.target)).detach()
+    def fold_weights(self, module: GraphModule) -> None:
+        fold_affine_weights(module)
+
+    def _qdq_by_group(self, module: GraphModule, weight: Node, name: str) -> Node:
+        block, value = [1, _GROUP_SIZE], attribute(module, str(weight.target)).detach()
         chosen = torch.ops.torchao.choose_qparams_affine.default(
-            value, "SYMMETRIC", block, *_WEIGHT_CODES, None, None, torch.int8
+            value, "SYMMETRIC", block, *_WEIGHT_RANGE, None, None, torch.int8
         )
         constants = []
         for kind, tensor in zip(("scale", "zero_point"), chosen, strict=True):
             module.register_buffer(f"_{name}_{kind}", tensor.reshape(len(value), -1))
             constants.append(module.graph.get_attr(f"_{name}_{kind}"))
-        return _rounded(module, weight, block, *constants, *_WEIGHT_CODES)
+        return _qdq(module, weight, block, *constants, *_WEIGHT_RANGE)
 
 
-def fold_grouped_weights(module: GraphModule) -> None:
-    """Store them as integers. torchao's own folding leaves these operators alone."""
+def fold_affine_weights(module: GraphModule) -> None:
+    """Stores weights as integers, one at a time. torchao's folding leaves these operators alone."""
     function = torch.ops.torchao.quantize_affine.default
     for node in module.graph.find_nodes(op="call_function", target=function):
         given = node.all_input_nodes
@@ -72,18 +77,19 @@ def fold_grouped_weights(module: GraphModule) -> None:
             for unused in (node, *given):
                 if not unused.users:
                     module.graph.erase_node(unused)
+    module.graph.eliminate_dead_code()
     module.recompile()
 
 
-def _rounded_by_token(module: GraphModule, tensor: Node) -> Node:
+def _qdq_by_token(module: GraphModule, tensor: Node) -> Node:
     *leading, width = tensor.meta["val"].shape
     block = [*[1] * len(leading), int(width)]
-    arguments = (tensor, "ASYMMETRIC", block, *_CODES, None, None, torch.int8)
+    arguments = (tensor, "ASYMMETRIC", block, *_TOKEN_RANGE, None, None, torch.int8)
     chosen = module.graph.call_function(torch.ops.torchao.choose_qparams_affine.default, arguments)
     range_ = (module.graph.call_function(operator.getitem, (chosen, index)) for index in (0, 1))
-    return _rounded(module, tensor, block, *range_, *_CODES)
+    return _qdq(module, tensor, block, *range_, *_TOKEN_RANGE)
 
 
-def _rounded(module: GraphModule, tensor: Node, *how: Any) -> Node:
-    codes = module.graph.call_function(torch.ops.torchao.quantize_affine.default, (tensor, *how))
-    return module.graph.call_function(torch.ops.torchao.dequantize_affine.default, (codes, *how))
+def _qdq(module: GraphModule, tensor: Node, *how: Any) -> Node:
+    values = module.graph.call_function(torch.ops.torchao.quantize_affine.default, (tensor, *how))
+    return module.graph.call_function(torch.ops.torchao.dequantize_affine.default, (values, *how))

@@ -27,17 +27,16 @@ from numgap.passes.quantization.annotations import (
     side_of,
     specs_of,
 )
-from numgap.results.recipe import Address, Change, misfit
+from numgap.results.recipe import REQUANTIZING, Address, Change, misfit
 
-_REQUANTIZING = {"quantize_dynamically", "widen_weights"}
-_SMALLEST_STEP = torch.finfo(torch.float32).eps
+_SMALLEST_SCALE = torch.finfo(torch.float32).eps
 _INT8_WEIGHTS = QuantizationSpec(
     dtype=torch.int8,
     quant_min=-127,
     quant_max=127,
     qscheme=torch.per_channel_symmetric,
     ch_axis=0,
-    observer_or_fake_quant_ctr=pt2e.PerChannelMinMaxObserver.with_args(eps=_SMALLEST_STEP),
+    observer_or_fake_quant_ctr=pt2e.PerChannelMinMaxObserver.with_args(eps=_SMALLEST_SCALE),
 )
 _DYNAMIC = QuantizationSpec(
     dtype=torch.int8,
@@ -45,15 +44,16 @@ _DYNAMIC = QuantizationSpec(
     quant_max=127,
     qscheme=torch.per_tensor_affine,
     is_dynamic=True,
-    observer_or_fake_quant_ctr=pt2e.PlaceholderObserver.with_args(eps=_SMALLEST_STEP),
+    observer_or_fake_quant_ctr=pt2e.PlaceholderObserver.with_args(eps=_SMALLEST_SCALE),
 )
 
 
 class ChangedQuantizer(Quantizer):  # type: ignore[misc]
-    def __init__(self, inner: Any, changes: Sequence[Change]) -> None:
-        self._inner, self._changes = inner, changes
-        self.layers: dict[Address, QuantizedLayer] = {}
-        """As the inner quantizer annotated them."""
+    def __init__(
+        self, inner: Any, changes: Sequence[Change], layers: dict[Address, QuantizedLayer]
+    ) -> None:
+        """It adds the layers to `layers` as the inner quantizer annotates them."""
+        self._inner, self._changes, self.layers = inner, changes, layers
 
     def transform_for_annotation(self, model: GraphModule) -> Any:
         return self._inner.transform_for_annotation(model)
@@ -113,7 +113,7 @@ def _require_effect(model: GraphModule, layers: dict[Node, Node], weighted: list
             if leader and address not in leading and "keep_float" not in actions_of(leader):
                 layer = _named(address_of(leader))
                 raise misfit(f"{_named(address)} is quantized with {layer}, so name that one")
-        elif _REQUANTIZING.intersection(actions) and address not in with_weights:
+        elif set(actions).intersection(REQUANTIZING) and address not in with_weights:
             raise misfit(f"{_named(address)} is no linear or convolution with quantized weights")
 
 
@@ -156,7 +156,7 @@ def _set_range(observers: dict[Any, Any], address: Address, change: Change) -> N
         qscheme=scheme,
         quant_min=old.quant_min,
         quant_max=old.quant_max,
-        eps=_SMALLEST_STEP,
+        eps=_SMALLEST_SCALE,
     )
     new.percentile = change.percentile or 100.0
     observers |= {place: new for place, observer in observers.items() if observer is old}

@@ -40,9 +40,9 @@ def with_changes(job: ModuleJob) -> ModuleJob:
     """The job, with its changes made to a copy of its model."""
     if not job.changes:
         return job
-    from numgap.passes.keep_fp32.module_changes import changed_module
+    from numgap.passes.keep_fp32.module_changes import ModuleChanges
 
-    model = changed_module(job.model, job.changes, job.samples)
+    model = ModuleChanges(job.changes, job.samples)(job.model)
     return dataclasses.replace(job, model=model, changes=())
 
 

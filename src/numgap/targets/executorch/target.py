@@ -53,9 +53,9 @@ class PortableTarget(Target):
 
     def quantizer(self, scheme: str) -> Any:
         if scheme == "int4":
-            from numgap.passes.quantization.int4_weights import GroupedWeights
+            from numgap.passes.quantization.int4_weights import Int4Weights
 
-            return GroupedWeights()
+            return Int4Weights()
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
         config = xnnpack.get_symmetric_quantization_config(
