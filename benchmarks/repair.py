@@ -15,8 +15,7 @@ from repair_workloads import WORKLOADS
 
 import numgap
 from numgap.api.quiet import quiet
-from numgap.pipeline.opening import amending, opened_spec
-from numgap.pipeline.options import Options
+from numgap.api.request import Request
 from numgap.repair.search.moves import with_moves
 from numgap.repair.search.simulation import Simulation
 from numgap.repair.trials import Trials
@@ -28,14 +27,14 @@ def greedy(model, samples, how, layers):
     """The built result's SNR and size, and the number of evaluations."""
     target, scheme = find_target("xnnpack"), how.get("quantize")
     recipe = Recipe("xnnpack", quantize=scheme or "custom", hold_out=4)
-    options = Options(scheme, recipe=recipe, urgent_only=True)
-    amend = amending(samples[0], scheme, samples=samples, quantizer=how.get("quantizer"))
+    given = {"quantize": scheme, "quantizer": how.get("quantizer"), "samples": samples}
+    request = Request.of(model, samples[0], recipe=recipe, urgent_only=True, **given)
     with (
         quiet(),
-        opened_spec(model, samples[0], [target], options, amend) as spec,
+        request.opened(target) as spec,
         tempfile.TemporaryDirectory() as folder,
     ):
-        trials = Trials(spec, target, options, Path(folder))
+        trials = Trials(spec, target, request.options, Path(folder))
         run = trials.first.run
         simulation, plan = Simulation(run, recipe.seen(run.samples), ["keep_float"], "size"), {}
         for _ in range(layers):

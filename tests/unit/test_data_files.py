@@ -16,9 +16,9 @@ from scipy.io import wavfile
 
 from numgap import InputError
 from numgap.loading.data import media
-from numgap.loading.data.dataset import dataset_of
 from numgap.loading.data.sources import open_source
 from numgap.loading.model_spec import ModelSpec, as_inputs
+from numgap.loading.workload import dataset_of
 
 IMAGES, IDS = torch.arange(60.0).reshape(5, 3, 4) / 8, torch.arange(10).reshape(5, 2)
 TEXTS = ["Good, but long.", 'She said "no"; twice.', "naïve 日本語", "7"]

@@ -6,10 +6,9 @@ import torch
 from PIL import Image
 
 from numgap import InputError
-from numgap.loading.choices import Workload
+from numgap.loading.choices import Hooks, Workload
 from numgap.loading.data.sources import open_source
 from numgap.loading.workload import open_workload
-from numgap.pipeline.opening import amending
 
 
 def filled(folder, names):
@@ -66,7 +65,7 @@ def test_labels_are_no_samples(tmp_path, samples, others):
 def test_a_model_without_preprocessing_gets_the_tensors(tmp_path):
     workload = Workload(filled(tmp_path, "1.npy 1.png"))
     model, example = torch.nn.Linear(2, 2), torch.ones(1, 2)
-    with open_workload(model, example, workload, amending(None, None), exports=True) as spec:
+    with open_workload(model, example, workload, Hooks(), exports=True) as spec:
         assert spec.data.names == ["1.npy"]
 
 

@@ -11,9 +11,8 @@ import transformers as tf
 from scipy.io import wavfile
 
 import numgap
-from numgap.loading.choices import Workload
+from numgap.loading.choices import Hooks, Workload
 from numgap.loading.workload import open_workload
-from numgap.pipeline.opening import amending
 
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 TEXT = SIZES | {"vocab_size": 99, "num_hidden_layers": 2, "initializer_range": 0.5}
@@ -45,8 +44,7 @@ def saved(folder, *parts, **config):
 
 def loaded(folder, samples=None, **choices):
     """The subject, and the calls of each of its samples."""
-    amend = amending(None, None, samples=samples)
-    with open_workload(folder, None, Workload(**choices), amend, exports=True) as spec:
+    with open_workload(folder, None, Workload(**choices), Hooks(samples), exports=True) as spec:
         return spec, [spec.data.calls(n) for n in range(len(spec.data or ()))]
 
 

@@ -7,14 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from numgap.api.quiet import quiet
+from numgap.api.request import Request
 from numgap.errors import InputError
-from numgap.loading.choices import Workload
 from numgap.pipeline.data.selection import held
-from numgap.pipeline.opening import amending, undisturbed
 from numgap.pipeline.options import Options
 from numgap.pipeline.recipe_check import following_recipe
 from numgap.results.recipe import LOWERING, Recipe
-from numgap.results.stored.recipe_file import as_recipe
 from numgap.targets.base import AnyTarget, Target
 from numgap.targets.registry import find_target
 
@@ -55,18 +53,18 @@ def apply_recipe(
     Raises:
         InputError: The recipe cannot be read, or does not fit the model.
     """
-    from numgap.loading.workload import open_workload
+    return _apply(**locals())
 
-    if (loaded := as_recipe(recipe)) is None:
+
+def _apply(lower: Callable[[ExportedProgram], Any] | None, **arguments: Any) -> Any:
+    request = Request.of(**arguments)
+    if (recipe := request.options.recipe) is None:
         raise InputError("The recipe is None. Give the path of a recipe.yaml.")
-    chosen = find_target(target or loaded.target)
-    hooks = {"dynamic_shapes": dynamic_shapes, "preprocess": preprocess}
-    amend = amending(inputs, None, samples=samples, quantizer=quantizer, **hooks)
-    if isinstance(model, str | os.PathLike):
+    target = find_target(request.target or recipe.target)
+    if isinstance(request.model, str | os.PathLike):
         raise InputError("The model is a path. Give the module or the exported program itself.")
-    workload, exports = Workload(data, calibration, column), isinstance(chosen, Target)
-    with open_workload(model, inputs, workload, amend, exports=exports) as spec:
-        return _applied(loaded, held(spec), chosen, lower, strict)
+    with request.loaded(target) as spec:
+        return _applied(recipe, held(spec), target, lower, request.options.strict)
 
 
 def _applied(
@@ -93,7 +91,7 @@ def _applied(
         module = getattr(model, "_orig_mod", model)
         calls = [spec.example, *(spec.samples or ())]
         try:
-            with undisturbed(spec):
+            with spec.undisturbed():
                 return ModuleChanges(loaded.changes, calls)(module)
         except InputError as error:
             if not lacks_samples:
@@ -112,7 +110,7 @@ def _applied(
     if quantizer is not None:
         # The script's own quantizer takes the place of the scheme's.
         options = Options(strict=strict, recipe=loaded)
-    with quiet(), undisturbed(spec), torch.inference_mode(False):
+    with quiet(), spec.undisturbed(), torch.inference_mode(False):
         _, program = StagedRun(spec, chosen, options).prepare(compares=False)
         if lacks_samples and program.layers and program.is_calibrated:
             raise InputError(

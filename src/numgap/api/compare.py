@@ -1,28 +1,26 @@
-"""The comparison's front door."""
+"""`numgap.compare`: runs a model on one target or several, and stores the result."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from numgap.api.data_names import data_names_in
 from numgap.api.next_steps import next_commands
-from numgap.api.quiet import quiet
+from numgap.api.quiet import quietly
 from numgap.api.report_runs import keep_sources
+from numgap.api.request import Request, TargetChoice
 from numgap.api.storing import ComparisonStore, on_failure
 from numgap.errors import InputError, NumgapError
-from numgap.loading.choices import Workload
 from numgap.pipeline.data.selection import held
-from numgap.pipeline.opening import amending, opened_spec, undisturbed
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.results import side_by_side
 from numgap.results.side_by_side import Failure, SideBySide
 from numgap.results.stored import run_folder
-from numgap.results.stored.recipe_file import as_recipe
-from numgap.targets.base import AnyTarget, Settings, Target
+from numgap.targets.base import AnyTarget, Target
 from numgap.targets.registry import find_target
 
 if TYPE_CHECKING:
@@ -33,8 +31,6 @@ if TYPE_CHECKING:
     from numgap.loading.model_spec import ModelSpec
     from numgap.results.comparison import Comparison
     from numgap.results.recipe import Recipe
-
-TargetChoice = str | AnyTarget | type[AnyTarget]
 
 
 @overload
@@ -133,158 +129,79 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
         InputError: The model, an input or an option cannot be used.
         TargetError: The target could not build or run the model.
     """
-    folder = None if out is None else Path(out).expanduser()
-    built = [None if path is None else Path(path) for path in (pte, recorded)]
-    settings = Settings(autocast, device, compute_units)
-    options = Options(
-        quantize,
-        strict,
-        cache,
-        timeout,
-        folder,
-        comparator,
-        settings=settings,
-        watch=watch,
-        feature_dirs=feature_dirs,
-        recipe=as_recipe(recipe),
-        baseline=None if baseline is None else Path(baseline).expanduser(),
-        min_snr=min_snr,
-        workload=Workload(data, calibration, column, task, steps, method, *built),
-        shares=shares,
-        memory=memory,
-        group=group,
-    )
-    hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "metric": metric}
-    hooks["preprocess"] = preprocess
-    amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
-    with quiet(verbose):
-        if isinstance(target, list | tuple):
-            return run_side_by_side(model, inputs, target, options, amend)
-        return run_comparison(model, inputs, target, options, amend)
+    return quietly(run_compare, **locals())
 
 
-def run_comparison(
-    model: object,
-    inputs: object,
-    choice: TargetChoice | None,
-    options: Options,
-    amend: Callable[[ModelSpec], ModelSpec] = lambda spec: spec,
-) -> Comparison:
-    target = _target_for(choice, options.workload)
-    stored = options.baseline
-    # It may be what a run on several targets wrote.
-    if stored and not (stored / "result.json").exists() and (stored / target.name).is_dir():
-        stored /= target.name
-    store = _store_for(options, [stored])
-    add_baseline = _holding_to(stored)
-    with (
-        opened_spec(model, inputs, [target], options, amend) as spec,
-        on_failure(store.withdraw if store else None),
-    ):
-        if isinstance(target, Target) and target.recorded_samples is not None:
-            spec = held(spec, target.recorded_samples)
-        result = _compare_on(model, spec, target, options, add_baseline)
+def run_compare(**arguments: Any) -> Comparison | SideBySide:
+    """Of several targets, one that fails does not keep the others from running."""
+    request = Request.of(**arguments)
+    options, is_several = request.options, isinstance(request.target, list | tuple)
+    targets = _several_targets(request) if is_several else [request.one_target()]
+    stored = [_baseline_for(target, options.baseline, is_several) for target in targets]
+    store = options.out and ComparisonStore(options.out, options.baseline, [*filter(None, stored)])
+    if store:
+        store.check([target.name for target in targets if is_several])
+    # They are read at once: a mistake must not cost a build, and `out` may replace them.
+    baselines = [(run_folder.load(folder), str(folder)) if folder else None for folder in stored]
+    with request.opened(*targets) as spec, on_failure(store.withdraw if store else None):
+        together = SideBySide(side_by_side.FORMAT, spec.name, [], [])
+        for target, baseline in zip(targets, baselines, strict=True):
+            try:
+                together.comparisons.append(_compare_on(request, spec, target, baseline))
+            except NumgapError as error:
+                if not is_several:
+                    raise
+                failure = Failure(target.name, str(error), error.stage, error.exit_status)
+                together.failures.append(failure)
+    result = together if is_several else together.comparisons[0]
+    # Only now is it known whether the run may replace its baseline.
     if store:
         store.store(result, passes=result.passes(options.min_snr), source=options.source)
     return result
 
 
-def run_side_by_side(
-    model: object,
-    inputs: object,
-    choices: Sequence[TargetChoice],
-    options: Options,
-    amend: Callable[[ModelSpec], ModelSpec] = lambda spec: spec,
-) -> SideBySide:
-    """A target that fails does not keep the others from running."""
-    if options.workload.pte or options.workload.recorded:
+def _several_targets(request: Request) -> list[AnyTarget]:
+    if request.options.workload.pte or request.options.workload.recorded:
         raise InputError("A built program is for one target. Name only that one.")
-    targets = list({target.name: target for target in map(find_target, choices)}.values())
-    if not targets:
+    if not request.target:
         raise InputError("The list of targets is empty. Name at least one.")
-    stored = [options.baseline and options.baseline / target.name for target in targets]
-    store = _store_for(options, stored, [target.name for target in targets])
-    checks = list(map(_holding_to, stored))
-    with (
-        opened_spec(model, inputs, targets, options, amend) as spec,
-        on_failure(store.withdraw if store else None),
-    ):
-        results = SideBySide(side_by_side.FORMAT, spec.name, [], [])
-        for target, add_baseline in zip(targets, checks, strict=True):
-            try:
-                results.comparisons.append(_compare_on(model, spec, target, options, add_baseline))
-            except NumgapError as error:
-                failure = Failure(target.name, str(error), error.stage, error.exit_status)
-                results.failures.append(failure)
-    # Only now is it known whether the run may replace its baseline.
-    if store:
-        store.store(results, passes=results.passes(options.min_snr), source=options.source)
-    return results
+    return list({target.name: target for target in map(find_target, request.target)}.values())
 
 
-def _store_for(
-    options: Options, held_to: Sequence[Path | None], targets: Sequence[str] = ()
-) -> ComparisonStore | None:
-    if options.out is None:
+def _baseline_for(target: AnyTarget, folder: Path | None, is_several: bool) -> Path | None:
+    """A run on several targets has a folder for each. One target may be held to such a run too."""
+    if folder is None:
         return None
-    store = ComparisonStore(options.out, options.baseline, list(filter(None, held_to)))
-    store.check(targets)
-    return store
-
-
-def _target_for(choice: TargetChoice | None, workload: Workload) -> AnyTarget:
-    if not (workload.pte or workload.recorded):
-        if choice is None:
-            raise InputError("No target is named. Give one, such as --target xnnpack.")
-        return find_target(choice)
-    from numgap.pipeline.prebuilt_targets import standing_in
-
-    pte, recorded = (path and path.expanduser() for path in (workload.pte, workload.recorded))
-    name = choice if choice is None or isinstance(choice, str) else choice.name
-    return standing_in(name, pte=pte, recorded=recorded, method=workload.method)
+    is_nested = not (folder / run_folder.RESULT).exists() and (folder / target.name).is_dir()
+    return folder / target.name if is_several or is_nested else folder
 
 
 def _compare_on(
-    model: object,
-    spec: ModelSpec,
-    target: AnyTarget,
-    options: Options,
-    add_baseline: Callable[[Comparison], None],
+    request: Request, spec: ModelSpec, target: AnyTarget, baseline: tuple[Comparison, str] | None
 ) -> Comparison:
-    add_statistics = _inspecting(options)
+    from numgap.analysis.aggregate.regressions import against_baseline
     from numgap.pipeline.model_warnings import examine_with_warnings
 
+    options = request.options
+    add_statistics = _inspecting(options)
+    if isinstance(target, Target) and target.recorded_samples is not None:
+        spec = held(spec, target.recorded_samples)
     result = examine_with_warnings(spec, target, options)
-    add_baseline(result)
-    with undisturbed(spec):
+    if baseline is not None:
+        result.baseline = against_baseline(result, *baseline)
+    with spec.undisturbed():
         add_statistics(result, spec.model)
     outline = keep_sources(result)
     outline.min_snr = options.min_snr
-    outline.next_commands = list(next_commands(result, model, target, options))
+    outline.next_commands = list(next_commands(result, request.model, target, options))
     texts = dataclasses.replace(result, sites=[], statistics=[])
     outline.data_names = data_names_in(texts, options.workload)
     return result
 
 
-def _holding_to(folder: Path | None) -> Callable[[Comparison], None]:
-    """Reads the baseline at once: a mistake must not cost a build, and `out` may replace it."""
-    if folder is None:
-        return lambda result: None
-    from numgap.analysis.aggregate.regressions import against_baseline
-
-    stored = run_folder.load(folder)
-
-    def add_baseline(result: Comparison) -> None:
-        result.baseline = against_baseline(result, stored, str(folder))
-
-    return add_baseline
-
-
 def _inspecting(options: Options) -> Callable[[Comparison, object], None]:
     """Reads the config at once, so that a mistake in it does not cost a build."""
     if options.watch is None:
-        if options.feature_dirs:
-            raise InputError("Features run only where a config names them. Give one to watch.")
         return lambda result, model: None
     from numgap.api.watch import load_config
     from numgap.training.captured import add_statistics

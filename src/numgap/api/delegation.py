@@ -1,27 +1,28 @@
-"""The front door for the delegation report."""
+"""`numgap.delegation`: reports which nodes of a lowered program its delegates take."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from numgap.api.quiet import quiet
+from numgap.api.quiet import quietly
+from numgap.api.request import Request
+from numgap.api.storing import on_failure, store_command
 from numgap.devtools.delegation.coverage import RankBy, report
 from numgap.devtools.etdump.opening import File
 from numgap.errors import InputError
 from numgap.formats.files import map_file
 from numgap.loading.choices import hub_name
+from numgap.pipeline.data.selection import held
 from numgap.pipeline.delegation import lowered_programs
 from numgap.pipeline.delegation.timing import Timer
-from numgap.pipeline.opening import amending, opened_run
-from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
-from numgap.results.delegation import Delegation
+from numgap.pipeline.options import DEFAULT_TIMEOUT
+from numgap.results.delegation import Delegation, Lowered
 from numgap.results.source.inherited_places import place_nodes
-
-if TYPE_CHECKING:
-    from numgap.loading.model_spec import ModelSpec
+from numgap.storage.output_folder import OutputFolder
+from numgap.targets.base import Target
 
 
 def delegation(
@@ -60,34 +61,33 @@ def delegation(
         InputError: The model, a file or an option cannot be used.
         TargetError: The target could not build the model.
     """
-    options = Options(quantize, strict, cache, timeout)
-    hooks = {"dynamic_shapes": dynamic_shapes, "quantizer": quantizer, "lower": lower}
-    amend = amending(inputs, quantize, **hooks)
-    with quiet(verbose):
-        return run_delegation(
-            model,
-            inputs,
-            target,
-            options,
-            Timer(etdump, time_scale, method),
-            rank,
-            amend,
-            any(h is not None for h in hooks.values()),
-        )
+    return quietly(run_delegation, **locals())
 
 
 def run_delegation(
-    model: Any,
-    inputs: Any,
-    target: str | None,
-    options: Options,
-    timer: Timer,
-    rank: RankBy,
-    amend: Callable[[ModelSpec], ModelSpec] = lambda spec: spec,
-    has_hooks: bool = False,
+    etdump: File | None, time_scale: str, method: str | None, rank: RankBy, **arguments: Any
 ) -> Delegation:
+    request = Request.of(**arguments)
+    options = request.options
+    folder = options.out and OutputFolder(options.out, "delegation", has_report=True)
+    if folder:
+        folder.check()
+    timer = Timer(etdump, time_scale, method)
     if rank not in ("time", "splits"):
         raise InputError(f"Cannot rank by {rank!r}. Choose from: time, splits.")
+    # A mistyped name leaves the earlier run alone.
+    with on_failure(folder.withdraw if folder and Path(request.model).exists() else None):
+        name, lowered = _lowered(request, timer)
+        place_nodes(lowered.nodes)
+        result = report(lowered, name, request.target or None, rank)
+    if folder:
+        store_command(result, folder, {}, source=options.source)
+    return result
+
+
+def _lowered(request: Request, timer: Timer) -> tuple[str, Lowered]:
+    """Returns the model's name and its nodes, from a finished program or by lowering it."""
+    model, options = request.model, request.options
     is_pretrained = hub_name(model) is not None
     if isinstance(model, str | os.PathLike) and not is_pretrained:
         model = Path(model).expanduser()
@@ -95,18 +95,20 @@ def run_delegation(
     if type(model).__name__ == "BundledProgram":
         model = model.executorch_program
     if not is_pretrained and lowered_programs.is_finished(model):
+        has_hooks = any(hook is not None for hook in vars(request.hooks).values())
         if options.quantize or options.strict or has_hooks:
             raise InputError(
                 "The program is already lowered, so it cannot be exported, quantized or lowered. "
                 "Leave those options out, or give the model."
             )
-        name, lowered = lowered_programs.read(model, inputs, target, options, timer)
-    elif not target:
+        return lowered_programs.read(model, request.inputs, request.target, options, timer)
+    if not request.target:
         raise InputError(
             "The model has to be lowered for a target. Name one, such as --target xnnpack."
         )
-    else:
-        with opened_run(model, inputs, target, options, amend) as run:
-            name, lowered = run.model_name, run.lower(timer)
-    place_nodes(lowered.nodes)
-    return report(lowered, name, target or None, rank)
+    if not isinstance(target := request.one_target(), Target):
+        raise InputError(f"The target {target.name} delegates nothing. Choose another.")
+    with request.opened(target) as spec, spec.undisturbed():
+        from numgap.pipeline.exported_run import StagedRun
+
+        return spec.name, StagedRun(held(spec), target, options).lower(timer)

@@ -1,4 +1,4 @@
-"""The repair's front door."""
+"""`numgap.fix`: searches for a recipe, and stores it with the repaired artefact."""
 
 from __future__ import annotations
 
@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numgap.api.data_names import data_names_in
-from numgap.api.quiet import quiet
+from numgap.api.quiet import quietly
+from numgap.api.request import Request, TargetChoice
 from numgap.api.storing import on_failure, store_command
 from numgap.errors import InputError
-from numgap.loading.choices import Workload
 from numgap.pipeline.data.selection import held
-from numgap.pipeline.opening import amending, opened_spec
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.pipeline.recipe_check import parameter_count
 from numgap.repair.bar import Bar
@@ -22,8 +21,7 @@ from numgap.results.recipe import Recipe
 from numgap.results.stored import recipe_file
 from numgap.storage.output_folder import OutputFolder
 from numgap.storage.scratch import scratch_folder
-from numgap.targets.base import AnyTarget, Settings, Target
-from numgap.targets.registry import find_target
+from numgap.targets.base import AnyTarget, Target
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -39,7 +37,7 @@ def fix(
     model: Module | ExportedProgram | str | os.PathLike[str],
     inputs: Any = None,
     *,
-    target: str | AnyTarget | type[AnyTarget],
+    target: TargetChoice,
     min_snr: float | None = None,
     min_metric: float | None = None,
     max_metric: float | None = None,
@@ -81,39 +79,28 @@ def fix(
         InputError: The model, an input or an option cannot be used.
         TargetError: The target could not build or run the unchanged model.
     """
-    folder = None if out is None else Path(out).expanduser()
-    settings = Settings(autocast, device, compute_units)
-    workload = Workload(data, calibration, column, steps=steps, method=method)
-    options = Options(
-        quantize, strict, cache, timeout, folder, settings=settings, workload=workload
-    )
-    hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "metric": metric}
-    hooks["preprocess"] = preprocess
-    amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
-    bar = Bar(min_snr, min_metric, max_metric)
-    with quiet(verbose):
-        return run_fix(model, inputs, target, options, bar, optimize, amend)
+    return quietly(run_fix, **locals())
 
 
 def run_fix(
-    model: object,
-    inputs: object,
-    choice: str | AnyTarget | type[AnyTarget],
-    options: Options,
-    bar: Bar,
-    objective: Any,
-    amend: Callable[[ModelSpec], ModelSpec] = lambda spec: spec,
+    min_snr: float | None,
+    min_metric: float | None,
+    max_metric: float | None,
+    optimize: Any,
+    **arguments: Any,
 ) -> Repair:
-    if objective not in ("size", "latency"):
-        raise InputError(f"--optimize is {objective!r}. Choose size or latency.")
-    if isinstance(choice, list | tuple) or (isinstance(choice, str) and "," in choice):
-        raise InputError("A repair is for one target. Name one, and run fix again for the next.")
-    target = find_target(choice)
+    request, bar = Request.of(**arguments), Bar(min_snr, min_metric, max_metric)
+    options = request.options
+    if optimize not in ("size", "latency"):
+        raise InputError(f"--optimize is {optimize!r}. Choose size or latency.")
+    target = request.one_target(
+        "A repair is for one target. Name one, and run fix again for the next."
+    )
     out = options.out and OutputFolder(options.out, "fix", has_report=True)
     if out:
         out.check([recipe_file.NAME, *(target.ships_as if isinstance(target, Target) else ())])
     with (
-        opened_spec(model, inputs, [target], options, amend) as spec,
+        request.opened(target) as spec,
         scratch_folder() as builds,
         on_failure(out.withdraw if out else None),
     ):
@@ -127,7 +114,7 @@ def run_fix(
             )
         blank = _blank_recipe(spec, target, options)
         options = dataclasses.replace(options, recipe=blank, urgent_only=bar.is_set)
-        fixing = fix_on_all_data(spec, target, options, builds, bar, objective)
+        fixing = fix_on_all_data(spec, target, options, builds, bar, optimize)
         trials = fixing.trials
         recipe = recipe_file.dumps(fixing.best.recipe).encode()
         files: dict[str, bytes | Path] = {**trials.files(fixing.best), recipe_file.NAME: recipe}

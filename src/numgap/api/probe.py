@@ -1,4 +1,4 @@
-"""The front door for a run on a device: writes the folder that goes there."""
+"""`numgap.probe`: writes the folder for a run on a device."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from numgap.api.quiet import quiet
-from numgap.errors import InputError, TargetError
-from numgap.loading.choices import Workload
+from numgap.api.quiet import quietly
+from numgap.api.request import Request
+from numgap.errors import TargetError
 from numgap.pipeline.data.selection import compare_all, held, with_wrong_samples
-from numgap.pipeline.opening import amending, opened_spec, undisturbed
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
-from numgap.pipeline.prebuilt_targets import executorch_target, standing_in
+from numgap.pipeline.prebuilt_targets import executorch_target
 from numgap.results.probe_kit import ProbeKit
 from numgap.storage.output_folder import OutputFolder
 from numgap.targets.base import Target
@@ -64,32 +63,21 @@ def probe(
         InputError: The model, an input or an option cannot be used.
         TargetError: The target could not build the model.
     """
-    built = None if pte is None else Path(pte)
-    workload = Workload(data, calibration, column, steps=steps, method=method, pte=built)
-    options = Options(quantize, strict, cache, timeout, workload=workload)
-    hooks = {"dynamic_shapes": dynamic_shapes, "lower": lower, "preprocess": preprocess}
-    amend = amending(inputs, quantize, samples=samples, quantizer=quantizer, **hooks)
-    patterns = [modules] if isinstance(modules, str) else list(modules)
-    with quiet(verbose):
-        return run_probe(model, inputs, target, Path(out).expanduser(), patterns, options, amend)
+    return quietly(run_probe, **locals())
 
 
 def run_probe(
-    model: object,
-    inputs: object,
-    name: str | None,
-    out: Path,
-    modules: Sequence[str],
-    options: Options,
-    amend: Callable[[ModelSpec], ModelSpec] = lambda spec: spec,
+    out: str | os.PathLike[str], modules: str | Sequence[str], **arguments: Any
 ) -> ProbeKit:
-    target, folder = _target_for(name, options.workload), OutputFolder(out, COMMAND)
+    request = Request.of(**arguments)
+    options, patterns = request.options, [modules] if isinstance(modules, str) else list(modules)
+    target, folder = _target_for(request), OutputFolder(Path(out).expanduser(), COMMAND)
     folder.check(["plain.pte", "probed.pte", "run.py"])
-    with opened_spec(model, inputs, [target], options, amend) as spec, undisturbed(spec):
+    with request.opened(target) as spec, spec.undisturbed():
         from numgap.pipeline.probe_run import ProbeRun
 
         numbers = _data_samples(spec, target, options)
-        with ProbeRun(held(spec, numbers), target, options, modules).packed() as packed:
+        with ProbeRun(held(spec, numbers), target, options, patterns).packed() as packed:
             manifest, files = packed
             manifest.data_samples = numbers
             folder.write(manifest.to_json(), files)
@@ -106,9 +94,9 @@ def _data_samples(spec: ModelSpec, target: Target, options: Options) -> list[int
         return []
 
 
-def _target_for(name: str | None, workload: Workload) -> Target:
-    if workload.pte is not None:
-        return standing_in(name, pte=workload.pte, recorded=None, method=workload.method)
-    if not name:
-        raise InputError("No target is named. Give one, such as --target xnnpack.")
-    return executorch_target(name, "numgap probe")
+def _target_for(request: Request) -> Target:
+    target = request.one_target()
+    if request.options.workload.pte is None:
+        return executorch_target(request.target, "numgap probe")
+    assert isinstance(target, Target)
+    return target

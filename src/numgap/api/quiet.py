@@ -3,7 +3,10 @@
 import contextlib
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -19,3 +22,9 @@ def quiet(verbose: bool = False) -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+def quietly(run: Callable[..., T], /, *, verbose: bool, **arguments: Any) -> T:
+    """Calls `run` with all arguments of a public function but `verbose`."""
+    with quiet(verbose):
+        return run(**arguments)

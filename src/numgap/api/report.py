@@ -1,4 +1,4 @@
-"""The report's front door."""
+"""`numgap.report`: writes a result as one HTML page."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The front door for watching a training run."""
+"""`numgap.watch`: puts a watcher on a model that trains."""
 
 from __future__ import annotations
 

@@ -1,43 +1,17 @@
 """The commands `compare` and `demo`."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from numgap.cli.launcher import is_follower, launched_group
-from numgap.cli.options import (
-    Autocast,
-    Cache,
-    Calibration,
-    Column,
-    ComputeUnits,
-    Data,
-    Device,
-    Json,
-    MemoryBound,
-    MinSnr,
-    Model,
-    ModuleMethod,
-    Out,
-    Quantize,
-    Shares,
-    SourceFlag,
-    Steps,
-    Strict,
-    TaskName,
-    Timeout,
-    Verbose,
-)
-from numgap.cli.running import guarded, show, show_report
-from numgap.loading.choices import Workload
-from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
+from numgap.cli.options import DATA, SETTINGS, Json, MinSnr, Model, Out, Verbose, with_options
+from numgap.cli.running import running, show, show_report
 from numgap.results.verdict import exit_status
-from numgap.targets.base import Settings
 
 
+@with_options(*DATA, *SETTINGS, "task", "shares", "memory", "pte", "source")
 def compare(
     model: Model,
     target: Annotated[
@@ -48,24 +22,11 @@ def compare(
             "Several, as in fp16,bf16, are shown side by side.",
         ),
     ] = None,
-    quantize: Quantize = None,
-    data: Data = None,
-    calibration: Calibration = None,
-    column: Column = None,
-    task: TaskName = None,
-    steps: Steps = None,
-    shares: Shares = "output",
-    memory: MemoryBound = None,
-    pte: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Probe this program, and build none.")
-    ] = None,
     recorded: Annotated[
         Path | None, typer.Option(metavar="DIR", help="What a device made of numgap probe's files.")
     ] = None,
-    method: ModuleMethod = None,
     min_snr: MinSnr = None,
     out: Out = None,
-    source: SourceFlag = True,
     baseline: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Exit with 1 if anything is worse than in this run."),
@@ -74,9 +35,6 @@ def compare(
         Path | None, typer.Option(metavar="FILE", help="First apply this recipe of numgap fix.")
     ] = None,
     sites: Annotated[bool, typer.Option("--sites", help="Also list every site and step.")] = False,
-    autocast: Autocast = False,
-    device: Device = None,
-    compute_units: ComputeUnits = None,
     watch: Annotated[
         Path | None,
         typer.Option(metavar="CONFIG", help="Run its inspecting features on the sites' tensors."),
@@ -84,41 +42,21 @@ def compare(
     feature_dir: Annotated[
         list[Path] | None, typer.Option(metavar="DIR", help="Holds features of your own.")
     ] = None,
-    strict: Strict = False,
-    cache: Cache = True,
-    timeout: Timeout = DEFAULT_TIMEOUT,
     as_json: Json = False,
     verbose: Verbose = False,
+    **shared: Any,
 ) -> None:
     """Run a model on a target, and show where and why it parts from eager PyTorch."""
-    from numgap.results.stored.recipe_file import as_recipe
-
-    out = out and out.expanduser()
-    settings = Settings(autocast, device, compute_units)
-    options = Options(
-        quantize,
-        strict,
-        cache,
-        timeout,
-        out,
-        settings=settings,
-        watch=watch,
-        feature_dirs=feature_dir,
-        recipe=as_recipe(recipe),
-        baseline=baseline and baseline.expanduser(),
-        min_snr=min_snr,
-        source=source,
-        workload=Workload(data, calibration, column, task, steps, method, pte, recorded),
-        shares=shares,
-        memory=memory,
-    )
     names = [name.strip() for given in target or () for name in given.split(",") if name.strip()]
+    shared |= {"model": model, "target": names if len(names) > 1 else next(iter(names), None)}
+    shared |= {"recorded": recorded, "min_snr": min_snr, "baseline": baseline, "recipe": recipe}
+    shared |= {"watch": watch, "feature_dirs": feature_dir}
     if is_follower():
         # It takes a part of the data. The first rank reports, and gives the exit status.
-        if data is not None:
-            _run(model, names, replace(options, out=None), verbose)
+        if shared["data"] is not None:
+            _run(verbose, **shared)
         return
-    result = _run(model, names, options, verbose)
+    result = _run(verbose, out=out, **shared)
     _show(result, as_json, min_snr, sites, out)
     results = getattr(result, "comparisons", [result])
     if not as_json:
@@ -128,22 +66,16 @@ def compare(
 
 def demo(out: Out = None, as_json: Json = False, verbose: Verbose = False) -> None:
     """Find a real fault of the XNNPACK delegate in a small built-in model."""
-    out = out and out.expanduser()
     model = Path(__file__).with_name("demo_model.py")
-    _show(_run(model, ["xnnpack"], Options(out=out), verbose), as_json, None, False, out)
+    _show(_run(verbose, model=model, target="xnnpack", out=out), as_json, None, False, out)
 
 
-def _run(model: Path, targets: list[str], options: Options, verbose: bool) -> Any:
-    def work(announce: Callable[[str], None]) -> Any:
-        from numgap.api.compare import run_comparison, run_side_by_side
+def _run(verbose: bool, **arguments: Any) -> Any:
+    with running(verbose) as announce:
+        from numgap.api.compare import run_compare
 
-        with launched_group(is_wanted=options.workload.data is not None) as group:
-            announced = replace(options, announce=announce, group=group)
-            if len(targets) > 1:
-                return run_side_by_side(model, None, targets, announced)
-            return run_comparison(model, None, next(iter(targets), None), announced)
-
-    return guarded(work, verbose)
+        with launched_group(is_wanted=arguments.get("data") is not None) as group:
+            return run_compare(announce=announce, group=group, **arguments)
 
 
 def _suggest(results: list[Any]) -> None:

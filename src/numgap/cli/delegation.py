@@ -1,28 +1,15 @@
 """The command `delegation`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from numgap.cli.options import (
-    Cache,
-    Json,
-    MethodName,
-    Out,
-    Quantize,
-    SourceFlag,
-    Strict,
-    Timeout,
-    TimeUnit,
-    Top,
-    Verbose,
-)
-from numgap.cli.running import guarded, show, show_report
-from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
+from numgap.cli.options import Json, MethodName, Out, TimeUnit, Top, Verbose, with_options
+from numgap.cli.running import running, show, show_report
 
 
+@with_options("source")
 def delegation(
     model: Annotated[
         Path,
@@ -32,7 +19,6 @@ def delegation(
         str | None,
         typer.Option(metavar="NAME", help="xnnpack or portable. A lowered program needs none."),
     ] = None,
-    quantize: Quantize = None,
     require: Annotated[
         list[str] | None,
         typer.Option(
@@ -54,37 +40,19 @@ def delegation(
     time_scale: TimeUnit = "ns",
     method: MethodName = None,
     out: Out = None,
-    source: SourceFlag = True,
-    strict: Strict = False,
-    cache: Cache = True,
-    timeout: Timeout = DEFAULT_TIMEOUT,
     as_json: Json = False,
     verbose: Verbose = False,
+    **shared: Any,
 ) -> None:
     """Show which nodes a delegate takes, why it leaves the others, and what they cost."""
-    out = out and out.expanduser()
-
-    def work(announce: Callable[[str], None]) -> Any:
+    with running(verbose) as announce:
         from numgap.api.delegation import run_delegation
-        from numgap.api.storing import on_failure, store_command
-        from numgap.pipeline.delegation.timing import Timer
         from numgap.results.delegation import read_requirement
-        from numgap.storage.output_folder import OutputFolder
 
         for item in require or ():
             read_requirement(item)
-        folder = out and OutputFolder(out, "delegation", has_report=True)
-        if folder:
-            folder.check()
-        options = Options(quantize, strict, cache, timeout, announce=announce)
-        timer = Timer(etdump, time_scale, method)
-        with on_failure(folder.withdraw if folder and model.exists() else None):
-            result = run_delegation(model, None, target, options, timer, rank)  # type: ignore[arg-type]
-        if folder:
-            store_command(result, folder, {}, source=source)
-        return result
-
-    result = guarded(work, verbose)
+        shared |= {"model": model, "target": target, "out": out, "announce": announce}
+        result = run_delegation(etdump, time_scale, method, rank, **shared)  # type: ignore[arg-type]
     unmet = result.unmet(*require or ())
     if as_json:
         result.notes += unmet

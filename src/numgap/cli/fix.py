@@ -1,36 +1,15 @@
 """The command `fix`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from numgap.cli.options import (
-    Autocast,
-    Cache,
-    Calibration,
-    Column,
-    ComputeUnits,
-    Data,
-    Device,
-    Json,
-    Model,
-    ModuleMethod,
-    Quantize,
-    SourceFlag,
-    Steps,
-    Strict,
-    Timeout,
-    Verbose,
-)
-from numgap.cli.running import guarded, show, show_report
-from numgap.loading.choices import Workload
-from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
-from numgap.repair.bar import Bar
-from numgap.targets.base import Settings
+from numgap.cli.options import DATA, SETTINGS, Json, Model, Verbose, with_options
+from numgap.cli.running import running, show, show_report
 
 
+@with_options(*DATA, *SETTINGS, "source")
 def fix(
     model: Model,
     target: Annotated[str, typer.Option(metavar="NAME", help="One of compare's targets.")],
@@ -47,45 +26,17 @@ def fix(
     optimize: Annotated[
         str, typer.Option(metavar="COST", help="What to keep low: size or latency.")
     ] = "size",
-    quantize: Quantize = None,
-    data: Data = None,
-    calibration: Calibration = None,
-    column: Column = None,
-    steps: Steps = None,
-    method: ModuleMethod = None,
-    autocast: Autocast = False,
-    device: Device = None,
-    compute_units: ComputeUnits = None,
-    source: SourceFlag = True,
-    strict: Strict = False,
-    cache: Cache = True,
-    timeout: Timeout = DEFAULT_TIMEOUT,
     as_json: Json = False,
     verbose: Verbose = False,
+    **shared: Any,
 ) -> None:
     """Find the cheapest changes that repair a model, and check them on the target."""
     out = out.expanduser()
-    bar, settings = Bar(min_snr, min_metric, max_metric), Settings(autocast, device, compute_units)
-
-    def work(announce: Callable[[str], None]) -> Any:
+    with running(verbose) as announce:
         from numgap.api.fix import run_fix
 
-        workload = Workload(data, calibration, column, steps=steps, method=method)
-        options = Options(
-            quantize,
-            strict,
-            cache,
-            timeout,
-            out,
-            None,
-            announce,
-            settings,
-            source=source,
-            workload=workload,
-        )
-        return run_fix(model, None, target, options, bar, optimize)
-
-    result = guarded(work, verbose)
+        shared |= {"model": model, "target": target, "out": out, "announce": announce}
+        result = run_fix(min_snr, min_metric, max_metric, optimize, **shared)
     if as_json:
         print(result.to_json())
     else:

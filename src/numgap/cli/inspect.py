@@ -1,6 +1,5 @@
 """The command `inspect`."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from numgap.cli.options import Json, MethodName, MinSnr, Out, SourceFlag, TimeUnit, Top, Verbose
-from numgap.cli.running import guarded, show, show_report
+from numgap.cli.running import running, show, show_report
 from numgap.errors import InputError
 from numgap.results.verdict import add_unchecked, exit_status, unchecked_by_bar
 
@@ -64,11 +63,9 @@ def inspect(
         raise InputError("Modules and lines are only in the record. Give it with --etrecord.")
     if buffer is None and min_snr is not None:
         raise InputError("--min-snr is about tensors. Give it with --buffer.")
-    out = out and out.expanduser()
     if csv and perfetto and csv.resolve() == perfetto.resolve():
         raise InputError("--csv and --perfetto name the same file. Give each its own.")
-
-    def work(announce: Callable[[str], None]) -> Any:
+    with running(verbose) as announce:
         from numgap.api import inspect as inspection
         from numgap.api.report_runs import without_source
         from numgap.api.storing import on_failure, store_command, withdraw_command
@@ -114,9 +111,6 @@ def inspect(
             shown.save_trace(perfetto)
         if folder:
             store_command(profile, folder, {}, source=source)
-        return profile
-
-    profile = guarded(work, verbose)
     comparison = profile.comparison
     if as_json:
         print(profile.to_json())

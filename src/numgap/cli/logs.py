@@ -1,13 +1,12 @@
 """The commands `log` and `diff`."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from numgap.cli.options import Json
-from numgap.cli.running import guarded, show
+from numgap.cli.running import running, show
 from numgap.results.training.log_diff import DEFAULT_RTOL
 
 _FOLDER = "What numgap.watch(log_dir=...) wrote, or one stats.jsonl."
@@ -18,13 +17,10 @@ def log(
     as_json: Json = False,
 ) -> None:
     """Summarize a training log: its first NaN, and the tensors that are largest or grow most."""
-
-    def work(announce: Callable[[str], None]) -> Any:
+    with running(verbose=False):
         from numgap.results.training.log import load_log, summary_of
 
-        return summary_of(load_log(folder))
-
-    summary = guarded(work, verbose=False)
+        summary = summary_of(load_log(folder))
     if as_json:
         print(summary.to_json())
     else:
@@ -43,13 +39,10 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Name the step, layer and tensor at which two training runs part."""
-
-    def work(announce: Callable[[str], None]) -> Any:
+    with running(verbose=False):
         from numgap.training.logs.diff import diff_logs
 
-        return diff_logs(first, second, rtol=rtol)
-
-    result = guarded(work, verbose=False)
+        result = diff_logs(first, second, rtol=rtol)
     if as_json:
         print(result.to_json())
     else:

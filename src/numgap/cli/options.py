@@ -1,18 +1,44 @@
 """The options that several commands share."""
 
+import inspect
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from numgap.errors import InputError
+from numgap.pipeline.options import DEFAULT_TIMEOUT
+
+Command = Callable[..., None]
+
+
+def expanded(path: Path | None) -> Path | None:
+    return path and path.expanduser()
 
 
 def _number(value: float | None) -> float | None:
     if value is not None and math.isnan(value):
         raise InputError("--min-snr is not a number. Give a level in dB, such as 20.")
     return value
+
+
+def _option(kind: Any, metavar: str, text: str, **more: Any) -> Any:
+    return Annotated[kind, typer.Option(metavar=metavar, help=text, **more)]
+
+
+def _flag(text: str, *names: str) -> tuple[Any, bool]:
+    """With `names`, the flag is off by default. Without, it is on and has a --no form."""
+    return Annotated[bool, typer.Option(*names, help=text)], not names
+
+
+def _text(metavar: str, text: str, **more: Any) -> tuple[Any, None]:
+    return _option(str | None, metavar, text, **more), None
+
+
+def _path(metavar: str, text: str, **more: Any) -> tuple[Any, None]:
+    return _option(Path | None, metavar, text, **more), None
 
 
 Model = Annotated[
@@ -26,32 +52,15 @@ Model = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show other libraries' output.")]
 Out = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Write report.html and the result here.")
+    Path | None,
+    typer.Option(metavar="DIR", callback=expanded, help="Write report.html and the result here."),
 ]
 SourceFlag = Annotated[
     bool, typer.Option(help="Store source text, paths, the data's names and tensors' values.")
 ]
-Quantize = Annotated[
-    str | None,
-    typer.Option(metavar="SCHEME", help="int8, int8-dynamic, int4 or none; replaces quantizer()."),
-]
 MinSnr = Annotated[
     float | None,
     typer.Option(metavar="DB", callback=_number, help="Exit with 1 if the output's SNR is lower."),
-]
-Autocast = Annotated[
-    bool, typer.Option("--autocast", help="fp16, bf16: use autocast, and do not cast the model.")
-]
-Device = Annotated[
-    str | None, typer.Option(metavar="NAME", help="fp16, bf16, inductor: cpu or cuda.")
-]
-ComputeUnits = Annotated[
-    str | None, typer.Option(metavar="UNITS", help="coreml: all, cpu, cpu-gpu or cpu-ne.")
-]
-Strict = Annotated[bool, typer.Option("--strict", help="Export with strict=True.")]
-Cache = Annotated[bool, typer.Option(help="Reuse and keep builds.")]
-Timeout = Annotated[
-    float, typer.Option(metavar="SECONDS", help="For loading the program, or one sample.")
 ]
 Top = Annotated[int, typer.Option(metavar="N", min=0, help="Rows in each table; 0 shows all.")]
 TimeUnit = Annotated[
@@ -61,47 +70,57 @@ MethodName = Annotated[
     str | None, typer.Option(metavar="NAME", help="The method that ran, if the dump is in doubt.")
 ]
 
-_DATA = "Data and task"
-Data = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="PATH", help="Samples: tensors, texts, images or sounds.", rich_help_panel=_DATA
+_DATA = {"rich_help_panel": "Data and task"}
+_STEPS = "Tokens that an hf: model with a decoder gives. Default: 32."
+
+# The annotation and default of each argument of `Request.of` that several commands take.
+_SHARED = {
+    "quantize": _text("SCHEME", "int8, int8-dynamic, int4 or none; replaces quantizer()."),
+    "pte": _path("FILE", "Probe this program, and build none."),
+    "method": _text("NAME", "The method to run. Default: forward."),
+    "data": _path("PATH", "Samples: tensors, texts, images or sounds.", **_DATA),
+    "calibration": _path("PATH", "Other samples, for the quantizer.", **_DATA),
+    "column": _text("NAME", "Of the texts in CSV or JSON Lines.", **_DATA),
+    "task": _text("KIND", "classify, embed, generate or none.", **_DATA),
+    "steps": (_option(int | None, "N", _STEPS, **_DATA), None),
+    "shares": (
+        _option(str, "OF", "Divide the error of the output, or of the metric.", **_DATA),
+        "output",
     ),
-]
-Calibration = Annotated[
-    Path | None,
-    typer.Option(metavar="PATH", help="Other samples, for the quantizer.", rich_help_panel=_DATA),
-]
-Column = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="Of the texts in CSV or JSON Lines.", rich_help_panel=_DATA),
-]
-TaskName = Annotated[
-    str | None,
-    typer.Option(metavar="KIND", help="classify, embed, generate or none.", rich_help_panel=_DATA),
-]
-Steps = Annotated[
-    int | None,
-    typer.Option(
-        metavar="N",
-        help="Tokens that an hf: model with a decoder gives. Default: 32.",
-        rich_help_panel=_DATA,
+    "memory": (
+        _option(float | None, "MB", "For the tensors that are held at once.", **_DATA),
+        None,
     ),
-]
-Shares = Annotated[
-    str,
-    typer.Option(
-        metavar="OF",
-        help="Divide the error of the output, or of the metric.",
-        rich_help_panel=_DATA,
+    "autocast": _flag("fp16, bf16: use autocast, and do not cast the model.", "--autocast"),
+    "device": _text("NAME", "fp16, bf16, inductor: cpu or cuda."),
+    "compute_units": _text("UNITS", "coreml: all, cpu, cpu-gpu or cpu-ne."),
+    "source": (SourceFlag, True),
+    "strict": _flag("Export with strict=True.", "--strict"),
+    "cache": _flag("Reuse and keep builds."),
+    "timeout": (
+        _option(float, "SECONDS", "For loading the program, or one sample."),
+        DEFAULT_TIMEOUT,
     ),
-]
-MemoryBound = Annotated[
-    float | None,
-    typer.Option(
-        metavar="MB", help="For the tensors that are held at once.", rich_help_panel=_DATA
-    ),
-]
-ModuleMethod = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The method to run. Default: forward.")
-]
+}
+DATA = ("method", "data", "calibration", "column", "steps")
+SETTINGS = ("autocast", "device", "compute_units")
+_ALWAYS = ("quantize", "strict", "cache", "timeout")
+
+
+def with_options(*names: str) -> Callable[[Command], Command]:
+    """Gives a command that builds a model these shared options, and those that all such take.
+
+    Its signature ends in `as_json`, `verbose` and `**shared`, which receives them.
+    """
+
+    def decorate(command: Any) -> Command:
+        *own, as_json, verbose, _ = inspect.signature(command).parameters.values()
+        shared = [
+            verbose.replace(name=name, annotation=kind, default=default)
+            for name, (kind, default) in _SHARED.items()
+            if name in (*names, *_ALWAYS)
+        ]
+        command.__signature__ = inspect.Signature([*own, *shared, as_json, verbose])
+        return command
+
+    return decorate

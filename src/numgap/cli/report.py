@@ -1,14 +1,13 @@
 """The command `report`."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from numgap.cli.options import Json, SourceFlag, Verbose
-from numgap.cli.running import guarded
+from numgap.cli.running import running
 
 
 def report(
@@ -31,13 +30,10 @@ def report(
     verbose: Verbose = False,
 ) -> None:
     """Render a stored run or a training log as one HTML file."""
-
-    def work(announce: Callable[[str], None]) -> Path:
+    with running(verbose):
         from numgap.api.report import report
 
-        return report(folder, other, out=out, source=source, model_explorer=model_explorer)
-
-    path = guarded(work, verbose)
+        path = report(folder, other, out=out, source=source, model_explorer=model_explorer)
     written = {"report": str(path), "model_explorer": model_explorer and str(model_explorer)}
     if as_json:
         print(json.dumps({"format": 1} | written, indent=1))

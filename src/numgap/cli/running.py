@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from numgap.errors import NumgapError, TargetError, summarize
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-T = TypeVar("T")
 
-
-def guarded(work: Callable[[Callable[[str], None]], T], verbose: bool) -> T:
-    """`work` gets a function to announce its steps with."""
+@contextlib.contextmanager
+def running(verbose: bool) -> Iterator[Callable[[str], None]]:
+    """Hides other libraries' output, and yields a function that announces the work's steps."""
     from numgap.cli.streams import diverted, progress
 
     with diverted(verbose) as console, progress(console, animated=not verbose) as announce:
         try:
-            return work(announce)
+            yield announce
         except NumgapError:
             if verbose:
                 traceback.print_exc()

@@ -1,4 +1,4 @@
-"""What the user asked for beside the model. Needs no torch."""
+"""What the user gives beside the model. Importing this does not load torch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,21 @@ _HUB = "hf:"
 
 
 @dataclass(frozen=True)
+class Hooks:
+    """The arguments of a Python call that take the place of a model file's functions."""
+
+    samples: Any = None
+    dynamic_shapes: Any = None
+    quantizer: Any = None
+    lower: Any = None
+    metric: Any = None
+    preprocess: Any = None
+
+
+@dataclass(frozen=True)
 class Workload:
+    """The data that the model runs on, and how it is called."""
+
     data: Any = None
     calibration: Any = None
     """Each is a path or an iterable."""

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from numgap.errors import InputError
+from numgap.frontend.export.exporter import buffers_restored
 from numgap.ir.inputs import Inputs
+from numgap.loading.data.dataset import Dataset
 from numgap.results.workload import Task
 from numgap.storage.limits import DEEPEST_MODULES, check_nesting
-
-if TYPE_CHECKING:
-    from numgap.loading.data.dataset import Dataset
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,12 @@ class ModelSpec:
     """The data that `samples` are a part of. It calibrates as if it were `data`."""
     calibration: Dataset | None = None
     notes: tuple[str, ...] = ()
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Restores the model's buffers afterwards, and the random numbers that quantizers draw."""
+        with torch.random.fork_rng(devices=[]), buffers_restored(self.model):
+            yield
 
 
 def spec_of(model: object, inputs: object, name: str | None = None) -> ModelSpec:

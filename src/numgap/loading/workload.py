@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import os
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
-from numgap.errors import InputError, require
-from numgap.loading.choices import Workload, hub_name
-from numgap.loading.data.dataset import dataset_of
+from numgap.errors import InputError, require, summarize
+from numgap.ir.inputs import Inputs
+from numgap.loading.choices import Hooks, Workload, hub_name
+from numgap.loading.data import media
+from numgap.loading.data.dataset import Dataset
+from numgap.loading.data.fitting import Fitter
 from numgap.loading.data.folders import SUFFIXES
-from numgap.loading.data.records import DataKind, DataRecord
+from numgap.loading.data.records import Arrays, DataKind, DataRecord, Raw
 from numgap.loading.data.sources import DataSource, check_exists, open_source
 from numgap.loading.model_file import open_model
-from numgap.loading.model_spec import ModelSpec, spec_of
+from numgap.loading.model_spec import ModelSpec, as_inputs, as_samples, spec_of
 
 
 @contextlib.contextmanager
@@ -26,7 +32,7 @@ def open_workload(
     model: object,
     inputs: object,
     workload: Workload,
-    amend: Callable[[ModelSpec], ModelSpec],
+    hooks: Hooks,
     *,
     exports: bool,
 ) -> Iterator[ModelSpec]:
@@ -51,7 +57,7 @@ def open_workload(
             data, calibration = opened(["tensors", *pretrained.kinds])
             own = DataSource(pretrained.own, "built in")
             loaded = pretrained.spec(_records(data or own, calibration), workload.steps)
-            spec = amend(_calling(loaded, workload))
+            spec = _with_hooks(_calling(loaded, workload), inputs, hooks)
             data = data or (own if spec.samples is None else None)
             if spec.preprocess is loaded.preprocess:
                 pretrained.check_texts(_records(data, calibration))
@@ -62,7 +68,7 @@ def open_workload(
                 spec = stack.enter_context(open_model(Path(model).expanduser(), inputs))
             else:
                 spec = spec_of(model, inputs)
-            spec = amend(_calling(spec, workload))
+            spec = _with_hooks(_calling(spec, workload), inputs, hooks)
             data, calibration = opened(SUFFIXES if spec.preprocess else ["tensors"])
         yield _with_data(spec, workload, data, calibration, exports)
 
@@ -106,3 +112,58 @@ def _calling(spec: ModelSpec, workload: Workload) -> ModelSpec:
     twin = copy.copy(model)
     twin.__class__ = type(type(model).__name__, (type(model),), {"forward": function})
     return replace(spec, model=twin)
+
+
+def _with_hooks(spec: ModelSpec, inputs: object, hooks: Hooks) -> ModelSpec:
+    given: dict[str, Any] = vars(hooks) | {
+        "example": None if inputs is None else as_inputs(inputs),
+        "samples": None if hooks.samples is None else as_samples(hooks.samples),
+        "quantizer": None if hooks.quantizer is None else lambda: hooks.quantizer,
+    }
+    return replace(spec, **{name: value for name, value in given.items() if value is not None})
+
+
+def dataset_of(source: DataSource, spec: ModelSpec, *, exports: bool) -> Dataset:
+    is_dynamic = spec.dynamic_shapes is not None or isinstance(spec.model, ExportedProgram)
+    fitter = Fitter(
+        spec.model,
+        spec.example,
+        is_static=exports and not is_dynamic,
+        takes_batches=is_dynamic and spec.unroll is None,
+    )
+    samples: list[tuple[str, Callable[[], Inputs]]] = []
+    for record in source.records:
+        if isinstance(record, Arrays):
+            samples += fitter.samples(record)
+        elif spec.preprocess is None:
+            raise InputError(
+                f"{record.name} is not a tensor, and the model has no preprocessing. Define "
+                "preprocess(item) in the model file, to return the inputs of one call."
+            )
+        else:
+            samples.append((record.name, functools.partial(_processed, record, spec.preprocess)))
+    notes = list(source.notes)
+    if not samples:
+        raise InputError("The data's arrays have no rows. Give at least one.")
+    if fitter.unused:
+        notes.append(f"The model has no input for the data's {_listed(list(fitter.unused))}.")
+    if fitter.rows_repeated:
+        notes.append(f"{fitter.rows_repeated} rows were repeated to fill the data's last batches.")
+    names, loaders = zip(*samples, strict=True)
+    return Dataset(list(names), list(loaders), source.fingerprint, notes, spec.unroll)
+
+
+def _processed(record: Raw, preprocess: Callable[[Any], Any]) -> Inputs:
+    item = media.decode(record.content) if isinstance(record.content, Path) else record.content
+    try:
+        return as_inputs(preprocess(item))
+    except Exception as error:
+        cause = error if isinstance(error, InputError) else summarize(error)
+        raise InputError(
+            f"Preprocessing {record.name} failed: {cause}\n"
+            "Check that the data is of the kind that the model takes."
+        ) from error
+
+
+def _listed(keys: list[str]) -> str:
+    return ", ".join(f"value at position {key}" if key.isdecimal() else key for key in keys[:8])

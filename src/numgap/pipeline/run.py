@@ -6,7 +6,6 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from numgap.pipeline.opening import undisturbed
 from numgap.pipeline.options import Options
 from numgap.pipeline.recipe_check import following_recipe
 from numgap.storage.full_disk import noticing_full_disk
@@ -28,7 +27,7 @@ def examine(
     from numgap.ir.store import DEFAULT_BYTES, TensorStore
 
     store = TensorStore(options.memory * 2**20 if options.memory else DEFAULT_BYTES)
-    with undisturbed(spec), store.active(), noticing_full_disk():
+    with spec.undisturbed(), store.active(), noticing_full_disk():
         if isinstance(target, Target):
             from numgap.pipeline.exported_run import StagedRun
 

@@ -9,7 +9,8 @@ from typing import Any, overload
 
 from rich.console import Console, RenderableType
 
-from numgap.api.compare import TargetChoice, compare
+from numgap.api.compare import compare
+from numgap.api.request import TargetChoice
 from numgap.errors import InputError, TargetError
 from numgap.render import terminal
 from numgap.render.side_by_side import side_by_side
