@@ -41,6 +41,7 @@ benchmarks: .venv/installed
 	.venv/bin/python benchmarks/location
 	.venv/bin/python benchmarks/sweep
 	.venv/bin/python benchmarks/cost.py
+	.venv/bin/python benchmarks/memory.py
 	.venv/bin/python benchmarks/scaling.py
 	.venv/bin/python benchmarks/inspector.py
 	.venv/bin/python benchmarks/targets.py

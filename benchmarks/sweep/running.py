@@ -16,7 +16,7 @@ from numgap.analysis.detect.tolerance import Judgement, judge
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.subgraphs import Subgraph
 from numgap.results.comparison import Comparison, Finding
-from numgap.targets.base import AnyTarget
+from numgap.targets.base import Target
 from numgap.targets.registry import find_target
 
 _MOST_IN_A_BUILD, _PARTS = 30, 4
@@ -36,7 +36,7 @@ class Outcome:
 
 
 @contextlib.contextmanager
-def started(setup: Setup) -> Iterator[AnyTarget]:
+def started(setup: Setup) -> Iterator[Target]:
     """Keeps the runtime's process, whose imports take longer than most comparisons."""
     with find_target(setup.target) as target, mock.patch.object(type(target), "__exit__"):
         type(target).__exit__.return_value = None
@@ -44,7 +44,7 @@ def started(setup: Setup) -> Iterator[AnyTarget]:
     gc.unfreeze()
 
 
-def run(setup: Setup, target: AnyTarget, entries: Sequence[Entry], seed: int) -> Iterator[Outcome]:
+def run(setup: Setup, target: Target, entries: Sequence[Entry], seed: int) -> Iterator[Outcome]:
     builds = -(-len(entries) // _MOST_IN_A_BUILD)
     for batch in _parts(entries, builds):
         yield from _run_batch(setup, target, batch, seed)
@@ -57,7 +57,7 @@ def _arguments(setup: Setup, entries: Sequence[Entry], seed: int) -> dict:
 
 
 def _run_batch(
-    setup: Setup, target: AnyTarget, entries: Sequence[Entry], seed: int
+    setup: Setup, target: Target, entries: Sequence[Entry], seed: int
 ) -> Iterator[Outcome]:
     try:
         with _judgements_heard() as closeness:

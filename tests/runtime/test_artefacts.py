@@ -97,4 +97,4 @@ def test_a_half_model_holds_two_bytes_a_weight_and_tied_ones_count_once():
         ModelSpec("model", model, Inputs((torch.randn(2, 8),), {})), target, Options()
     ).job
     assert target.size(job) == 2 * (64 + 8 + 8)
-    assert target.latency(job) > 0
+    assert target.latency(job, []) > 0

@@ -223,10 +223,10 @@ def test_shares_of_a_metric_go_to_what_the_metric_reads(method):
 
 
 def test_a_small_memory_changes_no_result(monkeypatch):
-    from numgap.numerics import spilling
+    from numgap.ir.store import TensorStore
 
-    moved, mapped = [], spilling._mapped
-    monkeypatch.setattr(spilling, "_mapped", lambda size: moved.append(size) or mapped(size))
+    moved, write = [], TensorStore._write
+    monkeypatch.setattr(TensorStore, "_write", lambda *both: moved.append(1) or write(*both))
     x = torch.randn(4096, 64)
     free, tight = (
         numgap.compare(Net().eval(), x, target="xnnpack", quantize="int8", memory=memory)

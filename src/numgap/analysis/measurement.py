@@ -12,6 +12,7 @@ from torch import Tensor
 
 from numgap.ir import traits
 from numgap.ir.graph import Op, ReferenceGraph, Role, Values, as_output
+from numgap.ir.store import keep
 from numgap.ir.trace import Kernel, Trace
 from numgap.numerics.float_formats import LOW_PRECISION
 from numgap.numerics.metrics import identical
@@ -170,7 +171,7 @@ class Measurement:
         seen = self._seen[call][op.name]
         if not isinstance(result, Tensor) or result.is_complex():
             raise _Unusable([op.name], "the reference has no real-valued tensor here")
-        self.expected[call][op.name] = result
+        self.expected[call][op.name] = result = keep(result)
         if op.role is Role.OUTPUT:
             return seen
         if seen.numel() != result.numel():

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
 from numgap.analysis.measurement import Measurement
-from numgap.ir.graph import Op, ReferenceGraph, Role, Values
-
-Compute = Callable[[Op, Values], Any]
-"""Computes an operator's result from the values so far."""
+from numgap.ir.graph import Compute, Op, ReferenceGraph, Role, Values, evaluate_ops
 
 _LEAVES = (Role.INPUT, Role.CONSTANT, Role.STATE_READ)
 
@@ -69,18 +66,17 @@ def evaluate(
     """The span's values on the target's inputs. A rounding at its end is left undone."""
     actual = measurement.actual[call]
     values = {name: actual[name] for name in subgraph.inputs} | (inputs or {})
-    for op in subgraph.ops:
+
+    def compute(op: Op, values: Values) -> Any:
         if op.role in _LEAVES:
-            values[op.name] = measurement.expected[call][op.name]
-        elif op.is_size:
-            values[op.name] = actual[op.name]
-        elif op.qdq is not None and op is subgraph.end:
-            values[op.name] = op.apply(values)
-        elif step is not None:
-            values[op.name] = step(op, values)
-        else:
-            values[op.name] = plain_step(measurement, op, values)
-    return values
+            return measurement.expected[call][op.name]
+        if op.is_size:
+            return actual[op.name]
+        if op.qdq is not None and op is subgraph.end:
+            return op.apply(values)
+        return plain_step(measurement, op, values) if step is None else step(op, values)
+
+    return evaluate_ops(subgraph.ops, values, compute, measurement.graph.ops)
 
 
 def plain_step(measurement: Measurement, op: Op, values: Values) -> Any:

@@ -13,7 +13,7 @@ from numgap.pipeline.data.selection import held
 from numgap.pipeline.options import Options
 from numgap.pipeline.recipe_check import following_recipe
 from numgap.results.recipe import LOWERING, Recipe
-from numgap.targets.base import AnyTarget, Target
+from numgap.targets.base import Target
 from numgap.targets.registry import find_target
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def apply_recipe(
     quantizer: Any = None,
     lower: Callable[[ExportedProgram], Any] | None = None,
     strict: bool = False,
-    target: AnyTarget | type[AnyTarget] | None = None,
+    target: Target | type[Target] | None = None,
     data: Any = None,
     calibration: Any = None,
     column: str | None = None,
@@ -70,7 +70,7 @@ def _apply(lower: Callable[[ExportedProgram], Any] | None, **arguments: Any) -> 
 def _applied(
     loaded: Recipe,
     spec: ModelSpec,
-    chosen: AnyTarget,
+    chosen: Target,
     lower: Callable[[ExportedProgram], Any] | None,
     strict: bool,
 ) -> Any:
@@ -79,7 +79,7 @@ def _applied(
     model, quantizer = spec.model, spec.quantizer
     options = following_recipe(spec, chosen, Options(strict=strict, recipe=loaded))
     lacks_samples = not (spec.samples or spec.calibration) and (loaded.samples or 1) > 1
-    if not isinstance(chosen, Target):
+    if not chosen.exports:
         from numgap.passes.keep_fp32.module_changes import ModuleChanges
 
         if not isinstance(model, torch.nn.Module) or lower or quantizer or spec.dynamic_shapes:
@@ -105,13 +105,13 @@ def _applied(
             f"The recipe's {needing[0].action} acts while the program is lowered. Give your "
             "lowering as a function of the exported program, in `lower`."
         )
-    from numgap.pipeline.exported_run import StagedRun
+    from numgap.pipeline.exported_run import ExportedRun
 
     if quantizer is not None:
         # The script's own quantizer takes the place of the scheme's.
         options = Options(strict=strict, recipe=loaded)
     with quiet(), spec.undisturbed(), torch.inference_mode(False):
-        _, program = StagedRun(spec, chosen, options).prepare(compares=False)
+        _, program = ExportedRun(spec, chosen, options).prepare(compares=False)
         if lacks_samples and program.layers and program.is_calibrated:
             raise InputError(
                 f"The recipe was checked with {loaded.samples} samples, and the example inputs "

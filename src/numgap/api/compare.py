@@ -20,7 +20,7 @@ from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.results import side_by_side
 from numgap.results.side_by_side import Failure, SideBySide
 from numgap.results.stored import run_folder
-from numgap.targets.base import AnyTarget, Target
+from numgap.targets.base import Target
 from numgap.targets.registry import find_target
 
 if TYPE_CHECKING:
@@ -160,7 +160,7 @@ def run_compare(**arguments: Any) -> Comparison | SideBySide:
     return result
 
 
-def _several_targets(request: Request) -> list[AnyTarget]:
+def _several_targets(request: Request) -> list[Target]:
     if request.options.workload.pte or request.options.workload.recorded:
         raise InputError("A built program is for one target. Name only that one.")
     if not request.target:
@@ -168,7 +168,7 @@ def _several_targets(request: Request) -> list[AnyTarget]:
     return list({target.name: target for target in map(find_target, request.target)}.values())
 
 
-def _baseline_for(target: AnyTarget, folder: Path | None, is_several: bool) -> Path | None:
+def _baseline_for(target: Target, folder: Path | None, is_several: bool) -> Path | None:
     """A run on several targets has a folder for each. One target may be held to such a run too."""
     if folder is None:
         return None
@@ -177,14 +177,14 @@ def _baseline_for(target: AnyTarget, folder: Path | None, is_several: bool) -> P
 
 
 def _compare_on(
-    request: Request, spec: ModelSpec, target: AnyTarget, baseline: tuple[Comparison, str] | None
+    request: Request, spec: ModelSpec, target: Target, baseline: tuple[Comparison, str] | None
 ) -> Comparison:
     from numgap.analysis.aggregate.regressions import against_baseline
     from numgap.pipeline.model_warnings import examine_with_warnings
 
     options = request.options
     add_statistics = _inspecting(options)
-    if isinstance(target, Target) and target.recorded_samples is not None:
+    if target.recorded_samples is not None:
         spec = held(spec, target.recorded_samples)
     result = examine_with_warnings(spec, target, options)
     if baseline is not None:

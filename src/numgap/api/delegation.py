@@ -109,6 +109,6 @@ def _lowered(request: Request, timer: Timer) -> tuple[str, Lowered]:
     if not isinstance(target := request.one_target(), Target):
         raise InputError(f"The target {target.name} delegates nothing. Choose another.")
     with request.opened(target) as spec, spec.undisturbed():
-        from numgap.pipeline.exported_run import StagedRun
+        from numgap.pipeline.exported_run import ExportedRun
 
-        return spec.name, StagedRun(held(spec), target, options).lower(timer)
+        return spec.name, ExportedRun(held(spec), target, options).lower(timer)

@@ -21,7 +21,7 @@ from numgap.results.recipe import Recipe
 from numgap.results.stored import recipe_file
 from numgap.storage.output_folder import OutputFolder
 from numgap.storage.scratch import scratch_folder
-from numgap.targets.base import AnyTarget, Target
+from numgap.targets.base import Target
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -98,7 +98,7 @@ def run_fix(
     )
     out = options.out and OutputFolder(options.out, "fix", has_report=True)
     if out:
-        out.check([recipe_file.NAME, *(target.ships_as if isinstance(target, Target) else ())])
+        out.check([recipe_file.NAME, *target.ships_as])
     with (
         request.opened(target) as spec,
         scratch_folder() as builds,
@@ -125,9 +125,9 @@ def run_fix(
     return result
 
 
-def _blank_recipe(spec: ModelSpec, target: AnyTarget, options: Options) -> Recipe:
+def _blank_recipe(spec: ModelSpec, target: Target, options: Options) -> Recipe:
     spec = held(spec)
-    is_custom = spec.quantizer is not None and isinstance(target, Target)
+    is_custom = spec.quantizer is not None and target.exports
     return Recipe(
         target=target.name,
         quantize=options.quantize or ("custom" if is_custom else None),

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from numgap.pipeline.options import Options
-from numgap.targets.base import AnyTarget
+from numgap.targets.base import Target
 
 if TYPE_CHECKING:
     from numgap.results.comparison import Comparison
@@ -17,7 +17,7 @@ _OF_THE_DATA = ("data", "calibration", "column", "steps", "method")
 
 
 def next_commands(
-    result: Comparison, model: object, target: AnyTarget, options: Options
+    result: Comparison, model: object, target: Target, options: Options
 ) -> Iterator[str]:
     """For the shell if the model is a file, and else in Python."""
     min_snr = options.min_snr

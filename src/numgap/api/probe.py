@@ -98,5 +98,5 @@ def _target_for(request: Request) -> Target:
     target = request.one_target()
     if request.options.workload.pte is None:
         return executorch_target(request.target, "numgap probe")
-    assert isinstance(target, Target)
+    assert target.exports
     return target

@@ -13,13 +13,13 @@ from numgap.loading.choices import Hooks, Workload
 from numgap.pipeline.options import Options
 from numgap.results.stored.recipe_file import as_recipe
 from numgap.storage.full_disk import explaining_full_disk
-from numgap.targets.base import AnyTarget, Settings, Target
+from numgap.targets.base import Settings, Target
 from numgap.targets.registry import find_target
 
 if TYPE_CHECKING:
     from numgap.loading.model_spec import ModelSpec
 
-TargetChoice = str | AnyTarget | type[AnyTarget]
+TargetChoice = str | Target | type[Target]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Request:
         if options.feature_dirs and options.watch is None:
             raise InputError("Features run only where a config names them. Give one to watch.")
 
-    def one_target(self, refusal: str = "") -> AnyTarget:
+    def one_target(self, refusal: str = "") -> Target:
         """Returns the named target, or the one for a built program.
 
         `refusal` is the error's message if the request names several.
@@ -82,7 +82,7 @@ class Request:
         return find_target(choice)
 
     @contextlib.contextmanager
-    def opened(self, *targets: AnyTarget) -> Iterator[ModelSpec]:
+    def opened(self, *targets: Target) -> Iterator[ModelSpec]:
         """Starts the targets, and loads the model with its data."""
         # Mistakes in the options are caught before torch is imported, which takes seconds.
         self._check_fit(targets)
@@ -99,15 +99,15 @@ class Request:
                 raise InputError("--shares metric needs a metric(reference, output), or a --task.")
             yield spec
 
-    def loaded(self, *targets: AnyTarget) -> contextlib.AbstractContextManager[ModelSpec]:
+    def loaded(self, *targets: Target) -> contextlib.AbstractContextManager[ModelSpec]:
         """Loads the model with its data, in the form that these targets take."""
         from numgap.loading.workload import open_workload
 
-        exports = any(isinstance(target, Target) for target in targets)
+        exports = any(target.exports for target in targets)
         workload = self.options.workload
         return open_workload(self.model, self.inputs, workload, self.hooks, exports=exports)
 
-    def _check_fit(self, targets: Sequence[AnyTarget]) -> None:
+    def _check_fit(self, targets: Sequence[Target]) -> None:
         scheme = self.options.quantize
         for target in targets:
             if scheme not in (None, "none", *target.schemes):

@@ -113,6 +113,22 @@ Adjust = Callable[[int, Op, Any, Values], Any]
 """From the call's number, an operator, its result and earlier ones to the result to go on with."""
 
 
+def evaluate_ops(
+    ops: Sequence[Op], values: Values, compute: Compute, kept: Container[str]
+) -> Values:
+    """The one evaluator. It adds the results of `ops`, in order, to the `values` they start from.
+
+    Each value is freed after its last reader among them, unless its name is in `kept`.
+    """
+    last_readers = {name: op for op in ops for name in (op.name, *op.inputs)}
+    for op in ops:
+        values[op.name] = compute(op, values)
+        for name in (op.name, *op.inputs):
+            if last_readers[name] is op and name not in kept:
+                values.pop(name, None)
+    return values
+
+
 class ReferenceGraph:
     def __init__(self, ops: Sequence[Op], results: Mapping[str, list[OriginResult]]) -> None:
         self.ops = {op.name: op for op in ops}
@@ -134,21 +150,6 @@ class ReferenceGraph:
 
     def outputs(self, values: Values) -> list[Any]:
         return [values[op.name] for op in self.with_role(Role.OUTPUT)]
-
-    def evaluate(
-        self, ops: Sequence[Op], values: Values, compute: Compute, kept: Container[str]
-    ) -> Values:
-        """Add the results of `ops`, in that order, to the `values` that they start from.
-
-        Each value is freed after its last reader among them, unless its name is in `kept`.
-        """
-        last_readers = {name: op for op in ops for name in (op.name, *op.inputs)}
-        for op in ops:
-            values[op.name] = compute(op, values)
-            for name in (op.name, *op.inputs):
-                if last_readers[name] is op and name not in kept:
-                    values.pop(name, None)
-        return values
 
     def run(
         self,
@@ -185,7 +186,7 @@ class ReferenceGraph:
         leave_in_place(itertools.chain(*samples, (op.value for op in self.ops.values())))
         calls, kept = [], {*wanted, *(op.name for op in writes)}
         for index in range(len(samples)):
-            values = self.evaluate(self._schedule, {}, partial(compute, index=index), kept)
+            values = evaluate_ops(self._schedule, {}, partial(compute, index=index), kept)
             state |= {op.attribute: values[op.name] for op in writes}
             calls.append({name: values[name] for name in wanted})
         return calls

@@ -15,7 +15,8 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import _disable_current_modes
 
 from numgap.errors import InputError
 
@@ -27,7 +28,7 @@ _SMALLEST_BYTES = 1024
 # Many tensors share one file, since a process may have only some 65,000 mappings.
 _FILE_BYTES, _ALIGNMENT = 64 * 2**20, 64
 
-_known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_known: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 """The storages that a store has counted or written, or that it was told to leave alone."""
 
 
@@ -35,7 +36,8 @@ class TensorStore:
     def __init__(self, budget: float = DEFAULT_BYTES) -> None:
         self.budget = budget
         """The bytes that may stay in memory."""
-        self.in_memory = self.written = 0
+        self.in_memory = 0
+        self._moved = weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage]()
         self._file: IO[bytes] | None = None
         self._mapping: Any = ()
 
@@ -65,25 +67,29 @@ class TensorStore:
             storage = tensor.untyped_storage()
             self.in_memory += storage.nbytes()
             weakref.finalize(storage, self._release, storage.nbytes()).atexit = False
+        elif copy:
+            # A clone leaves the rest of a view's base behind.
+            tensor = tensor if storage.nbytes() == tensor.nbytes else tensor.clone()
+            tensor = _like(tensor, self._write(tensor.untyped_storage()))
         else:
-            # A clone has no gaps between its elements, and leaves the rest of a view's base behind.
-            is_part = storage.nbytes() != tensor.nbytes
-            tensor = self._write(tensor.clone() if is_part and copy else tensor)
+            if storage not in self._moved:
+                self._moved[storage] = self._write(storage)
+            tensor = _like(tensor, self._moved[storage])
         _known.add(tensor.untyped_storage())
         return tensor
 
     def _release(self, size: int) -> None:
         self.in_memory -= size
 
-    def _write(self, tensor: Tensor) -> Tensor:
-        """The whole storage is written, so that the strides stay as they are."""
-        with torch.utils._python_dispatch._disable_current_modes(), torch.inference_mode(False):
-            data = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+    def _write(self, storage: UntypedStorage) -> UntypedStorage:
+        with _unobserved():
+            data = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
             try:
                 if self._file is None or self._file.tell() + len(data) > len(self._mapping):
                     self._open(max(len(data), _FILE_BYTES))
                 assert self._file is not None
                 start = self._file.tell()
+                # Through the mapping, a full disk would be a signal and not an error.
                 self._file.write(data.data)
                 self._file.flush()
             except (OSError, RuntimeError) as error:
@@ -92,10 +98,7 @@ class TensorStore:
                     "set TMPDIR to another folder, or raise --memory."
                 ) from error
             self._file.seek(-len(data) % _ALIGNMENT, os.SEEK_CUR)
-            self.written += len(data)
-            mapped = torch.from_numpy(self._mapping[start : start + len(data)]).untyped_storage()
-            geometry = (tensor.storage_offset(), tensor.shape, tensor.stride())
-            return torch.empty(0, dtype=tensor.dtype).set_(mapped, *geometry)
+            return torch.from_numpy(self._mapping[start : start + len(data)]).untyped_storage()
 
     def _open(self, size: int) -> None:
         self._close()
@@ -139,10 +142,28 @@ def leave_in_place(values: Iterable[Any]) -> None:
     _known.update(value.untyped_storage() for value in values if _is_plain(value))
 
 
+def saving_for_backward() -> contextlib.AbstractContextManager[None]:
+    """While it is open, autograd keeps what a backward pass needs in the store."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda t: keep(t.detach()), lambda t: t)
+
+
 def folder() -> str:
     """Where TMPDIR does not say, /var/tmp is on a disk more often than /tmp is."""
     is_usable = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
     return "/var/tmp" if is_usable else tempfile.gettempdir()
+
+
+def _like(tensor: Tensor, storage: UntypedStorage) -> Tensor:
+    with _unobserved():
+        geometry = (tensor.storage_offset(), tensor.shape, tensor.stride())
+        return torch.empty(0, dtype=tensor.dtype).set_(storage, *geometry)
+
+
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    """The eager tracer keeps tensors while it runs, and must not record that."""
+    with _disable_current_modes(), torch.inference_mode(False):
+        yield
 
 
 def _is_plain(value: Any) -> bool:

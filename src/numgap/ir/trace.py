@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from numgap.numerics.levels import MATCH_DB
-from numgap.results.source.provenance import Operator
+from numgap.results.source.provenance import Operator, SourceLine
 
 if TYPE_CHECKING:
     import torch
+
+    from numgap.results.comparison import Cause
 
 
 TF32 = "TF32"
@@ -41,12 +43,18 @@ class Kernel:
     """The format, such as `TF32`, to which it rounds the operands of products."""
 
 
-class HiddenFault(NamedTuple):
-    """What is to blame if the plain run is far worse than the probed one."""
+@dataclass(frozen=True)
+class LineFault:
+    """A fault that has source lines but no site, such as one that export made."""
 
-    operator: str
-    cause: Literal["conversion", "kernel"]
+    cause: Cause
+    module: str
+    lines: tuple[SourceLine, ...]
     explanation: str
+
+    @classmethod
+    def at(cls, operator: Operator, cause: Cause, explanation: str) -> LineFault:
+        return cls(cause, operator.module, tuple(filter(None, [operator.source])), explanation)
 
 
 @dataclass
@@ -77,7 +85,8 @@ class Trace:
     notes: list[str] = field(default_factory=list)
     unwritten_inputs: set[int] = field(default_factory=set)
     """The positions of the caller's inputs that the target is known to leave as they were."""
-    hidden_fault: HiddenFault | None = None
+    hidden_fault: LineFault | None = None
+    """What is to blame if the plain run is far worse than the probed one."""
     unchecked: list[str] = field(default_factory=list)
     """What this run could not check. Any entry makes the verdict inconclusive."""
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from numgap.numerics.levels import MATCH_DB
-from numgap.numerics.metrics import ErrorSums, OutputMetrics, decibels, difference, sums_of
+from numgap.numerics.metrics import ErrorSums, OutputMetrics, chunks, decibels, difference, sums_of
 
 MASK = -6e4
 """An attention mask's values lie below this, in any format."""
@@ -33,14 +33,20 @@ def comparable(snr_db: float) -> float:
 
 def bands(reference: Tensor) -> list[Tensor]:
     """Masks that part huge values, such as those of an attention mask, from the rest."""
+    if not has_huge_values(reference):
+        return [torch.ones((), dtype=torch.bool).expand(reference.shape)]
     finite = reference.double().nan_to_num(0, 0, 0)
-    if finite.numel() == 0 or finite.abs().max() < 2 ** (_HUGE - 1):
-        return [torch.ones_like(finite, dtype=torch.bool)]
     exponents = finite.frexp().exponent.masked_fill(finite == 0, _ZERO)
     present = exponents.unique()
     starts = present[1:][(present.diff() >= _GAP) & (present[1:] >= _HUGE)]
     band = torch.bucketize(exponents.contiguous(), starts, right=True)
     return [band == index for index in range(len(starts) + 1)]
+
+
+def has_huge_values(tensor: Tensor) -> bool:
+    """Whether `bands` may find more than one band."""
+    parts = (part.float().nan_to_num(0, 0, 0) for part in chunks(tensor) if len(part))
+    return any(part.abs_().max() >= 2 ** (_HUGE - 1) for part in parts)
 
 
 def is_discrete(tensor: Tensor) -> bool:

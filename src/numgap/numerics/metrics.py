@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_CHUNK = 2**17
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,12 @@ class OutputMetrics(ErrorMetrics):
     """For indices and booleans: how many differ. `snr_db` is then that of `count` over this."""
 
 
+def chunks(tensor: Tensor) -> Sequence[Tensor]:
+    """The elements in flat parts, whose float64 temporaries stay in the processor's cache."""
+    flat = tensor.reshape(-1)
+    return flat.split(_CHUNK) if len(flat) > _CHUNK else [flat]
+
+
 def same_elements(reference: Tensor, target: Tensor) -> Tensor:
     return (reference == target) | (reference.isnan() & target.isnan())
 
@@ -64,14 +72,15 @@ def difference(reference: Tensor, target: Tensor) -> Tensor:
     """`target - reference` in float64, and zero wherever the two are the same."""
     if reference.shape != target.shape:
         raise ValueError(f"shapes differ: {tuple(reference.shape)} and {tuple(target.shape)}")
-    delta = target.double() - reference.double()
-    return delta if all_finite(delta) else delta.masked_fill(same_elements(reference, target), 0)
+    delta = target.double()
+    delta = (delta.clone() if delta is target else delta).sub_(reference.double())
+    return delta if all_finite(delta) else delta.masked_fill_(same_elements(reference, target), 0)
 
 
 def energy(tensor: Tensor) -> float:
     """The sum of squares."""
-    flat = tensor.double().reshape(-1)
-    return flat.dot(flat).item()
+    parts = (part.double() for part in chunks(tensor))
+    return sum(part.dot(part).item() for part in parts)
 
 
 def rms(tensor: Tensor) -> float:
@@ -132,6 +141,8 @@ class ErrorSums:
 
 def sums_of(reference: Tensor, target: Tensor) -> ErrorSums:
     """Shapes never broadcast: if they differ, the figures are NaN."""
+    if reference.shape == target.shape and reference.numel() > _CHUNK:
+        return sum(map(sums_of, chunks(reference), chunks(target)), ErrorSums())
     sums = ErrorSums(reference.numel())
     sums.reference_nonfinite, sums.target_nonfinite = map(_count_nonfinite, (reference, target))
     if reference.shape != target.shape:

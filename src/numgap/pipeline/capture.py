@@ -9,7 +9,6 @@ from torch.utils import _pytree as pytree
 
 from numgap.analysis.attribute.stages import EarlierRuns
 from numgap.analysis.detect.checks import check_all
-from numgap.analysis.detect.export_faults import ExportFault
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.padding import Masks
 from numgap.ir.graph import Role
@@ -20,7 +19,7 @@ from numgap.passes.program import Reference
 from numgap.pipeline.assess.output_kinds import index_outputs
 from numgap.pipeline.export.check import ExportCheck, Sample
 from numgap.results.comparison import Comparison
-from numgap.targets.base import Job, ModuleJob
+from numgap.targets.base import Job
 
 
 @dataclass(frozen=True)
@@ -43,9 +42,6 @@ class Capture:
     """Of the model's outputs, where no export tells."""
     unchecked: Sequence[str] = ()
     """What these samples cannot show. Any entry makes the verdict inconclusive."""
-
-    departure: ExportFault | None = None
-    """Where the probed run is known to depart from the plain one."""
 
     def __post_init__(self) -> None:
         # Short integers may be pixels, which can be near. In int64 they are right or wrong.
@@ -94,4 +90,4 @@ class AnalysedRun:
     result: Comparison
     runs: list[Capture]
     """One for each way through the model's code. The first is the one that `result` covers."""
-    job: Job | ModuleJob
+    job: Job

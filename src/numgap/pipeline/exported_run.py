@@ -1,4 +1,4 @@
-"""Takes a model through the stages in order: export, quantize, build, run."""
+"""The stages of a target that builds: export, quantize, build and run."""
 
 from __future__ import annotations
 
@@ -17,67 +17,39 @@ from numgap.ir.trace import Trace
 from numgap.loading.data.dataset import Dataset
 from numgap.loading.model_spec import ModelSpec
 from numgap.passes.program import Program
-from numgap.pipeline.assess.generated_samples import assess_with_generated
 from numgap.pipeline.cache.builder import Builder
 from numgap.pipeline.cache.target_key import target_key
-from numgap.pipeline.capture import AnalysedRun, Capture
-from numgap.pipeline.data.run import DataRun
+from numgap.pipeline.capture import Capture
 from numgap.pipeline.delegation.timing import Timer
 from numgap.pipeline.export.check import ExportCheck, Sample
-from numgap.pipeline.memory import collector_paused
+from numgap.pipeline.garbage import collector_paused
 from numgap.pipeline.options import Options
 from numgap.pipeline.samples.generated import GeneratedSamples
-from numgap.pipeline.versions import versions_with
+from numgap.pipeline.stages import Stages
 from numgap.results.comparison import Comparison
 from numgap.results.delegation import Lowered
 from numgap.results.recipe import LOWERING
 from numgap.results.source.inherited_places import place_nodes
-from numgap.results.verdict import add_unchecked
 from numgap.storage.scratch import scratch_folder
 from numgap.targets.base import Job, Target
 
 
-class StagedRun:
+class ExportedRun(Stages):
     def __init__(self, spec: ModelSpec, target: Target, options: Options) -> None:
-        self._spec, self._target, self._options = spec, target, options
+        super().__init__(spec, target, options)
         self.model_name = spec.name
         self._notes: list[str] = []
-        self._scheme: str | None = None
         self._first_generated = math.inf
         """The number of the first sample that numgap added."""
-        self._changes = options.recipe.changes if options.recipe else ()
-        self._versions = versions_with(*target.packages)
 
     def lower(self, timer: Timer) -> Lowered:
-        with self.built(None, compares=False) as (check, job, _):
-            lowered = self._target.delegated(job)
+        with scratch_folder() as folder, self.started(folder, compares=False):
+            lowered = self._target.delegated(self.job)
             lowered.notes += self._notes
             if any("native_dropout" in node.op for node in lowered.nodes):
                 lowered.notes.append("The model's dropout is active. Call eval() before exporting.")
-            self._time(lowered, timer, job, check)
+            self._time(lowered, timer)
         return lowered
-
-    def examine(self, folder: Path | None = None) -> AnalysedRun:
-        with self.built(folder, compares=True) as (check, job, cached):
-
-            def observe(inputs: list[Inputs], is_final: bool) -> list[Capture]:
-                check.take(inputs, explains=is_final)
-                kept = dataclasses.replace(job, stays_loaded=not is_final)
-                return [self._finish(check, kept, cached)]
-
-            own = self._generated_samples(check)
-            if (data := self._spec.data) is None:
-                given = len(check.samples)
-                run = self._finish_with(own, check, job, cached)
-                self._options.announce("Analysing")
-                result, [run] = assess_with_generated([run], self._options, given, own)
-            else:
-                spec = dataclasses.replace(self._spec, data=_extended(data, own))
-                result, [run] = DataRun(spec, self._options, observe, self._target).compare()
-                add_unchecked(result, own.unchecked)
-            if folder is None:
-                self._add_delegation(result, job, check)
-            return AnalysedRun(result, [run], job)
 
     def prepare(self, *, compares: bool) -> tuple[ExportCheck, Program]:
         """The stages before the build."""
@@ -95,51 +67,38 @@ class StagedRun:
                 check.require_repeatable()
             return check, self._quantize(check)
 
-    def _add_delegation(self, result: Comparison, job: Job, check: ExportCheck) -> None:
-        """For the report. Only a run that is stored is worth timing."""
+    @contextlib.contextmanager
+    def started(self, folder: Path, *, compares: bool = True) -> Iterator[None]:
+        self._folder, name = folder, self._target.name
+        self._check, program = self.prepare(compares=compares)
+        if compares:
+            runnable = [s.flat for s in self._check.samples if s.exported is not None]
+            self.memory.fit(program.graph, runnable)
+        with contextlib.closing(Builder(self._identity(program), self._notes)) as builder:
+            self.job = self._job(program, builder)
+            if self.job.lower is not self._spec.lower:
+                self._notes.append(f"lower() was not used: {name} is not ExecuTorch.")
+            self._options.announce(f"Building for {name}")
+            self._cached = builder.build_into(folder, lambda _: self._target.build(self.job))
+            self._options.announce(f"Running on {name}")
+            yield
+
+    def add_delegation(self, result: Comparison) -> None:
         try:
-            lowered = self._target.delegated(job)
+            lowered = self._target.delegated(self.job)
         except InputError:
             return
+        # Only a run that is stored is worth timing.
         if self._options.out is not None:
-            self._time(lowered, Timer(None, "ns", None), job, check)
+            self._time(lowered, Timer(None, "ns", None))
         place_nodes(lowered.nodes)
         assert result._outline is not None
         result._outline.delegation = report(lowered, result.model, result.target, "time")
         result._outline.lowered_origins = lowered.origins
 
-    def _time(self, lowered: Lowered, timer: Timer, job: Job, check: ExportCheck) -> None:
-        timer.time(
-            lowered, lambda: self._target.profile(job.folder, check.example.flat, job.timeout)
-        )
-
-    @contextlib.contextmanager
-    def built(
-        self, kept: Path | None, *, compares: bool
-    ) -> Iterator[tuple[ExportCheck, Job, bool]]:
-        announce = self._options.announce
-        check, program = self.prepare(compares=compares)
-        builder = Builder(self._identity(program, check), self._notes)
-        lower = self._spec.lower if "lower" in self._target.takes else None
-        if lower is not self._spec.lower:
-            self._notes.append(f"lower() was not used: {self._target.name} is not ExecuTorch.")
-        with scratch_folder() as folder, contextlib.closing(builder):
-            timeout, settings = self._options.timeout, self._options.settings
-            place = kept or folder
-            job = Job(
-                program,
-                place,
-                lower,
-                timeout,
-                settings,
-                builder.variant,
-                self._changes,
-                self._options.memory,
-            )
-            announce(f"Building for {self._target.name}")
-            cached = builder.build_into(job.folder, lambda _: self._target.build(job))
-            announce(f"Running on {self._target.name}")
-            yield check, job, cached
+    def _time(self, lowered: Lowered, timer: Timer) -> None:
+        job, example = self.job, self._check.example.flat
+        timer.time(lowered, lambda: self._target.profile(job.folder, example, job.timeout))
 
     def _quantize(self, check: ExportCheck) -> Program:
         scheme, own = self._options.quantize, self._spec.quantizer
@@ -182,8 +141,8 @@ class StagedRun:
         numbers = recipe.seen(data.spread()) if recipe and not data.unroll else data.spread()
         return data.part(numbers)
 
-    def _generated_samples(self, check: ExportCheck) -> GeneratedSamples:
-        own, spec = GeneratedSamples(), self._spec
+    def generated_samples(self) -> GeneratedSamples:
+        own, spec, check = GeneratedSamples(), self._spec, self._check
         # The calls that decode a prompt are numgap's own already.
         if not self._options.adds_samples or spec.unroll is not None:
             return own
@@ -200,42 +159,32 @@ class StagedRun:
         own.add_branches(check, declared)
         return own
 
-    def _finish_with(
-        self, own: GeneratedSamples, check: ExportCheck, job: Job, cached: bool
-    ) -> Capture:
-        given = [sample.inputs for sample in check.samples]
-        self._first_generated = len(given)
-        if own.inputs:
-            check.take([*given, *own.inputs])
+    def capture(self, inputs: list[Inputs], is_final: bool) -> list[Capture]:
+        self._check.take(inputs, explains=is_final)
+        return [self._capture(dataclasses.replace(self.job, stays_loaded=not is_final))]
+
+    def capture_given(self, generated: GeneratedSamples) -> list[Capture]:
+        self._first_generated = count = len(self.given)
+        if not generated.inputs:
+            return [self._capture(self.job)]
         try:
-            return self._finish(check, job, cached)
+            return super().capture_given(generated)
         except TargetError as error:
-            if not own.inputs or (error.sample is not None and error.sample < len(given)):
+            if error.sample is not None and error.sample < count:
                 raise
-            check.take(given)
-            run = self._finish(check, job, cached)
-            own.give_up(str(error).splitlines()[0])
-            return run
+            captures = self.capture(self.given, True)
+            generated.give_up(str(error).splitlines()[0])
+            return captures
 
-    def _finish(self, check: ExportCheck, job: Job, cached: bool) -> Capture:
-        notes: list[str] = []
-        samples, trace = self._run(job, check, notes)
-        return Capture(
-            spec=self._spec,
-            target=self._target.name,
-            scheme=self._scheme,
-            check=check,
-            program=job.program,
-            samples=samples,
-            trace=trace,
-            cached=cached,
-            notes=[*check.notes, *job.program.notes, *self._notes, *notes, *trace.notes],
-            versions=self._versions,
-            unchecked=check.unchecked,
-            earlier=self._target.earlier_runs(job, [sample.flat for sample in samples]),
-        )
+    def _capture(self, job: Job) -> Capture:
+        check, left_out = self._check, list[str]()
+        samples, trace = self._run(job, check, left_out)
+        notes = [*check.notes, *job.program.notes, *self._notes, *left_out]
+        earlier = self._target.earlier_runs(job, [sample.flat for sample in samples])
+        rest = {"check": check, "unchecked": check.unchecked, "earlier": earlier}
+        return self._captured(job.program, samples, trace, notes, **rest)
 
-    def _identity(self, program: Program, check: ExportCheck) -> list[object] | None:
+    def _identity(self, program: Program) -> list[object] | None:
         # What the user's own code depends on cannot be known.
         is_lowered = self._spec.lower and "lower" in self._target.takes
         is_given = is_lowered or self._target.is_prebuilt
@@ -243,7 +192,11 @@ class StagedRun:
             return None
         how = (target_key(self._target), self._options.strict, self._versions, platform.machine())
         marked = [(c.action, c.ops) for c in self._changes if c.action in LOWERING]
-        return [program.fingerprint(), check.programs.shapes(), *how, *marked] if how[0] else None
+        return (
+            [program.fingerprint(), self._check.programs.shapes(), *how, *marked]
+            if how[0]
+            else None
+        )
 
     def _run(self, job: Job, check: ExportCheck, notes: list[str]) -> tuple[list[Sample], Trace]:
         """Samples that export is already blamed for are left out if nothing can run them."""
@@ -264,9 +217,3 @@ class StagedRun:
                     f"tensors cover {'the others' if kept else 'the example inputs'}."
                 )
             return samples, trace
-
-
-def _extended(data: Dataset, own: GeneratedSamples) -> Dataset:
-    names = [*data.names, *(f"numgap's own, with {text}" for text in own.descriptions)]
-    loaders = [*data.loaders, *(inputs.copy for inputs in own.inputs)]
-    return dataclasses.replace(data, names=names, loaders=loaders)

@@ -1,47 +1,98 @@
-"""Keeps Python's memory management from slowing a build, and its garbage from outliving it."""
+"""Divides a run's memory, and refuses a run that cannot fit before its long work starts."""
 
-import contextlib
-import ctypes
-import gc
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from __future__ import annotations
 
-T = TypeVar("T")
+import math
+import shutil
+from collections.abc import Sequence
+from typing import Any
 
+import psutil
+import torch
+from torch.utils import _pytree as pytree
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Tracing and lowering make millions of objects, which each collection would walk."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+from numgap.errors import InputError
+from numgap.ir.graph import Op, ReferenceGraph, Values
+from numgap.ir.store import DEFAULT_BYTES, TensorStore, folder
 
-
-def on_roomy_stack(work: Callable[[], T]) -> T:
-    """CPython maps 16 KB for frames when a call needs it, and unmaps that when it returns.
-
-    A hot loop at such a border doubles a lowering's time. This frame claims over half a megabyte,
-    so it gets a whole one, and the rest of that holds all the frames below it.
-    """
-    return work()
+_MB = 2**20
+_PROBE_BYTES = 512 * _MB
+# Judging a tensor holds this many of its size, most of them in float64.
+_WORKING_COPIES = 12
+# Each result is stored as the float model has it, as expected and as the target has it.
+_STORED_COPIES = 3
 
 
-on_roomy_stack.__code__ = on_roomy_stack.__code__.replace(co_stacksize=2**16)
+class MemoryPlan:
+    def __init__(self, megabytes: float | None) -> None:
+        """`megabytes` bounds the activations: those in the store, in the runtime and in work."""
+        self._bound = math.inf if megabytes is None else megabytes * _MB
+        self.store = TensorStore()
+        self._divide(self._bound)
+        self.samples_at_once = 0
+        """How many samples of a data set the store can hold in memory. Set by `fit`."""
+
+    def fit(self, graph: ReferenceGraph, samples: Sequence[Sequence[Any]], calls: int = 0) -> None:
+        """Measure the largest sample, and raise InputError if `calls` of its kind cannot fit."""
+        if self.samples_at_once or not samples:
+            self.samples_at_once = self.samples_at_once or 1
+            return
+        sizes = _result_bytes(graph, max(samples, key=lambda flat: sum(map(_bytes, flat))))
+        varying = {op: size for op, size in sizes.items() if not op.is_constant}
+        largest = max(sizes, key=lambda op: varying.get(op, 0))
+        working = _WORKING_COPIES * varying.get(largest, 0)
+        room = min(self._bound, free := psutil.virtual_memory().available)
+        if working > room:
+            line, is_bound = largest.operator.source, self._bound < free
+            place = f" at {line.file}:{line.line}" if line else ""
+            limit = "--memory allows" if is_bound else "this computer has free"
+            raise InputError(
+                f"The result of {largest.operator.op}{place} has {sizes[largest] / _MB:,.1f} MB. "
+                f"Judging it takes {math.ceil(working / _MB):,} MB, and {limit} {room / _MB:,.1f}. "
+                f"Give smaller inputs{', or raise --memory' if is_bound else ''}."
+            )
+        self._divide(room - working)
+        each = _STORED_COPIES * sum(varying.values())
+        self.samples_at_once = max(int(self.store.budget // (each + 1)), 1)
+        weights = sum(size for op, size in sizes.items() if op.is_weight_qdq)
+        stored = each * (calls or len(samples)) + weights - self.store.budget
+        if stored > (space := shutil.disk_usage(folder()).free):
+            raise InputError(
+                f"The run's tensors take about {stored / _MB:,.0f} MB of disk, and {folder()} has "
+                f"{space / _MB:,.0f} MB free. Set TMPDIR to another folder, give fewer or smaller "
+                "samples, or give them as --data, which keeps only a few."
+            )
+
+    def _divide(self, spare: float) -> None:
+        """Without a bound, more memory than the defaults would gain little."""
+        has_bound = self._bound < math.inf
+        self.store.budget = min(spare / 2, math.inf if has_bound else DEFAULT_BYTES)
+        self.probe_megabytes = min(spare / 2, math.inf if has_bound else _PROBE_BYTES) / _MB
 
 
-def bytes_in(values: Iterable[Any]) -> int:
-    """Of the tensors among the values. Views count once."""
-    storages = (value.untyped_storage() for value in values if hasattr(value, "untyped_storage"))
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+@torch.no_grad()
+def _result_bytes(graph: ReferenceGraph, sample: Sequence[Any]) -> dict[Op, int]:
+    """The new memory that each operator's result takes. A view takes none."""
+    sizes = {}
+
+    def note(call: int, op: Op, result: Any, values: Values) -> Any:
+        is_view = op.qdq is None and not _storages(result).isdisjoint(
+            _storages([values[name] for name in op.inputs])
+        )
+        sizes[op] = 0 if is_view else sum(map(_bytes, pytree.tree_leaves(result)))
+        return result
+
+    graph.outputs_for([sample], note)
+    return sizes
 
 
-def release_garbage() -> None:
-    gc.collect()
-    # glibc keeps freed small blocks, where the analysis's large tensors cannot reuse them.
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+def _storages(value: Any) -> set[torch.UntypedStorage]:
+    return {leaf.untyped_storage() for leaf in pytree.tree_leaves(value) if _bytes(leaf)}
+
+
+def _bytes(value: Any) -> int:
+    """Half-precision tensors count as the float32 ones that the analysis makes of them."""
+    is_plain = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+    return (
+        value.numel() * max(value.element_size(), 4 * value.is_floating_point()) if is_plain else 0
+    )

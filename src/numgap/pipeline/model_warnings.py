@@ -12,10 +12,10 @@ from numgap.pipeline.options import Options
 from numgap.pipeline.run import examine
 from numgap.results.comparison import Comparison
 from numgap.results.verdict import add_unchecked, unchecked_by_bar
-from numgap.targets.base import AnyTarget
+from numgap.targets.base import Target
 
 
-def examine_with_warnings(spec: ModelSpec, target: AnyTarget, options: Options) -> Comparison:
+def examine_with_warnings(spec: ModelSpec, target: Target, options: Options) -> Comparison:
     training = _training_note(spec.model)
     try:
         examined = examine(spec, target, options)

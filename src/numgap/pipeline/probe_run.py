@@ -8,16 +8,17 @@ from collections.abc import Iterator, Sequence
 from numgap.loading.model_spec import ModelSpec
 from numgap.passes.program import Program
 from numgap.pipeline.export.check import ExportCheck
-from numgap.pipeline.exported_run import StagedRun
+from numgap.pipeline.exported_run import ExportedRun
 from numgap.pipeline.options import Options
 from numgap.pipeline.samples.generated import GeneratedSamples
+from numgap.storage.scratch import scratch_folder
 from numgap.targets.base import Target
 from numgap.targets.executorch.device.manifest import ProbeManifest
 from numgap.targets.executorch.device.packing import BuildOrigin, Files, pack
 from numgap.targets.executorch.device.selection import operators_in
 
 
-class ProbeRun(StagedRun):
+class ProbeRun(ExportedRun):
     def __init__(
         self, spec: ModelSpec, target: Target, options: Options, modules: Sequence[str]
     ) -> None:
@@ -34,7 +35,8 @@ class ProbeRun(StagedRun):
     @contextlib.contextmanager
     def packed(self) -> Iterator[tuple[ProbeManifest, Files]]:
         """The files last while it is open."""
-        with self.built(None, compares=True) as (check, job, _):
+        with scratch_folder() as folder, self.started(folder):
+            check, job = self._check, self.job
             # Those that a comparison would run.
             samples = [s for s in check.samples if s.exported is not None] or [check.example]
             origin = BuildOrigin(

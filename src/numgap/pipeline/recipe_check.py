@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from numgap.errors import InputError
 from numgap.pipeline.options import Options
 from numgap.results.recipe import QUANTIZING, Recipe, misfit
-from numgap.targets.base import AnyTarget
+from numgap.targets.base import Target
 
 if TYPE_CHECKING:
     from numgap.loading.model_spec import ModelSpec
 
 
-def following_recipe(spec: ModelSpec, target: AnyTarget, options: Options) -> Options:
+def following_recipe(spec: ModelSpec, target: Target, options: Options) -> Options:
     """Whether its operators are there is checked where they are changed."""
     if (recipe := options.recipe) is None:
         return options
@@ -39,7 +39,7 @@ def parameter_count(model: Any) -> int:
     return sum({(p.data_ptr(), p.shape): p.numel() for p in model.parameters()}.values())
 
 
-def _scheme(recipe: Recipe, spec: ModelSpec, target: AnyTarget, given: str | None) -> str | None:
+def _scheme(recipe: Recipe, spec: ModelSpec, target: Target, given: str | None) -> str | None:
     if recipe.quantize not in (None, "none", "custom", *target.schemes):
         raise misfit(f"the target {target.name} has no quantization named {recipe.quantize!r}")
     scheme = given or (None if recipe.quantize == "custom" else recipe.quantize)

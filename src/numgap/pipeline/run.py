@@ -1,38 +1,53 @@
-"""One comparison on one target, with all that it was made from."""
+"""The one path from a model and a target to a result."""
 
 from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from numgap.loading.model_spec import ModelSpec
+from numgap.pipeline.assess.generated_samples import assess_with_generated
+from numgap.pipeline.capture import AnalysedRun
+from numgap.pipeline.data.run import DataRun
+from numgap.pipeline.eager_run import EagerRun
+from numgap.pipeline.exported_run import ExportedRun
 from numgap.pipeline.options import Options
 from numgap.pipeline.recipe_check import following_recipe
+from numgap.results.verdict import add_unchecked
 from numgap.storage.full_disk import noticing_full_disk
-from numgap.targets.base import AnyTarget, ModuleTarget, Target
-
-if TYPE_CHECKING:
-    from numgap.loading.model_spec import ModelSpec
-    from numgap.pipeline.capture import AnalysedRun
+from numgap.storage.scratch import scratch_folder
+from numgap.targets.base import Target
 
 
 def examine(
-    spec: ModelSpec, target: AnyTarget, options: Options, folder: Path | None = None
+    spec: ModelSpec, target: Target, options: Options, folder: Path | None = None
 ) -> AnalysedRun:
     """The target must be entered. It builds into the empty `folder`, if one is given."""
     options = following_recipe(spec, target, options)
-    if spec.data is not None:
+    if (data := spec.data) is not None:
         # Export and the first checks need only one sample.
-        spec = dataclasses.replace(spec, samples=[spec.data.loaders[0]()])
-    from numgap.ir.store import DEFAULT_BYTES, TensorStore
-
-    store = TensorStore(options.memory * 2**20 if options.memory else DEFAULT_BYTES)
-    with spec.undisturbed(), store.active(), noticing_full_disk():
-        if isinstance(target, Target):
-            from numgap.pipeline.exported_run import StagedRun
-
-            return StagedRun(spec, target, options).examine(folder)
-        from numgap.pipeline.eager_run import examine_module
-
-        assert isinstance(target, ModuleTarget)
-        return examine_module(spec, target, options)
+        spec = dataclasses.replace(spec, samples=[data.loaders[0]()])
+    stages = (ExportedRun if target.exports else EagerRun)(spec, target, options)
+    with (
+        spec.undisturbed(),
+        noticing_full_disk(),
+        stages.memory.store.active(),
+        scratch_folder() as scratch,
+        stages.started(folder or scratch),
+    ):
+        generated = stages.generated_samples()
+        if data is None:
+            captures = stages.capture_given(generated)
+            options.announce("Analysing")
+            given = len(stages.given)
+            result, captures = assess_with_generated(captures, options, given, generated)
+        else:
+            names = [*data.names, *(f"numgap's own, with {d}" for d in generated.descriptions)]
+            loaders = [*data.loaders, *(inputs.copy for inputs in generated.inputs)]
+            data = dataclasses.replace(data, names=names, loaders=loaders)
+            run = DataRun(dataclasses.replace(spec, data=data), options, stages, target)
+            result, captures = run.compare()
+            add_unchecked(result, generated.unchecked)
+        if folder is None:
+            stages.add_delegation(result)
+        return AnalysedRun(result, captures, stages.job)

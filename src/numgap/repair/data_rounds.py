@@ -14,14 +14,14 @@ from numgap.repair.fixing import Fixing
 from numgap.repair.search.moves import Objective
 from numgap.repair.summary import problem_in, problem_of
 from numgap.repair.trials import Trials
-from numgap.targets.base import AnyTarget
+from numgap.targets.base import Target
 
 _MOST_ROUNDS = 3
 
 
 def fix_on_all_data(
     spec: ModelSpec,
-    target: AnyTarget,
+    target: Target,
     options: Options,
     folder: Path,
     bar: Bar,

@@ -18,7 +18,6 @@ from numgap.repair.trials import Trial, Trials
 from numgap.results.comparison import Finding
 from numgap.results.recipe import Change
 from numgap.results.repair import TradeOff
-from numgap.targets.base import ModuleTarget
 
 Stop = Literal["exhausted", "limit", "refused", "fault"]
 """No change is left that helps, the search's budget is spent, the target does not build the
@@ -42,7 +41,7 @@ class PrecisionRepair:
         seen = [s for s in run.samples if not start.recipe.is_held_out(s.number)] or run.samples
         target = trials.target
         narrowing: Narrowing = "converted"
-        if isinstance(target, ModuleTarget):
+        if not target.exports:
             narrowing = "autocast" if start.recipe.autocast else "cast"
         self._simulation = Simulation(run, seen, target.remedies, objective, narrowing=narrowing)
         self._planner = Planner(self._simulation)

@@ -15,7 +15,7 @@ from numgap.repair.trials import Trial
 from numgap.repair.wide_spans import spans_around
 from numgap.results.comparison import Cause, Finding
 from numgap.results.recipe import Action, Address, Change
-from numgap.targets.base import AnyTarget
+from numgap.targets.base import Target
 
 Remedy = tuple[Change, ...]
 
@@ -37,7 +37,7 @@ _OTHERWISE: tuple[Action, ...] = (
 
 
 def remedies_for(
-    finding: Finding, trial: Trial, target: AnyTarget, calls: list[Values]
+    finding: Finding, trial: Trial, target: Target, calls: list[Values]
 ) -> list[Remedy]:
     """`calls` are the float model's values for the trial's samples."""
     if finding.stage == "exported":

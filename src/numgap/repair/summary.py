@@ -12,7 +12,6 @@ from numgap.repair.precision import Stop
 from numgap.repair.trials import Quality, Trial
 from numgap.results.comparison import Comparison
 from numgap.results.verdict import Objection, objections, unchecked_by_bar
-from numgap.targets.base import ModuleTarget
 
 _STOPS: dict[Stop, str] = {
     "exhausted": "is out of reach; this is the best that was found",
@@ -93,7 +92,7 @@ def remarks_on(fixing: Fixing) -> list[str]:
     notes = [*result.unchecked, *unchecked_by_bar(result, bar.min_snr)]
     if whole:
         notes.append(f"On all {whole.samples} samples, the output is at {whole.snr_db:.1f} dB.")
-    is_cast = isinstance(fixing.trials.target, ModuleTarget) and not best.recipe.autocast
+    is_cast = not fixing.trials.target.exports and not best.recipe.autocast
     if is_cast and fixing.stop == "exhausted" and not best.meets(bar):
         notes.append("A cast model's inputs, outputs and state stay narrow. Try --autocast.")
     # The figures are those of the held-out samples, so they can seem to contradict the rest.

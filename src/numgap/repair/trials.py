@@ -21,7 +21,7 @@ from numgap.repair.bar import Bar
 from numgap.results.comparison import Finding
 from numgap.results.recipe import Change, Recipe
 from numgap.results.repair import TradeOff
-from numgap.targets.base import AnyTarget, Job, ModuleJob, ModuleTarget, Target
+from numgap.targets.base import Target
 
 
 class Quality(NamedTuple):
@@ -65,7 +65,7 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, spec: ModelSpec, target: AnyTarget, options: Options, folder: Path) -> None:
+    def __init__(self, spec: ModelSpec, target: Target, options: Options, folder: Path) -> None:
         """`options` hold the recipe without any change."""
         assert options.recipe is not None
         self.spec, self.target = spec, target
@@ -89,19 +89,14 @@ class Trials:
 
     def discard(self, trial: Trial) -> None:
         """Free the disk space of a build that will not ship."""
-        if trial is not self.first and isinstance(job := trial.examined.job, Job):
-            shutil.rmtree(job.folder, ignore_errors=True)
+        if trial is not self.first:
+            shutil.rmtree(trial.examined.job.folder, ignore_errors=True)
 
     def files(self, trial: Trial) -> dict[str, Path]:
-        return self._files(trial.examined)
+        return self.target.artefact(trial.examined.job.folder)
 
     def latency(self, trial: Trial) -> float | None:
-        job = trial.examined.job
-        if isinstance(self.target, ModuleTarget):
-            assert isinstance(job, ModuleJob)
-            return self.target.latency(job)
-        assert isinstance(self.target, Target) and isinstance(job, Job)
-        return self.target.latency(job, trial.run.samples[0].flat)
+        return self.target.latency(trial.examined.job, trial.run.samples[0].flat)
 
     def _build(self, recipe: Recipe) -> Trial:
         self.builds += 1
@@ -115,21 +110,11 @@ class Trials:
         examined = examine(self.spec, self.target, options, folder)
         overall = _quality(examined.runs, None)
         judged = _quality(examined.runs, recipe) if held_out(examined.runs, recipe) else overall
-        trial = Trial(recipe, examined, overall, judged, self._size(examined))
+        trial = Trial(recipe, examined, overall, judged, self.target.size(examined.job))
         start = self.first.size if self.builds > 1 else trial.size
         added = None if trial.size is None or start is None else trial.size - start
         self.passed.append(TradeOff(len(recipe.changes), *judged, added, built=True))
         return trial
-
-    def _files(self, examined: AnalysedRun) -> dict[str, Path]:
-        if isinstance(self.target, Target) and isinstance(examined.job, Job):
-            return self.target.artefact(examined.job.folder)
-        return {}
-
-    def _size(self, examined: AnalysedRun) -> int | None:
-        if isinstance(self.target, ModuleTarget) and isinstance(examined.job, ModuleJob):
-            return self.target.size(examined.job)
-        return sum(path.stat().st_size for path in self._files(examined).values()) or None
 
 
 def held_out(runs: Sequence[Capture], recipe: Recipe) -> list[int]:

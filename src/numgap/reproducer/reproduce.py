@@ -21,14 +21,14 @@ from numgap.reproducer.script_run import run_alone
 from numgap.reproducer.setup import CUSTOM, Setup
 from numgap.results.comparison import Comparison, Finding
 from numgap.results.reproducer import FORMAT, ISSUE, SCRIPT, VALUES, Reproducer
-from numgap.targets.base import AnyTarget
+from numgap.targets.base import Target
 
 _SCRIPTS_TRIED = 3
 _BY_HAND = "Report the operators and lines that numgap compare shows."
 
 
 def reproduce(
-    spec: ModelSpec, target: AnyTarget, options: Options, number: int | None
+    spec: ModelSpec, target: Target, options: Options, number: int | None
 ) -> tuple[Reproducer, dict[str, bytes]]:
     """The result, and the files that belong to it."""
     on_all = compare_all(spec, target, options)
@@ -67,7 +67,7 @@ class _Attempt:
     def __init__(
         self,
         spec: ModelSpec,
-        target: AnyTarget,
+        target: Target,
         options: Options,
         whole: Comparison,
         result: Reproducer,

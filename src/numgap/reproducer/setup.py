@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from numgap.loading.model_spec import ModelSpec
 from numgap.results.comparison import Comparison
-from numgap.targets.base import AnyTarget
+from numgap.targets.base import Target
 
 CUSTOM = "custom"
 
@@ -18,10 +18,10 @@ class Setup:
     own_lowering: bool
 
     @classmethod
-    def of(cls, spec: ModelSpec, target: AnyTarget, result: Comparison) -> Setup:
+    def of(cls, spec: ModelSpec, target: Target, result: Comparison) -> Setup:
         return cls(result.quantize, spec.lower is not None and "lower" in target.takes)
 
-    def plainer(self, target: AnyTarget) -> list[Setup]:
+    def plainer(self, target: Target) -> list[Setup]:
         """Those that need less of the user's code or no quantization, the plainest first."""
         stock = target.schemes if self.scheme == CUSTOM else ()
         schemes = dict.fromkeys([None, *stock, self.scheme])

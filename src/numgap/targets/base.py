@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -35,8 +34,22 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class TracedModel:
+    """What a target gets in place of an exported program, if it runs the module itself."""
+
+    model: Module
+    """On the CPU. It may be the user's own, so run a copy."""
+    samples: list[Inputs]
+    flows: list[ControlFlowPath]
+    mixture: Mixture | None = None
+    """Set if the user's model had half-precision weights. Its float32 ones stay in float32."""
+    compiled_as: Module | None = None
+    """What `torch.compile` returned, if the user gave that. It holds their options."""
+
+
+@dataclass(frozen=True)
 class Job:
-    program: Program
+    source: Program | TracedModel
     folder: Path
     """Empty before the build. Its files are all that a cached build brings back."""
     lower: Callable[[ExportedProgram], Any] | None
@@ -45,37 +58,34 @@ class Job:
     """Seconds that loading the program, or one call of it, may take."""
     settings: Settings
     variant: Callable[[str, Callable[[Path], None]], AbstractContextManager[Path]]
-    """From a label and a function that fills a folder to a further build, cached like the first."""
+    """Takes a label and a function that fills a folder, and gives a further, cached build."""
     changes: tuple[Change, ...] = ()
-    """A recipe's. Those for the graph are in `program` already."""
-    memory: float | None = None
+    """The recipe's. Those that rewrite an exported graph are in `program` already."""
+    memory: float = 512
     """Megabytes that the runtime may spend on probes at once."""
     stays_loaded: bool = False
     """More runs follow, so a program without state is worth keeping in the runtime."""
 
+    @property
+    def program(self) -> Program:
+        assert not isinstance(self.source, TracedModel)
+        return self.source
 
-@dataclass(frozen=True)
-class ModuleJob:
-    model: Module
-    """On the CPU. It may be the user's own, so run a copy."""
-    samples: list[Inputs]
-    flows: list[ControlFlowPath]
-    settings: Settings
-    changes: tuple[Change, ...] = ()
-    """A recipe's, for the target to apply to its copy of the model."""
-    mixture: Mixture | None = None
-    """Set if the user's model had narrow weights. What was in float32 beside them stays so."""
-    compiled_as: Module | None = None
-    """What `torch.compile` returned, if the user gave that. It holds their options."""
+    @property
+    def traced(self) -> TracedModel:
+        assert isinstance(self.source, TracedModel)
+        return self.source
 
 
-class AnyTarget:
-    """Registered under the entry point group `numgap.targets`.
+class Target:
+    """A runtime, registered under the entry point group `numgap.targets`.
 
     It is entered before the model is loaded, so that it can start a child process early.
     """
 
     name: str
+    exports = True
+    """It builds an exported program. If not, it runs the module itself, and overrides `traces`."""
     packages: tuple[str, ...] = ()
     """Distributions whose versions a build depends on."""
     schemes: tuple[str, ...] = ()
@@ -84,42 +94,10 @@ class AnyTarget:
     """The fields of `Settings` that it reads, and `lower` if it calls the user's."""
     remedies: tuple[Action, ...] = ()
     """The actions that a recipe for it may have."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        return None
-
-
-class ModuleTarget(AnyTarget, abc.ABC):
-    """Runs the module itself, so the model need not export."""
-
     compiles = False
     """The model can tell, by `torch.compiler.is_compiling()`."""
     lowers_precision = False
-    """It changes the number format, so the reference must be in float32."""
-
-    @abc.abstractmethod
-    def run(self, job: ModuleJob) -> list[Trace]:
-        """Feed the samples in order to one copy of the model. Returns a trace for each route."""
-
-    @abc.abstractmethod
-    def outputs(self, job: ModuleJob) -> list[list[Any]]:
-        """Each sample's outputs as a user gets them, with the attention layers' fast path."""
-
-    def size(self, job: ModuleJob) -> int | None:
-        """The bytes of the tensors that the model holds on this target."""
-        return None
-
-    def latency(self, job: ModuleJob) -> float | None:
-        """The median seconds of a call with the first sample."""
-        return None
-
-
-class Target(AnyTarget, abc.ABC):
-    """Builds an artefact from the exported model, and runs that."""
-
+    """It casts the module, so the reference must be in float32."""
     folds_weights = True
     """It takes a quantized model's weights as integers, and not as floats to be rounded."""
     is_prebuilt = False
@@ -128,6 +106,12 @@ class Target(AnyTarget, abc.ABC):
     """Set if it only reads back a run that was made elsewhere: the data's samples in that run."""
     ships_as: tuple[str, ...] = ()
     """The keys of `artefact` that are known before a build."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        return None
 
     @property
     def runs_any_sample(self) -> bool:
@@ -143,13 +127,20 @@ class Target(AnyTarget, abc.ABC):
         """The PT2E quantizer for one of `schemes`."""
         raise InputError(f"The target {self.name} has no quantizer. Leave out --quantize.")
 
-    @abc.abstractmethod
     def build(self, job: Job) -> None:
         """Write the artefact, and whatever `run` must know about it, into the job's folder."""
 
-    @abc.abstractmethod
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
         """Feed flattened samples in order to one loaded program, and observe what it can."""
+        raise NotImplementedError
+
+    def traces(self, job: Job) -> list[Trace]:
+        """Feed a traced model's samples to one copy of it. Returns a trace for each path."""
+        raise NotImplementedError
+
+    def outputs(self, job: Job) -> list[list[Any]]:
+        """A traced model's outputs as a user gets them, with the attention layers' fast path."""
+        raise NotImplementedError
 
     def lowering(self, changes: Sequence[Change]) -> AbstractContextManager[None]:
         """While it is open, any lowering follows the marks that these changes left on nodes."""
@@ -158,6 +149,10 @@ class Target(AnyTarget, abc.ABC):
     def artefact(self, folder: Path) -> dict[str, Path]:
         """The files of a build that ship, by the relative paths that they ship under."""
         return {}
+
+    def size(self, job: Job) -> int | None:
+        """The bytes that ship."""
+        return sum(path.stat().st_size for path in self.artefact(job.folder).values()) or None
 
     def latency(self, job: Job, sample: Sequence[Any]) -> float | None:
         """The median seconds of a call of the built program. None if it does not really run."""

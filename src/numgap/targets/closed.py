@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _COMPILED, _LISTING = "compiled", "compiled.json"
 
 
-class ClosedTarget(Target):
+class ClosedTarget(Target, abc.ABC):
     """Subclass it, set `name`, and write `compile` and `execute`."""
 
     precision: str | None = None

@@ -4,10 +4,10 @@ import difflib
 from importlib.metadata import entry_points
 
 from numgap.errors import InputError, summarize
-from numgap.targets.base import AnyTarget, ModuleTarget, Target
+from numgap.targets.base import Target
 
 
-def find_target(name: str | AnyTarget | type[AnyTarget]) -> AnyTarget:
+def find_target(name: str | Target | type[Target]) -> Target:
     if not isinstance(name, str):
         return _checked(name() if isinstance(name, type) else name)
     known = {entry.name: entry for entry in entry_points(group="numgap.targets")}
@@ -26,8 +26,8 @@ def find_target(name: str | AnyTarget | type[AnyTarget]) -> AnyTarget:
     return _checked(kind())
 
 
-def _checked(target: object) -> AnyTarget:
-    if not isinstance(target, Target | ModuleTarget) or not hasattr(target, "name"):
+def _checked(target: object) -> Target:
+    if not isinstance(target, Target) or not hasattr(target, "name"):
         raise InputError(
             f"A value of type {type(target).__name__} is no target. Give a target's name, or a "
             "subclass of numgap.targets.ClosedTarget that sets `name`."

@@ -17,7 +17,7 @@ from numgap.api.compare import compare
 from numgap.errors import NumgapError
 from numgap.frontend.export.exporter import copy_program
 from numgap.results.comparison import Comparison
-from numgap.targets.base import AnyTarget, Job, ModuleJob, Target
+from numgap.targets.base import Job, Target
 from numgap.targets.registry import find_target
 from numgap.testing.kit_models import Layers, remembering
 
@@ -25,10 +25,10 @@ from numgap.testing.kit_models import Layers, remembering
 _LOWEST_DB = 30.0
 _LAYERS = {"conv", "hidden", "norm", "head"}
 
-_Make = Callable[[], AnyTarget]
+_Make = Callable[[], Target]
 
 
-def check_target(target: str | type[AnyTarget]) -> None:
+def check_target(target: str | type[Target]) -> None:
     """Run a few small models on a target, given by its registered name or as its class.
 
     Raises:
@@ -67,7 +67,7 @@ def _healthy_model(make: _Make) -> Iterator[str]:
         torch.testing.assert_close((model.state_dict(), samples), before, rtol=0, atol=0)
     except AssertionError:
         yield "the caller's model or inputs were changed"
-    if isinstance(make(), Target):
+    if make().exports:
         again = compare(model, samples[0], samples=samples, target=make())
         if (again.snr_db, len(again.sites)) != (result.snr_db, len(result.sites)):
             yield "a build from the cache gives another result"
@@ -101,25 +101,25 @@ def _no_fault(result: Comparison) -> Iterator[str]:
         yield f"the outputs are only {result.snr_db:.1f} dB from the float model's"
 
 
-def _tampered(target: Any) -> AnyTarget:
+def _tampered(target: Any) -> Target:
     def tamper(weights: Any) -> None:
         with torch.no_grad():
             weights["hidden.weight"].neg_()
 
-    def changed(job: Job | ModuleJob) -> Job | ModuleJob:
-        if isinstance(job, ModuleJob):
-            model = copy.deepcopy(job.model)
+    def changed(job: Job) -> Job:
+        if not target.exports:
+            model = copy.deepcopy(job.traced.model)
             tamper(model.state_dict())
-            return dataclasses.replace(job, model=model)
+            return dataclasses.replace(job, source=dataclasses.replace(job.traced, model=model))
 
         def export() -> ExportedProgram:
             exported = copy_program(job.program.export())
             tamper(exported.state_dict)
             return exported
 
-        return dataclasses.replace(job, program=dataclasses.replace(job.program, export=export))
+        return dataclasses.replace(job, source=dataclasses.replace(job.program, export=export))
 
-    for name in ("build", "run"):
-        if method := getattr(target, name, None):
-            setattr(target, name, lambda job, *rest, method=method: method(changed(job), *rest))
+    for name in ("build", "run", "traces"):
+        method = getattr(target, name)
+        setattr(target, name, lambda job, *rest, method=method: method(changed(job), *rest))
     return target

@@ -14,6 +14,7 @@ from numgap.analysis.attention_masks import holds_mask
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.sources import Source
 from numgap.ir.graph import Op, Role, Values
+from numgap.ir.store import active_store, keep
 from numgap.numerics.closeness import MASK
 from numgap.numerics.metrics import all_finite, identical, same_elements
 
@@ -29,21 +30,34 @@ class _Error:
     def __init__(self, source: int, before: Tensor, after: Tensor, is_rounding: bool) -> None:
         self.source, self.is_rounding = source, is_rounding
         self.before, self.after = before, after
-        self._delta = after - before if after.is_floating_point() else None
-        self._jumps = before != after if self._delta is None else _jumps(before, after, self._delta)
-        if self._delta is not None and self._jumps is not None:
-            self._delta = self._delta.masked_fill(self._jumps, 0)
-        if self._delta is not None and not all_finite(self._delta):
-            self._delta = self._delta.nan_to_num(0, 0, 0)
-        self.leaves_range = self._delta is not None and self._jumps is not None
+        is_float = after.is_floating_point()
+        delta = after - before if is_float else None
+        self._jumps = keep(before != after if delta is None else _jumps(before, after, delta))
+        self._is_plain = delta is not None and self._jumps is None and all_finite(delta)
+        self._delta: Tensor | None = None
+        if delta is not None and active_store().has_room(delta.nbytes):
+            self._delta = keep(self._cleaned(delta))
+        self.leaves_range = is_float and self._jumps is not None
         self.makes_nonfinite = self.leaves_range and bool(before[self._jumps].isfinite().any())
         self.is_mask = self.leaves_range and bool((before[self._jumps] <= MASK).all())
+
+    @property
+    def delta(self) -> Tensor:
+        """Beyond the store's budget, a subtraction costs less than a third tensor on disk."""
+        return self._cleaned(self.after - self.before) if self._delta is None else self._delta
+
+    def _cleaned(self, delta: Tensor) -> Tensor:
+        if self._jumps is not None:
+            delta.masked_fill_(self._jumps, 0)
+        return delta if self._is_plain else delta.nan_to_num_(0, 0, 0)
 
     def add_to(self, value: Tensor, weight: Any, jumping: Container[int] | None = None) -> Tensor:
         if value.shape != self.after.shape:
             return value
-        if self._delta is not None:
-            value = value + weight * self._delta
+        if isinstance(weight, Tensor) and self.after.is_floating_point():
+            value = _AddError.apply(value, weight, self)
+        elif weight and self.after.is_floating_point():
+            value = value.add(self.delta, alpha=weight)
         is_chosen = jumping is not None and self.leaves_range
         if self._jumps is not None and (
             self.source in (jumping or ()) if is_chosen else weight > 0.5
@@ -54,9 +68,23 @@ class _Error:
         return value
 
 
+class _AddError(torch.autograd.Function):
+    """`value + weight * error.delta`, without saving the delta for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, weight: Tensor, error: _Error) -> Tensor:
+        ctx.error = error
+        return value.add(error.delta, alpha=weight.item())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        along = gradient.float().reshape(-1).dot(ctx.error.delta.float().reshape(-1))
+        return gradient, along, None
+
+
 def _jumps(before: Tensor, after: Tensor, delta: Tensor) -> Tensor | None:
     """The floats that adding `delta` would not lead to."""
-    if all_finite(delta) and after.min() > MASK and delta.abs().max() <= _HUGE:
+    if after.min() > MASK and all(abs(end) <= _HUGE for end in delta.aminmax()):
         return None
     # The step from a mask's -3e38 to -65504 gives 0, and there float32 is too coarse for the rest.
     is_swamped = delta.abs() > _HUGE * after.abs().clamp(min=1)
@@ -185,6 +213,6 @@ class Replay:
             def shifted(call: int, op: Op, value: Any, _: Values, batch: range = batch) -> Any:
                 return adjust(batch[call], op, value)
 
-            for values in graph.run([samples[call] for call in batch], shifted):
+            for values in graph.run([samples[call] for call in batch], shifted, only=self._ends):
                 outputs += [values[name] for name in self._ends]
         return outputs

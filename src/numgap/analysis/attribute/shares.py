@@ -19,6 +19,7 @@ from torch import Tensor
 
 from numgap.analysis.attribute.output_error import OutputError
 from numgap.analysis.attribute.replay import Replay
+from numgap.ir.store import saving_for_backward
 from numgap.numerics.metrics import all_finite
 from numgap.results.comparison import Attribution
 
@@ -166,7 +167,7 @@ def integral(
     added = torch.zeros(count, dtype=torch.float64)
     for node, weight in zip(*numpy.polynomial.legendre.leggauss(order), strict=True):
         for calls in batches or replay.batches():
-            with torch.enable_grad():
+            with torch.enable_grad(), saving_for_backward():
                 scales = torch.full((count,), start + half * (node + 1), requires_grad=True)
                 pulls = error.pulls(replay.scaled(scales.unbind(), calls, jumping=()), calls)
                 if pulls := [(y, pull.to(y.dtype)) for y, pull in pulls if y.requires_grad]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,18 +14,8 @@ from numgap.ir import traits
 from numgap.ir.graph import Op, ReferenceGraph, Role, Values
 from numgap.numerics.closeness import SHORT_INTEGERS, worst_band_db
 from numgap.numerics.levels import MATCH_DB
-from numgap.results.comparison import Cause
-from numgap.results.source.provenance import SourceLine
 
 _MOST_ROUNDED_OTHERWISE = 0.01
-
-
-@dataclass(frozen=True)
-class ExportFault:
-    cause: Cause
-    module: str
-    lines: tuple[SourceLine, ...]
-    explanation: str
 
 
 def agree(reference: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:

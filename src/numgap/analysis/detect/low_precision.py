@@ -153,8 +153,10 @@ def range_use(measurement: Measurement, subgraph: Subgraph) -> RangeUse | None:
         magnitude, seen = result.abs(), actual[subgraph.end.name]
         is_small = (magnitude < info.tiny) & (magnitude > 0)
         nonzero += int(magnitude.count_nonzero())
-        subnormal += int(is_small.sum())
-        flushed += int((is_small & (seen == 0)).sum()) if seen.shape == result.shape else 0
+        subnormal += int(is_small.count_nonzero())
+        flushed += (
+            int((is_small & (seen == 0)).count_nonzero()) if seen.shape == result.shape else 0
+        )
     return RangeUse(
         format=format_name(dtype),
         max_abs=largest,

@@ -24,7 +24,7 @@ from numgap.analysis.subgraphs import Subgraph, evaluate
 from numgap.ir import traits
 from numgap.ir.graph import Op, Role, Values
 from numgap.numerics.closeness import bands
-from numgap.numerics.metrics import all_finite, difference, identical, rms, same_elements
+from numgap.numerics.metrics import all_finite, chunks, difference, identical, rms, same_elements
 
 FAULT_FACTOR = 16
 """An error this many times the noise is a fault."""
@@ -117,7 +117,7 @@ class Tolerance:
         self._qparams = (
             measurement.qparams(subgraph.end, self.expected) if subgraph.end.qdq else None
         )
-        self._noise = self._estimate(draws).nan_to_num(0, 0, 0)
+        self._noise = self._estimate(draws).nan_to_num_(0, 0, 0)
         self.floor = rms(self._noise) if self._qparams is None else rms(self._qparams.scale)
         # An earlier site is to blame for a NaN that the float model does not have.
         reference = measurement.reference[call]
@@ -136,7 +136,7 @@ class Tolerance:
             # Symmetric ranges leave out the lowest code, which hardware uses all the same.
             seen = self._qparams.clip(seen) if self._qparams.qmin == -127 else seen
             expected = self._qparams.clip(expected)
-        error = difference(expected, seen).abs()
+        error = difference(expected, seen).abs_()
         if not all_finite(error):
             # An integer has no NaN, so any code may stand for one.
             ignored = expected.isnan() if self._qparams is not None else ~error.isfinite()
@@ -155,7 +155,9 @@ class Tolerance:
         # So would that of ordinary values hide a lost epsilon, which float32 must keep.
         if expected.is_floating_point() and self._format is None and not seen.all():
             parts.append((seen == 0) & (expected.abs() > _SMALLEST_KEPT))
-        pairs = [(error[part], self._noise[part]) for part in parts]
+        pairs = [(error, self._noise)]
+        if len(parts) > 1:
+            pairs = [(_selected(error, part), _selected(self._noise, part)) for part in parts]
         ratios = list(itertools.starmap(_ratio, pairs))
         # An average would let a few wrong elements pass among many right ones.
         peaks = [_peak_ratio(*pair) / self._peak_margin for pair in pairs if self._is_smooth]
@@ -167,8 +169,9 @@ class Tolerance:
         noise = torch.zeros(expected.shape, dtype=torch.float64)
         if expected.is_floating_point():
             smallest = torch.finfo(expected.dtype).tiny + self._flushed
-            noise = expected.double().abs() * self._unit(expected) + smallest
-        noise = noise.hypot(self._weight_noise(draws))
+            noise.copy_(expected).abs_().mul_(self._unit(expected)).add_(smallest)
+        if (weights := self._weight_noise(draws)).any():
+            noise.hypot_(weights)
         ops = self._subgraph.ops
         is_exact = all(traits.is_exact(op) and not self._is_noisy(op) for op in ops)
         if is_exact and not any(op.qdq for op in ops[:-1]):
@@ -180,10 +183,10 @@ class Tolerance:
                     name: _widened(self._native[name], widen) for name in self._subgraph.inputs
                 }
                 exact = self._run(inputs, widen, noisy=False) if widen else expected
-                noise = noise.hypot(difference(exact, expected))
+                if widen:
+                    _add_noise(noise, exact, expected, 1)
                 for _ in range(draws):
-                    drawn = difference(exact, self._run(inputs, widen, noisy=True))
-                    noise = noise.hypot(drawn / math.sqrt(draws))
+                    _add_noise(noise, exact, self._run(inputs, widen, noisy=True), draws)
             except (RuntimeError, ValueError, IndexError, AssertionError):
                 continue
             break
@@ -273,12 +276,12 @@ class Tolerance:
         if not tensor.is_floating_point():
             return tensor
         # The smallest absolute part breaks ties between zeros.
-        size = tensor.abs().nan_to_num(0, 0, 0) * relative + (absolute + 1e-45)
-        return tensor + self._signs(tensor) * size
+        size = tensor.abs().nan_to_num_(0, 0, 0).mul_(relative).add_(absolute + 1e-45)
+        return size.mul_(self._signs(tensor)).add_(tensor)
 
     def _signs(self, like: Tensor) -> Tensor:
         bits = torch.randint(2, like.shape, generator=self._random, dtype=torch.int8)
-        return (bits * 2 - 1).to(like.dtype)
+        return bits.mul_(2).sub_(1).to(like.dtype)
 
     def _unit(self, tensor: Tensor) -> float:
         inner = self._format or tensor.dtype
@@ -320,6 +323,19 @@ def _is_tainted(actual: Any, reference: Any) -> bool:
     return bool((~actual.isfinite() & ~same_elements(actual, reference)).any())
 
 
+def _add_noise(noise: Tensor, exact: Tensor, other: Tensor, draws: int) -> None:
+    """Adds the difference of two runs in place, as one of `draws` independent errors."""
+    if not noise.shape == exact.shape == other.shape:
+        raise ValueError("the runs give other shapes")
+    for part, first, second in zip(*map(chunks, (noise, exact, other)), strict=True):
+        part.hypot_(difference(first, second).div_(math.sqrt(draws)))
+
+
+def _selected(tensor: Tensor, mask: Tensor) -> Tensor:
+    """A mask of many dimensions would make an index for each of them."""
+    return torch.cat([part[own] for part, own in zip(chunks(tensor), chunks(mask), strict=True)])
+
+
 def _ratio(error: Tensor, noise: Tensor) -> float:
     floor = rms(noise)
     return rms(error) / floor if floor else math.inf if error.any() else 0.0
@@ -327,4 +343,5 @@ def _ratio(error: Tensor, noise: Tensor) -> float:
 
 def _peak_ratio(error: Tensor, noise: Tensor) -> float:
     floor = rms(noise)
-    return (error / noise.clamp(min=floor)).max().item() if floor else 0.0
+    parts = zip(chunks(error), chunks(noise), strict=True) if floor else ()
+    return max(((own / limit.clamp(min=floor)).max().item() for own, limit in parts), default=0.0)

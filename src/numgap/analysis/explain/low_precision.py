@@ -43,10 +43,10 @@ def explain_range(measurement: Measurement, source: Source) -> Explanation | Non
                 limit = torch.finfo(dtype).max
                 is_call = excess.op.role is Role.CALL
                 name = traits.short_name(excess.op)
-                spec = f"The {name}" if is_call else "An input, weight or buffer of it"
+                actor = f"The {name}" if is_call else "An input, weight or buffer of it"
                 verb = "squares its input, which gives" if excess.is_square else "reaches"
                 text = (
-                    f"{spec} {verb} {excess.largest:.3g}, and {format_name(dtype)} ends at "
+                    f"{actor} {verb} {excess.largest:.3g}, and {format_name(dtype)} ends at "
                     f"{limit:.5g}."
                 )
                 if excess.largest > _ONLY_MASKS:
@@ -91,8 +91,8 @@ def explain_low_precision(
         )
         return Explanation("underflow", text, {"flushed_fraction": use.underflow})
     step = info.eps * 2.0 ** torch.tensor(max(use.max_abs, info.tiny)).log2().floor().item()
-    spec = "It rounds" if subgraph.calls else f"The {source.kind} is rounded"
-    rounds = f"{spec} to {use.format}"
+    actor = "It rounds" if subgraph.calls else f"The {source.kind} is rounded"
+    rounds = f"{actor} to {use.format}"
     if subgraph.calls and not any(
         (k := measurement.kernel(op.name)) and k.precision for op in subgraph.ops
     ):

@@ -39,7 +39,7 @@ def mixture_of(model: torch.nn.Module, samples: Sequence[Inputs]) -> Mixture | N
 def widened(model: torch.nn.Module) -> torch.nn.Module:
     """A copy in float32. Until it is cast again, the casts in its code give float32 too."""
     is_low_precision = _has_half_weights(model)
-    wide = copy_model(model, share_parameters=False).float()
+    wide = copy_model(model, share_parameters=True).float()
     if is_low_precision:
         wrap_forward(wide, _in_float32, wide)
     return wide

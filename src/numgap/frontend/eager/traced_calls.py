@@ -119,7 +119,6 @@ def _trace_call(
         tracer.add("output", Role.OUTPUT, (leaf if is_number else None,), function=as_output)
     outputs = [as_output(leaf).to("cpu", copy=True) for leaf in leaves]
     addressing.assign()
-    tracer.let_go()
     return TracedCall(tracer, flat_inputs(sample), outputs, nesting)
 
 

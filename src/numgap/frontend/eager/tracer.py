@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils.weak import WeakIdKeyDictionary
 
 from numgap.frontend.export.graph_builder import STAND_INS
 from numgap.ir.functional_ops import (
@@ -29,6 +30,7 @@ from numgap.ir.functional_ops import (
     written_by,
 )
 from numgap.ir.graph import Op, Ref, Role
+from numgap.ir.store import keep
 from numgap.results.source.provenance import Operator, SourceLine
 
 CallPlace = tuple[str, tuple[SourceLine, ...]]
@@ -46,8 +48,6 @@ class _Storage:
 
 @dataclass
 class _Known:
-    tensor: Tensor
-    """Held, so that its id is not used again."""
     name: str
     memory: _Storage
     content: str
@@ -73,7 +73,8 @@ class EagerTracer(TorchDispatchMode):
         self._is_aside = False
         self._place, self._keeps_results = place, keeps_results
         self._paths = {id(tensor): path for path, tensor in reversed(list(slots.items()))}
-        self._known: dict[int, _Known] = {}
+        self._known = WeakIdKeyDictionary()
+        """Each live tensor's `_Known`. Holding the tensors would keep the whole run in memory."""
         self._counts: Counter[str] = Counter()
 
     @classmethod
@@ -88,12 +89,12 @@ class EagerTracer(TorchDispatchMode):
 
     def add_input(self, value: Any, position: int) -> None:
         op = self.add("input", Role.INPUT, value=position)
-        if isinstance(value, Tensor) and id(value) not in self._known:
+        if isinstance(value, Tensor) and value not in self._known:
             self._own(value, op.name)
 
     def name_of(self, tensor: Tensor) -> str:
         """The operator whose result the tensor holds now."""
-        known = self._known.get(id(tensor)) or self._add_constant(tensor)
+        known = self._known.get(tensor) or self._add_constant(tensor)
         memory = known.memory
         if known.content != memory.content:
             known.name = known.content = memory.content
@@ -104,11 +105,7 @@ class EagerTracer(TorchDispatchMode):
         return known.name
 
     def knows(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._known
-
-    def let_go(self) -> None:
-        """Free the run's tensors. Nothing more can be added."""
-        self._known.clear()
+        return tensor in self._known
 
     def add(self, label: str, role: Role, args: Any = (), kwargs: Any = None, **rest: Any) -> Op:
         inputs: dict[str, None] = {}
@@ -150,7 +147,7 @@ class EagerTracer(TorchDispatchMode):
             self._keep_first_content(tensor)
         result = func(*args, **kwargs)
         if is_plain and torch.Tag.inplace_view in func.tags:
-            self._known[id(written[0])].name = op.name
+            self._known[written[0]].name = op.name
             self._describe(op.name, written[0])
         elif is_plain:
             self._write(written[0], op.name)
@@ -176,13 +173,13 @@ class EagerTracer(TorchDispatchMode):
             self._own(result, name)
             self._keep(name, result)
         else:
-            memory = self._known[id(source)].memory
-            self._known[id(result)] = _Known(result, name, memory, memory.content)
+            memory = self._known[source].memory
+            self._known[result] = _Known(name, memory, memory.content)
             self._describe(name, result)
         return result
 
     def _write(self, tensor: Tensor, name: str) -> None:
-        known = self._known[id(tensor)]
+        known = self._known[tensor]
         memory, content = known.memory, name
         self._describe(name, tensor)
         self._keep(name, tensor)
@@ -200,14 +197,14 @@ class EagerTracer(TorchDispatchMode):
         return self._own(tensor, op.name)
 
     def _keep_first_content(self, tensor: Tensor) -> None:
-        first = self.ops[self._known[id(tensor)].memory.content]
+        first = self.ops[self._known[tensor].memory.content]
         if first.role is Role.CONSTANT:
             first.value = first.value.clone()
 
     def _own(self, tensor: Tensor, name: str) -> _Known:
-        self._known[id(tensor)] = _Known(tensor, name, _Storage(name, _geometry(tensor)), name)
+        self._known[tensor] = _Known(name, _Storage(name, _geometry(tensor)), name)
         self._describe(name, tensor)
-        return self._known[id(tensor)]
+        return self._known[tensor]
 
     def _item(self, name: str, index: int) -> str:
         return self.add("getitem", Role.CALL, (Ref(name), index), function=operator.getitem).name
@@ -221,7 +218,7 @@ class EagerTracer(TorchDispatchMode):
         if is_defined and _geometry(tensor) is not None and not tensor.is_complex():
             self.fresh.add(name)
             if self._keeps_results and not self._is_aside:
-                self.results[name] = tensor.to("cpu", copy=True)
+                self.results[name] = keep(tensor.cpu(), copy=tensor.is_cpu)
 
 
 def running_tracer() -> EagerTracer | None:

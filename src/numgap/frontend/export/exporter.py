@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, summarize
 from numgap.ir.inputs import Inputs
+from numgap.ir.store import keep
 from numgap.numerics.metrics import identical
 from numgap.results.source.stack_frames import is_users_file
 
@@ -24,9 +25,12 @@ Export = Callable[..., ExportedProgram]
 
 
 def copy_model(model: torch.nn.Module, *, share_parameters: bool) -> torch.nn.Module:
-    """Shared parameters have their memory in common, so casting or moving the copy is safe."""
-    shared: dict[int, Any] = {id(p): _twin(p) for p in model.parameters() if share_parameters}
-    shared = {key: twin for key, twin in shared.items() if twin is not None}
+    """Shared parameters have their memory in common, so casting or moving the copy is safe.
+
+    Others are copied into the tensor store, so that a large model's weights are in memory once.
+    """
+    plain = (p for p in model.parameters() if type(p) is torch.nn.Parameter)
+    shared: dict[int, Any] = {id(p): _twin(p, share_parameters) for p in plain}
     # deepcopy refuses tensors with a history, which weight norm and cached activations leave.
     for module in model.modules():
         for value in itertools.chain(vars(module).values(), module.buffers(recurse=False)):
@@ -51,10 +55,9 @@ def copy_program(exported: ExportedProgram) -> ExportedProgram:
     return private
 
 
-def _twin(parameter: torch.nn.Parameter) -> torch.nn.Parameter | None:
-    if type(parameter) is not torch.nn.Parameter:
-        return None
-    twin = torch.nn.Parameter(parameter.data, parameter.requires_grad)
+def _twin(parameter: torch.nn.Parameter, shares: bool) -> torch.nn.Parameter:
+    data = parameter.data if shares else keep(parameter.data, copy=True)
+    twin = torch.nn.Parameter(data, parameter.requires_grad)
     vars(twin).update(vars(parameter))
     return twin
 

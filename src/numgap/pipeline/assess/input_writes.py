@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from numgap.analysis.detect.export_faults import ExportFault
 from numgap.analysis.diagnosis import Diagnosis
 from numgap.analysis.site_records import Comparator, measure_with
 from numgap.frontend.export.exporter import buffers_restored, flatten, input_names
+from numgap.ir.trace import LineFault
 from numgap.numerics.metrics import identical
 from numgap.pipeline.assess.stage_findings import add_fault
 from numgap.pipeline.capture import Capture
@@ -34,7 +34,7 @@ def diagnose_input_writes(run: Capture, comparator: Comparator | None) -> Diagno
             f"The model writes to its input {name}, and on {run.target} the caller's tensor stays "
             "as it was. Return the new value, or write to a clone if the caller does not need it."
         )
-        fault = ExportFault("state", writer.module, (writer.source,) if writer.source else (), text)
+        fault = LineFault.at(writer, "state", text)
         tensors = [SiteTensors(right, right, left) for right, left in pairs]
         metrics, evidence = measure_with(pairs, comparator), {"first_sample": float(changed[0])}
         add_fault(diagnosis, f"{name}[write]", "converted", fault, metrics, 0.0, evidence, tensors)

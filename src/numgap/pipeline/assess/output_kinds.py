@@ -56,7 +56,7 @@ def rescale_vanishing(
         return value * (1 + 4 * _UNIT * (torch.rand(value.shape, generator=random) - 0.5))
 
     try:
-        runs = [list(map(graph.outputs, graph.run(samples, adjust))) for adjust in (None, shaken)]
+        runs = [graph.outputs_for(samples, adjust) for adjust in (None, shaken)]
     except (RuntimeError, IndexError):
         return []
     noise, found = output_sums(*runs), []

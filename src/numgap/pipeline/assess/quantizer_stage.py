@@ -97,7 +97,7 @@ def _is_within_rounding(
         return value + (noise * op.qdq.qparams(value).scale).to(value.dtype)
 
     right, changed, noisy = (
-        [graph.outputs(values) for values in graph.run(samples, adjust)]
+        graph.outputs_for(samples, adjust)
         for graph, adjust in ((floating, None), (quantized, None), (quantized, plainly_rounded))
     )
     return output_snr(right, changed) >= output_snr(changed, noisy) - _MARGIN_DB

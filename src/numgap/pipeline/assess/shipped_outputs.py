@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 
-from numgap.analysis.detect.export_faults import ExportFault
 from numgap.analysis.diagnosis import Diagnosis
 from numgap.analysis.padding import unpadded
 from numgap.analysis.site_records import Comparator, measure_with
 from numgap.ir.graph import Role, traced_outputs
+from numgap.ir.trace import LineFault
 from numgap.numerics.closeness import BandSums, comparable, output_sums
 from numgap.numerics.levels import MATCH_DB
 from numgap.pipeline.assess.scoring import probed_calls
 from numgap.pipeline.assess.stage_findings import add_fault
 from numgap.pipeline.capture import Capture
-from numgap.results.comparison import Cause, SiteTensors
+from numgap.results.comparison import SiteTensors
 
 # Two builds that round differently lose about as much, and scatter more on few values.
 _MARGIN_DB, _SCATTER_DB = 12.0, 30.0
@@ -40,12 +40,7 @@ def diagnose_shipped(run: Capture, comparator: Comparator | None) -> Diagnosis:
         f"Without probes, output {index} is {plain_db:.1f} dB from the float model, and with them "
         f"{probed_db:.1f} dB. The probes hide a fault, which lies at or before this line."
     )
-    cause: Cause = "unknown"
-    if hidden := run.trace.hidden_fault:
-        cause, maker, text = hidden.cause, graph.ops[hidden.operator].operator, hidden.explanation
-    fault = run.departure or ExportFault(
-        cause, maker.module, (maker.source,) if maker.source else (), text
-    )
+    fault = run.trace.hidden_fault or LineFault.at(maker, "unknown", text)
     calls = zip(reference, probed, ships, strict=True)
     tensors = [SiteTensors(*(outputs[index] for outputs in call)) for call in calls]
     metrics = measure_with([(t.reference, t.target) for t in tensors], comparator)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from numgap.analysis.attribute.output_error import OutputError
-from numgap.analysis.detect.export_faults import ExportFault
 from numgap.analysis.diagnosis import Diagnosis
 from numgap.analysis.site_records import Comparator, measure_with
+from numgap.ir.trace import LineFault
 from numgap.numerics.metrics import ErrorMetrics
 from numgap.pipeline.export.check import ExportCheck, Sample
 from numgap.results.comparison import Finding, Site, SiteTensors, StageName
@@ -41,7 +41,7 @@ def add_fault(
     diagnosis: Diagnosis,
     name: str,
     stage: StageName,
-    fault: ExportFault,
+    fault: LineFault,
     metrics: ErrorMetrics,
     share: float,
     evidence: dict[str, float],

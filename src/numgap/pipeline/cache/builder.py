@@ -8,7 +8,7 @@ from pathlib import Path
 
 from numgap.errors import summarize
 from numgap.pipeline.cache.build_cache import BuildCache, key_of
-from numgap.pipeline.memory import collector_paused, on_roomy_stack, release_garbage
+from numgap.pipeline.garbage import collector_paused, release_garbage
 from numgap.storage.full_disk import noticing_full_disk
 from numgap.storage.scratch import scratch_folder
 
@@ -28,7 +28,7 @@ class Builder:
         if self._cache is not None and self._cache.restore(key, folder):
             return True
         with collector_paused(), noticing_full_disk():
-            on_roomy_stack(lambda: build(folder))
+            build(folder)
         release_garbage()
         if self._cache is not None:
             try:

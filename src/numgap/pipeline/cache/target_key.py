@@ -22,7 +22,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
 import torch
 
-from numgap.targets.base import AnyTarget
+from numgap.targets.base import Target
 from numgap.targets.child import Child
 
 _PLAIN = (bool, int, float, complex, bytes, torch.dtype, torch.device, re.Pattern)
@@ -42,7 +42,7 @@ class _Unknowable(Exception):
     """A build may depend on something that cannot be described."""
 
 
-def target_key(target: AnyTarget) -> object | None:
+def target_key(target: Target) -> object | None:
     """Equal for targets that build the same. None if that cannot be told."""
     try:
         return _Description(type(target)).of_target(target)
@@ -57,7 +57,7 @@ class _Description:
         self._own_packages = packages - sys.stdlib_module_names - {"numgap"}
         self._seen: list[object] = []
 
-    def of_target(self, target: AnyTarget) -> object:
+    def of_target(self, target: Target) -> object:
         self._seen.append(target)
         state = {k: v for k, v in _attributes(target).items() if not isinstance(v, Child)}
         return self._of(type(target)), self._of(state)
@@ -114,7 +114,7 @@ class _Description:
         if release := self._release(kind.__module__):
             return release, kind.__qualname__
         members = _members(vars(kind))
-        if issubclass(kind, AnyTarget):
+        if issubclass(kind, Target):
             members = {name: v for name, v in members.items() if name not in _AFTER_THE_BUILD}
         text = _text_of(getattr(sys.modules.get(kind.__module__), "__file__", None))
         return kind.__qualname__, text, self._of(kind.__bases__), self._of(members)

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import gc
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -17,7 +17,6 @@ from numgap.analysis.detect.export_faults import agree
 from numgap.analysis.measurement import Measurement
 from numgap.errors import NumgapError
 from numgap.ir.graph import Role
-from numgap.ir.inputs import Inputs
 from numgap.loading.model_spec import ModelSpec
 from numgap.numerics.closeness import BandSums
 from numgap.numerics.levels import MATCH_DB
@@ -28,31 +27,25 @@ from numgap.pipeline.capture import Capture
 from numgap.pipeline.data.ranks import gathered, own_part
 from numgap.pipeline.data.renumbering import Numbering
 from numgap.pipeline.data.resume import Progress
-from numgap.pipeline.memory import bytes_in, collector_paused
+from numgap.pipeline.garbage import collector_paused
 from numgap.pipeline.options import Options
 from numgap.pipeline.samples.values import constant_inputs
+from numgap.pipeline.stages import Stages
 from numgap.results import strict_json
 from numgap.results.comparison import Comparison
 from numgap.results.verdict import add_unchecked
 from numgap.results.workload import DataSummary, WorstSample
-from numgap.targets.base import AnyTarget
-
-Observe = Callable[[list[Inputs], bool], list[Capture]]
-"""Feeds calls to the program from its first state. With True, the runs suit a full analysis."""
+from numgap.targets.base import Target
 
 _LARGEST_WINDOW, _MOST_EXAMINED, _MOST_SUSPECTS = 16, 8, 32
-# A sample's tensors are held by the float model, the target, the replay and its gradient.
-_COPIES, _WINDOW_MEGABYTES = 5, 1024
 _EXPORT = "(export)"
 
 
 class DataRun:
-    def __init__(
-        self, spec: ModelSpec, options: Options, observe: Observe, target: AnyTarget
-    ) -> None:
+    def __init__(self, spec: ModelSpec, options: Options, stages: Stages, target: Target) -> None:
         assert spec.data is not None
         self._spec, self._data, self._options = spec, spec.data, options
-        self._observe, self._target = observe, target
+        self._stages, self._target = stages, target
         self._screen: Prefilter | None = None
         self._site_names: list[str] = []
         self._ranking: list[BandSums] = []
@@ -108,7 +101,7 @@ class DataRun:
             [(0, n) for n in numbers] if is_one_text else places, self._data.names
         )
         try:
-            yield self._observe([call for own in calls for call in own], is_final), numbering
+            yield self._stages.capture([call for own in calls for call in own], is_final), numbering
         except NumgapError as error:
             error.args = (numbering.renamed(str(error)),)
             raise
@@ -119,15 +112,11 @@ class DataRun:
             return 1
         with self._run([0]) as ([run], _):
             graph = run.program.graph
-            [values] = graph.run([run.samples[0].flat])
         if graph.with_role(Role.STATE_WRITE):
             self._has_state = True
             self._notes.append("The model has state, so all samples were held, and run in order.")
             return None
-        size = bytes_in(values[name] for name, op in graph.ops.items() if not op.is_constant)
-        fitting = max(
-            int((self._options.memory or _WINDOW_MEGABYTES) * 2**20 / (_COPIES * size + 1)), 1
-        )
+        fitting = self._stages.memory.samples_at_once
         if len(self._data) <= min(fitting, _MOST_EXAMINED):
             return None
         return min(fitting, _LARGEST_WINDOW)

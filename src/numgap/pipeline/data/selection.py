@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from numgap.pipeline.options import Options
-from numgap.targets.base import AnyTarget
+from numgap.targets.base import Target
 
 if TYPE_CHECKING:
     from numgap.loading.data.dataset import Dataset
@@ -30,7 +30,7 @@ def held(spec: ModelSpec, numbers: Sequence[int] = ()) -> ModelSpec:
     )
 
 
-def compare_all(spec: ModelSpec, target: AnyTarget, options: Options) -> Comparison | None:
+def compare_all(spec: ModelSpec, target: Target, options: Options) -> Comparison | None:
     """The result on the whole data set. None if there is none, or if a spread holds all of it."""
     from numgap.pipeline.run import examine
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from numgap.analysis.detect.export_faults import ExportFault, agree, first_difference
+from numgap.analysis.detect.export_faults import agree, first_difference
 from numgap.analysis.site_records import lines_of
 from numgap.errors import InputError
 from numgap.frontend.eager.fast_path import attention_layers, run_without_fast_path
@@ -26,6 +26,7 @@ from numgap.frontend.export.guards import Violation
 from numgap.ir.containers import tensors_in
 from numgap.ir.graph import Op, ReferenceGraph, Role, Values
 from numgap.ir.inputs import Inputs
+from numgap.ir.trace import LineFault
 from numgap.results.comparison import Cause
 from numgap.results.source.provenance import SourceLine
 
@@ -52,7 +53,7 @@ class ExportMismatch:
     is_cured: Callable[[], bool]
     """Whether an export with this call's inputs is right."""
 
-    def explain(self) -> ExportFault:
+    def explain(self) -> LineFault:
         return (
             self._fast_path()
             or self._tied_inputs()
@@ -68,7 +69,7 @@ class ExportMismatch:
     def _sample(self) -> str:
         return f"sample {len(self.history) - 1}"
 
-    def _fast_path(self) -> ExportFault | None:
+    def _fast_path(self) -> LineFault | None:
         if self.values is None or not attention_layers(self.model):
             return None
         with plain_attention():
@@ -77,7 +78,7 @@ class ExportMismatch:
             return None
         return fast_path_fault(self.model, self.history, self.graph, "export")
 
-    def _tied_inputs(self) -> ExportFault | None:
+    def _tied_inputs(self) -> LineFault | None:
         if self.tied is None:
             return None
         text = (
@@ -86,7 +87,7 @@ class ExportMismatch:
         )
         return self._at_difference("conversion", text)
 
-    def _broken_guard(self) -> ExportFault | None:
+    def _broken_guard(self) -> LineFault | None:
         if not self.broken:
             return None
         guard = next((each for each in self.broken if each.source), self.broken[0])
@@ -99,7 +100,7 @@ class ExportMismatch:
         text = f"Export assumed {guard.condition}, and {self._sample} has {guard.sizes}"
         return self._frozen_branch(text, next(places, None) or self._parting_from_example)
 
-    def _state(self) -> ExportFault | None:
+    def _state(self) -> LineFault | None:
         kept = {op.attribute for op in self.graph.with_role(Role.STATE_WRITE)}
         changed = changed_attributes(self.model, self.history[:-1])
         # A flag that only chooses a path is a branch that export froze.
@@ -123,15 +124,15 @@ class ExportMismatch:
                 "place."
             )
             line = writing_line(self.model, self.history, attribute)
-            return ExportFault("state", attribute.module, self._with_difference(line), text)
+            return LineFault("state", attribute.module, self._with_difference(line), text)
         return None
 
-    def _other_path(self) -> ExportFault | None:
+    def _other_path(self) -> LineFault | None:
         text = f"On {self._sample} the model takes another path here than it did at export"
         place = self._parting_from_example
         return self._frozen_branch(text, place) if place else None
 
-    def _frozen_value(self) -> ExportFault | None:
+    def _frozen_value(self) -> LineFault | None:
         if not self.is_cured():
             return None
         text = (
@@ -140,7 +141,7 @@ class ExportMismatch:
         )
         return self._at_difference("frozen_branch", text)
 
-    def _export_only_code(self) -> ExportFault | None:
+    def _export_only_code(self) -> LineFault | None:
         private = copy_model(self.model, share_parameters=True)
         try:
             with watching(private) as exporting:
@@ -161,17 +162,17 @@ class ExportMismatch:
             "The model takes another path here while it is exported, and that path computes "
             "something else than eager mode does."
         )
-        return ExportFault("frozen_branch", module, self._with_difference(line), text)
+        return LineFault("frozen_branch", module, self._with_difference(line), text)
 
-    def _frozen_branch(self, reason: str, place: LinePlace | None) -> ExportFault:
+    def _frozen_branch(self, reason: str, place: LinePlace | None) -> LineFault:
         text = f"{reason}. The program holds only the path that the example took."
         if place is None or place[0] is None:
             return self._at_difference("frozen_branch", text)
-        return ExportFault("frozen_branch", place[1], (place[0],), text)
+        return LineFault("frozen_branch", place[1], (place[0],), text)
 
-    def _at_difference(self, cause: Cause, text: str) -> ExportFault:
+    def _at_difference(self, cause: Cause, text: str) -> LineFault:
         module = self._difference.operator.module if self._difference else ""
-        return ExportFault(cause, module, self._with_difference(None), text)
+        return LineFault(cause, module, self._with_difference(None), text)
 
     def _with_difference(self, line: SourceLine | None) -> tuple[SourceLine, ...]:
         lines = (line, self._difference.operator.source if self._difference else None)
@@ -210,7 +211,7 @@ class ExportMismatch:
 
 def fast_path_fault(
     model: torch.nn.Module, samples: Sequence[Inputs], graph: ReferenceGraph, other: str
-) -> ExportFault | None:
+) -> LineFault | None:
     """Names the first attention layer whose fast path changes an output. `other` has none."""
     eager = run_eager(model, samples)
     for layer in attention_layers(model):
@@ -221,7 +222,7 @@ def fast_path_fault(
                 "after the layer, or give TransformerEncoder enable_nested_tensor=False."
             )
             lines = lines_of(op.operator for op in _inside(graph, layer))
-            return ExportFault("conversion", layer, tuple(lines[:1]), text)
+            return LineFault("conversion", layer, tuple(lines[:1]), text)
     return None
 
 

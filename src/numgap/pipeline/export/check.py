@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from numgap.analysis.detect.export_faults import ExportFault, agree
+from numgap.analysis.detect.export_faults import agree
 from numgap.errors import InputError, summarize
 from numgap.frontend.eager.python_state import changed_attributes
 from numgap.frontend.eager.runner import run_eager
@@ -23,6 +23,7 @@ from numgap.frontend.export.guards import Violation, violations
 from numgap.ir import traits
 from numgap.ir.graph import Adjust, ReferenceGraph, Role, rounded
 from numgap.ir.inputs import Inputs
+from numgap.ir.trace import LineFault
 from numgap.loading.data.fitting import padding_of
 from numgap.loading.model_spec import ModelSpec
 from numgap.numerics.metrics import identical
@@ -31,7 +32,7 @@ from numgap.pipeline.export.causes import ExportMismatch
 from numgap.results.recipe import Recipe
 
 CallOutputs = list[Tensor]
-_UNEXPLAINED = ExportFault("unknown", "", (), "")
+_UNEXPLAINED = LineFault("unknown", "", (), "")
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Sample:
     """The float model's outputs."""
     exported: CallOutputs | None = None
     """None if the graph cannot run on it."""
-    fault: ExportFault | None = None
+    fault: LineFault | None = None
     mask: Tensor | None = None
     """False at the positions that are padding."""
     probed_reference: CallOutputs | None = None
@@ -113,7 +114,7 @@ class ExportCheck:
                 "The model is already quantized, so the reference is its graph without rounding. "
                 "Give the float model and a quantizer to see what its weights lost."
             )
-        self.faults: dict[ExportFault, bool] = {}
+        self.faults: dict[LineFault, bool] = {}
         """Each fault, and whether exporting with its sample removes it."""
         random_state = torch.get_rng_state()
         self._run_graph(self.samples, eager)
@@ -226,7 +227,7 @@ class ExportCheck:
             as_written = [*outputs_of(self.graph, runnable, rounded)]
         outputs = {s.number: result for s, result in zip(runnable, as_written, strict=True)}
         # Samples that break the same assumptions, or none, share one explanation.
-        known: dict[tuple[str, ...], ExportFault] = {}
+        known: dict[tuple[str, ...], LineFault] = {}
         for sample in self.samples:
             if agree(eager[sample.number], outputs.get(sample.number) or []):
                 continue
@@ -245,7 +246,7 @@ class ExportCheck:
         eager: CallOutputs,
         runnable: list[Sample],
         is_cured: Callable[[], bool],
-    ) -> ExportFault:
+    ) -> LineFault:
         assert self._model is not None
         history = [s.inputs for s in self.samples[: sample.number + 1]]
         values = None
@@ -286,7 +287,7 @@ class ExportCheck:
 def outputs_of(
     graph: ReferenceGraph, samples: Sequence[Sample], adjust: Adjust | None = None
 ) -> list[CallOutputs]:
-    return [graph.outputs(values) for values in graph.run([s.flat for s in samples], adjust)]
+    return graph.outputs_for([sample.flat for sample in samples], adjust)
 
 
 def ties(flat: Sequence[Any]) -> list[tuple[int, int]]:

@@ -9,10 +9,11 @@ from unittest import mock
 
 import torch
 
-from numgap.analysis.detect.export_faults import ExportFault, agree
+from numgap.analysis.detect.export_faults import agree
 from numgap.errors import InputError
 from numgap.frontend.eager.runner import plain_attention, run_eager, uncompiled
 from numgap.ir.inputs import Inputs
+from numgap.ir.trace import LineFault
 from numgap.pipeline.export.causes import forks_between, lines_of_last
 
 _TEXT = (
@@ -28,7 +29,7 @@ def as_if_compiling() -> contextlib.AbstractContextManager[Any]:
     )
 
 
-def compile_branch_fault(model: torch.nn.Module, samples: Sequence[Inputs]) -> ExportFault | None:
+def compile_branch_fault(model: torch.nn.Module, samples: Sequence[Inputs]) -> LineFault | None:
     with uncompiled(), plain_attention():
         eager = run_eager(model, samples)
         try:
@@ -41,4 +42,4 @@ def compile_branch_fault(model: torch.nn.Module, samples: Sequence[Inputs]) -> E
             return None
         forks = forks_between(compiling, lines_of_last(model, samples))
     line, module = compiling[forks[0]] if forks else (None, "")
-    return ExportFault("frozen_branch", module, (line,) if line else (), _TEXT)
+    return LineFault("frozen_branch", module, (line,) if line else (), _TEXT)

@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 from numgap.analysis.attribute.output_error import weighted_errors
 from numgap.analysis.padding import unpadded
 from numgap.ir.graph import Op, Ref, ReferenceGraph, Role, Values
+from numgap.ir.store import keep, saving_for_backward
 from numgap.numerics.closeness import output_sums
 from numgap.numerics.metrics import difference, energy
 from numgap.pipeline.assess.scoring import metric_of, unpadded_snr
@@ -75,7 +76,7 @@ class Simulation:
         outcome, results, lost = Outcome(), [], 0.0
         for part in self._parts():
             anchor = torch.zeros((), requires_grad=explains)
-            with torch.set_grad_enabled(explains):
+            with torch.set_grad_enabled(explains), saving_for_backward():
                 outputs = self._outputs(part, plan, anchor, outcome)
             errors = _deciding_errors(part, outputs)
             outcome.outputs += sum(error.numel() for _, error, pull in errors if pull.any())
@@ -106,14 +107,14 @@ class Simulation:
             rounded = self._rounded(edge, self.moves.roundings(edge, plan), exact)
             if not anchor.requires_grad:
                 return rounded
+            exact, rounded = keep((exact, rounded))
             if call == 0:
                 self._note_noise(edge, exact, outcome)
             return _Passed.apply(
                 value, anchor, rounded, lambda g: self._note(edge, exact, rounded, g, outcome)
             )
 
-        calls = self._graph.run([sample.flat for sample in part], adjust)
-        return [self._graph.outputs(values) for values in calls]
+        return self._graph.outputs_for([sample.flat for sample in part], adjust)
 
     def _rounded(self, edge: Edge, keys: tuple[str, ...], tensor: Tensor) -> Tensor:
         if edge.is_weight and (edge.source, keys) in self._weights:
@@ -121,7 +122,7 @@ class Simulation:
         for key in keys:
             tensor = self.moves.rounder(edge, key)(tensor)
         if edge.is_weight:
-            self._weights[edge.source, keys] = tensor
+            self._weights[edge.source, keys] = tensor = keep(tensor)
         return tensor
 
     def _errors(self, edge: Edge, exact: Tensor) -> Iterator[tuple[str, Tensor]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from numgap.reproducer.draft import Draft
 from numgap.reproducer.setup import Setup
 from numgap.results.comparison import StageName
-from numgap.targets.base import AnyTarget
+from numgap.targets.base import Target
 
 TITLES = {
     "portable": "ExecuTorch",
@@ -137,7 +137,7 @@ def run_target(model, calls):
         return [copies(tree_leaves(outputs)) for outputs in results]"""
 
 
-def stock_name(target: AnyTarget) -> str | None:
+def stock_name(target: Target) -> str | None:
     is_ours = type(target).__module__.startswith("numgap.targets.")
     return target.name if is_ours and target.name in TITLES else None
 

@@ -23,7 +23,7 @@ from numgap.reproducer.minify.trial import Showing, is_in_quantizer
 from numgap.reproducer.setup import CUSTOM
 from numgap.results.comparison import Finding
 from numgap.results.reproducer import VALUES
-from numgap.targets.base import AnyTarget, ModuleTarget
+from numgap.targets.base import Target
 from numgap.targets.closed import ClosedTarget
 
 FAILED = "FAIL: the results differ"
@@ -106,9 +106,7 @@ class Script:
 
 
 class ScriptWriter:
-    def __init__(
-        self, spec: ModelSpec, target: AnyTarget, options: Options, finding: Finding
-    ) -> None:
+    def __init__(self, spec: ModelSpec, target: Target, options: Options, finding: Finding) -> None:
         self._spec, self._target, self._options = spec, target, options
         self._finding, self._stock = finding, runners.stock_name(target)
 
@@ -153,7 +151,7 @@ class ScriptWriter:
         return Script(f"{text}\n", carried.names, title)
 
     def _exporting(self, showing: Showing) -> Iterator[str]:
-        if isinstance(self._target, ModuleTarget):
+        if not self._target.exports:
             return
         shapes = showing.draft.dynamic_shapes
         options = ", dynamic_shapes=shapes" * bool(shapes) + ", strict=True" * self._options.strict
@@ -189,7 +187,7 @@ class ScriptWriter:
                     "without numgap. Run the module below on it by hand."
                 )
             yield runners.CLOSED.format(kind=self._carry("target", carried))
-        elif isinstance(self._target, ModuleTarget):
+        elif not self._target.exports:
             yield runners.module_runner(name, autocast=settings.autocast, device=settings.device)
         elif name == "onnxruntime":
             yield runners.ONNXRUNTIME

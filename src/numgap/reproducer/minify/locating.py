@@ -17,7 +17,6 @@ from numgap.reproducer.minify.listing import list_flow, list_program
 from numgap.reproducer.minify.recording import OpRecording
 from numgap.results.comparison import Finding, Site
 from numgap.results.source.provenance import Operator
-from numgap.targets.base import ModuleJob
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,10 @@ def locate(examined: AnalysedRun, finding: Finding) -> Location:
     run, result = examined.runs[0], examined.result
     samples = [sample.flat for sample in run.samples]
     sites, faulty = {site.name: site for site in result.sites}, _faulty_call(examined, finding)
-    if isinstance(examined.job, ModuleJob):
-        listing = list_flow(run.program.graph, examined.job.model)
+    if run.check is None:
+        listing = list_flow(run.program.graph, examined.job.traced.model)
         recording = OpRecording(listing, samples[0], samples, faulty)
     else:
-        assert run.check is not None
         recording = _with_branches_opened(run.check, samples, faulty, sites[finding.site])
     seed = _operators_of(recording, sites[finding.site])
     if finding.cause == "state" or sites[finding.site].kind == "state":

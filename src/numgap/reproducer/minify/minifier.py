@@ -11,7 +11,7 @@ from numgap.reproducer.minify.fragment import Cut, Fragment
 from numgap.reproducer.minify.locating import Location
 from numgap.reproducer.minify.trial import DraftTrials, Showing
 from numgap.reproducer.setup import CUSTOM, Setup
-from numgap.targets.base import AnyTarget, Target
+from numgap.targets.base import Target
 
 MOST_TRIES = 80
 _RINGS = (0, 1, 2, 4, 8, 16, 64)
@@ -21,11 +21,11 @@ _SMALL_SIZE, _SMALL_TENSOR, _SIZES_TRIED_ALONE = 4, 1024, 4
 
 class Minifier:
     def __init__(
-        self, location: Location, trials: DraftTrials, target: AnyTarget, setup: Setup
+        self, location: Location, trials: DraftTrials, target: Target, setup: Setup
     ) -> None:
         self._location, self._trials, self._target = location, trials, target
         self._recording, self._setup = location.recording, setup
-        self._writer = ModuleWriter(location.recording, is_exported=isinstance(target, Target))
+        self._writer = ModuleWriter(location.recording, is_exported=target.exports)
         self._cut = Cut(location.seed)
         self._found: list[Showing] = []
         self.obstacle = ""

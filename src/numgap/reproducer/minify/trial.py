@@ -32,7 +32,7 @@ from numgap.reproducer.tolerance import (
 )
 from numgap.results.comparison import Comparison, Finding
 from numgap.results.reproducer import ScriptTolerance
-from numgap.targets.base import AnyTarget
+from numgap.targets.base import Target
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class DraftTrials:
     def __init__(
         self,
         spec: ModelSpec,
-        target: AnyTarget,
+        target: Target,
         options: Options,
         whole: Comparison,
         finding: Finding,

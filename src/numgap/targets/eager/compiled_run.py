@@ -17,10 +17,10 @@ from numgap.frontend.eager.control_flow import ControlFlowPath, plain_arguments
 from numgap.frontend.eager.module_tensors import slots_of
 from numgap.frontend.eager.runner import plain_attention
 from numgap.ir.graph import Op, Ref
-from numgap.ir.trace import TF32, Call, HiddenFault, Kernel, Trace
+from numgap.ir.trace import TF32, Call, Kernel, LineFault, Trace
 from numgap.matching.by_sequence import TracedOp, align, steps_of
 from numgap.numerics.metrics import identical
-from numgap.targets.base import ModuleJob
+from numgap.targets.base import Job
 from numgap.targets.eager.costs import seconds_a_call
 from numgap.targets.eager.dynamo_graphs import GraphCall, Probing
 from numgap.targets.eager.placing import (
@@ -42,11 +42,11 @@ _ALIASED = (
 
 
 class CompiledRun:
-    def __init__(self, job: ModuleJob) -> None:
-        self._job, self._device = with_changes(job), chosen_device(job.settings.device)
+    def __init__(self, job: Job) -> None:
+        self._given, self._device = with_changes(job), chosen_device(job.settings.device)
         self._has_eager_modules = bool(job.changes)
-        self._samples = [s.map(lambda tensor: tensor.to(self._device)) for s in job.samples]
-        context: Any = getattr(job.compiled_as, "dynamo_ctx", None)
+        self._samples = [s.map(lambda tensor: tensor.to(self._device)) for s in job.traced.samples]
+        context: Any = getattr(job.traced.compiled_as, "dynamo_ctx", None)
         self._config: dict[str, Any] = getattr(context, "compiler_config", None) or {}
         self._compile = functools.partial(torch.compile, dynamic=context and context._dynamic)
         self._copied: set[tuple[int, int]] = set()
@@ -59,10 +59,10 @@ class CompiledRun:
         # Shared memory does harm only if something then writes to it.
         outputs = (chain(*(call.outputs for call in run)) for run in (plain, separate))
         if separate is plain or all(map(identical, *outputs)):
-            return [self._trace(flow, plain) for flow in self._job.flows]
+            return [self._trace(flow, plain) for flow in self._given.flows]
         self._copied = aliased
-        traces = [self._trace(flow, separate) for flow in self._job.flows]
-        for flow, trace in zip(self._job.flows, traces, strict=True):
+        traces = [self._trace(flow, separate) for flow in self._given.flows]
+        for flow, trace in zip(self._given.flows, traces, strict=True):
             trace.faithful = False
             for number, call in zip(flow.numbers, trace.calls, strict=True):
                 call.probed_outputs = call.probed_outputs or call.outputs
@@ -70,23 +70,23 @@ class CompiledRun:
         return traces
 
     def outputs(self) -> list[list[Any]]:
-        model = placed_copy(self._job, self._device)
+        model = placed_copy(self._given, self._device)
         with _compiling(self._config):
-            calls = plain_calls(model, self._compile(model), self._samples, self._job.flows)
+            calls = plain_calls(model, self._samples, self._given.flows, self._compile(model))
             return [call.outputs for call in calls]
 
     def latency(self) -> float | None:
         with _compiling(self._config):
-            compiled = self._compile(placed_copy(self._job, self._device))
+            compiled = self._compile(placed_copy(self._given, self._device))
             return seconds_a_call(compiled, self._samples[0], self._device)
 
     def _run(self, probing: Probing) -> tuple[list[Call], list[list[GraphCall]]]:
-        model = placed_copy(self._job, self._device)
+        model = placed_copy(self._given, self._device)
         probing.slots = lambda: slots_of(model)
         calls, graph_calls = [], []
         with _compiling(self._config), plain_attention():
             compiled = self._compile(model, backend=probing.compile)
-            for call in plain_calls(model, compiled, self._samples, self._job.flows):
+            for call in plain_calls(model, self._samples, self._given.flows, compiled):
                 calls.append(call)
                 graph_calls.append(probing.take_calls())
         return calls, graph_calls
@@ -134,7 +134,8 @@ class CompiledRun:
             if self._copied and node in nodes
         )
         trace.hidden_fault = next(
-            (HiddenFault(name, "conversion", _ALIASED) for name in aliased), None
+            (LineFault.at(graph.ops[name].operator, "conversion", _ALIASED) for name in aliased),
+            None,
         )
         return trace
 

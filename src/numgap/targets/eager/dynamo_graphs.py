@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from numgap.frontend.eager.tracer import CallPlace, EagerTracer
 from numgap.ir.graph import Op
+from numgap.ir.store import keep
 from numgap.passes.keep_fp32.unrounded_values import storage_of
 from numgap.results.source.stack_frames import users_lines
 
@@ -72,7 +73,7 @@ class Probing:
                 t.clone() if (number, i) in self._copied else t for i, t in enumerate(outputs)
             ]
             own = len(outputs) - len(exposed)
-            call.tensors = {n: t.cpu() for n, t in zip(exposed, outputs[own:], strict=True)}
+            call.tensors = {n: keep(t.cpu()) for n, t in zip(exposed, outputs[own:], strict=True)}
             self._calls.append(call)
             return tuple(outputs[:own])
 
@@ -141,8 +142,6 @@ class _TracedRun(Interpreter):
         else:
             self._call.tracer = self._tracer
             return _memory_of([*own, *outputs])
-        finally:
-            self._tracer.let_go()
 
     def run_node(self, node: Node) -> Any:
         self._place = ("", users_lines(node.meta.get("stack_trace")))

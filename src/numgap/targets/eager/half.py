@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from numgap.targets.base import ModuleJob, ModuleTarget
+from numgap.targets.base import Job, Target
 
 if TYPE_CHECKING:
     from numgap.ir.trace import Trace
 
 
-class Float16Target(ModuleTarget):
+class Float16Target(Target):
     name = "fp16"
+    exports = False
     takes = ("autocast", "device")
     remedies = ("keep_fp32",)
     lowers_precision = True
     _format = "float16"
 
-    def run(self, job: ModuleJob) -> list[Trace]:
+    def traces(self, job: Job) -> list[Trace]:
         from numgap.targets.eager.half_run import HalfRun
 
         return HalfRun(job, self._format).traces()
 
-    def outputs(self, job: ModuleJob) -> list[list[Any]]:
+    def outputs(self, job: Job) -> list[list[Any]]:
         from numgap.targets.eager.half_run import HalfRun
 
         return HalfRun(job, self._format).outputs()
 
-    def size(self, job: ModuleJob) -> int | None:
+    def size(self, job: Job) -> int | None:
         from numgap.targets.eager.half_run import HalfRun
 
         return HalfRun(job, self._format).size()
 
-    def latency(self, job: ModuleJob) -> float | None:
+    def latency(self, job: Job, sample: Sequence[Any]) -> float | None:
         from numgap.targets.eager.half_run import HalfRun
 
         return HalfRun(job, self._format).latency()

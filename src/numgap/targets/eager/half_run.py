@@ -18,14 +18,14 @@ from numgap.frontend.eager.traced_calls import TracedCall, traced_calls
 from numgap.frontend.eager.tracer import EagerTracer
 from numgap.ir.graph import Op, Role
 from numgap.ir.inputs import Inputs
-from numgap.ir.trace import Call, HiddenFault, Kernel, Trace
+from numgap.ir.trace import Call, Kernel, LineFault, Trace
 from numgap.matching.by_sequence import TracedOp, align, steps_of
 from numgap.numerics.closeness import output_snr
 from numgap.numerics.float_formats import LOW_PRECISION, format_name
 from numgap.numerics.levels import MATCH_DB
 from numgap.numerics.metrics import identical
 from numgap.results.source.provenance import Operator
-from numgap.targets.base import ModuleJob
+from numgap.targets.base import Job
 from numgap.targets.eager.costs import held_bytes, seconds_a_call
 from numgap.targets.eager.placing import (
     chosen_device,
@@ -44,29 +44,28 @@ _UNREPEATABLE = "{} in {} gives other results from run to run, on the same input
 
 
 class HalfRun:
-    def __init__(self, job: ModuleJob, format: str) -> None:
-        self._job, self._format, self._dtype = with_changes(job), format, getattr(torch, format)
+    def __init__(self, job: Job, format: str) -> None:
+        self._given, self._format, self._dtype = with_changes(job), format, getattr(torch, format)
         self._device, self._autocast = chosen_device(job.settings.device), job.settings.autocast
 
     def traces(self) -> list[Trace]:
-        job = self._job
+        given = self._given
         samples = self._samples()
         with self._running(), plain_attention():
-            model = self._model()
-            plain = list(plain_calls(model, model, samples, job.flows))
+            plain = list(plain_calls(self._model(), samples, given.flows))
             traced = list(traced_calls(self._model(), samples, keeps_results=True))
         traces = [
             self._trace(flow, [(plain[number], traced[number]) for number in flow.numbers])
-            for flow in job.flows
+            for flow in given.flows
         ]
-        for flow, trace in zip(job.flows, traces, strict=True):
+        for flow, trace in zip(given.flows, traces, strict=True):
             if not trace.probe_snr_db >= MATCH_DB:
                 trace.hidden_fault = self._first_unrepeatable(flow, traced)
         return traces
 
     def _first_unrepeatable(
         self, flow: ControlFlowPath, traced: list[TracedCall]
-    ) -> HiddenFault | None:
+    ) -> LineFault | None:
         """A kernel that reads stray memory may be wrong in the plain run alone."""
         for _ in range(_MOST_REPEATS):
             with self._running(), plain_attention():
@@ -77,32 +76,31 @@ class HalfRun:
                     pair = [t.results[op.name] for t in (first, second) if op.name in t.results]
                     if twin.name in flow.graph.ops and len(pair) == 2 and not identical(*pair):
                         text = _UNREPEATABLE.format(op.operator.op, self._format)
-                        return HiddenFault(twin.name, "kernel", text)
+                        return LineFault.at(twin.operator, "kernel", text)
         return None
 
     def outputs(self) -> list[list[Any]]:
         with self._running():
-            model = self._model()
-            calls = plain_calls(model, model, self._samples(), self._job.flows)
+            calls = plain_calls(self._model(), self._samples(), self._given.flows)
             return [call.outputs for call in calls]
 
     def size(self) -> int:
         # Under autocast a kept weight is the weight itself, which only a copy holds twice.
-        is_as_given = self._autocast and self._job.mixture is None
-        return held_bytes(self._job.model if is_as_given else self._model())
+        is_as_given = self._autocast and self._given.mixture is None
+        return held_bytes(self._given.model if is_as_given else self._model())
 
     def latency(self) -> float | None:
         with self._running():
             return seconds_a_call(self._model(), self._samples()[0], self._device)
 
     def _model(self) -> torch.nn.Module:
-        model, mixture = placed_copy(self._job, self._device), self._job.mixture
+        model, mixture = placed_copy(self._given, self._device), self._given.mixture
         if self._autocast and mixture is None:
             return model
         return cast_down(model, self._dtype, mixture.wide if mixture else frozenset())
 
     def _samples(self) -> list[Inputs]:
-        mixture = self._job.mixture
+        mixture = self._given.mixture
 
         def placed(tensor: Tensor) -> Tensor:
             keeps_wide = self._autocast or mixture is not None
@@ -111,7 +109,7 @@ class HalfRun:
             )
             return tensor.to(self._device, self._dtype if is_cast else tensor.dtype)
 
-        return [sample.map(placed) for sample in (mixture or self._job).samples]
+        return [sample.map(placed) for sample in (mixture or self._given).samples]
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from numgap.targets.base import ModuleJob, ModuleTarget
+from numgap.targets.base import Job, Target
 
 if TYPE_CHECKING:
     from numgap.ir.trace import Trace
 
 
-class InductorTarget(ModuleTarget):
+class InductorTarget(Target):
     name = "inductor"
     compiles = True
+    exports = False
     takes = ("device",)
     remedies = ("run_eagerly",)
 
-    def run(self, job: ModuleJob) -> list[Trace]:
+    def traces(self, job: Job) -> list[Trace]:
         from numgap.targets.eager.compiled_run import CompiledRun
 
         return CompiledRun(job).traces()
 
-    def outputs(self, job: ModuleJob) -> list[list[Any]]:
+    def outputs(self, job: Job) -> list[list[Any]]:
         from numgap.targets.eager.compiled_run import CompiledRun
 
         return CompiledRun(job).outputs()
 
-    def size(self, job: ModuleJob) -> int | None:
+    def size(self, job: Job) -> int | None:
         from numgap.targets.eager.costs import held_bytes
 
-        return held_bytes(job.model)
+        return held_bytes(job.traced.model)
 
-    def latency(self, job: ModuleJob) -> float | None:
+    def latency(self, job: Job, sample: Sequence[Any]) -> float | None:
         from numgap.targets.eager.compiled_run import CompiledRun
 
         return CompiledRun(job).latency()

@@ -20,8 +20,9 @@ from numgap.frontend.export.graph_builder import input_slot
 from numgap.ir.containers import opened
 from numgap.ir.graph import Role, as_output
 from numgap.ir.inputs import Inputs
+from numgap.ir.store import keep
 from numgap.ir.trace import Call
-from numgap.targets.base import ModuleJob
+from numgap.targets.base import Job, TracedModel
 
 
 def chosen_device(name: str | None) -> torch.device:
@@ -36,19 +37,20 @@ def chosen_device(name: str | None) -> torch.device:
     return device
 
 
-def with_changes(job: ModuleJob) -> ModuleJob:
-    """The job, with its changes made to a copy of its model."""
+def with_changes(job: Job) -> TracedModel:
+    """The job's model, or a copy of it with the recipe applied."""
+    traced = job.traced
     if not job.changes:
-        return job
+        return traced
     from numgap.passes.keep_fp32.module_changes import ModuleChanges
 
-    model = ModuleChanges(job.changes, job.samples)(job.model)
-    return dataclasses.replace(job, model=model, changes=())
+    model = ModuleChanges(job.changes, traced.samples)(traced.model)
+    return dataclasses.replace(traced, model=model)
 
 
-def placed_copy(job: ModuleJob, device: torch.device) -> torch.nn.Module:
-    can_share = leave_parameters(job.model, job.flows)
-    return copy_model(job.model, share_parameters=can_share).to(device)
+def placed_copy(traced: TracedModel, device: torch.device) -> torch.nn.Module:
+    can_share = leave_parameters(traced.model, traced.flows)
+    return copy_model(traced.model, share_parameters=can_share).to(device)
 
 
 def device_notes(device: torch.device) -> list[str]:
@@ -69,9 +71,9 @@ def failures_placed(activity: str, advice: str) -> Iterator[None]:
 
 def plain_calls(
     model: torch.nn.Module,
-    forward: Callable[..., Any],
     samples: Sequence[Inputs],
     flows: Sequence[ControlFlowPath],
+    forward: Callable[..., Any] | None = None,
 ) -> Iterator[Call]:
     """Each call's outputs, with what can be seen from outside: inputs and state."""
     taken = {number: flow for flow in flows for number in flow.numbers}
@@ -86,7 +88,7 @@ def plain_calls(
         seen |= {op.name: slots.get(op.attribute) for op in graph.with_role(Role.STATE_READ)}
         tensors = _copies(seen)
         with torch.no_grad():
-            result = forward(*given.args, **given.kwargs)
+            result = (forward or model)(*given.args, **given.kwargs)
         slots = slots_of(model) if has_state else {}
         slots |= {input_slot(position): value for position, value in enumerate(inputs)}
         for op in graph.with_role(Role.STATE_WRITE):
@@ -107,4 +109,5 @@ def plain_calls(
 
 def _copies(values: dict[str, Any]) -> dict[str, Tensor]:
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-    return {n: t.detach().to("cpu", copy=True) for n, t in tensors.items() if not t.is_complex()}
+    real = {name: t.detach() for name, t in tensors.items() if not t.is_complex()}
+    return {name: keep(t.cpu(), copy=t.is_cpu) for name, t in real.items()}
