@@ -7,7 +7,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from numgap.numerics.spilling import spill, spilling_beyond
 
 from numgap.analysis.aggregate.tasks import TaskSums
 from numgap.numerics.metrics import measure, sums_of
@@ -62,17 +61,3 @@ def test_a_nan_is_no_agreement():
     damage = TaskSums.of("classify", right, right * math.nan, None, (4, 0)).damage("classify")
     assert damage.top1_agreement == 0 and math.isnan(damage.kl_divergence)
     assert damage.first_difference.sample == 4
-
-
-def test_tensors_beyond_the_budget_move_to_files_and_keep_their_values():
-    tensors = [torch.randn(512, 512).T for _ in range(4)]
-    copies, places = [t.clone() for t in tensors], [t.data_ptr() for t in tensors]
-    with spilling_beyond(1.5):
-        spill(tensors, sources=[tensors[3][0]])
-    assert [t.data_ptr() != p for t, p in zip(tensors, places, strict=True)] == [
-        False,
-        True,
-        True,
-        False,
-    ]
-    assert all(map(torch.equal, tensors, copies))

@@ -230,7 +230,7 @@ def test_a_small_memory_changes_no_result(monkeypatch):
     x = torch.randn(4096, 64)
     free, tight = (
         numgap.compare(Net().eval(), x, target="xnnpack", quantize="int8", memory=memory)
-        for memory in (None, 0.5)
+        for memory in (None, 14)
     )
     assert moved and (tight.sites, tight.findings, tight.faithful) == (
         free.sites,

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from numgap.analysis.aggregate.accumulator import Accumulator
-from numgap.analysis.attribute.control_flow import follow_python_reads
+from numgap.analysis.attribute.control_flow import follow_python_reads, python_read_behind
 from numgap.analysis.attribute.output_error import OutputError
 from numgap.analysis.attribute.replay import ElementMask, Replay
 from numgap.analysis.attribute.shares import MOST_INTERVENTIONS, attribute_error
 from numgap.analysis.attribute.stages import EarlierRuns, earlier_stage_faults
 from numgap.analysis.attribute.verification import verify
 from numgap.analysis.detect.checks import check_all
-from numgap.analysis.detect.control_flow import python_read_behind, way_through
+from numgap.analysis.detect.control_flow import way_through
 from numgap.analysis.explain.amplifiers import Amplifiers
 from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.explain.faults import explain_fault

@@ -9,6 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
+from numgap.numerics.metrics import identical
 from numgap.analysis.detect.export_faults import agree
 from numgap.errors import InputError, summarize
 from numgap.frontend.eager.control_flow import ControlFlowPath, find_flows, leave_parameters
@@ -164,14 +165,23 @@ def _traced_and_replayed(
     model: torch.nn.Module, samples: list[Inputs], addresses: bool
 ) -> tuple[list[ControlFlowPath], dict[int, list[Tensor]]]:
     private = copy_model(model, share_parameters=False)
-    flows = find_flows(
-        list(traced_calls(private, samples, keeps_results=False, addresses=addresses))
-    )
+    calls = list(traced_calls(private, samples, keeps_results=False, addresses=addresses))
+    # The copy's weights are let go wherever the calls have left them as they were.
+    own, copies = dict(model.named_parameters()), dict(private.named_parameters())
+    same = {n: p.detach() for n, p in own.items() if _is_unchanged(p, copies.get(n))}
+    for op in (op for call in calls for op in call.tracer.ops.values()):
+        op.value = same.get(op.attribute, op.value) if op.role is Role.CONSTANT else op.value
+    flows = find_flows(calls)
     return flows, {
         number: outputs
         for flow in flows
         for number, outputs in zip(flow.numbers, flow.graph.outputs_for(flow.inputs), strict=True)
     }
+
+
+def _is_unchanged(weight: Tensor, copy: Tensor | None) -> bool:
+    is_plain = type(weight) is torch.nn.Parameter and weight.layout is torch.strided
+    return is_plain and copy is not None and identical(weight, copy)
 
 
 def _cannot_follow(problem: str) -> InputError:

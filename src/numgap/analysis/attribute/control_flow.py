@@ -9,16 +9,18 @@ from typing import NamedTuple
 from numgap.analysis.attribute.output_error import OutputError
 from numgap.analysis.attribute.replay import Replay
 from numgap.analysis.attribute.shares import attribute_error
-from numgap.analysis.detect.control_flow import python_read_behind
+from numgap.analysis.detect.control_flow import differing_reads, is_decision
 from numgap.analysis.explain.amplifiers import Amplifiers
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.sources import Source
 from numgap.ir.graph import Op
 
 _SMALLEST_SHARE, _MOST_READS = 0.02, 8
+# As a part of the bar for a fault: about three noise floors.
+_BEYOND_ROUNDING = 0.2
 
 
-class Exit(NamedTuple):
+class PythonRead(NamedTuple):
     op: Op
     amplifiers: Amplifiers
     """Of the errors on their way to it."""
@@ -26,7 +28,7 @@ class Exit(NamedTuple):
 
 def follow_python_reads(
     measurement: Measurement, replay: Replay, sources: Sequence[Source], shares: list[float]
-) -> dict[Source, Exit]:
+) -> dict[Source, PythonRead]:
     """Changes `shares` in place. Returns the sources that gained, each with the exit it feeds."""
     returning: dict[Op, list[int]] = defaultdict(list)
     for index, source in enumerate(sources):
@@ -44,7 +46,7 @@ def follow_python_reads(
         )
         upstream, error = replay.ending_at(name), OutputError(right, seen)
         parts, _ = attribute_error(upstream, error, len(sources), replay.active)
-        way = Exit(op, Amplifiers(measurement, upstream, error))
+        way = PythonRead(op, Amplifiers(measurement, upstream, error))
         if (whole := sum(parts)) < 0.5:
             continue
         moved = sum(shares[index] for index in indices)
@@ -56,3 +58,22 @@ def follow_python_reads(
                 feeding[sources[index]] = way
         replay.followers[sources[parts.index(max(parts))]] += [sources[i] for i in indices]
     return feeding
+
+
+def python_read_behind(measurement: Measurement, source: Source) -> Op | None:
+    """For a site that is off without being at fault: the differing value that can be the reason."""
+    if source.qdqs or source.is_fault:
+        return None
+    check, position = source.checks[0], measurement.graph.position
+    kernel = measurement.kernel(check.subgraph.end.name)
+    if check.excess <= (_BEYOND_ROUNDING if kernel and kernel.is_trusted else 1):
+        return None
+    earlier = [
+        op
+        for op in differing_reads(measurement)
+        if position[op.name] < position[check.subgraph.end.name]
+    ]
+    decisions = [op for op in earlier if is_decision(measurement, op)]
+    return next(iter(decisions or earlier[::-1]), None)
+
+

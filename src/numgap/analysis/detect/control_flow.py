@@ -8,45 +8,24 @@ from numgap.analysis.measurement import Measurement
 from numgap.ir.graph import Op, Role
 from numgap.numerics.metrics import identical
 
-if TYPE_CHECKING:
-    from numgap.analysis.sources import Source
 
-# As a part of the bar for a fault: about three noise floors.
-_BEYOND_ROUNDING = 0.2
 
 
 def first_turn(measurement: Measurement) -> Op | None:
     """The first decision that the target took otherwise. Its later operators may be other ones."""
-    return next((op for op in _differing(measurement) if _is_decision(measurement, op)), None)
-
-
-def python_read_behind(measurement: Measurement, source: Source) -> Op | None:
-    """For a site that is off without being at fault: the differing value that can be the reason."""
-    if source.qdqs or source.is_fault:
-        return None
-    check, position = source.checks[0], measurement.graph.position
-    kernel = measurement.kernel(check.subgraph.end.name)
-    if check.excess <= (_BEYOND_ROUNDING if kernel and kernel.is_trusted else 1):
-        return None
-    earlier = [
-        op
-        for op in _differing(measurement)
-        if position[op.name] < position[check.subgraph.end.name]
-    ]
-    decisions = [op for op in earlier if _is_decision(measurement, op)]
-    return next(iter(decisions or earlier[::-1]), None)
+    return next((op for op in differing_reads(measurement) if is_decision(measurement, op)), None)
 
 
 def way_through(measurement: Measurement, op: Op) -> str:
     """Words for the way that an error takes through this exit."""
     line = op.operator.source
     place = f" at {line.file}:{line.line}" if line else ""
-    if _is_decision(measurement, op):
+    if is_decision(measurement, op):
         return f"a decision{place} that went another way"
     return f"a value that left PyTorch{place}"
 
 
-def _differing(measurement: Measurement) -> list[Op]:
+def differing_reads(measurement: Measurement) -> list[Op]:
     runs = list(zip(measurement.actual, measurement.reference, strict=True))
 
     def differs(name: str) -> bool:
@@ -59,5 +38,5 @@ def _differing(measurement: Measurement) -> list[Op]:
     return [op for op in exits if differs(op.name)]
 
 
-def _is_decision(measurement: Measurement, op: Op) -> bool:
+def is_decision(measurement: Measurement, op: Op) -> bool:
     return isinstance(measurement.reference[0][op.name], bool | int)

@@ -40,12 +40,12 @@ class Numbering:
         return _MENTION.sub(replaced, text)
 
     def apply(self, result: Comparison, run: Capture) -> None:
-        places = self.places(run)
+        places, kinds = self.places(run), {site.name: site.kind for site in result.sites}
         for finding in result.findings:
             finding.explanation = self.renamed(finding.explanation)
             if (call := finding.evidence.get("first_sample")) is not None:
                 # Export has seen every call, and the target those that it can run.
-                is_exports = finding.site.partition("#")[0] == "export"
+                is_exports = kinds.get(finding.site) == "export"
                 sample, step = (self.calls if is_exports else places)[int(call)]
                 finding.evidence["first_sample"] = sample
                 finding.evidence |= {"first_step": step} if self.has_steps else {}
