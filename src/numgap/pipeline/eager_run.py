@@ -9,7 +9,6 @@ import functools
 import torch
 from torch import Tensor
 
-from numgap.numerics.metrics import identical
 from numgap.analysis.detect.export_faults import agree
 from numgap.errors import InputError, summarize
 from numgap.frontend.eager.control_flow import ControlFlowPath, find_flows, leave_parameters
@@ -25,6 +24,7 @@ from numgap.loading.data.fitting import padding_of
 from numgap.numerics.closeness import comparable, output_snr
 from numgap.numerics.float_formats import LOW_PRECISION
 from numgap.numerics.levels import MATCH_DB
+from numgap.numerics.metrics import identical
 from numgap.passes.program import Reference
 from numgap.pipeline.assess.scoring import probed_calls
 from numgap.pipeline.cache.builder import Builder

@@ -75,5 +75,3 @@ def python_read_behind(measurement: Measurement, source: Source) -> Op | None:
     ]
     decisions = [op for op in earlier if is_decision(measurement, op)]
     return next(iter(decisions or earlier[::-1]), None)
-
-

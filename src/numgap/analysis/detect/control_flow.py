@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from numgap.analysis.measurement import Measurement
 from numgap.ir.graph import Op, Role
 from numgap.numerics.metrics import identical
-
-
 
 
 def first_turn(measurement: Measurement) -> Op | None:
