@@ -30,7 +30,7 @@ def holds_mask(measurement: Measurement, op: Op) -> bool:
 
 
 def _fills(measurement: Measurement, op: Op) -> bool:
-    """It writes one huge number that the model names, as `masked_fill(mask, -1e9)` does."""
+    """Whether the operator writes one huge constant, as `masked_fill(mask, -1e9)` does."""
     calls = measurement.reference
     constants = (calls[0][n] for n in op.inputs if measurement.graph.ops[n].is_constant)
     numbers = [*plain_arguments(op), *(c.item() for c in constants if _is_scalar(c))]

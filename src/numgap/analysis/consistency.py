@@ -29,7 +29,7 @@ _UNRELATED_DB = 10.0
 def first_doubt(
     graph: ReferenceGraph, samples: Sequence[Sequence[Any]], trace: Trace, logged: Container[int]
 ) -> tuple[int, Op] | None:
-    """The first call in which a reader of an input or buffer that was not logged looks wrong.
+    """Finds the first call in which a reader of an unlogged input or buffer looks wrong.
 
     `logged` are the positions of the inputs that the dump holds.
     """

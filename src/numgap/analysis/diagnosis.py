@@ -1,4 +1,4 @@
-"""From a trace to sites and findings."""
+"""Turns a trace into sites and findings: it detects, attributes, explains and verifies."""
 
 from __future__ import annotations
 
@@ -82,9 +82,9 @@ def diagnose(
     urgent_only: bool = False,
     totals: Accumulator | None = None,
 ) -> Diagnosis:
-    """`stage` made the trace. Shares are of `error`, to which other stages may add.
+    """`stage` made the trace. The shares are of `error`, to which other stages may add.
 
-    If the samples are a few of many, the `totals` of all gives the figures and the shares.
+    If the samples are a few of many, the figures and the shares come from the `totals` of all.
     """
     measurement = Measurement(program.graph, samples, trace)
     sources = find_sources(measurement, check_all(measurement))
@@ -252,7 +252,7 @@ def _explain_failure(
             "state", text, {"first_sample": check.faulty_calls[0]}, stage="quantized"
         )
     result = measurement.actual[0][check.subgraph.end.name]
-    # PyTorch widens a narrow format inside its operators, which a kernel need not do.
+    # PyTorch widens a low-precision format inside its operators, which a kernel need not do.
     if overflow and torch.float16 in (result.dtype, measurement.format_of(check.subgraph.ops)):
         reach = explain_range(measurement, source)
         return dataclasses.replace(_with_range(overflow, reach) or overflow, may_be_harmless=False)
@@ -264,7 +264,7 @@ def _explain_failure(
 
 
 def _with_range(overflow: Explanation | None, reach: Explanation | None) -> Explanation | None:
-    """The infinities that a site gives, and the value that did not fit, as one explanation."""
+    """Joins a site's infinities and the value that did not fit into one explanation."""
     if reach is None or overflow is None:
         return overflow or (reach and dataclasses.replace(reach, may_be_harmless=True))
     text = f"{reach.text} {overflow.evidence['nonfinite']:.0f} results are infinite or NaN."

@@ -40,7 +40,7 @@ _CONVOLUTION = re.compile(r"_?conv(olution|_transpose|\dd)")
 
 
 def pictures_of(result: Comparison, most: int) -> dict[str, Picture]:
-    """Of at most `most` sites: the findings', and then those with the most error."""
+    """Draws at most `most` sites: the findings', and then those with the most error."""
     samples: dict[str, list[int]] = defaultdict(list)
     for name, sample in result._tensors:
         samples[name].append(sample)
@@ -133,7 +133,7 @@ def _array(tensor: torch.Tensor) -> _Floats:
 
 
 def _error(expected: _Floats, target: _Floats) -> _Floats:
-    """Zero where the two are the same, and infinite where one of them alone is not finite."""
+    """The error is zero where the two are the same, and infinite where only one is finite."""
     error = np.abs(np.atleast_1d(target.astype(np.float64) - expected))
     if np.isnan(error.sum()):
         is_same = (expected == target) | (np.isnan(expected) & np.isnan(target))

@@ -65,7 +65,7 @@ class Measurement:
         return self._kernels.get(name)
 
     def format_of(self, ops: Sequence[Op]) -> torch.dtype | None:
-        """The coarsest narrow format of these operators, in the target or in the model itself."""
+        """Returns these operators' coarsest low-precision format, in the target or the model."""
         kernels = filter(None, (self.kernel(op.name) for op in ops))
         dtypes = {getattr(torch, kernel.precision) for kernel in kernels if kernel.precision}
         names = (name for op in ops for name in (op.name, *op.inputs))
@@ -77,7 +77,7 @@ class Measurement:
 
     @functools.cached_property
     def round_trips(self) -> set[str]:
-        """Casts to a narrow format that are only cast back. Their rounding is what the model wants.
+        """The casts to low precision that are only cast back, whose rounding the model asks for.
 
         A model that works in that format has such pairs by accident, and they do not count.
         """
@@ -128,7 +128,7 @@ class Measurement:
         return op.qdq.qparams(tensor)
 
     def round(self, op: Op, tensor: Tensor) -> Tensor:
-        """Round as the target was told to, or as it said that it does."""
+        """Applies a Q/DQ pair as the graph has it, or with the ranges that the target reports."""
         assert op.qdq is not None
         if op.name in self.trace.range_dims:
             qparams = self.qparams(op, tensor)
@@ -136,7 +136,7 @@ class Measurement:
         return op.qdq.apply(tensor)
 
     def before_and_after(self, op: Op, call: int) -> tuple[Tensor, Tensor]:
-        """A rounding's input, and what a correct kernel makes of it."""
+        """Returns a Q/DQ pair's input, and what a correct kernel makes of it."""
         after = self.expected if op.name in self.observed else self.actual
         return self.actual[call][op.inputs[0]], after[call][op.name]
 

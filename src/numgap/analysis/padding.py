@@ -11,12 +11,12 @@ Masks = Sequence[Tensor | None]
 
 
 def is_padded(output: Tensor, mask: Tensor | None) -> bool:
-    """With two dimensions, the second could as well be classes."""
+    """An output of two dimensions never counts, since its second may be classes."""
     return mask is not None and output.dim() > 2 and output.shape[:2] == mask.shape
 
 
 def unpadded(calls: Sequence[Sequence[Tensor]], masks: Masks) -> list[list[Tensor]]:
-    """With zeros at the padded positions."""
+    """Returns the outputs with zeros at the padded positions."""
 
     def cleared(output: Tensor, mask: Tensor | None) -> Tensor:
         if mask is None or not is_padded(output, mask):

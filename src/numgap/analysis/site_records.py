@@ -33,7 +33,7 @@ def compared(pairs: Sequence[tuple[Tensor, Tensor]], comparator: Comparator | No
 
 
 def by_urgency(findings: Sequence[Finding]) -> list[Finding]:
-    """Sites that make infinities or NaN, then faults, then the rest, each by share.
+    """Sorts the sites that make infinities or NaN first, then faults, then the rest by share.
 
     Overflows that give infinities keep their order, which must be that of execution: the first one
     changes all that follows it.
@@ -51,7 +51,7 @@ def by_urgency(findings: Sequence[Finding]) -> list[Finding]:
 
 
 def point_to_zeros(findings: Sequence[Finding]) -> None:
-    """A division by zero leads, but the line to mend is the one that made the zero."""
+    """Adds the line that made the zero to a finding on a division by zero."""
     owner = next(
         (f for f in findings if f.cause == "underflow" and f.share > 0.5 and not f.is_urgent), None
     )
@@ -63,7 +63,7 @@ def point_to_zeros(findings: Sequence[Finding]) -> None:
 
 
 def point_to_reader(graph: ReferenceGraph, source: Source, finding: Finding) -> None:
-    """A float result is rounded only because a later layer is quantized, so name that one too."""
+    """Adds the line of the quantized layer for whose sake a float result is rounded."""
     reader = quantized_reader(graph, source)
     if reader and (line := reader.operator.source) and line not in finding.lines:
         name = traits.short_name(reader)

@@ -1,4 +1,4 @@
-"""Divides the graph into sources of error: the analysis's own view of the sites."""
+"""Divides the graph into sources of error, each of which becomes a site."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Source:
     owner: Op
     """The operator whose module and line stand for it."""
     checks: list[Check] = field(default_factory=list)
-    """It owns the difference between the expected and the actual value at each one's end."""
+    """The source owns the error at the end of each check's subgraph."""
     qdqs: list[Op] = field(default_factory=list)
     operand: str = "output"
     """Which of the owner's tensors is rounded."""
@@ -37,15 +37,15 @@ class Source:
 
 
 def find_sources(measurement: Measurement, checks: dict[str, Check]) -> list[Source]:
-    """In execution order, with unique names."""
+    """Returns the sources in execution order, with unique names."""
     graph = measurement.graph
     sources = qdq_sources(graph)
-    by_rounding = {op.name: source for source in sources for op in source.qdqs}
+    by_qdq = {op.name: source for source in sources for op in source.qdqs}
     for name, check in checks.items():
         end, calls = check.subgraph.end, check.subgraph.calls
         is_plain = not calls and not check.faulty_calls
         if is_plain and end.role is Role.QDQ:
-            by_rounding[name].checks.append(check)
+            by_qdq[name].checks.append(check)
         elif not (is_plain and end.role in (Role.INPUT, Role.OUTPUT) and check.excess == 0):
             sources.append(_kernel_source(check))
     ends = {s: s.qdqs[0] if s.qdqs else s.checks[0].subgraph.end for s in sources}
@@ -83,7 +83,7 @@ def _weight_sources(graph: ReferenceGraph) -> Iterator[Source]:
 
 
 def _activation_sources(graph: ReferenceGraph) -> Iterator[Source]:
-    """Roundings of one tensor, or joined by operators, are one source if they share a range."""
+    """Q/DQ pairs on one tensor, or joined by operators, are one source if they share qparams."""
     groups: dict[Op, list[Op]] = {}
     mergers: dict[Op, Op] = {}
     for op in graph.with_role(Role.QDQ):
@@ -91,7 +91,7 @@ def _activation_sources(graph: ReferenceGraph) -> Iterator[Source]:
             continue
         assert op.qdq is not None
         group = groups[op] = [op]
-        before, merger = _roundings_before(graph, op)
+        before, merger = _qdqs_before(graph, op)
         siblings = graph.users[op.inputs[0]]
         sharing = [
             other
@@ -113,8 +113,8 @@ def _activation_sources(graph: ReferenceGraph) -> Iterator[Source]:
         yield Source(f"{owner.name}:{operand}", "activation", owner, [], group, operand)
 
 
-def _roundings_before(graph: ReferenceGraph, rounding: Op) -> tuple[list[Op], Op | None]:
-    """The nearest roundings upstream, and the operator that joins them if there are several."""
+def _qdqs_before(graph: ReferenceGraph, rounding: Op) -> tuple[list[Op], Op | None]:
+    """Returns the nearest Q/DQ pairs upstream, and the operator that joins several of them."""
     op = graph.ops[rounding.inputs[0]]
     while op.role is Role.CALL:
         sources = [graph.ops[name] for name in op.inputs]
@@ -133,7 +133,7 @@ def _producer(graph: ReferenceGraph, rounding: Op) -> Op:
 
 
 def quantized_reader(graph: ReferenceGraph, source: Source) -> Op | None:
-    """The operator that an activation is rounded for, if the one that made it reads no integers."""
+    """Returns the operator that an activation is quantized for, if its producer is in float."""
     if source.kind != "activation" or source.operand != "output":
         return None
     if any(graph.ops[name].role is Role.QDQ for name in source.owner.inputs):

@@ -1,4 +1,4 @@
-"""The operators between observed tensors."""
+"""Finds and evaluates the subgraphs between observed tensors."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LEAVES = (Role.INPUT, Role.CONSTANT, Role.STATE_READ)
 @dataclass(frozen=True)
 class Subgraph:
     ops: tuple[Op, ...]
-    """In execution order. The last is observed, and the others are not."""
+    """The operators in execution order. Only the last is observed."""
     inputs: tuple[str, ...]
 
     @property
@@ -63,7 +63,7 @@ def evaluate(
     step: Compute | None = None,
     inputs: Values | None = None,
 ) -> Values:
-    """The span's values on the target's inputs. A rounding at its end is left undone."""
+    """Runs the subgraph on the target's inputs. A Q/DQ pair at its end is not applied."""
     actual = measurement.actual[call]
     values = {name: actual[name] for name in subgraph.inputs} | (inputs or {})
 

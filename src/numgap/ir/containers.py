@@ -32,7 +32,7 @@ def tensors_in(value: Any, path: str = "", depth: int = _DEPTH) -> Iterator[tupl
 
 
 def opened(tree: Any) -> Any:
-    """With each object that holds tensors, and that torch cannot look into, as a dict of them."""
+    """Replaces each object that holds tensors and is no pytree by a dict of those tensors."""
 
     def open_leaf(leaf: Any) -> Any:
         held = {} if isinstance(leaf, Tensor) else dict(tensors_in(leaf))

@@ -93,7 +93,7 @@ class Op:
         return dict(zip(names, self.args, strict=False)) | dict(self.kwargs)
 
     def apply(self, values: Mapping[str, Any]) -> Any:
-        """The result in the float model, where a rounding passes its input on."""
+        """Returns the result in the float model, where a Q/DQ pair passes its input on."""
         args, kwargs = self.arguments(values)
         return args[0] if self.function is None else self.function(*args, **kwargs)
 
@@ -110,7 +110,7 @@ Compute = Callable[[Op, Values], Any]
 """Computes an operator's result from the values so far."""
 
 Adjust = Callable[[int, Op, Any, Values], Any]
-"""From the call's number, an operator, its result and earlier ones to the result to go on with."""
+"""Takes the call's number, an operator, its result and the live values. Returns a new result."""
 
 
 def evaluate_ops(
@@ -215,7 +215,7 @@ class ReferenceGraph:
 
 
 def as_output(value: Any) -> torch.Tensor:
-    """Models also return numbers, None and text. Only numbers can be compared."""
+    """Turns an output into a tensor. None and text become empty ones."""
     if isinstance(value, torch.Tensor):
         return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
     return torch.tensor(value if isinstance(value, int | float) else [])

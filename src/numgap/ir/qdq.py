@@ -1,4 +1,4 @@
-"""A quantize node and its dequantize nodes, seen as one rounding of a float tensor."""
+"""A Q/DQ pair: a quantize node and its dequantize nodes, as one rounding of a float tensor."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class _NotQDQ(Exception):
 class QDQ:
     kind: str
     is_dynamic: bool
-    """The range is chosen anew from each tensor."""
+    """The qparams are chosen anew from each tensor."""
     _quantize: _Expression
     _dequantize: _Expression
     refitted: Tensor | None = None
@@ -67,7 +67,7 @@ class QDQ:
         return is_plain and mine == theirs
 
     def _spread(self, parameter: Any, tensor: Tensor, given: dict[str, Any]) -> Tensor:
-        """A scale or zero point, shaped to broadcast against the tensor."""
+        """Shapes a scale or zero point to broadcast against the tensor."""
         values = torch.as_tensor(parameter).float()
         if values.numel() == 1:
             return values.reshape(())
@@ -85,7 +85,7 @@ class QDQ:
 
 
 def qdq_at(node: Node, fetch: Callable[[Node], Any]) -> QDQ | None:
-    """The rounding that starts at `node`, if it quantizes and all its users undo that alike."""
+    """Returns the Q/DQ pair that starts at `node`, if all its users dequantize alike."""
     kind = _kind(node, "quantize_")
     users = list(node.users)
     if kind is None or not users:

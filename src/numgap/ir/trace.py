@@ -64,7 +64,7 @@ class Call:
     outputs: list[Any]
     """The flattened outputs of the program as it ships, without probes."""
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    """Inner tensors, with their elements in the reference's order. A rounding's may be codes."""
+    """The inner tensors in the reference's element order. A Q/DQ pair's may be integers."""
     probed_outputs: list[Any] | None = None
     """The outputs of the run that gave the tensors, if they are other ones."""
 
@@ -79,9 +79,9 @@ class Trace:
     simulated: bool = False
     kernels: dict[str, Kernel] = field(default_factory=dict)
     range_dims: dict[str, int] = field(default_factory=dict)
-    """Dynamic roundings for which the target picks a range per block of trailing dimensions."""
+    """The dynamic Q/DQ pairs whose qparams the target picks per block of trailing dimensions."""
     unmatched: list[str] = field(default_factory=list)
-    """Descriptions of the target's tensors that could not be tied to the reference graph."""
+    """Descriptions of the target's tensors that match nothing in the reference graph."""
     notes: list[str] = field(default_factory=list)
     unwritten_inputs: set[int] = field(default_factory=set)
     """The positions of the caller's inputs that the target is known to leave as they were."""
@@ -91,7 +91,7 @@ class Trace:
     """What this run could not check. Any entry makes the verdict inconclusive."""
 
     def mark_unrepeatable(self, snr_db: float) -> None:
-        """Two runs of the plain program were this far apart, so one run vouches for no other."""
+        """Records that two runs of the plain program were this far apart."""
         self.faithful = False
         text = "The program's outputs differ from run to run without probes"
         if snr_db >= MATCH_DB:

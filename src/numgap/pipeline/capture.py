@@ -1,4 +1,4 @@
-"""A model's run on a target, before and after its analysis."""
+"""A capture is all that the analysis gets: a graph, its samples and the target's trace."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ class Capture:
     notes: list[str]
     versions: dict[str, str]
     earlier: EarlierRuns = ()
-    """Run only if they are asked for."""
+    """The runs of earlier stages, which are made only if they are asked for."""
     nesting: pytree.TreeSpec | None = None
-    """Of the model's outputs, where no export tells."""
+    """How the model's outputs are nested, if it was not exported."""
     unchecked: Sequence[str] = ()
     """What these samples cannot show. Any entry makes the verdict inconclusive."""
 
@@ -65,7 +65,7 @@ class Capture:
         )
 
     def wrong_operators(self) -> set[str]:
-        """Those with a fault, or with a value that does not fit their format."""
+        """Returns the operators with a fault, or with a value that does not fit their format."""
         flat = [sample.flat for sample in self.samples]
         checks = check_all(Measurement(self.program.graph, flat, self.trace))
         return {
@@ -76,7 +76,7 @@ class Capture:
 
     @property
     def rounds(self) -> bool:
-        """Whether anything is quantized or in a narrow format."""
+        """Whether anything is quantized or in a low-precision format."""
         is_low_precision = any(kernel.precision for kernel in self.trace.kernels.values())
         return is_low_precision or bool(self.program.graph.with_role(Role.QDQ))
 
@@ -89,5 +89,5 @@ class Capture:
 class AnalysedRun:
     result: Comparison
     runs: list[Capture]
-    """One for each way through the model's code. The first is the one that `result` covers."""
+    """A capture for each control-flow path. `result` covers the first."""
     job: Job

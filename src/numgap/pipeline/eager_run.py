@@ -139,11 +139,11 @@ class EagerRun(Stages):
 def _flows(
     model: torch.nn.Module, samples: list[Inputs], *, addresses: bool
 ) -> list[ControlFlowPath]:
-    """Every figure rests on the taped operators giving what the model gives without a tape."""
+    """Every figure rests on the traced operators giving what the model gives untraced."""
     try:
         flows, replayed = _traced_and_replayed(model, samples, addresses)
     except Exception:
-        # This blames the model if it is at fault, and loads what cannot load under a tape.
+        # This blames the model if it is at fault, and loads what cannot load while traced.
         run_eager(model, samples)
         try:
             flows, replayed = _traced_and_replayed(model, samples, addresses)

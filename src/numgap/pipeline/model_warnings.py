@@ -1,4 +1,4 @@
-"""Says what makes a model's comparison mean less than it seems to."""
+"""Warns of what makes a model's comparison mean less than it seems to."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def examine_with_warnings(spec: ModelSpec, target: Target, options: Options) -> 
 
 
 def _training_note(model: object) -> list[str]:
-    """Of layers that learn from each call. Dropout is refused, as all random operators are."""
+    """Warns of a layer that learns from each call. Dropout is refused elsewhere."""
     modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
     return [
         f"The layer {path or type(module).__name__} is in training mode, so each call changes its "

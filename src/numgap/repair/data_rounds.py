@@ -27,7 +27,7 @@ def fix_on_all_data(
     bar: Bar,
     objective: Objective,
 ) -> Fixing:
-    """While the repair fails on other samples, the search starts again with those too."""
+    """Searches again with the samples on which the repair fails, until it fails on none."""
     whole = unchanged = compare_all(spec, target, options)
     # The worst of many samples would weigh too much among a few, and ask for needless changes.
     numbers = with_wrong_samples(spec, whole, only_if_urgent=True)

@@ -35,7 +35,7 @@ class FaultRepair:
         self._problems: list[_Problem] = []
         self._cures: list[Remedy] = []
         self._doubtful: list[Remedy] = []
-        """Those after which something new went wrong, so they may only have moved the fault."""
+        """The remedies after which something new went wrong. They may only have moved the fault."""
 
     def repair(self, trial: Trial) -> Trial:
         """Each build tries the next remedy of every problem."""
@@ -98,7 +98,7 @@ class FaultRepair:
         return after
 
     def _pruned(self, trial: Trial) -> Trial:
-        """Without remedies that failed beside others that worked, or that were not needed."""
+        """Drops the remedies that failed beside others that worked, or that were not needed."""
         for doubtful in [None, *self._doubtful[:_MOST_PRUNINGS]]:
             cures = [cure for cure in self._cures if cure is not doubtful]
             if merged(cures) == trial.recipe.changes:
@@ -113,7 +113,7 @@ class FaultRepair:
 
 
 def merged(remedies: Iterable[Remedy]) -> tuple[Change, ...]:
-    """One change for each module and action."""
+    """Joins remedies into one change for each module and action."""
     changes: dict[object, Change] = {}
     for change in (change for remedy in remedies for change in remedy):
         key = (change.module, change.action, change.tensor, change.percentile)
@@ -124,7 +124,7 @@ def merged(remedies: Iterable[Remedy]) -> tuple[Change, ...]:
 
 
 def _places(finding: Finding, trial: Trial) -> frozenset[object]:
-    """What stays the same of a site from one build to the next."""
+    """Returns what identifies a site from one build to the next."""
     blamed = finding.lines[:1]
     ops = [op for op in trial.ops_of(finding) if op.address]
     own = [op for op in ops if op.operator.source in blamed] or ops

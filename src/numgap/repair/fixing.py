@@ -59,5 +59,5 @@ class Fixing:
 
 
 def _numbers(trial: Trial) -> list[int]:
-    """The samples of the way through the code that is worst."""
+    """Returns the samples of the worst control-flow path."""
     return [sample.number for sample in trial.run.samples]

@@ -11,7 +11,7 @@ from numgap.numerics.closeness import comparable
 from numgap.repair.bar import Bar
 from numgap.repair.faults import merged
 from numgap.repair.search.edges import Edge
-from numgap.repair.search.moves import Move, Narrowing, Objective, Plan
+from numgap.repair.search.moves import CastMode, Move, Objective, Plan
 from numgap.repair.search.planner import Planner, Station
 from numgap.repair.search.simulation import Simulation
 from numgap.repair.trials import Trial, Trials
@@ -34,16 +34,16 @@ class PrecisionRepair:
         """`start` has no fault or overflow."""
         self._trials, self._start = trials, start
         self.best = start
-        """Of the builds that fell short and have no fault."""
+        """The best of the builds that fell short and have no fault."""
         self.stop: Stop = "limit"
         trials.announce("Searching in simulation")
         run = start.run
         seen = [s for s in run.samples if not start.recipe.is_held_out(s.number)] or run.samples
         target = trials.target
-        narrowing: Narrowing = "converted"
+        cast_mode: CastMode = "converted"
         if not target.exports:
-            narrowing = "autocast" if start.recipe.autocast else "cast"
-        self._simulation = Simulation(run, seen, target.remedies, objective, narrowing=narrowing)
+            cast_mode = "autocast" if start.recipe.autocast else "cast"
+        self._simulation = Simulation(run, seen, target.remedies, objective, cast_mode=cast_mode)
         self._planner = Planner(self._simulation)
         self._reported = 1
 
@@ -52,7 +52,7 @@ class PrecisionRepair:
         return self._simulation.evaluations
 
     def reach(self, bar: Bar) -> Trial:
-        """The first build that meets the bar or shows a fault, or else the best."""
+        """Returns the first build that meets the bar or shows a fault, or else the best."""
         built, aim = [self._planner.stations[0].plan], bar
         for _ in range(_MOST_BUILDS):
             station = self._planner.reach(aim)
@@ -77,7 +77,7 @@ class PrecisionRepair:
         return self.best
 
     def mend(self, finding: Finding) -> Trial:
-        """The cheapest changes that remove most of one finding's error and improve the output."""
+        """Builds the cheapest changes that remove most of a finding's error, if they help."""
         names = {op.name for op in self._start.ops_of(finding)}
 
         def is_own(edge: Edge) -> bool:

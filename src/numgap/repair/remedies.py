@@ -1,4 +1,4 @@
-"""What may cure a fault or an overflow, by its cause, with the least invasive first."""
+"""Lists the remedies for a fault or an overflow by its cause, the least invasive first."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from torch import Tensor
 from numgap.ir import traits
 from numgap.ir.graph import Op, Role, Values
 from numgap.passes.decompositions import can_decompose
+from numgap.repair.fp32_regions import regions_around
 from numgap.repair.trials import Trial
-from numgap.repair.wide_spans import spans_around
 from numgap.results.comparison import Cause, Finding
 from numgap.results.recipe import Action, Address, Change
 from numgap.targets.base import Target
@@ -67,7 +67,7 @@ def as_changes(action: Action, addresses: Iterable[Address | None], reason: str)
 
 
 def _outward(finding: Finding) -> list[str]:
-    """The module and the one around it. Leaving the whole model out would repair nothing."""
+    """Returns the module and its parent. Leaving the whole model out would repair nothing."""
     parent = finding.module.rpartition(".")[0]
     return [finding.module, parent] if parent else [finding.module]
 
@@ -94,7 +94,7 @@ class _FaultySite:
 
     def _ops_for(self, action: Action) -> Iterable[list[Op]]:
         if action == "keep_fp32":
-            return spans_around(self._ops, self._finding, self._graph, self._calls)
+            return regions_around(self._ops, self._finding, self._graph, self._calls)
         if action == "decompose":
             groups = (self._blamed, self._computing)
             return [list(filter(self._can_decompose, ops)) for ops in groups]

@@ -93,7 +93,7 @@ def _applied(change: Change, first: Trial) -> AppliedChange:
 
 
 def _latencies(trials: Trials, pair: tuple[Trial, Trial]) -> list[float | None]:
-    """In turns, so that a busy moment does not fall on one of the two alone."""
+    """Times the two builds in turns, so that a busy moment does not fall on one alone."""
     trials.announce("Timing")
     times = dict.fromkeys(pair, math.inf)
     for _ in range(_TIMINGS):

@@ -22,7 +22,7 @@ _STOPS: dict[Stop, str] = {
 
 
 def problem_of(fixing: Fixing) -> str | None:
-    """None if the model is repaired."""
+    """Says why the model is not repaired, or returns None if it is."""
     best, result = fixing.best, fixing.best.examined.result
     if count := len(best.urgent):
         if any(fixing.faults.has_untried(finding, best) for finding in best.urgent):
@@ -46,7 +46,7 @@ def problem_of(fixing: Fixing) -> str | None:
     if not (fixing.bar.is_set or has_gained(first, best, sum(f.share for f in first.urgent))):
         figures = f"{first.overall.snr_db:.1f} dB before, and {best.overall.snr_db:.1f} dB after"
         return f"the findings are gone, but their error is not: {figures}"
-    is_explained = best.rounds or _is_seen_narrow(best) or result.findings
+    is_explained = best.rounds or _shows_low_precision(best) or result.findings
     if not (fixing.bar.is_set or result.snr_db >= MATCH_DB or is_explained):
         return "the output is off, and no site explains it"
     return None
@@ -111,12 +111,12 @@ def _why_no_action_applies(trial: Trial) -> str | None:
         return "the model is already quantized; give the float model and its quantizer"
     if trial.rounds:
         return None
-    if _is_seen_narrow(trial):
+    if _shows_low_precision(trial):
         return "the target works in a narrow format of its own, which no recipe changes"
     return f"the model is in float32{' now' * bool(trial.run.scheme)} and has no fault"
 
 
-def _is_seen_narrow(trial: Trial) -> bool:
+def _shows_low_precision(trial: Trial) -> bool:
     """A closed target may show by its tensors what it does not declare."""
     return any(site.range for site in trial.examined.result.sites)
 

@@ -35,7 +35,7 @@ class Trial:
     examined: AnalysedRun
     overall: Quality
     judged: Quality
-    """On the samples that were held out, if there are any."""
+    """The quality on the samples that were held out, if there are any."""
     size: int | None
 
     @property
@@ -126,7 +126,7 @@ def held_out(runs: Sequence[Capture], recipe: Recipe) -> list[int]:
 
 
 def _quality(runs: Sequence[Capture], recipe: Recipe | None) -> Quality:
-    """On the samples that `recipe` holds out, or on all. The worst way through the code counts."""
+    """Scores the samples that `recipe` holds out, or all. The worst control-flow path counts."""
     figures, scores = [], []
     for run in runs:
         calls = zip(run.samples, traced_outputs(run.trace), strict=True)

@@ -76,6 +76,13 @@ def objections(result: Comparison, min_snr: float | None = None) -> list[Objecti
     return [objection for objection, applies in holds.items() if applies]
 
 
+def severity(result: Comparison) -> tuple[bool, bool, bool, float]:
+    """A key that sorts the worst of several results first."""
+    is_in_range = not any(finding.is_urgent for finding in result.findings)
+    snr_db = -math.inf if math.isnan(result.snr_db) else result.snr_db
+    return result.verdict != "fault", is_in_range, not objections(result), snr_db
+
+
 def exit_status(
     results: Sequence[Comparison], min_snr: float | None, failures: Sequence[Failure] = ()
 ) -> int:

@@ -1,4 +1,4 @@
-"""What is kept of many samples: sums that merge in any order, and the samples worth a look."""
+"""Accumulates a data set's figures as sums that merge in any order."""
 
 from __future__ import annotations
 
@@ -27,22 +27,22 @@ class Accumulator:
     task: TaskSums = field(default_factory=TaskSums)
     metric: float = 0.0
     worst: list[tuple[float, int]] = field(default_factory=list)
-    """The lowest SNRs, with their samples."""
+    """The lowest SNRs, each with the number of its sample."""
     local: dict[str, ErrorSums] = field(default_factory=dict)
     accumulated: dict[str, ErrorSums] = field(default_factory=dict)
-    """Both by `site_key`."""
+    """The keys here and in `local` are those of `site_key`."""
     fits: dict[str, RangeFit] = field(default_factory=dict)
-    """By rounding."""
+    """How each Q/DQ pair's values lie in its range, by the pair's name."""
     earned: dict[str, float] = field(default_factory=dict)
-    """By site: its part of `total`."""
+    """Each site's part of `total`."""
     total: float = 0.0
     divided: list[int] = field(default_factory=list)
-    """The outputs whose error `total` is."""
+    """The positions of the outputs whose error `total` is."""
     points: int = 0
     suspects: dict[str, tuple[float, int]] = field(default_factory=dict)
-    """By operator: its largest error, as a multiple of what needs no look, and that sample."""
+    """Each operator's largest error, in multiples of the prefilter's limit, and its sample."""
     peak: tuple[float, int] = (0.0, 0)
-    """The largest value in a narrow format, and minus its sample: the earliest wins a tie."""
+    """The largest low-precision value and its sample, negated so that the earliest wins a tie."""
     is_uniform: bool = True
     """Every sample had the same sites."""
     is_faithful: bool = True
@@ -59,7 +59,7 @@ class Accumulator:
         self.task += other.task
         self.metric += other.metric
         ranked = sorted(self.worst + other.worst, key=lambda each: (comparable(each[0]), each[1]))
-        # A sample whose calls take several ways through the code counts with its worst.
+        # A sample whose calls take several control-flow paths counts with its worst.
         firsts = {sample: (snr_db, sample) for snr_db, sample in reversed(ranked)}
         self.worst = [each for each in ranked if firsts[each[1]] == each][:MOST_WORST]
         _add_each(self.local, other.local)
@@ -88,7 +88,7 @@ class Accumulator:
             site.accumulated = dataclasses.replace(accumulated, custom=site.accumulated.custom)
 
     def shares_of(self, names: list[str]) -> list[float] | None:
-        """None unless they are of these very sites, and add up."""
+        """Returns the pooled shares, or None if they are of other sites or do not add up."""
         if not (self.is_uniform and self.total and self.earned.keys() == set(names)):
             return None
         if worst_outputs(self.outputs) != self.divided:
@@ -98,7 +98,7 @@ class Accumulator:
 
 
 def site_key(site: str, end: str) -> str:
-    """A site may have several roundings, of which the worst stands for it."""
+    """A site may have several Q/DQ pairs, and each has its own sums."""
     return f"{site} at {end}"
 
 

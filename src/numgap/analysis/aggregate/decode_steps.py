@@ -1,4 +1,4 @@
-"""A language model's error, by decode step and by layer."""
+"""Measures a language model's error by decode step and by layer."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""A quick look at every site of many samples.
+"""Checks every site of many samples cheaply.
 
-Judging a tensor takes several runs of its span. So one sample is judged in full, and each other
-tensor is held against the noise found there. Those that stand out are judged in full later.
+Judging a tensor takes several runs of its subgraph. So one sample is judged in full, and the other
+samples are compared with the noise found there. Those that stand out are judged later.
 """
 
 from __future__ import annotations
@@ -46,7 +46,9 @@ class Prefilter:
         checks = check_all(first)
         self.trusted = frozenset(first.observed)
         self.sources = find_sources(first, checks)
-        self._narrow = {n for n, check in checks.items() if first.format_of(check.subgraph.ops)}
+        self._low_precision = {
+            n for n, check in checks.items() if first.format_of(check.subgraph.ops)
+        }
         self._limits = {n: _limit(first, c) for n, c in checks.items() if not c.faulty_calls}
 
     def add_sites(
@@ -60,7 +62,7 @@ class Prefilter:
             for name in filter(errors.__contains__, self._limits):
                 if (excess := _excess(errors[name], *self._limits[name])) > 1:
                     totals.suspect(name, excess, number)
-            for name in self._narrow & errors.keys():
+            for name in self._low_precision & errors.keys():
                 totals.peak = max(totals.peak, (_largest(expected[name]), -number))
             for source in self.sources if totals.is_uniform else ():
                 for end, local in _local_errors(source, measurement, call, errors):
@@ -75,7 +77,7 @@ class Prefilter:
     def add_shares(
         self, totals: Accumulator, measurement: Measurement, error: OutputError, points: int | None
     ) -> None:
-        """Without `points`, it takes the fewest that add up, or sets none."""
+        """Integrates at `points` points. For None it takes the fewest whose shares add up."""
         totals.total = error.total if error.is_finite and error.is_comparable else math.nan
         totals.divided = error.worst
         if (
@@ -109,7 +111,7 @@ def _local_errors(
 
 
 def _largest(tensor: Tensor) -> float:
-    """A mask's values do not count."""
+    """Returns the largest magnitude, without an attention mask's values."""
     if not tensor.is_floating_point() or not tensor.numel():
         return 0.0
     return tensor.where(tensor > MASK, 0).abs().max().item()
@@ -123,7 +125,7 @@ def _fit(measurement: Measurement, op: Op, call: int, error: ErrorSums) -> Range
 
 
 def _limit(measurement: Measurement, check: Check) -> tuple[float, bool]:
-    """The step of a quantized tensor, or else the noise as a fraction of the tensor."""
+    """Returns a quantized tensor's scale and True, or else the relative noise and False."""
     end = check.subgraph.end
     if end.qdq is not None:
         return min(judgement.floor for judgement in check.judgements), True

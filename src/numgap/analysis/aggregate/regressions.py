@@ -80,7 +80,7 @@ def _worse_outputs(result: Comparison, stored: Comparison) -> Iterator[OutputCha
 
 
 def _twins(sites: Sequence[Site], stored: Sequence[Site]) -> Iterator[tuple[str, Site]]:
-    """Names shift when a model is edited and lines move, so neither takes part."""
+    """Pairs the sites of two runs. Names and lines change with edits, so neither is used."""
     modules: dict[str | None, tuple[list[Site], list[Site]]] = defaultdict(lambda: ([], []))
     for side, own in enumerate((sites, stored)):
         for site in own:
@@ -148,7 +148,7 @@ def _fell(before: float, after: float, margin: float) -> bool:
 
 
 def _scatter(errors: Sequence[ErrorMetrics]) -> float:
-    """The summed error over the RMS error is about the number of values that have one."""
+    """The summed error over the RMS error estimates how many values have an error."""
     count = sum(e.l1 / math.sqrt(e.mse) for e in errors if 0 < e.mse < math.inf)
     return _SCATTER_DB / math.sqrt(max(count, 1))
 

@@ -1,4 +1,4 @@
-"""The damage as the task feels it: other classes, other tokens, turned embeddings."""
+"""Measures the damage to the task: other classes, other tokens or rotated embeddings."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class TaskSums:
 
 
 def losses(task: Task, reference: Tensor, target: Tensor, mask: Tensor | None) -> Tensor:
-    """Of each prediction, from the model's first output. They have a gradient."""
+    """Returns the differentiable loss of each prediction in the model's first output."""
     right, seen = (_rows(task, output, mask).double() for output in (reference, target))
     if task == "embed":
         cosines = torch.cosine_similarity(right, seen, -1, eps=1e-300)

@@ -23,13 +23,13 @@ _BEYOND_ROUNDING = 0.2
 class PythonRead(NamedTuple):
     op: Op
     amplifiers: Amplifiers
-    """Of the errors on their way to it."""
+    """The steps that amplify errors on their way to this operator."""
 
 
 def follow_python_reads(
     measurement: Measurement, replay: Replay, sources: Sequence[Source], shares: list[float]
 ) -> dict[Source, PythonRead]:
-    """Changes `shares` in place. Returns the sources that gained, each with the exit it feeds."""
+    """Changes `shares` in place. Returns the sources that gained, each with the read it feeds."""
     returning: dict[Op, list[int]] = defaultdict(list)
     for index, source in enumerate(sources):
         if abs(shares[index]) >= _SMALLEST_SHARE and (
@@ -61,7 +61,7 @@ def follow_python_reads(
 
 
 def python_read_behind(measurement: Measurement, source: Source) -> Op | None:
-    """For a site that is off without being at fault: the differing value that can be the reason."""
+    """Returns the value read by Python that may explain why a faultless site is off."""
     if source.qdqs or source.is_fault:
         return None
     check, position = source.checks[0], measurement.graph.position

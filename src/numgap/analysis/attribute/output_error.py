@@ -22,7 +22,7 @@ from numgap.numerics.metrics import all_finite, difference
 
 Outputs = Sequence[Tensor]
 Score = Callable[[int, Outputs], Tensor]
-"""From a call's number and outputs to one value."""
+"""Takes a call's number and outputs, and returns one value."""
 
 
 class OutputError:
@@ -57,7 +57,7 @@ class OutputError:
 
     @property
     def unit(self) -> float:
-        """Of `pulls`, which must stay within float32's range."""
+        """The divisor that keeps `pulls` within float32's range."""
         return self.total or 1.0
 
     def by_call(self, outputs: Outputs) -> list[list[Tensor]]:
@@ -75,7 +75,9 @@ class OutputError:
         return self._reached(self.by_call(outputs)) / self.total
 
     def pulls(self, outputs: Outputs, calls: range) -> list[tuple[Tensor, Tensor]]:
-        """Tensors made of these calls' outputs, and how much each element adds to the error."""
+        """Returns the tensors to differentiate, each with the gradient that starts its backward
+        pass.
+        """
         deltas = self._directions[calls.start * self._width : calls.stop * self._width]
         return [(y, delta / self.unit) for y, delta in zip(outputs, deltas, strict=True)]
 

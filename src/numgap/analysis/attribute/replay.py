@@ -19,13 +19,13 @@ from numgap.numerics.closeness import MASK
 from numgap.numerics.metrics import all_finite, identical, same_elements
 
 ElementMask = Callable[[Tensor, Tensor], Tensor]
-"""From the correct tensor and the target's to a mask."""
+"""Takes the correct tensor and the target's, and returns a mask of elements."""
 
 _HUGE, _NEAR_LOWEST = 2.0**16, -65000.0
 
 
 class _Error:
-    """The step from one tensor to another. Integers, infinities and NaN have no way between."""
+    """A site's local error. Integers, infinities and NaN cannot be scaled, so they jump."""
 
     def __init__(self, source: int, before: Tensor, after: Tensor, is_rounding: bool) -> None:
         self.source, self.is_rounding = source, is_rounding
@@ -83,7 +83,7 @@ class _AddError(torch.autograd.Function):
 
 
 def _jumps(before: Tensor, after: Tensor, delta: Tensor) -> Tensor | None:
-    """The floats that adding `delta` would not lead to."""
+    """Returns a mask of the floats that adding `delta` would not reach, or None for none."""
     if after.min() > MASK and all(abs(end) <= _HUGE for end in delta.aminmax()):
         return None
     # The step from a mask's -3e38 to -65504 gives 0, and there float32 is too coarse for the rest.
@@ -113,11 +113,11 @@ class Replay:
         """The sources that add any error."""
         far = [error for errors in self._errors.values() for error in errors if error.leaves_range]
         self.abrupt = {error.source for error in far if not error.is_mask}
-        """Those that take floats to infinity, or bring them back from there."""
+        """The sources that take floats to infinity, or bring them back from there."""
         self.clamping = self.abrupt - {e.source for e in far if e.makes_nonfinite}
-        """Those of them that make no infinity or NaN of their own."""
+        """The abrupt sources that make no infinity or NaN of their own."""
         self.masks = {error.source for error in far} - self.abrupt
-        """Those that do so only to values which are meant to be out of reach."""
+        """The sources whose only jumps are in an attention mask's values."""
 
     def ending_at(self, name: str) -> Replay:
         """The same replay, whose only output is this operator's result."""
@@ -126,7 +126,7 @@ class Replay:
         return other
 
     def batches(self) -> Iterator[range]:
-        """Runs of calls that do not depend on each other."""
+        """Yields groups of calls that do not depend on each other."""
         count = len(self._measurement.samples)
         size = count if self._measurement.graph.with_role(Role.STATE_WRITE) else 1
         return (range(start, start + size) for start in range(0, count, size))
@@ -174,7 +174,7 @@ class Replay:
         return self._outputs(adjust, None)
 
     def without(self, undone: Collection[Source]) -> list[Tensor]:
-        """The outputs with some sources mended and each later tensor rounded afresh."""
+        """Returns the outputs with some sources undone, and each later tensor rounded afresh."""
         measurement = self._measurement
         undone = {*undone, *(later for own in undone for later in self.followers.get(own, ()))}
         exact = {op for source in undone for op in source.qdqs}

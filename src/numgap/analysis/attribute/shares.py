@@ -1,8 +1,8 @@
-"""Divides the output error among the sources.
+"""Attributes the output error to its sources by integrated gradients.
 
-With d the target's output minus the float model's, a source's share is how far along d it moves
-the output. Averaging the gradient over the path from no errors to all errors makes the shares sum
-to 1, and that sum is the check on the result.
+With d the target's output minus the float model's, a source's share is how far along d it moves the
+output. Averaging the gradient over the path from no errors to all errors makes the shares sum to 1,
+and that sum is the check on the result.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from numgap.results.comparison import Attribution
 
 TOLERANCE = 0.05
 MOST_INTERVENTIONS = 400
-"""Each replays the whole graph, so without a bound the time would grow with its square."""
+"""Each one replays the whole graph, so without a limit the time would be quadratic."""
 _MOST_POINTS = 40
 _LARGEST_REPLAY_MISS = 2.0
 # In the replay, nan_to_num turns an infinity into the largest float32.
@@ -137,7 +137,7 @@ def _by_gradient(
 
 
 def _of_jumps(replay: Replay, error: OutputError, count: int, reached: float) -> Tensor:
-    """An overflow has no gradient, so these come in after all other errors, one at a time."""
+    """Overflows have no gradient, so each is added in turn after all other errors."""
     shares = torch.zeros(count, dtype=torch.float64)
     jumping: set[int] = set()
     owner = last = None

@@ -22,9 +22,9 @@ EarlierRuns = Iterable[tuple[StageName, Trace]]
 def earlier_stage_faults(
     measurement: Measurement, sources: Sequence[Source], earlier: EarlierRuns
 ) -> tuple[dict[Source, Explanation], dict[Source, Explanation]]:
-    """For sources of the final run: the fault that the earliest stage has in their operators.
+    """Returns the sources whose fault an earlier stage made, with that stage's explanation.
 
-    Second come those that only seem to be faults, as an earlier stage in float32 shows.
+    The second result has the sources that only seem faulty, as a float32 stage shows.
     """
     inherited: dict[Source, Explanation] = {}
     has_run = False
@@ -56,7 +56,7 @@ def earlier_stage_faults(
 def _may_be_same(
     measurement: Measurement, heir: Source, origin: Source, fault: Explanation
 ) -> bool:
-    """What ran the earlier stage can have a fault of its own in the same place."""
+    """The runtime of the earlier stage can have another fault in the same place."""
     name, call = heir.checks[0].subgraph.end.name, int(fault.evidence["first_sample"])
     expected, seen = measurement.expected[call][name], measurement.actual[call][name]
     if name != origin.checks[0].subgraph.end.name or expected.shape != seen.shape:
@@ -70,7 +70,7 @@ def _heirs(
 ) -> list[Source]:
     suspects = {fault.culprit} if fault.culprit else set(origin.checks[0].subgraph.ops)
     sharing = [s for s in sources if s.checks and not suspects.isdisjoint(s.checks[0].subgraph.ops)]
-    # A narrow format can hide the fault in its rounding, or give the operator other inputs.
+    # A low-precision format can hide the fault in its rounding, or give the operator other inputs.
     narrow = [s for s in sharing if measurement.format_of(s.checks[0].subgraph.ops) is not None]
     wrong = [source for source in sharing if source.is_fault]
     if wrong:

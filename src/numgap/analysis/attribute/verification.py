@@ -33,7 +33,7 @@ def verify(
     reference = unpadded(list(map(measurement.graph.outputs, measurement.reference)), error.masks)
 
     def quality(undone: Collection[Source]) -> tuple[float, float]:
-        """Fewer wrong infinities and NaN count first."""
+        """Ranks by the number of wrong infinities and NaN first, and then by SNR."""
         try:
             calls = unpadded(error.by_call(replay.without(undone)), error.masks)
             flat = zip(itertools.chain(*reference), itertools.chain(*calls), strict=True)

@@ -75,10 +75,10 @@ def _excused(measurement: Measurement, checks: dict[str, Check]) -> dict[str, Ch
 def _misread_run(
     measurement: Measurement, checks: dict[str, Check], first: str, last_fault: str
 ) -> set[str]:
-    """Tensors from `first` on that the target cannot have used as they were read.
+    """Returns the tensors from `first` on that the target cannot have used as they were read.
 
-    A real fault is passed on: what follows is right only given the wrong tensor. If what follows
-    is as right without it, the tensor was tied to the wrong operator or layout, or is harmless.
+    A real fault is passed on: what follows is right only given the wrong tensor. If what follows is
+    as right without it, the tensor was matched to the wrong operator or layout, or is harmless.
     """
     graph, observed = measurement.graph, measurement.observed
     run = {first}

@@ -1,4 +1,4 @@
-"""How much the order of an operator's arithmetic, which is a kernel's choice, can cost."""
+"""Estimates how much the order of an operator's arithmetic, a kernel's own choice, can cost."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LARGEST_EXPONENT = 88
 
 
 def summed_terms(op: Op, inputs: list[Tensor], result: Any) -> float:
-    """At least as many as the operator adds up for one element."""
+    """Returns an upper bound on the terms that the operator adds up for one element."""
     name = traits.short_name(op)
     if traits.is_pointwise(op):
         return 1

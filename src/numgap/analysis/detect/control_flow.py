@@ -1,4 +1,4 @@
-"""Values that the model takes out of PyTorch, to branch on them or to compute with them."""
+"""Finds values that the model takes out of PyTorch, to branch on them or to compute with them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from numgap.numerics.metrics import identical
 
 
 def first_turn(measurement: Measurement) -> Op | None:
-    """The first decision that the target took otherwise. Its later operators may be other ones."""
+    """Returns the first branch that the target took differently. Later operators may differ."""
     return next((op for op in differing_reads(measurement) if is_decision(measurement, op)), None)
 
 
 def way_through(measurement: Measurement, op: Op) -> str:
-    """Words for the way that an error takes through this exit."""
+    """Describes how an error passes through this read by Python."""
     line = op.operator.source
     place = f" at {line.file}:{line.line}" if line else ""
     if is_decision(measurement, op):

@@ -22,7 +22,7 @@ _MOST_SPANS_TRIED, _LEFT_OVER = 4, 0.1
 
 
 def find_hidden_formats(measurement: Measurement, wrong: Sequence[tuple[Subgraph, int]]) -> bool:
-    """Look at spans, each with a call, that seem wrong. Returns whether it explained any."""
+    """Tries coarser formats on subgraphs that seem wrong. Returns whether one explained any."""
     unknown: dict[str, list[tuple[Subgraph, int]]] = {}
     for subgraph, call in wrong:
         kernel = measurement.kernel(subgraph.end.name)
@@ -50,7 +50,7 @@ def find_hidden_formats(measurement: Measurement, wrong: Sequence[tuple[Subgraph
 def _find_operand_format(
     measurement: Measurement, back_end: str, suspects: Sequence[tuple[Subgraph, int]]
 ) -> bool:
-    """A format must give one span's very error. The others need only have errors of its size."""
+    """A format must reproduce one subgraph's error exactly, and the size of the others'."""
 
     def errors(subgraph: Subgraph, call: int, name: str) -> tuple[float, float, float]:
         """The target's error, the format's, and how far the two are apart."""
@@ -113,7 +113,7 @@ def _format_shown(measurement: Measurement, subgraph: Subgraph, call: int) -> to
 def _has_size_of(
     measurement: Measurement, subgraph: Subgraph, call: int, dtype: torch.dtype
 ) -> bool:
-    """The span's error is not far above what rounding each step to the format gives."""
+    """The subgraph's error is not far above what rounding each step to the format gives."""
     seen, expected = (
         v[call][subgraph.end.name] for v in (measurement.actual, measurement.expected)
     )

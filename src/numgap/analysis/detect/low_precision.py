@@ -1,4 +1,4 @@
-"""What a narrow float format, such as float16, does to a span's values."""
+"""Works out what a low-precision format, such as float16, does to a subgraph's values."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Excess(NamedTuple):
     op: Op
     largest: float
     is_square: bool
-    """It is the square of an input, which the operator takes on its way."""
+    """The value is the square of an input, which the operator computes inside."""
 
 
 def with_rounded(
@@ -40,7 +40,7 @@ def with_rounded(
     *,
     only_weights: bool,
 ) -> Tensor:
-    """The span's result when its weights, or all its inputs, are rounded first."""
+    """The subgraph's result when its weights, or all its inputs, are rounded first."""
     actual, ops = measurement.actual[call], measurement.graph.ops
     inputs = {
         name: _rounded(actual[name], dtype)
@@ -53,7 +53,7 @@ def with_rounded(
 def with_rounded_steps(
     measurement: Measurement, subgraph: Subgraph, call: int, dtype: torch.dtype
 ) -> Tensor:
-    """The span's result when its inputs and each operator's result are rounded."""
+    """The subgraph's result when its inputs and each operator's result are rounded."""
 
     def step(op: Op, values: Values) -> Any:
         return _rounded(plain_step(measurement, op, values), dtype)
@@ -63,7 +63,7 @@ def with_rounded_steps(
 
 
 def weights_of(measurement: Measurement, subgraph: Subgraph) -> list[Tensor]:
-    """The float constants that the span reads, without a mask's values."""
+    """The float constants that the subgraph reads, without a mask's values."""
     ops, actual = measurement.graph.ops, measurement.actual[0]
     values = (actual[name] for name in subgraph.inputs if ops[name].is_constant)
     return [_unmasked(v) for v in values if _is_plain_float(v)]
@@ -116,7 +116,7 @@ def beyond_range(
 
 
 def own_overflow(measurement: Measurement, subgraph: Subgraph, call: int) -> Op | None:
-    """An operator in or just before the span whose narrow result is infinite in eager mode too."""
+    """Finds a low-precision result in or before the subgraph that overflows in eager mode too."""
     reference, ops = measurement.reference[call], measurement.graph.ops
     for op in (*map(ops.__getitem__, subgraph.inputs), *subgraph.ops):
         value = reference[op.name]
@@ -134,7 +134,7 @@ def own_overflow(measurement: Measurement, subgraph: Subgraph, call: int) -> Op 
 
 
 def range_use(measurement: Measurement, subgraph: Subgraph) -> RangeUse | None:
-    """How the results of a site that works in a narrow format lie in that format's range."""
+    """Measures how the results of a low-precision site lie in its format's range."""
     result = measurement.expected[0][subgraph.end.name]
     dtype = measurement.format_of(subgraph.ops)
     if dtype is None or not result.is_floating_point():
@@ -167,7 +167,7 @@ def range_use(measurement: Measurement, subgraph: Subgraph) -> RangeUse | None:
 
 
 def _unmasked(tensor: Tensor) -> Tensor:
-    """Without an attention mask's huge negative values, which are meant to be out of reach."""
+    """Drops an attention mask's huge negative values, which overflow on purpose."""
     if tensor.numel() == 0 or not tensor.min() <= -_SMALLEST_MASK:
         return tensor
     return tensor[bands(tensor)[0] & (tensor > -1e30) | (tensor > 0)]
@@ -189,5 +189,5 @@ def _on_floats(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def _is_plain_float(value: Any) -> bool:
-    """A packed weight, such as torchao's, knows few operators."""
+    """A packed weight, such as torchao's, supports few operators."""
     return type(value) is Tensor and value.layout is torch.strided and value.is_floating_point()

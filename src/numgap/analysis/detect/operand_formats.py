@@ -18,7 +18,7 @@ from numgap.ir.trace import TF32
 from numgap.numerics.qparams import QParams
 
 Round = Callable[[Tensor, int], Tensor]
-"""From a tensor, and the axis of its channels or -1 for its rows, to its rounded values."""
+"""Rounds a tensor. The number is the axis of its channels, or -1 for its rows."""
 
 _DROPPED_BITS = 13
 
@@ -97,7 +97,7 @@ def has_operands(op: Op) -> bool:
 def with_operands(
     measurement: Measurement, subgraph: Subgraph, call: int, format: OperandFormat
 ) -> Tensor:
-    """The span's result when the operands of its products are rounded to this format."""
+    """The subgraph's result when the operands of its products are rounded to this format."""
     ops = measurement.graph.ops
 
     def step(op: Op, values: Values) -> Any:

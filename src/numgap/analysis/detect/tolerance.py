@@ -1,8 +1,8 @@
-"""Estimates what a correct kernel may lose on a span, and says whether the target lost more.
+"""Estimates what a correct kernel may lose on a subgraph, and says whether the target lost more.
 
-The span runs in float64, once as it is and once with errors of the size that rounding causes. How
-far those runs and the plain one lie apart is the noise: it grows where the span cancels or
-amplifies, as a real kernel's error does.
+The subgraph runs in float64, once as it is and once with errors of the size that rounding causes.
+The distance between those runs and the plain one is the noise. It grows where the subgraph cancels
+or amplifies, as a real kernel's error does.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from numgap.numerics.metrics import all_finite, chunks, difference, identical, r
 
 FAULT_FACTOR = 16
 """An error this many times the noise is a fault."""
-# Without narrow formats and roundings, the noise is better known.
+# Without low-precision formats and roundings, the noise is better known.
 _PLAIN_FAULT_FACTOR = 8
 # A bound that is not an estimate, such as half a step, needs a margin of only two.
 _KNOWN_BOUND = 2 / FAULT_FACTOR
@@ -65,13 +65,13 @@ def judge(measurement: Measurement, subgraph: Subgraph, call: int) -> Judgement:
             break
     # One draw can come out small by chance, where few elements count, and it looks at no ties.
     has_few = seen.numel() < 256 or not (seen.is_floating_point() and seen.all())
-    has_codes = any(measurement.graph.ops[name].is_weight_qdq for name in subgraph.inputs)
-    if excess > 1 and (excess < 4 or has_few or has_codes or tolerance.is_peak_only):
+    has_integer_weights = any(measurement.graph.ops[name].is_weight_qdq for name in subgraph.inputs)
+    if excess > 1 and (excess < 4 or has_few or has_integer_weights or tolerance.is_peak_only):
         tolerance = Tolerance(measurement, subgraph, call)
         excess = tolerance.excess(tolerance.expected, seen)
     dtype = measurement.format_of(subgraph.ops)
     if excess > 1 and dtype is not None and seen.shape == tolerance.expected.shape:
-        # A fused kernel may never store what overflows in the model's own narrow format.
+        # A fused kernel may never store what overflows in the model's own low-precision format.
         if own_overflow(measurement, subgraph, call):
             return Judgement(tolerance.floor, 0.0)
         beyond = beyond_range(measurement, subgraph, call, dtype)
@@ -91,14 +91,14 @@ class Tolerance:
         *,
         is_rough: bool = False,
     ) -> None:
-        """A rough one does without float64, and allows up to twice as much."""
+        """A rough tolerance skips the float64 runs, and allows up to twice as much."""
         self._is_rough = is_rough
         self._measurement, self._subgraph, self._call = measurement, subgraph, call
         self._native = evaluate(measurement, subgraph, call)
         self._format = measurement.format_of(subgraph.ops)
-        # Hardware may flush all that lies below a narrow format's smallest normal number.
+        # Hardware may flush all that lies below a low-precision format's smallest normal number.
         self._flushed = torch.finfo(self._format).tiny / FAULT_FACTOR if self._format else 0.0
-        # Against a narrow format, float32 serves as well as float64.
+        # Against a low-precision format, float32 serves as well as float64.
         dtypes = {value.dtype for value in self._native.values() if _is_float(value)}
         self._is_wide_enough = self._format is not None and dtypes <= {torch.float32}
         has_roundings = _has_roundings(measurement, subgraph)
@@ -111,7 +111,7 @@ class Tolerance:
             for op in subgraph.ops
         )
         self.is_peak_only = False
-        """The last result that was judged was right on average."""
+        """The last result that was judged was within tolerance on average."""
         self._random = torch.Generator().manual_seed(0)
         self.expected: Tensor = self._native[subgraph.end.name]
         self._qparams = (
@@ -133,12 +133,12 @@ class Tolerance:
         if seen.numel() == 0 or identical(expected, seen):
             return 0.0
         if self._qparams is not None:
-            # Symmetric ranges leave out the lowest code, which hardware uses all the same.
+            # Symmetric ranges leave out the lowest integer, which hardware uses all the same.
             seen = self._qparams.clip(seen) if self._qparams.qmin == -127 else seen
             expected = self._qparams.clip(expected)
         error = difference(expected, seen).abs_()
         if not all_finite(error):
-            # An integer has no NaN, so any code may stand for one.
+            # An integer has no NaN, so any value may stand for one.
             ignored = expected.isnan() if self._qparams is not None else ~error.isfinite()
             if not self._is_tainted and (self._qparams is None or not all_finite(seen)):
                 return math.inf
@@ -195,7 +195,7 @@ class Tolerance:
     def _run(self, inputs: Values, widen: bool, *, noisy: bool) -> Tensor:
         def step(op: Op, values: Values) -> Any:
             if op.qdq is not None:
-                return self._hidden_rounding(op, widen, noisy)
+                return self._unobserved_qdq(op, widen, noisy)
             if not noisy or not self._is_noisy(op):
                 return _widened(op.apply(values), widen)
             return self._noisy_call(op, values, widen)
@@ -206,7 +206,7 @@ class Tolerance:
 
     def _is_noisy(self, op: Op) -> bool:
         if op.role is Role.CALL and traits.has_steps(op):
-            # A narrow format moves the steps themselves, by rounding thresholds and inputs.
+            # A low-precision format moves the steps themselves, by rounding thresholds and inputs.
             return self._format is not None
         return not traits.is_exact(op)
 
@@ -215,7 +215,7 @@ class Tolerance:
         compressed = 2 * compression_error(*place, self._signs).hypot(operand_error(*place))
         return _KNOWN_BOUND * (compressed.hypot(tie_error(*place)) if draws > 1 else compressed)
 
-    def _hidden_rounding(self, op: Op, widen: bool, noisy: bool) -> Tensor:
+    def _unobserved_qdq(self, op: Op, widen: bool, noisy: bool) -> Tensor:
         """The target may round ties the other way, pick another range or not round at all."""
         rounded = _widened(self._native[op.name], widen)
         if not noisy:

@@ -1,4 +1,4 @@
-"""What weights that were not observed may cost a span, where the target rounds them itself."""
+"""Estimates what unobserved weights may cost a subgraph, where the target rounds them itself."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def operand_error(measurement: Measurement, subgraph: Subgraph, call: int) -> Te
 
 
 def tie_error(measurement: Measurement, subgraph: Subgraph, call: int) -> Tensor:
-    """The effect of rounding weights that lie halfway between two codes the other way."""
+    """The effect of rounding the other way those weights that lie halfway between two integers."""
     moved = {}
     for op in (measurement.graph.ops[name] for name in subgraph.inputs):
         if op.is_weight_qdq:

@@ -26,7 +26,7 @@ class Amplifiers:
         self._measurement, self._replay, self._error = measurement, replay, error
 
     def explain(self, index: int, source: Source) -> str | None:
-        """A sentence, if most of the source's effect on the output passes through such a step."""
+        """Returns a sentence if most of the source's effect passes through such a step."""
         tried = list(itertools.islice(self._after(source), _MOST_TRIED))
         try:
             whole = self._error.fraction(self._replay.alone(index)) if tried else 0.0
@@ -90,7 +90,7 @@ class Amplifiers:
 
 
 def _size_ratio(operand: Tensor, result: Tensor) -> float:
-    """Over the whole tensor or in a typical element: a few large results can hide the rest."""
+    """Takes the whole tensor or a typical element, since a few large results can hide the rest."""
     ratio = rms(operand) / rms(result)
     if operand.shape != result.shape or not operand.is_floating_point():
         return ratio

@@ -16,6 +16,6 @@ class Explanation:
     culprit: Op | None = None
     """The operator that the evidence singles out among the site's."""
     stage: StageName | None = None
-    """Set if an earlier stage made the mistake that shows here."""
+    """Set if an earlier stage made the fault that shows here."""
     may_be_harmless: bool = False
     """An overflow, as of an attention mask, that is no finding unless it changes the output."""

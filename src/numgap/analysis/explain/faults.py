@@ -1,4 +1,4 @@
-"""Finds the cause of a fault by trying mistakes that runtimes make until one gives its tensor."""
+"""Finds a fault's cause by simulating fault hypotheses until one gives the target's tensor."""
 
 from __future__ import annotations
 
@@ -58,14 +58,14 @@ def explain_fault(measurement: Measurement, check: Check) -> Explanation:
     return dataclasses.replace(explanation, evidence=evidence)
 
 
-def _first(site: Imitation, mistakes: Iterable[_Hypothesis]) -> Explanation | None:
-    return next((explanation for explanation, _ in _reproducing(site, mistakes)), None)
+def _first(site: Imitation, hypotheses: Iterable[_Hypothesis]) -> Explanation | None:
+    return next((explanation for explanation, _ in _reproducing(site, hypotheses)), None)
 
 
-def _closest(site: Imitation, mistakes: Iterable[_Hypothesis]) -> Explanation | None:
-    """The first, unless its operator has one that fits far better. A small fault fits several."""
+def _closest(site: Imitation, hypotheses: Iterable[_Hypothesis]) -> Explanation | None:
+    """Takes the first hypothesis that fits, unless another on its operator fits far better."""
     best, least = None, math.inf
-    for explanation, guess in _reproducing(site, mistakes):
+    for explanation, guess in _reproducing(site, hypotheses):
         is_rival = best is None or explanation.culprit is best.culprit
         if is_rival and (miss := site.miss(guess)) < least / 1.5:
             best, least = explanation, miss
@@ -74,8 +74,8 @@ def _closest(site: Imitation, mistakes: Iterable[_Hypothesis]) -> Explanation | 
     return best
 
 
-def _reproducing(site: Imitation, mistakes: Iterable[_Hypothesis]) -> Guesses:
-    guesses = (pair for mistake in mistakes for pair in mistake(site))
+def _reproducing(site: Imitation, hypotheses: Iterable[_Hypothesis]) -> Guesses:
+    guesses = (pair for hypothesis in hypotheses for pair in hypothesis(site))
     return (pair for pair in guesses if site.reproduces(pair[1]))
 
 

@@ -1,4 +1,4 @@
-"""Says why a kernel that works in a narrow format, or on compressed weights, loses what it does."""
+"""Explains the loss of a kernel that works in low precision or on compressed weights."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ from numgap.numerics.metrics import all_finite, difference, energy
 from numgap.results.comparison import Site
 
 OwnedBy = Callable[[ElementMask], float]
-"""From a choice among the site's elements to their share of the output error."""
+"""Takes a choice among the site's elements, and returns their share of the output error."""
 
 _FEWEST_SMALL, _ONLY_MASKS = 1e-3, 1e30
 
 
 def explain_range(measurement: Measurement, source: Source) -> Explanation | None:
-    """Set if the site's result is far off because a value did not fit its format."""
+    """Explains a result that is far off because a value did not fit its format."""
     for check in source.checks:
         dtype = measurement.format_of(check.subgraph.ops)
         for call, judgement in enumerate(check.judgements):
@@ -104,7 +104,7 @@ def explain_low_precision(
 
 
 def explain_inner_steps(measurement: Measurement, source: Source) -> Explanation | None:
-    """For a site that is right in float32, and far off in a simulation of its narrow format."""
+    """Explains a site that is right in float32, and far off in simulated low precision."""
     subgraph, actual = source.checks[0].subgraph, measurement.actual[0]
     if (dtype := measurement.format_of(subgraph.ops)) is None:
         return None
@@ -128,7 +128,7 @@ def explain_inner_steps(measurement: Measurement, source: Source) -> Explanation
 def _explain_weights(
     measurement: Measurement, subgraph: Subgraph, dtype: torch.dtype
 ) -> Explanation | None:
-    """Set if rounding only the span's constants gives most of its error."""
+    """Explains an error that comes mostly from rounding the subgraph's constants."""
     expected, seen = (v[0][subgraph.end.name] for v in (measurement.expected, measurement.actual))
     rounded = with_rounded(measurement, subgraph, 0, dtype, only_weights=True)
     if not rounded.shape == expected.shape == seen.shape:
@@ -152,7 +152,7 @@ def _explain_weights(
 
 
 def explain_own_overflow(measurement: Measurement, source: Source) -> Explanation | None:
-    """Set where a model that is narrow itself first overflows, which makes it a poor reference."""
+    """Explains where a half-precision model first overflows in eager mode too."""
     for check in source.checks:
         for call, reference in enumerate(measurement.reference):
             op = own_overflow(measurement, check.subgraph, call)

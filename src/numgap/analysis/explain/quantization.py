@@ -1,4 +1,4 @@
-"""Says why a source that is no fault loses as much as it does."""
+"""Explains the loss of a source that is no fault: quantization, overflow or kernel rounding."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _CANCELS_FROM, _MANY_TERMS = 256, 2**16
 
 
 def worst_qdq(measurement: Measurement, source: Source) -> Op:
-    """Of the roundings that share a range, the one that keeps least of its tensor."""
+    """Returns the Q/DQ pair with the lowest SNR among those that share the source's qparams."""
 
     def snr(op: Op) -> float:
         pairs = _pairs(measurement, op)
@@ -94,7 +94,7 @@ def explain_rounding(
 
 
 def explain_overflow(measurement: Measurement, source: Source) -> Explanation | None:
-    """Set if the source makes infinities or NaN that the float model does not have."""
+    """Explains infinities or NaN that the source makes and the float model does not have."""
     for check in source.checks:
         name = check.subgraph.end.name
         for call, actual in enumerate(measurement.actual):
@@ -129,7 +129,7 @@ def explain_overflow(measurement: Measurement, source: Source) -> Explanation | 
 
 
 def _vanished(measurement: Measurement, subgraph: Subgraph, call: int) -> str | None:
-    """Says so if the span divides by a value that has become zero, or takes its logarithm."""
+    """Describes a division by an underflowed value, or a logarithm of one."""
     if (dtype := measurement.format_of(subgraph.ops)) is None:
         return None
     ops, info = measurement.graph.ops, torch.finfo(dtype)
@@ -175,7 +175,7 @@ def explain_kernel_rounding(measurement: Measurement, source: Source, site: Site
 
 
 def _costly_order(measurement: Measurement, subgraph: Subgraph) -> str | None:
-    """Says so if a common order of arithmetic loses far more here than PyTorch's does."""
+    """Returns a sentence if a common order of arithmetic loses far more than PyTorch's here."""
     values = evaluate(measurement, subgraph, 0)
     for op in filter(traits.computes, subgraph.calls):
         name, floats = traits.short_name(op), [values[each] for each in op.inputs]

@@ -1,4 +1,4 @@
-"""How the values that are rounded lie in their integer range."""
+"""Measures how the values of a quantized tensor lie in its integer range."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ class RangeFit:
     bulk: int = 0
     """The nonzero values in the lowest eighth of the range."""
     between: int = 0
-    """Those from there to its middle."""
+    """The values from there to the middle of the range."""
     largest: float = 0.0
 
     @classmethod
     def of(
         cls, before: Tensor, after: Tensor, qparams: QParams, error: ErrorSums, stride: int = 1
     ) -> RangeFit:
-        """With a `stride`, what is common is estimated from some of the elements."""
+        """With a `stride`, the counts are estimated from some of the elements."""
         lowest, highest = (end.item() for end in before.aminmax())
         fit = cls(error.count, error.error, largest=max(-lowest, highest))
         if not error.max_abs <= qparams.scale.min().item():

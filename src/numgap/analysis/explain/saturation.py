@@ -43,7 +43,7 @@ def saturated(measurement: Measurement, op: Op, call: int, values: Values) -> Te
 
 
 def _patches(codes: Tensor, window: Sequence[int], given: dict[str, Any]) -> Tensor:
-    """By sample, place in the result, place in the window, and channel."""
+    """Unfolds the input by sample, place in the result, place in the window, and channel."""
 
     def along(name: str, axis: int, default: int) -> int:
         sizes = given.get(name, default)

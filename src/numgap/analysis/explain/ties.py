@@ -13,7 +13,7 @@ from numgap.numerics.metrics import identical
 
 
 def explain_ties(measurement: Measurement, source: Source) -> Explanation | None:
-    """Set if the values are equal in the float model too, so that no rounding made them tie."""
+    """Explains a choice among values that are equal in the float model too."""
     for check in source.checks:
         end = chooser = check.subgraph.end
         while chooser.inputs and (chooser.role is Role.OUTPUT or chooser.operator.op == "getitem"):

@@ -1,7 +1,7 @@
-"""Reference graphs made from eager runs, for targets that run the module and export nothing.
+"""Builds reference graphs from eager traces, for targets that export nothing.
 
-Samples that take the same way through the code share one graph, their route. Sizes and Python
-numbers that differ between them become further inputs of that graph.
+Samples that take the same control-flow path share one graph. Sizes and Python numbers that differ
+between them become further inputs of that graph.
 """
 
 from __future__ import annotations
@@ -26,10 +26,10 @@ from numgap.numerics.metrics import identical
 class ControlFlowPath:
     graph: ReferenceGraph
     numbers: list[int]
-    """Of the samples that take it."""
+    """The numbers of the samples that take this path."""
     calls: list[TracedCall]
     inputs: list[list[Any]]
-    """For each of those samples, what the graph takes."""
+    """The graph's inputs for each of those samples."""
     borrowed: set[str]
     """Tensors that the graph takes from the float run, since it cannot tell how they were made."""
 
@@ -49,13 +49,13 @@ def find_flows(calls: Sequence[TracedCall]) -> list[ControlFlowPath]:
 
 
 def leave_parameters(model: torch.nn.Module, flows: Sequence[ControlFlowPath]) -> bool:
-    """No call writes to a parameter, so copies of the model can share them."""
+    """Whether no call writes to a parameter, so that copies of the model can share them."""
     written = {op.attribute for flow in flows for op in flow.graph.with_role(Role.STATE_WRITE)}
     return written.isdisjoint(dict(model.named_parameters()))
 
 
 def plain_arguments(op: Op) -> list[Any]:
-    """Its arguments, flattened, with tensors as references."""
+    """Returns the operator's arguments, flattened, with tensors as references."""
     leaves: list[Any] = []
     map_aggregate((op.args, dict(op.kwargs)), leaves.append)
     return leaves

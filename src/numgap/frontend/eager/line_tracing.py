@@ -31,7 +31,7 @@ class Watched:
 def watching(
     model: torch.nn.Module, value: Callable[[], object] = lambda: None
 ) -> Iterator[Watched]:
-    """Record the calls of the model, or of copies that are made meanwhile. Give it a copy."""
+    """Records the lines that the model and its later copies run. It changes the model."""
     watched, first = Watched(), value()
     # For each running module: its path, and the user's line that it is on.
     running: list[LinePlace] = []

@@ -1,4 +1,4 @@
-"""A model that is given partly in a narrow format: its float32 form, and the way back."""
+"""Casts a model that is partly in half precision to float32, and back."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ from numgap.numerics.float_formats import LOW_PRECISION
 
 @dataclass(frozen=True)
 class Mixture:
-    """What the user left in float32 beside narrow weights."""
+    """What the user left in float32 beside half-precision weights."""
 
     wide: frozenset[str]
     """The paths of those weights and buffers."""
     samples: list[Inputs]
-    """As they were given."""
+    """The samples in the formats that the user gave."""
 
 
 def mixture_of(model: torch.nn.Module, samples: Sequence[Inputs]) -> Mixture | None:
-    """None unless some weights are narrow already."""
+    """Returns None unless some weights are in half precision already."""
     if not _has_half_weights(model):
         return None
     wide = (path for path, tensor in _tensors(model) if tensor.dtype not in LOW_PRECISION)

@@ -114,7 +114,7 @@ class FunctionCall:
 
     @property
     def address(self) -> Address:
-        """Right only once its module has returned."""
+        """The address is valid only once the call's module has returned."""
         return Address(*self.place, self.frame.counts[self.op])
 
 

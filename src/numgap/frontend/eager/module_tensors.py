@@ -11,7 +11,7 @@ _MODULE_OWN = frozenset(vars(torch.nn.Module()))
 
 
 def slots_of(model: torch.nn.Module) -> dict[str, Tensor]:
-    """By path: parameters, buffers, and tensors in attributes such as a cache's list."""
+    """Returns the parameters, buffers and tensors in attributes, such as a cache, by path."""
     slots: dict[str, Tensor] = dict(model.named_parameters())
     slots |= model.named_buffers(remove_duplicate=False)
     for path, module in model.named_modules():

@@ -63,7 +63,7 @@ def outputs_after_reset(
 def writing_line(
     model: torch.nn.Module, samples: Sequence[Inputs], attribute: Attribute
 ) -> SourceLine | None:
-    """In the last call that writes it, since the first may only set it up."""
+    """Returns the line in the last call that writes it, since the first may only set it up."""
     private, line = copy_model(model, share_parameters=False), None
     for index, sample in enumerate(samples):
         held = attribute.value_in(private)
@@ -81,7 +81,7 @@ def _attributes(model: torch.nn.Module) -> Iterator[Attribute]:
 
 
 def _version(value: Any, depth: int = 0) -> object:
-    """It changes when the value is replaced, or anything in it is."""
+    """Returns a value that changes when this one, or anything in it, is replaced."""
     if isinstance(value, _PLAIN):
         return repr(value)
     if isinstance(value, torch.Tensor):

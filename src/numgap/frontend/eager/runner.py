@@ -82,7 +82,7 @@ def _run(
 
 @contextlib.contextmanager
 def plain_attention() -> Iterator[None]:
-    """Without the attention layers' fast path: one operator that treats padding differently."""
+    """Switches off the attention layers' fast path, which treats padding differently."""
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
@@ -92,7 +92,7 @@ def plain_attention() -> Iterator[None]:
 
 
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """Parts that the user has compiled run in eager mode too."""
+    """Makes the parts that the user has compiled run in eager mode too."""
     is_in_use = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if is_in_use else contextlib.nullcontext()
 

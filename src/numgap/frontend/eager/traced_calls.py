@@ -1,4 +1,4 @@
-"""Runs a module on its samples in eager mode, with a tape for each call."""
+"""Runs a module on its samples in eager mode, and traces each call."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from numgap.results.source.stack_frames import is_users_file
 class TracedCall:
     tracer: EagerTracer
     inputs: list[Any]
-    """Flattened, as they were before the call."""
+    """The flattened inputs as they were before the call."""
     outputs: list[Tensor]
     nesting: pytree.TreeSpec
 

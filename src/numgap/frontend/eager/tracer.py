@@ -1,4 +1,4 @@
-"""Writes down the operators that eager code runs, as pure ones. Uses some of torch's private names.
+"""Records the operators that eager code runs, in functional form. Uses torch's private names.
 
 In inference mode torch hands over operators such as `linear` whole, as export does.
 """
@@ -69,7 +69,7 @@ class EagerTracer(TorchDispatchMode):
         self.results: dict[str, Tensor] = {}
         """Copies of those tensors, on the CPU."""
         self.asides: set[str] = set()
-        """The operators that numgap added to the model's, which no other run has a twin of."""
+        """The operators that numgap added to the model's, which match nothing in another run."""
         self._is_aside = False
         self._place, self._keeps_results = place, keeps_results
         self._paths = {id(tensor): path for path, tensor in reversed(list(slots.items()))}
@@ -79,7 +79,7 @@ class EagerTracer(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        # Nothing compiles under a tape, and the guard against that takes seconds to import.
+        # Nothing compiles while traced, and the guard against that takes seconds to import.
         return False
 
     @contextlib.contextmanager
@@ -227,7 +227,7 @@ def running_tracer() -> EagerTracer | None:
 
 @contextlib.contextmanager
 def aside() -> Iterator[None]:
-    """What runs meanwhile is numgap's doing, and not the model's."""
+    """Marks the operators that run meanwhile as numgap's, and not the model's."""
     if (tracer := running_tracer()) is None:
         yield
         return

@@ -77,7 +77,7 @@ class DynamicSizes:
                 yield self.given | {symbol: 1}, None
 
     def beyond(self, sizes: Sizes) -> list[Sizes]:
-        """Larger ones still: of the sizes that have grown, and then of all."""
+        """Yields still larger sizes: first of those that have grown, and then of all."""
         grown = [symbol for symbol, value in sizes.items() if value > self.given[symbol]]
         if not grown:
             return []
@@ -138,7 +138,7 @@ class DynamicSizes:
         return lowest, int(bounds.upper) if bounds.upper.is_Integer else math.inf
 
     def _grown(self, sizes: Sizes, symbols: Sequence[Any], factor: int) -> Sizes:
-        """Within what the user declared, which a guard may have narrowed."""
+        """Grows sizes within what the user declared, which may be more than a guard allows."""
 
         def limit(symbol: Any) -> int:
             declared = (most for most in self._declared_most if most >= self._bounds(symbol)[1])

@@ -47,7 +47,7 @@ def copy_model(model: torch.nn.Module, *, share_parameters: bool) -> torch.nn.Mo
 
 
 def copy_program(exported: ExportedProgram) -> ExportedProgram:
-    """deepcopy renames a node such as `input`, which the signature then fails to find."""
+    """Copies the program with its nodes' names: deepcopy renames a node such as `input`."""
     private = copy.deepcopy(exported)
     for node, original in zip(private.graph.nodes, exported.graph.nodes, strict=True):
         node.name = original.name
@@ -64,7 +64,7 @@ def _twin(parameter: torch.nn.Parameter, shares: bool) -> torch.nn.Parameter:
 
 @contextlib.contextmanager
 def buffers_restored(model: torch.nn.Module | ExportedProgram) -> Iterator[None]:
-    """A closure in a copied model still reaches the original's buffers."""
+    """Restores the buffers afterwards, since a closure in a copied model still reaches them."""
     saved = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
     try:
         yield
@@ -120,7 +120,7 @@ def export_again(
 
 
 def place_of(error: BaseException) -> str:
-    """` at FILE:LINE` for the innermost frame of the model that raised `error`."""
+    """Returns ` at FILE:LINE` for the innermost frame of the model that raised `error`."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in _from_first_forward(frames) if is_users_file(frame.filename)]
     return f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
@@ -202,7 +202,7 @@ def _from_first_forward(frames: traceback.StackSummary) -> list[traceback.FrameS
 
 @contextlib.contextmanager
 def _helper_frames_recorded() -> Iterator[None]:
-    """Non-strict export keeps only frames named `forward`, which hides lines in helpers."""
+    """Keeps the lines in helpers, of which non-strict export records none."""
     original = getattr(TracerBase, "_filter_traceback_frames", None)
     if original is None:
         yield

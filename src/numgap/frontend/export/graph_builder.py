@@ -92,7 +92,7 @@ def _writers(module: GraphModule) -> dict[str, Node]:
 
 
 def input_slot(position: int) -> str:
-    """Stands where a buffer's path does, for an input that the model writes to."""
+    """Returns the name that stands for a buffer's path where the model writes to an input."""
     return f"input {position}"
 
 

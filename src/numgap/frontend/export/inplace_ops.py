@@ -20,7 +20,7 @@ def writes(node: Node) -> bool:
 
 
 def writes_are_local(graph: Graph) -> bool:
-    """Each write is to a whole inner tensor that has no view, and whose old value is done with."""
+    """Whether each write is to a whole inner tensor with no view and no later reader."""
     sharing: dict[int, list[Node]] = defaultdict(list)
     position = {node: index for index, node in enumerate(graph.nodes)}
     for node in graph.nodes:

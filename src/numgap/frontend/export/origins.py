@@ -51,5 +51,5 @@ def origin_of(node: Node) -> str | None:
 
 
 def result_index(node: Node) -> Any:
-    """Sorts an origin's results alike before and after lowering."""
+    """Returns a key that sorts an origin's results alike before and after lowering."""
     return node.args[1] if node.target is operator.getitem else -1

@@ -1,4 +1,4 @@
-"""Which layer or function of the model a node came from, at any stage."""
+"""Finds which layer or function of the model a node came from, at any stage."""
 
 from __future__ import annotations
 
@@ -172,7 +172,7 @@ def _class(kind: Any) -> Any:
 
 
 def _call_name(node: Node, source: Any) -> str | None:
-    """Tells the calls of `source` apart. None if the node is of none."""
+    """Returns a name for this call of `source`, or None if the node is in no such call."""
     if is_quantizer_op(op_name(node)):
         return node.name if _function_name(op_name(node)) == _function_name(source) else None
     if isinstance(source, type):

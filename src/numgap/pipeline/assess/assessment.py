@@ -1,4 +1,4 @@
-"""Checks each stage of a finished run against the one before, and writes up the result."""
+"""Checks each stage of a capture against the one before, and writes up the result."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from numgap.analysis.site_records import by_urgency, compared
 from numgap.frontend.export.prequantized import is_prequantized
 from numgap.ir.graph import Role, rounded, traced_outputs
 from numgap.ir.trace import Trace
-from numgap.numerics.closeness import comparable, output_snr, worst_outputs
+from numgap.numerics.closeness import output_snr, worst_outputs
 from numgap.numerics.levels import MATCH_DB
 from numgap.pipeline.assess.input_writes import diagnose_input_writes
 from numgap.pipeline.assess.output_kinds import rescale_vanishing
@@ -30,7 +30,7 @@ from numgap.pipeline.export.check import CallOutputs, outputs_of
 from numgap.pipeline.options import Options
 from numgap.results.comparison import FORMAT, Comparison, Finding, Stage, StageName
 from numgap.results.report.graph_summary import GraphSummary
-from numgap.results.verdict import add_unchecked, verdict_of
+from numgap.results.verdict import add_unchecked, severity, verdict_of
 
 _VANISHING = (
     "Output {} is zero but for float32 rounding, so its SNR is against the values that cancel."
@@ -40,17 +40,15 @@ _VANISHING = (
 def assess_worst(
     runs: list[Capture], options: Options, whole_data: Accumulator | None = None
 ) -> tuple[Comparison, list[Capture]]:
-    """Of the ways through the model's code. The run that the result covers comes first."""
+    """Assesses the worst control-flow path. Its capture comes first among those returned."""
     if len(runs) == 1:
         return assess(runs[0], options, whole_data), runs
-
-    def urgency(pair: tuple[Comparison, Capture]) -> tuple[bool, bool, float]:
-        return pair[0].verdict != "fault", pair[0].passes(), comparable(pair[0].snr_db)
 
     def numbers(run: Capture) -> list[int]:
         return [sample.number for sample in run.samples]
 
-    (result, first), *others = sorted(((assess(run, options), run) for run in runs), key=urgency)
+    assessed = ((assess(run, options), run) for run in runs)
+    (result, first), *others = sorted(assessed, key=lambda pair: severity(pair[0]))
     rest = (f"{numbers(run)}: {own.verdict}, {own.snr_db:.1f} dB" for own, run in others[:5])
     if whole_data is not None:
         result = assess(first, options, whole_data)
@@ -67,7 +65,7 @@ def assess_worst(
 
 @torch.no_grad()
 def assess(run: Capture, options: Options, whole_data: Accumulator | None = None) -> Comparison:
-    """If the run has a few samples of many, `whole_data` is the tally of them all."""
+    """If the capture has a few samples of many, `whole_data` has the totals of them all."""
     comparator = options.comparator and checked(options.comparator, "comparator")
     samples, graph = run.samples, run.program.graph
     flat = [sample.flat for sample in samples]

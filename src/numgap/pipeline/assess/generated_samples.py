@@ -1,4 +1,4 @@
-"""Assesses a run that has samples of numgap's own, and decides whether they count."""
+"""Assesses captures that include generated samples, and decides whether those count."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _NOTICEABLE_DB = 6.0
 def assess_with_generated(
     runs: list[Capture], options: Options, given: int, own: GeneratedSamples
 ) -> tuple[Comparison, list[Capture]]:
-    """The runs have numgap's own samples after the `given` ones."""
+    """The captures have the generated samples after the `given` ones."""
     count = own.counted
     counted = [part for run in runs if (part := run.before(given + count)).samples]
     has_more = count < len(own.inputs)

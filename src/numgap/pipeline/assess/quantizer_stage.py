@@ -92,7 +92,7 @@ def _is_within_rounding(
     def plainly_rounded(call: int, op: Op, value: Any, values: Values) -> Any:
         if op.qdq is None or not op.is_weight_qdq:
             return rounded(call, op, value, values)
-        # The weights may lie on their grid already, so rounding them would show nothing.
+        # The weights may lie on quantized values already, so rounding them would show nothing.
         noise = torch.rand(value.shape, generator=random) - 0.5
         return value + (noise * op.qdq.qparams(value).scale).to(value.dtype)
 

@@ -1,4 +1,4 @@
-"""What a run's outputs are worth: by SNR, by the task, and by the user's own metric."""
+"""Scores a capture's outputs: by SNR, by the task, and by the user's own metric."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Holds the run that ships against the run that numgap looked into."""
+"""Compares the plain run, which ships, with the probed run."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MARGIN_DB, _SCATTER_DB = 12.0, 30.0
 
 
 def diagnose_shipped(run: Capture, comparator: Comparator | None) -> Diagnosis:
-    """A fault if an output is far worse without probes, where no site can show why."""
+    """Reports a fault if an output is far worse without probes, where no site can show why."""
     diagnosis = Diagnosis()
     if not any(call.probed_outputs for call in run.trace.calls):
         return diagnosis

@@ -88,7 +88,7 @@ class BuildCache:
                 self.folder.chmod(mode & stat.S_IRWXU)
 
     def progress_file(self, key: str) -> Path:
-        """For a run that may be interrupted. It is evicted like a build."""
+        """Returns the file for an interruptible run's progress. It is evicted like a build."""
         return self.folder / f"progress-{key}.json"
 
     def _path(self, key: str) -> Path:
@@ -111,7 +111,7 @@ class BuildCache:
 
 
 def _seal(key: str, archive: zipfile.ZipFile) -> bytes:
-    """A zip file checks each file's content, but not that all are there, or whose they are."""
+    """Hashes the key and the listing, since a zip file checks only each file's content."""
     listing = [(entry.filename, entry.file_size, entry.CRC) for entry in archive.infolist()]
     return hashlib.sha256(repr([key, listing]).encode()).hexdigest().encode()
 
@@ -122,7 +122,7 @@ def key_of(parts: Iterable[object]) -> str:
 
 @functools.cache
 def _own_source() -> str:
-    """A build holds numgap's reading of it, which changes with the code and not only releases."""
+    """Hashes numgap's code: a build holds a probe plan, which changes between releases too."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(path.read_bytes())

@@ -40,7 +40,7 @@ class Builder:
 
     @contextlib.contextmanager
     def variant(self, label: str, build: Callable[[Path], None]) -> Iterator[Path]:
-        """The last few are kept, since each part of a data set asks for them again."""
+        """Gives a further build. The last few are kept, since each window of data asks again."""
         if (kept := self._variants.pop(label, None)) is None:
             with contextlib.ExitStack() as stack:
                 folder = stack.enter_context(scratch_folder())

@@ -43,7 +43,7 @@ class _Unknowable(Exception):
 
 
 def target_key(target: Target) -> object | None:
-    """Equal for targets that build the same. None if that cannot be told."""
+    """Returns a key that is equal for targets that build the same, or None if unknown."""
     try:
         return _Description(type(target)).of_target(target)
     except (_Unknowable, RecursionError):
@@ -161,7 +161,7 @@ def _distributions() -> Mapping[str, list[str]]:
 
 
 def _attributes(instance: object) -> dict[str, object]:
-    """Those in slots too."""
+    """Returns an object's attributes, including those in slots."""
     state = object.__getstate__(instance)
     parts = state if isinstance(state, tuple) else (state,)
     return {name: value for part in parts if isinstance(part, dict) for name, value in part.items()}

@@ -1,4 +1,4 @@
-"""The analysis counts the calls that it was given. The user counts the data's samples."""
+"""Turns the numbers of calls, which the analysis uses, into those of the data's samples."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MENTION = re.compile(r"\b([Ss]ample) (\d+)\b|(?<=samples )\[[\d, ]+\]|\[[\d, ]+
 class Numbering:
     calls: list[SamplePlace]
     names: list[str]
-    """Of all samples."""
+    """The names of all samples."""
 
     @property
     def has_steps(self) -> bool:

@@ -1,4 +1,4 @@
-"""Keeps a long run's tally beside the cached builds, so that the same command can resume it."""
+"""Keeps a long run's totals beside the cached builds, so that the same command can resume it."""
 
 from __future__ import annotations
 

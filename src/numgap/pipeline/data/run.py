@@ -1,4 +1,4 @@
-"""Compares on a data set: tallies all samples in windows, then examines the few that matter."""
+"""Compares on a data set: adds up all samples in windows, then examines the few that matter."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class DataRun:
         assert spec.data is not None
         self._spec, self._data, self._options = spec, spec.data, options
         self._stages, self._target = stages, target
-        self._screen: Prefilter | None = None
+        self._prefilter: Prefilter | None = None
         self._site_names: list[str] = []
         self._ranking: list[BandSums] = []
         """The first window's outputs. All windows must divide the error of the same output."""
@@ -69,7 +69,7 @@ class DataRun:
                 totals = dataclasses.replace(outputs, is_uniform=False)
             result, runs = assess_worst(runs, self._options, totals)
         numbering.apply(result, runs[0])
-        # The calls of one prompt may take several ways through the code.
+        # The calls of one prompt may take several control-flow paths.
         result.samples = len(self._data) if self._data.unroll else outputs.samples
         result.task = result.task and outputs.task.damage(result.task.kind)
         worst = [WorstSample(n, self._data.names[n], snr_db) for snr_db, n in outputs.worst]
@@ -160,13 +160,13 @@ class DataRun:
             return Accumulator()
         places, graph = numbering.places(run), run.program.graph
         totals, flat = output_totals(run, places), [sample.flat for sample in run.samples]
-        if self._screen is None or self._screen.graph is not graph:
-            self._screen = Prefilter(graph, flat, run.trace, 2 if self._data.unroll else 1)
-        names = [source.name for source in self._screen.sources]
+        if self._prefilter is None or self._prefilter.graph is not graph:
+            self._prefilter = Prefilter(graph, flat, run.trace, 2 if self._data.unroll else 1)
+        names = [source.name for source in self._prefilter.sources]
         self._site_names = self._site_names or names
         totals.is_uniform = names == self._site_names
-        measurement = Measurement(graph, flat, run.trace, trusted=self._screen.trusted)
-        self._screen.add_sites(totals, measurement, [number for number, _ in places])
+        measurement = Measurement(graph, flat, run.trace, trusted=self._prefilter.trusted)
+        self._prefilter.add_sites(totals, measurement, [number for number, _ in places])
         for (number, _), sample, values in zip(
             places, run.samples, measurement.reference, strict=True
         ):
@@ -177,12 +177,12 @@ class DataRun:
             points = 0
         self._ranking = self._ranking or totals.outputs
         error = output_error(run, self._options.shares, self._ranking)
-        self._screen.add_shares(totals, measurement, error, points)
+        self._prefilter.add_shares(totals, measurement, error, points)
         return totals
 
     def _worth_examining(self, totals: Accumulator, most: int) -> list[int]:
-        """Those with a fault, then the worst. The first is the one that set the screen."""
-        self._screen, self._site_names = None, []
+        """Picks the samples with a fault, then the worst. Sample 0 set the prefilter, and leads."""
+        self._prefilter, self._site_names = None, []
         ranked = sorted(
             totals.suspects.items(), key=lambda each: (-each[1][0], each[1][1], each[0])
         )
@@ -218,7 +218,7 @@ class DataRun:
     def _identity(
         self, first: Accumulator, size: int, place: tuple[int, int]
     ) -> list[object] | None:
-        """The first window's tally changes with the model, the build and the metric."""
+        """The first window's totals change with the model, the build and the metric."""
         file = Path(self._spec.name)
         code = hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else None
         if (target := target_key(self._target)) is None:
@@ -227,5 +227,5 @@ class DataRun:
 
 
 def _has_samples(run: Capture) -> bool:
-    """If the program can run none of them, it has run the example."""
+    """False if the program could run none of the samples, and ran the example instead."""
     return run.check is None or run.samples[0].inputs is not run.check.example.inputs

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def held(spec: ModelSpec, numbers: Sequence[int] = ()) -> ModelSpec:
-    """The subject with these samples in place of its data, by default with a spread of them."""
+    """Replaces the data by these samples of it, by default by an even spread."""
     if (data := spec.data) is None:
         return spec
     numbers = numbers or _spread(data)

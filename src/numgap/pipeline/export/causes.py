@@ -40,14 +40,14 @@ class ExportMismatch:
     model: torch.nn.Module
     example: Inputs
     history: Sequence[Inputs]
-    """The calls so far. The last is the one."""
+    """The calls so far. The last is the one that differs."""
     eager: list[Tensor]
     broken: Sequence[Violation]
     tied: tuple[str, str] | None
     """Two inputs that are one tensor in the example, and differ in this call."""
     graph: ReferenceGraph
     values: Values | None
-    """The graph's, if it could run."""
+    """The graph's values in that call, if it could run."""
     export: Callable[[torch.nn.Module], ExportedProgram]
     """Exports a copy of the model as the first was."""
     is_cured: Callable[[], bool]
@@ -186,7 +186,7 @@ class ExportMismatch:
         try:
             *_, last = traced_calls(private, self.history, keeps_results=True)
         except RuntimeError:
-            # Such as a model that needs gradients, which a tape does not allow.
+            # Such as a model that needs gradients, which a trace does not allow.
             return None
         return first_difference(self.graph, self.values, last.tracer)
 

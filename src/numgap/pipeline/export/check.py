@@ -177,7 +177,7 @@ class ExportCheck:
             )
 
     def restrict(self, samples: list[Sample]) -> list[Sample]:
-        """Outputs for a run without some samples, since each call may depend on those before."""
+        """Computes the outputs for a run of these samples alone, since calls may share state."""
         samples = [copy.copy(sample) for sample in samples or [self.example]]
         inputs = [sample.inputs for sample in samples]
         self._run_graph(samples, self._model and run_eager(self._model, inputs))

@@ -36,12 +36,12 @@ _CONSTANT = "The inputs are constant, which hides most errors"
 
 @dataclass
 class GeneratedSamples:
-    """They are run after the given samples, and calibrate nothing."""
+    """Samples that run after the given ones, and calibrate nothing."""
 
     inputs: list[Inputs] = field(default_factory=list)
     descriptions: list[str] = field(default_factory=list)
     counted: int = 0
-    """So many of the first count in the figures. The others do only if they fail the run."""
+    """How many of the first count in the figures. The others count only if they fail the run."""
     unchecked: list[str] = field(default_factory=list)
 
     def add(self, inputs: Inputs, description: str) -> None:
@@ -49,7 +49,7 @@ class GeneratedSamples:
         self.descriptions.append(description)
 
     def add_values(self, given: list[Inputs], run: RunFloat, *, varies_masks: bool) -> None:
-        """Random values for inputs that are one number throughout, such as `torch.zeros(...)`."""
+        """Adds random values for inputs that are one number throughout, such as `torch.zeros`."""
         leaves, nesting = pytree.tree_flatten(tuple(given[0].untied()))
         constant, is_blank = constant_inputs(given)
         if not (is_blank or varies_masks):
@@ -71,12 +71,12 @@ class GeneratedSamples:
             )
 
     def require_varied(self, given: list[Inputs]) -> None:
-        """For a target that can run no further sample."""
+        """Marks constant inputs as unchecked, for a target that can run no further sample."""
         if constant_inputs(given)[1]:
             self.unchecked.append(f"{_CONSTANT}. Give real inputs in samples().")
 
     def add_calls(self, given: list[Inputs], run: RunFloat) -> None:
-        """For a model with state and one sample: further calls, until the state shows."""
+        """Adds calls to a stateful model's one sample, until the state shows."""
         earlier = [*given, *self.inputs]
         # The mean of equal calls, or attention over them, would hide the state.
         turns = [shuffled(earlier[self.counted]), earlier[self.counted]]
@@ -92,7 +92,7 @@ class GeneratedSamples:
             return
 
     def add_untied(self, check: ExportCheck) -> None:
-        """Different values for inputs that are one tensor in the example."""
+        """Adds different values for inputs that are one tensor in the example."""
         for first, later in ties(check.example.flat):
             if all(identical(s.flat[first], s.flat[later]) for s in check.samples):
                 flat = list(self._base(check))
@@ -104,7 +104,7 @@ class GeneratedSamples:
                     return
 
     def add_other_size(self, check: ExportCheck, declared: Any, run: RunFloat) -> None:
-        """For dynamic sizes that are the same in all samples."""
+        """Adds another size for dynamic dimensions that are the same in all samples."""
         exported = check.programs.exported
         dynamic = DynamicSizes(exported, self._base(check), declared)
         sizes = dynamic.other([dynamic.sizes_of(sample.flat) for sample in check.samples])
@@ -150,7 +150,7 @@ class GeneratedSamples:
                 return
 
     def give_up(self, failure: str) -> None:
-        """The target runs the given samples, and fails once these follow."""
+        """Drops the generated samples, on which the target fails though it runs the given ones."""
         self.unchecked.append(
             f"The target fails on numgap's own samples, with {'; '.join(self.descriptions)}. "
             f"If the model never gets such inputs, give real ones in samples(). {failure}"
@@ -158,7 +158,7 @@ class GeneratedSamples:
         self.inputs, self.descriptions, self.counted = [], [], 0
 
     def notes(self, first: int, count: int) -> Iterator[str]:
-        """`first` is the number of the first own sample, and `count` of them are in the result."""
+        """`first` is the number of the first generated sample, and `count` are in the result."""
         for number, description in enumerate(self.descriptions[:count], start=first):
             yield f"numgap added sample {number}, with {description}."
         if rest := self.descriptions[count:]:
@@ -172,7 +172,7 @@ class GeneratedSamples:
 
 
 def _is_valid(earlier: list[Inputs], inputs: Inputs, run: RunFloat) -> bool:
-    """The model takes these inputs, and gives no more NaN than on its first sample."""
+    """Whether the model takes these inputs, and gives no more NaN than on its first sample."""
     try:
         calls = run([*earlier, inputs])
     except InputError:

@@ -16,7 +16,7 @@ ATTEMPTS = len(_HIGHEST_INDICES)
 
 
 def constant_inputs(given: list[Inputs]) -> tuple[list[int], bool]:
-    """Their positions, and whether so little else varies that the figures would mean nothing."""
+    """Returns the positions of constant inputs, and whether too little else varies."""
     columns = zip(*(pytree.tree_leaves(tuple(sample)) for sample in given), strict=False)
     constant, fixed, varying = [], 0, []
     for index, column in enumerate(columns):
@@ -37,7 +37,7 @@ def constant_inputs(given: list[Inputs]) -> tuple[list[int], bool]:
 
 
 def random_like(tensor: Tensor, attempt: int, is_tokens: bool, random: torch.Generator) -> Tensor:
-    """For a constant tensor. Each attempt keeps to a narrower range, as the model's is unknown."""
+    """Replaces a constant tensor. Each attempt keeps to a smaller range of values."""
     shape = tensor.shape
     if tensor.is_floating_point() or tensor.is_complex():
         # A lone value is more likely a time or a scale, which cannot be negative.
@@ -58,7 +58,7 @@ def random_like(tensor: Tensor, attempt: int, is_tokens: bool, random: torch.Gen
 
 
 def different_from(tensor: Tensor) -> Tensor:
-    """Its own values in other places, or else other values near them."""
+    """Returns the tensor's values in other places, or else other values near them."""
     if not identical(moved := tensor.flatten().roll(1).reshape(tensor.shape), tensor):
         return moved
     values = tensor.flatten().clone()
@@ -71,7 +71,7 @@ def different_from(tensor: Tensor) -> Tensor:
 
 
 def shuffled(inputs: Inputs) -> Inputs:
-    """With the values of its float tensors, or else of its first tensor, in another order."""
+    """Shuffles the values of the sample's float tensors, or else of its first tensor."""
     leaves, nesting = pytree.tree_flatten(tuple(inputs.untied()))
     tensors = [leaf for leaf in leaves if _is_dense(leaf)]
     random = torch.Generator().manual_seed(0)

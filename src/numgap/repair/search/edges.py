@@ -29,15 +29,15 @@ _OPERANDS: tuple[Side, ...] = ("input", "other")
 
 @dataclass(frozen=True)
 class EdgeRounding:
-    """One rounding on the way."""
+    """One rounding on an edge."""
 
     name: str
-    """Steps of one name round alike: it is that of their site, or of their format."""
+    """The name of its site or its format. Roundings of one name round alike."""
     round: Callable[[Tensor], Tensor]
     owners: frozenset[Address | None]
-    """None stands for something that no recipe can change."""
+    """The operators that ask for it. None stands for one that no recipe can change."""
     op: Op | None = None
-    """The quantizer's rounding. A narrow format has none."""
+    """The Q/DQ pair, or None for a low-precision float format."""
     observers: tuple[tuple[int, Address, Side], ...] = ()
     """Each observer that sets its range, with a name that a recipe has for it."""
 
@@ -66,7 +66,7 @@ class Edge:
 def find_edges(run: Capture, values: Values, *, is_cast: bool) -> list[Edge]:
     """`values` are those of one call of the float model.
 
-    If the model `is_cast`, its outputs are narrow whatever the operators before them are.
+    If the model `is_cast`, its outputs are in low precision whatever the operators before them are.
     """
     return list(_Finder(run, values, is_cast).edges())
 
@@ -90,7 +90,7 @@ class _Finder:
             for operand in filter(self._is_float, op.inputs):
                 source, own = self._roundings(self._graph.ops[operand], op)
                 earlier, makers = waiting.get(source.name, ((), (source.name,)))
-                steps = _merged([*earlier, *own, *self._narrowing(source, op, makers)])
+                steps = _merged([*earlier, *own, *self._cast_mode(source, op, makers)])
                 if operand == op.inputs[0] and self._passes_on(op, steps):
                     waiting[op.name] = steps, (*makers, op.name)
                     steps = ()
@@ -147,7 +147,7 @@ class _Finder:
             precision = self._fallback if op.role is Role.CALL else None
         return getattr(torch, precision) if precision else None
 
-    def _narrowing(self, source: Op, reader: Op, makers: tuple[str, ...]) -> list[EdgeRounding]:
+    def _cast_mode(self, source: Op, reader: Op, makers: tuple[str, ...]) -> list[EdgeRounding]:
         # A weight is stored as its reader needs it.
         made = None if source.role is Role.CONSTANT else self._formats[source.name]
         dtype = made or self._formats[reader.name]

@@ -20,8 +20,8 @@ from numgap.repair.search.edges import Edge, EdgeRounding, round_dynamically
 from numgap.results.recipe import Action, Address, Side
 
 Objective = Literal["size", "latency"]
-Narrowing = Literal["converted", "cast", "autocast"]
-"""How a model comes to be in a narrow float format."""
+CastMode = Literal["converted", "cast", "autocast"]
+"""How a model comes to be in a low-precision float format."""
 
 _PERCENTILES = (100.0, 99.99, 99.9)
 # A cast module holds a kept weight in both formats, and autocast holds only float32 ones anyway.
@@ -36,7 +36,7 @@ class Move:
     action: Action
     address: Address
     slot: Address | str
-    """A plan has one move for each: a layer, or a range."""
+    """The layer or range that it changes. A plan has at most one move for each."""
     added_bytes: int = field(default=0, compare=False)
     added_work: int = field(default=0, compare=False)
     tensors: tuple[tuple[Address, Side], ...] = field(default=(), compare=False)
@@ -59,11 +59,11 @@ class Moves:
         trace: Trace,
         remedies: Collection[Action],
         objective: Objective,
-        narrowing: Narrowing,
+        cast_mode: CastMode,
     ) -> None:
         """`calls` are the float model's values, for each sample that calibrates."""
         self.edges = [edge for edge in edges if edge.steps]
-        self._trace, self._objective, self._narrowing = trace, objective, narrowing
+        self._trace, self._objective, self._cast_mode = trace, objective, cast_mode
         self._ranges: dict[tuple[str, float], tuple[float, float]] = {}
         self._rounders: dict[tuple[Edge, str], Rounder] = {}
         self._into: dict[Address | None, list[Edge]] = defaultdict(list)
@@ -106,7 +106,7 @@ class Moves:
         return list(bundles)
 
     def roundings(self, edge: Edge, plan: Plan) -> tuple[str, ...]:
-        """The keys of what happens to the tensor on this edge, in order."""
+        """Returns the keys of the roundings that the plan leaves on this edge, in order."""
         move = plan.get(edge.reader.address or "")
         if move and self._is_operand(edge, 1) and move.action in _REQUANTIZING:
             return (_WIDENED,)
@@ -176,7 +176,7 @@ class Moves:
                     yield Move("quantize_dynamically", owner, owner, wider_bytes, extra)
             added = sum(count * (32 - bits) // 8 for count, bits in sizes)
             if not step.op:
-                added = sum(count for count, _ in sizes) * _FP32_BYTES[self._narrowing]
+                added = sum(count for count, _ in sizes) * _FP32_BYTES[self._cast_mode]
             action: Action = "keep_float" if step.op else "keep_fp32"
             yield Move(action, owner, owner, added, _FLOAT_WORK * work)
 
@@ -223,7 +223,7 @@ def _bits(edge: Edge, values: Values) -> int:
 
 
 def _work(into: Sequence[Edge], values: Values) -> int:
-    """Multiply-adds in a call, roughly."""
+    """Estimates the multiply-adds in a call."""
     work = 0
     for reader in {edge.reader for edge in into}:
         result, depth = values[reader.name], 1

@@ -27,7 +27,7 @@ from numgap.pipeline.assess.scoring import metric_of, unpadded_snr
 from numgap.pipeline.capture import Capture
 from numgap.pipeline.export.check import CallOutputs, Sample
 from numgap.repair.search.edges import Edge, find_edges
-from numgap.repair.search.moves import Moves, Narrowing, Objective, Plan
+from numgap.repair.search.moves import CastMode, Moves, Objective, Plan
 from numgap.results.recipe import Action
 
 _SAMPLES_AT_ONCE = 4
@@ -44,7 +44,7 @@ class Outcome:
     sensitivity: dict[tuple[Edge, str], float] = field(default_factory=lambda: defaultdict(float))
     """For each rounding that an edge may get: its squared error, weighted by the gradient."""
     noise: dict[tuple[Edge, str], float] = field(default_factory=lambda: defaultdict(float))
-    """The same as a fraction of the tensor, for where no gradient arrives."""
+    """That squared error as a fraction of the tensor, for edges that no gradient reaches."""
 
 
 class Simulation:
@@ -55,7 +55,7 @@ class Simulation:
         remedies: Collection[Action],
         objective: Objective,
         *,
-        narrowing: Narrowing = "converted",
+        cast_mode: CastMode = "converted",
     ) -> None:
         self._run, self._samples = run, samples
         self.evaluations = 1
@@ -65,9 +65,9 @@ class Simulation:
         with torch.no_grad():
             calls = (v for part in self._parts() for v in graph.run([s.flat for s in part]))
             first = next(calls)
-            edges = find_edges(run, first, is_cast=narrowing == "cast")
+            edges = find_edges(run, first, is_cast=cast_mode == "cast")
             self.moves = Moves(
-                edges, itertools.chain([first], calls), run.trace, remedies, objective, narrowing
+                edges, itertools.chain([first], calls), run.trace, remedies, objective, cast_mode
             )
         self._graph, self._edges = _with_edges(graph, edges)
         self._weights: dict[tuple[Op, tuple[str, ...]], Tensor] = {}
@@ -189,7 +189,7 @@ def _pull_back(pairs: list[tuple[Tensor, Tensor]], anchor: Tensor) -> None:
 
 
 def _call_anyway(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Some operands must not need a gradient, such as a batch norm's statistics."""
+    """Retries with detached operands, since some, such as a batch norm's statistics, must be."""
     with contextlib.suppress(RuntimeError):
         return function(*args, **kwargs)
     with contextlib.suppress(RuntimeError):

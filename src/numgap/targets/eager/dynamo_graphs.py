@@ -26,7 +26,7 @@ class GraphCall:
     """The exposed nodes' values."""
     tracer: EagerTracer | None = None
     results: dict[str, Op] = field(default_factory=dict)
-    """The operator on the tape that gives each node's value."""
+    """The traced operator that gives each node's value."""
     aliased: dict[int, str] = field(default_factory=dict)
     """By position, the outputs that share memory with another tensor, and do not in eager mode."""
 
@@ -65,7 +65,7 @@ class Probing:
 
         def run(*inputs: Any) -> Any:
             call = GraphCall(number)
-            right = eager and _TracedRun(eager, call).trace_down(inputs, self.slots())
+            right = eager and _TracedRun(eager, call).trace(inputs, self.slots())
             outputs = compiled(*inputs)
             if eager is not None and right:
                 call.aliased = _newly_aliased(eager, right, _memory_of([*inputs, *outputs]))
@@ -121,7 +121,7 @@ class _TracedRun(Interpreter):
         self._call = call
         self._place: CallPlace = ("", ())
 
-    def trace_down(self, inputs: Sequence[Any], slots: Mapping[str, Tensor]) -> list[int] | None:
+    def trace(self, inputs: Sequence[Any], slots: Mapping[str, Tensor]) -> list[int] | None:
         """Returns which of the inputs and outputs share memory, as `_memory_of` does."""
         # The graph may write to any of its inputs but a weight.
         copies = {

@@ -1,4 +1,4 @@
-"""The targets `fp16` and `bf16`: the model cast to a narrow format, or run under autocast."""
+"""The targets `fp16` and `bf16`: the model cast to half precision, or run under autocast."""
 
 from __future__ import annotations
 

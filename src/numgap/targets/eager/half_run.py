@@ -1,4 +1,4 @@
-"""Runs the model in a narrow format, plainly and under a tape, and names the tape's tensors."""
+"""Runs the model in half precision, plainly and traced, and matches the traced tensors."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ from numgap.targets.eager.placing import (
 )
 from numgap.targets.eager.same_calls import CASTS, same_calls
 
-# Under a tape, some operators in a float32 span sum in another order.
+# While traced, some operators in a float32 region sum in another order.
 _FLOAT32_DB = 100.0
 _MOST_REPEATS = 6
 _UNREPEATABLE = "{} in {} gives other results from run to run, on the same inputs."
@@ -194,7 +194,7 @@ class HalfRun:
 
 
 def _extra_before(tracer: EagerTracer, op: Op, twins: dict[Op, Op]) -> Operator | None:
-    """The nearest operator that feeds this one, and has no twin in the float32 run."""
+    """Finds the nearest operator that feeds this one and matches none of the float32 run."""
     pending = [tracer.ops[name] for name in op.inputs]
     for source in pending:
         if source.role is Role.CALL and source not in twins and source.name not in tracer.asides:
@@ -205,7 +205,7 @@ def _extra_before(tracer: EagerTracer, op: Op, twins: dict[Op, Op]) -> Operator 
 
 
 def _is_cast(tracer: EagerTracer, name: str) -> bool:
-    """Its rounding shows at no operator of its own: it is a weight, or it left a float32 span."""
+    """Whether the tensor was rounded by no operator of its own, as a weight is."""
     op = tracer.ops[name]
     while op.name not in tracer.asides and op.name not in tracer.fresh and op.inputs:
         op = tracer.ops[op.inputs[0]]

@@ -1,4 +1,4 @@
-"""Says which operators of a narrow run were asked the same as their twins in float32."""
+"""Says which operators of a half-precision run had the same arguments as in float32."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ CASTS = ("aten.to", "aten._to_copy", "aten.type_as")
 
 
 def same_calls(reference: EagerTracer, narrow: EagerTracer, twins: Mapping[Op, Op]) -> set[Op]:
-    """The narrow run's operators that differ from their twins in nothing but formats.
+    """The low-precision run's operators that differ from their twins in nothing but formats.
 
     Code may branch on the dtype, or take a constant from it. Such an operator's result then differs
     through no fault of its kernel.

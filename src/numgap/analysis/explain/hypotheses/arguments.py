@@ -1,4 +1,4 @@
-"""An operator that is left out, or gets other arguments than the model's."""
+"""Hypotheses in which an operator is left out, or gets other arguments than the model's."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def ignored(site: Imitation) -> Guesses:
 
 
 def other_choices(site: Imitation) -> Guesses:
-    """Another axis, mode or flag."""
+    """Tries other axes, modes and flags."""
     for op in site.suspects:
         for name, own in (_defaults(op) | op.named_arguments()).items():
             for value in _choices(name, own, site.actual[op.inputs[0]]):
@@ -99,7 +99,7 @@ def shifted_padding(site: Imitation) -> Guesses:
 
 
 def other_numbers(site: Imitation) -> Guesses:
-    """Another bound, slope, epsilon or factor, with the fewest digits that serve."""
+    """Fits another bound, slope, epsilon or factor, with as few digits as will do."""
     if site.seen.numel() < _FEWEST_ELEMENTS or not site.seen.is_floating_point():
         return
     for op in site.suspects:
@@ -168,7 +168,7 @@ def _numbers(site: Imitation, op: Op) -> Iterator[tuple[str, float, Callable[[fl
 
 
 def _fit(start: float, miss_at: Callable[[float], Tensor]) -> float | None:
-    """The secant method, from the two best values so far."""
+    """Runs the secant method from the two best values so far."""
     try:
         tried = [(value, miss_at(value)) for value in (start, start + max(abs(start) / 8, 1e-3))]
         first = rms(tried[0][1])

@@ -1,4 +1,4 @@
-"""A layer whose weights, scales, bias or output range are not the model's."""
+"""Hypotheses in which a layer's weights, scales, bias or output range are not the model's."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def other_range(site: Imitation) -> Guesses:
 
 
 def other_channels(site: Imitation) -> Guesses:
-    """Each output channel has an offset, or a gain too."""
+    """Fits an offset, or an offset and a gain, to each output channel."""
     last = before_clamps(site)
     if last is None or (dim := _channel_dim(site, last)) is None:
         return
@@ -111,7 +111,7 @@ def _channel_dim(site: Imitation, op: Op) -> int | None:
 
 
 def _lines(x: Tensor, y: Tensor, usable: Tensor, has_gain: bool) -> tuple[Tensor, Tensor]:
-    """Least squares for each column."""
+    """Fits a line to each column by least squares."""
     count = usable.sum(0)
 
     def mean(values: Tensor) -> Tensor:

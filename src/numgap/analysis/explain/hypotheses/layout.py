@@ -1,4 +1,4 @@
-"""Right values in the wrong places."""
+"""Hypotheses in which the right values are in the wrong places."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ranks a faulty span's operators by how small an error in each would give the span's."""
+"""Ranks a faulty subgraph's operators by how small an error in each would explain the fault."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _NUDGE, _FAR_MORE = 1e-5, 10
 
 
 def most_sensitive(site: Imitation) -> Op | None:
-    """The operator whose errors the span magnifies far more than those of its last one."""
+    """The operator whose errors the subgraph magnifies far more than those of its last one."""
     gains = {op: _gain(site, op) for op in site.suspects}
     if (
         len(gains) < 2

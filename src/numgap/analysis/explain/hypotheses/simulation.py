@@ -1,4 +1,4 @@
-"""Runs a faulty span with one mistake put in, and says whether that gives the target's tensor."""
+"""Runs a faulty subgraph under one hypothesis, and says whether that gives the target's tensor."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Guess = Callable[[], Tensor]
 Guesses = Iterator[tuple[Explanation, Guess]]
 
 REFUSALS = (RuntimeError, IndexError, TypeError, ValueError)
-"""What PyTorch raises when a mistake makes no sense for these tensors."""
+"""What PyTorch raises when a hypothesis makes no sense for these tensors."""
 CLOSE_FIT = 0.1
 """A `miss` that rounding alone explains."""
 _MOST_OPERATORS_TRIED, _MOST_OTHER_SAMPLES = 12, 3
@@ -57,12 +57,12 @@ class Imitation:
         return bool(self.kernel and self.kernel.fused)
 
     def blaming(self, op: Op, text: str) -> Explanation:
-        """A mistake in an operator that was fused into another's kernel is the fusion's."""
+        """A fault in an operator that was fused into another's kernel is the fusion's."""
         is_absorbed = self.is_fused and op is not self.computing[0]
         return Explanation("fusion" if is_absorbed else "kernel", text, culprit=op)
 
     def miss(self, guess: Guess) -> float:
-        """As a multiple of what a correct kernel may lose."""
+        """Returns the distance from the target's tensor, in multiples of the tolerance."""
         try:
             return self.tolerance.excess(guess(), self.seen)
         except REFUSALS:

@@ -1,4 +1,4 @@
-"""Buffers that hold another call's values."""
+"""Hypotheses in which a buffer holds another call's values."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def stale_state(site: Imitation) -> Guesses:
 
 
 def explain_by_state(site: Imitation) -> Explanation | None:
-    """For a fault that no mistake reproduces, from where and when it shows."""
+    """Explains a fault that no hypothesis reproduces by where and when it shows."""
     end = site.subgraph.end
     if end.role is Role.STATE_READ and site.call == 0:
         text = f"The buffer {end.attribute} does not start with the model's values."

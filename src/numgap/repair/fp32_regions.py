@@ -1,4 +1,4 @@
-"""The operators that must stay in float32 together, so that no tensor leaves a narrow range."""
+"""Finds the operators that must stay in float32 together, so that no tensor overflows float16."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ _HEADROOM = 2
 _VANISHES = _HALF.smallest_normal * _HALF.eps
 
 
-def spans_around(
+def regions_around(
     ops: Sequence[Op], finding: Finding, graph: ReferenceGraph, calls: Sequence[Values]
 ) -> Iterator[list[Op]]:
-    """Ever wider: the least that the values call for, its neighbours too, the whole module."""
+    """Yields ever larger regions: the least that will do, then its neighbours, then the module."""
     grower = _Grower(graph, calls, bool(finding.evidence.get("zeroed_inputs")))
     least = grower.grown(ops)
     yield least
@@ -34,8 +34,8 @@ class _Grower:
         self._graph, self._calls, self._has_zeros = graph, calls, has_zeros
 
     def grown(self, start: Sequence[Op]) -> list[Op]:
-        """With both ends of each tensor that the narrow format cannot carry."""
-        span, pending = set(start), [(op, self._has_zeros) for op in start]
+        """Adds both ends of each tensor that float16 cannot hold."""
+        region, pending = set(start), [(op, self._has_zeros) for op in start]
         while pending:
             op, minds_zeros = pending.pop()
             joined = [(user, False) for user in self._readers(op)] if self._is_unfit(op) else []
@@ -43,9 +43,9 @@ class _Grower:
                 is_lost = minds_zeros and self._lost_fraction(source) > 0
                 if is_lost or self._is_unfit(source):
                     joined.append((source, is_lost))
-            pending += [(other, minds) for other, minds in joined if other not in span]
-            span.update(other for other, _ in joined)
-        return [op for op in self._graph.ops.values() if op in span]
+            pending += [(other, minds) for other, minds in joined if other not in region]
+            region.update(other for other, _ in joined)
+        return [op for op in self._graph.ops.values() if op in region]
 
     def neighbours(self, op: Op) -> list[Op]:
         return [*self._sources(op), *self._readers(op)]
