@@ -129,8 +129,8 @@ class EagerRun(Stages):
         fault = compile_branch_fault(model, samples) if target.compiles else None
         with as_if_compiling() if fault else contextlib.nullcontext():
             flows = _flows(model, samples, addresses=self._options.recipe is not None)
-        largest = max(flows, key=lambda flow: len(flow.numbers))
-        self.memory.fit(largest.graph, largest.inputs, len(samples))
+        for flow in flows:
+            self.memory.fit(flow.graph, flow.inputs)
         job = self._job(TracedModel(model, samples, flows, mixture, compiled), Builder(None, notes))
         self.job = dataclasses.replace(job, settings=settings)
         return fault

@@ -72,8 +72,7 @@ class ExportedRun(Stages):
         self._folder, name = folder, self._target.name
         self._check, program = self.prepare(compares=compares)
         if compares:
-            runnable = [s.flat for s in self._check.samples if s.exported is not None]
-            self.memory.fit(program.graph, runnable)
+            self._fit(program)
         with contextlib.closing(Builder(self._identity(program), self._notes)) as builder:
             self.job = self._job(program, builder)
             if self.job.lower is not self._spec.lower:
@@ -178,11 +177,16 @@ class ExportedRun(Stages):
 
     def _capture(self, job: Job) -> Capture:
         check, left_out = self._check, list[str]()
+        self._fit(job.program)
         samples, trace = self._run(job, check, left_out)
         notes = [*check.notes, *job.program.notes, *self._notes, *left_out]
         earlier = self._target.earlier_runs(job, [sample.flat for sample in samples])
         rest = {"check": check, "unchecked": check.unchecked, "earlier": earlier}
         return self._captured(job.program, samples, trace, notes, **rest)
+
+    def _fit(self, program: Program) -> None:
+        runnable = [sample.flat for sample in self._check.samples if sample.exported is not None]
+        self.memory.fit(program.graph, runnable)
 
     def _identity(self, program: Program) -> list[object] | None:
         # What the user's own code depends on cannot be known.

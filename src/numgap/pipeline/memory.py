@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError
-from numgap.ir.graph import Op, ReferenceGraph, Values
+from numgap.ir.graph import Op, ReferenceGraph, Role, Values
 from numgap.ir.store import DEFAULT_BYTES, TensorStore, folder
 
 _MB = 2**20
@@ -29,15 +29,19 @@ class MemoryPlan:
         self._bound = math.inf if megabytes is None else megabytes * _MB
         self.store = TensorStore()
         self._divide(self._bound)
-        self.samples_at_once = 0
-        """How many samples of a data set the store can hold in memory. Set by `fit`."""
+        self._measured = -1
+        """The bytes of the largest inputs that `fit` has measured."""
+        self.samples_at_once = 1
+        """How many samples of a data set the store can hold in memory."""
 
-    def fit(self, graph: ReferenceGraph, samples: Sequence[Sequence[Any]], calls: int = 0) -> None:
-        """Measure the largest sample, and raise InputError if `calls` of its kind cannot fit."""
-        if self.samples_at_once or not samples:
-            self.samples_at_once = self.samples_at_once or 1
+    def fit(self, graph: ReferenceGraph, samples: Sequence[Sequence[Any]]) -> None:
+        """Measure the largest sample unless a larger one was, and raise InputError if need be."""
+        given = [sum(map(_bytes, flat)) for flat in samples]
+        if max(given, default=-1) <= self._measured:
             return
-        sizes = _result_bytes(graph, max(samples, key=lambda flat: sum(map(_bytes, flat))))
+        self._measured, index = max(given), given.index(max(given))
+        has_state = bool(graph.with_role(Role.STATE_WRITE))
+        sizes = _result_bytes(graph, samples[0 if has_state else index : index + 1])
         varying = {op: size for op, size in sizes.items() if not op.is_constant}
         largest = max(sizes, key=lambda op: varying.get(op, 0))
         working = _WORKING_COPIES * varying.get(largest, 0)
@@ -55,7 +59,7 @@ class MemoryPlan:
         each = _STORED_COPIES * sum(varying.values())
         self.samples_at_once = max(int(self.store.budget // (each + 1)), 1)
         weights = sum(size for op, size in sizes.items() if op.is_weight_qdq)
-        stored = each * (calls or len(samples)) + weights - self.store.budget
+        stored = each * sum(given) / max(self._measured, 1) + weights - self.store.budget
         if stored > (space := shutil.disk_usage(folder()).free):
             raise InputError(
                 f"The run's tensors take about {stored / _MB:,.0f} MB of disk, and {folder()} has "
@@ -71,7 +75,7 @@ class MemoryPlan:
 
 
 @torch.no_grad()
-def _result_bytes(graph: ReferenceGraph, sample: Sequence[Any]) -> dict[Op, int]:
+def _result_bytes(graph: ReferenceGraph, samples: Sequence[Sequence[Any]]) -> dict[Op, int]:
     """The new memory that each operator's result takes. A view takes none."""
     sizes = {}
 
@@ -82,7 +86,7 @@ def _result_bytes(graph: ReferenceGraph, sample: Sequence[Any]) -> dict[Op, int]
         sizes[op] = 0 if is_view else sum(map(_bytes, pytree.tree_leaves(result)))
         return result
 
-    graph.outputs_for([sample], note)
+    graph.outputs_for(samples, note)
     return sizes
 
 

@@ -90,7 +90,7 @@ class _Finder:
             for operand in filter(self._is_float, op.inputs):
                 source, own = self._roundings(self._graph.ops[operand], op)
                 earlier, makers = waiting.get(source.name, ((), (source.name,)))
-                steps = _merged([*earlier, *own, *self._cast_mode(source, op, makers)])
+                steps = _merged([*earlier, *own, *self._casts(source, op, makers)])
                 if operand == op.inputs[0] and self._passes_on(op, steps):
                     waiting[op.name] = steps, (*makers, op.name)
                     steps = ()
@@ -147,7 +147,7 @@ class _Finder:
             precision = self._fallback if op.role is Role.CALL else None
         return getattr(torch, precision) if precision else None
 
-    def _cast_mode(self, source: Op, reader: Op, makers: tuple[str, ...]) -> list[EdgeRounding]:
+    def _casts(self, source: Op, reader: Op, makers: tuple[str, ...]) -> list[EdgeRounding]:
         # A weight is stored as its reader needs it.
         made = None if source.role is Role.CONSTANT else self._formats[source.name]
         dtype = made or self._formats[reader.name]
