@@ -4,7 +4,7 @@ import ast as _ast
 from importlib import import_module as _import_module
 from pathlib import Path as _Path
 
-from numgap.results.notebook import Displayed as _Displayed
+from numgap.results.base import Displayed as _Displayed
 
 # Each name is imported on its first use, so that `numgap --help` does not wait for torch.
 _HOMES = {
@@ -14,7 +14,7 @@ _HOMES = {
 }
 __all__ = sorted(name for name, home in _HOMES.items() if home != __name__)
 
-_Displayed.render = lambda result: _import_module("numgap.api.report").notebook_frame(result)
+_Displayed._render = lambda result: _import_module("numgap.api.report").notebook_frame(result)
 
 
 def __getattr__(name: str) -> object:

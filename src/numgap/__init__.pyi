@@ -34,8 +34,8 @@ from numgap.results.training.log import load_log as load_log
 from numgap.results.training.log_diff import LogDiff as LogDiff
 from numgap.results.training.rows import FirstNan as FirstNan
 from numgap.results.training.rows import Row as Row
-from numgap.training.features.base import Feature as Feature
-from numgap.training.features.base import FeatureContext as FeatureContext
 from numgap.training.logs.diff import diff_logs as diff_logs
+from numgap.training.plan import Feature as Feature
+from numgap.training.plan import FeatureContext as FeatureContext
 from numgap.training.watcher import Watcher as Watcher
 from numgap.version import __version__ as __version__

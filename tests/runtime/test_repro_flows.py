@@ -16,7 +16,7 @@ import numgap
 from numgap.cli.running import show
 from numgap.render.reproducer import reproducer
 from numgap.reproducer import reproduce
-from numgap.reproducer.minify.distance import is_alike
+from numgap.reproducer.minify.trial import is_alike
 from numgap.reproducer.script_run import ScriptOutcome
 
 TRIGGER = 0.123456

@@ -176,7 +176,7 @@ def table(texts, separator, header):
 
 @given(
     st.sampled_from([".txt", ".csv", ".jsonl"]),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"]),
     st.sampled_from(["\n", "\r\n", "\r", "\r\r\n", "\n\n", "\n \n"]),
     st.sampled_from(",;\t|"),
     st.sampled_from(["text", "Text", " SENTENCE "]),
@@ -270,7 +270,7 @@ def test_an_empty_text_gives_way_to_the_next_known_key(tmp_path):
         ("a.csv", b"text\nfine\nGood, but long\n", "Line 3 of .* has 2 cells"),
         ("a.csv", b'text\nfine\n"never closed\nnext\n', "Line 3 of .* is not CSV"),
         ("a.txt", "ok\nnaïve".encode("cp1252"), "Line 2 of .* is not UTF-8"),
-        ("a.txt", "hello".encode("utf-16-le"), "UTF-16 without a mark"),
+        ("a.txt", "\u4f60 hello".encode("utf-16-le"), "UTF-16 without a mark"),
         ("a.jsonl", b'"ok"\n{"text": "cut', "a.jsonl:2 is not JSON"),
         ("a.jsonl", b'{"body": "x"}', "its keys are body"),
         ("a.jsonl", b'{"body": "x", "labels": [0, 1]}', "its keys are body, labels"),

@@ -125,7 +125,7 @@ def test_one_process_gets_one_writer_for_each_group(tmp_path, monkeypatch, has_l
         raise OSError(errno.ENOLCK, "No locks available")
 
     if not has_locks:
-        monkeypatch.setattr("fcntl.lockf", unsupported)
+        monkeypatch.setattr("fcntl.flock", unsupported)
     writer = LogWriter(tmp_path)
     with pytest.raises(InputError, match="this process"):
         LogWriter(tmp_path)

@@ -13,7 +13,7 @@ import numgap
 from numgap.analysis.histograms import histogram, pictures_of
 from numgap.results.report.pictures import Mark
 from numgap.results.training.log import summary_of
-from numgap.training.logs.grid import qparams_of
+from numgap.training.logs.grid import grid_of
 
 values = st.one_of(*(arrays(kind, st.integers(0, 30)) for kind in (np.float32, np.float64)))
 marks = st.lists(st.builds(Mark, st.just("limit"), st.floats(width=32)), max_size=2)
@@ -69,7 +69,7 @@ def test_a_long_log_keeps_a_single_spike(steps, place, spike):
         for step in range(steps)
     ]
     log.first_nan = None
-    grid = qparams_of(log, summary_of(log))
+    grid = grid_of(log, summary_of(log))
     [(span, value)] = [
         pair for pair in zip(grid.spans, grid.series["weight min"][0], strict=True) if pair[1] != 1
     ]
@@ -95,6 +95,6 @@ def test_the_first_nan_is_found_in_the_rows_of_its_rank():
         for layer in ("other", nan.layer)
         for rank in (0, 1)
     ]
-    grid = qparams_of(log, summary_of(log))
+    grid = grid_of(log, summary_of(log))
     assert grid.layers[grid.first_nan[1]] == f"{nan.layer} (rank 1)"
     assert grid.leading == (f"{nan.tensor} cur_amax", grid.first_nan[1])

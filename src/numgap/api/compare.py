@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from numgap.api.data_names import data_names_in
 from numgap.api.next_steps import next_commands
 from numgap.api.quiet import quietly
-from numgap.api.report_runs import keep_sources
+from numgap.api.report_runs import data_names_in, keep_sources
 from numgap.api.request import Request, TargetChoice
 from numgap.api.storing import ComparisonStore, on_failure
 from numgap.errors import InputError, NumgapError

@@ -65,10 +65,13 @@ def inspect(
     profile = profile_of(recording, clock, depth, metadata_parser)
     if baseline is not None:
         record = recording.record if baseline_etrecord is None else baseline_etrecord
-        with _advice(
-            "If the baseline is of another build, give its record with --baseline-etrecord."
-        ):
+        try:
             earlier = open_recording(baseline, record, None, method=method, trust=trust)
+        except InputError as error:
+            raise InputError(
+                f"{error} If the baseline is of another build, give its record with "
+                "--baseline-etrecord."
+            ) from error
         add_changes(profile, profile_of(earlier, clock, depth, metadata_parser))
     if buffer is not None:
         with analysing(verbose):
@@ -94,11 +97,3 @@ def analysing(verbose: bool = False) -> Iterator[None]:
         # Shares need gradients, and tracing must not shift the caller's random numbers.
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
             yield
-
-
-@contextlib.contextmanager
-def _advice(text: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{error} {text}") from error

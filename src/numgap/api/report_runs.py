@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import math
+import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from numgap.errors import InputError
+from numgap.loading.choices import Workload
+from numgap.results import strict_json
 from numgap.results.comparison import Comparison
 from numgap.results.delegation import Delegation
 from numgap.results.profile import Profile
 from numgap.results.repair import Repair
-from numgap.results.report.contents import Contents, ReportRun
+from numgap.results.report.contents import Contents, ReportRun, comparison_lines, lines_in
 from numgap.results.report.graph_summary import GraphSummary
-from numgap.results.report.lines import comparison_lines, lines_in
 from numgap.results.report.redaction import Redaction
 from numgap.results.side_by_side import SideBySide
 from numgap.results.source.source_files import modified_at, read_sources
 from numgap.results.stored.any_folder import Result
 from numgap.results.training.log import TrainingLog, summary_of
 from numgap.results.training.log_diff import LogDiff
-from numgap.training.logs.grid import qparams_of
+from numgap.training.logs.grid import grid_of
 
 # With more, the page would outgrow what can be attached to a bug.
 _MOST_PICTURES = 8000
 
 R = TypeVar("R", bound=Result)
+# Names of folders that tell nothing, and that are also words or numbers in numgap's sentences.
+_COMMON = re.compile(r"data|samples?|images|texts|sounds|tensors|inputs?|calibration|[.\d]*|\w")
 
 
 def contents_of(result: Result, stored_at: float = math.inf, *, source: bool = True) -> Contents:
@@ -53,6 +58,23 @@ def without_source(result: R, data_names: Iterable[str] = ()) -> R:
         # It reads its files by their paths. The page withholds those.
         return result
     return Redaction(_runs(result), source=False, data_names=data_names).of(result)
+
+
+def data_names_in(parts: object, workload: Workload) -> list[str]:
+    """Those that the texts in `parts` mention."""
+    given = [p for p in (workload.data, workload.calibration) if isinstance(p, str | os.PathLike)]
+    text = strict_json.dumps(parts, indent=None) if given else ""
+    names = dict.fromkeys(name for path in given for name in _names(os.fspath(path)))
+    return [name for name in names if strict_json.dumps(name)[1:-1] in text]
+
+
+def _names(given: str) -> Iterator[str]:
+    from numgap.loading.data.folders import files_in
+
+    path = Path(given).expanduser()
+    yield from (n for n in (given, str(path.absolute()), path.name) if not _COMMON.fullmatch(n))
+    for file in files_in(path) if path.is_dir() else ():
+        yield from (file.relative_to(path).as_posix(), file.name) if file.suffix else ()
 
 
 def keep_sources(result: Comparison) -> GraphSummary:
@@ -110,4 +132,4 @@ def _runs(result: Result) -> Iterator[ReportRun]:
         yield ReportRun("two training logs", log_diff=result)
     else:
         summary = summary_of(result)
-        yield ReportRun(label, log=summary, grid=qparams_of(result, summary))
+        yield ReportRun(label, log=summary, grid=grid_of(result, summary))

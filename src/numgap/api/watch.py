@@ -24,10 +24,10 @@ from numgap.training.features.catalogue import Catalogue
 from numgap.training.layers import blocks_of, layers_of
 from numgap.training.nan.guard import Guard
 from numgap.training.nan.verdict import NanJudge
-from numgap.training.outputs import LogOutputs
 from numgap.training.plan import LayerPlan, SharedState
 from numgap.training.ranks import Ranks
 from numgap.training.recipes import DELAYED, read_recipe
+from numgap.training.sinks import LogOutputs
 from numgap.training.watcher import Watcher
 
 PathName = str | os.PathLike[str]

@@ -1,17 +1,26 @@
 """The commands `compare` and `demo`."""
 
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from numgap.cli.launcher import is_follower, launched_group
 from numgap.cli.options import DATA, SETTINGS, Json, MinSnr, Model, Out, Verbose, with_options
 from numgap.cli.running import running, show, show_report
 from numgap.results.verdict import exit_status
 
+_OWN = ("pte", "recorded", "baseline", "recipe", "watch", "feature_dirs")
+# A rank that finds its build in the cache waits for those that must make it.
+_PATIENCE = datetime.timedelta(hours=12)
 
-@with_options(*DATA, *SETTINGS, "task", "shares", "memory", "pte", "source")
+
+@with_options(*DATA, *SETTINGS, "source", *_OWN, "task", "shares", "memory")
 def compare(
     model: Model,
     target: Annotated[
@@ -22,26 +31,9 @@ def compare(
             "Several, as in fp16,bf16, are shown side by side.",
         ),
     ] = None,
-    recorded: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="What a device made of numgap probe's files.")
-    ] = None,
     min_snr: MinSnr = None,
     out: Out = None,
-    baseline: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Exit with 1 if anything is worse than in this run."),
-    ] = None,
-    recipe: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="First apply this recipe of numgap fix.")
-    ] = None,
     sites: Annotated[bool, typer.Option("--sites", help="Also list every site and step.")] = False,
-    watch: Annotated[
-        Path | None,
-        typer.Option(metavar="CONFIG", help="Run its inspecting features on the sites' tensors."),
-    ] = None,
-    feature_dir: Annotated[
-        list[Path] | None, typer.Option(metavar="DIR", help="Holds features of your own.")
-    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
     **shared: Any,
@@ -49,14 +41,12 @@ def compare(
     """Run a model on a target, and show where and why it parts from eager PyTorch."""
     names = [name.strip() for given in target or () for name in given.split(",") if name.strip()]
     shared |= {"model": model, "target": names if len(names) > 1 else next(iter(names), None)}
-    shared |= {"recorded": recorded, "min_snr": min_snr, "baseline": baseline, "recipe": recipe}
-    shared |= {"watch": watch, "feature_dirs": feature_dir}
     if is_follower():
         # It takes a part of the data. The first rank reports, and gives the exit status.
         if shared["data"] is not None:
-            _run(verbose, **shared)
+            _run(verbose, min_snr=min_snr, **shared)
         return
-    result = _run(verbose, out=out, **shared)
+    result = _run(verbose, min_snr=min_snr, out=out, **shared)
     _show(result, as_json, min_snr, sites, out)
     results = getattr(result, "comparisons", [result])
     if not as_json:
@@ -106,3 +96,26 @@ def _show(result: Any, as_json: bool, min_snr: float | None, sites: bool, out: P
     if results:
         elsewhere = results[0].baseline and results[0].baseline.stored_in
         show_report(Path(elsewhere) if elsewhere else out)
+
+
+def is_follower() -> bool:
+    return _is_launched() and os.environ.get("RANK", "0") != "0"
+
+
+@contextlib.contextmanager
+def launched_group(*, is_wanted: bool) -> Iterator[Any]:
+    if not (is_wanted and _is_launched()):
+        yield None
+        return
+    import torch.distributed
+
+    torch.distributed.init_process_group("gloo", timeout=_PATIENCE)
+    try:
+        yield torch.distributed.group.WORLD
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def _is_launched() -> bool:
+    """A cluster may set RANK for jobs that have nothing to do with each other."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"

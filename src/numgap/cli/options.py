@@ -71,12 +71,18 @@ MethodName = Annotated[
 ]
 
 _DATA = {"rich_help_panel": "Data and task"}
+_FEATURE_DIR = typer.Option("--feature-dir", metavar="DIR", help="Holds features of your own.")
 _STEPS = "Tokens that an hf: model with a decoder gives. Default: 32."
 
-# The annotation and default of each argument of `Request.of` that several commands take.
+# The annotation and default of the options that a command hands to `Request.of` as they are.
 _SHARED = {
     "quantize": _text("SCHEME", "int8, int8-dynamic, int4 or none; replaces quantizer()."),
     "pte": _path("FILE", "Probe this program, and build none."),
+    "recorded": _path("DIR", "What a device made of numgap probe's files."),
+    "baseline": _path("DIR", "Exit with 1 if anything is worse than in this run."),
+    "recipe": _path("FILE", "First apply this recipe of numgap fix."),
+    "watch": _path("CONFIG", "Run its inspecting features on the sites' tensors."),
+    "feature_dirs": (Annotated[list[Path] | None, _FEATURE_DIR], None),
     "method": _text("NAME", "The method to run. Default: forward."),
     "data": _path("PATH", "Samples: tensors, texts, images or sounds.", **_DATA),
     "calibration": _path("PATH", "Other samples, for the quantizer.", **_DATA),

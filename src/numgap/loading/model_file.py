@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import itertools
 import linecache
@@ -91,7 +92,9 @@ def _load_python(path: Path) -> ModelSpec:
         spec_of(built[0], built[1], str(path)),
         samples=call("samples", as_samples),
         dynamic_shapes=call("dynamic_shapes"),
-        quantizer=(lambda: call("quantizer")) if hook("quantizer") else None,
+        quantizer=functools.wraps(own)(lambda: call("quantizer"))
+        if (own := hook("quantizer"))
+        else None,
         lower=hook("lower"),
         metric=hook("metric"),
         preprocess=preprocess if callable(preprocess) else None,

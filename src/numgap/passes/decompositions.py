@@ -34,10 +34,10 @@ def can_decompose(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     """Whether other operators that a target can lower give the same on these arguments."""
     if not isinstance(function, torch._ops.OpOverload):
         return False
-    with _OpCollector() as before:
+    with OperatorLog() as before:
         expected = function(*args, **kwargs)
     try:
-        with _OpCollector() as after:
+        with OperatorLog() as after:
             result = decomposed(function, *args, **kwargs)
         pairs = list(zip(pytree.tree_leaves(expected), pytree.tree_leaves(result), strict=True))
         is_same = all(a.dtype == b.dtype and worst_band_db([(a, b)]) >= MATCH_DB for a, b in pairs)
@@ -47,7 +47,9 @@ def can_decompose(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     return is_same and is_lowerable and after.functions != before.functions
 
 
-class _OpCollector(TorchDispatchMode):
+class OperatorLog(TorchDispatchMode):
+    """Lists the operators that run while it is open."""
+
     def __init__(self) -> None:
         super().__init__()
         self.functions: list[Any] = []

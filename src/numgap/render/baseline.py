@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from numgap.render.text import columns, counted, facts, plain, short_place
+from numgap.render.text import columns, counted, facts, in_decibels, plain, short_place
 from numgap.results.baseline import Baseline, SiteChange
 from numgap.results.comparison import Comparison
 
@@ -24,11 +23,12 @@ _MOST_ROWS, _MOST_NAMED = 20, 4
 def since_baseline(result: Comparison, baseline: Baseline) -> RenderableType:
     verdict = Text("NO WORSE", "bold green") if baseline.holds else Text("WORSE", "bold red")
     mark = " (simulated)" * result.simulated
-    before, after = _figure(baseline.snr_db), _figure(result.snr_db)
+    before, after = in_decibels(baseline.snr_db), in_decibels(result.snr_db)
     output = f"the output {'fell' if baseline.output_worse else 'went'} from {before} to {after}"
     if baseline.worse_outputs:
         output = "; ".join(
-            f"output {o.index} fell from {_figure(o.before_snr_db)} to {_figure(o.after_snr_db)}"
+            f"output {o.index} fell from {in_decibels(o.before_snr_db)} "
+            f"to {in_decibels(o.after_snr_db)}"
             for o in baseline.worse_outputs[:_MOST_NAMED]
         )
     sites = f"; {counted(len(baseline.worse), 'site')} got worse" if baseline.worse else ""
@@ -38,7 +38,7 @@ def since_baseline(result: Comparison, baseline: Baseline) -> RenderableType:
     if baseline.worse:
         table = columns("module", "operators", "change", ">was", ">is", "line")
         for change in baseline.worse[:_MOST_ROWS]:
-            figures = map(_figure, (change.before_snr_db, change.after_snr_db))
+            figures = map(in_decibels, (change.before_snr_db, change.after_snr_db))
             line = short_place(change.lines[0]) if change.lines else ""
             cells = (_operators(change), _REASONS[change.reason or "error"], *figures, line)
             table.add_row(plain(change.module or "(root)", "bold"), *map(plain, cells))
@@ -64,9 +64,3 @@ def _operators(change: SiteChange) -> str:
     if ops in ("", change.kind):
         return change.kind
     return ops if change.kind == "kernel" else f"{change.kind} of {ops}"
-
-
-def _figure(snr_db: float | None) -> str:
-    if snr_db is None or snr_db == math.inf:
-        return "-" if snr_db is None else "exact"
-    return f"{snr_db:.1f} dB" if math.isfinite(snr_db) else "not finite"

@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from numgap.render.text import columns, counted, facts, place, plain, short_place
+from numgap.render.text import columns, counted, facts, in_decibels, place, plain, short_place
 from numgap.results.repair import AppliedChange, Repair, Unresolved
 
 _MOST_CHANGES, _MOST_TRADE_OFFS = 20, 12
@@ -42,7 +42,7 @@ def _figures(result: Repair) -> Table:
     table = columns(f"on {result.target}{' (simulated)' * result.simulated}", ">before", ">after")
     table.add_row("verdict", result.before_verdict, result.after_verdict)
     rows: list[tuple[str, Callable[[float], str], float | None, float | None]] = [
-        ("SNR", _decibels, result.before_snr_db, result.after_snr_db),
+        ("SNR", in_decibels, result.before_snr_db, result.after_snr_db),
         ("size", _bytes, result.before_bytes, result.after_bytes),
         ("latency", "{:.3g} ms".format, result.before_latency_ms, result.after_latency_ms),
     ]
@@ -82,7 +82,7 @@ def _trade_offs(result: Repair) -> Table:
         score = () if step.metric is None else (f"{step.metric:.6g}",)
         size = "" if step.added_bytes is None else _bytes(step.added_bytes, "+")
         label = "built" if step.built else "simulated"
-        cells = (label, str(step.changes), _decibels(step.snr_db), *score, size)
+        cells = (label, str(step.changes), in_decibels(step.snr_db), *score, size)
         table.add_row(*cells, style=None if step.built else "dim")
     return table
 
@@ -101,16 +101,6 @@ def _facts(result: Repair, out: Path) -> Iterator[tuple[str, str]]:
     yield from (("note", note) for note in result.notes)
     if result.files:
         yield "written", ", ".join(str(out / name) for name in result.files)
-
-
-def _decibels(snr_db: float) -> str:
-    return (
-        "exact"
-        if snr_db == math.inf
-        else f"{snr_db:.1f} dB"
-        if snr_db > -math.inf
-        else "not finite"
-    )
 
 
 def _bytes(count: float, sign: str = "") -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import math
 import os
 import re
 from collections.abc import Iterable, Sized
@@ -64,6 +66,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def in_decibels(snr_db: float | None) -> str:
+    if snr_db is None or snr_db == math.inf:
+        return "-" if snr_db is None else "exact"
+    return f"{snr_db:.1f} dB" if math.isfinite(snr_db) else "not finite"
+
+
 def as_text(console: Console, *parts: RenderableType, has_paths: bool = False) -> str:
     if not console.is_terminal and (has_paths or "COLUMNS" not in os.environ):
         # Logs have no width, and a path broken across lines cannot be searched for.
@@ -72,6 +80,19 @@ def as_text(console: Console, *parts: RenderableType, has_paths: bool = False) -
         for part in parts:
             console.print(part)
     return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def offscreen(*parts: RenderableType, width: int | None = None) -> str:
+    """Returns a screen as plain text, for a message, a log or a page."""
+    console = Console(
+        file=io.StringIO(),
+        color_system=None,
+        force_terminal=False,
+        force_jupyter=False,
+        highlight=False,
+        width=width,
+    )
+    return as_text(console, *parts, has_paths=True)
 
 
 def more_rows(rows: Sized, top: int | None) -> list[Text]:

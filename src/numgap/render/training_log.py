@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterator, Sequence
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from numgap.render.text import as_text, columns, counted, facts, place, plain
+from numgap.render.text import columns, counted, facts, offscreen, place, plain
 from numgap.results.training.log import LogSummary, Trend, histogram_of
 from numgap.results.training.log_diff import Difference, DiffSide, LogDiff
 from numgap.results.training.rows import FirstNan, Row
@@ -20,10 +19,7 @@ _VALUE_NAMES = {"nan": "NaN", "inf": "infinity", "-inf": "negative infinity"}
 
 
 def first_nan_text(report: FirstNan, simulated: Sequence[str] = ()) -> str:
-    console = Console(
-        file=io.StringIO(), highlight=False, force_terminal=False, force_jupyter=False
-    )
-    return as_text(console, *_first_nan(report, simulated), has_paths=True)
+    return offscreen(*_first_nan(report, simulated))
 
 
 def summary(log: LogSummary) -> RenderableType:

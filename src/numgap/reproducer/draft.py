@@ -40,6 +40,9 @@ class Draft:
     needs: list[str] = field(default_factory=list)
     """What the fault depends on, beside the operators."""
 
+    def calls_into(self, namespace: str) -> bool:
+        return any(operator.startswith(f"{namespace}.") for operator in self.operators)
+
     def module(self) -> str:
         lines = ["class Model(nn.Module):"]
         if self.attributes:

@@ -5,10 +5,22 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from numgap.loading.model_spec import ModelSpec
-from numgap.results.comparison import Comparison
+from numgap.results.comparison import Comparison, Finding
+from numgap.pipeline.options import Options
 from numgap.targets.base import Target
 
 CUSTOM = "custom"
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The finding to reproduce, and the comparison of the whole model that showed it."""
+
+    spec: ModelSpec
+    target: AnyTarget
+    options: Options
+    whole: Comparison
+    finding: Finding
 
 
 @dataclass(frozen=True)

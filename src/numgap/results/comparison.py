@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from numgap.errors import InputError, require
 from numgap.numerics.metrics import ErrorMetrics, OutputMetrics
-from numgap.results import strict_json
+from numgap.results.base import Displayed, Document
 from numgap.results.baseline import Baseline
-from numgap.results.notebook import Displayed
 from numgap.results.report.graph_summary import GraphSummary
 from numgap.results.source.provenance import Operator, SourceLine
 from numgap.results.verdict import Verdict, objections
@@ -148,7 +147,7 @@ class SiteTensors(NamedTuple):
 
 
 @dataclass
-class Comparison(Displayed):
+class Comparison(Document, Displayed):
     format: int
     model: str
     target: str
@@ -205,9 +204,6 @@ class Comparison(Displayed):
         if not held:
             raise InputError(f"There is no site named {name!r}. The names are in `sites`.")
         raise InputError(f"The site {name!r} has tensors for the samples {held}, not for {sample}.")
-
-    def to_json(self) -> str:
-        return strict_json.dumps(self)
 
     def to_dataframe(self) -> pandas.DataFrame:
         """One row a site, in execution order."""

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from numgap.errors import InputError
-from numgap.results import strict_json
-from numgap.results.notebook import Displayed
+from numgap.results.base import Displayed, Document
 from numgap.results.source.provenance import SourceLine
 
 FORMAT = 1
@@ -106,7 +105,7 @@ class LeftOutLine:
 
 
 @dataclass
-class Delegation(Displayed):
+class Delegation(Document, Displayed):
     format: int
     model: str
     target: str | None
@@ -134,9 +133,6 @@ class Delegation(Displayed):
 
     def passes(self, *require: str | float) -> bool:
         return not self.unmet(*require)
-
-    def to_json(self) -> str:
-        return strict_json.dumps(self)
 
     def _unmet(self, requirement: str | float) -> str | None:
         if self.coverage is None:

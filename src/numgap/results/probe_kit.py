@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from numgap.results import strict_json
+from numgap.results.base import Document
 
 FORMAT = 1
 
 
 @dataclass
-class ProbeKit:
+class ProbeKit(Document):
     """A folder to run on a device. Its manifest, `probe.json`, starts with these fields."""
 
     format: int
@@ -25,6 +25,3 @@ class ProbeKit:
     fits_runner: bool
     """`executor_runner` can run the samples, with the commands in `run.sh`."""
     notes: list[str]
-
-    def to_json(self) -> str:
-        return strict_json.dumps(self)

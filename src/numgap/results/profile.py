@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from numgap.results import strict_json
+from numgap.results.base import Displayed, Document
 from numgap.results.comparison import Comparison
-from numgap.results.notebook import Displayed
 from numgap.results.source.provenance import SourceLine
 from numgap.results.stored import profile_files
 
@@ -94,7 +93,7 @@ class MethodProfile:
 
 
 @dataclass
-class Profile(Displayed):
+class Profile(Document, Displayed):
     format: int
     etdump: str
     baseline: str | None
@@ -111,13 +110,47 @@ class Profile(Displayed):
         runs = sum(method.runs for method in self.methods)
         return f"<Profile of {self.etdump}: {runs} runs of {len(self.methods)} methods>"
 
-    def to_json(self) -> str:
-        return strict_json.dumps(self)
-
     def save_csv(self, path: str | os.PathLike[str]) -> None:
         """Every row and event, in one table."""
-        profile_files.save_csv(self, path)
+        rows = (
+            row | {"method": method.name or f"#{number}", "unit": self.unit}
+            for number, method in enumerate(self.methods, start=1)
+            for row in _csv_rows(method)
+        )
+        profile_files.save_csv(rows, path)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Every event of every run, for ui.perfetto.dev."""
         profile_files.save_trace(self._spans(), self.unit, path)
+
+
+def _csv_rows(method: MethodProfile) -> Iterator[dict[str, Any]]:
+    before = {(change.by, change.name): change.before for change in method.changes}
+    total = {"by": "total", "name": "total", "baseline_p50": before.pop(("total", "total"), None)}
+    yield total | asdict(method.total)
+    for by in ("op", "module", "line"):
+        for row in method.rows(by):
+            figures = {"calls": row.calls, "share": row.share} | asdict(row.time)
+            yield {
+                "by": by,
+                "name": row.name,
+                "baseline_p50": before.pop((by, row.name), None),
+            } | figures
+    for (grouping, name), time in before.items():
+        yield {"by": grouping, "name": name, "calls": 0, "baseline_p50": time}
+    for row in method.by_compute_unit:
+        figures = {"calls": row.calls, "share": row.share} | asdict(row.time)
+        yield {"by": "compute_unit", "name": row.name, "estimated": True} | figures
+    for event in method.events:
+        yield {
+            "by": "event",
+            "name": event.name,
+            "instruction": event.instruction,
+            "backend": event.backend,
+            "ops": " ".join(event.ops),
+            "module": event.module,
+            "lines": " ".join(f"{line.file}:{line.line}" for line in event.lines),
+            "calls": event.calls,
+            "estimated": event.estimated or None,
+            "compute_unit": event.compute_unit,
+        } | asdict(event.time)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from numgap.results import strict_json
+from numgap.results.base import Displayed, Document
 from numgap.results.comparison import Cause
-from numgap.results.notebook import Displayed
 from numgap.results.recipe import Action, Recipe, Side
 from numgap.results.source.provenance import SourceLine
 from numgap.results.verdict import Verdict
@@ -50,7 +49,7 @@ class Unresolved:
 
 
 @dataclass
-class Repair(Displayed):
+class Repair(Document, Displayed):
     format: int
     model: str
     target: str
@@ -94,6 +93,3 @@ class Repair(Displayed):
     def recipe(self) -> Recipe:
         """What `apply_recipe` and `compare` take in place of the file."""
         return self._recipe
-
-    def to_json(self) -> str:
-        return strict_json.dumps(self)

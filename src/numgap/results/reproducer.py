@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from numgap.results import strict_json
+from numgap.results.base import Document
 from numgap.results.comparison import Finding
 from numgap.results.verdict import Verdict
 
@@ -38,7 +38,7 @@ class ScriptTolerance:
 
 
 @dataclass
-class Reproducer:
+class Reproducer(Document):
     format: int
     model: str
     target: str
@@ -73,6 +73,3 @@ class Reproducer:
 
     def __repr__(self) -> str:
         return f"<Reproducer on {self.target}: {self.status}, {len(self.operators)} operators>"
-
-    def to_json(self) -> str:
-        return strict_json.dumps(self)

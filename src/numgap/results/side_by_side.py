@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from numgap.errors import InputError
-from numgap.results import strict_json
+from numgap.results.base import Displayed, Document
 from numgap.results.comparison import Comparison
-from numgap.results.notebook import Displayed
 from numgap.results.verdict import exit_status
 
 FORMAT = 1
@@ -25,7 +24,7 @@ class Failure:
 
 
 @dataclass
-class SideBySide(Displayed):
+class SideBySide(Document, Displayed):
     format: int
     model: str
     comparisons: list[Comparison]
@@ -49,6 +48,3 @@ class SideBySide(Displayed):
     def passes(self, min_snr: float | None = None) -> bool:
         """Every target ran, and its comparison passes."""
         return exit_status(self.comparisons, min_snr, self.failures) == 0
-
-    def to_json(self) -> str:
-        return strict_json.dumps(self)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from numgap.errors import InputError
 from numgap.storage.full_disk import cannot_write
-from numgap.storage.scratch import scratch_folder, turn_in
+from numgap.storage.scratch import locked, scratch_folder
 
 _HEAD_BYTES = 512
 
@@ -55,7 +55,7 @@ def writing_to(folder: Path) -> Iterator[None]:
     """Makes the folder, and keeps other runs from writing to it meanwhile."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with turn_in(folder):
+        with locked(folder):
             yield
     except OSError as error:
         raise cannot_write(folder, error) from error

@@ -1,12 +1,11 @@
-"""Tells a full disk from other failures, however a library reports it."""
+"""Tells a full disk from other failures, by error numbers and by the room that is left."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import os
-import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,39 +13,60 @@ from pathlib import Path
 from numgap.errors import InputError, summarize
 
 _CODES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# Then come tempfile, a child that passed its file size limit, torch.save and NumPy.
-_SIGNS = re.compile(
-    "|".join(map(os.strerror, _CODES))
-    + r"|No usable temporary directory|SIGXFSZ|PytorchStreamWriter failed writing"
-    + r"|unexpected pos \d+ vs \d+|iostream error|\d+ requested and \d+ written"
-)
+SCRATCH_PREFIX = "numgap-scratch-"
 _HARDLY_ANY_BYTES = 2**20
 
 
 class NoRoom(OSError):
-    """Not a `NumgapError`, so no search takes it for a build or a probe that does not work."""
+    """It is no `NumgapError`, so no search takes it for a build or a probe that does not work."""
 
 
 def is_full(error: BaseException | None) -> bool:
+    """Returns whether the error, or one that led to it, has the number of a full disk."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        if isinstance(error, NoRoom) or _SIGNS.search(str(error)):
+        if isinstance(error, NoRoom) or (isinstance(error, OSError) and error.errno in _CODES):
             return True
         error = error.__cause__ or error.__context__
     return False
 
 
+def lacked_room(error: BaseException) -> bool:
+    """Returns whether work in the temporary folder failed for lack of room.
+
+    torch.save, NumPy and flatc give no error number, so it also looks at the folder itself.
+    """
+    try:
+        folder = Path(tempfile.gettempdir())
+    except FileNotFoundError:
+        # tempfile could write to none of the folders that it tried.
+        return True
+    is_disk_full = is_full(error) or shutil.disk_usage(folder).free < _HARDLY_ANY_BYTES
+    return is_disk_full or _has_file_at_limit(folder)
+
+
+def _has_file_at_limit(folder: Path) -> bool:
+    if sys.platform == "win32":
+        return False
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    files = () if limit == resource.RLIM_INFINITY else folder.glob(f"{SCRATCH_PREFIX}*/**/*")
+    with contextlib.suppress(OSError):
+        return any(file.stat().st_size == limit for file in files)
+    return False
+
+
 @contextlib.contextmanager
 def noticing_full_disk() -> Iterator[None]:
-    """Around work in the temporary folder."""
+    """Turns a failure for lack of room in the temporary folder into `NoRoom`."""
     try:
         yield
     except (InputError, NoRoom):
         raise
     except Exception as error:
-        # Some tools, such as flatc, do not say why they failed.
-        if is_full(error) or shutil.disk_usage(tempfile.gettempdir()).free < _HARDLY_ANY_BYTES:
+        if lacked_room(error):
             raise NoRoom(summarize(error, max_lines=1, max_length=200)) from error
         raise
 

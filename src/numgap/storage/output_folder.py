@@ -19,7 +19,7 @@ from numgap.errors import InputError
 from numgap.storage.atomic_file import check_folder, writing_to
 from numgap.storage.limits import read_json
 from numgap.storage.report_file import remove_report
-from numgap.storage.scratch import scratch_folder, turn_in
+from numgap.storage.scratch import locked, scratch_folder
 
 NO_SOURCE = "no_source"
 """The key that marks a document which was written with `--no-source`."""
@@ -37,7 +37,7 @@ class OutputFolder:
     def check(self, names: Iterable[str] = ()) -> None:
         """Refuse a folder that cannot be written, or where these names are someone else's."""
         check_folder(self.path)
-        with turn_in(self.path):
+        with locked(self.path):
             self._replaceable(names)
 
     def write(

@@ -125,9 +125,10 @@ def _syntax_message(path: Path, error: Exception) -> str:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return f"{path} is not YAML text ({summarize(error)}). Save it as UTF-8."
     hint = "Check the indentation, and quote text that has special characters."
-    if r"'\t'" in str(error.problem):
+    mark = error.problem_mark
+    if (mark.buffer or "").startswith("\t", mark.pointer):
         hint = "Use spaces, not tabs."
-    return f"{path}:{error.problem_mark.line + 1}: This is not valid YAML: {error.problem}. {hint}"
+    return f"{path}:{mark.line + 1}: This is not valid YAML: {error.problem}. {hint}"
 
 
 class _Loader(yaml.SafeLoader):

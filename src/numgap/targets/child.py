@@ -21,7 +21,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from numgap.errors import TargetError, summarize
-from numgap.storage.full_disk import NoRoom, is_full
+from numgap.storage.full_disk import NoRoom, lacked_room
 
 Announce = Callable[[str, int | None], None]
 """Takes the stage and, while running, the sample's number."""
@@ -166,7 +166,9 @@ def serve(handle: Callable[[dict[str, Any], Announce], Any]) -> None:
                 trim(0)
             print(json.dumps({"result": result}), file=replies)
         except Exception as error:
-            print(json.dumps({"error": summarize(error), "is_full": is_full(error)}), file=replies)
+            print(
+                json.dumps({"error": summarize(error), "is_full": lacked_room(error)}), file=replies
+            )
 
 
 def _read_replies(stream: IO[bytes], replies: queue.Queue[dict[str, Any] | None]) -> None:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import io
 import math
 import numbers
 from typing import Any, overload
 
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 
 from numgap.api.compare import compare
 from numgap.api.request import TargetChoice
 from numgap.errors import InputError, TargetError
 from numgap.render import terminal
 from numgap.render.side_by_side import side_by_side
-from numgap.render.text import as_text, plain
+from numgap.render.text import offscreen, plain
 from numgap.results.comparison import Comparison
 from numgap.results.side_by_side import SideBySide
 
@@ -78,11 +77,4 @@ def _diagnosis(result: Comparison | SideBySide, min_snr: float | None) -> str:
         parts.append(side_by_side(result, min_snr, with_baselines=False))
         for failed in failing:
             parts += ["", plain(f"On {failed.target}:"), terminal.comparison(failed, min_snr)]
-    console = Console(
-        file=io.StringIO(),
-        color_system=None,
-        force_terminal=False,
-        force_jupyter=False,
-        highlight=False,
-    )
-    return as_text(console, *parts, has_paths=True)
+    return offscreen(*parts)

@@ -9,9 +9,8 @@ from numgap.errors import InputError
 from numgap.storage.yaml_document import ConfigError
 from numgap.training.config.parameters import construct
 from numgap.training.config.sections import Config, Section
-from numgap.training.features.base import Use
 from numgap.training.layers import Layer
-from numgap.training.plan import Bound, LayerPlan, SharedState
+from numgap.training.plan import Bound, LayerPlan, SharedState, Use
 from numgap.training.recipes import Caster
 
 

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from numgap.results.comparison import Comparison, SiteStatistic
 from numgap.training.binding import bind
 from numgap.training.config.sections import Config
-from numgap.training.features.base import Use
 from numgap.training.features.dumps import DumpTensors
 from numgap.training.inspection import inspect
 from numgap.training.layers import GemmAxes, Layer, layers_of
-from numgap.training.plan import LayerPlan, SharedState
+from numgap.training.plan import LayerPlan, SharedState, Use
 from numgap.training.ranks import Ranks
 from numgap.training.readings import RankReadings, Readings, pooled_rows
 from numgap.training.vocabulary import FORWARD

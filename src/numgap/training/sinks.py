@@ -9,21 +9,80 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from numgap.errors import InputError, require
-from numgap.results.training.rows import Row
+from numgap.results.training.log_folder import LogWriter
+from numgap.results.training.rows import FirstNan, Row
+from numgap.training.ranks import Ranks
 
 _NAMES = ("tensorboard", "text")
 _HISTOGRAM_BIN = re.compile(r"(.*exponent_histogram)\[(-?[0-9]{1,4})\]")
 _GAP = " \t\t\t\t "
 
 
-class Sink(Protocol):
-    def write(self, rows: Sequence[Row]) -> None:
-        """Take one step's rows."""
+class Sink(NamedTuple):
+    write: Callable[[Sequence[Row]], object]
+    """Takes one step's rows."""
+    close: Callable[[], object] = lambda: None
 
-    def close(self) -> None: ...
+
+class LogOutputs:
+    def __init__(
+        self,
+        folder: Path | None,
+        choices: Sequence[object],
+        ranks: Ranks,
+        simulated: list[str],
+        versions: dict[str, str],
+    ) -> None:
+        self._simulated, self._versions = simulated, versions
+        self._folder, self._ranks = folder, ranks
+        self._writer: LogWriter | None = None
+        self._sinks: list[Sink] = []
+        self.next_step = 0
+        """After the last step that the log holds."""
+        problem = None
+        try:
+            if folder is not None and ranks.is_leader:
+                self._writer = LogWriter(folder, ranks.rank)
+                self.next_step = self._writer.next_step
+            self._sinks = open_sinks(choices, folder, ranks.rank, ranks.is_leader)
+        except InputError as error:
+            problem = error
+        # A rank that failed alone would leave the others waiting.
+        states = ranks.gathered([self.next_step, problem and str(problem)])
+        self.next_step = states[0][0]
+        if message := next((message for _, message in states if message), None):
+            self.close(self.next_step)
+            raise problem or InputError(message)
+
+    def begin(self, step: int) -> None:
+        if self._writer:
+            self._writer.begin(step, self._simulated, self._versions)
+
+    def write(self, rows: Sequence[Row]) -> None:
+        if rows:
+            if self._writer:
+                self._writer.write(rows)
+            for sink in self._sinks:
+                sink.write(rows)
+
+    def write_first_nan(self, report: FirstNan, *, is_shared: bool) -> None:
+        """A report that the leader may not have goes to a file of this rank's."""
+        if self._writer:
+            self._writer.write_first_nan(report)
+        elif self._folder is not None and not is_shared:
+            own = LogWriter(self._folder, self._ranks.rank)
+            own.write_first_nan(report)
+            own.close(report.step)
+
+    def close(self, next_step: int) -> None:
+        with contextlib.ExitStack() as stack:
+            for sink in self._sinks:
+                stack.callback(sink.close)
+            if self._writer:
+                self._writer.close(next_step)
 
 
 def open_sinks(
@@ -38,9 +97,10 @@ def open_sinks(
         folder = folder.expanduser().absolute()
         if "tensorboard" in names and is_leader:
             # TensorBoard shows each folder as a run, and wants one writer for each.
-            sinks.append(_EventFiles(folder / "tensorboard" / (f"rank{rank}" if rank else "")))
+            events = _EventFiles(folder / "tensorboard" / (f"rank{rank}" if rank else ""))
+            sinks.append(Sink(events.write, events.close))
         if "text" in names:
-            sinks.append(_StatisticsFile(folder, rank))
+            sinks.append(_statistics_file(folder, rank))
     return sinks
 
 
@@ -63,39 +123,18 @@ def _check(choice: object, folder: Path | None) -> None:
 
 def _of_object(choice: Any, rank: int) -> Sink:
     if hasattr(choice, "add_scalar"):
-        return _UsersWriter(choice, rank)
-    if hasattr(choice, "log_scalar"):
+        return Sink(
+            lambda rows: _add_summaries(choice, _own(rows, rank), tags_ranks=False),
+            getattr(choice, "flush", lambda: None),
+        )
 
-        def log_each(rows: list[Row]) -> None:
-            for row in _own(rows, rank):
-                choice.log_scalar(row.metric, row.value, row.step)
+    def log_each(rows: Sequence[Row]) -> None:
+        for row in _own(rows, rank):
+            choice.log_scalar(row.metric, row.value, row.step)
 
-        return _Callback(log_each)
-    return _Callback(choice)
-
-
-class _Callback:
-    def __init__(self, function: Callable[[list[Row]], object]) -> None:
-        self._function = function
-
-    def write(self, rows: Sequence[Row]) -> None:
-        if rows:
-            self._function(list(rows))
-
-    def close(self) -> None:
-        pass
-
-
-class _UsersWriter:
-    def __init__(self, writer: Any, rank: int) -> None:
-        self._writer, self._rank = writer, rank
-
-    def write(self, rows: Sequence[Row]) -> None:
-        _add_summaries(self._writer, _own(rows, self._rank), tags_ranks=False)
-
-    def close(self) -> None:
-        if hasattr(self._writer, "flush"):
-            self._writer.flush()
+    return Sink(
+        log_each if hasattr(choice, "log_scalar") else lambda rows: rows and choice([*rows])
+    )
 
 
 class _EventFiles:
@@ -123,35 +162,29 @@ class _EventFiles:
                 self._writer.close()
 
 
-class _StatisticsFile:
-    """Transformer Engine's, line for line."""
+def _statistics_file(folder: Path, rank: int) -> Sink:
+    """Returns a sink that writes Transformer Engine's text file, line for line."""
+    path = folder / "nvdlfw_inspect_statistics_logs" / f"nvdlfw_inspect_globalrank-{rank}.log"
+    with _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+            # A kill may have cut the last line short.
+            if file.read(1) not in (b"", b"\n"):
+                file.write(b"\n")
 
-    def __init__(self, folder: Path, rank: int) -> None:
-        self._rank = rank
-        self._path = (
-            folder / "nvdlfw_inspect_statistics_logs" / f"nvdlfw_inspect_globalrank-{rank}.log"
-        )
-        with _writing(self._path):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("a+b") as file:
-                file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
-                # A kill may have cut the last line short.
-                if file.read(1) not in (b"", b"\n"):
-                    file.write(b"\n")
-
-    def write(self, rows: Sequence[Row]) -> None:
+    def write(rows: Sequence[Row]) -> None:
         now = datetime.now().isoformat(" ", "milliseconds").replace(".", ",")
         lines = "".join(
             f"{now} - INFO - {_printable(row.metric)}{_GAP}iteration={row.step:06d}{_GAP}"
             f"value={row.value:.4f}\n"
-            for row in _own(rows, self._rank)
+            for row in _own(rows, rank)
         )
         if lines:
-            with _writing(self._path), self._path.open("ab") as file:
+            with _writing(path), path.open("ab") as file:
                 file.write(lines.encode())
 
-    def close(self) -> None:
-        pass
+    return Sink(write)
 
 
 def _own(rows: Sequence[Row], rank: int) -> list[Row]:

@@ -16,9 +16,9 @@ from numgap.training.config.sections import Config
 from numgap.training.inspection import inspect
 from numgap.training.nan.guard import Guard
 from numgap.training.nan.verdict import NanJudge, Suspicion
-from numgap.training.outputs import LogOutputs
 from numgap.training.plan import LayerPlan, SharedState
 from numgap.training.readings import RankReadings, Readings, pooled_rows, weights_in
+from numgap.training.sinks import LogOutputs
 from numgap.training.taps.eager import EagerTaps
 from numgap.training.taps.installation import Installation
 

@@ -17,10 +17,9 @@ from numgap.compat.executorch.delegation import (
     print_delegated_graph,
     print_delegation_info,
 )
-from numgap.compat.executorch.events import Event, EventBlock, PerfData
+from numgap.compat.executorch.events import Event, EventBlock, PerfData, TimeScale
 from numgap.compat.executorch.inspector import Inspector
 from numgap.compat.executorch.outputs import compare_results
-from numgap.compat.executorch.time_scale import TimeScale
 
 __all__ = [
     "DelegationBreakdown",

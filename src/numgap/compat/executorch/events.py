@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,8 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from numgap.compat.executorch.data_frames import data_frame
-from numgap.compat.executorch.time_scale import TimeScale
 from numgap.devtools.etdump.blocks import LOADING, RUN, Block, Columns
+from numgap.devtools.etdump.clock import PER_SECOND
 from numgap.devtools.etdump.link import Link, handles_behind
 from numgap.formats.executorch.debug_buffer import DebugBuffer
 from numgap.formats.executorch.etdump import EventKey, Logged, LoggedTensor
@@ -21,6 +22,22 @@ from numgap.formats.executorch.etrecord_graph import RecordNode
 
 _STATISTICS = ("p10", "p50", "p90", "avg", "min", "max")
 _MOST_LISTED_OPS = 4
+
+
+class TimeScale(enum.Enum):
+    NS = "ns"
+    US = "us"
+    MS = "ms"
+    S = "s"
+    CYCLES = "cycles"
+
+    @classmethod
+    def _missing_(cls, value: object) -> TimeScale | None:
+        """A member of ExecuTorch's own enum."""
+        return cls(value.value) if isinstance(value, enum.Enum) else None
+
+    def ticks_per(self, unit: TimeScale) -> float:
+        return PER_SECOND.get(self.value, 1) / PER_SECOND.get(unit.value, 1)
 
 
 class UnreadTensor(NamedTuple):
@@ -50,7 +67,9 @@ class EventSettings:
 
 class PerfData:
     def __init__(self, raw: ArrayLike) -> None:
-        self._times = np.asarray(raw, np.float64)
+        self._times = times = np.asarray(raw, np.float64)
+        self.p10, self.p50, self.p90 = np.percentile(times, [10, 50, 90]).tolist()
+        self.avg, self.min, self.max = float(times.mean()), float(times.min()), float(times.max())
 
     def __repr__(self) -> str:
         return f"<PerfData: {len(self._times)} times, p50 {self.p50:g}>"
@@ -58,34 +77,6 @@ class PerfData:
     @cached_property
     def raw(self) -> list[float]:
         return self._times.tolist()
-
-    @cached_property
-    def _percentiles(self) -> list[float]:
-        return np.percentile(self._times, [10, 50, 90]).tolist()
-
-    @property
-    def p10(self) -> float:
-        return self._percentiles[0]
-
-    @property
-    def p50(self) -> float:
-        return self._percentiles[1]
-
-    @property
-    def p90(self) -> float:
-        return self._percentiles[2]
-
-    @property
-    def avg(self) -> float:
-        return float(self._times.mean())
-
-    @property
-    def min(self) -> float:
-        return float(self._times.min())
-
-    @property
-    def max(self) -> float:
-        return float(self._times.max())
 
 
 class Event:

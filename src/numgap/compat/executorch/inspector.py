@@ -13,8 +13,7 @@ from typing import IO, Any
 from numgap.api.inspect import analysing
 from numgap.compat.executorch.comparators import comparator_for, gap_table
 from numgap.compat.executorch.data_frames import data_frame
-from numgap.compat.executorch.events import EventBlock, EventSettings
-from numgap.compat.executorch.time_scale import TimeScale
+from numgap.compat.executorch.events import EventBlock, EventSettings, TimeScale
 from numgap.devtools.etdump.link import Link
 from numgap.devtools.etdump.opening import File, open_recording
 from numgap.devtools.profile.profile import sole_link

@@ -52,8 +52,9 @@ def open_tensors(path: Path, name: str, scratch: Path, spool: Spool) -> list[Arr
     except _DAMAGED as error:
         if isinstance(error, OSError) and is_full(error):
             raise
-        advice = "Store arrays of numbers" if "Python objects" in str(error) else "Save it again"
-        raise InputError(f"Cannot read {path} ({summarize(error)}). {advice}.") from error
+        raise InputError(
+            f"Cannot read {path} ({summarize(error)}). Save it again, as arrays of numbers."
+        ) from error
 
 
 def _npy(path: Path, name: str) -> StoredArray:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from collections.abc import Mapping
@@ -23,12 +22,6 @@ _TEXT_NAMES = (
     *("instruction", "input"),
 )
 _LABEL_NAME = re.compile(r"(^|_)(label|tag|target|answer)s?($|_)", re.IGNORECASE)
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_texts(path: Path, name: str, column: str | None, spool: Spool) -> list[DataRecord]:
@@ -46,13 +39,11 @@ def read_texts(path: Path, name: str, column: str | None, spool: Spool) -> list[
 
 
 def _decoded(path: Path) -> str:
-    """With every line ending in a line feed."""
+    """Returns the file's text, with every line ending in a line feed."""
     content = read_within(path, TEXTS)
-    encoding = next(
-        (name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8-sig"
-    )
     try:
-        text = content.decode(encoding)
+        # It knows UTF-8, UTF-16 and UTF-32, and is not particular to JSON.
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"Line {line} of {path} is not UTF-8. Save the file as UTF-8.") from error

@@ -55,9 +55,9 @@ def _start(tensor: Tensor, only_extremes: bool, *extras: Extras) -> Pending:
 def _numba_pass(dtype: torch.dtype, only_extremes: bool) -> Callable[..., Pending] | None:
     if "Numba" not in _failed_compilers:
         try:
-            from numgap.numerics.statistics.cpu.backend import ExtremesPass, SummaryPass
+            from numgap.numerics.statistics.cpu.backend import CompiledPass
 
-            return ExtremesPass(dtype) if only_extremes else SummaryPass(dtype)
+            return CompiledPass(dtype, only_extremes)
         except Exception as error:
             _give_up("Numba", error)
     return None

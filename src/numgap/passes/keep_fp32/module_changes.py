@@ -12,9 +12,9 @@ from numgap.frontend.eager.module_calls import followed, wrap_forward, wrappable
 from numgap.frontend.export.exporter import copy_model
 from numgap.ir.inputs import Inputs
 from numgap.passes.base import Contract, Pass
-from numgap.passes.keep_fp32.original_weights import OriginalWeight
 from numgap.passes.keep_fp32.region import Scope, in_scope
 from numgap.passes.keep_fp32.region_survey import RegionSurvey
+from numgap.passes.keep_fp32.unrounded_values import OriginalWeight
 from numgap.results.recipe import ON_MODULE, Change, misfit, require_addresses
 
 

@@ -23,8 +23,12 @@ from numgap.frontend.eager.module_calls import (
 )
 from numgap.frontend.eager.tracer import aside
 from numgap.numerics.float_formats import LOW_PRECISION
-from numgap.passes.keep_fp32.original_weights import OriginalWeight
-from numgap.passes.keep_fp32.unrounded_values import WideValues, storage_of, tensors_among
+from numgap.passes.keep_fp32.unrounded_values import (
+    OriginalWeight,
+    WideValues,
+    storage_of,
+    tensors_among,
+)
 
 _NAMED_CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16}
 _CASTS = ("to", "type", "type_as", "float", "double", *_NAMED_CASTS)

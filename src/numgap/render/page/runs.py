@@ -19,9 +19,8 @@ from numgap.render.repair import repair
 from numgap.render.text import counted, facts, file_name
 from numgap.results.comparison import RECORDED, Comparison
 from numgap.results.profile import GROUPINGS
-from numgap.results.report.contents import ReportRun
+from numgap.results.report.contents import ReportRun, lines_in
 from numgap.results.report.graph_summary import GraphSummary
-from numgap.results.report.lines import lines_in
 from numgap.results.report.pictures import LogGrid
 from numgap.results.report.redaction import Redaction
 

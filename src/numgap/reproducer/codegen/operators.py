@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from numgap.ir.graph import Ref
 from numgap.numerics.metrics import identical
+from numgap.passes.decompositions import OperatorLog
 from numgap.reproducer.codegen.tensors import Unwritable, number
 from numgap.reproducer.minify.listing import ListedOp, aten, rebind
 
@@ -66,9 +67,10 @@ def choose_form(step: ListedOp, values: Mapping[str, Any]) -> Form:
     def outcome(form: Form) -> tuple[list[Any], list[Any]]:
         own = pytree.tree_map_only(Tensor, Tensor.clone, dict(values)) if step.writes else values
         scope = {"torch": torch, "F": F} | {names[name]: own[name] for name in names}
-        with torch.inference_mode(), _CallLog() as calls:
+        with torch.inference_mode(), OperatorLog() as log:
             result = eval(form(step, lambda value: shown(value, names)), scope)
-        return calls.operators, pytree.tree_leaves(result)
+        packets = (function.overloadpacket for function in log.functions)
+        return [packet for packet in packets if packet not in _IDLE], pytree.tree_leaves(result)
 
     try:
         operators, results = outcome(_by_overload)
@@ -83,16 +85,6 @@ def choose_form(step: ListedOp, values: Mapping[str, Any]) -> Form:
         if called == operators and len(made) == len(results) and is_right:
             return form
     return _by_overload
-
-
-class _CallLog(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.operators: list[Any] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.operators += [] if func.overloadpacket in _IDLE else [func.overloadpacket]
-        return func(*args, **(kwargs or {}))
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -154,9 +154,9 @@ def coreml_lowering(draft: Draft, setup: Setup, stage: StageName, units: str | N
     options = [f"compute_precision=ct.precision.{'FLOAT32' if is_early else 'FLOAT16'}"]
     options += [f"compute_unit=ct.ComputeUnit.{_UNITS[units]}"] if units else []
     # The converter takes state from iOS 18 on, and quantized activations from iOS 17.
-    if draft.has_state or "torch.ops.torchao" in draft.module():
+    if draft.has_state or draft.calls_into("torchao"):
         options.append("minimum_deployment_target=ct.target.iOS18")
-    elif setup.scheme or "torch.ops.quantized_decomposed" in draft.module():
+    elif setup.scheme or draft.calls_into("quantized_decomposed"):
         options.append("minimum_deployment_target=ct.target.iOS17")
     return _COREML.format(options="\n".join(f"        {option}," for option in options))
 

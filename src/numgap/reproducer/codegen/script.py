@@ -24,6 +24,7 @@ from numgap.reproducer.setup import CUSTOM
 from numgap.results.comparison import Finding
 from numgap.results.reproducer import VALUES
 from numgap.targets.base import Target
+from numgap.results.source.inherited_places import is_quantizer_op
 from numgap.targets.closed import ClosedTarget
 
 FAILED = "FAIL: the results differ"
@@ -200,7 +201,7 @@ class ScriptWriter:
                 yield runners.coreml_lowering(draft, setup, self._finding.stage, units)
             else:
                 yield runners.LOWERINGS[name]
-            is_quantized = bool(setup.scheme) or "quantize_" in draft.module()
+            is_quantized = bool(setup.scheme) or any(map(is_quantizer_op, draft.operators))
             yield runners.EXECUTORCH.format(
                 kernels=runners.QUANTIZED_KERNELS * is_quantized,
                 lowering=lowering,

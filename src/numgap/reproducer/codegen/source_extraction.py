@@ -12,7 +12,6 @@ import sysconfig
 import textwrap
 import tokenize
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from numgap.loading.model_spec import ModelSpec
@@ -98,14 +97,10 @@ class ExtractedSource:
 
 
 def own_quantizer(spec: ModelSpec) -> Any:
-    """The model file's `quantizer()`. The subject holds only a call of it."""
-    path = str(Path(spec.name).resolve())
-    loaded = [m for n, m in list(sys.modules.items()) if n.startswith("numgap_model_")]
-    module = next((m for m in reversed(loaded) if m.__file__ == path), None)
-    given = getattr(spec.quantizer, "__module__", "") != "numgap.loading.model_file"
-    if module is None or given:
+    """Returns the model file's `quantizer()`, which the spec holds in a wrapper."""
+    if (function := getattr(spec.quantizer, "__wrapped__", None)) is None:
         raise CannotExtract("it was given as an object. Return it from a model file's quantizer()")
-    return module.quantizer
+    return function
 
 
 def require_no_arguments(target: object) -> None:

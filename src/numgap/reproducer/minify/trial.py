@@ -21,7 +21,6 @@ from numgap.pipeline.options import Options
 from numgap.pipeline.run import examine
 from numgap.reproducer.codegen import runners
 from numgap.reproducer.draft import Draft
-from numgap.reproducer.minify.distance import is_alike
 from numgap.reproducer.setup import CUSTOM, Setup
 from numgap.reproducer.tolerance import (
     ScriptOutputs,
@@ -33,6 +32,9 @@ from numgap.reproducer.tolerance import (
 from numgap.results.comparison import Comparison, Finding
 from numgap.results.reproducer import ScriptTolerance
 from numgap.targets.base import Target
+
+# A cut can bring these about by itself, through the layout of an input or a buffer's first values.
+_MADE_BY_CUTS = ("state", "layout", "frozen_branch")
 
 
 @dataclass(frozen=True)
@@ -161,3 +163,39 @@ def _formats_of(result: Comparison) -> list[torch.dtype]:
 def is_in_quantizer(finding: Finding) -> bool:
     """Then the quantized model is wrong itself, and only the float one tells what is right."""
     return finding.stage in ("exported", "quantized")
+
+
+def is_alike(found: Finding, draft: Comparison, wanted: Finding, whole: Comparison) -> bool:
+    """`found` is of the draft, and `wanted` of the whole model."""
+    if "exported" in (found.stage, wanted.stage):
+        return found.stage == wanted.stage and _has_like_cause(found, wanted)
+    if _is_of_first_values(found) != _is_of_first_values(wanted):
+        return False
+    # Random values can make a NaN, and what a kernel does with one is another matter.
+    if _meets_nonfinite(found, draft) and not _meets_nonfinite(wanted, whole):
+        return False
+    return _has_like_cause(found, wanted) and _shares_an_operator(found, wanted)
+
+
+def _has_like_cause(found: Finding, wanted: Finding) -> bool:
+    return found.cause not in _MADE_BY_CUTS or wanted.cause in (found.cause, "unknown")
+
+
+def _is_of_first_values(finding: Finding) -> bool:
+    """The runtime does not load what a buffer starts with."""
+    return finding.ops == ["state_read"] and finding.evidence.get("first_sample") == 0
+
+
+def _meets_nonfinite(finding: Finding, result: Comparison) -> bool:
+    return any(s.local.reference_nonfinite for s in result.sites if s.name == finding.site)
+
+
+def _shares_an_operator(found: Finding, wanted: Finding) -> bool:
+    # A wrong write is seen wherever the buffer is read, and a cut opens a `cond`.
+    if wanted.cause == "state" or "cond" in wanted.ops:
+        return True
+    ours, theirs = (
+        {op.rstrip("_") for op in finding.ops if op.startswith("aten.")}
+        for finding in (found, wanted)
+    )
+    return not ours or not theirs or bool(ours & theirs)

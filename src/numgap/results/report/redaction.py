@@ -13,9 +13,8 @@ from typing import Any, TypeVar
 
 from numgap.results.comparison import Comparison
 from numgap.results.profile import Profile
-from numgap.results.report.contents import ReportRun
+from numgap.results.report.contents import ReportRun, lines_in
 from numgap.results.report.graph_summary import GraphSummary
-from numgap.results.report.lines import lines_in
 from numgap.results.side_by_side import Failure
 from numgap.results.workload import WorstSample
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numgap.errors import InputError, summarize
+from numgap.errors import InputError
 from numgap.results import delegation, profile, repair, side_by_side, strict_json
 from numgap.results.comparison import Comparison
 from numgap.results.delegation import Delegation
@@ -17,7 +17,6 @@ from numgap.results.stored import run_folder
 from numgap.results.training.log import TrainingLog, load_log
 from numgap.results.training.log_diff import LogDiff
 from numgap.results.training.log_folder import STATS, files_by_rank
-from numgap.storage.limits import read_json
 from numgap.storage.output_folder import NO_SOURCE
 
 Result = Comparison | SideBySide | Repair | Delegation | Profile | TrainingLog | LogDiff
@@ -83,24 +82,12 @@ def _inner_runs(folder: Path) -> list[Path]:
 
 def _command_result(path: Path) -> tuple[Any, bool]:
     """The result, and whether it was stored with its source."""
-    try:
-        document = read_json(path)
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read {path} ({summarize(error)}). {_ADVICE}") from error
-    named = document.get("kind") if isinstance(document, dict) else None
-    command = str(named).removeprefix("numgap ")
-    if command not in _COMMANDS:
-        raise InputError(f"{path} is not a result that a report can show. {_ADVICE}")
-    kind, known = _COMMANDS[command]
-    if document.get("format") != known:
-        raise InputError(
-            f"{path} has format {document.get('format')!r}, and this numgap reads format {known}. "
-            "Upgrade numgap."
-        )
-    try:
-        result: Any = strict_json.structure(document, kind)
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}. Run {command} again.") from error
+    foreign = f"is not a result that a report can show. {_ADVICE}"
+    formats = {f"numgap {command}": known for command, (_, known) in _COMMANDS.items()}
+    document = strict_json.read(path, formats, foreign, _ADVICE)
+    command = document["kind"].removeprefix("numgap ")
+    kind, _ = _COMMANDS[command]
+    result: Any = strict_json.structure_stored(document, kind, path, f"Run {command} again.")
     if kind is Profile and result.comparison and path.with_name(run_folder.RESULT).exists():
         # The tensors are in the run beside it, unless another command has replaced that.
         whole = run_folder.load(path.parent)

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import csv
-import dataclasses
 import io
 import json
 import os
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from numgap.storage.atomic_file import write_whole
-
-if TYPE_CHECKING:
-    from numgap.results.profile import MethodProfile, Profile
 
 CSV_MARK = b"method,by,name,instruction,backend,ops,module,lines,calls,share,unit,"
 TRACE_MARK = b'{"otherData": {"writer": "numgap"'
@@ -31,16 +27,13 @@ class TimeSpan(NamedTuple):
     details: dict[str, Any]
 
 
-def save_csv(profile: Profile, path: str | os.PathLike[str]) -> None:
+def save_csv(rows: Iterable[dict[str, Any]], path: str | os.PathLike[str]) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(
         text, [*CSV_MARK.decode().split(",")[:-1], *_STATISTICS, "baseline_p50", *_ESTIMATES]
     )
     writer.writeheader()
-    for number, method in enumerate(profile.methods, start=1):
-        for row in _rows(method):
-            row |= {"method": method.name or f"#{number}", "unit": profile.unit}
-            writer.writerow({key: as_cell(value) for key, value in row.items()})
+    writer.writerows({key: as_cell(value) for key, value in row.items()} for row in rows)
     write_whole(path, CSV_MARK, [text.getvalue().encode(errors="backslashreplace")])
 
 
@@ -66,38 +59,6 @@ def save_trace(spans: Iterable[TimeSpan], unit: str, path: str | os.PathLike[str
         yield b"\n]}\n"
 
     write_whole(path, TRACE_MARK, parts())
-
-
-def _rows(method: MethodProfile) -> Iterator[dict[str, Any]]:
-    before = {(change.by, change.name): change.before for change in method.changes}
-    total = {"by": "total", "name": "total", "baseline_p50": before.pop(("total", "total"), None)}
-    yield total | dataclasses.asdict(method.total)
-    for by in ("op", "module", "line"):
-        for row in method.rows(by):
-            figures = {"calls": row.calls, "share": row.share} | dataclasses.asdict(row.time)
-            yield {
-                "by": by,
-                "name": row.name,
-                "baseline_p50": before.pop((by, row.name), None),
-            } | figures
-    for (grouping, name), time in before.items():
-        yield {"by": grouping, "name": name, "calls": 0, "baseline_p50": time}
-    for row in method.by_compute_unit:
-        figures = {"calls": row.calls, "share": row.share} | dataclasses.asdict(row.time)
-        yield {"by": "compute_unit", "name": row.name, "estimated": True} | figures
-    for event in method.events:
-        yield {
-            "by": "event",
-            "name": event.name,
-            "instruction": event.instruction,
-            "backend": event.backend,
-            "ops": " ".join(event.ops),
-            "module": event.module,
-            "lines": " ".join(f"{line.file}:{line.line}" for line in event.lines),
-            "calls": event.calls,
-            "estimated": event.estimated or None,
-            "compute_unit": event.compute_unit,
-        } | dataclasses.asdict(event.time)
 
 
 def as_cell(value: Any) -> Any:

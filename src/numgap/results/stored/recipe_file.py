@@ -11,6 +11,7 @@ import yaml
 
 from numgap.errors import InputError
 from numgap.results.recipe import FORMAT, Action, Address, Change, Recipe, Side
+from numgap.results.strict_json import other_format
 from numgap.storage.yaml_document import ConfigError, Word, choice, keyed, listed, read_file
 
 NAME = "recipe.yaml"
@@ -73,10 +74,7 @@ def _read(path: Path) -> Recipe:
     if not isinstance(document, dict) or "format" not in document:
         raise InputError(f"{path} is no recipe: it has no format. Give one that numgap fix wrote.")
     if str(document["format"]) != str(FORMAT):
-        raise InputError(
-            f"{path} has format {document['format']!r}, and this numgap reads format {FORMAT}. "
-            "Upgrade numgap."
-        )
+        raise other_format(path, document["format"], FORMAT)
     start = next(iter(document))
     fields = _Fields(document, _KEYS, start)
     key, changes = fields.entry("changes")

@@ -25,7 +25,6 @@ from numgap.results.comparison import FORMAT, Comparison, SiteTensors
 from numgap.results.report.graph_summary import GraphSummary
 from numgap.results.side_by_side import Failure
 from numgap.storage.atomic_file import check_folder, writing_to
-from numgap.storage.limits import read_json
 from numgap.storage.report_file import remove_report
 from numgap.storage.scratch import scratch_folder
 
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
 
 RESULT = "result.json"
 _KIND = "numgap comparison"
+_AGAIN = "Run compare again."
 _OUTLINE = "outline"
 _TENSOR_FILE = re.compile(r"tensors-[0-9a-f]{32}\.safetensors")
 
@@ -119,10 +119,7 @@ def load(folder: str | os.PathLike[str]) -> Comparison:
     """Open a run that `--out` or `compare(out=...)` wrote. Tensors are read when asked for."""
     path = Path(folder).expanduser()
     document = _read_document(path)
-    try:
-        result = strict_json.structure(document, Comparison)
-    except ValueError as error:
-        raise InputError(f"{path / RESULT} is damaged: {error}. Run compare again.") from error
+    result = strict_json.structure_stored(document, Comparison, path / RESULT, _AGAIN)
     result._tensors = stored = _StoredTensors((path / document["tensor_file"]).absolute())
     result._outline = stored.outline
     return result
@@ -138,17 +135,8 @@ def _read_document(folder: Path) -> dict[str, Any]:
     path = folder / RESULT
     if not path.is_file():
         raise InputError(f"{folder} holds no {RESULT}. Name a folder that `--out` wrote.")
-    try:
-        document = read_json(path)
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read {path} ({summarize(error)}). Run compare again.") from error
-    if not isinstance(document, dict) or document.get("kind") != _KIND:
-        raise InputError(f"{path} is not a numgap result. Name a folder that `--out` wrote.")
-    if document.get("format") != FORMAT:
-        raise InputError(
-            f"{path} has format {document.get('format')!r}, and this numgap reads format "
-            f"{FORMAT}. Upgrade numgap."
-        )
+    foreign = "is not a numgap result. Name a folder that `--out` wrote."
+    document = strict_json.read(path, {_KIND: FORMAT}, foreign, _AGAIN)
     if not _TENSOR_FILE.fullmatch(str(document.get("tensor_file"))):
         raise InputError(f"{path} is damaged: it names no tensor file. Run compare again.")
     return document

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from numgap.errors import InputError, require
-from numgap.results import strict_json
-from numgap.results.notebook import Displayed
+from numgap.results.base import Displayed, Document
 from numgap.results.training.log_folder import (
     FORMAT,
     MANIFEST,
@@ -56,7 +55,7 @@ class Trend:
 
 
 @dataclass
-class LogSummary:
+class LogSummary(Document):
     format: int
     path: str
     first_step: int | None
@@ -72,9 +71,6 @@ class LogSummary:
     superseded_nan_steps: list[int]
     largest: list[Trend]
     growing: list[Trend]
-
-    def to_json(self) -> str:
-        return strict_json.dumps(self)
 
 
 @dataclass(repr=False)

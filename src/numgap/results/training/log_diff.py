@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from numgap.results.notebook import Displayed
+from numgap.results.base import Displayed, Document
 
 FORMAT = 1
 DEFAULT_RTOL = 1e-3
@@ -37,7 +37,7 @@ class DiffSide:
 
 
 @dataclass(repr=False)
-class LogDiff(Displayed):
+class LogDiff(Document, Displayed):
     format: int
     rtol: float
     parting: Difference | None
@@ -61,9 +61,3 @@ class LogDiff(Displayed):
             return f"<LogDiff: the runs agree within {self.rtol:g}{simulated}>"
         where = " ".join(part for part in (at.layer, at.tensor, at.stat) if part)
         return f"<LogDiff: the runs part at step {at.step}, in {where}{simulated}>"
-
-    def to_json(self) -> str:
-        # The command line reads DEFAULT_RTOL at every start, and should not wait for cattrs.
-        from numgap.results import strict_json
-
-        return strict_json.dumps(self)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import errno
 import functools
 import json
 import math
@@ -22,12 +21,11 @@ from io import FileIO
 from pathlib import Path
 from typing import TypeVar
 
-from numgap.errors import InputError, summarize
+from numgap.errors import InputError
 from numgap.results import strict_json
 from numgap.results.training.rows import FirstNan, Row
 from numgap.storage.atomic_file import write_whole
 from numgap.storage.full_disk import is_full
-from numgap.storage.limits import read_json
 
 FORMAT = 1
 STATS, MANIFEST, REPORTS = "stats.jsonl", "watch.json", "first_nan.json"
@@ -91,21 +89,9 @@ def read_document(path: Path, kind: type[Document]) -> Document:
     if not path.exists():
         return empty
     advice = "Move it away, or name another log folder."
-    try:
-        document = read_json(path)
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read {path} ({summarize(error)}). {advice}") from error
-    if not isinstance(document, dict) or document.get("kind") != empty.kind:
-        raise InputError(f"{path} was not written by numgap. {advice}")
-    if document.get("format") != FORMAT:
-        raise InputError(
-            f"{path} has format {document.get('format')!r}, and this numgap reads format "
-            f"{FORMAT}. Upgrade numgap."
-        )
-    try:
-        return strict_json.structure(document, kind)
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}. {advice}") from error
+    foreign = f"was not written by numgap. {advice}"
+    document = strict_json.read(path, {empty.kind: FORMAT}, foreign, advice)
+    return strict_json.structure_stored(document, kind, path, advice)
 
 
 def parse_row(line: bytes) -> Row | None:
@@ -149,12 +135,10 @@ class LogWriter:
             # First to refuse a stranger's folder untouched, then to see it at rest.
             self._survey()
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._lock = _locked(file_of(self._folder, _LOCK, rank))
-            try:
+            with contextlib.ExitStack() as stack:
+                self._take_lock(stack)
                 self._manifest, self.next_step = self._survey()
-            except BaseException:
-                self._lock.close()
-                raise
+                self._lock = stack.pop_all()
 
     def begin(self, step: int, simulated: list[str], versions: dict[str, str]) -> None:
         """Start the run at `step`. What the log holds from that step on is superseded."""
@@ -197,6 +181,29 @@ class LogWriter:
                 file.close()
                 self._manifest.next_step = self.next_step = next_step
                 self._store(self._manifest_path, self._manifest)
+
+    def _take_lock(self, stack: contextlib.ExitStack) -> None:
+        """The lock lasts until the stack is closed or the process ends. No forked child has it."""
+        from filelock import FileLock, Timeout
+
+        path = file_of(self._folder, _LOCK, self._rank)
+        key = os.getpid(), path.resolve()
+        if _writers.setdefault(key, self) is not self:
+            raise InputError(
+                f"A watcher in this process still writes to {path.parent}. Close it, or name "
+                "another log folder."
+            )
+        stack.callback(_writers.pop, key, None)
+        # Any other error is that of a file system without locks.
+        with contextlib.suppress(OSError):
+            try:
+                lock = FileLock(path, blocking=False, thread_local=False, fallback_to_soft=False)
+                stack.enter_context(lock)
+            except Timeout:
+                raise InputError(
+                    f"Another process is writing its log to {path.parent}. Wait for it to end, or "
+                    "name another log folder."
+                ) from None
 
     def _survey(self) -> tuple[LogManifest, int]:
         manifest = read_document(self._manifest_path, LogManifest)
@@ -283,36 +290,5 @@ def _last_row(path: Path) -> tuple[Row | None, int]:
     return row, size
 
 
-# The system's lock does not keep out its own process.
-_held: weakref.WeakValueDictionary[tuple[int, Path], FileIO] = weakref.WeakValueDictionary()
-
-
-def _locked(path: Path) -> FileIO:
-    """The lock lasts until the file is closed or the process ends."""
-    key = os.getpid(), path.resolve()
-    if key in _held and not _held[key].closed:
-        raise InputError(
-            f"A watcher in this process still writes to {path.parent}. Close it, or name another "
-            "log folder."
-        )
-    file = path.open("ab", buffering=0)
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            # Unlike flock's, this lock does not live on in forked data loaders.
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        # Any other error is that of a file system without locks.
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            file.close()
-            raise InputError(
-                f"Another process is writing its log to {path.parent}. Wait for it to end, or "
-                "name another log folder."
-            ) from None
-    _held[key] = file
-    return file
+# These also guard a file system without locks against a second watcher in this process.
+_writers: weakref.WeakValueDictionary[tuple[int, Path], LogWriter] = weakref.WeakValueDictionary()

@@ -24,9 +24,9 @@ from numgap.training.config import schedule
 from numgap.training.config.parameters import Entries, arguments_for, construct, typed
 from numgap.training.config.schedule import Schedule, read_schedule
 from numgap.training.config.selector import Selector, read_selector
-from numgap.training.features.base import POOLINGS, Feature, Use
 from numgap.training.features.catalogue import Catalogue
 from numgap.training.features.statistics import LogTensorStats
+from numgap.training.plan import POOLINGS, Feature, Use
 from numgap.training.recipes import CastRecipe, read_recipe
 from numgap.training.vocabulary import GEMMS, OPERANDS, TENSORS
 

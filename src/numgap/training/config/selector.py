@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from numgap.storage.yaml_document import ConfigError, Word, advice, choice, keyed, listed
 from numgap.training.config.parameters import typed
+from numgap.training.layers import Layer
 
 _KEYS = (
     "exact_layer_names",
@@ -20,20 +21,6 @@ _KEYS = (
 _NUMBER = re.compile(r"(?<!fc)(?<!\d)\d+")
 
 
-class Selectable(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def engine_name(self) -> str: ...
-    @property
-    def classes(self) -> Sequence[type]: ...
-    @property
-    def has_gemms(self) -> bool: ...
-
-
-L = TypeVar("L", bound=Selectable)
-
-
 @dataclass(frozen=True)
 class Selector:
     key: Word
@@ -43,7 +30,7 @@ class Selector:
     numbers: list[range] | None = None
     classes: list[str | type] | None = None
 
-    def pick(self, layers: Sequence[L]) -> list[L]:
+    def pick(self, layers: Sequence[Layer]) -> list[Layer]:
         pool = [layer for layer in layers if self._has_class(layer)]
         if self.exact is not None:
             by_name = {layer.engine_name: layer for layer in pool} | {x.name: x for x in pool}
@@ -57,7 +44,7 @@ class Selector:
         chosen = set(map(id, picked))
         return [layer for layer in layers if id(layer) in chosen]
 
-    def misses(self, layers: Sequence[Selectable]) -> list[ConfigError]:
+    def misses(self, layers: Sequence[Layer]) -> list[ConfigError]:
         """The names and classes that no layer has."""
         names = [layer.name for layer in layers]
         known = {*names, *(layer.engine_name for layer in layers)}
@@ -81,7 +68,9 @@ class Selector:
             ),
         ]
 
-    def _matching(self, pool: list[L], matches: Callable[[str], Any], spelled: str) -> list[L]:
+    def _matching(
+        self, pool: list[Layer], matches: Callable[[str], Any], spelled: str
+    ) -> list[Layer]:
         found = [layer for layer in pool if matches(layer.name)]
         found = found or [layer for layer in pool if matches(layer.engine_name)]
         with_gemms = [layer for layer in found if layer.has_gemms]
@@ -97,10 +86,10 @@ class Selector:
             and not any(f"{x.name}.".startswith(f"{layer.name}.") for x in with_gemms)
         ]
 
-    def _has_class(self, layer: Selectable) -> bool:
+    def _has_class(self, layer: Layer) -> bool:
         return self.classes is None or any(_is_a(layer, kind) for kind in self.classes)
 
-    def _has_number(self, layer: Selectable) -> bool:
+    def _has_number(self, layer: Layer) -> bool:
         number = _number_of(layer)
         return self.numbers is None or any(number in span for span in self.numbers)
 
@@ -153,7 +142,7 @@ def _numbers(key: Word, value: Any) -> list[range] | None:
     return spans
 
 
-def _is_a(layer: Selectable, wanted: str | type) -> bool:
+def _is_a(layer: Layer, wanted: str | type) -> bool:
     if isinstance(wanted, type):
         return wanted in layer.classes
     *packages, name = wanted.split(".")
@@ -163,7 +152,7 @@ def _is_a(layer: Selectable, wanted: str | type) -> bool:
     )
 
 
-def _number_of(layer: Selectable) -> int | None:
+def _number_of(layer: Layer) -> int | None:
     """Its place in the outermost list of layers, or else the only number in its name."""
     places = [part for part in layer.engine_name.split(".") if part.isdecimal()]
     numbers = places[:1] or _NUMBER.findall(layer.engine_name)

@@ -8,11 +8,14 @@ from importlib.metadata import entry_points
 
 from numgap.errors import InputError, summarize
 from numgap.training.features import engine_modules, files, precision
-from numgap.training.features.base import Feature
-from numgap.training.features.cast_statistics import LogFp8TensorStats, LogNvfp4TensorStats
 from numgap.training.features.dumps import DumpTensors
 from numgap.training.features.engine import adapted
-from numgap.training.features.statistics import LogTensorStats
+from numgap.training.features.statistics import (
+    LogFp8TensorStats,
+    LogNvfp4TensorStats,
+    LogTensorStats,
+)
+from numgap.training.plan import Feature
 
 ENTRY_POINTS = "numgap.features"
 

@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from numgap.storage.atomic_file import write_whole
-from numgap.training.features.base import Feature, FeatureContext
+from numgap.training.plan import Feature, FeatureContext
 from numgap.training.vocabulary import role_of
 
 FORMAT = 1

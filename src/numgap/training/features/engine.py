@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from numgap.training.features import engine_modules
-from numgap.training.features.base import Feature, FeatureContext
 from numgap.training.features.engine_modules import QuantizedTensor, Quantizer
+from numgap.training.plan import Feature, FeatureContext
 from numgap.training.vocabulary import role_of
 
 _HOOKS = {

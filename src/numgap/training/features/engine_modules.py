@@ -18,7 +18,7 @@ from torch import Tensor
 from numgap.errors import InputError
 
 if TYPE_CHECKING:
-    from numgap.training.features.base import FeatureContext
+    from numgap.training.plan import FeatureContext
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from numgap.errors import InputError, summarize
 from numgap.training.features import engine_modules
-from numgap.training.features.base import Feature
 from numgap.training.features.engine import adapted
+from numgap.training.plan import Feature
 
 MODULE_PREFIX = "numgap_feature_"
 _CLASS = re.compile(rb"^[ \t]*class\s+(\w+)\s*\(([^)]*)", re.M)

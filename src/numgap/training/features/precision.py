@@ -8,7 +8,7 @@ from typing import Literal
 from torch import Tensor
 
 from numgap.numerics.casts.elements import E4M3, E5M2, ElementFormat
-from numgap.training.features.base import Feature, FeatureContext
+from numgap.training.plan import Feature, FeatureContext
 from numgap.training.recipes import BLOCK, CURRENT, DELAYED, stateless_cast
 from numgap.training.vocabulary import OPERANDS, is_columnwise
 

@@ -10,7 +10,7 @@ from numgap.results.training.log import LogSummary, TrainingLog, histogram_of
 _MOST_COLUMNS, _FEWEST_COLUMNS, _MOST_CELLS = 400, 20, 600_000
 
 
-def qparams_of(log: TrainingLog, summary: LogSummary) -> LogGrid:
+def grid_of(log: TrainingLog, summary: LogSummary) -> LogGrid:
     rows, nan = [row for row in log.rows if not histogram_of(row.stat)], log.first_nan
     steps = sorted({row.step for row in rows} | ({nan.step} if nan else set()))
     curves = len({(row.layer, row.rank, row.tensor, row.stat) for row in rows})

@@ -6,20 +6,22 @@ import dataclasses
 import gc
 import json
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from numgap.numerics.statistics.passes import finish, start_extremes
+from numgap.numerics.statistics.summary import Summary
 from numgap.results import strict_json
 from numgap.results.training.rows import FirstNan, Row
 from numgap.training import shards
 from numgap.training.nan.culprit import find_culprit
 from numgap.training.nan.guard import Guard
-from numgap.training.nan.history import History
 from numgap.training.nan.records import Damage, GuardEvent
 from numgap.training.nan.report import report_on
 
@@ -28,6 +30,7 @@ _MOST_OVERFLOWS_BELOW_ONE = 8
 _MOST_OVERFLOWS = 30
 _UNKNOWN_SCALE = -1.0
 _APPLIED = "The update was not skipped, and has spoilt the weights."
+_STEPS = 8
 
 
 @dataclass
@@ -45,6 +48,37 @@ class Suspicion:
 
     def to_data(self) -> Any:
         return json.loads(strict_json.dumps(self))
+
+
+class History:
+    def __init__(self) -> None:
+        self._scans: deque[tuple[int, Sequence[GuardEvent], Sequence[Summary]]] = deque(
+            maxlen=_STEPS
+        )
+        self._logged: deque[Sequence[Row]] = deque(maxlen=_STEPS)
+
+    def add_scans(
+        self, step: int, events: Sequence[GuardEvent], summaries: Sequence[Summary]
+    ) -> None:
+        self._scans.append((step, events, summaries))
+
+    def add_logged(self, rows: Sequence[Row]) -> None:
+        if rows:
+            self._logged.append(rows)
+
+    def scanned(self, layer: str, culprit: GuardEvent) -> list[Row]:
+        """This rank's largest magnitudes, in the layer's main tensors and in the culprit's."""
+        bounds: dict[tuple[int, str, str], list[float]] = defaultdict(list)
+        for step, events, summaries in self._scans:
+            for event, summary in zip(events, summaries, strict=True):
+                if summary.count and event.key in ((layer, event.role), culprit.key):
+                    bounds[step, *event.key] += [-summary.min, summary.max]
+        return [Row(*key, "cur_amax", float(np.max(values))) for key, values in bounds.items()]
+
+    def with_logged(self, report: FirstNan) -> FirstNan:
+        logged = [row for rows in self._logged for row in rows if row.layer == report.layer]
+        rows = {(r.step, r.layer, r.tensor, r.stat): r for r in [*report.history, *logged]}
+        return dataclasses.replace(report, history=sorted(rows.values(), key=lambda row: row.step))
 
 
 class NanJudge:

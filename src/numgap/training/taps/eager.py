@@ -70,11 +70,14 @@ class EagerTaps:
         """An interrupt skips the hooks that would have ended the calls."""
         self._stack.frames.clear()
 
-    def is_wanted(self, plan: LayerPlan) -> bool:
+    def _is_wanted(self, plan: LayerPlan) -> bool:
         return plan.is_tapped and not plan.run.is_paused and not torch._C._is_tracing()
 
+    @torch.compiler.disable
     def begin(self, plan: LayerPlan, arguments: Arguments) -> None:
         """Before the module's other hooks, so that a gradient is seen after they reduce it."""
+        if not self._is_wanted(plan):
+            return
         frame, inputs = self._new_frame(plan), floats_in(arguments)
         self._stack.frames.append(frame)
         self.compiled_weights.discard(plan)
@@ -84,9 +87,10 @@ class EagerTaps:
                 name = numbered("dgrad", index)
                 frame.sources.append(_GradientSource(name, tensor.shape, graph.edges_of(tensor)))
 
+    @torch.compiler.disable
     def ready(self, plan: LayerPlan, arguments: Arguments, weight: Tensor | None = None) -> None:
         """After them, when the weights are whole. `weight` is the part that this call uses."""
-        if (frame := self._frame_of(plan)) is None:
+        if not self._is_wanted(plan) or (frame := self._frame_of(plan)) is None:
             return
         weights: Mapping[str, Tensor] = plan.layer.weights() if plan.due else {}
         if "wgrad" in plan.due:
@@ -109,6 +113,7 @@ class EagerTaps:
             inspect(plan, name, tensor)
         self.guard.note_parameters(frame.call)
 
+    @torch.compiler.disable
     def computed_weight(self, plan: LayerPlan, weight: Tensor) -> None:
         """A parametrization's result."""
         if not graph.is_in_backward():
@@ -117,11 +122,12 @@ class EagerTaps:
             receive = functools.partial(inspect, plan, "wgrad")
             graph.on_gradient(weight, graph.next_node_number(), receive)
 
+    @torch.compiler.disable
     def end(self, plan: LayerPlan, arguments: Arguments, output: Any) -> None:
         frames, outputs = self._stack.frames, floats_in(output)
         if frame := self._frame_of(plan):
             del frames[frames.index(frame) :]
-        elif self.is_wanted(plan):
+        elif self._is_wanted(plan):
             # The call began in compiled code, and left it at a graph break.
             frame = self._new_frame(plan)
             frame.call.is_compiled = True

@@ -63,7 +63,7 @@ class ModuleTap:
     def first(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         if not torch.compiler.is_compiling():
             if not self._is_copy and self.plan.is_tapped:
-                _begin(self._eager, self.plan, (args, kwargs))
+                self._eager.begin(self.plan, (args, kwargs))
         elif self._traces("dgrad"):
             return self._with_gradients((args, kwargs), "dgrad")
         return None
@@ -73,7 +73,7 @@ class ModuleTap:
     ) -> None:
         if not torch.compiler.is_compiling():
             if not self._is_copy and self.plan.is_tapped:
-                _ready(self._eager, self.plan, (args, kwargs), weight)
+                self._eager.ready(self.plan, (args, kwargs), weight)
             return
         if self._traces("activation"):
             self._show((args, kwargs), "activation")
@@ -84,7 +84,7 @@ class ModuleTap:
     def after(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if not torch.compiler.is_compiling():
             if not self._is_copy and self.plan.is_tapped:
-                _end(self._eager, self.plan, (args, kwargs), output)
+                self._eager.end(self.plan, (args, kwargs), output)
             return None
         if self._traces("output"):
             self._show(output, "output")
@@ -93,7 +93,7 @@ class ModuleTap:
     def parametrized(self, _: object, args: object, weight: Tensor) -> Tensor | None:
         if not torch.compiler.is_compiling():
             if not self._is_copy and self.plan.is_tapped:
-                _computed_weight(self._eager, self.plan, weight)
+                self._eager.computed_weight(self.plan, weight)
             return None
         if self._traces("weight"):
             self._show(weight, "weight")
@@ -145,28 +145,6 @@ class ModuleTap:
         return with_floats(
             value, lambda x, n: compiled.showing_gradient(x, self._key, numbered(role, n), place)
         )
-
-
-@torch.compiler.disable
-def _begin(eager: EagerTaps, plan: LayerPlan, arguments: Arguments) -> None:
-    if eager.is_wanted(plan):
-        eager.begin(plan, arguments)
-
-
-@torch.compiler.disable
-def _ready(eager: EagerTaps, plan: LayerPlan, arguments: Arguments, weight: Tensor | None) -> None:
-    if eager.is_wanted(plan):
-        eager.ready(plan, arguments, weight)
-
-
-@torch.compiler.disable
-def _end(eager: EagerTaps, plan: LayerPlan, arguments: Arguments, output: Any) -> None:
-    eager.end(plan, arguments, output)
-
-
-@torch.compiler.disable
-def _computed_weight(eager: EagerTaps, plan: LayerPlan, weight: Tensor) -> None:
-    eager.computed_weight(plan, weight)
 
 
 # Dynamo may inline a hook, but must not compile one by itself: a call's hooks go the same way.

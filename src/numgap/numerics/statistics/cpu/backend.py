@@ -20,7 +20,7 @@ from numgap.numerics.statistics.summary import Extras, Summary, histogram_of
 _driver = functools.cache(kernels.compile_driver)
 
 
-class _Pass:
+class CompiledPass:
     def __init__(self, dtype: torch.dtype, only_extremes: bool) -> None:
         self._encoding = ENCODINGS[format_name(dtype)]
         self._drive = _driver()
@@ -46,23 +46,13 @@ class _Pass:
         return self._drive(self._worker_address, *job, threads, *ENTRY_POINTS)
 
 
-class ExtremesPass(_Pass):
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(dtype, only_extremes=True)
-
-    def __call__(self, tensor: Tensor) -> Summary:
-        count = tensor.numel()
-        row = self._run(tensor, threads_for(count))
-        return Summary(count, row[1], row[2])
-
-
-class SummaryPass(_Pass):
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(dtype, only_extremes=False)
-
-    def __call__(self, tensor: Tensor, extras: Extras) -> Summary:
+    def __call__(self, tensor: Tensor, extras: Extras | None = None) -> Summary:
+        """A pass for the extremes alone takes no `extras`."""
         count = tensor.numel()
         threads = threads_for(count)
+        if extras is None:
+            row = self._run(tensor, threads)
+            return Summary(count, row[1], row[2])
         if extras.histogram:
             bins = np.zeros((threads, self._encoding.bins), np.int64)
             row = self._run(tensor, threads, extras.kurtosis, bins.ctypes.data)
