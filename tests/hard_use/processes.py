@@ -26,8 +26,9 @@ def processes():
 
 
 def waits_for_a_lock(pid):
-    rows = (line.split() for line in Path("/proc/locks").read_text().splitlines())
-    return any(row[1] == "->" and row[5] == str(pid) for row in rows)
+    """filelock sleeps between its attempts, and a run sleeps for nothing else."""
+    with contextlib.suppress(OSError):
+        return "nanosleep" in Path(f"/proc/{pid}/wchan").read_text()
 
 
 def until(condition):

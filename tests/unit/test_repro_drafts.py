@@ -19,7 +19,7 @@ from numgap.reproducer.codegen.module import ModuleWriter
 from numgap.reproducer.codegen.source_extraction import ExtractedSource
 from numgap.reproducer.codegen.tensors import RANDOM_STYLES, fill, laid_out
 from numgap.reproducer.minify.fragment import Cut
-from numgap.reproducer.minify.listing import list_flow, list_program
+from numgap.reproducer.minify.listing import list_eager_graph, list_program
 from numgap.reproducer.minify.recording import OpRecording
 from numgap.reproducer.tolerance import first_wrong_call, float_tolerances
 
@@ -30,7 +30,7 @@ def exported(model, x, taken=None):
 
 def traced(model, x):
     [flow] = find_flows(list(traced_calls(model, [Inputs((x,), {})], keeps_results=False)))
-    return list_flow(flow.graph, model)
+    return list_eager_graph(flow.graph, model)
 
 
 def whole_draft(listing, x):

@@ -1,1 +1,1 @@
-"""The public functions. Each checks its arguments, starts the work and stores the result."""
+"""The public functions. Each makes a request, starts the work and stores the result."""

@@ -39,7 +39,7 @@ def apply_recipe(
     column: str | None = None,
     preprocess: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """The float `model` with a recipe's changes. The model itself stays as it is.
+    """Returns the float `model` with a recipe's changes. The model itself stays as it is.
 
     For `fp16`, `bf16` and `inductor` it returns a module, to cast or compile as before. For the
     other targets it exports and quantizes, and returns the `ExportedProgram`, or what `lower`
@@ -63,62 +63,67 @@ def _apply(lower: Callable[[ExportedProgram], Any] | None, **arguments: Any) -> 
     target = find_target(request.target or recipe.target)
     if isinstance(request.model, str | os.PathLike):
         raise InputError("The model is a path. Give the module or the exported program itself.")
-    with request.loaded(target) as spec:
-        return _applied(recipe, held(spec), target, lower, request.options.strict)
+    with request.loaded(target) as loaded:
+        spec = held(loaded)
+        options = following_recipe(spec, target, request.options)
+        if not target.exports:
+            return _changed_module(recipe, spec, lower)
+        if lower is None and (needing := recipe.with_action(LOWERING)):
+            raise InputError(
+                f"The recipe's {needing[0].action} acts while the program is lowered. Give your "
+                "lowering as a function of the exported program, in `lower`."
+            )
+        # The script's own quantizer takes the place of the scheme's.
+        exported = _exported(recipe, spec, target, request.options if spec.quantizer else options)
+        if lower is None:
+            return exported
+        with target.lowering(recipe.changes):
+            return lower(exported)
 
 
-def _applied(
-    loaded: Recipe,
-    spec: ModelSpec,
-    chosen: Target,
-    lower: Callable[[ExportedProgram], Any] | None,
-    strict: bool,
-) -> Any:
+def _changed_module(recipe: Recipe, spec: ModelSpec, lower: object) -> Module:
     import torch
 
-    model, quantizer = spec.model, spec.quantizer
-    options = following_recipe(spec, chosen, Options(strict=strict, recipe=loaded))
-    lacks_samples = not (spec.samples or spec.calibration) and (loaded.samples or 1) > 1
-    if not chosen.exports:
-        from numgap.passes.keep_fp32.module_changes import ModuleChanges
+    from numgap.passes.keep_fp32.module_changes import ModuleChanges
 
-        if not isinstance(model, torch.nn.Module) or lower or quantizer or spec.dynamic_shapes:
-            raise InputError(
-                f"A recipe for {chosen.name} changes the module itself. Give the module and its "
-                "inputs, and cast or compile what is returned."
-            )
-        # What torch.compile returns wraps the module that fix checked.
-        module = getattr(model, "_orig_mod", model)
-        calls = [spec.example, *(spec.samples or ())]
-        try:
-            with spec.undisturbed():
-                return ModuleChanges(loaded.changes, calls)(module)
-        except InputError as error:
-            if not lacks_samples:
-                raise
-            raise InputError(
-                f"{error}\nOr give its {loaded.samples} samples in `samples`, if they take "
-                "other ways through the model's code than the example inputs."
-            ) from error
-    if lower is None and (needing := loaded.with_action(LOWERING)):
+    if (
+        not isinstance(spec.model, torch.nn.Module)
+        or lower
+        or spec.quantizer
+        or spec.dynamic_shapes
+    ):
         raise InputError(
-            f"The recipe's {needing[0].action} acts while the program is lowered. Give your "
-            "lowering as a function of the exported program, in `lower`."
+            f"A recipe for {recipe.target} changes the module itself. Give the module and its "
+            "inputs, and cast or compile what is returned."
         )
+    changes = ModuleChanges(recipe.changes, [spec.example, *(spec.samples or ())])
+    try:
+        with spec.undisturbed():
+            # What torch.compile returns wraps the module that fix checked.
+            return changes(getattr(spec.model, "_orig_mod", spec.model))
+    except InputError as error:
+        if not _lacks_samples(recipe, spec):
+            raise
+        raise InputError(
+            f"{error}\nOr give its {recipe.samples} samples in `samples`, if they take "
+            "other ways through the model's code than the example inputs."
+        ) from error
+
+
+def _exported(recipe: Recipe, spec: ModelSpec, target: Target, options: Options) -> ExportedProgram:
+    import torch
+
     from numgap.pipeline.exported_run import ExportedRun
 
-    if quantizer is not None:
-        # The script's own quantizer takes the place of the scheme's.
-        options = Options(strict=strict, recipe=loaded)
     with quiet(), spec.undisturbed(), torch.inference_mode(False):
-        _, program = ExportedRun(spec, chosen, options).prepare(compares=False)
-        if lacks_samples and program.layers and program.is_calibrated:
+        _, program = ExportedRun(spec, target, options).prepare(compares=False)
+        if _lacks_samples(recipe, spec) and program.layers and program.is_calibrated:
             raise InputError(
-                f"The recipe was checked with {loaded.samples} samples, and the example inputs "
+                f"The recipe was checked with {recipe.samples} samples, and the example inputs "
                 "alone calibrate other ranges. Give the samples in `samples`."
             )
-        exported = program.export()
-    if lower is None:
-        return exported
-    with chosen.lowering(loaded.changes):
-        return lower(exported)
+        return program.export()
+
+
+def _lacks_samples(recipe: Recipe, spec: ModelSpec) -> bool:
+    return not (spec.samples or spec.calibration) and (recipe.samples or 1) > 1

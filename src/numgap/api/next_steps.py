@@ -19,7 +19,7 @@ _OF_THE_DATA = ("data", "calibration", "column", "steps", "method")
 def next_commands(
     result: Comparison, model: object, target: Target, options: Options
 ) -> Iterator[str]:
-    """For the shell if the model is a file, and else in Python."""
+    """Yields the next commands: for the shell if the model is a file, and else in Python."""
     min_snr = options.min_snr
     has_accepted_loss = min_snr is not None or options.recipe or options.baseline
     if not result.findings or (has_accepted_loss and result.passes(min_snr)):

@@ -73,13 +73,13 @@ def report(
 
 
 def add_report(result: Result, folder: Path, *, source: bool) -> None:
-    """To a command's `--out`, unless a file of that name is the user's."""
+    """Writes the report into a command's `--out`, unless a file of that name is the user's."""
     if is_replaceable(folder / NAME, MARK):
         _write(contents_of(result, source=source), folder / NAME)
 
 
 def report_note(folder: Path) -> str:
-    """What a command says after `add_report`."""
+    """Returns what a command says after `add_report`."""
     if is_replaceable(folder / NAME, MARK):
         return f"report: {folder / NAME}"
     return (
@@ -89,7 +89,7 @@ def report_note(folder: Path) -> str:
 
 
 def notebook_frame(result: Any) -> str:
-    """In a frame, so that the page's styles and keys stay apart from the notebook's."""
+    """Returns the report in a frame, which keeps its styles and keys apart from the notebook's."""
     document = html.escape(page(contents_of(result)))
     style = "width:100%;height:720px;border:1px solid #8884;border-radius:8px"
     return (

@@ -35,7 +35,10 @@ _COMMON = re.compile(r"data|samples?|images|texts|sounds|tensors|inputs?|calibra
 
 
 def contents_of(result: Result, stored_at: float = math.inf, *, source: bool = True) -> Contents:
-    """A run that was stored without its source has none, whatever `source` says."""
+    """Returns what a report shows.
+
+    A run stored without its source has none, whatever `source` says.
+    """
     shown = result if source else without_source(result)
     runs, has_source = list(_runs(shown)), False
     for run, whole in zip(runs, runs if shown is result else _runs(result), strict=True):
@@ -53,7 +56,7 @@ def contents_of(result: Result, stored_at: float = math.inf, *, source: bool = T
 
 
 def without_source(result: R, data_names: Iterable[str] = ()) -> R:
-    """A copy without source text, folders' names, the data's file names and tensors."""
+    """Returns a copy without source text, folders' names, the data's file names and tensors."""
     if isinstance(result, TrainingLog):
         # It reads its files by their paths. The page withholds those.
         return result
@@ -61,7 +64,7 @@ def without_source(result: R, data_names: Iterable[str] = ()) -> R:
 
 
 def data_names_in(parts: object, workload: Workload) -> list[str]:
-    """Those that the texts in `parts` mention."""
+    """Returns those names of the data's files and folders that the texts in `parts` mention."""
     given = [p for p in (workload.data, workload.calibration) if isinstance(p, str | os.PathLike)]
     text = strict_json.dumps(parts, indent=None) if given else ""
     names = dict.fromkeys(name for path in given for name in _names(os.fspath(path)))
@@ -78,7 +81,9 @@ def _names(given: str) -> Iterator[str]:
 
 
 def keep_sources(result: Comparison) -> GraphSummary:
-    """As they are now, since the user will edit them before the run is shown again."""
+    """Stores the source in the result now, since the user will edit it before the run is shown
+    again.
+    """
     assert result._outline is not None
     # A stored graph has the line numbers of the day that it was exported.
     model = Path(result.model)
@@ -88,7 +93,7 @@ def keep_sources(result: Comparison) -> GraphSummary:
 
 
 def joined(first: Contents, second: Contents, labels: tuple[str, str]) -> Contents:
-    """Two comparisons or two training logs."""
+    """Puts two comparisons, or two training logs, side by side."""
     runs = [*first.runs, *second.runs]
     if len(runs) > 2 or not (all(r.comparison for r in runs) or all(r.log for r in runs)):
         raise InputError(

@@ -86,5 +86,8 @@ def run_repro(finding: int | None, **arguments: Any) -> Reproducer:
 
 
 def _shareable(result: Reproducer, files: Iterable[str]) -> str:
-    """The folder is meant to be sent, so its document names no path or module of the user's."""
+    """Returns the JSON to store.
+
+    The folder is meant to be sent, so its document names no path or module of the user's.
+    """
     return replace(result, model="", finding=None, script="", issue="", files=[*files]).to_json()

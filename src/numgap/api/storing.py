@@ -63,7 +63,10 @@ class ComparisonStore:
                 self._write(result, out, is_rejected, source)
 
     def withdraw(self) -> None:
-        """The run gave no result, so the earlier one must not pass for it."""
+        """Removes the earlier run.
+
+        The run gave no result, so the earlier one must not pass for it.
+        """
         out = self._out / REJECTED if self._reaches_baseline(self._out, ()) else self._out
         if out.is_dir():
             with writing_to(out):
@@ -127,7 +130,7 @@ def store_command(
     source: bool,
     data_names: Iterable[str] = (),
 ) -> None:
-    """The document, the files that it lists, and the report."""
+    """Writes a command's document, the files that it lists, and the report."""
     shown = result if source else without_source(result, data_names)
     with writing_to(folder.path):
         if isinstance(shown, Profile):
@@ -147,7 +150,10 @@ def withdraw_command(folder: OutputFolder) -> None:
 
 @contextlib.contextmanager
 def on_failure(withdraw: Callable[[], None] | None) -> Iterator[None]:
-    """A full disk or an interruption says nothing about the model, so the earlier run stays."""
+    """Calls `withdraw` if the work fails.
+
+    A full disk or an interruption says nothing about the model, so the earlier run stays.
+    """
     try:
         yield
     except Exception as error:
@@ -164,7 +170,10 @@ def _remove_recorded_run(folder: Path) -> None:
 
 
 def _parts_of(out: Path) -> list[Path]:
-    """The runs that numgap itself put below `out`. Others there had an `--out` of their own."""
+    """Returns the runs that numgap itself put below `out`.
+
+    Others there had an `--out` of their own.
+    """
     rejected = out / REJECTED
     own = [folder for folder in run_folder.target_folders(out) if not folder.is_symlink()]
     parts = [folder for folder in own if run_folder.group_of(folder).targets]

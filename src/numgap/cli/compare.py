@@ -83,13 +83,12 @@ def _show(result: Any, as_json: bool, min_snr: float | None, sites: bool, out: P
         return
     from numgap.render import terminal
     from numgap.render.side_by_side import side_by_side
-    from numgap.render.workload import steps
 
     several = getattr(result, "comparisons", None)
     results = several if several is not None else [result]
     tables = [part for each in results if sites for part in (terminal.sites(each), "")]
     for each in results:
-        tables += [steps(each), ""] if sites and each.steps else []
+        tables += [terminal.steps(each), ""] if sites and each.steps else []
         tables += [terminal.statistics(each), ""] if each.statistics else []
     screen = terminal.comparison if several is None else side_by_side
     show(*tables, screen(result, min_snr), has_paths=True)
@@ -117,5 +116,8 @@ def launched_group(*, is_wanted: bool) -> Iterator[Any]:
 
 
 def _is_launched() -> bool:
-    """A cluster may set RANK for jobs that have nothing to do with each other."""
+    """Returns whether `torchrun` started this process.
+
+    A cluster may set RANK for jobs that have nothing to do with each other.
+    """
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"

@@ -36,7 +36,7 @@ def diverted(verbose: bool) -> Iterator[Console]:
 
 @contextlib.contextmanager
 def progress(console: Console, animated: bool) -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal, and one line a step elsewhere."""
+    """Yields a function that shows a step: by a spinner on a terminal, and by a line elsewhere."""
     if not (animated and console.is_terminal):
         yield lambda step: console.print(Text(f"{step} ...", "dim"))
         return

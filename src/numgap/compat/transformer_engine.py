@@ -39,7 +39,7 @@ class _DebugState:
     watcher: Watcher | None = None
 
     def change(self, **changes: Any) -> None:
-        """A watcher's settings are fixed, so a new one takes over."""
+        """Changes the options. A watcher's settings are fixed, so a new one takes over."""
         if self.watcher is not None:
             changes.setdefault("start_step", self.watcher.current_step)
             self.watcher.close()

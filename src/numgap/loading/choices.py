@@ -54,7 +54,7 @@ class Workload:
 
 
 def hub_name(model: object) -> str | None:
-    """What transformers would load, if the model is `hf:NAME` or a folder."""
+    """Returns what transformers would load, if the model is `hf:NAME` or a folder."""
     if not isinstance(model, str | os.PathLike):
         return None
     text = str(model)

@@ -25,7 +25,7 @@ _module_numbers = itertools.count()
 
 @contextlib.contextmanager
 def open_model(path: Path, inputs: object = None) -> Iterator[ModelSpec]:
-    """While this is open, the file's hooks can import the files beside it."""
+    """Loads the model. While this is open, the file's hooks can import the files beside it."""
     if not path.is_file():
         raise InputError(
             f"There is no file {path}. MODEL is a Python file, a .pt2 file or hf:NAME."

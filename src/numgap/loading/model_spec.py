@@ -73,7 +73,7 @@ def spec_of(model: object, inputs: object, name: str | None = None) -> ModelSpec
 
 
 def as_inputs(given: object) -> Inputs:
-    """A private copy of positional arguments, keyword arguments or a lone tensor."""
+    """Returns a private copy of positional arguments, keyword arguments or a lone tensor."""
     check_nesting(given, "An input")
     if isinstance(given, torch.Tensor):
         return Inputs((given,), {}).copy()

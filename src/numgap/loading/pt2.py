@@ -53,7 +53,7 @@ def load_pt2(path: Path) -> ExportedProgram:
 
 
 def register_quantized_operators() -> None:
-    """A stored program that is quantized names operators that these imports register."""
+    """Imports the modules that register the operators of a stored, quantized program."""
     for module in ("torch.ao.quantization.fx._decomposed", "torchao.quantization.quant_primitives"):
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
@@ -61,7 +61,10 @@ def register_quantized_operators() -> None:
 
 @contextlib.contextmanager
 def only_weights() -> Iterator[None]:
-    """torch.export.load passes `weights_only=False`, which only this variable overrides."""
+    """Keeps torch from unpickling anything but tensors.
+
+    torch.export.load passes `weights_only=False`, which only this variable overrides.
+    """
     force, allow = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
     saved = {name: os.environ.pop(name) for name in (force, allow) if name in os.environ}
     os.environ[force] = "1"

@@ -99,7 +99,7 @@ def _with_data(
 
 
 def _calling(spec: ModelSpec, workload: Workload) -> ModelSpec:
-    """The same module, with another of its methods for `forward`."""
+    """Returns the same module, with another of its methods for `forward`."""
     model, method = spec.model, workload.method
     if method in (None, "forward") or not isinstance(model, torch.nn.Module):
         return spec

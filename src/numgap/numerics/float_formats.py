@@ -1,4 +1,4 @@
-"""The narrow float formats."""
+"""The low-precision float formats."""
 
 import torch
 from torch import Tensor
@@ -17,5 +17,5 @@ def rounded_to(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def fits(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Which elements the format holds exactly."""
+    """Returns which elements the format holds exactly."""
     return same_elements(tensor, rounded_to(tensor, dtype))

@@ -19,7 +19,9 @@ class QParams:
 
     @classmethod
     def from_min_max(cls, values: Tensor, trailing_dims: int, lowest: int, highest: int) -> QParams:
-        """One range, always including zero, for each block of `trailing_dims` dimensions."""
+        """Returns one range, always including zero, for each block of `trailing_dims`
+        dimensions.
+        """
         dims = tuple(range(-min(trailing_dims, values.dim()), 0))
         low = values.amin(dims, keepdim=True).clamp(max=0)
         high = values.amax(dims, keepdim=True).clamp(min=0)
@@ -50,7 +52,9 @@ class QParams:
 
 
 def percentile_range(values: Tensor, percentile: float) -> tuple[float, float]:
-    """From the percentile at one end to that at the other, over the finite values and with zero."""
+    """Returns the range between the percentiles at both ends, over the finite values and
+    with zero.
+    """
     flat = values.detach().reshape(-1).float()
     flat = flat[flat.isfinite()]
     if flat.numel() == 0:

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 def decomposed(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """NotImplemented if no other way is known."""
+    """Computes the operator by other ones. Returns NotImplemented if no other way is known."""
     own = _OWN.get(function)
     if own is not None and (result := own(*args, **kwargs)) is not NotImplemented:
         return result
@@ -31,7 +31,7 @@ def decomposed(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def can_decompose(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether other operators that a target can lower give the same on these arguments."""
+    """Returns whether other operators that a target can lower give the same on these arguments."""
     if not isinstance(function, torch._ops.OpOverload):
         return False
     with OperatorLog() as before:
@@ -60,7 +60,10 @@ class OperatorLog(TorchDispatchMode):
 
 
 def _with_float_scalars(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Not every converter can mix integers with floats. The defaults are filled in for that."""
+    """Turns integer scalars into floats.
+
+    Not every converter can mix integers with floats. The defaults are filled in for that.
+    """
     if not (isinstance(args[0], Tensor) and args[0].is_floating_point()):
         return args, kwargs
     args, kwargs = list(args), dict(kwargs)
@@ -77,7 +80,9 @@ def _with_float_scalars(function: Any, args: Sequence[Any], kwargs: dict[str, An
 
 
 def _with_plain_operands(function: Any, first: Tensor, second: Any, **kwargs: Any) -> Any:
-    """Without `alpha`, and with no single number, which optimizers may take for 0 or 1."""
+    """Computes it without `alpha` and without a lone number, which optimizers may take for
+    0 or 1.
+    """
     if (alpha := kwargs.pop("alpha", 1)) != 1:
         return function(first, second * alpha, **kwargs)
     if not isinstance(second, Tensor):

@@ -18,7 +18,7 @@ from numgap.matching.by_origin import name_nodes
 
 
 def exposable(exported: ExportedProgram, graph: ReferenceGraph) -> list[str]:
-    """In execution order: the reference operators whose result is worth an output."""
+    """Returns the reference operators whose result is worth an output, in execution order."""
     nodes = _nodes_by_name(exported, graph)
     return [
         name
@@ -31,14 +31,14 @@ def exposable(exported: ExportedProgram, graph: ReferenceGraph) -> list[str]:
 def with_outputs(
     exported: ExportedProgram, graph: ReferenceGraph, names: Sequence[str]
 ) -> ExportedProgram:
-    """A copy whose flattened outputs are followed by these operators' results."""
+    """Returns a copy whose flattened outputs are followed by these operators' results."""
     probed = copy_program(exported)
     nodes, output = _nodes_by_name(probed, graph), probed.graph.output_node()
     has_writes = any(map(writes, probed.graph.nodes))
     added = []
     for name in names:
         if graph.ops[name].role is Role.QDQ:
-            # A back end need not have the codes, and may want each dequantize node for one reader.
+            # A back end may not keep the integers, and may want a dequantize node for each reader.
             with probed.graph.inserting_after(nodes[name]):
                 added.append(probed.graph.node_copy(nodes[name]))
         else:
@@ -55,12 +55,12 @@ def with_outputs(
 
 
 def _nodes_by_name(exported: ExportedProgram, graph: ReferenceGraph) -> dict[str, Node]:
-    """Of a rounding's nodes the last, which gives floats again."""
+    """Returns each operator's node. That of a Q/DQ pair is the dequantize node."""
     return {name: node for node, name in name_nodes(exported.graph, graph).items()}
 
 
 def _is_cut(graph: ReferenceGraph, op: Op) -> bool:
-    """An integer kernel stands for all that lies between static roundings."""
+    """Returns whether an output may go here. All between static Q/DQ pairs is one kernel."""
 
     def is_static(other: Op) -> bool:
         return bool(other.qdq and not other.qdq.is_dynamic and not other.is_constant)
@@ -81,7 +81,7 @@ def _is_view(node: Node) -> bool:
 
 
 def _copied(node: Node) -> Node:
-    """Its value before anything writes to it."""
+    """Returns a clone of the node's value, taken before anything writes to it."""
     with node.graph.inserting_after(node):
         clone = node.graph.call_function(torch.ops.aten.clone.default, (node,))
     clone.meta = {key: value for key, value in node.meta.items() if key != "from_node"}

@@ -45,12 +45,15 @@ class Reference:
 class Program(Reference):
     module: GraphModule
     export: Callable[[], ExportedProgram]
-    """What a target lowers. Call it after `fingerprint`; a cached build never needs it."""
+    """Returns what a target lowers. Call it after `fingerprint`; a cached build never needs it."""
     notes: list[str] = field(default_factory=list)
 
     @property
     def has_custom_operators(self) -> bool:
-        """Lowering may take in their code, which the fingerprint cannot see."""
+        """Whether it calls a custom operator.
+
+        Lowering may take in its code, which the fingerprint cannot see.
+        """
         graphs = [m.graph for m in self.module.modules() if isinstance(m, GraphModule)]
         targets = (node.target for graph in graphs for node in graph.nodes)
         return any(getattr(target, "namespace", "aten") not in _STOCK for target in targets)
@@ -61,7 +64,7 @@ class Program(Reference):
         return any(pair and not pair.is_dynamic for pair in pairs)
 
     def fingerprint(self) -> str:
-        """A hash of the operators, their arguments, the weights and the inputs' shapes."""
+        """Returns a hash of the operators, their arguments, the weights and the inputs' shapes."""
         digest = hashlib.sha256()
         _hash_module(self.module, digest)
         return digest.hexdigest()
@@ -139,7 +142,7 @@ class Exported:
         return scheme(unlift(self._export_again(self.float_program.module)))
 
     def shapes(self) -> str:
-        """The bounds that a build may depend on."""
+        """Returns the bounds that a build may depend on."""
         sizes = [getattr(value, "shape", value) for value in input_values(self.exported)]
         hints = [
             [getattr(getattr(n, "node", None), "hint", n) for n in size]

@@ -27,7 +27,10 @@ aten = torch.ops.aten
 def with_recipe(
     exported: ExportedProgram, recipe: Recipe, example: Inputs, dynamic_shapes: Any
 ) -> ExportedProgram:
-    """The float program, marked and rewritten. It marks `exported` too, so give it a copy."""
+    """Returns the float program, marked and rewritten.
+
+    It marks `exported` too, so give it a copy.
+    """
     mark(exported.graph_module, recipe.changes)
     if not recipe.with_action(REWRITING):
         return exported
@@ -58,7 +61,10 @@ def _graph_modules(module: GraphModule) -> list[GraphModule]:
 
 
 def _rewrite(node: Node, actions: set[str]) -> None:
-    """The nodes that are put in call Python functions, which the next export traces through."""
+    """Applies the actions to one node.
+
+    The nodes that are put in call Python functions, which the next export traces through.
+    """
     function: Any = node.target
 
     def through(step: Callable[[Tensor], Tensor], source: Node) -> Node:
@@ -99,7 +105,7 @@ def _contiguous(tensor: Tensor) -> Tensor:
 
 
 def _barrier(tensor: Tensor) -> Tensor:
-    """Exact, and unlike a clone or a product with 1, no optimizer here removes or fuses it."""
+    """Returns the same values. Unlike a clone or a product with 1, no optimizer here removes it."""
     return tensor.neg().neg()
 
 

@@ -1,4 +1,4 @@
-"""What a comparison was asked to do, beside the model."""
+"""The options of a request. `api.request` makes and checks them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Options:
     out: Path | None = None
     comparator: Callable[[Any, Any], Any] | None = None
     announce: Callable[[str], None] = lambda step: None
-    """Told each long step as it starts."""
+    """It is called with each long step as that starts."""
     settings: Settings = field(default_factory=Settings)
     watch: Any = None
     """A config whose inspecting features are run on the sites' tensors."""

@@ -89,7 +89,7 @@ def _changes(changes: list[TimeChange], by: str, unit: str) -> Table:
 
 
 def _events(method: MethodProfile, unit: str) -> Table:
-    """All of them, in execution order."""
+    """Returns a table of all events, in execution order."""
     table = columns(">#", f">p50 {unit}", ">p10", ">p90", "event", "source")
     for event in method.events:
         name = f"{event.backend or ''} call".strip() if event.kind == "delegate" else event.name

@@ -19,13 +19,13 @@ _LOG_WIDTH = 160
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text in which control characters cannot steer the terminal."""
+    """Returns text in which control characters cannot steer the terminal."""
     shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
     return Text("".join(shown), style)
 
 
 def columns(*headers: str) -> Table:
-    """A header that starts with `>` is that of a number."""
+    """Returns an empty table. A header that starts with `>` is that of a number."""
     table = Table(box=None, pad_edge=False, header_style="dim")
     for header in headers:
         is_number = header.startswith(">")
@@ -58,7 +58,7 @@ def short_place(line: SourceLine) -> str:
 
 
 def file_name(path: str) -> str:
-    """The path may be of another operating system."""
+    """Returns the last part of a path, which may be of another operating system."""
     return re.split(r"[/\\]", path)[-1]
 
 

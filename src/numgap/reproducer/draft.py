@@ -64,13 +64,13 @@ class Draft:
 
     @functools.cached_property
     def identity(self) -> bytes:
-        """The same for drafts that are the same, their stored values included."""
+        """A hash of the draft's text and of its stored values."""
         text = f"{self.module()}{self.build()}{self.dynamic_shapes}"
         return hashlib.sha256(text.encode() + self.values_file()).digest()
 
     @contextlib.contextmanager
     def loaded(self) -> Iterator[Any]:
-        """This very text as a Python module, so that what is tried is what is written."""
+        """Runs the draft's text as a Python module, so that what is tried is what is written."""
         module = types.ModuleType(f"numgap_draft_{next(_numbers)}")
         module.__file__ = file = f"{module.__name__}.py"
         scope = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional}
@@ -94,7 +94,7 @@ def tuple_of(items: Sequence[str]) -> str:
 def dynamic_shapes(
     shapes: Sequence[Sequence[Sequence[int]]], dims: Sequence[Sequence[int]]
 ) -> str | None:
-    """From each input's shape in each call, and its dynamic dimensions."""
+    """Returns the source of `dynamic_shapes`, from each input's shapes and dynamic dimensions."""
 
     def dim(sizes: list[int]) -> str:
         # Memory is planned for the example's size, unless there is a bound.

@@ -39,7 +39,7 @@ SWAPPED = (
 def export_drafts(
     spec: ModelSpec, check: ExportCheck, finding: Finding
 ) -> Iterator[tuple[Draft, list[str]]]:
-    """Each with what to tell the user about it."""
+    """Yields each draft, with what to tell the user about it."""
     sample = check.samples[int(finding.evidence["first_sample"])]
     guards = sorted(sample.broken, key=lambda guard: guard.source is None)
     if finding.cause == "frozen_branch" and guards:
@@ -86,7 +86,9 @@ def _branch(condition: str, sizes: list[tuple[int, int]]) -> Draft:
 def _condition(
     check: ExportCheck, guard: Violation, sample: Sample
 ) -> tuple[str, list[tuple[int, int]]]:
-    """The guard as Python about `x`, and each of its sizes in the example and in the sample."""
+    """Returns the guard as Python about `x`, and each of its sizes in the example and in the
+    sample.
+    """
     exported = check.programs.exported
     names = input_names(exported)
     known: dict[str, tuple[int, int]] = {}

@@ -1,4 +1,4 @@
-"""From a model to a reproducer: examine it, shrink one fault, and run the script."""
+"""Makes a reproducer: compares the model, minifies one fault, and runs the script."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from numgap.reproducer.minify.locating import locate
 from numgap.reproducer.minify.minifier import MOST_TRIES, Minifier
 from numgap.reproducer.minify.trial import DraftTrials, Showing
 from numgap.reproducer.script_run import run_alone
-from numgap.reproducer.setup import CUSTOM, Setup
-from numgap.results.comparison import Comparison, Finding
+from numgap.reproducer.setup import CUSTOM, Fault, Setup
+from numgap.results.comparison import Comparison
 from numgap.results.reproducer import FORMAT, ISSUE, SCRIPT, VALUES, Reproducer
 from numgap.targets.base import Target
 
@@ -30,7 +30,7 @@ _BY_HAND = "Report the operators and lines that numgap compare shows."
 def reproduce(
     spec: ModelSpec, target: Target, options: Options, number: int | None
 ) -> tuple[Reproducer, dict[str, bytes]]:
-    """The result, and the files that belong to it."""
+    """Returns the result, and the files that belong to it."""
     on_all = compare_all(spec, target, options)
     spec = held(spec, with_wrong_samples(spec, on_all))
     examined = examine(spec, target, options)
@@ -50,7 +50,7 @@ def reproduce(
     result.finding, result.status = whole.findings[result.number - 1], "not_found"
     if others := [str(n) for n in faults if n != result.number]:
         result.notes.append(f"For the model's other faults, give --finding {' or '.join(others)}.")
-    attempt = _Attempt(spec, target, options, whole, result, result.finding)
+    attempt = _Attempt(Fault(spec, target, options, whole, result.finding), result)
     return result, attempt.files(examined)
 
 
@@ -64,25 +64,16 @@ def _chosen(whole: Comparison, faults: list[int], number: int | None) -> int:
 class _Attempt:
     """Fills in the result."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        target: Target,
-        options: Options,
-        whole: Comparison,
-        result: Reproducer,
-        finding: Finding,
-    ) -> None:
-        self._spec, self._target, self._options = spec, target, options
-        self._result, self._finding = result, finding
-        self._trials = DraftTrials(spec, target, options, whole, finding)
-        self._writer = ScriptWriter(spec, target, options, finding)
+    def __init__(self, fault: Fault, result: Reproducer) -> None:
+        self._spec, self._target, self._options = fault.spec, fault.target, fault.options
+        self._result, self._finding = result, fault.finding
+        self._trials, self._writer = DraftTrials(fault), ScriptWriter(fault)
 
     def files(self, examined: AnalysedRun) -> dict[str, bytes]:
         result = self._result
         setup = Setup.of(self._spec, self._target, examined.result)
         is_export = self._finding.stage == "exported"
-        found = list((self._export_fault if is_export else self._shrink)(examined, setup))
+        found = list((self._export_fault if is_export else self._minify)(examined, setup))
         result.tries = self._trials.count
         if result.tries >= MOST_TRIES:
             result.notes.append(f"The search stopped after {MOST_TRIES} tries.")
@@ -98,7 +89,7 @@ class _Attempt:
             self._describe(found[-1])
         return {}
 
-    def _shrink(self, examined: AnalysedRun, setup: Setup) -> Iterator[Showing]:
+    def _minify(self, examined: AnalysedRun, setup: Setup) -> Iterator[Showing]:
         location = locate(examined, self._finding)
         minifier, trials = Minifier(location, self._trials, self._target, setup), self._trials
         yield from minifier.run()

@@ -1,12 +1,12 @@
-"""How a draft gets to the target: with which quantizer, and whose lowering."""
+"""The fault to reproduce, and the quantizer and lowering with which a draft is built."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
 from numgap.loading.model_spec import ModelSpec
-from numgap.results.comparison import Comparison, Finding
 from numgap.pipeline.options import Options
+from numgap.results.comparison import Comparison, Finding
 from numgap.targets.base import Target
 
 CUSTOM = "custom"
@@ -17,7 +17,7 @@ class Fault:
     """The finding to reproduce, and the comparison of the whole model that showed it."""
 
     spec: ModelSpec
-    target: AnyTarget
+    target: Target
     options: Options
     whole: Comparison
     finding: Finding
@@ -34,7 +34,9 @@ class Setup:
         return cls(result.quantize, spec.lower is not None and "lower" in target.takes)
 
     def plainer(self, target: Target) -> list[Setup]:
-        """Those that need less of the user's code or no quantization, the plainest first."""
+        """Returns the setups that need less of the user's code or no quantization, the plainest
+        first.
+        """
         stock = target.schemes if self.scheme == CUSTOM else ()
         schemes = dict.fromkeys([None, *stock, self.scheme])
         lowerings = dict.fromkeys([False, self.own_lowering])

@@ -26,14 +26,14 @@ ScriptOutputs = Sequence[Sequence[Tensor]]
 _USUAL = 1e-4
 """Allowed wherever the fault is larger: fast kernels lose more than PyTorch's own."""
 _FAULT_MARGIN = 2
-_NARROW_MARGIN, _QUANTIZED_MARGIN = 4, 3
+_LOW_PRECISION_MARGIN, _QUANTIZED_MARGIN = 4, 3
 _FEWEST_TELLING = 4
 
 
 def first_wrong_call(
     expected: ScriptOutputs, actual: ScriptOutputs, tolerance: ScriptTolerance
 ) -> int | None:
-    """The first that misses the tolerance by a clear margin."""
+    """Returns the first call that misses the tolerance by a clear margin."""
     for call, pair in enumerate(zip(expected, actual, strict=True)):
         if _excess([pair[0]], [pair[1]], tolerance.rtol, tolerance.atol) >= _FAULT_MARGIN:
             return call
@@ -41,7 +41,9 @@ def first_wrong_call(
 
 
 def formats_shown(expected: ScriptOutputs, actual: ScriptOutputs) -> Iterator[torch.dtype]:
-    """The narrow formats that hold every float32 result of the target, but not of PyTorch."""
+    """Yields the low precisions that hold every float32 result of the target, but not of
+    PyTorch.
+    """
     right, seen = (
         torch.cat(
             [torch.zeros(0), *(t.flatten() for c in s for t in c if t.dtype is torch.float32)]
@@ -54,29 +56,35 @@ def formats_shown(expected: ScriptOutputs, actual: ScriptOutputs) -> Iterator[to
 
 
 def float_tolerances(
-    build: Callable[[], Any], expected: ScriptOutputs, narrow: torch.dtype | None
+    build: Callable[[], Any], expected: ScriptOutputs, low: torch.dtype | None
 ) -> Iterator[ScriptTolerance]:
-    """The widest first. `narrow` is the format that the target works in, if it is a coarser one."""
+    """Yields tolerances, the widest first.
+
+    `low` is the target's format, if that is a coarser one.
+    """
     floats = [t for outputs in expected for t in outputs if t.is_floating_point()]
     if not floats:
         yield ScriptTolerance(0.0, 0.0, 0.0, "the results are integers")
         return
     ordinary = torch.cat([t.double()[bands(t)[0] & t.isfinite()] for t in floats])
     size = (rms(ordinary) if ordinary.numel() else 0.0) or 1.0
-    formats = [t.dtype for t in floats] + ([narrow] if narrow else [])
+    formats = [t.dtype for t in floats] + ([low] if low else [])
     unit = max(torch.finfo(dtype).eps for dtype in formats) / 2
-    other = narrow or torch.float64
+    other = low or torch.float64
     witness = _run_in(build, other)
     name = str(other).removeprefix("torch.")
     basis = f"measured against a run in {name}"
     noise = math.inf if witness is None else _excess(expected, witness, 1.0, size)
-    # A narrow format may overflow where the target does not.
-    if witness is None or (narrow and math.isinf(noise)):
-        noise, basis = _NARROW_MARGIN * unit, f"estimated as {_NARROW_MARGIN} roundings"
+    # A low precision may overflow where the target does not.
+    if witness is None or (low and math.isinf(noise)):
+        noise, basis = (
+            _LOW_PRECISION_MARGIN * unit,
+            f"estimated as {_LOW_PRECISION_MARGIN} roundings",
+        )
     if math.isinf(noise):
         return
     is_low_precision = unit > torch.finfo(torch.float32).eps
-    floor = max(noise, unit) * (_NARROW_MARGIN if is_low_precision else FAULT_FACTOR)
+    floor = max(noise, unit) * (_LOW_PRECISION_MARGIN if is_low_precision else FAULT_FACTOR)
     for level in dict.fromkeys([max(floor, _USUAL), max(floor, _USUAL / 10), floor]):
         rtol = _rounded_up(level)
         yield ScriptTolerance(rtol, _rounded_up(level * size), noise / rtol, basis)
@@ -84,7 +92,10 @@ def float_tolerances(
 
 @torch.no_grad()
 def quantized_tolerance(run: Capture) -> ScriptTolerance:
-    """A correct integer kernel may round any tensor the other way."""
+    """Returns the tolerance for a quantized run.
+
+    A correct integer kernel may round any tensor the other way.
+    """
     graph = run.program.graph
     plain, coarse = outputs_of(graph, run.samples), outputs_of(graph, run.samples, rounded)
     noise = max(
@@ -102,7 +113,7 @@ def quantized_tolerance(run: Capture) -> ScriptTolerance:
 
 
 def _excess(expected: ScriptOutputs, actual: ScriptOutputs, rtol: float, atol: float) -> float:
-    """The largest error, as a multiple of what `torch.isclose` allows."""
+    """Returns the largest error, as a multiple of what `torch.isclose` allows."""
     worst = 0.0
     for pair in zip(expected, actual, strict=True):
         for right, seen in zip(*pair, strict=True):
@@ -142,6 +153,6 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 
 def _rounded_up(value: float) -> float:
-    """To one digit."""
+    """Rounds up to one digit."""
     power = 10.0 ** math.floor(math.log10(value))
     return float(f"{math.ceil(value / power - 1e-9) * power:.1g}")

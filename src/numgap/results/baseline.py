@@ -19,7 +19,7 @@ class SiteChange:
     lines: list[SourceLine]
     before_snr_db: float | None
     after_snr_db: float | None
-    """Of its local error. None in the run that does not have the site."""
+    """The SNRs of its local error. None in the run that does not have the site."""
     reason: Worsening | None = None
 
 
@@ -35,9 +35,9 @@ class OutputChange:
 class Baseline:
     folder: str
     snr_db: float
-    """Of the stored run's output."""
+    """The SNR of the stored run's output."""
     output_worse: bool
-    """The output as a whole, or one in `worse_outputs`."""
+    """Whether the output as a whole fell, or one in `worse_outputs`."""
     worse: list[SiteChange]
     matched: int
     added: list[SiteChange]
@@ -45,7 +45,7 @@ class Baseline:
     removed: list[SiteChange]
     notes: list[str]
     worse_outputs: list[OutputChange] = field(default_factory=list)
-    """Those of several outputs that fell."""
+    """The outputs that fell, if the model has several."""
     stored_in: str | None = None
     """Where this run went, if that is a folder below `out` because `out` holds the baseline."""
 

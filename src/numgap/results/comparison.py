@@ -47,7 +47,7 @@ Cause = Literal[
 
 @dataclass(frozen=True)
 class RangeUse:
-    """Where a site's correct results lie in the range of its narrow float format."""
+    """Where a site's correct results lie in the range of its low-precision format."""
 
     format: str
     max_abs: float
@@ -61,7 +61,7 @@ class RangeUse:
 
 @dataclass
 class Site:
-    """The operators between observed tensors, or one rounding, with the error that they add."""
+    """The operators between observed tensors, or one Q/DQ pair, with the error that they add."""
 
     name: str
     kind: SiteKind
@@ -72,11 +72,11 @@ class Site:
     operators: list[Operator]
     kernel: str | None
     local: ErrorMetrics
-    """Against the same operators run in PyTorch on the target's own inputs."""
+    """The error against the same operators, run in PyTorch on the target's own inputs."""
     accumulated: ErrorMetrics
-    """Against the float model."""
+    """The error against the float model."""
     noise_floor: float
-    """The RMS error of a correct kernel; for a quantized tensor, its step."""
+    """The RMS error of a correct kernel; for a quantized tensor, its scale."""
     fault: bool
     share: float = 0.0
     range: RangeUse | None = None
@@ -101,7 +101,7 @@ class Finding:
 
     @property
     def is_urgent(self) -> bool:
-        """It fails a run whatever the bar: a fault, an overflow, or a new NaN."""
+        """Whether it fails a run whatever the bar: it is a fault, an overflow or a new NaN."""
         return self.fault or self.cause == "overflow" or "nonfinite" in self.evidence
 
 
@@ -109,7 +109,7 @@ class Finding:
 class Stage:
     name: StageName
     snr_db: float
-    """Of this stage's output against the output of the stage before."""
+    """The SNR of this stage's output against that of the stage before."""
     verdict: Verdict
 
 
@@ -168,7 +168,7 @@ class Comparison(Document, Displayed):
     cached: bool
     versions: dict[str, str]
     probe_snr_db: float = math.inf
-    """Of the probed run's outputs against the plain run's."""
+    """The SNR of the probed run's outputs against the plain run's."""
     statistics: list[SiteStatistic] = field(default_factory=list)
     baseline: Baseline | None = None
     task: TaskDamage | None = None
@@ -190,11 +190,11 @@ class Comparison(Document, Displayed):
         )
 
     def passes(self, min_snr: float | None = None) -> bool:
-        """Whether `numgap compare` would exit with 0, given `--min-snr`."""
+        """Returns whether `numgap compare` would exit with 0, given `--min-snr`."""
         return not objections(self, min_snr)
 
     def tensors(self, site: Site | Finding | str, sample: int = 0) -> SiteTensors:
-        """A site's tensors for one sample."""
+        """Returns a site's tensors for one sample."""
         name = site if isinstance(site, str) else site.name if isinstance(site, Site) else site.site
         if (name, sample) in self._tensors:
             return self._tensors[name, sample]
@@ -206,7 +206,7 @@ class Comparison(Document, Displayed):
         raise InputError(f"The site {name!r} has tensors for the samples {held}, not for {sample}.")
 
     def to_dataframe(self) -> pandas.DataFrame:
-        """One row a site, in execution order."""
+        """Returns a table with one row for each site, in execution order."""
         require("pandas", extra="pandas", purpose="to_dataframe()")
         import pandas
 

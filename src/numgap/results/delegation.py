@@ -24,7 +24,9 @@ _BOOKKEEPING = re.compile(
 
 
 def is_bookkeeping(op: str, *, returns_tensor: bool = True) -> bool:
-    """It picks from a tuple, reserves memory, or works out or checks a size."""
+    """Returns whether the operator picks from a tuple, reserves memory, or computes or checks a
+    size.
+    """
     return not returns_tensor or bool(_BOOKKEEPING.fullmatch(op))
 
 
@@ -83,7 +85,7 @@ class OperatorCount:
     delegated: int
     left_out: int
     time_ms: float | None
-    """Of the nodes that are left out."""
+    """The time of the nodes that are left out."""
 
 
 @dataclass
@@ -128,7 +130,10 @@ class Delegation(Document, Displayed):
         )
 
     def unmet(self, *require: str | float) -> list[str]:
-        """Why each requirement fails: a coverage such as `"90%"`, or an operator's name."""
+        """Returns why each requirement fails.
+
+        One is a coverage such as `"90%"`, or an operator's name.
+        """
         return [text for item in require if (text := self._unmet(read_requirement(item)))]
 
     def passes(self, *require: str | float) -> bool:
@@ -166,7 +171,7 @@ def methods_of(nodes: list[DelegationNode], partitions: list[Partition]) -> list
 
 
 def read_requirement(item: str | float) -> str | float:
-    """An operator's name, or a coverage from 0 to 1. A number above 1 is a percentage."""
+    """Returns an operator's name, or a coverage from 0 to 1. A number above 1 is a percentage."""
     text = str(item).strip()
     if re.fullmatch(r"[A-Za-z_][\w.]*", text) and text.lower() not in ("nan", "inf"):
         return text

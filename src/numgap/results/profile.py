@@ -21,7 +21,7 @@ EventKind = Literal["operator", "delegate", "inner", "other"]
 
 @dataclass(frozen=True)
 class Timing:
-    """Over the runs, of the time that one run spent."""
+    """Statistics, over the runs, of the time that one run spent."""
 
     p10: float
     p50: float
@@ -36,7 +36,7 @@ class Timing:
 class ProfileRow:
     name: str
     calls: float
-    """In an average run."""
+    """The number of calls in an average run."""
     share: float
     delegated: float
     """The part of its time that was spent inside delegates."""
@@ -50,7 +50,7 @@ class ProfileEvent:
     instruction: int | None
     backend: str | None
     ops: list[str]
-    """Empty for an event inside a delegate that could not be tied to its operator."""
+    """Empty for an event inside a delegate that could not be matched to its operator."""
     module: str | None
     """The innermost module that holds all of it; None without a record."""
     lines: list[SourceLine]
@@ -84,7 +84,7 @@ class MethodProfile:
     by_line: list[ProfileRow]
     events: list[ProfileEvent]
     changes: list[TimeChange] = field(default_factory=list)
-    """From the baseline, largest first."""
+    """The changes from the baseline, largest first."""
     by_compute_unit: list[ProfileRow] = field(default_factory=list)
     """The estimated time inside Core ML."""
 
@@ -111,7 +111,7 @@ class Profile(Document, Displayed):
         return f"<Profile of {self.etdump}: {runs} runs of {len(self.methods)} methods>"
 
     def save_csv(self, path: str | os.PathLike[str]) -> None:
-        """Every row and event, in one table."""
+        """Writes every row and event into one table."""
         rows = (
             row | {"method": method.name or f"#{number}", "unit": self.unit}
             for number, method in enumerate(self.methods, start=1)
@@ -120,7 +120,7 @@ class Profile(Document, Displayed):
         profile_files.save_csv(rows, path)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Every event of every run, for ui.perfetto.dev."""
+        """Writes every event of every run, for ui.perfetto.dev."""
         profile_files.save_trace(self._spans(), self.unit, path)
 
 

@@ -33,7 +33,7 @@ class TradeOff:
     metric: float | None
     added_bytes: int | None
     built: bool
-    """Else the figures are simulated or estimated."""
+    """If false, the figures are simulated or estimated."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The result of shrinking a fault."""
+"""The result of minifying a fault."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Kept:
     """A tensor of the script that has the user's own values, since random ones hid the fault."""
 
     name: str
-    """As the script calls it, or writes it if it is a number."""
+    """Its name in the script, or its text if it is a number."""
     kind: Literal["input", "parameter", "buffer", "state", "number"]
     values: int
     in_file: bool
@@ -34,7 +34,7 @@ class ScriptTolerance:
     noise: float
     """How far a correct run was from the expected result, as a fraction of this tolerance."""
     basis: str
-    """How that was found."""
+    """How the noise was found."""
 
 
 @dataclass
@@ -43,13 +43,13 @@ class Reproducer(Document):
     model: str
     target: str
     verdict: Verdict
-    """Of the whole model."""
+    """The whole model's verdict."""
     status: Status
     versions: dict[str, str]
     faults: int = 0
-    """How many the model has."""
+    """How many faults the model has."""
     number: int | None = None
-    """The finding's, as `compare` shows it."""
+    """The finding's number, as `compare` shows it."""
     finding: Finding | None = None
     reason: str = ""
     """Why there is no script, or why it was not run."""
@@ -61,7 +61,7 @@ class Reproducer(Document):
     """The user's own functions and classes whose source text is in the script."""
     tolerance: ScriptTolerance | None = None
     module: str = ""
-    """The source text of the shrunk model."""
+    """The source text of the minified model."""
     script: str = ""
     issue: str = ""
     output: str = ""

@@ -46,5 +46,5 @@ class SideBySide(Document, Displayed):
         raise InputError(f"There is no result for {target!r}. Choose from: {names}.")
 
     def passes(self, min_snr: float | None = None) -> bool:
-        """Every target ran, and its comparison passes."""
+        """Returns whether every target ran, and every comparison passes."""
         return exit_status(self.comparisons, min_snr, self.failures) == 0

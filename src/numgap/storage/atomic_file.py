@@ -15,7 +15,7 @@ _HEAD_BYTES = 512
 
 
 def is_replaceable(path: Path, mark: bytes) -> bool:
-    """Files of our own have `mark` near their start."""
+    """Returns whether the file is missing, empty or ours. Ours have `mark` near their start."""
     if not path.exists():
         return True
     try:
@@ -62,7 +62,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def check_folder(folder: Path) -> None:
-    """Refuse one that could not be made or written."""
+    """Refuses a folder that could not be made or written."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise InputError(f"Cannot write to {folder}: {nearest} is a file. Name a folder.")

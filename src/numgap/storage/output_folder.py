@@ -97,7 +97,7 @@ class OutputFolder:
         return f"numgap {self.command}"
 
     def _replaceable(self, needed: Iterable[str]) -> dict[str, str]:
-        """The hashes of the files that are as an earlier run left them."""
+        """Returns the hashes of the files that are as an earlier run left them."""
         listed: list[tuple[str, str]] = []
         with contextlib.suppress(*_UNREADABLE):
             listed += [(name, digest) for name, digest in read_json(self._journal)]

@@ -11,7 +11,7 @@ MARK = b'<meta name="generator" content="numgap'
 
 
 def remove_report(folder: Path) -> None:
-    """Called before the result that it shows is replaced. A user's file of that name stays."""
+    """Removes the report before its result is replaced. A user's file of that name stays."""
     path = (folder / NAME).resolve()
     if path.is_file() and path.stat().st_size and is_replaceable(path, MARK):
         path.unlink(missing_ok=True)

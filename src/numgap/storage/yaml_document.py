@@ -31,7 +31,7 @@ class ConfigError(InputError):
 
 
 def advice(word: object, valid: Iterable[str]) -> str:
-    """The nearest valid name, or else a few of them."""
+    """Returns the nearest valid name, or else a few of them."""
     names = list(dict.fromkeys(map(str, valid)))
     by_lower = {name.lower(): name for name in names}
     if near := difflib.get_close_matches(str(word).lower(), by_lower, 1):
@@ -41,7 +41,7 @@ def advice(word: object, valid: Iterable[str]) -> str:
 
 
 def choice(word: object, valid: Iterable[str], kind: str, key: object = None) -> str:
-    """The valid name that `word` spells, in any letter case."""
+    """Returns the valid name that equals `word` in any letter case."""
     names = list(valid)
     if word in names:
         return names[names.index(str(word))]
@@ -53,7 +53,7 @@ def choice(word: object, valid: Iterable[str], kind: str, key: object = None) ->
 
 
 def keyed(value: Any, key: object) -> dict[str, tuple[Word, Any]]:
-    """A mapping's entries, each with its key as it was written."""
+    """Returns a mapping's entries, each with its key as it was written."""
     if not isinstance(value, dict):
         raise ConfigError(key, f"{key!r} must hold `key: value` lines, not {value!r}.")
     return {str(name): (name, item) for name, item in value.items()}

@@ -17,7 +17,10 @@ from numgap.training.recipes import Caster
 def bind(
     config: Config, layers: Sequence[Layer], run: SharedState, *, is_partial: bool
 ) -> list[LayerPlan]:
-    """A plan for every layer, selected or not. Of a partial model, a missing layer only warns."""
+    """Returns a plan for every layer, selected or not.
+
+    In a partial model, a missing layer only warns.
+    """
     plans = {layer: LayerPlan(layer, run, _caster(config, layer, run)) for layer in layers}
     owners: dict[Layer, Section] = {}
     complaints: list[ConfigError] = []

@@ -20,7 +20,10 @@ from numgap.training.vocabulary import FORWARD
 
 
 def add_statistics(result: Comparison, config: Config, model: object) -> None:
-    """Each sample is a step, and a site belongs to its module's layer."""
+    """Fills the result's `statistics`.
+
+    Each sample is a step, and a site belongs to its module's layer.
+    """
     sections = [
         dataclasses.replace(section, uses=[use for use in section.uses if _applies(use)])
         for section in config.sections

@@ -85,7 +85,10 @@ def _run(
 
 
 def _is_split(plan: LayerPlan, role: str, tensor: Tensor) -> bool:
-    """Equal shards, such as those of a sum's gradient, would pass for copies."""
+    """Returns whether the tensor's size shows it to be a shard.
+
+    Equal shards, such as those of a sum's gradient, would pass for copies.
+    """
     module = plan.layer.module
     if not isinstance(module, nn.Linear) or role in ("weight", "wgrad") or not tensor.dim():
         return False

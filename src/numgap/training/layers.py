@@ -24,7 +24,9 @@ class GemmAxes:
     weight_axis: int = -1
 
     def as_matrix(self, name: str, tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """As the [rows, features] matrix of a linear layer, with the way back."""
+        """Returns the tensor as a linear layer's [rows, features] matrix, and the inverse
+        function.
+        """
         is_weight = role_of(name) in ("weight", "wgrad")
         axis = self.weight_axis if is_weight else self.data_axis
         moved = torch.atleast_1d(tensor).movedim(axis, -1)
@@ -52,7 +54,10 @@ class Layer:
         return self.layout is not None
 
     def weights(self) -> dict[str, Tensor]:
-        """As they are now. Reads no parametrized weight, since that runs the parametrization."""
+        """Returns the weights as they are now.
+
+        It reads no parametrized one, since that would compute it.
+        """
         held = vars(self.module) | self.module._parameters
         if isinstance(weight := held.get(self.weight_name), Tensor):
             return {"weight": weight}
@@ -62,7 +67,7 @@ class Layer:
         return {f"weight.{name}": p for name, p in own if p is not None and "bias" not in name}
 
     def state(self, *, of_children: bool) -> Iterator[tuple[str, Tensor]]:
-        """The parameters and buffers that its own code uses."""
+        """Yields the parameters and buffers that its own code uses."""
         yield from _own_state(self.module)
         for key, child in self.module._modules.items():
             is_data = isinstance(child, nn.ParameterList | nn.ParameterDict)
@@ -78,7 +83,9 @@ def layers_of(models: Sequence[nn.Module]) -> list[Layer]:
 
 
 def blocks_of(models: Sequence[nn.Module]) -> dict[nn.Module, bool]:
-    """The repeated blocks, such as a transformer's, as True; and what is inside them, as False."""
+    """Maps the repeated blocks, such as a transformer's, to True, and the modules in them
+    to False.
+    """
     found: dict[nn.Module, bool] = {}
     for module in (module for model in models for module in model.modules()):
         if module in found or not isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):

@@ -76,7 +76,7 @@ class Feature:
         return None
 
     def modify(self, tensor: Tensor, context: FeatureContext) -> Tensor:
-        """A new tensor for the GEMM to use, in place of the recipe's cast."""
+        """Returns a new tensor for the GEMM to use, in place of the recipe's cast."""
         return tensor
 
     # The rest is for the built-in features and the adapter for Transformer Engine's.
@@ -89,7 +89,7 @@ class Feature:
         """Raises ValueError if the layer or its recipe does not suit the feature."""
 
     def _summary_stats(self) -> list[str]:
-        """What it logs from the one pass that all features and the NaN guard share."""
+        """Returns what it logs from the one pass that all features and the NaN guard share."""
         return []
 
     def _is_summary_only(self) -> bool:
@@ -149,7 +149,7 @@ class LayerPlan:
         self.layout = layer.layout or GemmAxes()
         self.inspectors: dict[str, list[Bound]] = defaultdict(list)
         self.actors: dict[str, list[Bound]] = defaultdict(list)
-        """By GEMM."""
+        """The features that act on each GEMM."""
         self.due: dict[str, list[Bound]] = {}
         """The inspectors of this step, by tensor."""
         self.seen_weights: set[str] = set()
@@ -189,7 +189,7 @@ class LayerPlan:
         )
 
     def recipe_of(self, role: str) -> str | None:
-        """The recipe whose cast of the operand a GEMM takes in this step."""
+        """Returns the recipe whose cast of the operand a GEMM takes in this step."""
         for name, gemm in GEMMS.items():
             if self.caster and role in gemm.operands and self.is_quantized(name):
                 own = [b.feature for b in self._modifiers(name) if b.use.tensor == role]
@@ -200,7 +200,10 @@ class LayerPlan:
     def shown_cast(
         self, role: str, tensor: Tensor, recipe: str, *, columnwise: bool = False
     ) -> tuple[Tensor, Quantized, Callable[[Tensor], Tensor]]:
-        """The matrix that a GEMM would get, its cast, and the way back. Changes no state."""
+        """Returns the matrix that a GEMM would get, its cast, and the inverse function.
+
+        Changes no state.
+        """
         if role != "gradient" and self.autocast_dtype and tensor.dtype != torch.float64:
             tensor = tensor.to(self.autocast_dtype)
         matrix, restore = self.oriented(role, tensor, columnwise)
@@ -211,11 +214,11 @@ class LayerPlan:
         return matrix, stateless_cast(recipe, matrix, element, square=True), restore
 
     def is_changed(self) -> bool:
-        """Whether any GEMM may differ in this step from the model's own."""
+        """Returns whether any GEMM may differ in this step from the model's own."""
         return any(self.is_quantized(gemm) or self._modifiers(gemm) for gemm in GEMMS)
 
     def prepared(self, gemm: str, role: str, tensor: Tensor) -> Tensor:
-        """What the GEMM takes in place of an operand, or gives in place of its result."""
+        """Returns what the GEMM takes in place of an operand, or gives in place of its result."""
         if self.caster and role in GEMMS[gemm].operands and tensor.numel():
             self.caster.record(role, tensor)
         modifiers = [bound for bound in self._modifiers(gemm) if bound.use.tensor == role]
@@ -234,7 +237,7 @@ class LayerPlan:
     def oriented(
         self, name: str, tensor: Tensor, columnwise: bool
     ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """The matrix to cast, and a function that gives the result the tensor's form."""
+        """Returns the matrix to cast, and a function that gives the result the tensor's form."""
         matrix, restore = self.layout.as_matrix(name, tensor)
         if columnwise:
             return matrix.T, lambda values: restore(values.T).to(tensor.dtype)
@@ -242,7 +245,7 @@ class LayerPlan:
 
     @contextlib.contextmanager
     def running(self, bound: Bound, tensor: Tensor) -> Iterator[None]:
-        """Around a feature's own code, which must leave the model's tensor and graph alone."""
+        """Surrounds a feature's own code, which must leave the model's tensor and graph alone."""
         where = f"the {bound.use.tensor} of {self.layer.name!r} in step {self.run.step}"
         version = version_of(tensor)
         try:

@@ -35,7 +35,7 @@ class Ranks:
         return self.rank == self.members[0]
 
     def gathered(self, message: Any) -> list[Any]:
-        """Each member's message, in two collectives, or in one if every message is None.
+        """Returns each member's message, in two collectives, or in one if every message is None.
 
         Messages travel as JSON, whatever they hold, so no rank needs to know the others' layers.
         """

@@ -55,7 +55,7 @@ class Readings:
         self._unpooled.append((step, layer, tensor, stat, value))
 
     def settle(self) -> dict[str, Any]:
-        """This rank's part of the step, as JSON data."""
+        """Returns this rank's part of the step, as JSON data."""
         readings = self._readings.values()
         summaries = iter(finish([pending for r in readings for pending in r.summaries]))
         scalars = [v for r in readings for _, values in r.scalars.values() for v, _ in values]
@@ -86,7 +86,7 @@ def weights_in(settled: dict[str, Any]) -> list[Any]:
 
 
 def pooled_rows(step: int, ranks: Sequence[RankReadings], pools_weights: bool = True) -> list[Row]:
-    """In the order in which the tensors were first seen."""
+    """Returns the step's rows, in the order in which the tensors were first seen."""
     by_tensor: dict[tuple[str, str], dict[int | None, list[_RankPart]]] = defaultdict(dict)
     for rank in ranks:
         for layer, tensor, *part in rank.settled["readings"]:
@@ -109,7 +109,10 @@ def pooled_rows(step: int, ranks: Sequence[RankReadings], pools_weights: bool = 
 def _wholes(
     groups: dict[int | None, list[_RankPart]], is_weight: bool, pools_weights: bool
 ) -> dict[int | None, list[_RankPart]]:
-    """Data pools over all groups. A weight counts once, unless it differs, as experts do."""
+    """Returns the parts that pool into each row.
+
+    Data pools over all groups. A weight counts once, unless it differs, as experts do.
+    """
     if not is_weight:
         return {None: [part for parts in groups.values() for part in parts]}
     if not pools_weights or (len(groups) > 1 and len(set(map(repr, groups.values()))) > 1):
@@ -149,7 +152,7 @@ def _pooled(how: str, parts: list[tuple[float, int]]) -> tuple[float, int]:
 
 
 def _as_floats(values: Iterable[Scalar]) -> list[float]:
-    """With one transfer for each device and dtype."""
+    """Reads the values with one transfer for each device and dtype."""
     numbers: list[Any] = list(values)
     places = defaultdict(list)
     for index, value in enumerate(numbers):

@@ -93,7 +93,10 @@ class Caster:
             self._histories.setdefault(role, _AmaxHistory(length)).record(operand)
 
     def cast(self, role: str, matrix: Tensor, gemm: str | None = None) -> Quantized:
-        """Blocks run along the rows. A cast that no GEMM asks for leaves the state as it is."""
+        """Casts a matrix.
+
+        Blocks run along the rows. A cast that no GEMM asks for leaves the state as it is.
+        """
         recipe = self.recipe
         if recipe.name == DELAYED:
             history = self._histories.get(role)
@@ -114,7 +117,7 @@ class Caster:
 class _AmaxHistory:
     def __init__(self, length: int) -> None:
         self.amax: Tensor | None = None
-        """Over the earlier steps."""
+        """The largest magnitude in the earlier steps."""
         self._length = length
         self._earlier: Tensor | None = None
         self._now: list[Tensor] = []

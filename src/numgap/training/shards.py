@@ -24,7 +24,7 @@ def local_part(tensor: Any) -> tuple[Tensor, Share]:
 
 
 def traced_local_part(tensor: Any) -> tuple[Tensor, Share]:
-    """The same, in a form that Dynamo can trace."""
+    """Returns what `local_part` does, in a form that Dynamo can trace."""
     if not is_distributed(tensor):
         return tensor, "unknown"
     return tensor.to_local(), _share_of(tensor)
@@ -39,7 +39,7 @@ def _share_of(tensor: Any) -> Share:
 
 
 def readable(tensor: Any) -> Tensor | None:
-    """As a plain tensor, or None if its elements do not lie in memory as floats."""
+    """Returns it as a plain tensor, or None if its elements do not lie in memory as floats."""
     if type(tensor) not in (Tensor, nn.Parameter):
         if hasattr(tensor, "trigger_wait"):
             return readable(tensor.trigger_wait())
@@ -69,7 +69,9 @@ def mapped(tensor: Any, change: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def tensor_parallel_group(models: Sequence[nn.Module]) -> Any:
-    """The group over which the parameters stay split while their layers run, if there is one."""
+    """Returns the group over which the parameters stay split while their layers run, if there is
+    one.
+    """
     fsdp = sys.modules.get("torch.distributed.fsdp")
     modules = (module for model in models for module in model.modules())
     has_fsdp = fsdp is not None and any(isinstance(module, fsdp.FSDPModule) for module in modules)

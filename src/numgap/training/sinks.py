@@ -1,4 +1,4 @@
-"""Where a step's rows go besides the log folder's own file."""
+"""Where a step's rows go: the log folder's own file, and the sinks."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ class Sink(NamedTuple):
 
 
 class LogOutputs:
+    """The log folder and the sinks, which all ranks open together."""
+
     def __init__(
         self,
         folder: Path | None,
@@ -69,7 +71,10 @@ class LogOutputs:
                 sink.write(rows)
 
     def write_first_nan(self, report: FirstNan, *, is_shared: bool) -> None:
-        """A report that the leader may not have goes to a file of this rank's."""
+        """Stores the report.
+
+        A report that the leader may not have goes to a file of this rank's.
+        """
         if self._writer:
             self._writer.write_first_nan(report)
         elif self._folder is not None and not is_shared:
@@ -88,7 +93,7 @@ class LogOutputs:
 def open_sinks(
     choices: Sequence[object], folder: Path | None, rank: int, is_leader: bool
 ) -> list[Sink]:
-    """Every rank refuses the same choices, and does so before it opens any."""
+    """Opens the sinks. Every rank refuses the same choices, and does so before it opens any."""
     for choice in choices:
         _check(choice, folder)
     names = {choice for choice in choices if isinstance(choice, str)}

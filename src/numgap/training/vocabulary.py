@@ -23,12 +23,17 @@ TENSORS = (*FORWARD, "gradient", "dgrad", "wgrad")
 
 
 def is_columnwise(gemm: str | None, tensor: str) -> bool:
-    """Whether the GEMM sums down the operand's columns, so that its blocks must run that way."""
+    """Returns whether the GEMM sums down the operand's columns, so that its blocks must run that
+    way.
+    """
     return (gemm == "wgrad" and tensor != "wgrad") or (gemm == "dgrad" and tensor == "weight")
 
 
 def role_of(tensor: str) -> str:
-    """A module's further tensors have names such as `output.1` and `weight.bias_k`."""
+    """Returns a tensor's name without its suffix.
+
+    A module's further tensors have names such as `output.1` and `weight.bias_k`.
+    """
     return tensor.partition(".")[0]
 
 

@@ -116,7 +116,7 @@ class Watcher:
             self._outputs.close(self._run.step + (was_begun and is_alone))
 
     def _move_to(self, step: int) -> None:
-        """For the stand-in for Transformer Engine. The recipe keeps its state."""
+        """Jumps to a step, for the stand-in for Transformer Engine. The recipe keeps its state."""
         if step != self._run.step:
             self._outputs.begin(step)
             self._begin_step(step)

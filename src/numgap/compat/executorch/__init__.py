@@ -8,6 +8,7 @@ from numgap.compat.executorch.comparators import (
     MSEComparator,
     NumericalComparatorBase,
     SNRComparator,
+    compare_results,
 )
 from numgap.compat.executorch.delegation import (
     DelegationBreakdown,
@@ -19,7 +20,6 @@ from numgap.compat.executorch.delegation import (
 )
 from numgap.compat.executorch.events import Event, EventBlock, PerfData, TimeScale
 from numgap.compat.executorch.inspector import Inspector
-from numgap.compat.executorch.outputs import compare_results
 
 __all__ = [
     "DelegationBreakdown",

@@ -25,6 +25,8 @@ _MOST_LISTED_OPS = 4
 
 
 class TimeScale(enum.Enum):
+    """The unit of a dump's times."""
+
     NS = "ns"
     US = "us"
     MS = "ms"
@@ -33,7 +35,7 @@ class TimeScale(enum.Enum):
 
     @classmethod
     def _missing_(cls, value: object) -> TimeScale | None:
-        """A member of ExecuTorch's own enum."""
+        """Accepts a member of ExecuTorch's own enum."""
         return cls(value.value) if isinstance(value, enum.Enum) else None
 
     def ticks_per(self, unit: TimeScale) -> float:
@@ -127,14 +129,14 @@ class Event:
 
     @cached_property
     def debug_data(self) -> list[Any]:
-        """Of the block's first run."""
+        """The values that the event logged in the block's first run."""
         return self.debug_data_of(0)
 
     def debug_data_of(self, run: int) -> list[Any]:
         return _values(self._block, self._logged, run, self._settings)
 
     def asdict(self, _units: str = "") -> dict[str, Any]:
-        """As the columns of a table with one row."""
+        """Returns the event as the columns of a table with one row."""
         row = self._row(_units)
         nested = ("raw", "op_types", "stack_traces", "module_hierarchy", "debug_data", "start_time")
         return {name: [value] if name in nested else value for name, value in row.items()}
@@ -211,7 +213,7 @@ class EventBlock:
 
     @cached_property
     def run_output(self) -> list[Any]:
-        """Of the block's first run."""
+        """The outputs of the block's first run."""
         return self.run_output_of(0)
 
     def run_output_of(self, run: int) -> list[Any]:

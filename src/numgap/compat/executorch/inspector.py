@@ -109,7 +109,9 @@ class Inspector:
         data_frame([{k: as_cell(v) for k, v in row.items()} for row in rows]).to_csv(file, sep="\t")
 
     def find_total_for_module(self, module_name: str) -> float:
-        """The mean time that a run spends in modules whose key or path holds `module_name`."""
+        """Returns the mean time that a run spends in modules whose key or path holds
+        `module_name`.
+        """
         # `layer.1` is not part of `layer.10`.
         pattern = re.compile(re.escape(module_name) + r"(?!\d)" * module_name[-1:].isdecimal())
 
@@ -125,7 +127,9 @@ class Inspector:
         return float(sum(times[method] / runs[method] for method in times))
 
     def get_exported_program(self, graph: str | None = None) -> Any:
-        """The Edge program, or the record's graph of that name. None if there is none."""
+        """Returns the Edge program, or the record's graph of that name, or None if there is
+        none.
+        """
         if self._record is None:
             warnings.warn("There is no exported program without an ETRecord.", stacklevel=2)
             return None
@@ -140,7 +144,9 @@ class Inspector:
         disable_debug_handle_valdiation: bool = False,
         reference_graph: str | None = None,
     ) -> Any:
-        """A row for each logged result, in execution order, with its gap from the graph's own."""
+        """Returns a row for each logged result, in execution order, with its gap from the graph's
+        own.
+        """
         comparator = comparator_for(distance, self)
         known = len(self._recording.notes)
         with analysing():
@@ -208,7 +214,10 @@ def _without(row: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 def _time_inside(block: EventBlock, link: Link, is_inside: Callable[[RecordNode], bool]) -> float:
-    """Over all runs. A delegate call that reaches beyond the module counts by its kernels."""
+    """Returns the time over all runs.
+
+    A delegate call that leaves the module counts by its kernels.
+    """
     totals = {
         column: event.perf_data.avg * block.num_runs
         for event in block.events

@@ -28,7 +28,7 @@ class Dataset:
         return [inputs] if self.unroll is None else self.unroll(inputs)
 
     def __iter__(self) -> Iterator[Inputs]:
-        """Every call, read anew."""
+        """Yields every call, and reads each anew."""
         return (call for number in range(len(self)) for call in self.calls(number))
 
     def part(self, numbers: Sequence[int]) -> Dataset:
@@ -36,6 +36,6 @@ class Dataset:
         return dataclasses.replace(self, names=names, loaders=loaders)
 
     def spread(self) -> list[int]:
-        """A few samples from all over the data, which may be sorted."""
+        """Returns a few samples from all over the data, which may be sorted."""
         count = min(len(self), _MOST_SPREAD)
         return [index * len(self) // count for index in range(count)]

@@ -77,7 +77,7 @@ class Fitter:
         return [record.arrays[keys[key]] for key in way]
 
     def _cuts(self, record: Arrays, slot: InputSlot, array: StoredArray) -> list[Any]:
-        """The index of each sample in the array."""
+        """Returns the index of each sample in the array."""
         shape, wanted = array.shape, tuple(slot.example.shape)
         cuts: list[Any]
         if len(shape) == len(wanted) + 1:
@@ -135,7 +135,7 @@ def slots_of(model: Any, inputs: Inputs) -> list[InputSlot]:
 
 
 def padding_of(model: Any, inputs: Inputs) -> Tensor | None:
-    """The call's `attention_mask` as booleans, if it marks any position as padding."""
+    """Returns the call's `attention_mask` as booleans, if it marks any position as padding."""
     for slot in slots_of(model, inputs):
         mask = slot.example
         if slot.name.rpartition(".")[2] == "attention_mask" and mask.dim() == 2:

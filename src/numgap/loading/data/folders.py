@@ -32,7 +32,7 @@ _LABEL_FOLDER = re.compile(
 
 
 def sample_files(folder: Path, takes: Collection[DataKind], notes: list[str]) -> list[Path]:
-    """The files of one kind, which is one that the model `takes` if the folder has any."""
+    """Returns the files of one kind, which is one that the model `takes` if the folder has any."""
     found = sorted(files_in(folder), key=_in_order)
     present = _by_kind([file for file in found if not _is_about_the_data(file)]) or _by_kind(found)
     if not present:

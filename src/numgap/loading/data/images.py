@@ -88,7 +88,7 @@ def _with_eight_bits(
 
 
 def _white(path: Path, values: numpy.ndarray[Any, Any], usual: list[int], slack: float) -> int:
-    """The value of white: the first of the usual ones that holds the image."""
+    """Returns the value of white: the first of the usual ones that holds the image."""
     low, high = float(values.min()), float(values.max())
     for white in usual:
         fills = white == usual[0] or high >= white * _DARKEST

@@ -21,7 +21,7 @@ _LOUDEST = 16
 
 
 def decode(path: Path) -> Any:
-    """An upright RGB image, or a sound as float32 samples of one channel at 16 kHz."""
+    """Returns an upright RGB image, or a sound as float32 samples of one channel at 16 kHz."""
     try:
         return _sound(path) if path.suffix.lower() in SOUNDS else _image(path)
     except InputError:

@@ -26,7 +26,9 @@ class Spool:
         self._file.close()
 
     def keep(self, name: str, item: Any) -> dict[str, StoredArray]:
-        """The tensors in a nest of tuples and dictionaries."""
+        """Writes the tensors in a nest of tuples and dictionaries to the file, and returns their
+        readers.
+        """
         nest = item if isinstance(item, Mapping | tuple | list) else (item,)
         check_nesting(nest, name)
         arrays = {path: self._keep(tensor) for path, tensor in _tensors_in(name, nest, ())}

@@ -23,7 +23,10 @@ class TableRow(NamedTuple):
 
 
 def read_table(path: Path, text: str, wanted: Sequence[str]) -> list[tuple[int, dict[str, str]]]:
-    """Each row's line and its cells by column. The header is the row with a `wanted` name."""
+    """Returns each row's line and its cells by column.
+
+    The header is the row with a `wanted` name.
+    """
     # A long document would pass the usual limit for a cell, which holds for the whole process.
     usual = csv.field_size_limit(len(text) + 1)
     try:
@@ -73,7 +76,10 @@ def _header_with(text: str, separator: str, wanted: Sequence[str]) -> TableRow |
 
 
 def _rows(text: str, separator: str, *, strict: bool) -> Iterator[TableRow]:
-    """Those that are not blank. A `csv.Error` gets the row's line as its second argument."""
+    """Yields the rows that are not blank.
+
+    A `csv.Error` gets the row's line as its second argument.
+    """
     reader = csv.reader(
         io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict
     )
@@ -104,7 +110,7 @@ def _body(path: Path, text: str, header: TableRow, separator: str) -> list[Table
 
 
 def _quotes_are_text(path: Path, text: str, header: TableRow, quoted: list[TableRow]) -> bool:
-    """Whether a file with tabs was written without quoting, though it parses with it."""
+    """Returns whether a file with tabs was written without quoting, though it parses with it."""
     lines, width = text.split("\n"), len(header.cells)
     if lines[header.line - 1].startswith('"'):
         return False
@@ -120,7 +126,7 @@ def _quotes_are_text(path: Path, text: str, header: TableRow, quoted: list[Table
 
 
 def _hides_rows(row: TableRow, lines: list[str], width: int) -> bool:
-    """Whether the lines of a quoted row are better rows by themselves."""
+    """Returns whether the lines of a quoted row are better rows by themselves."""
     first, count = row.line - 1, 1 + sum(cell.count("\n") for cell in row.cells)
     plain = [line.split("\t") for line in lines[first : first + count] if line.strip()]
     if 2 * sum(len(cells) == width for cells in plain) <= len(plain):

@@ -57,7 +57,7 @@ def _wanted(column: str | None) -> tuple[str, ...]:
 
 
 def _text(name: str, row: Mapping[str, Any], column: str | None) -> str | None:
-    """The row's first text that is not empty. None if it has no field for a text."""
+    """Returns the row's first text that is not empty, or None if it has no field for a text."""
     texts = {
         key.strip().casefold(): (value or "").strip()
         for key, value in reversed(list(row.items()))
@@ -81,7 +81,7 @@ def _text(name: str, row: Mapping[str, Any], column: str | None) -> str | None:
 
 
 def _entry(name: str, line: str, column: str | None, spool: Spool) -> DataRecord:
-    """A text, an object with a text, or an object of arrays such as `input_ids`."""
+    """Reads a line of JSON: a text, an object with a text, or one of arrays such as `input_ids`."""
     try:
         entry = json.loads(line)
     except (ValueError, RecursionError) as error:

@@ -58,7 +58,10 @@ class Checkpoint:
         return self._processor("processor", transformers.AutoProcessor)
 
     def checked_call(self, inputs: Mapping[str, Any]) -> Any:
-        """The model's outputs, if it reads no random weight and all of its networks run."""
+        """Returns the model's outputs.
+
+        Refuses one that reads a random weight, or has an idle network.
+        """
         with torch.no_grad(), _Reads() as reads:
             outputs = self.model(**inputs)
         tensors = self.model.state_dict(keep_vars=True)
@@ -84,7 +87,10 @@ class Checkpoint:
         return {path: m for path, m in modules if isinstance(m, transformers.PreTrainedModel)}
 
     def _drop_missing_pooler(self) -> None:
-        """A bare encoder is often saved without its pooler, and then runs without it."""
+        """Removes a pooler that has no weights.
+
+        A bare encoder is often saved without its pooler, and then runs without it.
+        """
         pooler = getattr(self.model, "pooler", None)
         keys = {f"pooler.{key}" for key in pooler.state_dict()} if pooler is not None else set()
         if keys and keys <= self._missing:

@@ -40,7 +40,9 @@ class CachedDecoder(TorchExportableModuleWithStaticCache):
 
 
 def language_model(checkpoint: Checkpoint, records: Sequence[DataRecord], steps: int) -> ModelSpec:
-    """With a static cache if that gives the model's own logits, and else without any."""
+    """Returns the model with a static cache if that gives its own logits, and else without
+    a cache.
+    """
     label, model, tokenizer = checkpoint.label, checkpoint.model, checkpoint.tokenizer
     room = positions_of(model) - steps
     if steps < 0 or room < 4:
@@ -95,7 +97,7 @@ def language_model(checkpoint: Checkpoint, records: Sequence[DataRecord], steps:
 
 @torch.no_grad()
 def _with_cache(model: Any, text: Tensor, length: int, logits: Tensor) -> CachedDecoder | str:
-    """A decoder that gives these logits for the text, or the reason why there is none."""
+    """Returns a decoder that gives these logits for the text, or the reason why there is none."""
     model.generation_config = GenerationConfig(use_cache=True, cache_implementation="static")
     count = text.shape[1]
     try:
@@ -135,7 +137,7 @@ def _with_linear_layers(model: Any) -> Any:
 
 @torch.no_grad()
 def _decoded(decoder: CachedDecoder, steps: int, prompt: Inputs) -> list[Inputs]:
-    """The prefill, and then the float model's own greedy tokens, one a call."""
+    """Returns the prefill, and then the float model's own greedy tokens, one a call."""
     private, calls = _with_own_cache(decoder), [prompt]
     for step in range(steps):
         token = private(*calls[-1].args)[:, -1:].argmax(-1)
@@ -145,7 +147,7 @@ def _decoded(decoder: CachedDecoder, steps: int, prompt: Inputs) -> list[Inputs]
 
 @torch.no_grad()
 def _continued(model: Any, tokens: Tensor, steps: int, length: int) -> dict[str, Tensor]:
-    """The prompt and the float model's own greedy tokens, padded to the length."""
+    """Returns the prompt and the float model's own greedy tokens, padded to the length."""
     for _ in range(steps):
         tokens = torch.cat([tokens, model(input_ids=tokens).logits[:, -1:].argmax(-1)], 1)
     places = torch.arange(length)

@@ -33,7 +33,7 @@ def prompts() -> list[DataRecord]:
 
 
 def photographs() -> list[DataRecord]:
-    """The two that come with scikit-learn, by danielbuechele and vultilion (CC BY 2.0)."""
+    """Returns scikit-learn's two photographs, by danielbuechele and vultilion (CC BY 2.0)."""
     require("sklearn", extra="hf", purpose="The built-in photographs")
     spec = importlib.util.find_spec("sklearn")
     assert spec is not None and spec.origin is not None
@@ -42,6 +42,8 @@ def photographs() -> list[DataRecord]:
 
 
 def utterances() -> list[DataRecord]:
-    """Synthesized by Piper's voice that was trained on LJ Speech, which is in the public domain."""
+    """Returns speech from Piper's voice that was trained on LJ Speech, which is in the public
+    domain.
+    """
     paths = sorted(Path(__file__).parent.glob("*.wav"))
     return [Raw(f"built-in {path.name}", path) for path in paths]

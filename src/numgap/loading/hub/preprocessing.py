@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy
+import torch
 
 from numgap.errors import InputError
 from numgap.loading.data import media
@@ -25,6 +26,8 @@ _PARAMETERS: dict[DataKind, set[str]] = {
     "texts": {"input_ids"},
 }
 _SHORTEST_SOUND, _LONGEST_SOUND = 1, 60
+# These heads make the decoder's tokens from the encoder's.
+_OWN_TOKENS = ("ForSequenceClassification", "ForQuestionAnswering")
 
 
 def parameters_of(model: Any) -> list[str]:
@@ -32,7 +35,7 @@ def parameters_of(model: Any) -> list[str]:
 
 
 def kinds_of(model: Any) -> list[DataKind]:
-    """What the model takes. It is given one of each in every call."""
+    """Returns the kinds of data that the model takes. It is given one of each in every call."""
     names = {model.main_input_name, *parameters_of(model)}
     return [kind for kind, own in _PARAMETERS.items() if own & names]
 
@@ -45,7 +48,7 @@ def item_of(record: DataRecord) -> Any:
 def preprocessing(
     checkpoint: Checkpoint, records: Sequence[DataRecord], notes: list[str]
 ) -> Preprocess:
-    """The inputs that it makes are as long as the longest of the `records` needs."""
+    """Returns a function whose inputs are as long as the longest of the `records` needs."""
     kinds = kinds_of(checkpoint.model)
     process: Callable[[Any], Any]
     if len(kinds) > 1:
@@ -84,7 +87,9 @@ def _text_options(
 
 
 def _sound_length(extractor: Any, records: Sequence[DataRecord], notes: list[str]) -> int:
-    """The samples of the longest sound, or those that the model always takes, as Whisper does."""
+    """Returns the length of the longest sound, or the one that the model always takes, as Whisper
+    does.
+    """
     paths = [r.content for r in records if isinstance(r, Raw) and isinstance(r.content, Path)]
     sounds = [(len(media.decode(p)), p) for p in paths if p.suffix.lower() in media.SOUNDS]
     longest, path = max(sounds, default=(0, None))
@@ -122,7 +127,7 @@ def _listening(
 def _combining(
     checkpoint: Checkpoint, kinds: list[DataKind], records: Sequence[DataRecord], notes: list[str]
 ) -> Callable[[Any], Any]:
-    """Each sample goes with built-in ones of the other kinds."""
+    """Returns a function that pairs each sample with built-in ones of the other kinds."""
     model, processor = checkpoint.model, checkpoint.processor
     if not hasattr(processor, "get_attributes") and not hasattr(processor, "attributes"):
         raise InputError(
@@ -163,7 +168,7 @@ def _combining(
 
 
 def _prompt(processor: Any, kinds: list[DataKind], text: str) -> str:
-    """The text with a place for each other input, unless it has one."""
+    """Returns the text with a place for each other input, unless it has one."""
     parts = [{"images": "image", "sounds": "audio"}[kind] for kind in kinds if kind != "texts"]
     marks = [m for part in parts if isinstance(m := getattr(processor, f"{part}_token", None), str)]
     if any(mark in text for mark in marks):
@@ -177,3 +182,44 @@ def _prompt(processor: Any, kinds: list[DataKind], text: str) -> str:
         adds_it = tokenizer.bos_token_id in tokenizer("").input_ids
         return chat.removeprefix(tokenizer.bos_token) if adds_it else chat
     return "".join(marks) + text
+
+
+def needs_decoder_tokens(model: Any) -> bool:
+    takes_them = "decoder_input_ids" in parameters_of(model)
+    return takes_them and not type(model).__name__.endswith(_OWN_TOKENS)
+
+
+def with_decoder_tokens(model: Any, preprocess: Preprocess, steps: int) -> Preprocess:
+    def extended(item: Any) -> dict[str, Any]:
+        inputs = preprocess(item)
+        mask = inputs.get("attention_mask")
+        # Outputs of the mask's shape are not counted where it pads, and the decoder's must be.
+        count = steps + (mask is not None and mask.shape[1] == steps + 1)
+        return inputs | {"decoder_input_ids": _decoder_tokens(model, inputs, count)}
+
+    return extended
+
+
+@torch.no_grad()
+def _decoder_tokens(model: Any, inputs: dict[str, Any], steps: int) -> torch.Tensor:
+    """Returns the start token and the float model's greedy choices, or without a head the next
+    numbers.
+    """
+    decoder = model.config.get_text_config(decoder=True)
+    starts = (
+        getattr(config, name, None)
+        for name in ("decoder_start_token_id", "bos_token_id", "pad_token_id")
+        for config in (getattr(model, "generation_config", None), model.config, decoder)
+    )
+    tokens = torch.tensor([[next((start for start in starts if start is not None), 0)]])
+    if not model.can_generate():
+        return (tokens + torch.arange(steps + 1)) % int(decoder.vocab_size)
+    encoded = model.get_encoder()(**inputs)
+    ends = torch.tensor(model.generation_config.eos_token_id or []).flatten()
+    for _ in range(steps):
+        logits = model(**inputs, encoder_outputs=encoded, decoder_input_ids=tokens).logits
+        tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
+        if tokens[0, -1] in ends:
+            break
+    # A text that has ended begins again, so that every sample has as many tokens.
+    return tokens[:, torch.arange(steps + 1) % tokens.shape[1]]

@@ -12,9 +12,16 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from numgap.errors import InputError, summarize
 from numgap.loading.data.records import Arrays, DataRecord, StoredArray
-from numgap.loading.hub import natural, seq2seq
+from numgap.loading.hub import natural
 from numgap.loading.hub.checkpoint import Checkpoint
-from numgap.loading.hub.preprocessing import item_of, kinds_of, parameters_of, preprocessing
+from numgap.loading.hub.preprocessing import (
+    item_of,
+    kinds_of,
+    needs_decoder_tokens,
+    parameters_of,
+    preprocessing,
+    with_decoder_tokens,
+)
 from numgap.loading.hub.tokenizing import check_vocabulary, texts_of
 from numgap.loading.model_spec import ModelSpec, as_inputs
 from numgap.results.workload import Task
@@ -40,8 +47,11 @@ class Pretrained:
         """A few natural samples, for when the user gives none."""
 
     def spec(self, records: Sequence[DataRecord], steps: int | None) -> ModelSpec:
-        """The `records` that will be run set the length of the inputs."""
-        has_decoder = self._decodes or seq2seq.needs_decoder_tokens(self._checkpoint.model)
+        """Returns the model with its example and its preprocessing.
+
+        The `records` that will be run set the length of the inputs.
+        """
+        has_decoder = self._decodes or needs_decoder_tokens(self._checkpoint.model)
         if steps is not None and not has_decoder:
             raise InputError(f"--steps is for a model that decodes, which {self._label} does not.")
         steps = _DEFAULT_STEPS if steps is None else steps
@@ -72,15 +82,15 @@ class Pretrained:
         model = self._checkpoint.model
         notes: list[str] = []
         preprocess = preprocessing(self._checkpoint, records, notes)
-        if seq2seq.needs_decoder_tokens(model):
+        if needs_decoder_tokens(model):
             if steps < 0:
                 raise InputError(f"--steps is {steps}. Give 0 or more.")
-            preprocess = seq2seq.with_decoder_tokens(model, preprocess, steps)
+            preprocess = with_decoder_tokens(model, preprocess, steps)
         # The user's first sample, since the sizes of the inputs may depend on its kind.
         first = records[0] if len(self.kinds) > 1 else self.own[0]
         example = preprocess(item_of(self.own[0] if isinstance(first, Arrays) else first))
         if stored := next((record for record in records if isinstance(record, Arrays)), None):
-            example = stored_example(model, example, stored)
+            example = _stored_example(model, example, stored)
         if lacking := sorted(_OTHER_INPUTS.intersection(parameters_of(model)) - example.keys()):
             raise InputError(
                 f"{self._label} also takes {lacking[0]}, which numgap cannot make. Give all inputs "
@@ -107,8 +117,8 @@ def _task_of(model: Any, outputs: Any) -> Task | None:
     return "classify" if first is not None and first.dim() < 4 and first.shape[-1] > 1 else None
 
 
-def stored_example(model: Any, made: dict[str, Tensor], stored: Arrays) -> dict[str, Tensor]:
-    """The first stored sample. It sets the sizes, and which inputs there are.
+def _stored_example(model: Any, made: dict[str, Tensor], stored: Arrays) -> dict[str, Tensor]:
+    """Returns the first stored sample. It sets the sizes, and which inputs there are.
 
     `made` is what the model's processors make of a built-in sample.
     """

@@ -19,7 +19,7 @@ def texts_of(records: Sequence[DataRecord]) -> list[str]:
 
 
 def positions_of(model: Any) -> int:
-    """How many tokens the model has positions for."""
+    """Returns how many tokens the model has positions for."""
     config = getattr(model.config, "text_config", None) or model.config
     count = getattr(config, "max_position_embeddings", None) or 0
     for path, table in model.named_modules():
@@ -31,7 +31,7 @@ def positions_of(model: Any) -> int:
 
 
 def token_count(tokenizer: Any, records: Sequence[DataRecord], most: int, notes: list[str]) -> int:
-    """That of the longest text, or the `most` that the model takes."""
+    """Returns the token count of the longest text, or the `most` that the model takes."""
     texts = [r for r in records if isinstance(r, Raw) and isinstance(r.content, str)]
     counts = [(len(tokenizer(r.content, verbose=False).input_ids), r.name) for r in texts]
     longest, name = max(counts, default=(8, ""))
@@ -48,7 +48,10 @@ def token_count(tokenizer: Any, records: Sequence[DataRecord], most: int, notes:
 def check_vocabulary(
     label: str, tokenizer: Any, texts: Sequence[str], *, are_built_in: bool
 ) -> None:
-    """Without its files, transformers makes a tokenizer that has only special tokens."""
+    """Refuses a tokenizer that does not know the texts' words.
+
+    Without its files, transformers makes a tokenizer that has only special tokens.
+    """
     texts = texts[:: len(texts) // _CHECKED_TEXTS + 1]
     known = (
         tokenizer.decode(tokenizer(text, verbose=False).input_ids, skip_special_tokens=True)

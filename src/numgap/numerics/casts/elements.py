@@ -37,7 +37,9 @@ INT4 = ElementFormat("INT4", 7.0, mantissa_bits=3, min_exponent=3)
 def rounded(
     values: Tensor, element: ElementFormat, generator: torch.Generator | None = None
 ) -> Tensor:
-    """The nearest values of the format, ties to even, as float32. `values` are read as float32.
+    """Returns the nearest values of the format, ties to even, as float32.
+
+    `values` are read as float32.
 
     Infinities saturate, NaN stays NaN and zero keeps its sign. With a generator, each value goes to
     one of its two neighbours at random, so that it is right on average.
@@ -56,7 +58,7 @@ def rounded(
 
 
 def _spacing(values: Tensor, element: ElementFormat) -> Tensor:
-    """The distance between the format's values around each of these."""
+    """Returns the distance between the format's values around each of these."""
     exponents = values.view(torch.int32) & FLOAT32_EXPONENT_MASK
     exponents.clamp_(min=(element.min_exponent + FLOAT32_BIAS) << FLOAT32_MANTISSA_BITS)
     return exponents.sub_(element.mantissa_bits << FLOAT32_MANTISSA_BITS).view(torch.float32)

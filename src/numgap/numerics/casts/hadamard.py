@@ -30,7 +30,9 @@ def _weights(device: torch.device) -> Tensor:
 
 
 def _groups(matrix: Tensor) -> Tensor:
-    """As [group, point, row], so that each addition runs over adjacent memory."""
+    """Returns the matrix as [group, point, row], so that each addition runs over adjacent
+    memory.
+    """
     count = matrix.shape[1] // _POINTS
     return matrix.T[: count * _POINTS].contiguous().unflatten(0, (count, _POINTS))
 

@@ -13,7 +13,7 @@ from numgap.numerics.casts.scaled import Quantized
 
 
 def cast_statistic(name: str, matrix: Tensor, quantized: Quantized) -> Tensor:
-    """A 0-d float64 tensor on the matrix's device; NaN for an empty matrix."""
+    """Returns a 0-d float64 tensor on the matrix's device, which is NaN for an empty matrix."""
     if not matrix.numel():
         return _wide(quantized.codes.new_full((), torch.nan))
     return _STATISTICS[name](matrix.detach(), quantized)
@@ -32,7 +32,7 @@ def _overflows(matrix: Tensor, quantized: Quantized) -> Tensor:
 
 
 def _smallest_scale(matrix: Tensor, quantized: Quantized) -> Tensor:
-    """Zero only if every scale is."""
+    """Returns zero only if every scale is."""
     scales = quantized.scale_inv
     return _wide(torch.where(scales == 0, scales.amax(), scales).amin())
 
@@ -47,7 +47,7 @@ def _mean_squared_error(matrix: Tensor, quantized: Quantized) -> Tensor:
 
 
 def _as_cast(matrix: Tensor, quantized: Quantized) -> Tensor:
-    """The values that the codes stand for, one for one."""
+    """Returns the values that the codes stand for, one for one."""
     return rotated(matrix.float()) if quantized.is_rotated else _at_least_float32(matrix)
 
 

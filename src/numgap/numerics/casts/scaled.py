@@ -1,4 +1,4 @@
-"""Casts of a matrix to narrow elements and scales, as Transformer Engine's recipes define them.
+"""Casts a matrix to low-precision elements and scales, as Transformer Engine's recipes do.
 
 Blocks run along the last dimension, and the last one may be short. Scale arithmetic is float32,
 and its order decides the bits. Nothing here waits for the device.
@@ -63,7 +63,7 @@ class Quantized:
 def per_tensor(
     matrix: Tensor, element: ElementFormat, amax: Tensor | None = None, margin: int = 0
 ) -> Quantized:
-    """Current scaling, or delayed scaling if `amax` is given from earlier steps."""
+    """Casts with current scaling, or with delayed scaling if `amax` is given from earlier steps."""
     values = matrix.detach().float()
     amax = _largest(values.abs()) if amax is None else amax.detach().to(values).reshape(())
     scale = _scale(element.largest, amax * 2.0**margin)
@@ -72,7 +72,7 @@ def per_tensor(
 
 
 def power_of_two_blocks(matrix: Tensor, element: ElementFormat, block: BlockShape) -> Quantized:
-    """FP8 block scaling."""
+    """Casts with FP8 block scaling."""
     tiles = _tiles(matrix, block)
     scales = _scale(element.largest, _block_amax(tiles))
     scales = (scales.view(torch.int32) & FLOAT32_EXPONENT_MASK).view(torch.float32)
@@ -82,7 +82,10 @@ def power_of_two_blocks(matrix: Tensor, element: ElementFormat, block: BlockShap
 
 
 def mxfp8(matrix: Tensor, element: ElementFormat) -> Quantized:
-    """The exponent is rounded up, so nothing saturates; the OCP standard rounds it down."""
+    """Casts to MXFP8.
+
+    The exponent is rounded up, so nothing saturates; the OCP standard rounds it down.
+    """
     tiles = _tiles(matrix, _MX_BLOCK)
     needed = _block_amax(tiles) * (1 / element.largest)
     is_nan = needed.isnan()
@@ -103,7 +106,10 @@ def nvfp4(
     generator: torch.Generator | None = None,
     hadamard: bool = False,
 ) -> Quantized:
-    """A generator makes the elements' rounding stochastic. `dequantized` undoes `hadamard`."""
+    """Casts to NVFP4.
+
+    A generator makes the elements' rounding stochastic. `dequantized` undoes `hadamard`.
+    """
     values = matrix.detach().float()
     tiles = _tiles(rotated(values) if hadamard else values, block)
     amax = _block_amax(tiles)
@@ -115,7 +121,7 @@ def nvfp4(
 
 
 def integer(matrix: Tensor, element: ElementFormat, block: BlockShape | None) -> Quantized:
-    """Symmetric scaling by each block's largest magnitude. Without a block, by each row's."""
+    """Casts with a symmetric scale from each block's largest magnitude, or else from each row's."""
     block = block or (1, max(matrix.shape[1], 1))
     tiles = _tiles(matrix, block)
     scales = _scale(element.largest, _block_amax(tiles))
@@ -157,7 +163,7 @@ def _codes(
 
 
 def _tiles(matrix: Tensor, block: BlockShape) -> Tensor:
-    """As float32 [block row, row, block column, column]; a view unless it needs padding."""
+    """Returns float32 [block row, row, block column, column], as a view unless it needs padding."""
     values = matrix.detach().float()
     (rows, columns), (height, width) = values.shape, block
     if rows % height or columns % width:

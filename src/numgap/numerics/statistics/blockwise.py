@@ -27,7 +27,7 @@ class Blocks:
 
 
 def blockwise_dynamic_range(tensor: Tensor, block_size: int, dims: int) -> Tensor:
-    """Over runs of consecutive elements (`dims` 1) or square tiles (`dims` 2), without a sync.
+    """Returns it over runs of elements (`dims` 1) or square tiles (`dims` 2), without a sync.
 
     A block of zeros has range 0. The result is NaN if the tensor is empty or has a NaN.
     """

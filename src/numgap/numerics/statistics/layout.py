@@ -10,7 +10,8 @@ from torch import Tensor
 
 
 def memory_order(tensor: Tensor) -> tuple[list[int], list[int]]:
-    """The fewest sizes and falling strides that reach the elements, less expanded dimensions.
+    """Returns the fewest sizes and falling strides that reach the elements, less expanded
+    dimensions.
 
     A permutation of a dense tensor comes out flat.
     """
@@ -29,7 +30,7 @@ def memory_order(tensor: Tensor) -> tuple[list[int], list[int]]:
 
 
 def flat_chunks(tensor: Tensor, length: int) -> Iterator[Tensor]:
-    """What `tensor.flatten().split(length)` holds, copying at most one chunk at a time."""
+    """Yields what `tensor.flatten().split(length)` holds, copying at most one chunk at a time."""
     count = tensor.numel()
     for start in range(0, count, length):
         pieces = [view.reshape(-1) for view in _views(tensor, start, min(start + length, count))]
@@ -54,7 +55,7 @@ def _views(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
 
 
 def chunk_length(device: torch.device) -> int:
-    """Small enough for a CPU's cache, or large enough to be worth an accelerator's launches."""
+    """Returns a length that fits a CPU's cache, or that is worth an accelerator's launches."""
     return 2**16 if device.type == "cpu" else 2**21
 
 

@@ -33,7 +33,10 @@ def start_summary(tensor: Tensor, names: Collection[str]) -> Pending:
 
 
 def start_extremes(tensor: Tensor) -> Pending:
-    """The cheapest pass. Only the count, minimum and maximum of its summary mean anything."""
+    """Starts the cheapest pass.
+
+    Only the count, minimum and maximum of its summary mean anything.
+    """
     return _start(tensor, True)
 
 

@@ -25,12 +25,12 @@ Pending: TypeAlias = Summary | OnDevice
 
 
 def ready(pending: Pending) -> Summary | None:
-    """The result, if it is known without waiting for a device."""
+    """Returns the result, if it is known without waiting for a device."""
     return pending if isinstance(pending, Summary) else None
 
 
 def finish(pendings: Sequence[Pending]) -> list[Summary]:
-    """The results in order, at the cost of one transfer from each device."""
+    """Returns the results in order, at the cost of one transfer from each device."""
     summaries: dict[int, Summary] = {}
     by_device: defaultdict[torch.device, dict[int, OnDevice]] = defaultdict(dict)
     for index, pending in enumerate(pendings):

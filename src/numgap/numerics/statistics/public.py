@@ -56,7 +56,7 @@ def _listed(stats: StatNames | Iterable[StatNames] | None) -> Iterable[object]:
 
 
 def _parsed(request: object) -> tuple[str, dict[str, int] | None]:
-    """The result's key, and the parameters if the statistic is blockwise."""
+    """Returns the result's key, and the parameters if the statistic is blockwise."""
     if isinstance(request, str):
         _require_known(request, (*NAMES, BLOCKWISE), "statistic")
         return request, _BLOCK_DEFAULTS if request == BLOCKWISE else None

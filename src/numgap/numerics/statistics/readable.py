@@ -11,7 +11,9 @@ _COMPILED_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torc
 
 
 def memory_holds_floats(tensor: Tensor) -> bool:
-    """Whether the values are the 16- to 64-bit floats at the tensor's address and strides."""
+    """Returns whether the values are the 16- to 64-bit floats at the tensor's address and
+    strides.
+    """
     if tensor.dtype not in _COMPILED_DTYPES or _dispatches_itself(tensor):
         return False
     return _has_memory(tensor) and not (tensor.is_neg() or tensor.is_nested)

@@ -53,7 +53,7 @@ class Summary:
     def from_row(
         cls, row: Sequence[float], kurtosis: bool, histogram: BinCounts | None = None
     ) -> Summary:
-        """From a back end's figures, which are in the order of the fields."""
+        """Makes a summary from a back end's figures, which are in the order of the fields."""
         count, low, high, smallest, total, l1, m2, m3, m4, nans, infinities = row
         if nans:
             low = high = smallest = total = l1 = m2 = m3 = m4 = math.nan
@@ -79,7 +79,7 @@ class Summary:
         return dict(self.histogram)
 
     def repeated(self, times: int) -> Summary:
-        """As if every element occurred that many times."""
+        """Returns the summary as if every element occurred that many times."""
         if times == 1:
             return self
         sums = ("count", "total", "l1", "m2", "m3", "m4", "nan_count", "inf_count")
@@ -88,7 +88,10 @@ class Summary:
         return dataclasses.replace(self, **scaled, histogram=histogram)
 
     def to_list(self) -> list[Any]:
-        """For JSON. NaN becomes None, so that the lists of equal summaries compare equal."""
+        """Returns it as JSON data.
+
+        NaN becomes None, so that the lists of equal summaries compare equal.
+        """
         numbers = (getattr(self, name) for name in _NUMBERS)
         pairs = None if self.histogram is None else [list(pair) for pair in self.histogram]
         return [*(None if math.isnan(number) else number for number in numbers), pairs]
@@ -111,7 +114,9 @@ def histogram_of(counts: Iterable[float], lowest_exponent: int) -> BinCounts:
 def moved(
     count: float, s1: float, s2: float, s3: float, s4: float, by: float
 ) -> tuple[float, float, float]:
-    """The sums of the second to fourth powers of x + `by`, from those of the powers of x."""
+    """Returns the sums of the second to fourth powers of x + `by`, from those of the powers
+    of x.
+    """
     return (
         s2 + by * (2 * s1 + by * count),
         s3 + by * (3 * s2 + by * (3 * s1 + by * count)),
@@ -120,7 +125,10 @@ def moved(
 
 
 def merged(parts: Sequence[Summary]) -> Summary:
-    """As if the tensors were concatenated. Moments move to the common mean (Chan, Pébay)."""
+    """Returns the summary of the concatenated tensors.
+
+    Moments move to the common mean (Chan, Pébay).
+    """
     parts = [part for part in parts if part.count]
     if len(parts) < 2:
         return parts[0] if parts else EMPTY

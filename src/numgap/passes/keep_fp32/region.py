@@ -1,6 +1,6 @@
-"""Runs chosen calls of a narrow model in float32, with no rounding from one to the next.
+"""Runs chosen calls of a low-precision model in float32, with no rounding from one to the next.
 
-The model's code gets each result in the format that it always did. The next call in the span
+The model's code gets each result in the format that it always did. The next call in the region
 reads the float32 value behind it instead.
 """
 
@@ -50,14 +50,14 @@ class Scope:
 
 @torch.compiler.disable
 def in_scope(scope: Scope, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A wrapper for `wrap_forward`. Dynamo cannot trace the table of values."""
+    """Runs a module's `forward` inside the region. Dynamo cannot trace the table of values."""
     with contextlib.ExitStack() as stack:
-        span = CallCounter.current()
-        if not isinstance(span, _Region) or span.places is not scope.places:
-            span = _Region(scope.places)
-            stack.enter_context(span.opened())
-        span.take_in(scope.weights)
-        return span.run_module(scope.path, forward, args, kwargs)
+        region = CallCounter.current()
+        if not isinstance(region, _Region) or region.places is not scope.places:
+            region = _Region(scope.places)
+            stack.enter_context(region.opened())
+        region.take_in(scope.weights)
+        return region.run_module(scope.path, forward, args, kwargs)
 
 
 class _Region(CallCounter):
@@ -85,8 +85,8 @@ class _Region(CallCounter):
             if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
                 with torch.autocast(device, enabled=False):
                     return self._widened(call.op, function, args, kwargs, written, None)
-            narrow = _usual_format(call.op, operands, [*args, *kwargs.values()])
-            return self._widened(call.op, function, args, kwargs, written, narrow)
+            low = _usual_format(call.op, operands, [*args, *kwargs.values()])
+            return self._widened(call.op, function, args, kwargs, written, low)
         is_half = bool(args) and isinstance(args[0], Tensor) and args[0].dtype is torch.float16
         if call.op in _GUARDS and is_half:
             return self._guarded(function, args, kwargs)
@@ -95,7 +95,9 @@ class _Region(CallCounter):
         return function(*args, **kwargs)
 
     def _guarded(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A guard against float16's infinities leaves the float32 values behind them alone."""
+        """Runs a clamp against float16's infinities, and leaves the float32 values behind them
+        alone.
+        """
         with aside():
             before, wide = args[0].clone(), self._values.widened(args[0])
         result = function(*args, **kwargs)
@@ -112,9 +114,9 @@ class _Region(CallCounter):
         args: Any,
         kwargs: dict[str, Any],
         written: list[Tensor],
-        narrow: torch.dtype | None,
+        low: torch.dtype | None,
     ) -> Any:
-        """Float32 results are returned in `narrow`, if that is given."""
+        """Runs the call in float32. Its float32 results are rounded to `low`, if that is given."""
         wide: dict[int, Tensor] = {}
 
         def widen(argument: Any) -> Any:
@@ -124,7 +126,7 @@ class _Region(CallCounter):
                     is_written = any(argument is tensor for tensor in written)
                     wide[id(argument)] = value.clone() if is_written else value
                 return wide[id(argument)]
-            return torch.float32 if _is_narrow_format(argument) else argument
+            return torch.float32 if _is_low_precision(argument) else argument
 
         with aside():
             wide_args, wide_kwargs = pytree.tree_map(widen, (args, kwargs))
@@ -138,12 +140,15 @@ class _Region(CallCounter):
                 return self._like_view(function(*args, **kwargs), result, args)
             return pytree.tree_map_only(
                 Tensor,
-                lambda t: given[id(t)] if id(t) in given else self._rounded(t, narrow),
+                lambda t: given[id(t)] if id(t) in given else self._rounded(t, low),
                 result,
             )
 
     def _like_view(self, usual: Any, wide: Any, args: Any) -> Any:
-        """A view must share the narrow tensor's memory, and a cast must have its own."""
+        """Returns the result of a call that aliases an operand.
+
+        A view must share the rounded tensor's memory, and a cast must have its own.
+        """
         if not isinstance(usual, Tensor) or _aliases(usual, list(tensors_among(args))):
             return usual
         if usual.dtype in LOW_PRECISION:
@@ -151,10 +156,10 @@ class _Region(CallCounter):
             return usual
         return wide.clone()
 
-    def _rounded(self, result: Tensor, narrow: torch.dtype | None) -> Tensor:
-        if narrow is None or result.dtype is not torch.float32:
+    def _rounded(self, result: Tensor, low: torch.dtype | None) -> Tensor:
+        if low is None or result.dtype is not torch.float32:
             return result
-        rounded = result.to(narrow)
+        rounded = result.to(low)
         self._values.remember(rounded, result)
         return rounded
 
@@ -170,7 +175,9 @@ def written_operands(function: Any, args: Any, kwargs: dict[str, Any]) -> list[T
 
 
 def _usual_format(op: str, operands: list[Tensor], arguments: list[Any]) -> torch.dtype | None:
-    """The narrow format of the unchanged call's results, by torch's rules for promoting types."""
+    """Returns the low precision of the unchanged call's results, by torch's rules for promoting
+    types.
+    """
     named = [argument for argument in arguments if isinstance(argument, torch.dtype)]
     floats = [tensor for tensor in operands if tensor.is_floating_point()]
     if named:
@@ -186,7 +193,7 @@ def _usual_format(op: str, operands: list[Tensor], arguments: list[Any]) -> torc
     return next(iter(formats)) if len(formats) == 1 and formats <= set(LOW_PRECISION) else None
 
 
-def _is_narrow_format(argument: Any) -> bool:
+def _is_low_precision(argument: Any) -> bool:
     return isinstance(argument, torch.dtype) and argument in LOW_PRECISION
 
 

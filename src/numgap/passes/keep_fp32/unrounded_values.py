@@ -1,4 +1,4 @@
-"""The float32 values that narrow tensors were rounded from."""
+"""Keeps the float32 values that low-precision tensors and weights were rounded from."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from numgap.numerics.float_formats import LOW_PRECISION
 
-_verdicts = WeakIdKeyDictionary()
+_checks = WeakIdKeyDictionary()
 """By weight: its version and memory when it was last checked, and whether it was still the same."""
 
 
@@ -24,41 +24,44 @@ class _Remembered(NamedTuple):
 
 
 class WideValues:
-    """They are found by memory, so a view of a narrow tensor gets that view of its value."""
+    """Finds values by memory, so a view of a rounded tensor gets the same view of its value."""
 
     def __init__(self) -> None:
         self._entries = WeakIdKeyDictionary()
 
-    def remember(self, narrow: Tensor, wide: Tensor) -> None:
-        if (storage := storage_of(narrow)) is not None:
-            fills = _fills_storage(narrow) and _fills_storage(wide)
-            fills = fills and narrow.stride() == wide.stride()
+    def remember(self, rounded: Tensor, wide: Tensor) -> None:
+        if (storage := storage_of(rounded)) is not None:
+            fills = _fills_storage(rounded) and _fills_storage(wide)
+            fills = fills and rounded.stride() == wide.stride()
             self._entries[storage] = _Remembered(
-                wide, narrow.stride(), narrow.storage_offset(), fills
+                wide, rounded.stride(), rounded.storage_offset(), fills
             )
 
-    def forget(self, narrow: Tensor) -> None:
-        if (storage := storage_of(narrow)) is not None:
+    def forget(self, rounded: Tensor) -> None:
+        if (storage := storage_of(rounded)) is not None:
             self._entries.pop(storage, None)
 
-    def widened(self, narrow: Tensor) -> Tensor:
-        storage = storage_of(narrow)
+    def widened(self, rounded: Tensor) -> Tensor:
+        storage = storage_of(rounded)
         entry = None if storage is None else self._entries.get(storage)
         if entry is None:
-            return narrow.float()
-        geometry = (narrow.shape, narrow.stride(), narrow.storage_offset())
+            return rounded.float()
+        geometry = (rounded.shape, rounded.stride(), rounded.storage_offset())
         if geometry == (entry.wide.shape, entry.stride, entry.offset):
             wide = entry.wide
         elif entry.fills_storage:
             wide = entry.wide.as_strided(*geometry)
         else:
-            return narrow.float()
-        return wide if narrow.requires_grad or not wide.requires_grad else wide.detach()
+            return rounded.float()
+        return wide if rounded.requires_grad or not wide.requires_grad else wide.detach()
 
 
 @dataclass(frozen=True)
 class OriginalWeight:
-    """The bits are in an integer buffer, which moves with its module and is in no state dict."""
+    """Keeps a weight's float32 value beside it, where `half()` leaves it alone.
+
+    The bits are in an integer buffer, which moves with its module and is in no state dict.
+    """
 
     owner: torch.nn.Module
     name: str
@@ -72,7 +75,9 @@ class OriginalWeight:
         return getattr(self.owner, self.name)
 
     def value(self) -> Tensor | None:
-        """None unless the weight is narrow, and has not been trained or loaded over since."""
+        """Returns the float32 value, or None unless the weight is in low precision and unchanged
+        since.
+        """
         weight, bits = self.current, getattr(self.owner, self._buffer)
         is_alike = (weight.shape, weight.device) == (bits.shape, bits.device)
         if weight.dtype not in LOW_PRECISION or bits.dtype is not torch.int32 or not is_alike:
@@ -96,15 +101,15 @@ class OriginalWeight:
 
 def _is_rounded_from(weight: Tensor, original: Tensor) -> bool:
     state = None if weight.is_inference() else (weight._version, weight.data_ptr())
-    checked, is_same = _verdicts.get(weight, (None, False))
+    checked, is_same = _checks.get(weight, (None, False))
     if state is None or state != checked:
         is_same = torch.equal(original.to(weight.dtype), weight)
-        _verdicts[weight] = state, is_same
+        _checks[weight] = state, is_same
     return is_same
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    """Sparse tensors, and those under `vmap`, have none."""
+    """Returns None for sparse tensors and those under `vmap`, which have no storage."""
     try:
         return None if tensor.is_nested else tensor.untyped_storage()
     except RuntimeError:

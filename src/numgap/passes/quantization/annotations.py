@@ -26,7 +26,7 @@ class QuantizedLayer:
 
 
 def leaders(graph: Graph) -> dict[Node, Node]:
-    """For each annotated operator, the first of its layer.
+    """Maps each annotated operator to the first of its layer.
 
     A layer takes in a fused activation, and the views and poolings that only inherit its range.
     """
@@ -55,7 +55,7 @@ def describe_layers(graph: Graph) -> dict[Address, QuantizedLayer]:
 
 
 def side_of(place: Node | tuple[Node, Node]) -> tuple[Address | None, Side] | None:
-    """How a recipe names a node's output, or the edge from one node to another."""
+    """Returns how a recipe names a node's output, or the edge from one node to another."""
     if isinstance(place, Node):
         return address_of(place), "output"
     source, node = place
@@ -65,7 +65,7 @@ def side_of(place: Node | tuple[Node, Node]) -> tuple[Address | None, Side] | No
 
 
 def specs_of(node: Node) -> tuple[dict[Node, Any], Any]:
-    """How the node's inputs and its output are to be quantized."""
+    """Returns how the node's inputs and its output are to be quantized."""
     if (annotation := node.meta.get(ANNOTATION)) is None:
         return {}, None
     inputs = {source: spec for source, spec in (annotation.input_qspec_map or {}).items() if spec}

@@ -104,7 +104,10 @@ def _has_weights(node: Node) -> bool:
 
 
 def _require_effect(model: GraphModule, layers: dict[Node, Node], weighted: list[Node]) -> None:
-    """By address, since the nodes that a rewrite puts in have their operator's."""
+    """Refuses an action that would change nothing.
+
+    By address, since the nodes that a rewrite puts in have their operator's.
+    """
     leading, with_weights = set(map(address_of, layers.values())), set(map(address_of, weighted))
     for node in model.graph.nodes:
         address, actions = address_of(node), actions_of(node)
@@ -127,7 +130,9 @@ def _all_specs(model: GraphModule) -> dict[Any, Any]:
 
 
 def _mend_sharing(model: GraphModule, before: dict[Any, Any]) -> None:
-    """Tensors that shared the range of one that has lost it now share it among themselves."""
+    """Lets the tensors that shared the qparams of a tensor that lost them share among
+    themselves.
+    """
     after, heirs = _all_specs(model), {}
     for place, spec in after.items():
         owner = getattr(spec, "edge_or_node", None)

@@ -8,15 +8,15 @@ from collections.abc import Container
 from numgap.ir.graph import ReferenceGraph, Role
 from numgap.numerics.metrics import identical, rms
 
-_MOST_STEPS = 1.5
+_MOST_SCALES = 1.5
 
 
 def restore_original_weights(
     quantized: ReferenceGraph, floating: ReferenceGraph, folded: Container[str]
 ) -> None:
-    """Make the move a part of each weight's rounding, so that its site has the whole error.
+    """Makes the move a part of each weight's Q/DQ pair, so that its site has the whole error.
 
-    A weight that has moved by more than a step or so was rescaled, as were the tensors after it.
+    A weight that has moved by much more than its scale was rescaled, as were the tensors after it.
     Then all stay as the quantizer left them. `folded` are the layers that took in a batch norm.
     """
     originals = {op.attribute: op.value for op in floating.with_role(Role.CONSTANT)}
@@ -35,9 +35,9 @@ def restore_original_weights(
             continue
         if original.shape != weight.value.shape or len(quantized.users[weight.name]) > 1:
             return
-        if not rms((weight.value - original) / op.qdq.qparams(original).scale) <= _MOST_STEPS:
+        if not rms((weight.value - original) / op.qdq.qparams(original).scale) <= _MOST_SCALES:
             return
         moved.append((op, op.qdq, weight, original))
-    for op, rounding, weight, original in moved:
-        op.qdq = dataclasses.replace(rounding, refitted=weight.value)
+    for op, qdq, weight, original in moved:
+        op.qdq = dataclasses.replace(qdq, refitted=weight.value)
         weight.value = original

@@ -21,7 +21,10 @@ def blocks_of(screen: object, lines: Lines) -> list[PageBlock]:
 
 
 def spans_of(text: object, lines: Lines) -> list[Any]:
-    """Each is a string, or its text, its tones and the line that it links to."""
+    """Returns the text's parts.
+
+    Each is a string, or its text, its tones and the line that it links to.
+    """
     if not isinstance(text, Text):
         return [str(text)]
     parts = text.divide(sorted({at for span in text.spans for at in span[:2]} - {0, len(text)}))

@@ -1,4 +1,4 @@
-"""Puts the data, the script and the styles into one file."""
+"""Puts the data of one run or several, the script and the styles into one file."""
 
 from __future__ import annotations
 
@@ -66,7 +66,10 @@ def page(contents: Contents) -> str:
 
 
 def together_screen(contents: Contents) -> RenderableType | None:
-    """It begins with the headline."""
+    """Returns the screen of several runs, which begins with the headline.
+
+    None stands for one run.
+    """
     if contents.log_diff:
         return training_log.difference(contents.log_diff)
     done = [(run.label, run.comparison) for run in contents.runs if run.comparison]
@@ -95,7 +98,7 @@ def together_data(contents: Contents, screen: RenderableType) -> dict[str, Any]:
 
 
 def _owners(runs: list[ReportRun]) -> dict[SourceLine, tuple[int, int]]:
-    """The first run that has each line, and the line's number there.
+    """Returns the first run that has each line, and the line's number there.
 
     If the file was edited between the runs, a name may mean two lines, and then leads to neither.
     """
@@ -110,7 +113,10 @@ def _owners(runs: list[ReportRun]) -> dict[SourceLine, tuple[int, int]]:
 
 
 def _script() -> str:
-    """The modules share one scope here, which spares a bundler. `main.js` starts the page."""
+    """Returns the page's script.
+
+    The modules share one scope here, which spares a bundler. `main.js` starts the page.
+    """
     names = sorted(_names(".js"), key=lambda name: name == "main.js")
     return "\n".join(_MODULE_SYNTAX.sub("", _text(name)) for name in names)
 

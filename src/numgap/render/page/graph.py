@@ -87,7 +87,7 @@ def _partitions(delegation: Delegation) -> Iterator[str]:
 
 
 def _event_times(method: MethodProfile, nodes: list[SummaryNode]) -> dict[str, float]:
-    """Only of operators that are alone at their module and line."""
+    """Returns the times of those operators that are alone at their module and line."""
     places = Counter((node.module, *node.stack[:1]) for node in nodes)
     alone = {key: n.name for n in nodes if places[key := (n.module, *n.stack[:1])] == 1}
     events = (e for e in method.events if e.kind in ("operator", "inner") and not e.estimated)
@@ -96,7 +96,7 @@ def _event_times(method: MethodProfile, nodes: list[SummaryNode]) -> dict[str, f
 
 
 def _module_times(run: ReportRun) -> dict[str, float]:
-    """Each module's own, without that of the modules in it."""
+    """Returns each module's own time, without that of the modules in it."""
     if method := main_method(run):
         rows = (row for row in method.by_module if not row.name.startswith("("))
         return {row.name: row.time.p50 for row in rows}

@@ -25,7 +25,7 @@ class Lines:
         return self._numbers[line]
 
     def named(self, text: str) -> int | None:
-        """The line that a screen means by this text."""
+        """Returns the line that a screen means by this text."""
         return self._named.get(text)
 
     def data(

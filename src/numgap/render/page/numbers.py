@@ -14,5 +14,5 @@ def short(value: float | None, digits: int = 4) -> float | str | None:
 
 
 def decibels(value: float | None) -> float | str | None:
-    """Rounded once, as the terminal rounds them."""
+    """Rounds a level once, as the terminal does."""
     return round(value, 1) if value is not None and math.isfinite(value) else short(value)

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from numgap.render import delegation_screen, profile_screen, terminal, training_log, workload
+from numgap.render import delegation_screen, profile_screen, terminal, training_log
 from numgap.render.baseline import since_baseline
 from numgap.render.page.blocks import PageBlock, blocks_of
 from numgap.render.page.graph import graph_data, main_method
@@ -28,7 +28,7 @@ _MOST_FINE_CELLS = 200_000
 
 
 def screen_of(run: ReportRun) -> RenderableType:
-    """What the command printed."""
+    """Returns what the command printed."""
     if run.comparison:
         return terminal.comparison(
             run.comparison, (run.comparison._outline or GraphSummary()).min_snr
@@ -43,7 +43,7 @@ def screen_of(run: ReportRun) -> RenderableType:
 
 
 def run_data(run: ReportRun, redaction: Redaction) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What the page needs at once, and its bulky numbers."""
+    """Returns what the page needs at once, and its bulky numbers."""
     lines, result = Lines(lines_in(run)), run.comparison
     headline, *summary = _summary(run, lines)
     sections = list(_sections(run)) if result else []
@@ -84,7 +84,7 @@ def title_of(run: ReportRun) -> str:
 
 
 def _summary(run: ReportRun, lines: Lines) -> list[PageBlock]:
-    """It begins with the headline."""
+    """Returns the summary, which begins with the headline."""
     if result := run.comparison:
         min_snr = (result._outline or GraphSummary()).min_snr
         since = [since_baseline(result, result.baseline)] if result.baseline else []
@@ -112,13 +112,13 @@ def _sections(run: ReportRun) -> Iterator[tuple[str, str, RenderableType]]:
     if run.profile:
         yield "profile", "Profile", profile_screen.profile(run.profile, (*GROUPINGS, "event"), None)
     if run.comparison and len(run.comparison.steps) > 1:
-        yield "steps", "Steps", workload.steps(run.comparison, None)
+        yield "steps", "Steps", terminal.steps(run.comparison, None)
     if run.comparison and run.comparison.statistics:
         yield "statistics", "Statistics", terminal.statistics(run.comparison)
 
 
 def _margins(run: ReportRun, lines: Lines) -> Iterator[dict[str, Any]]:
-    """What stands beside a line, apart from its sites. The most important come first."""
+    """Yields what stands beside a line, apart from its sites. The most important come first."""
     for left in run.delegation.lines if run.delegation else ():
         reasons = " ".join(dict.fromkeys(reason.reason for reason in left.reasons))
         line = left.source and lines[left.source]

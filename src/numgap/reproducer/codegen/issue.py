@@ -70,7 +70,7 @@ def _values(result: Reproducer) -> str:
 
 
 def _machine() -> dict[str, str]:
-    """Kernels are chosen by the processor."""
+    """Describes the system and the processor, which decides among kernels."""
     info = Path("/proc/cpuinfo")
     named = re.search(r"^model name\s*: (.*)", info.read_text(), re.M) if info.exists() else None
     processor = named[1] if named else platform.processor()

@@ -115,7 +115,7 @@ class ModuleWriter:
         key = (step.name, step.function)
         if key not in self._forms:
             recording = self._recording
-            # The model's own step, whose inputs were recorded, tells which spelling is right.
+            # The model's own step, whose inputs were recorded, tells which form is right.
             if (own := recording.listing.steps.get(step.name)) is None:
                 own, values = step, dict.fromkeys(step.inputs, torch.zeros(1))
             else:
@@ -132,7 +132,7 @@ def _declaration(name: str, slot: Slot, code: str) -> str:
 
 
 def _slot_names(slots: dict[str, Slot]) -> dict[str, str]:
-    """After the argument that each one is, such as `weight`."""
+    """Names each slot after the argument that it is, such as `weight`."""
     stems = {source: _stem(source, slot) for source, slot in slots.items()}
     counts, numbers = Counter(stems.values()), Counter[str]()
     names = {}

@@ -1,4 +1,4 @@
-"""Spells an operator as a person would. A spelling is used only after it was seen to call it."""
+"""Writes an operator's call as a person would. A form is used only once it was seen to work."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from numgap.ir.graph import Ref
 from numgap.numerics.metrics import identical
@@ -112,7 +111,7 @@ def _forms(name: str) -> Iterator[Form]:
 
 
 def _said(step: ListedOp) -> dict[str, Any]:
-    """The arguments that differ from their defaults."""
+    """Returns the arguments that differ from their defaults."""
     given = step.named()
     defaults = {p.name: p.default_value for p in step.schema.arguments if p.has_default_value()}
 
@@ -211,7 +210,7 @@ def _by_overload(step: ListedOp, show: Show) -> str:
 
 
 def _arithmetic(step: ListedOp, show: Show) -> str:
-    """On sizes."""
+    """Writes arithmetic on sizes."""
     name, words = step.function.__name__, list(map(show, step.args))
     if name in _SIGNS and step.function is getattr(operator, name, None):
         return f"{words[0]} {_SIGNS[name]} {words[1]}"

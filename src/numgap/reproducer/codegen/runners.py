@@ -149,7 +149,10 @@ def stock_quantizer(name: str, scheme: str) -> str | None:
 
 
 def coreml_lowering(draft: Draft, setup: Setup, stage: StageName, units: str | None = None) -> str:
-    """In float32 for a fault before the device, which float16's rounding could hide."""
+    """Returns the lowering's source.
+
+    It uses float32 for a fault before the device, which float16's rounding could hide.
+    """
     is_early = stage != "target" and not (setup.scheme or draft.has_state)
     options = [f"compute_precision=ct.precision.{'FLOAT32' if is_early else 'FLOAT16'}"]
     options += [f"compute_unit=ct.ComputeUnit.{_UNITS[units]}"] if units else []
@@ -162,7 +165,7 @@ def coreml_lowering(draft: Draft, setup: Setup, stage: StageName, units: str | N
 
 
 def module_runner(name: str, *, autocast: bool, device: str | None) -> str:
-    """For the targets that run the module itself."""
+    """Returns the source of `run_target` for a target that runs the module itself."""
     lines = ["def run_target(model, calls):"]
     if device not in (None, "cpu"):
         lines.append(f'    model.to("{device}")')

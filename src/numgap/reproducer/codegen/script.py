@@ -9,8 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from numgap.loading.model_spec import ModelSpec
-from numgap.pipeline.options import Options
 from numgap.reproducer.codegen import runners
 from numgap.reproducer.codegen.source_extraction import (
     CannotExtract,
@@ -20,10 +18,8 @@ from numgap.reproducer.codegen.source_extraction import (
 )
 from numgap.reproducer.draft import wrapped
 from numgap.reproducer.minify.trial import Showing, is_in_quantizer
-from numgap.reproducer.setup import CUSTOM
-from numgap.results.comparison import Finding
+from numgap.reproducer.setup import CUSTOM, Fault
 from numgap.results.reproducer import VALUES
-from numgap.targets.base import Target
 from numgap.results.source.inherited_places import is_quantizer_op
 from numgap.targets.closed import ClosedTarget
 
@@ -107,13 +103,13 @@ class Script:
 
 
 class ScriptWriter:
-    def __init__(self, spec: ModelSpec, target: Target, options: Options, finding: Finding) -> None:
-        self._spec, self._target, self._options = spec, target, options
-        self._finding, self._stock = finding, runners.stock_name(target)
+    def __init__(self, fault: Fault) -> None:
+        self._spec, self._target, self._options = fault.spec, fault.target, fault.options
+        self._finding, self._stock = fault.finding, runners.stock_name(fault.target)
 
     def script(self, showing: Showing) -> Script:
         draft, setup, tolerance = showing.draft, showing.setup, showing.tolerance
-        carried = ExtractedSource()
+        extracted = ExtractedSource()
         against_quantized = bool(setup.scheme) and not is_in_quantizer(self._finding)
         quantized = "build_quantized()" if setup.scheme else "build()"
         parts = [
@@ -121,16 +117,16 @@ class ScriptWriter:
             draft.module(),
             draft.build(),
             *self._exporting(showing),
-            *self._quantizing(showing, carried),
+            *self._quantizing(showing, extracted),
             _RUN_EAGER,
-            *self._running(showing, carried),
+            *self._running(showing, extracted),
             _REPORT,
             _MAIN.format(expected=quantized if against_quantized else "build()", actual=quantized),
             _ENTRY,
         ]
         own = "\n\n\n".join(parts)
         defined = {*re.findall(r"^(?:def|class) (\w+)", own, re.MULTILINE), "RTOL", "ATOL"}
-        if clash := defined.intersection(carried.names):
+        if clash := defined.intersection(extracted.names):
             raise NoScript(
                 f"The fault needs your own code, whose name `{min(clash)}` the script uses too. "
                 "Rename it."
@@ -144,12 +140,12 @@ class ScriptWriter:
         why = f"Rounding takes up {tolerance.noise:.1%} of this ({tolerance.basis})."
         head = [
             _docstring(title, is_run=not (showing.simulated and self._stock == "coreml")),
-            _import_block({"import torch", "from torch import nn", *imports}, carried),
+            _import_block({"import torch", "from torch import nn", *imports}, extracted),
             "\n".join(textwrap.wrap(why, 88, initial_indent="# ", subsequent_indent="# "))
             + f"\nRTOL, ATOL = {tolerance.rtol!r}, {tolerance.atol!r}",
         ]
-        text = "\n\n\n".join(["\n\n".join(head), *carried.parted()[1], own])
-        return Script(f"{text}\n", carried.names, title)
+        text = "\n\n\n".join(["\n\n".join(head), *extracted.parted()[1], own])
+        return Script(f"{text}\n", extracted.names, title)
 
     def _exporting(self, showing: Showing) -> Iterator[str]:
         if not self._target.exports:
@@ -160,12 +156,12 @@ class ScriptWriter:
         lines.append(f"return torch.export.export(model, calls[0]{options})")
         yield "\n".join(["def export(model, calls):", *(wrapped(line, 1) for line in lines)])
 
-    def _quantizing(self, showing: Showing, carried: ExtractedSource) -> Iterator[str]:
+    def _quantizing(self, showing: Showing, extracted: ExtractedSource) -> Iterator[str]:
         scheme, name = showing.setup.scheme, "quantizer"
         if scheme is None:
             return
         if scheme == CUSTOM:
-            name = self._carry("quantizer", carried)
+            name = self._extract("quantizer", extracted)
         elif text := runners.stock_quantizer(self._stock or "", scheme):
             yield text
         else:
@@ -179,7 +175,7 @@ class ScriptWriter:
         )
         yield _BUILD_QUANTIZED
 
-    def _running(self, showing: Showing, carried: ExtractedSource) -> Iterator[str]:
+    def _running(self, showing: Showing, extracted: ExtractedSource) -> Iterator[str]:
         name, settings = self._stock, self._options.settings
         if name is None:
             if not isinstance(self._target, ClosedTarget):
@@ -187,7 +183,7 @@ class ScriptWriter:
                     f"The target {self._target.name} is not a ClosedTarget, so it cannot run "
                     "without numgap. Run the module below on it by hand."
                 )
-            yield runners.CLOSED.format(kind=self._carry("target", carried))
+            yield runners.CLOSED.format(kind=self._extract("target", extracted))
         elif not self._target.exports:
             yield runners.module_runner(name, autocast=settings.autocast, device=settings.device)
         elif name == "onnxruntime":
@@ -195,7 +191,7 @@ class ScriptWriter:
         else:
             draft, setup, lowering = showing.draft, showing.setup, runners.STOCK_LOWERING
             if setup.own_lowering:
-                lowering = runners.OWN_LOWERING.format(lower=self._carry("lower()", carried))
+                lowering = runners.OWN_LOWERING.format(lower=self._extract("lower()", extracted))
             elif name == "coreml":
                 units = settings.compute_units
                 yield runners.coreml_lowering(draft, setup, self._finding.stage, units)
@@ -208,13 +204,13 @@ class ScriptWriter:
                 refusal=runners.MACOS_ONLY * (name == "coreml"),
             )
 
-    def _carry(self, what: str, carried: ExtractedSource) -> str:
+    def _extract(self, what: str, extracted: ExtractedSource) -> str:
         spec = self._spec
         try:
             if what == "target":
                 require_no_arguments(self._target)
-                return carried.add(type(self._target), spec)
-            return carried.add(spec.lower if what == "lower()" else own_quantizer(spec), spec)
+                return extracted.add(type(self._target), spec)
+            return extracted.add(spec.lower if what == "lower()" else own_quantizer(spec), spec)
         except CannotExtract as error:
             raise NoScript(
                 f"The fault shows only with your own {what}, which cannot be copied into a "
@@ -231,13 +227,15 @@ def _docstring(title: str, *, is_run: bool) -> str:
     return '"""' + "\n\n".join(textwrap.fill(text, 85) for text in paragraphs) + '\n"""'
 
 
-def _import_block(imports: set[str], carried: ExtractedSource) -> str:
-    """An error in an import or in the user's own statements must not exit with 1."""
-    lines = {"import sys", "import traceback", *imports, *carried.imports}
+def _import_block(imports: set[str], extracted: ExtractedSource) -> str:
+    """Returns the imports, guarded so that an error in them or in the user's code does not exit
+    with 1.
+    """
+    lines = {"import sys", "import traceback", *imports, *extracted.imports}
     standard = {
         line for line in lines if _module_of(line).partition(".")[0] in sys.stdlib_module_names
     }
-    body = "\n\n".join([_sorted_imports(lines - standard), *carried.parted()[0]])
+    body = "\n\n".join([_sorted_imports(lines - standard), *extracted.parted()[0]])
     return f"{_sorted_imports(standard)}\n\n{_GUARD.format(body=textwrap.indent(body, '    '))}"
 
 

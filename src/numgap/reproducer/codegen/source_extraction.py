@@ -56,7 +56,9 @@ class ExtractedSource:
         return code.__name__
 
     def _add_statement(self, file: _UserFile, statement: ast.stmt, private: set[str]) -> None:
-        """After all that it reads, so that the script can run them in this order."""
+        """Adds a statement after all that it reads, so that the script can run them in this
+        order.
+        """
         place, text = (file.path, statement.lineno), file.text(statement)
         if place in self._visited:
             return
@@ -89,7 +91,7 @@ class ExtractedSource:
                 self._add_statement(file, binder, private)
 
     def parted(self) -> tuple[list[str], list[str]]:
-        """The statements up to the last one that computes, and so may fail; then the rest."""
+        """Splits the statements after the last one that computes, and so may fail."""
         texts = self._statements
         computing = [i for i, text in enumerate(texts) if not text.startswith(("def ", "class "))]
         cut = max(computing, default=-1) + 1
@@ -104,7 +106,10 @@ def own_quantizer(spec: ModelSpec) -> Any:
 
 
 def require_no_arguments(target: object) -> None:
-    """The script makes a target of its own, which must be the one that had the fault."""
+    """Refuses a target that was made with arguments.
+
+    The script makes a target of its own, which must be the one that had the fault.
+    """
     for name, parameter in inspect.signature(type(target)).parameters.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
@@ -143,7 +148,9 @@ class _UserFile:
         return named[0]
 
     def binders(self, name: str) -> Iterator[ast.stmt]:
-        """The statements that define `name`, or change the object that the file made for it."""
+        """Yields the statements that define `name`, or change the object that the file made
+        for it.
+        """
         is_made = False
         for statement in self._tree.body:
             if name in _bound_names(statement):
@@ -163,14 +170,17 @@ class _UserFile:
 
 
 def _path_of(code: Any) -> str:
-    """A class's module may be gone from `sys.modules`, but its methods know their file."""
+    """Returns the file that defines the code.
+
+    A class's module may be gone from `sys.modules`, but its methods know their file.
+    """
     functions = filter(inspect.isfunction, [code, *vars(code).values()])
     module = sys.modules.get(code.__module__)
     return next((f.__code__.co_filename for f in functions), getattr(module, "__file__", ""))
 
 
 def _own_module(statement: ast.ImportFrom, name: str) -> _UserFile | None:
-    """The user's other file that `name` is taken from, under that same name."""
+    """Returns the user's other file that `name` is taken from, under that same name."""
     module = statement.module or ""
     package, path = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
     is_plain = not statement.level and any(a.name == name and not a.asname for a in statement.names)
@@ -193,7 +203,7 @@ def _read_names(node: ast.AST) -> set[str]:
 
 def _global_names(text: str) -> set[str]:
     try:
-        pending = [symtable.symtable(text, "carried", "exec")]
+        pending = [symtable.symtable(text, "extracted", "exec")]
     except SyntaxError as error:
         raise CannotExtract("it cannot be taken out of its place. Define it at the top") from error
     names = set()
@@ -216,7 +226,9 @@ def _bound_names(statement: ast.stmt) -> list[str]:
 
 
 def _updated_names(statement: ast.stmt) -> set[str]:
-    """As in `name += 1`, `name[key] = value` or `name.append(item)`."""
+    """Returns the names that it changes, as in `name += 1`, `name[key] = value` or
+    `name.append(item)`.
+    """
     targets: list[ast.expr] = []
     if isinstance(statement, ast.Assign):
         targets = [each for each in statement.targets if not isinstance(each, ast.Name)]

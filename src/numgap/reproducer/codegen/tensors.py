@@ -43,7 +43,10 @@ def zeros(like: Tensor) -> str:
 
 
 def laid_out(code: str, like: Tensor, *, any_strides: bool) -> str:
-    """An exported program takes only contiguous and channels-last inputs."""
+    """Returns the code with the memory layout of `like`.
+
+    An exported program takes only contiguous and channels-last inputs.
+    """
     if like.is_contiguous() or 0 in like.stride():
         return code
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -65,7 +68,7 @@ def number(value: Any) -> str:
 
 
 def stand_in(value: float) -> float:
-    """Another number with the same sign and order of magnitude."""
+    """Returns another number with the same sign and order of magnitude."""
     if value == 0 or not math.isfinite(value):
         return value
     return math.copysign(float(f"3e{math.floor(math.log10(abs(value)))}"), value)
@@ -99,7 +102,7 @@ def _random(like: Tensor, style: Style) -> str:
 
 
 def _random_floats(like: Tensor, values: Tensor, style: Style) -> str:
-    """Of the tensor it takes only the signs, and the order of magnitude."""
+    """Returns code for random floats that share only the tensor's signs and order of magnitude."""
     lowest = values.min().item()
     if style == "tenths":
         low, high = (1, 10) if lowest > 0 else (0 if lowest == 0 else -30, 31)

@@ -107,7 +107,7 @@ class Fragment:
         return (step.inputs[0] if step and step.is_item else name) in self._cut.members
 
     def _base(self, name: str) -> str:
-        """The tensor whose memory `name` shares, as far as the fragment can tell."""
+        """Returns the tensor whose memory `name` shares, as far as the fragment can tell."""
         while self._is_inside(name := self._skipping(name)):
             if not (step := self.steps.get(name) or self._listing.steps[name]).aliases:
                 break
@@ -169,7 +169,9 @@ class Fragment:
         return Ref(source)
 
     def _number(self, reader: ListedOp, source: str, values: list[Any]) -> Any:
-        """A literal if it can be one, or else a size of an input, or what it was computed from."""
+        """Returns a literal if the number is fixed, or else an input's size, or the step that
+        computes it.
+        """
         values = [self._cut.sizes.get(v, v) if type(v) is int else v for v in values]
         is_open = self._cut.history and source in self._listing.symbolic
         if not is_open and all(value == values[0] for value in values):
@@ -219,7 +221,7 @@ class Fragment:
         return list(dict.fromkeys(outputs))
 
     def _drop_idle_views(self) -> None:
-        """To return a view of a changing buffer would test something else."""
+        """Drops unread views of a mutable buffer, since to return one would test something else."""
         for name, step in reversed(list(self.steps.items())):
             is_read = any(name in each.inputs for each in self.steps.values())
             if step.aliases and not step.writes and not is_read and self._base(name) in self.state:

@@ -66,7 +66,7 @@ class ListedOp:
 
     @property
     def aliases(self) -> bool:
-        """Its result may share memory with its first input."""
+        """Whether its result may share memory with its first input."""
         returns = self.schema.returns if self.schema else ()
         shares = self.is_item or self.writes or any(result.alias_info for result in returns)
         return shares and bool(self.inputs)
@@ -76,7 +76,7 @@ class ListedOp:
         return dict(zip(names, self.args, strict=False)) | dict(self.kwargs)
 
     def mapped(self, replace: Callable[[str], Any]) -> ListedOp:
-        """With `replace(name)` for each reference."""
+        """Returns a copy with `replace(name)` for each reference."""
         args, kwargs = map_aggregate(
             (self.args, dict(self.kwargs)), lambda a: replace(a.name) if isinstance(a, Ref) else a
         )
@@ -104,13 +104,15 @@ class OpListing:
     """The numbers that export left open."""
 
     def root(self, name: str) -> str:
-        """The tensor whose memory `name` may share."""
+        """Returns the tensor whose memory `name` may share."""
         while name in self.steps and self.steps[name].aliases:
             name = self.steps[name].inputs[0]
         return name
 
     def is_data(self, number: str) -> bool:
-        """It is an input, or comes from a tensor's values and not from sizes alone."""
+        """Returns whether a number is an input, or comes from a tensor's values and not from sizes
+        alone.
+        """
         if (step := self.steps.get(number)) is None:
             return True
         if step.schema:
@@ -119,7 +121,10 @@ class OpListing:
 
 
 def list_program(program: Program, taken: Mapping[str, bool]) -> OpListing:
-    """Each `cond` in `taken` gives way to that branch, whose steps are named `cond.step`."""
+    """Lists the program's operators.
+
+    Each `cond` in `taken` gives way to that branch, whose steps are named `cond.step`.
+    """
     listing = OpListing()
     state = {op.attribute for op in program.graph.with_role(Role.STATE_WRITE)}
     _list_nodes(listing, program.module, "", None, state, taken)
@@ -168,7 +173,7 @@ def _list_nodes(
     return None
 
 
-def list_flow(graph: ReferenceGraph, model: torch.nn.Module) -> OpListing:
+def list_eager_graph(graph: ReferenceGraph, model: torch.nn.Module) -> OpListing:
     listing, parameters = OpListing(), dict(model.named_parameters())
     names = {name: name for name in graph.ops}
     for name, op in graph.ops.items():

@@ -13,7 +13,7 @@ from numgap.ir.graph import Role
 from numgap.numerics.metrics import measure
 from numgap.pipeline.capture import AnalysedRun
 from numgap.pipeline.export.check import ExportCheck
-from numgap.reproducer.minify.listing import list_flow, list_program
+from numgap.reproducer.minify.listing import list_eager_graph, list_program
 from numgap.reproducer.minify.recording import OpRecording
 from numgap.results.comparison import Finding, Site
 from numgap.results.source.provenance import Operator
@@ -33,7 +33,7 @@ def locate(examined: AnalysedRun, finding: Finding) -> Location:
     samples = [sample.flat for sample in run.samples]
     sites, faulty = {site.name: site for site in result.sites}, _faulty_call(examined, finding)
     if run.check is None:
-        listing = list_flow(run.program.graph, examined.job.traced.model)
+        listing = list_eager_graph(run.program.graph, examined.job.traced.model)
         recording = OpRecording(listing, samples[0], samples, faulty)
     else:
         recording = _with_branches_opened(run.check, samples, faulty, sites[finding.site])
@@ -50,7 +50,10 @@ def locate(examined: AnalysedRun, finding: Finding) -> Location:
 def _with_branches_opened(
     check: ExportCheck, samples: list[list[Any]], faulty: int, site: Site
 ) -> OpRecording:
-    """A `cond` in the site gives way to the branch that the faulty call takes."""
+    """Records the model.
+
+    A `cond` in the site gives way to the branch that the faulty call takes.
+    """
     names, taken = {operator.name for operator in site.operators}, dict[str, bool]()
     while True:
         listing = list_program(check.programs.float_program, taken)
@@ -83,7 +86,9 @@ def _faulty_call(examined: AnalysedRun, finding: Finding) -> int:
 
 
 def _operators_of(recording: OpRecording, site: Site) -> set[str]:
-    """Functionalization and quantization rename operators, but keep their places."""
+    """Returns the site's operators by their places, which functionalization and
+    quantization keep.
+    """
     own = {name: recording.listing.steps[name].operator for name in recording.operators}
 
     def alike(wanted: Operator) -> set[str]:
@@ -98,7 +103,7 @@ def _operators_of(recording: OpRecording, site: Site) -> set[str]:
 
 
 def _with_state(recording: OpRecording, seed: set[str], paths: Iterable[str]) -> set[str]:
-    """With all that reads or writes the buffers that these operators touch."""
+    """Adds every operator that reads or writes a buffer that these operators touch."""
     buffers = {n: x for n, x in recording.listing.leaves.items() if x.kind == "state"}
     pending = {name for name, leaf in buffers.items() if leaf.attribute in set(paths)}
     done: set[str] = set()

@@ -32,7 +32,7 @@ class Minifier:
         """What kept a cut from being written, if anything did."""
 
     def run(self) -> list[Showing]:
-        """Each draft that showed the fault, the smallest last."""
+        """Returns each draft that showed the fault, the smallest last."""
         if self._grow():
             self._simplify_setup()
             self._randomize_all()
@@ -47,7 +47,7 @@ class Minifier:
         return self._found
 
     def _attempt(self, cut: Cut, setup: Setup | None = None) -> bool:
-        """Go on from `cut` if it shows the fault."""
+        """Goes on from `cut` if it shows the fault, and returns whether it does."""
         setup = setup or self._setup
         if self._trials.count >= MOST_TRIES or cut.members.isdisjoint(self._location.seed):
             return False
@@ -96,7 +96,7 @@ class Minifier:
             any(self._attempt(replace(self._cut, style=s, styles={})) for s in RANDOM_STYLES)
 
     def _remove_operators(self) -> None:
-        """In ever smaller batches, and then one by one until none can go."""
+        """Removes operators in ever smaller batches, and then one by one until none can go."""
         batch = len(self._cut.members) // 2
         while batch > 2:
             order = self._farthest_first()
@@ -145,7 +145,10 @@ class Minifier:
             )
 
     def _shrink_sizes(self) -> None:
-        """Sizes that were equal stay equal, and the others keep their order."""
+        """Makes the tensors smaller.
+
+        Sizes that were equal stay equal, and the others keep their order.
+        """
         slots = Fragment(self._recording, self._cut).slots.values()
         tensors = [value for slot in slots for value in slot.values if hasattr(value, "shape")]
         sizes = sorted({size for tensor in tensors for size in tensor.shape if size > _SMALL_SIZE})
@@ -165,7 +168,9 @@ class Minifier:
                     break
 
     def _own_slots(self) -> list[str]:
-        """The inputs first, since they are the user's data, and then by size."""
+        """Returns the slots with the user's values: the inputs first, as the most private, then by
+        size.
+        """
         cut = self._cut
         slots = Fragment(self._recording, cut).slots
         own = [n for n, slot in slots.items() if hasattr(slot.values[0], "shape")]
@@ -179,7 +184,7 @@ class Minifier:
             any(map(self._attempt, cuts))
 
     def _compute_kept_inputs(self) -> None:
-        """An input that has to be kept may come out just as well from the operators before it."""
+        """Tries to compute each input that has to be kept from the operators before it."""
         recording, cut = self._recording, self._cut
         kept = self._own_slots()
         styles: dict[str, Style] = {name: "own" for name in kept if recording.is_constant(name)}

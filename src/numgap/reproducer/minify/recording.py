@@ -56,18 +56,18 @@ class OpRecording:
                 self._constant.add(name)
 
     def given(self, call: int, step: str, source: str) -> Any:
-        """The value of `source` when `step` read it."""
+        """Returns the value of `source` when `step` read it."""
         return self._seen[call][step, source]
 
     def is_constant(self, name: str) -> bool:
         return name in self._constant
 
     def touching(self, root: str) -> set[str]:
-        """The operators that read or write this memory."""
+        """Returns the operators that read or write this memory."""
         return set(self._touching[root])
 
     def neighbours(self, members: Collection[str]) -> set[str]:
-        """The operators that share a tensor with one of these."""
+        """Returns the operators that share a tensor with one of these."""
         places = {p for name in members for p in self._places(self.listing.steps[name])}
         return {name for place in places for name in self._touching[place]} - set(members)
 
@@ -104,7 +104,7 @@ class OpRecording:
         return seen
 
     def _safe(self, name: str, value: Any) -> Any:
-        """A copy, if some step writes to its memory."""
+        """Returns the value, or a copy of it if some step writes to its memory."""
         if not isinstance(value, Tensor):
             return value
         is_written = self.listing.root(name) in self.written

@@ -17,11 +17,10 @@ from numgap.ir.graph import Role, rounded, traced_outputs
 from numgap.loading.model_spec import ModelSpec, as_inputs, as_samples
 from numgap.pipeline.capture import AnalysedRun
 from numgap.pipeline.export.check import outputs_of
-from numgap.pipeline.options import Options
 from numgap.pipeline.run import examine
 from numgap.reproducer.codegen import runners
 from numgap.reproducer.draft import Draft
-from numgap.reproducer.setup import CUSTOM, Setup
+from numgap.reproducer.setup import CUSTOM, Fault, Setup
 from numgap.reproducer.tolerance import (
     ScriptOutputs,
     first_wrong_call,
@@ -31,7 +30,6 @@ from numgap.reproducer.tolerance import (
 )
 from numgap.results.comparison import Comparison, Finding
 from numgap.results.reproducer import ScriptTolerance
-from numgap.targets.base import Target
 
 # A cut can bring these about by itself, through the layout of an input or a buffer's first values.
 _MADE_BY_CUTS = ("state", "layout", "frozen_branch")
@@ -51,19 +49,13 @@ class Showing:
 
 
 class DraftTrials:
-    def __init__(
-        self,
-        spec: ModelSpec,
-        target: Target,
-        options: Options,
-        whole: Comparison,
-        finding: Finding,
-    ) -> None:
-        self._spec, self._target, self._whole, self._finding = spec, target, whole, finding
+    def __init__(self, fault: Fault) -> None:
+        self._spec, self._target = fault.spec, fault.target
+        self._whole, self._finding = fault.whole, fault.finding
         self._options = dataclasses.replace(
-            options, announce=lambda step: None, out=None, adds_samples=False
+            fault.options, announce=lambda step: None, out=None, adds_samples=False
         )
-        self._announce = options.announce
+        self._announce = fault.options.announce
         self._known: dict[object, Showing | None] = {}
         self.count = 0
         self.completed = 0
@@ -113,7 +105,7 @@ class DraftTrials:
         return examine(spec, self._target, options)
 
     def _lowering(self, draft: Draft, setup: Setup) -> Callable[..., Any] | None:
-        """The script's own, where that is not the target's."""
+        """Returns the script's lowering, where that is not the target's."""
         if runners.stock_name(self._target) != "coreml":
             return None
         scope: dict[str, Any] = {}
@@ -139,14 +131,14 @@ class DraftTrials:
             if not (setup.scheme and is_in_quantizer(self._finding)):
                 expected = tuple(outputs_of(first.program.graph, first.samples, rounded))
         else:
-            narrow = self._narrow_format(result, setup, expected, actual)
-            tolerances = list(float_tolerances(build, expected, narrow))
+            low = self._low_precision(result, setup, expected, actual)
+            tolerances = list(float_tolerances(build, expected, low))
         for tolerance in tolerances:
             if (call := first_wrong_call(expected, actual, tolerance)) is not None:
                 return Showing(draft, setup, tolerance, call, faults[0], result.simulated)
         return None
 
-    def _narrow_format(
+    def _low_precision(
         self, result: Comparison, setup: Setup, expected: ScriptOutputs, actual: ScriptOutputs
     ) -> torch.dtype | None:
         formats = _formats_of(result)
@@ -161,12 +153,14 @@ def _formats_of(result: Comparison) -> list[torch.dtype]:
 
 
 def is_in_quantizer(finding: Finding) -> bool:
-    """Then the quantized model is wrong itself, and only the float one tells what is right."""
+    """Returns whether the quantized model is wrong itself, so that only the float one can be
+    trusted.
+    """
     return finding.stage in ("exported", "quantized")
 
 
 def is_alike(found: Finding, draft: Comparison, wanted: Finding, whole: Comparison) -> bool:
-    """`found` is of the draft, and `wanted` of the whole model."""
+    """Returns whether the draft's fault, `found`, is the whole model's, and not another one."""
     if "exported" in (found.stage, wanted.stage):
         return found.stage == wanted.stage and _has_like_cause(found, wanted)
     if _is_of_first_values(found) != _is_of_first_values(wanted):
@@ -182,7 +176,7 @@ def _has_like_cause(found: Finding, wanted: Finding) -> bool:
 
 
 def _is_of_first_values(finding: Finding) -> bool:
-    """The runtime does not load what a buffer starts with."""
+    """Returns whether the fault is that the runtime does not load a buffer's first values."""
     return finding.ops == ["state_read"] and finding.evidence.get("first_sample") == 0
 
 

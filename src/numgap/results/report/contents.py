@@ -1,4 +1,4 @@
-"""All that one report shows."""
+"""All that one report shows, and the source lines that it names."""
 
 from __future__ import annotations
 
@@ -39,11 +39,11 @@ class Contents:
     runs: list[ReportRun]
     failures: list[Failure] = field(default_factory=list)
     change: Baseline | None = None
-    """Of the second comparison against the first."""
+    """How the second comparison stands against the first."""
     log_diff: LogDiff | None = None
     notes: list[str] = field(default_factory=list)
     has_source: bool = True
-    """Else source text, folders and tensors' values are left out."""
+    """If false, source text, folders and tensors' values are left out."""
 
 
 def lines_in(run: ReportRun) -> Iterator[SourceLine]:

@@ -10,7 +10,7 @@ from numgap.results.source.provenance import SourceLine
 
 @dataclass
 class SummaryNode:
-    """An operator that the user wrote. The roundings of its weight and result are a part of it."""
+    """An operator that the user wrote. It includes the Q/DQ pairs of its weight and result."""
 
     name: str
     op: str
@@ -54,14 +54,14 @@ class GraphSummary:
     nodes: list[SummaryNode] = field(default_factory=list)
     """In execution order."""
     placements: dict[str, Placement] = field(default_factory=dict)
-    """By the site's name."""
+    """The keys are the sites' names."""
     sources: dict[str, SourceFile] = field(default_factory=dict)
     delegation: Delegation | None = None
     lowered_origins: list[str | None] = field(default_factory=list)
-    """Of each node of the delegation."""
+    """The origin of each node of the delegation."""
     min_snr: float | None = None
     next_commands: list[str] = field(default_factory=list)
     data_names: list[str] = field(default_factory=list)
     """The data's files and folders that the result mentions."""
     has_source: bool = True
-    """Else the run was stored with `--no-source`: without source, folders and tensors."""
+    """False if the run was stored with `--no-source`: without source, folders and tensors."""

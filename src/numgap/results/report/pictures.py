@@ -21,7 +21,7 @@ class Histogram:
     target: list[int]
     zeros: tuple[int, int]
     nonfinite: tuple[int, int]
-    """Of the reference and of the target."""
+    """Each pair has the reference's count and the target's."""
     limits: list[Mark]
 
 

@@ -41,7 +41,10 @@ class Redaction:
         self._paths = _any_of(self._known, r"(?<![\w./\\])(?:{})|" + _ABSOLUTE)
 
     def path(self, path: str) -> str:
-        """From the working folder, or from a library's own. Else, and without source, the name."""
+        """Returns a path relative to the working folder or to a library's.
+
+        Any other, and any path without source, becomes a file name.
+        """
         name = PureWindowsPath(path).name or path
         if not self.has_source:
             return name
@@ -57,7 +60,9 @@ class Redaction:
         return self._paths.sub(self._shortened, text) if "/" in text or "\\" in text else text
 
     def command(self, command: str) -> str:
-        """Its paths are as they were typed and quoted, which no search would find."""
+        """Redacts a command word by word, since no search would find its paths as they were
+        quoted.
+        """
         if not command.startswith("numgap "):
             hidden = _DATA_ARGUMENT.sub(rf"\1='{_DATA}'", command)
             return self.text(command if self.has_source else hidden)
@@ -68,7 +73,7 @@ class Redaction:
         )
 
     def of(self, value: T) -> T:
-        """A copy of a result, or of any part of one, in which every text is redacted."""
+        """Returns a copy of a result, or of any part of one, in which every text is redacted."""
         return self._copy(value)
 
     def _copy(self, value: Any) -> Any:
@@ -87,7 +92,7 @@ class Redaction:
         return made
 
     def _special_fields(self, value: object) -> dict[str, Any]:
-        """The fields that need more than a search of their texts."""
+        """Returns the fields that need more than a search of their texts."""
         if isinstance(value, Profile):
             spans = value._spans
             return {"_spans": lambda: (s._replace(details=self.of(s.details)) for s in spans())}
@@ -116,7 +121,10 @@ def _any_of(texts: Iterable[str], pattern: str) -> re.Pattern[str]:
 
 
 def _from_here(path: str) -> str:
-    """From above the home folder, a relative path would tell as much as the whole."""
+    """Returns the path relative to the working folder, if it is below that.
+
+    From above the home folder, a relative path would tell as much as the whole.
+    """
     # Unlike Path.home(), it does not fail for a user without one.
     here, home = Path.cwd(), Path(os.path.expanduser("~"))  # noqa: PTH111
     is_below = Path(path).is_relative_to(here) and here not in home.parents

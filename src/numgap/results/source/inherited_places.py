@@ -19,7 +19,7 @@ def is_quantizer_op(op: str) -> bool:
 
 
 def earlier_ops(op: str, targets: Iterable[str]) -> list[str]:
-    """`targets` are those of a node's ancestors. A rounding descends from what it rounds."""
+    """Returns the operators among the `targets` of a node's ancestors. Q/DQ nodes have none."""
     found = (re.search(r"\baten\.\w+", target) for target in targets)
     ops = dict.fromkeys(match[0] for match in found if match)
     return [] if is_quantizer_op(op) else [other for other in ops if other != op]
@@ -28,9 +28,9 @@ def earlier_ops(op: str, targets: Iterable[str]) -> list[str]:
 def borrow_places(
     operators: Mapping[AnyNode, Operator], inputs: Callable[[AnyNode], Iterable[AnyNode]]
 ) -> dict[AnyNode, Operator]:
-    """`operators` is in execution order.
+    """Returns the operators, which are in execution order, each with a module and a line.
 
-    A rounding belongs to the operator whose result it rounds, and otherwise to one that reads it.
+    A Q/DQ pair belongs to the operator whose result it rounds, and otherwise to one that reads it.
     """
     placed = dict(operators)
     lost = {n for n, o in operators.items() if o.source is None or is_quantizer_op(o.op)}
@@ -53,7 +53,10 @@ def borrow_places(
 
 
 def place_nodes(nodes: list[DelegationNode]) -> None:
-    """Also gives a node inside a branch the branch's place, where it has none."""
+    """Gives each node a module and a line.
+
+    One inside a branch gets the branch's, if it has none.
+    """
     named = {(node.method, node.name): node for node in nodes}
     operators = {}
     for key, node in named.items():

@@ -28,7 +28,7 @@ class Operator:
 
 
 def module_path(module_stack: Mapping[str, tuple[str, Any]]) -> str:
-    """The innermost module of an `nn_module_stack`, as `named_modules()` names it."""
+    """Returns the innermost module of an `nn_module_stack`, as `named_modules()` names it."""
     path = next((path for path, _ in reversed(list(module_stack.values()))), "")
     # Strict export names the root anew inside a branch.
     path = path.removeprefix("_export_root").removeprefix(".")

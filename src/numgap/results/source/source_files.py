@@ -71,7 +71,9 @@ def _excerpt(source: SourceFile, ran: Collection[int]) -> SourceFile:
 
 
 def _lines_to_keep(scope: ast.AST, ran: Collection[int]) -> Iterator[int]:
-    """A function's own lines, if one of them ran, and the first line of the classes around it."""
+    """Yields a function's own lines, if one of them ran, and the first line of the classes around
+    it.
+    """
     inner = list(_definitions(scope))
     for node in inner:
         if any(number in _span(node) for number in ran):
@@ -85,7 +87,7 @@ def _lines_to_keep(scope: ast.AST, ran: Collection[int]) -> Iterator[int]:
 
 
 def _definitions(scope: ast.AST) -> Iterator[_FunctionNode | ast.ClassDef]:
-    """Those directly in `scope`."""
+    """Yields the functions and classes directly in `scope`."""
     for node in ast.iter_child_nodes(scope):
         if isinstance(node, _FunctionNode | ast.ClassDef):
             yield node

@@ -14,7 +14,10 @@ _GENERATED = ("<eval_with_key>", "<frozen ", "fx_generated", "torch/")
 
 
 def is_users_file(file: str) -> bool:
-    """Outside torch. Model libraries such as transformers count as the user's."""
+    """Returns whether the file is outside torch.
+
+    Libraries such as transformers count as the user's.
+    """
     return not (file.startswith((*_own_folders(), *_GENERATED)) or _INSTALLED_TORCH.search(file))
 
 
@@ -24,7 +27,7 @@ def innermost_line(stack_trace: str | None) -> SourceLine | None:
 
 @functools.lru_cache(maxsize=4096)
 def users_lines(stack_trace: str | None) -> tuple[SourceLine, ...]:
-    """Innermost first."""
+    """Returns the user's lines in the trace, innermost first."""
     frames = _FRAME.findall(stack_trace or "")
     return tuple(SourceLine(f, int(n)) for f, n in reversed(frames) if is_users_file(f))
 

@@ -35,9 +35,9 @@ class Stored(NamedTuple):
     time: float
     """When it was written."""
     labels: tuple[str, ...] = ()
-    """Of several runs in one folder, which may be on the same target."""
+    """The names of several runs in one folder, which may be on the same target."""
     has_source: bool = True
-    """Else its paths are only names, which must not be looked up."""
+    """If false, its paths are only names, which must not be looked up."""
 
 
 def open_stored(named: Path) -> Stored:
@@ -73,7 +73,10 @@ def _own_documents(folder: Path) -> list[Path]:
 
 
 def _inner_runs(folder: Path) -> list[Path]:
-    """In the order in which they ran. Beside a folder's own result, only targets' folders count."""
+    """Returns the runs below the folder, oldest first.
+
+    Beside a folder's own result, only targets' folders count.
+    """
     found = sorted(folder.glob(f"*/{run_folder.RESULT}"), key=lambda p: (modified_at(p), p))
     if _own_documents(folder):
         return [path for path in found if run_folder.target_of(path.parent) == path.parent.name]
@@ -81,7 +84,7 @@ def _inner_runs(folder: Path) -> list[Path]:
 
 
 def _command_result(path: Path) -> tuple[Any, bool]:
-    """The result, and whether it was stored with its source."""
+    """Returns the result, and whether it was stored with its source."""
     foreign = f"is not a result that a report can show. {_ADVICE}"
     formats = {f"numgap {command}": known for command, (_, known) in _COMMANDS.items()}
     document = strict_json.read(path, formats, foreign, _ADVICE)

@@ -62,6 +62,9 @@ def save_trace(spans: Iterable[TimeSpan], unit: str, path: str | os.PathLike[str
 
 
 def as_cell(value: Any) -> Any:
-    """A spreadsheet would run a name that starts like a formula."""
+    """Returns the value as a safe cell.
+
+    A spreadsheet would run a name that starts like a formula.
+    """
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if is_formula else value

@@ -23,7 +23,7 @@ _LABEL = re.compile(r"(?:aten\.)?([^\s/]+)(?:\s+(\d{1,9})\s*/\s*(\d{1,9}))?")
 
 
 def as_recipe(given: object) -> Recipe | None:
-    """From a recipe, its file or the folder that holds that."""
+    """Takes a recipe, its file or the folder that holds that file."""
     if given is None or isinstance(given, Recipe):
         return given
     if not isinstance(given, str | os.PathLike):

@@ -95,7 +95,7 @@ def remove(folder: Path) -> None:
 
 
 def target_of(folder: Path) -> str | None:
-    """None if the folder holds no run of ours."""
+    """Returns the target of the run in the folder, or None if it holds no run of ours."""
     try:
         return str(_read_document(folder).get("target"))
     except InputError:
@@ -110,7 +110,7 @@ def group_of(folder: Path) -> Group:
 
 
 def target_folders(parent: Path) -> Iterator[Path]:
-    """The runs directly below `parent` that are named after their target."""
+    """Returns the runs directly below `parent` that are named after their target."""
     folders = sorted(path.parent for path in parent.glob(f"*/{RESULT}"))
     return (folder for folder in folders if target_of(folder) == folder.name)
 
@@ -226,7 +226,7 @@ class _StoredTensors(Mapping[tuple[str, int], SiteTensors]):
 
     @functools.cached_property
     def _file(self) -> Any:
-        """Kept open, since each opening reads the index of every tensor."""
+        """The file stays open, since each opening reads the index of every tensor."""
         return self._open("pt")
 
     def _open(self, framework: str) -> Any:

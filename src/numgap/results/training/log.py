@@ -91,7 +91,10 @@ class TrainingLog(Displayed):
         return f"<TrainingLog of {self.path}: {len(self.rows):,} rows{simulated}>"
 
     def series(self, layer: str, tensor: str, stat: str, rank: int | None = None) -> _ByStep:
-        """The values by step. `rank` chooses among values that each rank logged by itself."""
+        """Returns the values by step.
+
+        `rank` chooses among values that each rank logged by itself.
+        """
         tensors = _named(self._series, layer, "layer", f"{self.path}")
         stats = _named(tensors, tensor, "tensor", f"The layer {layer!r}")
         ranks = _named(stats, stat, "statistic", f"The {tensor} of {layer!r}")
@@ -105,7 +108,7 @@ class TrainingLog(Displayed):
         )
 
     def to_dataframe(self) -> Any:
-        """A pandas table of the rows, with a column `rank` if any row has one."""
+        """Returns a pandas table of the rows, with a column `rank` if any row has one."""
         require("pandas", extra="pandas", purpose="to_dataframe")
         import pandas
 
@@ -166,7 +169,7 @@ def summary_of(log: TrainingLog) -> LogSummary:
 
 
 def histogram_of(stat: str) -> str | None:
-    """The histogram that this statistic is a bin of."""
+    """Returns the histogram that this statistic is a bin of."""
     return stat.partition("[")[0] if stat.endswith("]") and "[" in stat else None
 
 
@@ -215,7 +218,7 @@ def _standing_rows(path: Path, starts: list[Start]) -> list[Row]:
 
 
 def _read_rows(path: Path, offsets: set[int]) -> tuple[list[Row], dict[int, int]]:
-    """With the number of rows before each offset at which a line begins."""
+    """Returns the rows, and the number of rows before each offset at which a line begins."""
     rows: list[Row] = []
     counts = {0: 0}
     # As it was written, whatever a copy has made of the line ends.
@@ -238,7 +241,10 @@ def _read_rows(path: Path, offsets: set[int]) -> tuple[list[Row], dict[int, int]
 
 
 def _without_repeats(rows: Iterable[Row]) -> list[Row]:
-    """Without a manifest, a later start shows only as a step or a row that comes again."""
+    """Drops the rows that a later start replaced.
+
+    Without a manifest, a later start shows only as a step or a row that comes again.
+    """
     steps: dict[int, dict[tuple[object, ...], Row]] = {}
     for row in rows:
         if steps and row.step < next(reversed(steps)):

@@ -73,7 +73,7 @@ Document = TypeVar("Document", LogManifest, Reports)
 
 
 def file_of(folder: Path, name: str, rank: int) -> Path:
-    """Where the group that `rank` leads keeps the file."""
+    """Returns the path of the file for the group that `rank` leads."""
     return folder / (name.replace(".", f".rank{rank}.") if rank else name)
 
 
@@ -84,7 +84,7 @@ def files_by_rank(folder: Path, name: str) -> dict[int, Path]:
 
 
 def read_document(path: Path, kind: type[Document]) -> Document:
-    """An empty one if there is no file."""
+    """Returns the stored document, or an empty one if there is no file."""
     empty = kind()
     if not path.exists():
         return empty
@@ -95,7 +95,7 @@ def read_document(path: Path, kind: type[Document]) -> Document:
 
 
 def parse_row(line: bytes) -> Row | None:
-    """None if the line is not a row."""
+    """Returns None if the line is not a row."""
     try:
         fields = json.loads(line.decode())
         step, value, rank = fields["step"], fields["value"], fields.get("rank")
@@ -111,7 +111,9 @@ def parse_row(line: bytes) -> Row | None:
 
 
 def is_torn(line: bytes) -> bool:
-    """Whether a file's last line is what a kill, or a power cut with its zeros, leaves of a row."""
+    """Returns whether a file's last line is what a kill, or a power cut with its zeros, leaves of a
+    row.
+    """
     text = line.rstrip(b"\0")
     if line.endswith(b"\n") or not _LINE_START.startswith(text[: len(_LINE_START)]):
         return False
@@ -155,7 +157,10 @@ class LogWriter:
         self._store(self._manifest_path, self._manifest)
 
     def write(self, rows: Sequence[Row]) -> None:
-        """Once this returns, the rows outlive the process. If it fails, none of them stays."""
+        """Appends the rows.
+
+        Once this returns, the rows outlive the process. If it fails, none of them stays.
+        """
         if self._file is None:
             raise RuntimeError("Rows are written between begin() and close().")
         pending = memoryview("".join(map(_line, rows)).encode())
@@ -272,7 +277,10 @@ def _names(layer: str, tensor: str, stat: str) -> str:
 
 
 def _last_row(path: Path) -> tuple[Row | None, int]:
-    """With the file's size less any torn line. Only the two ends are read, and must be rows."""
+    """Returns the last row, and the file's size less any torn line.
+
+    Only the two ends are read, and they must be rows.
+    """
     with path.open("rb") as file:
         first = file.readline(_EDGE_BYTES).removeprefix(codecs.BOM_UTF8)
         size = file.seek(0, os.SEEK_END)

@@ -25,7 +25,7 @@ class Setting(NamedTuple):
     annotation: Any
     is_required: bool
     is_argument: bool
-    """Of the constructor. If not, it is an annotated attribute."""
+    """Whether the constructor takes it. If not, it is an annotated attribute."""
 
 
 def settings_of(kind: type) -> dict[str, Setting]:
@@ -44,7 +44,10 @@ def settings_of(kind: type) -> dict[str, Setting]:
 
 
 def construct(kind: type[T], arguments: Mapping[str, Any]) -> T:
-    """Attributes are set before `__init__` runs, and no two instances share a value."""
+    """Makes an instance.
+
+    Attributes are set before `__init__` runs, and no two instances share a value.
+    """
     given = dict(arguments)
     instance = object.__new__(kind)
     for name, setting in settings_of(kind).items():
@@ -109,7 +112,10 @@ def typed(value: Any, annotation: Any, key: Word) -> Any:
 
 
 def _resolved(annotation: Any, owner: type) -> Any:
-    """A name that is imported only for a type checker checks nothing."""
+    """Returns the annotation as a type.
+
+    A name that is imported only for a type checker checks nothing.
+    """
     holder = types.SimpleNamespace(__annotations__={"value": annotation})
     names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     try:

@@ -172,7 +172,7 @@ class _UseReader:
         return f"{self._key} does nothing. Give the class an `inspect` or a `modify` method."
 
     def _picked(self, entries: Entries, what: str) -> dict[str, Entries]:
-        """Each GEMM or tensor that is listed, with the settings that hold for it."""
+        """Returns each GEMM or tensor that is listed, with the settings that hold for it."""
         picked: dict[str, Entries] = {}
         shared = {k: v for k, v in entries.items() if k not in (f"{what}s", f"{what}s_struct")}
         if f"{what}s_struct" in entries:

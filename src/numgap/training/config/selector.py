@@ -45,7 +45,7 @@ class Selector:
         return [layer for layer in layers if id(layer) in chosen]
 
     def misses(self, layers: Sequence[Layer]) -> list[ConfigError]:
-        """The names and classes that no layer has."""
+        """Returns the names and classes that no layer has."""
         names = [layer.name for layer in layers]
         known = {*names, *(layer.engine_name for layer in layers)}
         classes = [kind.__name__ for layer in layers for kind in layer.classes]
@@ -153,7 +153,7 @@ def _is_a(layer: Layer, wanted: str | type) -> bool:
 
 
 def _number_of(layer: Layer) -> int | None:
-    """Its place in the outermost list of layers, or else the only number in its name."""
+    """Returns its place in the outermost list of layers, or else the only number in its name."""
     places = [part for part in layer.engine_name.split(".") if part.isdecimal()]
     numbers = places[:1] or _NUMBER.findall(layer.engine_name)
     return int(numbers[0]) if len(numbers) == 1 else None

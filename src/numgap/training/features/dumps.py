@@ -54,7 +54,7 @@ class DumpTensors(Feature):
 
 
 def _free_path(context: FeatureContext) -> Path:
-    """A later micro-batch gets a number, so that none is lost."""
+    """Returns the dump's path. A later micro-batch gets a number, so that none is lost."""
     run = context._plan.run
     assert run.folder is not None
     own = run.folder / "tensor_dumps" / f"rank_{run.ranks.rank}"
@@ -69,7 +69,7 @@ def _free_path(context: FeatureContext) -> Path:
 
 
 def _set_aside(folder: Path, first_step: int) -> None:
-    """The dumps of an earlier start, for the steps that this one repeats."""
+    """Renames the dumps that an earlier start wrote for the steps that this one repeats."""
     for step in list(folder.glob("iter_*")):
         number = step.name.removeprefix("iter_")
         if number.isdecimal() and int(number) >= first_step:

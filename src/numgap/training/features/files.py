@@ -52,7 +52,10 @@ def _files(place: Path) -> list[Path]:
 
 
 def _defining(sources: dict[Path, bytes]) -> list[Path]:
-    """The files that define a feature. A training script may lie beside them, and must not run."""
+    """Returns the files that define a feature.
+
+    A training script may lie beside them, and must not run.
+    """
     classes = [
         (path, name, set(re.findall(rb"\w+", bases)))
         for path, text in sources.items()

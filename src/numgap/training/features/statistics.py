@@ -1,4 +1,4 @@
-"""The feature `LogTensorStats`."""
+"""The features that log statistics: of a tensor, and of what its cast loses."""
 
 from __future__ import annotations
 

@@ -99,7 +99,7 @@ def _series(row: Row) -> _Series:
 
 
 def _with_empty_bins(rows: list[Row], others: list[Row]) -> list[Row]:
-    """A bin that a logged histogram lacks holds nothing."""
+    """Adds a zero for each bin that only the other log's histogram has."""
     bins = {_series(row) for row in rows if histogram_of(row.stat)}
     if not bins:
         return rows
@@ -115,7 +115,10 @@ def _with_empty_bins(rows: list[Row], others: list[Row]) -> list[Row]:
 
 
 def _paired(rows: list[Row], others: list[Row]) -> list[_RowPair]:
-    """A series that a feature logs several times in a step is paired in turn."""
+    """Pairs the rows of two logs.
+
+    A series that a feature logs several times in a step is paired in turn.
+    """
     waiting: dict[_Series, list[Row]] = {}
     for other in reversed(others):
         waiting.setdefault(_series(other), []).append(other)
@@ -171,7 +174,9 @@ def _judge(row: Row, second: float, sizes: dict[str, float], rtol: float) -> _Ju
 
 
 def _scale(stat: str, sizes: dict[str, float]) -> float | None:
-    """What a value near zero is judged against. None if that takes a size that was not logged."""
+    """Returns what a value near zero is judged against, or None if that takes a size that was not
+    logged.
+    """
     if stat in _SIGNED:
         for names in _SIZES:
             if known := [sizes[name] for name in names if name in sizes and name != stat]:

@@ -24,7 +24,7 @@ class Culprit:
 def find_culprit(
     events: Sequence[GuardEvent], damage: Sequence[Damage], routine: Routine
 ) -> Culprit | None:
-    """None if the damage reaches neither the model's output nor a weight's gradient."""
+    """Returns None if the damage reaches neither the model's output nor a weight's gradient."""
     trail = _Trail(events, damage, routine)
     spoiled = next((i for i in trail.serious if events[i].is_final), None)
     lost = trail.first_lost_gradient()
@@ -60,7 +60,10 @@ class _Trail:
                 )
 
     def first_lost_gradient(self) -> int | None:
-        """The backward pass of a mask can still take a NaN out of a gradient."""
+        """Returns the first damaged gradient, if the damage lasts.
+
+        The backward pass of a mask can still take a NaN out of a gradient.
+        """
         events = self._events
         lost = [i for i in self._new if events[i].is_backward]
         last = max((i for i, event in enumerate(events) if event.is_backward), default=None)
@@ -100,7 +103,10 @@ class _Trail:
         return not event.is_backward and (self._damage[index] > Damage.MINUS_INF or is_product)
 
     def _is_operand(self, index: int, result: GuardEvent) -> bool:
-        """Negative infinities elsewhere are taken for a mask."""
+        """Returns whether the tensor leads straight into the result.
+
+        Negative infinities elsewhere are taken for a mask.
+        """
         source = self._events[index]
         before = result.call.previous if result.role == "activation" else result.call.last_child
         if source.role == "output":

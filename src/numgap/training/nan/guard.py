@@ -69,8 +69,11 @@ class Guard:
         self._events.append(event)
 
     def note_parameters(self, call: ModuleCall) -> None:
-        """On the CPU they can wait until a result is seen to be damaged. Elsewhere nothing is
-        seen before the step ends, and by then the optimizer has changed them."""
+        """Scans the call's parameters that are not on the CPU.
+
+        On the CPU they can wait until a result is seen to be damaged. Elsewhere nothing is seen
+        before the step ends, and by then the optimizer has changed them.
+        """
         if self.is_on and not call.is_closed:
             self._note_parameters(call, on_cpu=False)
 
@@ -82,12 +85,14 @@ class Guard:
         return events
 
     def _last_outermost(self) -> ModuleCall | None:
-        """In the forward pass that is under way."""
+        """Returns the outermost call that ended last in the forward pass that is under way."""
         last = self._events[-1] if self._events else None
         return last.call if last and last.is_final else None
 
     def _replay_culprit(self) -> None:
-        """Only once the model's output is spoilt, so that a healthy run never runs twice."""
+        """Replays the culprit once the model's output is spoilt, so that a healthy run never runs
+        twice.
+        """
         replays, self._replays = self._replays, {}
         known = [ready(event.pending) for event in self._events]
         if self._is_output_spoilt or any(summary is None for summary in known):

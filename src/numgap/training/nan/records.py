@@ -44,7 +44,7 @@ class NanOperator(NamedTuple):
     name: str
     source: SourceLine | None
     path: str
-    """Of the module that ran it, from the one that was searched."""
+    """The path of the module that ran it, below the one that was searched."""
     has_children: bool
 
 
@@ -61,7 +61,7 @@ class ModuleCall:
     is_closed: bool = False
     """A block whose children are not scanned in this step."""
     versions: list[int] | None = None
-    """Of its inputs, as it began."""
+    """The versions of its inputs when it began."""
     operator: NanOperator | None = None
     """Where in its own code the damage arose, if that was found."""
 
@@ -96,14 +96,14 @@ class GuardEvent:
 
     @property
     def is_final(self) -> bool:
-        """An output of the model."""
+        """Whether it is an output of the model."""
         call = self.call
         is_outermost = call.parent is None and not (call.is_compiled and call.layer.name)
         return is_outermost and self.role == "output"
 
     @property
     def reaches_weights(self) -> bool:
-        """Of a gradient."""
+        """Whether this gradient flows into a weight's."""
         has_crossed_block = self.call.is_closed and self.role == "dgrad"
         return self.call.layer.has_gemms or has_crossed_block or self.role == "wgrad"
 
@@ -119,7 +119,10 @@ def call_site(below: CodeType | None = None) -> SourceLine | None:
 
 
 def call_site_in(frames: Iterable[tuple[str, int, str]]) -> SourceLine | None:
-    """Frames are (file, line, function), innermost first. Wrappers of `__call__` do not count."""
+    """Returns the user's innermost line.
+
+    Frames are (file, line, function), innermost first. Wrappers of `__call__` do not count.
+    """
     for file, line, function in frames:
         if is_models_file(file) and function != "__call__":
             return SourceLine(file, line)

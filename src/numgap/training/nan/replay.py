@@ -32,7 +32,7 @@ class ModuleReplay:
         self._arguments = pytree.tree_map(_private, (args, kwargs))
 
     def find_operator(self) -> NanOperator | None:
-        """None unless the copy's output is damaged too, by an operator that it runs."""
+        """Returns None unless the copy's output is damaged too, by an operator that it runs."""
         args, kwargs = self._arguments
         try:
             with torch.no_grad(), _random_states_kept(), warnings.catch_warnings():
@@ -84,7 +84,10 @@ def _own_state(value: Any) -> Any:
 
 
 def _private(value: Any) -> Any:
-    """An object that the module might change, such as a cache, is left out."""
+    """Returns a copy of an argument.
+
+    An object that the module might change, such as a cache, is left out.
+    """
     if isinstance(value, Tensor):
         return value.detach().clone()
     return value if isinstance(value, _PLAIN) else None
@@ -143,7 +146,7 @@ class _Tracker(TorchDispatchMode):
 
 
 def _line() -> SourceLine | None:
-    """None inside one of torch's own modules."""
+    """Returns the user's line that runs now, or None inside one of torch's own modules."""
     return call_site(below=ModuleReplay.find_operator.__code__)
 
 

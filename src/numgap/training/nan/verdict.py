@@ -44,13 +44,15 @@ class Suspicion:
     spoils_weights: bool
     is_half: bool
     loss_scale: float | None
-    """Of a scaler that is known to be in use."""
+    """The scale of a scaler that is known to be in use."""
 
     def to_data(self) -> Any:
         return json.loads(strict_json.dumps(self))
 
 
 class History:
+    """Keeps the last steps' figures, of which a report shows those of its layer."""
+
     def __init__(self) -> None:
         self._scans: deque[tuple[int, Sequence[GuardEvent], Sequence[Summary]]] = deque(
             maxlen=_STEPS
@@ -67,7 +69,9 @@ class History:
             self._logged.append(rows)
 
     def scanned(self, layer: str, culprit: GuardEvent) -> list[Row]:
-        """This rank's largest magnitudes, in the layer's main tensors and in the culprit's."""
+        """Returns this rank's largest magnitudes, in the layer's main tensors and in the
+        culprit's.
+        """
         bounds: dict[tuple[int, str, str], list[float]] = defaultdict(list)
         for step, events, summaries in self._scans:
             for event, summary in zip(events, summaries, strict=True):
@@ -93,7 +97,7 @@ class NanJudge:
 
     @property
     def is_wary(self) -> bool:
-        """The last step lost its gradients."""
+        """Whether the last step lost its gradients."""
         return bool(self._streak)
 
     def examine(self, step: int, events: list[GuardEvent], rank: int | None) -> Suspicion | None:
@@ -123,7 +127,10 @@ class NanJudge:
         )
 
     def conclude(self, suspicions: Sequence[Suspicion], rows: list[Row]) -> FirstNan | None:
-        """From all ranks' suspicions, so that all ranks conclude alike."""
+        """Returns a report if the run has failed.
+
+        It takes all ranks' suspicions, so that all agree.
+        """
         self._history.add_logged(rows)
         if not suspicions:
             self._streak.clear()
@@ -151,7 +158,9 @@ class NanJudge:
         return _noted(report, text) if is_hopeless else None
 
     def last_word(self) -> FirstNan | None:
-        """At the end of a run that never got past an overflow, and showed no scaler."""
+        """Returns a report for a run that ends without getting past an overflow, and showed no
+        scaler.
+        """
         if not self._streak or len(self._streak) < len(self.overflow_steps):
             return None
         if self._streak[0].loss_scale is not None:

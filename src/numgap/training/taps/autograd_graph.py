@@ -26,7 +26,10 @@ def next_node_number() -> int:
 
 
 def is_in_backward() -> bool:
-    """A forward pass that runs now is activation checkpointing's second one."""
+    """Returns whether a backward pass runs.
+
+    A forward pass in it is activation checkpointing's second.
+    """
     return torch._C._current_graph_task_id() != -1
 
 
@@ -50,7 +53,7 @@ def crossings(
 
 
 def edges_of(tensor: Tensor) -> list[GradientEdge | Tensor]:
-    """Where its gradient goes. A leaf stands for itself."""
+    """Returns where its gradient goes. A leaf stands for itself."""
     if not tensor.requires_grad:
         return []
     forms = [tensor] if (base := _whole_base(tensor)) is None else [tensor, base]
@@ -66,7 +69,7 @@ def leaf_of(node: AutogradNode) -> Tensor | None:
 
 
 def on_gradient(tensor: Tensor, first_node: int, receive: Callable[[Tensor], object]) -> None:
-    """The whole gradient of a tensor that was computed since `first_node`."""
+    """Hands `receive` the whole gradient of a tensor that was computed since `first_node`."""
     base = _whole_base(tensor)
     # Changing a view in place takes its own node out of the graph, but not that of its base.
     if base is None or base.grad_fn is None or base.grad_fn._sequence_nr() < first_node:
@@ -125,7 +128,7 @@ class _Sum:
 
 
 def _whole_base(tensor: Tensor) -> Tensor | None:
-    """The tensor of which this one is only a reshaped view."""
+    """Returns the tensor of which this one is only a reshaped view."""
     base = tensor._base
     is_whole = base is not None and base.numel() == tensor.numel() and base.dtype == tensor.dtype
     return (

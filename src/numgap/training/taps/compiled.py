@@ -23,7 +23,10 @@ _numbers = itertools.count()
 
 
 def key_for(receiver: object) -> Tensor:
-    """A tensor, so that layers of one class can share their compiled code."""
+    """Registers the receiver.
+
+    Its key is a tensor, so that layers of one class share compiled code.
+    """
     number = next(_numbers)
     _receivers[number] = receiver
     return torch.tensor(number, device="cpu")
@@ -57,7 +60,7 @@ def _(tensor: Tensor, key: Tensor, gemm: str, role: str) -> Tensor:
 
 @torch.compiler.assume_constant_result
 def traced_place() -> str:
-    """The user's line that is being compiled, as `file:line`."""
+    """Returns the user's line that is being compiled, as `file:line`."""
     stack = torch._guards.TracingContext.extract_stack()
     line = call_site_in((f.filename, f.lineno or 0, f.name) for f in reversed(stack))
     return f"{line.file}:{line.line}" if line else ""
@@ -65,7 +68,7 @@ def traced_place() -> str:
 
 @torch.compiler.assume_constant_result
 def is_exporting() -> bool:
-    """Asked outside Dynamo, which in torch 2.11 answers yes for every compilation."""
+    """Asks outside Dynamo, which in torch 2.11 answers yes for every compilation."""
     return torch.compiler.is_exporting()
 
 

@@ -67,7 +67,7 @@ class EagerTaps:
         return self._stack.frames[-1].call if self._stack.frames else None
 
     def reset(self) -> None:
-        """An interrupt skips the hooks that would have ended the calls."""
+        """Forgets the open calls, since an interrupt skips the hooks that would have ended them."""
         self._stack.frames.clear()
 
     def _is_wanted(self, plan: LayerPlan) -> bool:
@@ -75,7 +75,7 @@ class EagerTaps:
 
     @torch.compiler.disable
     def begin(self, plan: LayerPlan, arguments: Arguments) -> None:
-        """Before the module's other hooks, so that a gradient is seen after they reduce it."""
+        """Runs before the module's other hooks, so that a gradient is seen after they reduce it."""
         if not self._is_wanted(plan):
             return
         frame, inputs = self._new_frame(plan), floats_in(arguments)
@@ -89,7 +89,7 @@ class EagerTaps:
 
     @torch.compiler.disable
     def ready(self, plan: LayerPlan, arguments: Arguments, weight: Tensor | None = None) -> None:
-        """After them, when the weights are whole. `weight` is the part that this call uses."""
+        """Runs after them, when the weights are whole. `weight` is the part that this call uses."""
         if not self._is_wanted(plan) or (frame := self._frame_of(plan)) is None:
             return
         weights: Mapping[str, Tensor] = plan.layer.weights() if plan.due else {}
@@ -115,7 +115,7 @@ class EagerTaps:
 
     @torch.compiler.disable
     def computed_weight(self, plan: LayerPlan, weight: Tensor) -> None:
-        """A parametrization's result."""
+        """Takes a parametrization's result."""
         if not graph.is_in_backward():
             inspect(plan, "weight", weight)
         if "wgrad" in plan.due:

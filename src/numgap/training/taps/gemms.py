@@ -15,7 +15,7 @@ from numgap.training.plan import LayerPlan
 from numgap.training.taps import compiled
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-"""Of the activation, the weight and the bias."""
+"""A function of the activation, the weight and the bias."""
 
 
 class Simulator:
@@ -29,7 +29,10 @@ class Simulator:
         )
 
     def is_needed(self) -> bool:
-        """A compiled graph serves all steps, and so cannot leave the simulation out of some."""
+        """Returns whether to simulate this call.
+
+        A compiled graph serves all steps, and so cannot leave the simulation out of some.
+        """
         return torch.compiler.is_compiling() or self.plan.is_changed()
 
     def run(self, product: Product, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:

@@ -13,9 +13,8 @@ from torch.utils.hooks import RemovableHandle
 
 from numgap.errors import InputError
 from numgap.training.plan import LayerPlan
-from numgap.training.taps import attention
 from numgap.training.taps.eager import EagerTaps
-from numgap.training.taps.interception import Forward, SimulatedForward
+from numgap.training.taps.interception import AttentionForward, Forward, SimulatedForward
 from numgap.training.taps.module_tap import ModuleTap
 
 _simulated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -42,7 +41,7 @@ class Installation:
             if any(plan.inspectors or plan.is_simulated for plan in own):
                 taps = [ModuleTap(plan, eager) for plan in own]
                 self._taps += taps
-                self._parts.append(attention.AttentionForward(host, taps))
+                self._parts.append(AttentionForward(host, taps))
 
     def attach(self) -> None:
         # Dynamo guards on hook ids. With the same ids on every module, blocks that are compiled
@@ -64,6 +63,9 @@ class Installation:
 
 
 def _forget_compiled_code() -> None:
-    """Dynamo does not notice a module's first hook, and would go on running without it."""
+    """Resets Dynamo's caches.
+
+    Dynamo does not notice a module's first hook, and would go on running without it.
+    """
     if convert_frame.input_codes.seen:
         torch._dynamo.reset_code_caches()

@@ -100,7 +100,7 @@ class ModuleTap:
         return self._with_gradients(weight, "wgrad") if self._traces("wgrad") else None
 
     def receive(self, name: str, tensor: Tensor, share: Any, place: str) -> None:
-        """From a compiled graph, as it runs."""
+        """Takes a tensor from a compiled graph, as it runs."""
         plan, guard, role = self.plan, self._eager.guard, role_of(name)
         if plan.run.is_paused or not (plan.due or guard.is_on):
             return

@@ -26,7 +26,9 @@ def floats_in(value: Any, depth: int = _DEPTH) -> list[Tensor]:
 
 
 def floats_in_objects(values: Iterable[Any]) -> list[Tensor]:
-    """Those in the attributes of objects that `floats_in` does not open, such as a batch."""
+    """Returns the floats in the attributes of objects that `floats_in` does not open, such as a
+    batch.
+    """
     objects = (
         value for value in values if not isinstance(value, nn.Module) and not floats_in(value)
     )
@@ -34,7 +36,7 @@ def floats_in_objects(values: Iterable[Any]) -> list[Tensor]:
 
 
 def version_of(tensor: Tensor) -> int:
-    """Negative if there is no telling whether it has changed."""
+    """Returns the tensor's version, or -1 if there is no telling whether it has changed."""
     return -1 if tensor.is_inference() else tensor._version
 
 

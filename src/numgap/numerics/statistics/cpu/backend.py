@@ -31,7 +31,7 @@ class CompiledPass:
     def _run(
         self, tensor: Tensor, threads: int, kurtosis: bool = False, bins: int = 0
     ) -> tuple[float, ...]:
-        """The row of the distinct elements: an expanded dimension counts once."""
+        """Returns the row of the distinct elements: an expanded dimension counts once."""
         length, layout_address = tensor.numel(), 0
         if not tensor.is_contiguous():
             sizes, strides = memory_order(tensor)
@@ -44,7 +44,6 @@ class CompiledPass:
         segments = threads if self._only_extremes else 0
         job = tensor.data_ptr(), length, layout_address, kurtosis, bins, segments
         return self._drive(self._worker_address, *job, threads, *ENTRY_POINTS)
-
 
     def __call__(self, tensor: Tensor, extras: Extras | None = None) -> Summary:
         """A pass for the extremes alone takes no `extras`."""

@@ -50,7 +50,7 @@ def compile_driver() -> Callable[..., tuple[float, ...]]:
 
 
 def compile_worker(dtype: str, only_extremes: bool) -> Any:
-    """A C function, at `.address` for as long as the result lives."""
+    """Returns a C function, which is at `.address` for as long as the result lives."""
     work = _extremes_worker(dtype) if only_extremes else _summary_worker(dtype)
 
     def build(cache: bool) -> Any:
@@ -160,7 +160,9 @@ def _summary_worker(dtype: str) -> Callable[[int], int]:
 
 @_compiled
 def _share(job: Any) -> tuple[int, int, int]:
-    """This thread's number and its segments, which lie where torch's loops would put its work."""
+    """Returns this thread's number and its segments, which lie where torch's loops would put its
+    work.
+    """
     thread, team = 0, 1
     if job[_TEAM_SIZE]:
         thread, team = call(job[_THREAD_NUMBER], ()), call(job[_TEAM_SIZE], ())

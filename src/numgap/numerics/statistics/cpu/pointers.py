@@ -23,7 +23,9 @@ def pointer(_: Any, address: Any, element: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def on_stack(_: Any, words: Any) -> Any:
-    """The address of a constant number of 64-bit words, which last until the caller returns."""
+    """Returns the address of a constant number of 64-bit words, which last until the caller
+    returns.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Sequence[Any]) -> Any:
         word = ir.IntType(64)

@@ -35,13 +35,13 @@ def _scan(emit: Callable[..., Sequence[Value]], results: int, *parameters: Any) 
 
 @intrinsic(prefer_literal=True)
 def scan_extremes(_: Any, dtype: Any, elements: Any, count: Any) -> Any:
-    """The minimum and the maximum, both NaN if any element is."""
+    """Returns the minimum and the maximum, both NaN if any element is."""
     return _scan(_emit_extremes, 2, dtype, elements, types.int64)
 
 
 @intrinsic(prefer_literal=True)
 def scan_sums(_: Any, dtype: Any, elements: Any, count: Any) -> Any:
-    """The extremes, the smallest nonzero magnitude, and the sums of x, x² and |x|.
+    """Returns the extremes, the smallest nonzero magnitude, and the sums of x, x² and |x|.
 
     The last is in float32 unless the elements are wider, so it may overflow.
     """
@@ -50,7 +50,7 @@ def scan_sums(_: Any, dtype: Any, elements: Any, count: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def scan_around(_: Any, dtype: Any, elements: Any, count: Any, center: Any) -> Any:
-    """In float64, the sum of |x| and those of the first four powers of x - `center`."""
+    """Returns in float64, the sum of |x| and those of the first four powers of x - `center`."""
     return _scan(_emit_around, 5, dtype, elements, types.int64, types.float64)
 
 

@@ -26,12 +26,17 @@ _is_usable = all(ENTRY_POINTS) and torch.backends.openmp.is_available()
 
 
 def threads_for(count: int) -> int:
-    """All of torch's threads or one: for a team in between, OpenMP would end the others."""
+    """Returns all of torch's threads or one, since for a team in between OpenMP would end the
+    others.
+    """
     return torch.get_num_threads() if count >= _GRAIN and _is_usable else 1
 
 
 def _abandon() -> None:
-    """A forked child has none of the pool's threads, and would wait for them forever."""
+    """Stops using the pool.
+
+    A forked child has none of the pool's threads, and would wait for them forever.
+    """
     global _is_usable
     _is_usable = False
 

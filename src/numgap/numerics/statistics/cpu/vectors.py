@@ -132,7 +132,7 @@ class Vectors:
         return self.builder.and_(bits, like(bits, self.encoding.magnitude_mask))
 
     def floats(self, bits: Value) -> Value:
-        """The values as float32 or wider, in any order."""
+        """Returns the values as float32 or wider, in any order."""
         builder, lanes = self.builder, bits.type.count
         if self.dtype == "float16":
             return self._from_half(bits)
@@ -174,7 +174,7 @@ class Vectors:
         return self.builder.shuffle_vector(single, single, splat(_INT32, lanes, 0))
 
     def scalar(self, single: Value) -> Value:
-        """The double in a vector of one float."""
+        """Returns the double in a vector of one float."""
         return self.builder.extract_element(self.doubles(single), _INT32(0))
 
 

@@ -43,7 +43,7 @@ def _fits(tensor: Tensor) -> bool:
 
 
 def _launch(tensor: Tensor, extras: Extras | None) -> Tensor:
-    """The row of the distinct elements: an expanded dimension counts once."""
+    """Returns the row of the distinct elements: an expanded dimension counts once."""
     sizes, strides = ([tensor.numel()], [1]) if tensor.is_contiguous() else memory_order(tensor)
     length, is_dense = math.prod(sizes), strides == [1]
     missing = _MAX_DIMENSIONS - len(sizes)

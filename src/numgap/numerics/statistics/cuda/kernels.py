@@ -20,7 +20,9 @@ _INF = tl.constexpr(float("inf"))
 
 @triton.jit
 def _tile(data, start, stop, layout, RUN: tl.constexpr, DENSE: tl.constexpr, WHOLE: tl.constexpr):
-    """The values from `start` on as float32 or wider, and which of them lie before `stop`."""
+    """Returns the values from `start` on as float32 or wider, and which of them lie before
+    `stop`.
+    """
     index = start + (tl.arange(0, THREADS)[:, None] * RUN + tl.arange(0, RUN)[None, :])
     if WHOLE:
         inside = tl.full((THREADS, RUN), True, tl.int1)
