@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["numgap"]):
     import numgap
     from numgap.api.inspect import inspect
     from numgap.compat.executorch import Inspector
-    from numgap.formats.executorch.pte_instructions import read_instructions
+    from numgap.formats.executorch.pte_method import read_instructions
     from numgap.formats.files import reading
 
 FOLDER, READER = Path(sys.argv[1]), sys.argv[2]

@@ -27,7 +27,7 @@ from torch import nn
 
 import numgap
 from numgap.devtools.etdump.opening import open_recording
-from numgap.formats.executorch.pte_instructions import read_instructions
+from numgap.formats.executorch.pte_method import read_instructions
 from numgap.frontend.export.inlined_graph import OpenedGraph
 from numgap.frontend.export.node_provenance import op_name
 
@@ -68,7 +68,7 @@ def test_nodes_are_placed_in_the_partitions_that_hold_them(files):
 def test_xnnpack_kernels_are_tied_as_the_delegates_own_data_says(files):
     link, checked = link_of(files()), 0
     for call in (i for i in read_instructions(files().pte.read_bytes()) if i.blob):
-        step = link.block.instructions[call.number]
+        step = link.block.instructions[call.instruction.number]
         for kind, prefix in (
             ("FullyConnected", "Fully"),
             ("Add", "Add"),

@@ -13,7 +13,7 @@ import numgap
 from numgap import InputError
 from numgap.compat.executorch import Inspector, TimeScale
 from numgap.formats.executorch import etdump
-from numgap.formats.executorch.scalar_types import SCALAR_TYPES
+from numgap.formats.executorch.raw_tensors import SCALAR_TYPES
 from numgap.formats.flatbuffers import flatbuffer, table_columns
 from numgap.formats.flatbuffers.flatbuffer import new
 from numgap.formats.flatbuffers.schema import FormatError

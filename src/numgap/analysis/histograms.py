@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from numgap.op_traits import PERMUTES
 from numgap.results.comparison import Comparison, Site
 from numgap.results.report.graph_summary import GraphSummary, Limits, SummaryNode
 from numgap.results.report.pictures import Channels, Element, Histogram, Mark, Picture
@@ -24,17 +25,6 @@ _BINS, _MOST_BARS, _MOST_ELEMENTS = 48, 48, 5
 _WIDEST_EVEN_SPREAD = 1e4
 # After these, the channels are no longer in the second dimension.
 _PRODUCTS = {"linear", "addmm", "mm", "bmm", "matmul", "einsum"}
-_MOVES = {
-    "permute",
-    "transpose",
-    "t",
-    "mT",
-    "numpy_T",
-    "movedim",
-    "moveaxis",
-    "swapaxes",
-    "swapdims",
-}
 _RESHAPES = {"view", "reshape", "unsqueeze", "unflatten"}
 _CONVOLUTION = re.compile(r"_?conv(olution|_transpose|\dd)")
 
@@ -209,14 +199,14 @@ def _convolved(nodes: list[SummaryNode]) -> set[str]:
     ops = {node.name: node.op.rpartition(".")[2].removesuffix("_copy") for node in nodes}
     after: set[str] = set()
     for node in nodes:
-        is_passed_on = ops[node.name] not in _PRODUCTS | _MOVES and not after.isdisjoint(
+        is_passed_on = ops[node.name] not in _PRODUCTS | PERMUTES and not after.isdisjoint(
             node.inputs
         )
         if is_passed_on or _CONVOLUTION.match(ops[node.name]):
             after.add(node.name)
     before: set[str] = set()
     for node in reversed(nodes):
-        is_passed_on = node.name in before and ops[node.name] not in _MOVES | _RESHAPES
+        is_passed_on = node.name in before and ops[node.name] not in PERMUTES | _RESHAPES
         if is_passed_on or _CONVOLUTION.match(ops[node.name]):
             before.update(name for name in node.inputs if ops[name] not in _PRODUCTS)
     return after | before

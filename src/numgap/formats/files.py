@@ -45,13 +45,19 @@ def map_file(path: Path, kind: str, *, copy: bool = False) -> mmap.mmap:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name {kind}.") from error
 
 
-def kind_of(data: bytes | mmap.mmap) -> str | None:
+def map_own_file(path: Path) -> memoryview:
+    """Map a file of a build, which may be empty, so that its weights take no memory."""
+    with path.open("rb") as file:
+        return memoryview(file.peek(1) and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def kind_of(data: bytes | memoryview | mmap.mmap) -> str | None:
     return next((kind for at, mark, kind in _MARKS if data[at : at + len(mark)] == mark), None)
 
 
 @contextlib.contextmanager
 def reading(
-    name: str | os.PathLike[str], kind: str, head: bytes = b"", hint: str = ""
+    name: str | os.PathLike[str], kind: str, head: bytes | memoryview = b"", hint: str = ""
 ) -> Iterator[None]:
     """`head` is the file's start, which may show that it is something else."""
     try:
@@ -62,3 +68,12 @@ def reading(
         raise InputError(
             f"{name} cannot be read as {kind}: {error}. Write or copy it again.{hint}"
         ) from error
+
+
+@contextlib.contextmanager
+def following_references(subject: str = "it") -> Iterator[None]:
+    """Turn the errors that a dangling index or a missing table causes into a `FormatError`."""
+    try:
+        yield
+    except (AttributeError, LookupError, StopIteration, TypeError) as error:
+        raise FormatError(f"{subject} refers to something that is not there") from error

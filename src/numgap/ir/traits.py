@@ -1,84 +1,44 @@
-"""What the analysis has to know about particular operators."""
+"""Looks up the traits of a reference graph's operators in `numgap.op_traits`."""
 
 import torch
 
+from numgap import op_traits
 from numgap.ir.graph import Op, Role
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_BOOKKEEPING = _names("getitem sym_size sym_numel sym_stride")
-_REARRANGING = _names(
-    "alias clone contiguous detach dropout expand expand_as feature_dropout flatten permute "
-    "reshape reshape_as squeeze t to transpose type_as unflatten unsqueeze view view_as "
-    "_to_copy _unsafe_view lift_fresh_copy"
-)
-_SELECTING = _names(
-    "cat chunk copy embedding flip gather index index_select narrow repeat roll select slice split "
-    "split_with_sizes stack unbind"
-)
-_STEPPING = _names(
-    "ceil eq floor floor_divide fmod frac ge gt hardshrink heaviside isclose le lt ne remainder "
-    "round sgn sign threshold to _to_copy trunc"
-)
-_APPROXIMATED = _names(
-    "asinh atanh celu cos elu erf erfc expm1 gelu hardsigmoid hardswish log log10 log1p log2 "
-    "log_sigmoid log_softmax mish selu sigmoid silu sin sinh softplus tanh"
-)
-_GATED = _names("glu gru gru_cell lstm lstm_cell rnn_tanh rnn_tanh_cell")
-_SQUARING = _names(
-    "cosine_similarity group_norm instance_norm layer_norm linalg_norm linalg_vector_norm norm "
-    "rms_norm std var"
-)
-
-
-_PRODUCTS = _names("addmm baddbmm bmm einsum linear matmul mm scaled_dot_product_attention")
-_CHOOSING = _names("argmax argmin argsort kthvalue max median min sort topk")
-_POLES = _names("div log log10 log2 pow reciprocal rsqrt true_divide xlogy")
-
-
 def short_name(op: Op) -> str:
-    """The Edge dialect's copying twins go by the name of the operator that they stand for."""
-    name = op.operator.op.rpartition(".")[2]
-    name = name.replace("_clone_dim_order", "clone").replace("_dim_order", "")
-    return (
-        name
-        if name in ("_to_copy", "lift_fresh_copy", "index_copy")
-        else name.removesuffix("_copy")
-    )
+    return op_traits.base_name(op.operator.op)
 
 
 def is_bookkeeping(op: Op) -> bool:
-    """Picks from a tuple or works out a size."""
+    """It picks from a tuple or computes a size."""
     is_python = getattr(op.function, "__module__", "") in ("_operator", "math", "builtins", "torch")
-    return short_name(op) in _BOOKKEEPING or is_python
+    return short_name(op) in op_traits.BOOKKEEPING or is_python
 
 
 def only_rearranges(op: Op) -> bool:
     """Its result holds the elements of its first input."""
-    return short_name(op) in _REARRANGING or is_bookkeeping(op)
+    return short_name(op) in op_traits.REARRANGING or is_bookkeeping(op)
 
 
 def reorders(op: Op) -> bool:
-    return short_name(op) in ("movedim", "permute", "swapaxes", "t", "transpose", "numpy_T", "mT")
+    return short_name(op) in op_traits.PERMUTES
 
 
 def computes(op: Op) -> bool:
-    """An operator that a user would blame."""
+    """It does arithmetic on the inputs, so a user could blame it."""
     return op.role is Role.CALL and not op.is_constant and not only_rearranges(op)
 
 
 def is_exact(op: Op) -> bool:
     """It involves no arithmetic, so it has no rounding error."""
-    selects = short_name(op) in _SELECTING or "upsample_nearest" in short_name(op)
+    selects = short_name(op) in op_traits.SELECTING or "upsample_nearest" in short_name(op)
     return op.role is not Role.CALL or only_rearranges(op) or selects
 
 
 def has_steps(op: Op) -> bool:
     """The smallest change of an input can change its result by a whole step."""
-    return short_name(op) in _STEPPING or op.kwargs.get("rounding_mode") is not None
+    return short_name(op) in op_traits.STEPPING or op.kwargs.get("rounding_mode") is not None
 
 
 def samples_grid(op: Op) -> bool:
@@ -87,7 +47,7 @@ def samples_grid(op: Op) -> bool:
 
 def is_approximated(op: Op) -> bool:
     """Fast kernels bound its absolute error, not its relative error."""
-    return short_name(op) in _APPROXIMATED or short_name(op) in _GATED
+    return short_name(op) in op_traits.APPROXIMATED or short_name(op) in op_traits.GATED
 
 
 def draws_random_numbers(op: Op) -> bool:
@@ -100,17 +60,24 @@ def draws_random_numbers(op: Op) -> bool:
 
 
 def is_product(op: Op) -> bool:
-    """A matrix product or a convolution."""
-    return op.role is Role.CALL and (short_name(op) in _PRODUCTS or "conv" in short_name(op))
+    """It is a matrix product or a convolution."""
+    return op.role is Role.CALL and (
+        short_name(op) in op_traits.PRODUCTS or "conv" in short_name(op)
+    )
+
+
+def is_quantized_weight(op: Op) -> bool:
+    """It quantizes or dequantizes a constant. No target probes these: their readers show them."""
+    return op.is_constant and (op.role is Role.QDQ or "quantize" in op.operator.op)
 
 
 def is_cast(op: Op) -> bool:
-    return op.role is Role.CALL and short_name(op) in ("to", "_to_copy", "type_as")
+    return op.role is Role.CALL and short_name(op) in op_traits.CASTS
 
 
 def chooses(op: Op) -> bool:
     """It ranks its input's values, and may return their indices."""
-    return short_name(op) in _CHOOSING
+    return short_name(op) in op_traits.CHOOSING
 
 
 def can_cancel(op: Op) -> bool:
@@ -118,7 +85,7 @@ def can_cancel(op: Op) -> bool:
 
 
 def has_pole_at_zero(op: Op) -> bool:
-    return short_name(op) in _POLES
+    return short_name(op) in op_traits.POLES
 
 
 def reads_sign_of_zero(op: Op) -> bool:
@@ -126,14 +93,14 @@ def reads_sign_of_zero(op: Op) -> bool:
 
 
 def squares_input(op: Op) -> bool:
-    return op.role is Role.CALL and short_name(op).removeprefix("native_") in _SQUARING
+    return op.role is Role.CALL and short_name(op).removeprefix("native_") in op_traits.SQUARING
 
 
 def takes_logarithm(op: Op) -> bool:
-    """Of a value that it computes itself."""
+    """It takes the logarithm of a value that it computes itself."""
     return short_name(op).lstrip("_") in ("log_sigmoid", "log_softmax", "logsumexp")
 
 
 def is_pointwise(op: Op) -> bool:
     is_tagged = torch.Tag.pointwise in getattr(op.function, "tags", ())
-    return is_tagged or short_name(op) in _APPROXIMATED or short_name(op) == "glu"
+    return is_tagged or short_name(op) in op_traits.APPROXIMATED or short_name(op) == "glu"

@@ -61,3 +61,9 @@ class Matching(Generic[P]):
             }
             trace.calls.append(Call(keep(outputs), tensors))
         return trace
+
+
+def chain_label(names: Sequence[str], noun: str = "kernels") -> str:
+    """Name a kernel that consists of these steps."""
+    distinct = list(dict.fromkeys(names))
+    return " + ".join(distinct) if len(distinct) <= 3 else f"(a chain of {len(names)} {noun})"

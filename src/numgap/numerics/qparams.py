@@ -28,6 +28,11 @@ class QParams:
         scale = torch.where(high == low, 1.0, (high - low) / (highest - lowest))
         return cls(scale, (lowest - low / scale).round().clamp(lowest, highest), lowest, highest)
 
+    @classmethod
+    def dynamic(cls, values: Tensor, trailing_dims: int) -> QParams:
+        """Return the int8 qparams that a dynamic kernel, such as XNNPACK's, takes from a tensor."""
+        return cls.from_min_max(values, trailing_dims, -128, 127)
+
     @property
     def levels(self) -> int:
         return self.qmax - self.qmin + 1
@@ -62,3 +67,8 @@ def percentile_range(values: Tensor, percentile: float) -> tuple[float, float]:
     rank = 1 + int(flat.numel() * (100 - percentile) / 100)
     low, high = (flat.topk(rank, largest=end).values[-1].item() for end in (False, True))
     return min(low, 0.0), max(high, 0.0)
+
+
+def round_dynamically(trailing_dims: int, values: Tensor) -> Tensor:
+    qparams = QParams.dynamic(values, trailing_dims)
+    return qparams.dequantize(qparams.quantize(values))

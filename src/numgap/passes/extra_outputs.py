@@ -56,7 +56,7 @@ def with_outputs(
 
 def _nodes_by_name(exported: ExportedProgram, graph: ReferenceGraph) -> dict[str, Node]:
     """Returns each operator's node. That of a Q/DQ pair is the dequantize node."""
-    return {name: node for node, name in name_nodes(exported.graph, graph).items()}
+    return {name: node for node, name in name_nodes(exported.graph.nodes, graph).items()}
 
 
 def _is_cut(graph: ReferenceGraph, op: Op) -> bool:

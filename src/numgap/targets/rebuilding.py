@@ -25,6 +25,7 @@ from numgap.numerics.levels import MATCH_DB
 from numgap.passes.extra_outputs import with_outputs
 from numgap.targets.base import Job
 from numgap.targets.probe_check import FLOAT32_DB, check_probes, harmless_probes, same_outputs
+from numgap.traversal import reachable
 
 _MOST_BUILDS = 24
 _NEGLIGIBLE_DB, _ALIKE_DB = 30.0, 4.0
@@ -42,7 +43,7 @@ def observe_with_outputs(
     build: Callable[[ExportedProgram, Path], None],
     run: Callable[[Path, int], Trace],
 ) -> Trace:
-    """For a target that builds from the exported program. `run` is told the number of outputs."""
+    """Observe a target that builds from the exported program. `run` gets the output count."""
     graph, count = job.program.graph, job.program.graph.output_count
 
     def run_probed(chosen: list[str]) -> Trace:
@@ -136,19 +137,16 @@ def _state_bar(pairs: list[tuple[Tensor, Tensor]]) -> float:
 
 def _rounds_coarsely(graph: ReferenceGraph, outputs: _BuildOutputs) -> bool:
     floats = [tensor for tensor in itertools.chain(*outputs) if tensor.is_floating_point()]
-    are_narrow = any(all(fits(tensor, dtype).all() for tensor in floats) for dtype in LOW_PRECISION)
-    return bool(graph.with_role(Role.QDQ)) or (bool(floats) and are_narrow)
+    are_low_precision = any(
+        all(fits(tensor, dtype).all() for tensor in floats) for dtype in LOW_PRECISION
+    )
+    return bool(graph.with_role(Role.QDQ)) or (bool(floats) and are_low_precision)
 
 
 def _mark_fusions(graph: ReferenceGraph, trace: Trace, hidden: Sequence[str]) -> None:
     """A tensor that cannot be exposed without effect lies inside a fusion."""
-    observed = trace.calls[0].tensors
-    pending, visited = list(hidden), set(hidden)
-    while pending:
-        for user in graph.users[pending.pop()]:
-            is_end = user.name in observed or user.role is Role.OUTPUT
-            if is_end and user.name in trace.kernels:
-                trace.kernels[user.name] = dataclasses.replace(trace.kernels[user.name], fused=True)
-            elif not is_end and user.name not in visited:
-                visited.add(user.name)
-                pending.append(user.name)
+    ends = {*trace.calls[0].tensors, *(op.name for op in graph.with_role(Role.OUTPUT))}
+    readers = [user for name in hidden for user in graph.users[name]]
+    for op in reachable(readers, lambda op: () if op.name in ends else graph.users[op.name]):
+        if op.name in ends and op.name in trace.kernels:
+            trace.kernels[op.name] = dataclasses.replace(trace.kernels[op.name], fused=True)

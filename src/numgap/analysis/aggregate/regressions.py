@@ -12,6 +12,7 @@ from numgap.errors import InputError
 from numgap.numerics.closeness import comparable
 from numgap.numerics.levels import MATCH_DB
 from numgap.numerics.metrics import ErrorMetrics
+from numgap.op_traits import RESHAPES, TRANSPOSES
 from numgap.results.baseline import Baseline, OutputChange, SiteChange, Worsening
 from numgap.results.comparison import Comparison, Site
 
@@ -22,10 +23,7 @@ _FEW_VALUES_DB = _SCATTER_DB / math.sqrt(16)
 _MENDED_DB = 30.0
 _LEAST_IN_COMMON = 0.5
 # These change no value, and join the site of whichever operator is next to them.
-_IDLE = {
-    "alias", "clone", "contiguous", "detach", "dropout", "expand", "feature_dropout", "flatten",
-    "permute", "reshape", "squeeze", "t", "transpose", "unflatten", "unsqueeze", "view",
-}  # fmt: skip
+_IDLE = RESHAPES | TRANSPOSES
 
 
 def against_baseline(result: Comparison, stored: Comparison, folder: str) -> Baseline:

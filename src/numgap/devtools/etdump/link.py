@@ -9,7 +9,7 @@ from numgap.devtools.etdump import coreml_events, xnnpack_kernels
 from numgap.devtools.etdump.blocks import Block, Instruction
 from numgap.devtools.etdump.logged_tensors import TensorSpots, may_be_result
 from numgap.devtools.etdump.placement import InstructionMap, is_fused, may_run_as, plain_name
-from numgap.devtools.etdump.xnnpack_evidence import rules_out
+from numgap.devtools.etdump.xnnpack_kernels import rules_out
 from numgap.formats.coreml.blob import COREML_BACKEND
 from numgap.formats.executorch.etrecord import Method
 from numgap.formats.executorch.etrecord_graph import RecordGraph, RecordNode

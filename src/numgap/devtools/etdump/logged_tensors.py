@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from numgap.devtools.etdump.blocks import Block, Columns, Instruction
 from numgap.devtools.etdump.placement import InstructionMap, is_fused, is_view
 from numgap.formats.coreml.blob import COREML_BACKEND
-from numgap.formats.coreml.symbols import Output, TypeAndShape, operator_of, tie_results
+from numgap.formats.coreml.symbols import Output, TypeAndShape, match_results, operator_of
 from numgap.formats.executorch.etdump import LoggedTensor
 from numgap.formats.executorch.etrecord import DelegateCall
 from numgap.formats.executorch.etrecord_graph import RecordGraph, RecordNode, Value
+from numgap.traversal import reachable
 
 
 @dataclass(frozen=True)
@@ -143,13 +144,13 @@ class TensorSpots:
 
         inside = set(members)
         nodes = [node for node in self._placement.nodes if node in inside]
-        tied = tie_results(nodes, call.identifiers, layout_of)
-        for value, output in tied.items():
+        matched = match_results(nodes, call.identifiers, layout_of)
+        for value, output in matched.items():
             if value.producer and self._placement.is_certain(value.producer):
                 self.of[value] = replace(found[output][0], identifier=output.symbol)
         self.unmatched += [
             f"{symbol} in instruction {step.number}: it is not known to be a result of the model"
-            for symbol, _ in sorted(found.keys() - set(tied.values()))
+            for symbol, _ in sorted(found.keys() - set(matched.values()))
             if operator_of(symbol) != "cast"
         ]
 
@@ -190,17 +191,10 @@ def may_be_result(block: Block, node: RecordNode, instruction: int) -> bool:
 
 def fits(value: Value, tensor: LoggedTensor, *, any_float: bool = False) -> bool:
     """`any_float` is for a delegate's own tensors, whose numbers may be of another width."""
-    assert value.shape is not None
     both_float = any_float and "float" in tensor.dtype and "float" in (value.dtype or "")
     is_narrowed = any_float and (value.dtype, tensor.dtype) == ("int64", "int32")
-    if value.dtype not in (None, tensor.dtype) and not (both_float or is_narrowed):
-        return False
-    # XNNPACK gives a scalar one dimension.
-    if not value.shape:
-        return set(tensor.shape) <= {1}
-    return len(value.shape) == len(tensor.shape) and all(
-        size in (None, logged) for size, logged in zip(value.shape, tensor.shape, strict=True)
-    )
+    has_dtype = value.dtype in (None, tensor.dtype) or both_float or is_narrowed
+    return has_dtype and value.has_shape(tensor.shape)
 
 
 def _ends_operator(value: Value) -> bool:
@@ -214,16 +208,11 @@ def _has_fixed_order(first: Value, second: Value, inside: set[RecordNode]) -> bo
     assert a is not None and b is not None
     if a.handle != b.handle or a.inputs == b.inputs:
         return True
-    for start, goal in ((a, b), (b, a)):
-        seen, pending = {start}, [start]
-        while pending:
-            sources = {v.producer for v in pending.pop().inputs if v.producer in inside} - seen
-            if goal in sources:
-                return True
-            fresh = [source for source in sources if source is not None]
-            seen.update(fresh)
-            pending += fresh
-    return False
+
+    def sources(node: RecordNode) -> list[RecordNode]:
+        return [v.producer for v in node.inputs if v.producer and v.producer in inside]
+
+    return a in reachable([b], sources) or b in reachable([a], sources)
 
 
 def _all_fit(values: list[Value], found: _Found, *, any_float: bool = False) -> bool:

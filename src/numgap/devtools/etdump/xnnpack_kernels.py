@@ -10,18 +10,18 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from numgap.formats.executorch.etrecord_graph import RecordNode
+from numgap.op_traits import BATCH_NORMS, CLAMPS, REARRANGING, base_name
 from numgap.results.source.inherited_places import is_quantizer_op
 
-NORMS = "_native_batch_norm_legit_no_training native_batch_norm"
+_NORMS = " ".join(BATCH_NORMS)
 PRODUCTS = "linear addmm mm bmm convolution"
-_MOVES = "view_copy unsqueeze_copy permute_copy clone _clone_dim_order _to_dim_order_copy"
 OPS_OF = {
     kernel: frozenset(ops.split())
     for kernel, ops in {
-        "fullyconnected": f"{PRODUCTS} {NORMS}",
+        "fullyconnected": f"{PRODUCTS} {_NORMS}",
         "dynamicfullyconnected": PRODUCTS,
         "batchmatrixmultiply": "bmm mm",
-        "convolution": f"convolution {NORMS}",
+        "convolution": f"convolution {_NORMS}",
         "deconvolution": "convolution",
         "softmax": "_softmax",
         "maxpooling": "max_pool2d max_pool2d_with_indices",
@@ -70,10 +70,10 @@ _ANCHORS = {"fullyconnected", "dynamicfullyconnected", "batchmatrixmultiply", "s
     "convolution",
     "deconvolution",
 }
-_ANCHOR_OPS = {*PRODUCTS.split(), "_softmax"}
-_MAY_VANISH = set(f"{_MOVES} {NORMS} relu hardtanh clamp constant_pad_nd slice_copy cat".split())
+ANCHOR_OPS = {*PRODUCTS.split(), "_softmax"}
+_MAY_VANISH = REARRANGING | BATCH_NORMS | CLAMPS | {"cat", "constant_pad_nd", "slice"}
 # Around these the back end changes the layout.
-_IMAGE_OPS = set(f"{NORMS} convolution prelu mean max upsample_bilinear2d".split()) | {
+_IMAGE_OPS = set(f"{_NORMS} convolution prelu mean max upsample_bilinear2d".split()) | {
     *OPS_OF["maxpooling"],
     *OPS_OF["averagepooling"],
 }
@@ -98,11 +98,11 @@ def tie_kernels(
         return is_constant or not is_certain(node) or node.short_name not in KNOWN_OPS
 
     fusable = [
-        droppable(node) or is_quantizer_op(node.op) or node.short_name in _MAY_VANISH
+        droppable(node) or is_quantizer_op(node.op) or base_name(node.op) in _MAY_VANISH
         for node in nodes
     ]
     # An unknown kernel may stand for a product, and an unknown operator may hold some.
-    loose = [droppable(n) or bool(unknown) or n.short_name not in _ANCHOR_OPS for n in nodes]
+    loose = [droppable(n) or bool(unknown) or n.short_name not in ANCHOR_OPS for n in nodes]
     is_familiar = all(op in KNOWN_OPS or is_quantizer_op(op) for op in ops)
     inserted = _ALWAYS_INSERTED | unknown
     attempts = [(inserted, fusable)] if _IMAGE_OPS.isdisjoint(ops) else []
@@ -148,3 +148,34 @@ def _line_up(
         alive = {start for start, _ in moves}
         choices.append({node for _, node in moves})
     return choices[::-1] if alive else None
+
+
+_PRODUCTS = set(PRODUCTS.split())
+_PRODUCT_KERNELS = {kernel for kernel, ops in OPS_OF.items() if ops & _PRODUCTS}
+# XNNPACK rewrites arithmetic and finds a GELU in its parts, but leaves these as they are.
+_DISTINCT = "sigmoid softmax hardswish leakyrelu prelu elu exp log sine cosine floor ceiling"
+_KEPT_KERNELS = {*_DISTINCT.split(), "maxpooling", "resizebilinear", "tanh", "gelu", "approxgelu"}
+_KEPT_OPS = {op for kernel in _DISTINCT.split() for op in OPS_OF[kernel]}
+_MADE_FROM = {"gelu": {"tanh"}, "approxgelu": {"tanh"}}
+
+
+def rules_out(names: Sequence[str], possible: Sequence[str], sure: Sequence[str]) -> bool:
+    """`possible` are the operators that the partition may hold, and `sure` those that must run."""
+    kernels = list(map(kernel_key, names))
+    products = [n for n, kernel in zip(names, kernels, strict=True) if kernel in _PRODUCT_KERNELS]
+    is_quantized = [bool(re.search(r"\bQ[A-Z]+\d", name)) for name in products]
+    if any(is_quantized) and not any(map(is_quantizer_op, possible)):
+        return True
+    if products and not any(is_quantized) and "dequantize_per_channel" in possible:
+        return True
+    if all(op in KNOWN_OPS or is_quantizer_op(op) for op in possible):
+        most = sum(op in _PRODUCTS or op in BATCH_NORMS for op in possible)
+        sources = (OPS_OF[k] | _MADE_FROM.get(k, set()) for k in kernels if k in _KEPT_KERNELS)
+        if len(products) > most or any(ops.isdisjoint(possible) for ops in sources):
+            return True
+    if all(kernel in OPS_OF for kernel in kernels):
+        given = set().union(*(OPS_OF[kernel] for kernel in kernels))
+        given |= {"tanh"} if "gelu" in given else set()
+        missing = (_KEPT_OPS | {"tanh", "gelu"}).intersection(sure) - given
+        return len(products) < sum(op in _PRODUCTS for op in sure) or bool(missing)
+    return False

@@ -11,15 +11,12 @@ from numgap.devtools.etdump.blocks import Block, Instruction
 from numgap.devtools.etdump.clock import Clock
 from numgap.devtools.etdump.link import ADDED_LATE
 from numgap.devtools.etdump.placement import is_fused, plain_name
-from numgap.devtools.etdump.xnnpack_evidence import rules_out
-from numgap.formats.executorch.xnnpack_blob import XNNPACK_BACKEND
+from numgap.devtools.etdump.xnnpack_kernels import ANCHOR_OPS, rules_out
+from numgap.formats.executorch.xnnpack_blob import XNNPACK_BACKEND, operators_for
 from numgap.results.delegation import DelegationNode, Lowered, Partition
 
 _Item = DelegationNode | Partition
 _DELEGATE = "a delegate"
-# The operators behind the nodes that a .pte file names in XNNPACK's own way.
-_PTE_OPS = {"FullyConnected": "linear", "BatchMatrixMultiply": "bmm", "Softmax": "_softmax"}
-_PTE_OPS |= dict.fromkeys(("Conv2d", "DepthwiseConv2d", "ConvTranspose2d"), "convolution")
 
 
 def median_time(block: Block, step: Instruction, clock: Clock) -> float:
@@ -109,7 +106,9 @@ class Pairing:
             return False
         inside = (n for n in self._nodes if n.partition is not None)
         own = [n for n in inside if self._lowered.partitions[n.partition or 0] is partition]
-        ops = [_PTE_OPS.get(name := node.op.rpartition(".")[2], name) for node in own]
+        # A .pte file names its nodes in XNNPACK's own way.
+        names = [node.op.rpartition(".")[2] for node in own]
+        ops = [op if (op := operators_for(name)[0]) in ANCHOR_OPS else name for name in names]
         if any(node.result.startswith("q") for node in own):
             ops.append("quantize_per_tensor")
         return rules_out(list(map(str, step.inner)), ops, ops)

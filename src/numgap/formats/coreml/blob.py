@@ -46,9 +46,8 @@ class CoreMLBlob:
         if data[: len(_REFERENCE)] != _REFERENCE:
             return cls(data)
         reference = json.loads(bytes(data[len(_REFERENCE) :]))
-        for entry in pte.program["named_data"]:
-            if entry["key"] == reference["key"]:
-                return cls(pte.segment(entry["segment_index"]), reference["functionName"])
+        if reference["key"] in pte.named_data:
+            return cls(pte.named_data[reference["key"]], reference["functionName"])
         raise FormatError("the Core ML model that its methods share is in another file")
 
     @property

@@ -1,43 +1,25 @@
-"""A Core ML model's MIL program as plain data. The field numbers are those of `MIL.proto`."""
+"""A Core ML model's MIL program as plain data."""
 
 from __future__ import annotations
 
+import functools
+import importlib.machinery
+import importlib.util
 import math
 import struct
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from numgap.formats.coreml.protobuf_wire import Message
 from numgap.formats.flatbuffers.schema import FormatError
 
 MilArray = np.ndarray[Any, Any]
 
-_DTYPES = {
-    1: "bool",
-    2: "string",
-    10: "float16",
-    11: "float32",
-    12: "float64",
-    21: "int8",
-    22: "int16",
-    23: "int32",
-    24: "int64",
-    25: "int4",
-    31: "uint8",
-    32: "uint16",
-    33: "uint32",
-    34: "uint64",
-    35: "uint4",
-    36: "uint2",
-    37: "uint1",
-    38: "uint6",
-    39: "uint3",
-}
 PACKED_BITS = {"int4": 4, "uint1": 1, "uint2": 2, "uint3": 3, "uint4": 4, "uint6": 6}
-_ML_PROGRAM = 502
 # A weight's header: this mark, its type, its size and the offset of its data.
 _WEIGHT, _WEIGHT_MARK = struct.Struct("<IIQQ"), 0xDEADBEEF
 
@@ -58,7 +40,7 @@ class Literal:
     data: bytes | memoryview | MilArray
 
     def array(self) -> MilArray:
-        """Types of less than a byte are unpacked."""
+        """Return the elements, unpacked if their type has less than a byte."""
         count = math.prod(self.shape)
         try:
             if isinstance(self.data, np.ndarray):
@@ -99,7 +81,7 @@ class MilFunction:
         return {variable.name: variable for variable in (*self.inputs, *results)}
 
     def constants(self) -> set[str]:
-        """The variables that depend on neither inputs nor state."""
+        """Return the variables that depend on neither inputs nor state."""
         found: set[str] = set()
         for op in self.operations:
             if found.issuperset(op.sources):
@@ -111,71 +93,78 @@ def read_function(
     model: bytes | memoryview, weights: Mapping[str, bytes | memoryview], name: str = "main"
 ) -> MilFunction:
     """`model` is a `model.mlmodel`, and `weights` are the files of its folder `weights`."""
-    function = Message(model).child(_ML_PROGRAM).mapping(2).get(name)
-    block = None if function is None else function.mapping(3).get(function.text(2))
-    if function is None or block is None:
-        raise FormatError(f"it has no ML program with a function named {name!r}")
-    return MilFunction(
-        [_variable(item) for item in function.children(1)],
-        [_operation(item, weights) for item in block.children(3)],
-        block.texts(2),
-    )
+    from google.protobuf.message import DecodeError
+
+    try:
+        functions = _protobuf("Model_pb2").Model.FromString(bytes(model)).mlProgram.functions
+        function = functions.get(name)
+        block = function and function.block_specializations.get(function.opset)
+        if block is None:
+            raise FormatError(f"it has no ML program with a function named {name!r}")
+        operations = [_operation(op, weights) for op in block.operations]
+        return MilFunction(list(map(_variable, function.inputs)), operations, list(block.outputs))
+    except (DecodeError, UnicodeError) as error:
+        raise FormatError("it holds something that is no protocol buffer") from error
 
 
 def unpack_bits(packed: MilArray, bits: int, count: int) -> MilArray:
-    """Fields of `bits` bits, from the least significant bit of the first byte on."""
+    """Unpack fields of `bits` bits, from the least significant bit of the first byte on."""
     if count * bits > 8 * packed.size:
         raise FormatError("a packed constant is shorter than its shape")
     fields = np.unpackbits(packed, count=count * bits, bitorder="little").reshape(count, bits)
     return np.packbits(fields, axis=1, bitorder="little").reshape(count)
 
 
-def _operation(message: Message, weights: Mapping[str, bytes | memoryview]) -> Operation:
+@functools.cache
+def _protobuf(module: str) -> Any:
+    """Import one of coremltools' generated modules alone, since the package takes seconds."""
+    found, package = importlib.util.find_spec("coremltools"), f"{__name__}_protobuf"
+    assert found is not None and found.origin is not None
+    spec = importlib.machinery.ModuleSpec(package, None)
+    spec.submodule_search_locations = [str(Path(found.origin).with_name("proto"))]
+    sys.modules.setdefault(package, importlib.util.module_from_spec(spec))
+    return importlib.import_module(f"{package}.{module}")
+
+
+def _operation(op: Any, weights: Mapping[str, bytes | memoryview]) -> Operation:
     inputs: dict[str, list[str | Literal]] = {
         name: [
-            _literal(binding.child(2), weights) if binding.has(2) else binding.text(1)
-            for binding in argument.children(1)
+            _literal(b.value, weights) if b.HasField("value") else b.name for b in given.arguments
         ]
-        for name, argument in message.mapping(2).items()
+        for name, given in sorted(op.inputs.items())
     }
-    kind = message.text(1)
     # Constants have their data in attributes, and so do compressed ones before iOS 18.
-    if kind.startswith("const"):
-        attributes = message.mapping(5).items()
-        inputs |= {name: [_literal(value, weights)] for name, value in attributes if name != "name"}
-    return Operation(kind, inputs, [_variable(item) for item in message.children(3)])
+    for name in sorted(op.attributes.keys() - {"name"}) if op.type.startswith("const") else ():
+        inputs[name] = [_literal(op.attributes[name], weights)]
+    return Operation(op.type, inputs, list(map(_variable, op.outputs)))
 
 
-def _variable(message: Message) -> Variable:
-    kind = message.child(2)
-    tensor = (kind.child(5).child(1) if kind.has(5) else kind).child(1)
-    return Variable(message.text(1), *_tensor_type(tensor), is_state=kind.has(5))
+def _variable(named: Any) -> Variable:
+    is_state = named.type.HasField("stateType")
+    kind = named.type.stateType.wrappedType if is_state else named.type
+    return Variable(named.name, *_tensor_type(kind.tensorType), is_state)
 
 
-def _tensor_type(tensor: Message) -> tuple[str, tuple[int | None, ...] | None]:
-    sizes = tensor.children(3)
-    shape = tuple(size.child(1).number(1) if size.has(1) else None for size in sizes)
-    is_variadic = any(size.child(2).number(1) for size in sizes)
-    return _DTYPES.get(tensor.number(1), "unknown"), None if is_variadic else shape
+def _tensor_type(tensor: Any) -> tuple[str, tuple[int | None, ...] | None]:
+    known = _protobuf("MIL_pb2").DataType.DESCRIPTOR.values_by_number.get(tensor.dataType)
+    shape = tuple(d.constant.size if d.HasField("constant") else None for d in tensor.dimensions)
+    is_variadic = any(size.unknown.variadic for size in tensor.dimensions)
+    return known.name.lower() if known else "unknown", None if is_variadic else shape
 
 
-def _literal(value: Message, weights: Mapping[str, bytes | memoryview]) -> Literal:
-    dtype, sizes = _tensor_type(value.child(2).child(1))
+def _literal(value: Any, weights: Mapping[str, bytes | memoryview]) -> Literal:
+    dtype, sizes = _tensor_type(value.type.tensorType)
     shape = tuple(size or 0 for size in sizes or ())
-    if value.has(5):
-        return Literal(dtype, shape, _weight(value.child(5), weights))
-    tensor = value.child(3).child(1)
-    if tensor.has(4):
-        return Literal(dtype, shape, np.array(tensor.child(4).texts(1)))
-    for field in (2, 3, 5):
-        if tensor.has(field):
-            numbers = np.array(tensor.child(field).numbers(1), np.uint64).view(np.int64)
-            return Literal(dtype, shape, numbers != 0 if dtype == "bool" else numbers)
-    return Literal(dtype, shape, b"".join(tensor.child(field).raw(1) for field in (1, 6, 7)))
+    if value.HasField("blobFileValue"):
+        return Literal(dtype, shape, _weight(value.blobFileValue, weights))
+    field = value.immediateValue.tensor.WhichOneof("value") or "bytes"
+    items = getattr(value.immediateValue.tensor, field).values
+    kind = {"floats": np.float32, "ints": np.int64, "longInts": np.int64, "bools": bool}.get(field)
+    return Literal(dtype, shape, items if field == "bytes" else np.array(list(items), kind))
 
 
-def _weight(reference: Message, weights: Mapping[str, bytes | memoryview]) -> memoryview:
-    file, at = reference.text(1).rpartition("/")[2], reference.number(2)
+def _weight(reference: Any, weights: Mapping[str, bytes | memoryview]) -> memoryview:
+    file, at = reference.fileName.rpartition("/")[2], reference.offset
     data = memoryview(weights.get(file, b""))
     if at + _WEIGHT.size <= len(data):
         mark, _, size, start = _WEIGHT.unpack_from(data, at)

@@ -14,16 +14,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from numgap.formats.executorch.etrecord_graph import RecordNode, Value
+from numgap.op_traits import CASTS, PERMUTES, RESHAPES, base_name
+from numgap.traversal import reachable
 
 _ADDED = re.compile(r"(_cast_(fp16|u?int16)|_type_fp32|__pre__output__fp32__cast)+$")
 _NO_RESULT = ("const", "read_state", "coreml_update_state")
 _SEVERAL_OUTPUTS = {"split", "topk"}
-# Edge operators that may convert to nothing, since their result has the same elements in order.
-_SAME_ELEMENTS = {
-    *("view_copy", "squeeze_copy", "unsqueeze_copy", "expand_copy", "alias_copy", "clone"),
-    *("_clone_dim_order", "_to_dim_order_copy", "_to_copy"),
-}
-_PERMUTES = {"permute_copy", "transpose_copy", "t_copy"}
+MIL_MOVES = {"cast", "expand_dims", "identity", "reshape", "squeeze", "transpose"}
+"""The MIL operators that keep all of a tensor's elements, and compute nothing."""
 # The converter cannot move a transpose across these, so their results have the model's layout.
 _FIXED_LAYOUT = {
     *("conv", "conv_transpose", "linear", "matmul", "scaled_dot_product_attention", "softmax"),
@@ -35,7 +33,7 @@ _FIXED_LAYOUT = {
 class Output(NamedTuple):
     symbol: str
     number: int = 0
-    """Among its operation's outputs."""
+    """Its position among its operation's outputs."""
 
 
 TypeAndShape = tuple[str, Sequence[int | None] | None]
@@ -50,7 +48,7 @@ def operator_of(symbol: str) -> str:
     return symbol.rpartition(":")[2]
 
 
-def tie_results(
+def match_results(
     nodes: Sequence[RecordNode],
     handles: Mapping[str, Sequence[int]],
     layout_of: Callable[[Output], TypeAndShape | None],
@@ -59,29 +57,29 @@ def tie_results(
     symbols = symbols_by_handle(handles)
     groups: dict[tuple[int | None, bool], list[RecordNode]] = defaultdict(list)
     for node in nodes:
-        groups[node.handle, _rounds(node)].append(node)
-    tied: dict[Value, Output] = {}
+        groups[node.handle, _is_qdq(node)].append(node)
+    matched: dict[Value, Output] = {}
     transposed: set[RecordNode | None] = set()
     for node in nodes:
-        # A rounding may share the handle of the operator before it.
-        group = groups[node.handle, _rounds(node)]
+        # A Q/DQ pair may share the handle of the operator before it.
+        group = groups[node.handle, _is_qdq(node)]
         listed = symbols.get(node.handle, []) if node.handle is not None else []
-        own = [s for s in listed if operator_of(s).endswith("quantize") == _rounds(node)]
+        own = [s for s in listed if operator_of(s).endswith("quantize") == _is_qdq(node)]
         if _has_other_layout(node, own, group, transposed):
             transposed.add(node)
             continue
-        candidates = _rounded if _rounds(node) else _candidates
+        candidates = _dequantized if _is_qdq(node) else _candidates
         for value in () if _is_rescaled(node) else node.outputs:
             for output in candidates(node, value, own, group):
                 layout = layout_of(output)
                 if layout is not None and _fits(value, *layout):
-                    tied[value] = output
+                    matched[value] = output
                     break
-    return tied
+    return matched
 
 
 def symbols_by_handle(handles: Mapping[str, Sequence[int]]) -> dict[int, list[str]]:
-    """The operations that compute something, in program order."""
+    """List each handle's operations that compute something, in program order."""
     symbols: dict[int, list[str]] = defaultdict(list)
     for symbol, own in handles.items():
         for handle in () if operator_of(symbol).startswith(_NO_RESULT) else own:
@@ -92,7 +90,7 @@ def symbols_by_handle(handles: Mapping[str, Sequence[int]]) -> dict[int, list[st
 def carried_over(
     earlier: Mapping[str, Sequence[int]], symbols: Collection[str]
 ) -> dict[str, list[int]]:
-    """For a program that has lost its handles: the earlier ones whose operations it all has."""
+    """Restore the earlier handles of a program that lost them, where it has their operations."""
     return {
         symbol: [handle]
         for handle, own in symbols_by_handle(earlier).items()
@@ -103,7 +101,7 @@ def carried_over(
 
 
 def absorbed_by(node: RecordNode, symbols: Mapping[int, list[str]]) -> Iterator[RecordNode]:
-    """The nodes before this one that the converter left no operation for."""
+    """Yield the nodes before this one that the converter left no operation for."""
     pending, seen = [node], {node}
     while pending:
         for source in {value.producer for value in pending.pop().inputs} - seen:
@@ -117,15 +115,8 @@ def absorbed_by(node: RecordNode, symbols: Mapping[int, list[str]]) -> Iterator[
 
 
 def is_constant(node: RecordNode) -> bool:
-    pending, seen = list(node.inputs), set(node.inputs)
-    while pending:
-        value = pending.pop()
-        if value.kind in ("input", "state"):
-            return False
-        fresh = set(value.producer.inputs if value.producer else ()) - seen
-        seen |= fresh
-        pending += fresh
-    return True
+    values = reachable(node.inputs, lambda value: value.producer.inputs if value.producer else ())
+    return not any(value.kind in ("input", "state") for value in values)
 
 
 def _stem(symbol: str) -> str:
@@ -161,17 +152,17 @@ def _candidates(
             yield Output(last)
 
 
-def _rounds(node: RecordNode) -> bool:
+def _is_qdq(node: RecordNode) -> bool:
     return "quantize_" in node.short_name
 
 
-def _rounded(
+def _dequantized(
     node: RecordNode, value: Value, symbols: list[str], group: list[RecordNode]
 ) -> Iterator[Output]:
-    """Only a rounding's floats are tied: the converter may shift its codes to another type."""
+    """Match only a Q/DQ pair's floats: the converter may shift its integers to another type."""
     readers = (user for other in group for result in other.outputs for user in result.users)
-    is_one_rounding = len({n.inputs[0] for n in group if n.inputs and "dequantize" in n.op}) == 1
-    if "dequantize" in node.op and is_one_rounding and not any(map(_is_rescaled, readers)):
+    is_one_pair = len({n.inputs[0] for n in group if n.inputs and "dequantize" in n.op}) == 1
+    if "dequantize" in node.op and is_one_pair and not any(map(_is_rescaled, readers)):
         yield from (Output(symbol) for symbol in symbols if operator_of(symbol) == "dequantize")
 
 
@@ -192,7 +183,8 @@ def _is_only_result(node: RecordNode, group: list[RecordNode]) -> bool:
 
 
 def _same_as(node: RecordNode, group: list[RecordNode]) -> Iterator[RecordNode]:
-    while node.short_name in _SAME_ELEMENTS and node.inputs:
+    """Yield the earlier nodes with the same elements. A reshape may convert to nothing."""
+    while base_name(node.op) in RESHAPES | CASTS and node.inputs:
         source = node.inputs[0].producer
         if source is None or source not in group:
             return
@@ -206,7 +198,7 @@ def _has_other_layout(
     """Between two transposes that the converter has cancelled, tensors have other axes."""
     computing = _computing(symbols)
     follows = any(value.producer in earlier for value in node.inputs)
-    if node.short_name in _PERMUTES:
+    if base_name(node.op) in PERMUTES:
         is_kept = any(operator_of(symbol) == "transpose" for symbol in computing)
         is_kept = is_kept and (len(group) == 1 or node.name in map(_stem, computing))
         return not is_kept and not follows and not is_constant(node)
@@ -214,14 +206,7 @@ def _has_other_layout(
 
 
 def _fits(value: Value, dtype: str, shape: Sequence[int | None] | None) -> bool:
-    if value.shape is None or shape is None or _kind(value.dtype) != _kind(dtype):
-        return False
-    # Core ML gives a scalar one dimension where it crosses the model's border.
-    if not value.shape:
-        return set(shape) <= {1}
-    return len(shape) == len(value.shape) and all(
-        a is None or b is None or a == b for a, b in zip(value.shape, shape, strict=True)
-    )
+    return shape is not None and _kind(value.dtype) == _kind(dtype) and value.has_shape(shape)
 
 
 def _kind(dtype: str | None) -> str | None:

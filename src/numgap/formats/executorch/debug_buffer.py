@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from numgap.errors import InputError
 from numgap.formats.executorch.etdump import LoggedTensor
+from numgap.formats.executorch.raw_tensors import tensor_from
 from numgap.formats.files import kind_of, map_file
 
 if TYPE_CHECKING:
@@ -26,22 +27,15 @@ class DebugBuffer:
             raise InputError(f"{path} is {kind}, and should be {_KIND}. Name one.")
 
     def read(self, tensor: LoggedTensor) -> bytes:
-        """The elements in the order that they are stored in."""
+        """Return the elements in memory order."""
         if self._was_rewritten():
             raise InputError(f"{self.path} was written again after it was opened. Open it anew.")
         return self._map[tensor.offset : tensor.offset + tensor.size]
 
     def tensor(self, logged: LoggedTensor) -> torch.Tensor:
-        import torch
-
-        dtype = getattr(torch, logged.dtype)
-        if logged.size == 0:
-            return torch.empty(logged.shape, dtype=dtype)
-        flat = torch.frombuffer(bytearray(self.read(logged)), dtype=dtype)
-        dims = range(len(logged.shape))
-        order = sorted(dims, key=lambda dim: -logged.strides[dim]) if logged.strides else dims
-        stored = flat.view([logged.shape[dim] for dim in order])
-        return stored.permute([order.index(dim) for dim in dims])
+        dims = range(len(logged.strides))
+        order = sorted(dims, key=lambda dim: -logged.strides[dim])
+        return tensor_from(self.read(logged), logged.dtype, logged.shape, order)
 
     def _was_rewritten(self) -> bool:
         """The map would show the new run's data, or end the process where the file is shorter."""

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from numgap.formats.executorch.scalar_types import SCALAR_TYPES
+from numgap.formats.executorch.raw_tensors import SCALAR_TYPES
 from numgap.formats.flatbuffers.schema import FormatError
 from numgap.formats.flatbuffers.table_columns import Column, ColumnBuffer, Tables, distinct_rows
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -34,6 +34,13 @@ class Value:
     @property
     def is_used(self) -> bool:
         return self.is_output or bool(self.users)
+
+    def has_shape(self, shape: Sequence[int | None]) -> bool:
+        """A dynamic size fits any other. Delegates give a scalar one dimension."""
+        if not self.shape:
+            return self.shape is not None and set(shape) <= {1}
+        pairs = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(None in p or p[0] == p[1] for p in pairs)
 
 
 @dataclass(eq=False)

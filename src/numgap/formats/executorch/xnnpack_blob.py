@@ -1,7 +1,7 @@
 """The XNNPACK delegate's blob: a header, an `XNNGraph` FlatBuffer and constant data."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,50 @@ _HEADER_MAGIC = b"XH00"
 _EXTERNAL_INPUT, _EXTERNAL_OUTPUT = 1, 2
 _NO_VALUE = 2**32 - 1
 NO_HANDLE = 65535
+
+RESHAPE_NODES = {"Copy", "StaticReshape"}
+MOVE_NODES = {*RESHAPE_NODES, "Convert", "StaticTranspose"}
+"""The kinds of node that change only a tensor's shape, layout or number format."""
+_OPERATORS = {
+    "Add": "add",
+    "ApproxGelu": "gelu",
+    "AvgPooling2d": "avg_pool2d",
+    "BatchMatrixMultiply": "bmm mm",
+    "Ceiling": "ceil",
+    "Conv2d": "convolution",
+    "ConvTranspose2d": "convolution",
+    "DepthwiseConv2d": "convolution",
+    "FullyConnected": "linear addmm mm",
+    "GlobalAvgPooling2d": "mean",
+    "LeakyReLU": "leaky_relu",
+    "MaxPooling2d": "max_pool2d",
+    "Multiply": "mul",
+    "Negate": "neg",
+    "ReciprocalSquareRoot": "rsqrt",
+    "ScaledDotProductAttention": "scaled_dot_product_attention",
+    "Softmax": "_softmax",
+    "Square": "pow",
+    "SquareRoot": "sqrt",
+    "StaticConstantPad": "constant_pad_nd",
+    "StaticResizeBilinear2D": "upsample_bilinear2d",
+    "StaticSlice": "slice",
+    "Subtract": "sub",
+    **{f"Concatenate{count}": "cat" for count in range(2, 6)},
+}
+_BLOCKWISE = {"qbint4", "dequantize_affine", "dequantize_per_channel_group"}
+
+
+def operators_for(kind: str) -> list[str]:
+    """Return the base names of the PyTorch operators that a kind of node is lowered from."""
+    return _OPERATORS.get(kind, kind.lower()).split()
+
+
+def scale_precision(names: Iterable[str]) -> str | None:
+    """Return a kernel's low precision, from its inputs' data types or its operators' names.
+
+    XNNPACK keeps the scales of blockwise weights in bfloat16.
+    """
+    return None if _BLOCKWISE.isdisjoint(names) else "bfloat16"
 
 
 @dataclass(frozen=True)
@@ -53,7 +97,7 @@ class XnnNode:
 
 @dataclass(frozen=True)
 class XnnConstant:
-    """Data lies in the blob, or under a key among the program's named data."""
+    """A stored tensor, whose data lies in the blob or under a key of the program's named data."""
 
     elements: memoryview | str
     scales: memoryview | str | list[float]
@@ -82,18 +126,15 @@ class XnnpackBlob:
             place = places[index]
             return place["named_key"] or self._constants[place["offset"] :][: place["size"]]
 
-        tensor = _tensor_of(variant)
-        elements = data(tensor["constant_buffer_idx"])
-        kind, given = ("", None) if tensor is variant.table else variant.table["quant_params"]
-        if given and kind == "PerChannelQuant":
+        elements = data(_tensor_of(variant)["constant_buffer_idx"])
+        if given := _qparams(variant, "PerChannelQuant"):
             scales = given["scale"] or data(given["scale_buffer_idx"])
             return XnnConstant(elements, scales, given["channel_dim"])
-        return XnnConstant(
-            elements, [given["scale"]] if given and kind == "PerTensorQuant" else [], 0
-        )
+        scale = self.values[value_id].scale
+        return XnnConstant(elements, [] if scale is None else [scale], 0)
 
     def with_outputs(self, value_ids: Sequence[int]) -> bytes:
-        """The same graph, with these inner values as further outputs, in this order."""
+        """Return the same blob, with these inner values as further outputs in this order."""
         external_ids = {v: self.external_count + i for i, v in enumerate(value_ids)}
         entries = self._graph["xvalues"]
         for index, entry in enumerate(entries):
@@ -130,9 +171,15 @@ def _tensor_of(variant: Variant) -> Table:
     return variant.table if variant.kind == "XNNTensorValue" else variant.table["tensor_value"]
 
 
+def _qparams(variant: Variant, kind: str) -> Any:
+    """Return a value's quantization parameters if they are of this kind, and else None."""
+    given = None if variant.kind == "XNNTensorValue" else variant.table["quant_params"]
+    return given.table if given and given.kind == kind else None
+
+
 def _read_value(variant: Variant) -> XnnValue:
     tensor = _tensor_of(variant)
-    kind, parameters = ("", None) if tensor is variant.table else variant.table["quant_params"]
+    static, dynamic = _qparams(variant, "PerTensorQuant"), _qparams(variant, "PerTokenDynamicQuant")
     is_external = tensor["flags"] & (_EXTERNAL_INPUT | _EXTERNAL_OUTPUT)
     return XnnValue(
         id=tensor["id_out"],
@@ -141,13 +188,9 @@ def _read_value(variant: Variant) -> XnnValue:
         is_constant=tensor["constant_buffer_idx"] != 0,
         external_id=tensor["external_id"] if is_external else None,
         is_input=bool(tensor["flags"] & _EXTERNAL_INPUT),
-        scale=parameters["scale"] if parameters and kind == "PerTensorQuant" else None,
-        zero_point=parameters["zero_point"] if parameters and kind == "PerTensorQuant" else 0,
-        range_dims=(
-            parameters["num_nonbatch_dims"]
-            if parameters and kind == "PerTokenDynamicQuant"
-            else None
-        ),
+        scale=static and static["scale"],
+        zero_point=static["zero_point"] if static else 0,
+        range_dims=dynamic and dynamic["num_nonbatch_dims"],
     )
 
 

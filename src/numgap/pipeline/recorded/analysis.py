@@ -18,8 +18,9 @@ from numgap.formats.executorch.etrecord import EXPORTED, Record
 from numgap.ir.graph import Op, Role
 from numgap.ir.inputs import Inputs
 from numgap.ir.store import keep
-from numgap.ir.trace import Call, Trace
+from numgap.ir.trace import Trace
 from numgap.loading.model_spec import ModelSpec
+from numgap.matching.result import Matching, RawCall
 from numgap.pipeline.assess.assessment import assess
 from numgap.pipeline.capture import Capture
 from numgap.pipeline.data.renumbering import Numbering
@@ -267,18 +268,18 @@ class RecordedAnalysis:
     def _trace(self, runs: list[Paired]) -> Trace:
         trace = Trace([], unmatched=list(runs[0][0].link.spots.unmatched))
         for run, _ in runs:
-            call = Call(self._outputs(run))
-            for value, name in self._names.of.items():
-                if (tensor := run.tensor(value)) is not None:
-                    call.tensors[name] = keep(tensor)
-                    spot = run.link.spots.of[value]
-                    step = spot.step
-                    assert step is not None
-                    kernel = step.kernel_name.partition(".")[0]
-                    trace.kernels[name] = self._names.kernel(
-                        value, kernel, run.link.backend(step), run.link.nodes(step), spot.identifier
-                    )
-            trace.calls.append(call)
+            # Runs that take other branches log other values.
+            logged = {v: t for v in self._names.of if (t := keep(run.tensor(v))) is not None}
+            matching = Matching({self._names.of[value]: value for value in logged})
+            trace.calls += matching.trace([RawCall(self._outputs(run), logged)]).calls
+            for name, value in matching.probes.items():
+                spot = run.link.spots.of[value]
+                step = spot.step
+                assert step is not None
+                kernel = step.kernel_name.partition(".")[0]
+                trace.kernels[name] = self._names.kernel(
+                    value, kernel, run.link.backend(step), run.link.nodes(step), spot.identifier
+                )
         halves = (kernel for kernel in trace.kernels.values() if kernel.precision == "float16")
         if vague := sorted({k.name if k.opaque else f"{COREML_BACKEND} delegate" for k in halves}):
             trace.notes.append(

@@ -151,9 +151,8 @@ def fit_method(flat: Sequence[Any], link: Link) -> bool:
             return not isinstance(given, torch.Tensor)
         if not isinstance(given, torch.Tensor) or given.dim() != len(value.shape):
             return False
-        sizes = zip(value.shape, given.shape, strict=True)
-        has_dtype = value.dtype in (None, str(given.dtype).removeprefix("torch."))
-        return has_dtype and all(size in (None, own) for size, own in sizes)
+        dtype = str(given.dtype).removeprefix("torch.")
+        return value.dtype in (None, dtype) and value.has_shape(given.shape)
 
     inputs = link.graph.inputs
     return len(flat) == len(inputs) and all(map(fits_input, inputs, flat))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -11,8 +12,9 @@ from typing import Any
 from numgap.errors import TargetError
 from numgap.formats.coreml.blob import COREML_BACKEND
 from numgap.formats.executorch.pte import PteFile
+from numgap.formats.executorch.pte_method import KERNEL, PteMethod
 from numgap.ir.graph import ReferenceGraph
-from numgap.ir.trace import Call, Trace
+from numgap.ir.trace import Trace
 from numgap.storage.scratch import scratch_folder
 from numgap.targets.coreml.conversion_watch import read_copy
 from numgap.targets.coreml.device import prediction
@@ -35,9 +37,9 @@ class Built:
     ) -> None:
         self._folder, self._plans, self._samples = path.parent, plans, samples
         self._graph = graph
-        self._pte = PteFile.open(path)
-        self._partitions = read_partitions(self._pte)
-        backends = enumerate(entry["id"] for entry in self._pte.method("forward")["delegates"])
+        self._method = PteMethod(PteFile.open(path))
+        self._partitions = read_partitions(self._method.pte)
+        backends = enumerate(entry["id"] for entry in self._method.delegates)
         self._others = {index: name for index, name in backends if name != COREML_BACKEND}
 
     def simulate(self) -> Trace:
@@ -74,17 +76,17 @@ class Built:
             return functools.partial(interpreter.run, wanted={*wanted, *partition.outputs})
 
         require_operators(partition.function for partition in partitions)
-        return Trace(self._run(partitions, load, plan), simulated=True, kernels=plan.kernels)
+        return dataclasses.replace(self._run(partitions, load, plan), simulated=True)
 
-    def _run(self, partitions: list[MilPartition], load: Load, plan: MilProbePlan) -> list[Call]:
+    def _run(self, partitions: list[MilPartition], load: Load, plan: MilProbePlan) -> Trace:
         others = {i: load_stand_in(self._folder, i, name) for i, name in self._others.items()}
         return run_calls(
-            self._pte, partitions, plan, load, others, self._samples, self._graph.output_count
+            self._method, partitions, plan, load, others, self._samples, self._graph.output_count
         )
 
     def _notes(self) -> list[str]:
-        notes = list(self._plans.shipped.notes)
-        names = (entry["name"] for entry in self._pte.method("forward")["operators"])
+        notes = list(self._plans.notes)
+        names = (item.name for item in self._method.instructions if item.kind == KERNEL)
         kernels = [name.replace("::", ".") for name in names if "executorch_prim" not in name]
         if outside := sorted(set(kernels) - {"aten.sym_size"}):
             notes.append(

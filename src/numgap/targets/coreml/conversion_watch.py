@@ -15,22 +15,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from numgap.formats.coreml.blob import CoreMLBlob
 from numgap.formats.coreml.mil import MilFunction, read_function
 from numgap.formats.coreml.symbols import symbol_of
+from numgap.formats.files import map_own_file
 
 _PARTS = ("mlmodel", "weights", "json")
 
 HandlesByName = dict[str, list[int]]
-"""By debug symbol."""
+"""The debug handles of each debug symbol."""
 
 
 class Copy(NamedTuple):
     function: MilFunction
     handles: HandlesByName
     final_handles: HandlesByName
-    """Those of the program at the end of its conversion."""
+    """The handles of the program at the end of its conversion."""
 
 
 @dataclass
@@ -73,35 +75,24 @@ def conversions_watched(folder: Path) -> Iterator[None]:
                     (draft.folder / part).rename(folder / f"{identifier}.{part}")
         return result
 
-    CoreMLBackend.preprocess = staticmethod(watched_preprocess)
-    FP16ComputePrecision.apply = watched_cast
-    try:
-        with _without_progress_bars():
-            yield
-    finally:
-        CoreMLBackend.preprocess = staticmethod(preprocess)
-        FP16ComputePrecision.apply = cast
+    # The converter has no switch for its progress bars.
+    bar = importlib.import_module("tqdm").tqdm
+    with (
+        patch.object(CoreMLBackend, "preprocess", staticmethod(watched_preprocess)),
+        patch.object(FP16ComputePrecision, "apply", watched_cast),
+        patch.object(bar, "__init__", functools.partialmethod(bar.__init__, disable=True)),
+    ):
+        yield
 
 
 def read_copy(folder: Path, blob: CoreMLBlob) -> Copy | None:
-    """The float32 program behind a blob."""
+    """Read the float32 program that a blob was converted from."""
     paths = {path.suffix[1:]: path for path in folder.iterdir() if path.stem == blob.identifier}
     if paths.keys() != set(_PARTS):
         return None
-    model, weights, handles = (paths[part].read_bytes() for part in _PARTS)
+    model, handles = paths["mlmodel"].read_bytes(), paths["json"].read_bytes()
+    weights = map_own_file(paths["weights"])
     return Copy(read_function(model, {"weight.bin": weights}), *json.loads(handles))
-
-
-@contextlib.contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    """The converter has no switch for them."""
-    bar = importlib.import_module("tqdm").tqdm
-    original = bar.__dict__["__init__"]
-    bar.__init__ = functools.partialmethod(original, disable=True)
-    try:
-        yield
-    finally:
-        bar.__init__ = original
 
 
 def _export(program: Any, draft: Path) -> None:

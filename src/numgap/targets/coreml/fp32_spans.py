@@ -1,4 +1,4 @@
-"""Keeps what the nodes marked `keep_fp32` are converted to out of the cast to float16.
+"""Exempts the nodes that a recipe marks `keep_fp32` from the converter's cast to float16.
 
 A compile spec can only name one precision for a whole program, so this patches the converter.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 import coremltools
 from coremltools.converters.mil.mil import types
@@ -18,16 +19,21 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from numgap.errors import TargetError
+from numgap.formats.coreml.symbols import MIL_MOVES
 from numgap.frontend.export.node_provenance import op_name
 from numgap.frontend.export.recipe_marks import actions_of, address_of
-from numgap.targets.patching import replaced
+from numgap.op_traits import RESHAPES, base_name
+from numgap.results.delegation import is_bookkeeping
+from numgap.traversal import reachable
 
-_MOVING_OPERATIONS = {
-    *("cast", "concat", "expand_dims", "identity", "reshape", "slice_by_index", "slice_by_size"),
-    *("split", "squeeze", "stack", "tile", "transpose"),
+_MOVING_OPERATIONS = MIL_MOVES | {
+    "concat",
+    "slice_by_index",
+    "slice_by_size",
+    "split",
+    "stack",
+    "tile",
 }
-# Parts of the names of Edge operators that the converter drops where they change nothing.
-_MOVING_NODES = ("_copy", "clone", "dropout", "getitem", "assert", "sym_size")
 
 
 @contextlib.contextmanager
@@ -45,7 +51,7 @@ def marked_nodes_in_float32() -> Iterator[None]:
 
         def cast_the_rest(step: Any, program: Any) -> Any:
             kept, is_valid = _kept(list(_operations(program)), marked), step.is_valid_op
-            with replaced(step, "is_valid_op", lambda op: op not in kept and is_valid(op)):
+            with patch.object(step, "is_valid_op", lambda op: op not in kept and is_valid(op)):
                 return cast(step, program)
 
         def type_other_outputs(step: Any, program: Any) -> Any:
@@ -53,14 +59,14 @@ def marked_nodes_in_float32() -> Iterator[None]:
             return type_outputs(step, program)
 
         with (
-            replaced(FP16ComputePrecision, "apply", cast_the_rest),
-            replaced(update_output_dtypes, "apply", type_other_outputs),
+            patch.object(FP16ComputePrecision, "apply", cast_the_rest),
+            patch.object(update_output_dtypes, "apply", type_other_outputs),
         ):
             converted = convert(model, *args, **kwargs)
         _require_float32(converted._mil_program, marked)
         return converted
 
-    with replaced(coremltools, "convert", convert_with_marks):
+    with patch.object(coremltools, "convert", convert_with_marks):
         yield
 
 
@@ -88,25 +94,21 @@ def _keep_outputs(program: Any, marked: list[Node]) -> None:
 
 def _surviving(marked: list[Node], present: set[int]) -> set[int | None]:
     """Fused operations carry the handle of the last, so a node that is gone is in its readers."""
-    handles = {_handle(node) for node in marked}
-    pending = [n for n in marked if not any(part in op_name(n) for part in _MOVING_NODES)]
-    visited = set(pending)
-    while pending:
-        if _handle(node := pending.pop()) in present:
-            handles.add(_handle(node))
-        else:
-            pending += node.users.keys() - visited
-            visited.update(node.users)
-    return handles - {None}
+    computing = (node for node in marked if not _may_be_dropped(op_name(node)))
+    later = reachable(computing, lambda node: () if _handle(node) in present else node.users)
+    return {*map(_handle, marked), *present.intersection(map(_handle, later))} - {None}
+
+
+def _may_be_dropped(op: str) -> bool:
+    """The converter drops these Edge operators where they change nothing."""
+    return op.endswith("_copy") or base_name(op) in RESHAPES or is_bookkeeping(op)
 
 
 def _moves_from(start: set[Any], neighbours: Callable[[Any], Iterable[Any]]) -> set[Any]:
-    found, pending = set[Any](), list(start)
-    while pending:
-        moves = {op for op in neighbours(pending.pop()) if op.op_type in _MOVING_OPERATIONS}
-        pending += moves - found
-        found |= moves
-    return found
+    def moves(op: Any) -> list[Any]:
+        return [other for other in neighbours(op) if other.op_type in _MOVING_OPERATIONS]
+
+    return set(reachable((other for op in start for other in moves(op)), moves))
 
 
 def _require_float32(program: Any, marked: list[Node]) -> None:

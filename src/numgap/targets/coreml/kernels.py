@@ -7,12 +7,15 @@ from collections.abc import Collection
 from typing import Any
 
 from numgap.formats.coreml.mil import Operation
+from numgap.formats.coreml.symbols import MIL_MOVES
 from numgap.ir.trace import Kernel
+from numgap.matching.result import chain_label
 from numgap.targets.coreml.compression import compression_of, is_compressed
 from numgap.targets.coreml.partitions import MilPartition
 from numgap.targets.coreml.simulator.interpreter import evaluate_constants
+from numgap.traversal import reachable
 
-_PASSIVE = {"cast", "reshape", "transpose", "expand_dims", "squeeze", "identity", "read_state"}
+_PASSIVE = {*MIL_MOVES, "read_state"}
 _UNDEFINED_PIXELS = (
     "It picks other pixels than PyTorch. At a scale that is no whole number MIL does not define "
     "which, so a device may differ from the simulation."
@@ -37,8 +40,6 @@ class Kernels:
         ops, touched = self._behind(variables)
         kinds = [op.kind for op in ops if op.kind not in _PASSIVE]
         kinds = kinds or [op.kind for op in ops if op.kind != "cast"][-1:] or ["cast"]
-        names = list(dict.fromkeys(kinds))
-        listed = " + ".join(names) if len(names) <= 3 else f"(a chain of {len(kinds)} operations)"
         # Widening what was observed in float16 loses nothing.
         read = {source for op in ops if op.kind != "cast" for source in op.sources}
         exact = {name for name in touched - read - set(variables) if name in self._observed}
@@ -54,7 +55,7 @@ class Kernels:
         weights, error = max(filter(None, compressed), key=lambda c: c.error, default=(None, 0.0))
         precision = "float16" if is_half else None
         caveat = _UNDEFINED_PIXELS if any(map(self._resizes_unevenly, ops)) else ""
-        name = f"Core ML {listed}"
+        name = f"Core ML {chain_label(kinds, 'operations')}"
         return Kernel(name, fused, False, precision, weights, error, bool(caveat), caveat)
 
     def _resizes_unevenly(self, op: Operation) -> bool:
@@ -69,15 +70,15 @@ class Kernels:
         return evaluate_constants(self._function)
 
     def _behind(self, variables: Collection[str]) -> tuple[list[Operation], set[str]]:
-        """The operations in order, and every variable that they read or write."""
-        ops, touched, pending = set(), set(variables), list(variables)
-        while pending:
-            name = pending.pop()
-            op = self._producers.get(name)
-            if op is None or name in self._constants:
-                continue
-            ops.add(op)
-            fresh = set(op.sources) - touched
-            touched |= fresh
-            pending += (source for source in fresh if source not in self._observed)
+        """Return the operations in order, and every variable that they read or write."""
+        ops: set[Operation] = set()
+
+        def sources(name: str) -> list[str]:
+            is_start = name in self._observed and name not in variables
+            if is_start or name in self._constants or name not in self._producers:
+                return []
+            ops.add(self._producers[name])
+            return self._producers[name].sources
+
+        touched = set(reachable(variables, sources))
         return sorted(ops, key=self._position.__getitem__), touched

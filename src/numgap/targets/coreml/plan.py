@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Literal
 
-from numgap.ir.trace import Kernel
+from numgap.matching.result import Matching
 
 
-@dataclass
-class MilProbePlan:
-    """Each inner map has the reference graph's names for keys."""
+@dataclass(frozen=True)
+class MilProbe:
+    """A variable of a delegate, a result of an instruction, or a buffer before each call."""
 
-    variables: dict[int, dict[str, str]] = field(default_factory=dict)
-    """By delegate: variables of its MIL program."""
-    results: dict[int, dict[str, int]] = field(default_factory=dict)
-    """By instruction: places among its results."""
-    buffers: dict[str, int] = field(default_factory=dict)
-    """The method's values that hold state outside the delegates, read before each call."""
-    kernels: dict[str, Kernel] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    kind: Literal["variable", "result", "buffer"]
+    owner: int
+    """The index of the delegate, of the instruction, or of the value that holds the buffer."""
+    variable: str = ""
+    position: int = 0
+    """Its position among the instruction's results."""
+
+
+MilProbePlan = Matching[MilProbe]
 
 
 @dataclass
 class Plans:
     shipped: MilProbePlan
     converted: MilProbePlan | None = None
-    """For the converter's float32 copies, if every partition in float16 has one."""
+    """The plan for the converter's float32 copies, if every partition in float16 has one."""
     quantizes_unseen: bool = False
+    notes: tuple[str, ...] = ()

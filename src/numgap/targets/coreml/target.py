@@ -4,47 +4,40 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError, TargetError, require
-from numgap.results import strict_json
 from numgap.results.recipe import LOWERING, REWRITING, Change
-from numgap.targets.base import Job, Settings, Target
+from numgap.targets.base import Job, Settings
 from numgap.targets.child import Child
 from numgap.targets.coreml.plan import Plans
-from numgap.targets.executorch.target import QUANTIZED_IN_LOWER, program_files, undelegating
+from numgap.targets.executorch.target import PROGRAM, QUANTIZED_IN_LOWER, PteTarget
+from numgap.targets.plan_file import load_plan, store_plan
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from numgap.ir.trace import Trace
     from numgap.results.comparison import StageName
-    from numgap.results.delegation import Lowered
     from numgap.targets.coreml.built import Built
 
-_PROGRAM, _PLANS, _NODES = "model.pte", "plans.json", "nodes.json"
 _UNITS = {"all": "ALL", "cpu": "CPU_ONLY", "cpu-gpu": "CPU_AND_GPU", "cpu-ne": "CPU_AND_NE"}
 
 
-class CoreMLTarget(Target):
+class CoreMLTarget(PteTarget):
     name = "coreml"
     packages = ("executorch", "coremltools", "torchao")
     schemes = ("int8",)
     takes = ("lower", "compute_units")
     remedies = ("keep_float", *REWRITING, *LOWERING)
-    ships_as = (_PROGRAM,)
 
     def __init__(self) -> None:
         for package in ("executorch", "coremltools"):
             require(package, extra="coreml", purpose="The target coreml")
         self._child = Child("numgap.targets.coreml.device.runner")
-
-    def __exit__(self, *exception: object) -> None:
-        self._child.stop()
 
     def quantizer(self, scheme: str) -> Any:
         import torch
@@ -59,31 +52,18 @@ class CoreMLTarget(Target):
         )
         return CoreMLQuantizer(quantization.LinearQuantizerConfig(global_config=layers))
 
-    def build(self, job: Job) -> None:
+    def _build(self, job: Job, exported: ExportedProgram, folder: Path) -> None:
         _compute_units(job.settings)
-        from numgap.frontend.export.exporter import copy_program
         from numgap.ir.graph import Role
         from numgap.targets.coreml.conversion_watch import conversions_watched
         from numgap.targets.coreml.planning import make_plans
-        from numgap.targets.executorch.delegation.built_nodes import store_nodes
-        from numgap.targets.executorch.delegation.partition_watch import partitioners_watched
-        from numgap.targets.executorch.lowering import lower_into
 
-        exported = job.program.export()
-        # The program shares its weights with the model, and the user's passes may write to them.
-        exported = copy_program(exported) if job.lower else exported
         has_state = bool(job.program.graph.with_role(Role.STATE_WRITE))
-        with (
-            self.lowering(job.changes),
-            partitioners_watched() as partitioners,
-            conversions_watched(job.folder),
-        ):
-            lower = job.lower or functools.partial(_lower, has_state=has_state)
-            emitted = lower_into(job.folder / _PROGRAM, exported, lower)
-        if emitted is not None:
-            store_nodes(job.folder / _NODES, emitted, bool(partitioners))
-        plans = make_plans(job.folder / _PROGRAM, emitted, job.program.graph)
-        (job.folder / _PLANS).write_text(strict_json.dumps(plans), encoding="utf-8")
+        with conversions_watched(folder):
+            emitted = self._emit(
+                job, exported, folder, functools.partial(_lower, has_state=has_state)
+            )
+        store_plan(folder, make_plans(folder / PROGRAM, emitted, job.program.graph))
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
         units, built = _compute_units(job.settings), _built(job, samples)
@@ -96,29 +76,17 @@ class CoreMLTarget(Target):
     @contextlib.contextmanager
     def lowering(self, changes: Sequence[Change]) -> Iterator[None]:
         with contextlib.ExitStack() as patches:
-            patches.enter_context(undelegating(changes))
+            patches.enter_context(super().lowering(changes))
             if any(change.action == "keep_fp32" for change in changes):
                 from numgap.targets.coreml.fp32_spans import marked_nodes_in_float32
 
                 patches.enter_context(marked_nodes_in_float32())
             yield
 
-    def artefact(self, folder: Path) -> dict[str, Path]:
-        return program_files(folder / _PROGRAM)
-
     def earlier_runs(
         self, job: Job, samples: Sequence[Sequence[Any]]
     ) -> Iterator[tuple[StageName, Trace]]:
         yield "converted", _built(job, samples).simulate_in_float32()
-
-    def delegated(self, job: Job) -> Lowered:
-        from numgap.targets.executorch.delegation.built_nodes import load_nodes
-        from numgap.targets.executorch.delegation.pte_nodes import list_pte_nodes
-
-        if (job.folder / _NODES).exists():
-            return load_nodes(job.folder / _NODES, job.program.module)
-        data = (job.folder / _PROGRAM).read_bytes()
-        return list_pte_nodes("What lower() returned", data, for_xnnpack=False)
 
     def profile(self, folder: Path, sample: Sequence[Any], timeout: float) -> Path:
         raise TargetError("Core ML's times need a device's dump, given with --etdump.", "run")
@@ -143,10 +111,10 @@ def _compute_units(settings: Settings) -> str | None:
 def _built(job: Job, samples: Sequence[Sequence[Any]]) -> Built:
     from numgap.targets.coreml.built import Built
 
-    plans = strict_json.structure(json.loads((job.folder / _PLANS).read_bytes()), Plans)
+    plans = load_plan(job.folder, Plans)
     if plans.quantizes_unseen:
         raise InputError(QUANTIZED_IN_LOWER)
-    return Built(job.folder / _PROGRAM, plans, job.program.graph, samples)
+    return Built(job.folder / PROGRAM, plans, job.program.graph, samples)
 
 
 def _lower(exported: ExportedProgram, *, has_state: bool) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,60 +11,60 @@ import torch
 from torch import Tensor
 
 from numgap.errors import TargetError
-from numgap.formats.executorch.pte import PteFile
+from numgap.formats.executorch.pte_method import PteMethod
 from numgap.ir.store import keep
-from numgap.ir.trace import Call
+from numgap.ir.trace import Trace
+from numgap.matching.result import RawCall
 from numgap.targets.coreml.partitions import MilPartition
-from numgap.targets.coreml.plan import MilProbePlan
+from numgap.targets.coreml.plan import MilProbe, MilProbePlan
 from numgap.targets.coreml.simulator.method_runner import Delegate, MethodRunner
 from numgap.targets.executorch.probing.observe import own_outputs
 
 Predict = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
-"""From a loaded partition's inputs to its outputs and the inner variables that were asked for."""
+"""Maps a loaded partition's inputs to its outputs and the inner variables that were asked for."""
 Load = Callable[[MilPartition, Collection[str]], Predict]
-"""Takes the inner variables to show."""
+"""Loads a partition so that it also returns these inner variables."""
 
 
 @torch.no_grad()
 def run_calls(
-    pte: PteFile,
+    method: PteMethod,
     partitions: Sequence[MilPartition],
     plan: MilProbePlan,
     load: Load,
     others: Mapping[int, Delegate],
     samples: Sequence[Sequence[Any]],
     output_count: int,
-) -> list[Call]:
+) -> Trace:
     """`others` stand for the delegates that are not Core ML."""
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[MilProbe, Tensor] = {}
+    probes: dict[tuple[str, int], list[MilProbe]] = defaultdict(list)
+    for probe in dict.fromkeys(plan.probes.values()):
+        probes[probe.kind, 0 if probe.kind == "buffer" else probe.owner].append(probe)
 
-    def call(own: MilPartition, predict: Predict, names: dict[str, str], given: list[Any]) -> Any:
-        values = predict(_named_inputs(own, given))
-        tensors.update((name, keep(values[variable])) for name, variable in names.items())
-        return [values[name] for name in own.outputs]
+    def call(partition: MilPartition, predict: Predict, given: list[Any]) -> list[Tensor]:
+        values = predict(_named_inputs(partition, given))
+        tensors.update((p, keep(values[p.variable])) for p in probes["variable", partition.index])
+        return [values[name] for name in partition.outputs]
 
     def watch(instruction: int, results: list[Any]) -> None:
-        for name, place in plan.results.get(instruction, {}).items():
-            tensors[name] = keep(results[place], copy=True)
+        for probe in probes["result", instruction]:
+            tensors[probe] = keep(results[probe.position], copy=True)
 
     delegates = dict(others)
     for partition in partitions:
-        names = plan.variables.get(partition.index, {})
-        predict = load(partition, list(dict.fromkeys(names.values())))
-        own = functools.partial(call, partition, predict, names)
+        predict = load(partition, [probe.variable for probe in probes["variable", partition.index]])
+        own = functools.partial(call, partition, predict)
         delegates[partition.index] = Delegate(len(partition.inputs), own)
-    runner, calls = MethodRunner(pte, delegates), []
+    runner, calls = MethodRunner(method, delegates), []
     for number, sample in enumerate(samples):
-        tensors.update(
-            (name, keep(runner.read(index), copy=True)) for name, index in plan.buffers.items()
-        )
+        tensors = {p: keep(runner.read(p.owner), copy=True) for p in probes["buffer", 0]}
         try:
             outputs = runner.run(sample, watch)
         except TargetError as error:
             raise TargetError(f"On sample {number}: {error}", error.stage, number) from error
-        calls.append(Call(outputs[own_outputs(len(outputs), output_count)], dict(tensors)))
-        tensors.clear()
-    return calls
+        calls.append(RawCall(outputs[own_outputs(len(outputs), output_count)], tensors))
+    return plan.trace(calls)
 
 
 def _named_inputs(partition: MilPartition, given: list[Any]) -> dict[str, Tensor]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import importlib
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
@@ -25,9 +26,16 @@ def lower_into(
     with contextlib.suppress(ImportError):
         # Registers the out variants of quantized operators that no delegate takes.
         importlib.import_module("executorch.kernels.quantized")
+    emitted, emit = list[Any](), EdgeProgramManager.to_executorch
+
+    def to_executorch(*args: Any, **kwargs: Any) -> Any:
+        """Keep the program, for a `lower()` that hands back only its bytes."""
+        emitted.append(emit(*args, **kwargs))
+        return emitted[-1]
+
     try:
         # With gradients on, ExecuTorch's passes refuse a buffer that is written from a weight.
-        with torch.no_grad(), _emitted_programs() as emitted:
+        with torch.no_grad(), patch.object(EdgeProgramManager, "to_executorch", to_executorch):
             built = lower(exported)
             if isinstance(built, EdgeProgramManager):
                 built = built.to_executorch()
@@ -68,20 +76,3 @@ def _place_of(error: Exception, exported: ExportedProgram) -> str:
     if (operator := failing_operator(error, exported.graph)) and (line := operator.source):
         return f"That is {operator.op} at {line.file}:{line.line}. Write that step another way. "
     return ""
-
-
-@contextlib.contextmanager
-def _emitted_programs() -> Iterator[list[Any]]:
-    """Collects what `to_executorch` returns, for a `lower()` that hands back only the bytes."""
-    emitted = []
-    original = EdgeProgramManager.to_executorch
-
-    def to_executorch(*args: Any, **kwargs: Any) -> Any:
-        emitted.append(original(*args, **kwargs))
-        return emitted[-1]
-
-    EdgeProgramManager.to_executorch = to_executorch
-    try:
-        yield emitted
-    finally:
-        EdgeProgramManager.to_executorch = original

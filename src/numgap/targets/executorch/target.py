@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,7 +15,7 @@ from numgap.results.recipe import QUANTIZING, REWRITING, Action, Change
 from numgap.targets.base import Job, Target
 from numgap.targets.child import Child
 from numgap.targets.executorch.probing.instrument import ProbePlan
-from numgap.targets.executorch.probing.plan_file import load_plan, store_plan
+from numgap.targets.plan_file import load_plan, store_plan
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -22,21 +23,76 @@ if TYPE_CHECKING:
     from numgap.ir.trace import Trace
     from numgap.results.delegation import Lowered
 
-_PROGRAM, _NODES = "model.pte", "nodes.json"
+PROGRAM = "model.pte"
+BUILT_ELSEWHERE = "lower() gave bytes built elsewhere: only outputs were seen."
 QUANTIZED_IN_LOWER = (
     "lower() quantizes the model, where numgap cannot tell rounding from a fault. "
     "Return the quantizer from quantizer(), and only lower in lower()."
 )
 
 
-class PortableTarget(Target):
+class PteTarget(Target):
+    """The part that all targets which build a `.pte` share."""
+
+    takes: tuple[str, ...] = ("lower",)
+    ships_as = (PROGRAM,)
+    _child: Child
+
+    def __exit__(self, *exception: object) -> None:
+        self._child.stop()
+
+    def build(self, job: Job) -> None:
+        from numgap.frontend.export.exporter import copy_program
+
+        exported = job.program.export()
+        # The program shares its weights with the model, and the user's passes may write to them.
+        self._build(job, copy_program(exported) if job.lower else exported, job.folder)
+
+    def lowering(self, changes: Sequence[Change]) -> contextlib.AbstractContextManager[None]:
+        if not any(change.action == "undelegate" for change in changes):
+            return contextlib.nullcontext()
+        from numgap.targets.executorch.delegation.undelegation import marked_nodes_undelegated
+
+        return marked_nodes_undelegated()
+
+    def artefact(self, folder: Path) -> dict[str, Path]:
+        return {path.name: path for path in (folder / PROGRAM, *sorted(folder.glob("*.ptd")))}
+
+    def delegated(self, job: Job) -> Lowered:
+        from numgap.formats.files import map_own_file
+        from numgap.targets.executorch.delegation.built_nodes import load_nodes
+        from numgap.targets.executorch.delegation.pte_nodes import list_pte_nodes
+
+        with contextlib.suppress(FileNotFoundError):
+            return load_nodes(job.folder, job.program.module)
+        data = map_own_file(job.folder / PROGRAM)
+        return list_pte_nodes("What lower() returned", data, for_xnnpack=self.name == "xnnpack")
+
+    @abc.abstractmethod
+    def _build(self, job: Job, exported: ExportedProgram, folder: Path) -> None:
+        """Emit the program into the folder, and store its plan of probes there."""
+
+    def _emit(
+        self, job: Job, exported: ExportedProgram, folder: Path, default: Callable[..., Any]
+    ) -> ExportedProgram | None:
+        """Lower with the user's function or else `default`. Returns the emitted graph, if seen."""
+        from numgap.targets.executorch.delegation.built_nodes import store_nodes
+        from numgap.targets.executorch.delegation.partition_watch import partitioners_watched
+        from numgap.targets.executorch.lowering import lower_into
+
+        with self.lowering(job.changes), partitioners_watched() as partitioners:
+            emitted = lower_into(folder / PROGRAM, exported, job.lower or default)
+        if emitted is not None:
+            store_nodes(folder, emitted, bool(partitioners))
+        return emitted
+
+
+class PortableTarget(PteTarget):
     name = "portable"
     packages: tuple[str, ...] = ("executorch", "torchao")
     schemes: tuple[str, ...] = ("int8", "int8-dynamic")
-    takes: tuple[str, ...] = ("lower",)
     # The user's lower() may delegate.
     remedies: tuple[Action, ...] = (*QUANTIZING, *REWRITING, "undelegate")
-    ships_as = (_PROGRAM,)
 
     def __init__(self) -> None:
         require("executorch", extra="executorch", purpose=f"The target {self.name}")
@@ -47,9 +103,6 @@ class PortableTarget(Target):
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
         self._child.start()
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._child.stop()
 
     def quantizer(self, scheme: str) -> Any:
         if scheme == "int4":
@@ -63,23 +116,15 @@ class PortableTarget(Target):
         )
         return xnnpack.XNNPACKQuantizer().set_global(config)
 
-    def build(self, job: Job) -> None:
-        from numgap.frontend.export.exporter import copy_program
-
-        exported = job.program.export()
-        # The program shares its weights with the model, and the user's passes may write to them.
-        self._build(job, copy_program(exported) if job.lower else exported, job.folder)
-
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
         from numgap.targets.executorch.probing.observe import observe_pte
         from numgap.targets.rebuilding import observe_with_outputs
 
         def run(folder: Path, count: int) -> Trace:
-            return observe_pte(
-                self._child, job, folder / _PROGRAM, load_plan(folder), samples, count
-            )
+            plan = load_plan(folder, ProbePlan)
+            return observe_pte(self._child, job, folder / PROGRAM, plan, samples, count)
 
-        plan = load_plan(job.folder)
+        plan = load_plan(job.folder, ProbePlan)
         if plan.quantizes_unseen:
             raise InputError(QUANTIZED_IN_LOWER)
         plain = run(job.folder, job.program.graph.output_count)
@@ -91,53 +136,30 @@ class PortableTarget(Target):
     def _build(self, job: Job, exported: ExportedProgram, folder: Path) -> None:
         from numgap.formats.executorch.pte import PteFile
         from numgap.passes.extra_outputs import exposable
-        from numgap.targets.executorch.delegation.built_nodes import store_nodes
-        from numgap.targets.executorch.delegation.partition_watch import partitioners_watched
-        from numgap.targets.executorch.lowering import lower_into
         from numgap.targets.executorch.probing.dataflow import Dataflow
         from numgap.targets.executorch.probing.planning import plan_probes
 
-        graph, path = job.program.graph, folder / _PROGRAM
+        graph = job.program.graph
         cuts = exposable(exported, graph)
-        with self.lowering(job.changes), partitioners_watched() as partitioners:
-            emitted = lower_into(path, exported, job.lower or self._lower)
-        if emitted is None:
-            plan = ProbePlan(notes=["lower() gave bytes built elsewhere: only outputs were seen."])
+        if (emitted := self._emit(job, exported, folder, self._lower)) is None:
+            plan = ProbePlan(notes=[BUILT_ELSEWHERE])
+        elif (dataflow := Dataflow(emitted, graph)).quantizes_beyond(graph):
+            plan = ProbePlan(quantizes_unseen=True)
         else:
-            dataflow = Dataflow(emitted, graph)
-            if dataflow.quantizes_beyond(graph):
-                plan = ProbePlan(quantizes_unseen=True)
-            else:
-                plan = plan_probes(PteFile.open(path), emitted, dataflow, graph, cuts)
-            store_nodes(folder / _NODES, emitted, bool(partitioners))
+            plan = plan_probes(PteFile.open(folder / PROGRAM), emitted, dataflow, graph, cuts)
         store_plan(folder, plan)
-
-    def lowering(self, changes: Sequence[Change]) -> contextlib.AbstractContextManager[None]:
-        return undelegating(changes)
-
-    def artefact(self, folder: Path) -> dict[str, Path]:
-        return program_files(folder / _PROGRAM)
 
     def latency(self, job: Job, sample: Sequence[Any]) -> float | None:
         from numgap.targets.executorch.probing.observe import request_for
 
-        return self._child.latency(request_for(job.folder / _PROGRAM, [sample]), job.timeout)
-
-    def delegated(self, job: Job) -> Lowered:
-        from numgap.targets.executorch.delegation.built_nodes import load_nodes
-        from numgap.targets.executorch.delegation.pte_nodes import list_pte_nodes
-
-        if (job.folder / _NODES).exists():
-            return load_nodes(job.folder / _NODES, job.program.module)
-        data = (job.folder / _PROGRAM).read_bytes()
-        return list_pte_nodes("What lower() returned", data, for_xnnpack=self.name == "xnnpack")
+        return self._child.latency(request_for(job.folder / PROGRAM, [sample]), job.timeout)
 
     def profile(self, folder: Path, sample: Sequence[Any], timeout: float) -> Path:
         from numgap.targets.executorch.probing.observe import request_for
 
         etdump = folder / "runs.etdump"
         self._child.request(
-            request_for(folder / _PROGRAM, [sample]) | {"etdump": str(etdump)}, timeout
+            request_for(folder / PROGRAM, [sample]) | {"etdump": str(etdump)}, timeout
         )
         return etdump
 
@@ -148,19 +170,6 @@ class PortableTarget(Target):
 
     def _partitioners(self) -> list[Any]:
         return []
-
-
-def undelegating(changes: Sequence[Change]) -> contextlib.AbstractContextManager[None]:
-    if not any(change.action == "undelegate" for change in changes):
-        return contextlib.nullcontext()
-    from numgap.targets.executorch.delegation.undelegation import marked_nodes_undelegated
-
-    return marked_nodes_undelegated()
-
-
-def program_files(program: Path) -> dict[str, Path]:
-    """A `.pte` and the files of weights beside it."""
-    return {path.name: path for path in (program, *sorted(program.parent.glob("*.ptd")))}
 
 
 class XnnpackTarget(PortableTarget):

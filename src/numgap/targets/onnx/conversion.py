@@ -105,7 +105,7 @@ def _plan(decomposed: ExportedProgram, graph: ReferenceGraph, onnx_graph: Any) -
 def _names(decomposed: ExportedProgram, graph: ReferenceGraph) -> dict[str, str]:
     """The exporter names each value after the node that it translates."""
     names = {}
-    for node, name in name_nodes(decomposed.graph, graph).items():
+    for node, name in name_nodes(decomposed.graph.nodes, graph).items():
         dtype = node.meta["val"].dtype
         if dtype in _READABLE or not (dtype.is_floating_point or dtype.is_complex):
             names[node.name] = name

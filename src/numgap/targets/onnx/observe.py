@@ -23,6 +23,7 @@ from numgap.targets.onnx.model_graph import ModelGraph
 from numgap.targets.onnx.plan import OnnxProbePlan
 from numgap.targets.onnx.probes import OnnxProbe, folded_constants, named_probes, runtime_probes
 from numgap.targets.onnx.state import frozen_state, state_notes
+from numgap.targets.plan_file import load_plan
 from numgap.targets.probe_check import observe_in_passes, split_into_passes
 
 
@@ -31,7 +32,7 @@ class OnnxObserver:
 
     def __init__(self, child: Child, job: Job, file: str, samples: Sequence[Sequence[Any]]) -> None:
         self._graph, self._memory = job.program.graph, job.memory
-        self._plan = OnnxProbePlan.load(job.folder)
+        self._plan = load_plan(job.folder, OnnxProbePlan)
         self._model = ModelGraph(job.folder / file)
         self._feeder = Feeder(child, job, self._plan, self._model, samples)
 

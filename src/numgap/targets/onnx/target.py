@@ -12,6 +12,7 @@ from numgap.results.recipe import REWRITING
 from numgap.targets.base import Job, Target
 from numgap.targets.child import Child
 from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED, WEIGHTS, OnnxProbePlan
+from numgap.targets.plan_file import load_plan, store_plan
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -50,7 +51,7 @@ class OnnxRuntimeTarget(Target):
     def build(self, job: Job) -> None:
         from numgap.targets.onnx.conversion import convert
 
-        convert(job.program, job.folder).save(job.folder)
+        store_plan(job.folder, convert(job.program, job.folder))
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
         from numgap.targets.onnx.observe import OnnxObserver
@@ -65,9 +66,9 @@ class OnnxRuntimeTarget(Target):
         from numgap.targets.onnx.model_graph import ModelGraph
 
         model = ModelGraph(job.folder / OPTIMIZED)
-        return Feeder(self._child, job, OnnxProbePlan.load(job.folder), model, [sample]).latency(
-            model
-        )
+        return Feeder(
+            self._child, job, load_plan(job.folder, OnnxProbePlan), model, [sample]
+        ).latency(model)
 
     def earlier_runs(
         self, job: Job, samples: Sequence[Sequence[Any]]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from numgap.ir.graph import ReferenceGraph
-from numgap.ir.trace import Call, Trace
+from numgap.ir.trace import Trace
 from numgap.targets.child import Child
 from numgap.targets.coreml.device.exposed_package import write_package
 from numgap.targets.coreml.partitions import MilPartition
@@ -48,7 +48,7 @@ def child_loader(child: Child, compute_units: str | None, timeout: float) -> Loa
 
 
 def with_probes(load_package: LoadPackage, folder: Path) -> Callable[..., Predict]:
-    """Loads a copy of each partition's package in which the wanted variables are outputs."""
+    """Return a loader of partitions, which first makes the wanted variables outputs."""
 
     def load(partition: MilPartition, wanted: Collection[str]) -> Predict:
         package = Path(tempfile.mkdtemp(dir=folder)) / "model.mlpackage"
@@ -69,22 +69,20 @@ def with_probes(load_package: LoadPackage, folder: Path) -> Callable[..., Predic
 
 @torch.no_grad()
 def observe(
-    run: Callable[[MilProbePlan], list[Call]],
+    run: Callable[[MilProbePlan], Trace],
     plan: MilProbePlan,
     graph: ReferenceGraph,
     samples: Sequence[Sequence[Any]],
 ) -> Trace:
     """`run` loads the program afresh. Probes change what Core ML fuses, and where it runs."""
 
-    def run_probed(chosen: Collection[str]) -> Trace:
-        variables = {
-            index: {name: variable for name, variable in own.items() if name in chosen}
-            for index, own in plan.variables.items()
-        }
-        calls = run(dataclasses.replace(plan, variables=variables))
-        return Trace(calls, kernels=dict(plan.kernels))
+    inner = {name for name, probe in plan.probes.items() if probe.kind == "variable"}
 
-    wanted = set[str]().union(*plan.variables.values())
+    def run_probed(chosen: Collection[str]) -> Trace:
+        hidden = inner.difference(chosen)
+        probes = {name: probe for name, probe in plan.probes.items() if name not in hidden}
+        return run(dataclasses.replace(plan, probes=probes))
+
     reference = graph.outputs_for(samples)
-    names = [name for name in graph.ops if name in wanted]
+    names = [name for name in graph.ops if name in inner]
     return observe_by_rebuilding(graph, reference, run_probed(()), names, run_probed)

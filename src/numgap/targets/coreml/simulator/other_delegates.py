@@ -10,11 +10,12 @@ from typing import Any
 
 from numgap.errors import InputError
 from numgap.formats.executorch.pte import PteFile
+from numgap.formats.executorch.pte_method import PteMethod
 from numgap.targets.coreml.simulator.method_runner import Delegate, MethodRunner
 
 
 def write_stand_in(folder: Path, index: int, lowered: Any) -> None:
-    """Writes nothing if the delegate holds an operator that ExecuTorch itself has no form of."""
+    """Emit a delegate's graph, unless it holds an operator that ExecuTorch does not have."""
     from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 
     from numgap.frontend.export.exporter import copy_program
@@ -34,9 +35,8 @@ def load_stand_in(folder: Path, index: int, backend: str) -> Delegate:
             f"lower() gives a part of the model to {backend}, which the target coreml cannot run. "
             "Keep only the CoreMLPartitioner; what it leaves runs in PyTorch."
         )
-    pte = PteFile.open(_path(folder, index))
-    runner = MethodRunner(pte, {})
-    return Delegate(len(pte.method("forward")["inputs"]), runner.run)
+    method = PteMethod(PteFile.open(_path(folder, index)))
+    return Delegate(len(method.inputs), MethodRunner(method, {}).run)
 
 
 def _path(folder: Path, index: int) -> Path:

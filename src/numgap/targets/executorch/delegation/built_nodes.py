@@ -6,7 +6,6 @@ gets its module and line from the model as it is now.
 
 from __future__ import annotations
 
-import json
 import operator
 from pathlib import Path
 
@@ -16,11 +15,11 @@ from torch.fx import GraphModule
 from numgap.frontend.export.inlined_graph import OpenedGraph
 from numgap.frontend.export.node_provenance import describe
 from numgap.frontend.export.origins import origin_of
-from numgap.results import strict_json
 from numgap.results.delegation import Lowered
+from numgap.targets.plan_file import load_plan, store_plan
 
 
-def store_nodes(path: Path, emitted: ExportedProgram, was_partitioned: bool) -> None:
+def store_nodes(folder: Path, emitted: ExportedProgram, was_partitioned: bool) -> None:
     from numgap.targets.executorch.delegation.graph_nodes import list_nodes
     from numgap.targets.executorch.delegation.partition_watch import noted_refusal
     from numgap.targets.executorch.delegation.refusals import NO_PARTITIONER, Why
@@ -30,11 +29,11 @@ def store_nodes(path: Path, emitted: ExportedProgram, was_partitioned: bool) -> 
     lowered = Lowered()
     listed = list_nodes(lowered, "forward", emitted, noted_refusal, unseen)
     lowered.origins = list(map(origin_of, listed))
-    path.write_text(strict_json.dumps(lowered), "utf-8")
+    store_plan(folder, lowered)
 
 
-def load_nodes(path: Path, module: GraphModule) -> Lowered:
-    lowered = strict_json.structure(json.loads(path.read_bytes()), Lowered)
+def load_nodes(folder: Path, module: GraphModule) -> Lowered:
+    lowered = load_plan(folder, Lowered)
     written = (n for n in OpenedGraph(module.graph).nodes if n.target is not operator.getitem)
     places = {origin: describe(node) for node in written if (origin := origin_of(node))}
     for node, origin in zip(lowered.nodes, lowered.origins, strict=True):

@@ -1,4 +1,4 @@
-"""Hears why Core ML's partitioner leaves each node out. Its log names each reason only once."""
+"""Records why Core ML's partitioner leaves each node out. Its log names each reason only once."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
+from unittest.mock import patch
 
 from torch.fx import Node
 
@@ -38,11 +39,8 @@ def coreml_reasons() -> Iterator[dict[Node, Why]]:
         said.append(message)
         log(self, message)
 
-    support.is_node_supported, support.log_once = watched, noted
-    try:
+    with patch.multiple(support, is_node_supported=watched, log_once=noted):
         yield reasons
-    finally:
-        support.is_node_supported, support.log_once = is_supported, log
 
 
 def _why(node: Node, said: list[str]) -> Why:

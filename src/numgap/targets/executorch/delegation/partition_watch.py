@@ -6,6 +6,7 @@ import contextlib
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from executorch.exir import memory
@@ -28,14 +29,14 @@ _KEY = "numgap_refusals"
 
 
 def noted_refusal(node: Node) -> Why | None:
-    """What the partitioners of a watched lowering said. Later passes carry it along."""
+    """Return what the partitioners of a watched lowering said. Later passes carry it along."""
     noted = [Why(*item) for item in node.meta.get(_KEY, ())]
     return Why(noted[-1].cause, " ".join(why.text for why in noted)) if noted else None
 
 
 @contextlib.contextmanager
 def partitioners_watched() -> Iterator[list[Any]]:
-    """Yields the partitioners that ran. It changes none of their decisions."""
+    """Yield the partitioners that ran. It changes none of their decisions."""
     ran: list[Any] = []
     decomposed: dict[str | None, Why] = {}
     partition = Partitioner.__call__
@@ -59,17 +60,15 @@ def partitioners_watched() -> Iterator[list[Any]]:
 
         return kept, is_kept and watched
 
-    Partitioner.__call__ = watched_partition
-    ConfigerationBasedPartitioner.ops_to_not_decompose = watched_ops_to_keep
-    try:
+    with (
+        patch.object(Partitioner, "__call__", watched_partition),
+        patch.object(ConfigerationBasedPartitioner, "ops_to_not_decompose", watched_ops_to_keep),
+    ):
         yield ran
-    finally:
-        Partitioner.__call__ = partition
-        ConfigerationBasedPartitioner.ops_to_not_decompose = ops_to_keep
 
 
 def ask_afterwards(program: Any) -> Callable[[Node], Why | None]:
-    """What XNNPACK's default partitioner has against the nodes of a program at any stage."""
+    """Return a function that tells what XNNPACK's default partitioner has against a node."""
     partitioner, graph = refusals.default_partitioner(), getattr(program, "graph", program)
     # Asking leaves marks on nodes, and needs Edge operators.
     copies: dict[Node, Node] = {}
@@ -117,7 +116,7 @@ def _note(
 
 
 def _with_whole(partitioner: Any, node: Node, why: Why) -> Why:
-    """Says so if the node is a part of an operator that the partitioner could take in one piece."""
+    """Add a hint if the node is part of an operator that the partitioner could take whole."""
     originals = (
         config.get_original_aten() for config in (refusals.configs_of(partitioner) or {}).values()
     )

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from numgap.formats.executorch.pte_instructions import (
+from numgap.formats.executorch.pte_method import (
+    DELEGATE,
     JUMP,
-    MOVE,
-    PteInstruction,
-    PteTensor,
+    PteCall,
     read_instructions,
 )
 from numgap.formats.executorch.xnnpack_blob import XNNPACK_BACKEND, XnnpackBlob
@@ -23,35 +22,35 @@ from numgap.targets.executorch.delegation.leftovers import without_partitioner
 KIND = "a .pte program"
 
 
-def list_pte_nodes(file_name: str, data: bytes, *, for_xnnpack: bool) -> Lowered:
+def list_pte_nodes(file_name: str, data: Any, *, for_xnnpack: bool) -> Lowered:
     with reading(file_name, KIND, data[:64]):
-        instructions = read_instructions(data)
-    lowered = Lowered(has_jumps=any(item.name == JUMP for item in instructions))
-    backends = {item.name for item in instructions if item.is_delegate}
-    explain = _Explainer(for_xnnpack or XNNPACK_BACKEND in backends, bool(backends))
+        calls = read_instructions(data)
+    lowered = Lowered(has_jumps=any(call.instruction.kind == JUMP for call in calls))
+    backends = {call.instruction.name for call in calls if call.instruction.kind == DELEGATE}
     writers: dict[Hashable, str] = {}
-    for item in instructions:
-        known = (writers.get((item.method, tensor.place)) for tensor in item.inputs)
+    for call in calls:
+        item, known = call.instruction, (writers.get((call.method, t.place)) for t in call.inputs)
         inputs = list(dict.fromkeys(name for name in known if name))
         op = item.name.replace("::", ".").replace("executorch_prim.et_view", "aten.view_copy")
-        if item.is_delegate:
+        if item.kind == DELEGATE:
             name = f"partition {len(lowered.partitions)}"
-            if item.blob is not None:
-                lowered.nodes += _inner_nodes(item, item.blob, len(lowered.partitions))
-            is_open = item.blob is not None
-            lowered.partitions.append(
-                Partition(item.name, item.method, item.number, is_open, 0, inputs)
-            )
-        elif is_bookkeeping(op) or item.name in (JUMP, MOVE):
+            if call.blob is not None:
+                lowered.nodes += _inner_nodes(call, call.blob, len(lowered.partitions))
+            partition = Partition(item.name, call.method, item.number, bool(call.blob), 0, inputs)
+            lowered.partitions.append(partition)
+        elif not op or is_bookkeeping(op):
             name = next(iter(inputs), "")
         else:
             name = f"{op.rpartition('.')[2]}_{item.number}"
-            node = DelegationNode(name, op, False, inputs, _describe(item.outputs), item.method)
-            node.lines = [SourceLine(*f) for f in item.frames if is_users_file(f[0])][-1:]
+            result = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in call.outputs)
+            node = DelegationNode(name, op, False, inputs, result, call.method)
+            node.lines = [SourceLine(*f) for f in call.frames if is_users_file(f[0])][-1:]
             node.instruction = item.number
-            node.cause, node.reason = explain(op, item)
+            can_ask = for_xnnpack or XNNPACK_BACKEND in backends
+            why = _why_not(op, call) if can_ask else without_partitioner(bool(backends))
+            node.cause, node.reason = why
             lowered.nodes.append(node)
-        writers |= {(item.method, tensor.place): name for tensor in item.outputs}
+        writers |= {(call.method, tensor.place): name for tensor in call.outputs}
     lowered.notes.append(
         "A .pte file holds no modules, and lines only if it was emitted with stack traces. Its "
         "delegates' nodes are the back end's own, and views are no nodes, so counts differ from "
@@ -62,8 +61,9 @@ def list_pte_nodes(file_name: str, data: bytes, *, for_xnnpack: bool) -> Lowered
     return lowered
 
 
-def _inner_nodes(call: PteInstruction, blob: XnnpackBlob, partition: int) -> list[DelegationNode]:
-    names = {node.output: f"{node.kind}_{call.number}_{i}" for i, node in enumerate(blob.nodes)}
+def _inner_nodes(call: PteCall, blob: XnnpackBlob, partition: int) -> list[DelegationNode]:
+    number = call.instruction.number
+    names = {node.output: f"{node.kind}_{number}_{i}" for i, node in enumerate(blob.nodes)}
     return [
         DelegationNode(
             name=names[node.output],
@@ -80,28 +80,19 @@ def _inner_nodes(call: PteInstruction, blob: XnnpackBlob, partition: int) -> lis
     ]
 
 
-def _describe(tensors: list[PteTensor]) -> str:
-    return ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors)
+def _why_not(op: str, call: PteCall) -> tuple[Refusal, str]:
+    """Say what XNNPACK has against a kernel, as far as its name and its types tell."""
+    from numgap.targets.executorch.delegation import refusals
 
-
-class _Explainer:
-    def __init__(self, asks_xnnpack: bool, has_delegates: bool) -> None:
-        self._asks_xnnpack, self._has_delegates = asks_xnnpack, has_delegates
-        self._configs: Any = None
-
-    def __call__(self, op: str, item: PteInstruction) -> tuple[Refusal, str]:
-        if not self._asks_xnnpack:
-            return without_partitioner(self._has_delegates)
-        from numgap.targets.executorch.delegation import refusals
-
-        if op == "aten.copy_":
-            return refusals.WRITE_BACK
-        self._configs = self._configs or refusals.configs_of(refusals.default_partitioner())
-        if is_quantizer_op(op):
-            return "neighbour", f"XNNPACK did not take the operator that this {op} belongs to."
-        if not any(key.partition(".")[0] == op.rpartition(".")[2] for key in self._configs):
-            return "operator", f"XNNPACK has no support for {op}."
-        dtypes = dict.fromkeys(tensor.dtype for tensor in (*item.inputs, *item.outputs))
-        if others := [dtype for dtype in dtypes if dtype not in ("float32", "float16")]:
-            return "dtype", f"XNNPACK does not take {op} in {' and '.join(others)}."
-        return "unknown", f"XNNPACK supports {op}, and the file does not tell why not this one."
+    if op == "aten.copy_":
+        return refusals.WRITE_BACK
+    if is_quantizer_op(op):
+        return "neighbour", f"XNNPACK did not take the operator that this {op} belongs to."
+    if not any(
+        key.partition(".")[0] == op.rpartition(".")[2] for key in refusals.default_targets()
+    ):
+        return "operator", f"XNNPACK has no support for {op}."
+    dtypes = dict.fromkeys(tensor.dtype for tensor in (*call.inputs, *call.outputs))
+    if others := [dtype for dtype in dtypes if dtype not in ("float32", "float16")]:
+        return "dtype", f"XNNPACK does not take {op} in {' and '.join(others)}."
+    return "unknown", f"XNNPACK supports {op}, and the file does not tell why not this one."

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import inspect
 import sys
 import textwrap
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from executorch.exir.backend import utils as backend_helpers
@@ -42,8 +44,14 @@ def default_partitioner() -> Any:
     return XnnpackPartitioner()
 
 
+@functools.cache
+def default_targets() -> frozenset[str]:
+    """Return the operators, with their overloads, that XNNPACK's default partitioner looks at."""
+    return frozenset(configs_of(default_partitioner()) or ())
+
+
 def configs_of(partitioner: Any) -> dict[str, Any] | None:
-    """None for a partitioner that is not made of one config for each operator."""
+    """Return None for a partitioner that is not made of one config for each operator."""
     return getattr(partitioner, "target_partitioner_configs", None)
 
 
@@ -64,7 +72,7 @@ def unsupported(partitioner: Any, op: str, target: str) -> Why | None:
     backend, configs = backend_name(partitioner), configs_of(partitioner) or {}
     if target in configs:
         return None
-    if backend == "XNNPACK" and target in (configs_of(default_partitioner()) or ()):
+    if backend == "XNNPACK" and target in default_targets():
         return Why("configuration", f"The partitioner's `configs` leave out {op}.")
     name, _, overload = target.partition(".")
     if others := [key.partition(".")[2] for key in configs if key.partition(".")[0] == name]:
@@ -76,7 +84,7 @@ def unsupported(partitioner: Any, op: str, target: str) -> Why | None:
 
 
 def why_not(partitioner: Any, node: Node, program: Any) -> Why | None:
-    """None if a config-based partitioner has nothing against the node."""
+    """Return None if a config-based partitioner has nothing against the node."""
     backend, op = backend_name(partitioner), op_name(node)
     target = format_target_name(node.target.__name__)  # type: ignore[union-attr]
     why = unsupported(partitioner, op, target)
@@ -116,7 +124,7 @@ def broken_constraint(backend: str, config: Any, node: Node, program: Any) -> Wh
 
 @contextlib.contextmanager
 def logged_reasons() -> Iterator[dict[Node, list[str]]]:
-    """Collects what partitioners tell ExecuTorch's two helpers for reporting a refusal."""
+    """Collect what partitioners tell ExecuTorch's two helpers for reporting a refusal."""
     logged: dict[Node, list[str]] = {}
     hooks = (
         (backend_helpers.WhyNoPartition, "__call__"),
@@ -132,8 +140,7 @@ def logged_reasons() -> Iterator[dict[Node, list[str]]]:
 
     with contextlib.ExitStack() as stack:
         for owner, name in hooks:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, noting(getattr(owner, name)))
+            stack.enter_context(patch.object(owner, name, noting(getattr(owner, name))))
         yield logged
 
 
@@ -167,7 +174,7 @@ def _bad_value(backend: str, node: Node) -> Why:
 
 
 def _failed_check(config: Any, node: Node, program: Any) -> str:
-    """Some checks refuse in silence, so their condition is quoted."""
+    """Quote the condition of a check that refused without logging a reason."""
     refusals: list[tuple[Any, int]] = []
 
     def watch(frame: FrameType, event: str, result: Any) -> None:

@@ -12,6 +12,7 @@ import importlib
 import operator
 from collections.abc import Iterator
 from typing import Any
+from unittest.mock import patch
 
 from executorch.exir.backend.canonical_partitioners.config_partitioner import (
     ConfigerationBasedPartitioner,
@@ -25,7 +26,6 @@ from torch.fx.passes.operator_support import chain, create_op_support
 from numgap.errors import TargetError
 from numgap.frontend.export.node_provenance import op_name
 from numgap.frontend.export.recipe_marks import actions_of, address_of
-from numgap.targets.patching import replaced
 
 _WITH_NEIGHBOUR = "numgap_undelegated_with_neighbour"
 
@@ -45,11 +45,11 @@ def is_kept_out(node: Node) -> bool:
     is_marked = "undelegate" in actions_of(node) or _WITH_NEIGHBOUR in (
         node.meta.get("custom") or {}
     )
-    # A rounding may inherit a mark, and the delegated operator on its other side needs it.
-    return is_marked and node.op == "call_function" and not _is_rounding(node)
+    # A Q/DQ node may inherit a mark, and the delegated operator on its other side needs it.
+    return is_marked and node.op == "call_function" and not _is_qdq(node)
 
 
-def _is_rounding(node: Node) -> bool:
+def _is_qdq(node: Node) -> bool:
     return op_name(node).startswith(("quantized_decomposed.", "torchao."))
 
 
@@ -58,8 +58,8 @@ def _marked_in(module: GraphModule) -> list[Node]:
     return [node for graph in graphs for node in graph.nodes if is_kept_out(node)]
 
 
-def _unsupported() -> contextlib.AbstractContextManager[None]:
-    """For partitioners that ask about each node."""
+def _unsupported() -> contextlib.AbstractContextManager[Any]:
+    """Steer the partitioners that ask about each node."""
     initialize = CapabilityBasedPartitioner.__init__
     unmarked = create_op_support(lambda _, node: not is_kept_out(node))
 
@@ -67,7 +67,7 @@ def _unsupported() -> contextlib.AbstractContextManager[None]:
         initialize(partitioner, *args, **kwargs)
         partitioner.operator_support = chain(unmarked, partitioner.operator_support)
 
-    return replaced(CapabilityBasedPartitioner, "__init__", with_marks)
+    return patch.object(CapabilityBasedPartitioner, "__init__", with_marks)
 
 
 class _GuardedConfig:
@@ -87,17 +87,17 @@ class _GuardedConfig:
         # XNNPACK has a batch norm only as a part of the layer before it.
         if "batch_norm" in op_name(node) and is_kept_out(node.all_input_nodes[0]):
             return False
-        # Merely asking tags the roundings around a node as folded into it.
-        untagged = {other: dict(other.meta) for other in node.graph.nodes if _is_rounding(other)}
+        # Merely asking tags the Q/DQ nodes around a node as folded into it.
+        untagged = {other: dict(other.meta) for other in node.graph.nodes if _is_qdq(other)}
         is_valid = self._config.check_constraints(node, program)
         group = self._config.get_partition(node, program) if is_valid else []
         marked = [member for member in group if is_kept_out(member)]
         # A float layer can do without the activation after it. An integer one rounds only there.
-        is_float = not any(map(_is_rounding, group))
+        is_float = not any(map(_is_qdq, group))
         if not marked or (is_float and all(member in node.users for member in marked)):
             return is_valid
-        for rounding, meta in untagged.items():
-            rounding.meta = meta
+        for other, meta in untagged.items():
+            other.meta = meta
         # Else its parts would be delegated one by one, once it is decomposed.
         node.meta["custom"] = (node.meta.get("custom") or {}) | {_WITH_NEIGHBOUR: True}
         return False
@@ -109,9 +109,9 @@ class _GuardedConfig:
 
 @contextlib.contextmanager
 def _unmatched() -> Iterator[None]:
-    """For partitioners that match groups of nodes."""
+    """Steer the partitioners that match groups of nodes."""
 
-    def guarded(name: str) -> contextlib.AbstractContextManager[None]:
+    def guarded(name: str) -> contextlib.AbstractContextManager[Any]:
         method = getattr(ConfigerationBasedPartitioner, name)
 
         def with_marks(partitioner: Any, program: Any) -> Any:
@@ -119,7 +119,7 @@ def _unmatched() -> Iterator[None]:
             twin.target_partitioner_configs = {n: _GuardedConfig(c) for n, c in configs.items()}
             return method(twin, program)
 
-        return replaced(ConfigerationBasedPartitioner, name, with_marks)
+        return patch.object(ConfigerationBasedPartitioner, name, with_marks)
 
     with guarded("get_matched_nodes_from_configs"), guarded("ops_to_not_decompose"):
         yield
@@ -127,7 +127,7 @@ def _unmatched() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _decomposed() -> Iterator[None]:
-    """An operator that is kept whole for a delegate may have no portable kernel."""
+    """Have marked operators decomposed, since a whole one may have no portable kernel."""
     to_edge, asked = _program._gen_edge_manager_for_partitioners, list[Any]()
 
     def without_marked(ops_to_keep: Any) -> Any:
@@ -147,16 +147,18 @@ def _decomposed() -> Iterator[None]:
             if not any(partitioner is other for other in asked):
                 asked.append(partitioner)
                 changed = without_marked(partitioner.ops_to_not_decompose)
-                patches.enter_context(replaced(partitioner, "ops_to_not_decompose", changed))
+                patches.enter_context(patch.object(partitioner, "ops_to_not_decompose", changed))
         return to_edge(partitioners, *args, **kwargs)
 
     with contextlib.ExitStack() as patches:
-        patches.enter_context(replaced(_program, "_gen_edge_manager_for_partitioners", with_marks))
+        patches.enter_context(
+            patch.object(_program, "_gen_edge_manager_for_partitioners", with_marks)
+        )
         yield
 
 
-def _checked() -> contextlib.AbstractContextManager[None]:
-    """Whatever chose its nodes, each delegate ends as one of these modules."""
+def _checked() -> contextlib.AbstractContextManager[Any]:
+    """Refuse a delegate that still got a marked node, whichever partitioner made it."""
     initialize = LoweredBackendModule.__init__
 
     def checked(lowered: Any, *args: Any, **kwargs: Any) -> None:
@@ -171,4 +173,4 @@ def _checked() -> contextlib.AbstractContextManager[None]:
                     "build",
                 )
 
-    return replaced(LoweredBackendModule, "__init__", checked)
+    return patch.object(LoweredBackendModule, "__init__", checked)

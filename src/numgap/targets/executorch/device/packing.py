@@ -15,8 +15,7 @@ from torch import Tensor
 
 from numgap.errors import InputError, TargetError
 from numgap.formats.executorch.pte import PteFile
-from numgap.formats.executorch.scalar_types import SCALAR_TYPES
-from numgap.formats.flatbuffers.flatbuffer import Table
+from numgap.formats.executorch.pte_method import PteMethod, PteTensor
 from numgap.ir.graph import Op, ReferenceGraph, Role
 from numgap.ir.trace import Call, Trace
 from numgap.results.probe_kit import FORMAT
@@ -31,7 +30,7 @@ from numgap.targets.executorch.device.manifest import (
 from numgap.targets.executorch.device.selection import limited
 from numgap.targets.executorch.device.stamping import write_stamped
 from numgap.targets.executorch.probing.instrument import ProbePlan
-from numgap.targets.executorch.probing.plan_file import load_plan, store_plan
+from numgap.targets.plan_file import load_plan, store_plan
 
 Files = dict[str, bytes | Path]
 _STAMP_BYTES = 16
@@ -56,7 +55,7 @@ def pack(
 ) -> tuple[ProbeManifest, Files]:
     """`chosen` are the operators to probe, if not all."""
     graph = job.program.graph
-    plan, trace, notes = _rehearse(target, job, samples, chosen)
+    plan, trace, notes = _trial_run(target, job, samples, chosen)
     probes, (program, *weights) = plan.probes, target.artefact(job.folder).values()
     data = next(iter(weights), None)
     pte, path = PteFile.open(program), job.folder / "stamped.pte"
@@ -66,7 +65,7 @@ def pack(
     stamp, has_state = digest.digest()[:_STAMP_BYTES], bool(graph.with_role(Role.STATE_WRITE))
     with path.open("wb") as file:
         write_stamped(pte, list(probes.values()), stamp, has_state, file)
-    plain, probed = pte.method("forward"), PteFile.open(path).method("forward")
+    plain, probed = PteMethod(pte), PteMethod(PteFile.open(path))
 
     files: Files = {"plain.pte": program, "probed.pte": path}
     files["run.py"] = Path(__file__).with_name("run.py")
@@ -75,12 +74,12 @@ def pack(
         format=FORMAT,
         samples=len(samples),
         probes=list(probes),
-        added_bytes=probed["non_const_buffer_sizes"][-1],
+        added_bytes=probed.table["non_const_buffer_sizes"][-1],
         fits_runner=False,
         notes=[*notes, *plan.notes],
         stamp=stamp.hex(),
         data=data.name if data else None,
-        own_outputs=len(plain["outputs"]),
+        own_outputs=len(plain.outputs),
         has_state=has_state,
         calls=[],
         layouts=[],
@@ -88,8 +87,11 @@ def pack(
         unmatched=trace.unmatched,
         **dataclasses.asdict(origin),
     )
-    inputs, outputs = _tensors(plain, "inputs"), _tensors(probed, "outputs")
-    is_static = all(kind != "Tensor" or not t["shape_dynamism"] for kind, t in _values(plain))
+    inputs, outputs = (
+        list(map(plain.tensor, plain.inputs)),
+        list(map(probed.tensor, probed.outputs)),
+    )
+    is_static = not any(tensor.is_dynamic for tensor in plain.tensors(*range(len(plain.values))))
     for number, (sample, call) in enumerate(zip(samples, trace.calls, strict=True)):
         given = _input_layouts(inputs, sample)
         contents = [raw.to_bytes(v, each.dim_order) for v, each in zip(sample, given, strict=True)]
@@ -106,15 +108,15 @@ def pack(
     return manifest, files
 
 
-def _rehearse(
+def _trial_run(
     target: Target, job: Job, samples: Sequence[Sequence[Any]], chosen: Sequence[Op] | None
 ) -> tuple[ProbePlan, Trace, list[str]]:
-    """A run here shows which probes are harmless, and the shapes that raw files leave out."""
+    """Run the program here, to learn the harmless probes and the shapes that raw files omit."""
     graph, notes = job.program.graph, []
     if target.is_prebuilt:
         # Its probes are known only once it has run.
         target.run(job, samples)
-    plan = load_plan(job.folder)
+    plan = load_plan(job.folder, ProbePlan)
     if plan.closed:
         note = "Of a closed delegate, only the inputs and results were probed."
         plan = dataclasses.replace(plan, closed=[], notes=[*plan.notes, note])
@@ -129,43 +131,28 @@ def _rehearse(
         notes.append(f"The program does not load here, so the probes are untried. {error}")
         trace = _simulated(graph, plan, samples)
     probes = {name: p for name, p in plan.probes.items() if name in trace.calls[0].tensors}
-    return dataclasses.replace(plan, probes=probes), trace, notes
+    return dataclasses.replace(plan, probes=probes, unmatched=[]), trace, notes
 
 
 @torch.no_grad()
 def _simulated(graph: ReferenceGraph, plan: ProbePlan, samples: Sequence[Sequence[Any]]) -> Trace:
-    """Stands in for a run here. Only its shapes are used."""
-    return Trace(
-        [
-            Call(
-                [op.arguments(values)[0][0] for op in graph.with_role(Role.OUTPUT)],
-                {name: values[name] for name in plan.probes},
-            )
-            for values in graph.run(samples)
-        ]
-    )
+    """Run the reference in place of the program. Only the shapes are used."""
+    outputs = [op.name for op in graph.with_role(Role.OUTPUT)]
+    calls = graph.run(samples, only=[*outputs, *plan.probes])
+    return Trace([Call(graph.outputs(values), values) for values in calls])
 
 
-def _values(method: Table) -> list[Any]:
-    return [entry["val"] for entry in method["values"]]
-
-
-def _tensors(method: Table, side: str) -> list[Table | None]:
-    values = _values(method)
-    return [values[i].table if values[i].kind == "Tensor" else None for i in method[side]]
-
-
-def _layout(tensor: Table | None, value: Any, is_static: bool = False) -> RawLayout:
+def _layout(tensor: PteTensor | None, value: Any, is_static: bool = False) -> RawLayout:
     if tensor is None:
         return RawLayout(None, value=value if isinstance(value, int | float | str) else None)
-    shape, order = tuple(tensor["sizes"]), tuple(tensor["dim_order"])
-    if tensor["shape_dynamism"] and not is_static and isinstance(value, Tensor):
+    shape, order = tensor.shape, tensor.dim_order
+    if tensor.is_dynamic and not is_static and isinstance(value, Tensor):
         shape = tuple(value.shape)
         order = order if len(order) == len(shape) else tuple(range(len(shape)))
-    return RawLayout(SCALAR_TYPES[tensor["scalar_type"]][0], shape, order)
+    return RawLayout(tensor.dtype, shape, order)
 
 
-def _input_layouts(inputs: list[Table | None], sample: Sequence[Any]) -> list[RawLayout]:
+def _input_layouts(inputs: list[PteTensor | None], sample: Sequence[Any]) -> list[RawLayout]:
     if len(inputs) != len(sample):
         raise InputError(
             f"The program takes {len(inputs)} inputs, and the model {len(sample)}. "
@@ -175,7 +162,7 @@ def _input_layouts(inputs: list[Table | None], sample: Sequence[Any]) -> list[Ra
 
 
 def _output_layouts(
-    outputs: list[Table | None], call: Call, manifest: ProbeManifest, is_static: bool
+    outputs: list[PteTensor | None], call: Call, manifest: ProbeManifest, is_static: bool
 ) -> list[RawLayout]:
     # Inputs that the model changes are returned ahead of its own outputs, and are not read.
     values = [None] * (manifest.own_outputs - len(call.outputs)) + call.outputs
@@ -186,12 +173,12 @@ def _output_layouts(
     return [_layout(t, value, is_static) for t, value in zip(outputs, values, strict=False)]
 
 
-def _runner_obstacle(manifest: ProbeManifest, inputs: list[Table | None]) -> str | None:
+def _runner_obstacle(manifest: ProbeManifest, inputs: list[PteTensor | None]) -> str | None:
     if manifest.has_state and manifest.samples > 1:
         return "starts afresh for each sample, and this model keeps state between calls"
     for call in manifest.calls:
         for tensor, layout in zip(inputs, call.inputs, strict=True):
-            if tensor is not None and tuple(tensor["sizes"]) != layout.shape:
+            if tensor is not None and tensor.shape != layout.shape:
                 return "takes inputs of the largest shape only, and a sample is smaller"
     return None
 

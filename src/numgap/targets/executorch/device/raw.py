@@ -24,13 +24,6 @@ def to_bytes(value: Any, dim_order: Sequence[int]) -> bytes:
     return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
 
 
-def from_bytes(data: bytes, layout: RawLayout) -> Tensor:
-    dtype, order = getattr(torch, str(layout.dtype)), layout.dim_order
-    flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
-    stored = flat.view([layout.shape[dim] for dim in order])
-    return stored.permute([order.index(dim) for dim in range(len(order))])
-
-
 def size_of(layout: RawLayout) -> int:
     return math.prod(layout.shape) * getattr(torch, str(layout.dtype)).itemsize
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from numgap.errors import InputError
+from numgap.formats.executorch.raw_tensors import tensor_from
 from numgap.ir.store import keep
 from numgap.ir.trace import Trace
 from numgap.matching.result import RawCall
@@ -137,7 +138,7 @@ class Returns:
                 f"{raw.size_of(layout):,} for {layout.dtype}{list(layout.shape)}. It is cut short "
                 "or another build's. Copy it again."
             )
-        return keep(raw.from_bytes(data, layout))
+        return keep(tensor_from(data, layout.dtype, layout.shape, layout.dim_order))
 
 
 def _tensor_digests(call: PackedSample) -> list[str]:

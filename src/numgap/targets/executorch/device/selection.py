@@ -10,10 +10,11 @@ from fnmatch import fnmatchcase
 from numgap.errors import InputError
 from numgap.ir.graph import Op, ReferenceGraph
 from numgap.targets.executorch.probing.instrument import ProbePlan
+from numgap.traversal import reachable
 
 
 def operators_in(graph: ReferenceGraph, patterns: Sequence[str]) -> list[Op]:
-    """A pattern stands for the modules that it matches, and for all inside them."""
+    """Return the operators in the modules that the patterns match, and in their submodules."""
     chosen = []
     for pattern in patterns:
         found = [
@@ -33,21 +34,16 @@ def operators_in(graph: ReferenceGraph, patterns: Sequence[str]) -> list[Op]:
 
 
 def limited(plan: ProbePlan, graph: ReferenceGraph, ops: Sequence[Op]) -> ProbePlan:
-    """Keeps the probes in these operators, and the nearest on either side of them."""
-
-    def nearest(start: set[str], backwards: bool) -> set[str]:
-        seen, pending = set(start), list(start)
-        while pending:
-            op = graph.ops[pending.pop()]
-            # A probed operator's readers add nothing to what is known of it.
-            users = () if op.name in plan.probes else graph.users[op.name]
-            for name in set(op.inputs if backwards else (user.name for user in users)) - seen:
-                seen.add(name)
-                pending += [] if name in plan.probes else [name]
-        return seen
+    """Keep the probes in these operators, and the nearest on either side of them."""
 
     inside = {op.name for op in ops if not op.is_constant}
-    kept = nearest(nearest(inside, backwards=False), backwards=True)
+    # A probed operator's readers add nothing to what is known of it.
+    ends = set(
+        reachable(inside, lambda n: () if n in plan.probes else (u.name for u in graph.users[n]))
+    )
+    kept = set(
+        reachable(ends, lambda n: graph.ops[n].inputs if n in ends or n not in plan.probes else ())
+    )
     note = "Only some modules were probed. All else is a few large sites, whose lines are vague."
     return dataclasses.replace(
         plan,

@@ -32,7 +32,7 @@ def write_stamped(
     pte: PteFile, probes: Sequence[Probe], stamp: bytes, has_state: bool, file: BinaryIO
 ) -> None:
     editor = Editor(pte)
-    inputs = [i for i in editor.method["inputs"] if editor.values[i]["val"].kind == "Tensor"]
+    inputs = list(filter(editor.method.tensor, editor.method.inputs))
     echoes = [editor.tensor_like(value) for value in inputs]
     stamped, history = editor.tensor_of(stamp), []
     if has_state:

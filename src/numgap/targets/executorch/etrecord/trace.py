@@ -1,4 +1,4 @@
-"""Names the tensors of a record's lowered graph as the reference graph does."""
+"""Matches the values of a record's lowered graph to the reference graph, by origin."""
 
 from __future__ import annotations
 
@@ -11,13 +11,11 @@ from torch.fx import Node
 from numgap.formats.coreml.blob import COREML_BACKEND
 from numgap.formats.coreml.symbols import operator_of
 from numgap.formats.executorch.etrecord_graph import RecordNode, Value
-from numgap.formats.executorch.xnnpack_blob import XNNPACK_BACKEND
+from numgap.formats.executorch.xnnpack_blob import XNNPACK_BACKEND, scale_precision
 from numgap.ir.graph import ReferenceGraph
 from numgap.ir.trace import Kernel
 from numgap.targets.executorch.etrecord.programs import RebuiltGraph
 from numgap.targets.executorch.probing.dataflow import Dataflow
-
-_BLOCKWISE = ("dequantize_affine", "dequantize_per_channel_group")
 
 
 class RecordedNames:
@@ -33,7 +31,7 @@ class RecordedNames:
         )
         self._flows = {lowered.value_of[flow.node]: flow for flow in flows}
         self.of: dict[Value, str] = {value: str(flow.name) for value, flow in self._flows.items()}
-        """In execution order, so that a rounding's floats come after its codes."""
+        """The names in execution order, so that a Q/DQ pair's floats come after its integers."""
 
     def kernel(
         self,
@@ -50,7 +48,5 @@ class RecordedNames:
         if backend == COREML_BACKEND and identifier is not None:
             return Kernel(f"Core ML {operator_of(str(identifier))}", precision=precision)
         if backend == XNNPACK_BACKEND:
-            # Blockwise weights keep their scales in bfloat16.
-            is_blockwise = any(node.short_name in _BLOCKWISE for node in nodes)
-            precision = "bfloat16" if is_blockwise else None
+            precision = scale_precision(node.short_name for node in nodes)
         return Kernel(f"{backend} delegate", opaque=True, precision=precision)

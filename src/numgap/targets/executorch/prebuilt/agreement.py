@@ -1,4 +1,4 @@
-"""Whether a step of a file asks for the same as a call of the model."""
+"""Tells whether a node of a file asks for the same as a call of the model."""
 
 from __future__ import annotations
 
@@ -8,38 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from numgap.formats.executorch.schemas import xnnpack_schema
+from numgap.formats.executorch.xnnpack_blob import operators_for
+from numgap.matching.raw_graph import RawNode, RawTensor
+from numgap.op_traits import CLAMPS
 from numgap.targets.executorch.prebuilt.calls import LoweredCall, Operand, Roots
 from numgap.targets.executorch.prebuilt.data_movement import order_of, reordering
-from numgap.targets.executorch.prebuilt.steps import COMPUTED, XNNPACK, PteSlot, PteStep
-from numgap.targets.executorch.prebuilt.vocabulary import CLAMPS
+from numgap.targets.executorch.prebuilt.listing import COMPUTED, XNNPACK
 
-_CONVOLUTIONS = "convolution"
-_NODES = {
-    "Add": "add",
-    "ApproxGelu": "gelu",
-    "AvgPooling2d": "avg_pool2d",
-    "BatchMatrixMultiply": "bmm mm",
-    "Ceiling": "ceil",
-    "Conv2d": _CONVOLUTIONS,
-    "ConvTranspose2d": _CONVOLUTIONS,
-    "DepthwiseConv2d": _CONVOLUTIONS,
-    "FullyConnected": "linear addmm mm",
-    "GlobalAvgPooling2d": "mean",
-    "LeakyReLU": "leaky_relu",
-    "MaxPooling2d": "max_pool2d",
-    "Multiply": "mul",
-    "Negate": "neg",
-    "ReciprocalSquareRoot": "rsqrt",
-    "ScaledDotProductAttention": "scaled_dot_product_attention",
-    "Softmax": "_softmax",
-    "Square": "pow",
-    "SquareRoot": "sqrt",
-    "StaticConstantPad": "constant_pad_nd",
-    "StaticResizeBilinear2D": "upsample_bilinear2d",
-    "StaticSlice": "slice",
-    "Subtract": "sub",
-    **{f"Concatenate{count}": "cat" for count in range(2, 6)},
-}
 # A window's argument, the node's fields for it, and the value that does nothing.
 _WINDOWS = (
     ("stride", ("subsampling_height", "subsampling_width"), 1),
@@ -54,30 +29,30 @@ _OF_RESULT = ("dtype", "layout", "memory_format")
 _ALIGN_CORNERS = 8
 
 
-def agrees(step: PteStep, call: LoweredCall, roots_of: Callable[[PteSlot], Roots]) -> bool:
-    if (order := order_of(step)) is not None:
+def agrees(node: RawNode, call: LoweredCall, roots_of: Callable[[RawTensor], Roots]) -> bool:
+    if (order := order_of(node)) is not None:
         return (
             call.name == "permute"
-            and roots_of(step.inputs[0]) == call.roots
-            and reordering(step.outputs[0].shape, order)
+            and roots_of(node.inputs[0]) == call.roots
+            and reordering(node.outputs[0].shape, order)
             == reordering(call.result.shape, call.arguments["dims"])
         )
-    if step.runtime != XNNPACK:
-        name = step.name.replace("_to_dim_order", "_to").removesuffix("_")
+    if node.runtime != XNNPACK:
+        name = node.name.replace("_to_dim_order", "_to").removesuffix("_")
         if call.name not in (name, name.removesuffix("_copy")):
             return False
         # The form of an operator that writes to a given tensor has none of these.
         wanted = itertools.takewhile(lambda item: item[0] not in _OF_RESULT, call.arguments.items())
-        pairs = zip(step.arguments, wanted, strict=False)
+        pairs = zip(node.arguments, wanted, strict=False)
         return all(_is_same(given, value, roots_of) for given, (_, value) in pairs)
-    varying = [roots for roots in map(roots_of, step.inputs) if roots]
+    varying = [roots for roots in map(roots_of, node.inputs) if roots]
     if varying != [operand.roots for operand in call.operands if operand.roots]:
         return False
-    if step.name == "Clamp":
-        return is_close(step.bounds, bounds_of(call))
-    if call.name not in _NODES.get(step.name, step.name.lower()).split():
+    if node.name == "Clamp":
+        return is_close(node.bounds, bounds_of(call))
+    if call.name not in operators_for(node.name):
         return False
-    return _has_same_window(step.arguments, call.arguments) and _has_same_options(step, call)
+    return _has_same_window(node.arguments, call.arguments) and _has_same_options(node, call)
 
 
 def bounds_of(call: LoweredCall) -> tuple[float, float] | None:
@@ -100,8 +75,8 @@ def is_close(one: Any, other: Any) -> bool:
     return bool(one == other)
 
 
-def _is_same(given: Any, wanted: Any, roots_of: Callable[[PteSlot], Roots]) -> bool:
-    if isinstance(given, PteSlot):
+def _is_same(given: Any, wanted: Any, roots_of: Callable[[RawTensor], Roots]) -> bool:
+    if isinstance(given, RawTensor):
         # A number becomes a stored tensor, which is compared with the weights.
         return (
             roots_of(given) == wanted.roots if isinstance(wanted, Operand) else wanted is not None
@@ -124,8 +99,8 @@ def _has_same_window(fields: dict[str, Any], given: dict[str, Any]) -> bool:
     return True
 
 
-def _has_same_options(step: PteStep, call: LoweredCall) -> bool:
-    fields, given, settled = step.arguments, call.arguments, set(_SETTLED)
+def _has_same_options(node: RawNode, call: LoweredCall) -> bool:
+    fields, given, settled = node.arguments, call.arguments, set(_SETTLED)
     shape = call.operands[0].tensor.shape
     match call.name:
         case "slice":
@@ -153,7 +128,7 @@ def _has_same_options(step: PteStep, call: LoweredCall) -> bool:
             has_both = any(
                 kind == "XNNApproxGelu" for kind, _ in xnnpack_schema().unions["XNodeUnion"]
             )
-            return not has_both or (step.name == "ApproxGelu") == (given["approximate"] == "tanh")
+            return not has_both or (node.name == "ApproxGelu") == (given["approximate"] == "tanh")
         case "addmm":
             # The back end takes it whatever its factors are, and has no place for them.
             return True

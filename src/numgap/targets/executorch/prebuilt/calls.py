@@ -1,4 +1,4 @@
-"""The calls that one of the model's operators can be lowered to, at every depth."""
+"""Lists the calls that one of the model's operators can be lowered to, at every depth."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Operand:
 class LoweredCall:
     name: str
     arguments: dict[str, Any]
-    """In the schema's order and with its defaults. Tensors are `Operand`s."""
+    """They are in the schema's order, with its defaults. Tensors are `Operand`s."""
     defaults: dict[str, Any] = field(default_factory=dict)
     parts: list[LoweredCall] = field(default_factory=list)
     result: Any = None

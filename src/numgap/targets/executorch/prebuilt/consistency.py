@@ -1,29 +1,28 @@
 """Tells a fault from a file that was built from another model.
 
-Both make a site's result differ. It is a fault only if the file's steps there ask for the model's
+Both make a site's result differ. It is a fault only if the file's nodes there ask for the model's
 operators, with the model's arguments and weights, on the same inputs.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from numgap.formats.executorch.pte_data import PteData
+from numgap.formats.executorch.pte import PteFile
 from numgap.ir.graph import Op, ReferenceGraph, Role, Values
+from numgap.matching.raw_graph import RawGraph, RawNode, RawTensor, nodes_to
+from numgap.op_traits import WEIGHTED
 from numgap.targets.executorch.prebuilt.agreement import agrees, bounds_of, is_close
-from numgap.targets.executorch.prebuilt.by_value import ValueMatches
 from numgap.targets.executorch.prebuilt.calls import LoweredCall, Operand, Roots, calls_of
-from numgap.targets.executorch.prebuilt.data_movement import leaves_no_step, without_plumbing
-from numgap.targets.executorch.prebuilt.plan import steps_to
-from numgap.targets.executorch.prebuilt.steps import PteListing, PteSlot, PteStep
+from numgap.targets.executorch.prebuilt.data_movement import leaves_no_node, without_plumbing
 from numgap.targets.executorch.prebuilt.stored import is_among, parts_of, stored_in
-from numgap.targets.executorch.prebuilt.vocabulary import WEIGHTED
+from numgap.traversal import reachable
 
 
 class PteSite:
@@ -32,21 +31,21 @@ class PteSite:
     def __init__(
         self,
         graph: ReferenceGraph,
-        listing: PteListing,
-        data: PteData,
-        ties: ValueMatches,
+        raw_graph: RawGraph,
+        data: PteFile,
+        matched: Mapping[str, RawTensor],
         ops: Sequence[Op],
         values: Values,
         observed: set[str],
     ) -> None:
         self._graph, self._ops, self._values = graph, ops, values
-        self._data, self._ties, self._buffers = data, ties, listing.buffers
+        self._data, self._matched, self._buffers = data, matched, raw_graph.buffers
         end, outputs = ops[-1], graph.with_role(Role.OUTPUT)
         if end.role is Role.OUTPUT:
-            self._end = listing.outputs[outputs.index(end) - len(outputs)]
+            self._end = raw_graph.outputs[outputs.index(end) - len(outputs)]
         else:
-            self._end = ties.slots[end.name]
-        others = {n: s for n, s in ties.slots.items() if n in observed and n != end.name}
+            self._end = matched[end.name]
+        others = {n: s for n, s in matched.items() if n in observed and n != end.name}
         self._known = set(others.values())
         self._roots: dict[str, Roots] = {}
         for op in ops:
@@ -58,7 +57,7 @@ class PteSite:
 
     @torch.no_grad()
     def doubts(self) -> Iterator[str]:
-        """What the file has here that the model has not, or the other way round."""
+        """Yield what the file has here and the model has not, or the other way round."""
         end = self._ops[-1]
         if self._end is None:
             yield "returns another number"
@@ -67,9 +66,9 @@ class PteSite:
             if self._end.content is not None and not self._holds(self._end, [end.value]):
                 yield f"starts the buffer {end.attribute} with other values"
             return
-        steps, sources = steps_to(self._end, self._known)
-        for step in (step for step in steps if step.is_closed):
-            yield f"has a {step.label}, whose weights and operators numgap cannot read"
+        nodes, sources = nodes_to(self._end, self._known)
+        for node in (node for node in nodes if node.is_closed):
+            yield f"has a {node.label}, whose weights and operators numgap cannot read"
         self._calls = [
             calls_of(op, self._values, self._roots) for op in self._ops if op.role is Role.CALL
         ]
@@ -81,64 +80,66 @@ class PteSite:
         for slot in (slot for slot in sources if slot.content is not None and not slot.is_kept):
             if not self._holds(slot, candidates):
                 yield "holds other weights or constants"
-        yield from self._of_operators(without_plumbing(steps))
+        yield from self._of_operators(without_plumbing(nodes))
         if self._roots_of(self._end) not in (self._roots[end.name], self._roots_too_late()):
             yield "computes it from other tensors"
 
-    def _holds(self, slot: PteSlot, candidates: Sequence[Tensor]) -> bool:
+    def _holds(self, slot: RawTensor, candidates: Sequence[Tensor]) -> bool:
         return all(is_among(stored, candidates) for stored in stored_in(slot, self._data))
 
-    def _find_roots(self, slot: PteSlot) -> Roots:
+    def _find_roots(self, slot: RawTensor) -> Roots:
         if slot in self._known:
             return _root(slot)
-        return frozenset().union(*map(self._roots_of, slot.step.inputs if slot.step else ()))
+        return frozenset().union(
+            *map(self._roots_of, slot.producer.inputs if slot.producer else ())
+        )
 
     def _roots_too_late(self) -> Roots | None:
         """ExecuTorch may fill one buffer from another's new content, where the old was meant."""
-        end, slots = self._ops[-1], self._ties.slots
+        end, slots = self._ops[-1], self._matched
         if end.role is not Role.STATE_WRITE:
             return None
         new = {
-            buffer.read: self._find_roots(buffer.written.top)
+            buffer.read: self._find_roots(buffer.written.original)
             for buffer in self._buffers
             if buffer.written is not slots[end.name]
         }
         return frozenset().union(*(new.get(root, {root}) for root in self._roots[end.name]))
 
-    def _of_operators(self, steps: list[PteStep]) -> Iterator[str]:
+    def _of_operators(self, nodes: list[RawNode]) -> Iterator[str]:
         found: set[LoweredCall] = set()
-        for step in steps:
+        for node in nodes:
             free = (call for call in self._all if found.isdisjoint(call.walk()))
-            call = next((call for call in free if agrees(step, call, self._roots_of)), None)
-            norm = self._norm_in(step)
-            if call is None and not (norm and step.name == "DepthwiseConv2d"):
-                yield f"has {step.label}, which the model has not, or not with these arguments"
-            is_layer = step.name in WEIGHTED and norm is None
-            if call and is_layer and len(step.inputs) != len(call.operands):
-                yield f"has {step.label} with another bias"
+            call = next((call for call in free if agrees(node, call, self._roots_of)), None)
+            norm = self._norm_in(node)
+            if call is None and not (norm and node.name == "DepthwiseConv2d"):
+                yield f"has {node.label}, which the model has not, or not with these arguments"
+            is_layer = node.has_weights and norm is None
+            if call and is_layer and len(node.inputs) != len(call.operands):
+                yield f"has {node.label} with another bias"
             found.update(part for whole in (call, norm) if whole for part in whole.walk())
-            if step.bounds and step.name != "Clamp":
+            if node.bounds and node.name != "Clamp":
                 # XNNPACK takes the clamps that follow a node into it, and keeps the last's bounds.
                 clamps = [call for call in self._calls if bounds_of(call) and call not in found]
-                fits = [is_close(step.bounds, bounds_of(clamp)) for clamp in clamps]
+                fits = [is_close(node.bounds, bounds_of(clamp)) for clamp in clamps]
                 if True not in fits:
-                    yield f"clamps the result of {step.label} to other bounds"
+                    yield f"clamps the result of {node.label} to other bounds"
                     return
                 found.update(clamps[: fits.index(True) + 1])
 
         def missing(call: LoweredCall) -> Iterator[LoweredCall]:
             if call not in found and (call.roots or not self._roots[self._ops[-1].name]):
                 yield from (each for part in call.parts for each in missing(part))
-                yield from [] if call.parts or leaves_no_step(call) else [call]
+                yield from [] if call.parts or leaves_no_node(call) else [call]
 
         for whole in self._calls:
-            # Attention's last two permutations cancel, and may lie past its tied tensor.
+            # Attention's last two permutations cancel, and may lie past its matched tensor.
             spare = "permute" if whole.name == "scaled_dot_product_attention" else None
             yield from (f"lacks the model's {c.name}" for c in missing(whole) if c.name != spare)
 
-    def _norm_in(self, step: PteStep) -> LoweredCall | None:
-        """The batch norm that the step's weight has taken in."""
-        weight = step.inputs[1].top if step.name in WEIGHTED and step.inputs[1:] else None
+    def _norm_in(self, node: RawNode) -> LoweredCall | None:
+        """Return the batch norm that the node's weight has taken in."""
+        weight = node.inputs[1].original if node.has_weights and node.inputs[1:] else None
         if weight is None or weight.content is None:
             return None
         return next(
@@ -146,12 +147,10 @@ class PteSite:
         )
 
     def _constants(self) -> Iterator[Tensor]:
-        """All that lowering could have stored for this site."""
+        """Yield all that lowering could have stored for this site."""
         ops = self._graph.ops
-        pending = [name for op in self._ops for name in op.inputs if ops[name].is_constant]
-        while pending:
-            op = ops[pending.pop()]
-            pending += op.inputs
+        constants = [name for op in self._ops for name in op.inputs if ops[name].is_constant]
+        for op in map(ops.__getitem__, reachable(constants, lambda name: ops[name].inputs)):
             if isinstance(value := self._values[op.name], Tensor):
                 yield value
                 yield from parts_of(op, self._values[op.inputs[0]]) if op.qdq else ()
@@ -165,12 +164,12 @@ class PteSite:
             yield from tensors
 
 
-def _root(slot: PteSlot | None) -> Roots:
-    return frozenset([slot.top] if slot and slot.varies else [])
+def _root(slot: RawTensor | None) -> Roots:
+    return frozenset([slot.original] if slot and slot.varies else [])
 
 
 def _folded(norm: dict[str, Any], layers: list[LoweredCall]) -> Iterator[Tensor]:
-    """A batch norm as a factor and an offset, alone and taken into a layer's weight and bias."""
+    """Yield a batch norm's factor and offset, alone and folded into each layer's weights."""
     given = {name: v.tensor for name, v in norm.items() if isinstance(v, Operand)}
     if "running_var" not in given:
         return

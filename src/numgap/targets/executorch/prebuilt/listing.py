@@ -1,256 +1,261 @@
-"""Reads a method's instructions, and the graphs of its XNNPACK delegates, into steps."""
+"""Reads a method's instructions, and the graphs of its XNNPACK delegates, into a raw graph."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable
 from typing import Any
 
-from numgap.formats.executorch.pte import PteFile
-from numgap.formats.executorch.pte_data import PteData
-from numgap.formats.executorch.scalar_types import SCALAR_TYPES
-from numgap.formats.executorch.xnnpack_blob import NO_HANDLE, XNNPACK_BACKEND, XnnpackBlob, XnnValue
-from numgap.formats.flatbuffers.flatbuffer import Table
-from numgap.targets.executorch.prebuilt.steps import (
-    COMPUTED,
-    PORTABLE,
-    RESHAPES,
-    XNNPACK,
-    PteBuffer,
-    PteListing,
-    PteSlot,
-    PteStep,
+from numgap.formats.executorch.pte_method import (
+    DELEGATE,
+    JUMP,
+    KERNEL,
+    MOVE,
+    PteInstruction,
+    PteMethod,
 )
+from numgap.formats.executorch.xnnpack_blob import (
+    MOVE_NODES,
+    NO_HANDLE,
+    RESHAPE_NODES,
+    XNNPACK_BACKEND,
+    XnnConstant,
+    XnnpackBlob,
+    XnnValue,
+    operators_for,
+    scale_precision,
+)
+from numgap.matching.raw_graph import RawBuffer, RawGraph, RawNode, RawTensor
+from numgap.op_traits import CASTS, RESHAPES, WEIGHTED, base_name
 from numgap.targets.executorch.probing.instrument import EXPOSABLE, Probe
 from numgap.targets.executorch.probing.xnnpack_values import channels_last_values
 
-_SCALARS = {"Int": "int_val", "Bool": "bool_val", "Double": "double_val", "String": "string_val"}
-_CHANNELS_LAST = [0, 2, 3, 1]
+PORTABLE, XNNPACK = "ExecuTorch", "XNNPACK"
+COMPUTED = object()
+"""An argument that is known only while the program runs."""
+_TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
-def list_steps(pte: PteFile, method: Table, data: PteData) -> PteListing:
-    reader = _MethodReader(pte, method, data)
-    for slot in reader.listing.slots:
-        if slot.step and slot not in reader.listing.outputs and _is_redundant(slot, slot.step):
+def read_raw_graph(method: PteMethod) -> RawGraph:
+    raw_graph = _MethodReader(method).raw_graph
+    for slot in raw_graph.slots:
+        if slot.producer and slot not in raw_graph.outputs and _is_redundant(slot, slot.producer):
             slot.probe = None
-    return reader.listing
+    return raw_graph
 
 
-def _is_redundant(slot: PteSlot, step: PteStep) -> bool:
+def is_reshape(name: str) -> bool:
+    """Tell whether a kernel or an XNNPACK node keeps its input's elements in order."""
+    return name in RESHAPE_NODES or base_name(name) in {*RESHAPES, "copy", "copy_"}
+
+
+def named_data_keys(raw_graph: RawGraph) -> set[str]:
+    """Return the keys under which the program's stored tensors lie."""
+    places = [slot.content for slot in raw_graph.slots]
+    places += [p for c in places if isinstance(c, XnnConstant) for p in (c.elements, c.scales)]
+    return {place for place in places if isinstance(place, str)}
+
+
+def _new_node(runtime: str, name: str, number: int, inputs: list[RawTensor]) -> RawNode:
+    node = RawNode(runtime, name, number, inputs, is_closed=runtime not in (PORTABLE, XNNPACK))
+    converts = name.startswith(("quantize_", "dequantize_")) or base_name(name) in CASTS
+    node.only_moves = converts or is_reshape(name) or name in {*MOVE_NODES, "permute_copy"}
+    node.has_weights = operators_for(name)[0] in WEIGHTED
+    node.can_fuse = runtime == XNNPACK and name != "Clamp"
+    node.precision = scale_precision(slot.dtype for slot in inputs)
+    for slot in inputs:
+        slot.users.append(node)
+    return node
+
+
+def _is_redundant(slot: RawTensor, node: RawNode) -> bool:
     """It is a copy of a weight, or shows nothing that its source's probe does not."""
-    if not step.only_moves or not step.inputs:
+    if not node.only_moves or not node.inputs:
         return False
-    if slot.top.content is not None and not slot.varies:
+    if slot.original.content is not None and not slot.varies:
         return True
-    source = step.inputs[0]
+    source = node.inputs[0]
     is_decoded = (
-        slot.qparams is not None and slot.qparams == source.qparams and "dequantize" in step.name
+        slot.qparams is not None and slot.qparams == source.qparams and "dequantize" in node.name
     )
-    is_same = step.name in RESHAPES or is_decoded or (step.is_inserted and step.name != "Convert")
+    is_same = is_reshape(node.name) or is_decoded or (node.is_inserted and node.name != "Convert")
     return is_same and source.probe is not None
 
 
 class _MethodReader:
-    def __init__(self, pte: PteFile, method: Table, data: PteData) -> None:
-        self._pte, self._data = pte, data
-        self._values = [entry["val"] for entry in method["values"]]
-        self.listing = PteListing()
-        self._by_value: dict[int, PteSlot] = {}
-        self._by_place: dict[Hashable, PteSlot] = {}
-        self._kept: dict[Hashable, PteSlot] = {}
-        self._stores: dict[Hashable, tuple[int, PteSlot]] = {}
-        self._computed = set(method["inputs"])
-        for index in method["inputs"]:
-            slot = self._written(index, None, 0) if self._is_tensor(index) else None
-            self.listing.inputs.append(slot)
-        operators, delegates = method["operators"], method["delegates"]
-        instructions = method["chains"][0]["instructions"]
+    def __init__(self, method: PteMethod) -> None:
+        self._method = method
+        self.raw_graph = RawGraph()
+        self._by_value: dict[int, RawTensor] = {}
+        self._by_place: dict[Hashable, RawTensor] = {}
+        self._kept: dict[Hashable, RawTensor] = {}
+        self._stores: dict[Hashable, tuple[int, RawTensor]] = {}
+        self._computed = set(method.inputs)
+        for index in method.inputs:
+            slot = self._written(index, None, 0) if self._method.tensor(index) else None
+            self.raw_graph.inputs.append(slot)
         skippable: set[int] = set()
-        for number, (kind, call) in enumerate(entry["instr_args"] for entry in instructions):
-            if kind == "KernelCall":
-                self._kernel(operators[call["op_index"]]["name"], call["args"], number)
-            elif kind == "DelegateCall":
-                self._delegate(delegates[call["delegate_index"]], call["args"], number)
-            elif kind == "MoveCall":
-                self._join(call["move_from"], call["move_to"], number)
-            elif kind == "JumpFalseCall":
-                ends = number, call["destination_instruction"]
-                skippable.update(range(min(ends), max(ends)))
-        for slot in self.listing.slots:
+        readers = {KERNEL: self._kernel, DELEGATE: self._delegate, MOVE: self._join}
+        for item in method.instructions:
+            if item.kind in readers:
+                readers[item.kind](item)
+            elif item.kind == JUMP:
+                skippable.update(range(*sorted((item.number, item.destination))))
+        for slot in self.raw_graph.slots:
             # A probe in a branch that a call does not take would show an earlier call's tensor.
-            if slot.step and slot.step.instruction in skippable:
+            if slot.producer and slot.producer.instruction in skippable:
                 slot.probe = None
-        outputs = method["outputs"]
-        self.listing.outputs = [self._read(i) if self._is_tensor(i) else None for i in outputs]
-        self._list_buffers(len(instructions))
+        self.raw_graph.outputs = [
+            self._read(i) if self._method.tensor(i) else None for i in method.outputs
+        ]
+        self._list_buffers(len(method.instructions))
 
     def _list_buffers(self, end: int) -> None:
         for place, (index, last) in self._stores.items():
             read = self._kept[place]
             read.probe, read.shape = Probe(index, 0), last.shape
-            step = PteStep(PORTABLE, "copy_", end, [last])
-            written = PteSlot(last.dtype, last.shape, step, probe=Probe(index, end), is_kept=True)
-            self.listing.buffers.append(PteBuffer(read, written))
+            node = RawNode(PORTABLE, "copy_", end, [last], only_moves=True)
+            written = RawTensor(last.dtype, last.shape, node, probe=Probe(index, end), is_kept=True)
+            self.raw_graph.buffers.append(RawBuffer(read, written))
 
-    def _kernel(self, operator: str, indices: list[int], number: int) -> None:
-        name, results = operator.rpartition("::")[2], list(self._tensors(indices[-1]))
+    def _kernel(self, item: PteInstruction) -> None:
+        name, indices, number = item.name.rpartition("::")[2], item.args, item.number
+        results = [tensor.index for tensor in self._method.tensors(indices[-1])]
         self._computed.add(indices[-1])
         if name.endswith("_") or name == "et_copy_index":
             given, results = indices[:-1] if name.endswith("_") else indices, indices[:1]
         else:
             given = [index for index in indices[:-1] if index not in results]
         arguments = [self._argument(index) for index in given]
-        inputs = [self._read(tensor) for index in given for tensor in self._tensors(index)]
+        inputs = [self._read(tensor.index) for tensor in self._method.tensors(*given)]
         # The source, and not the memory that is overwritten.
         inputs = inputs[1:] if name in ("copy", "copy_") else inputs
-        step = self._connect(PteStep(PORTABLE, name, number, inputs, arguments))
-        for index in filter(self._is_tensor, results):
-            slot = self._written(index, step, number + 1)
+        node = _new_node(PORTABLE, name, number, inputs)
+        node.arguments = arguments
+        for index in filter(self._method.tensor, results):
+            slot = self._written(index, node, number + 1)
             if name.endswith("quantize_per_tensor") and isinstance(arguments[1], float):
                 slot.qparams = scale, zero_point = arguments[1], arguments[2]
                 if name == "quantize_per_tensor":
                     slot.probe = Probe(index, number + 1, scale=scale, zero_point=zero_point)
 
-    def _join(self, source: int, destination: int, number: int) -> None:
+    def _join(self, item: PteInstruction) -> None:
         """Each branch moves its result to the same value."""
-        if self._is_tensor(source):
+        source, destination = item.args
+        if self._method.tensor(source):
             earlier = [self._by_value[destination]] if destination in self._by_value else []
-            step = self._connect(
-                PteStep(PORTABLE, "branch", number, [self._read(source), *earlier])
-            )
-            self._outer(destination, step)
+            node = _new_node(PORTABLE, "branch", item.number, [self._read(source), *earlier])
+            self._outer(destination, node)
 
-    def _delegate(self, delegate: Table, indices: list[int], number: int) -> None:
-        if delegate["id"] == XNNPACK_BACKEND:
-            self._open(XnnpackBlob(self._pte.delegate_blob(delegate)), indices, number)
+    def _delegate(self, item: PteInstruction) -> None:
+        indices, number = item.args, item.number
+        if item.name == XNNPACK_BACKEND:
+            self._open(self._method.xnnpack_blob(item.delegate), indices, number)
             return
         # The file does not say where the inputs end and the results begin.
-        tensors = list(filter(self._is_tensor, indices))
+        tensors = list(filter(self._method.tensor, indices))
         count = len(tensors) - 1
         while count > 0 and not self._is_filled(tensors[count - 1]):
             count -= 1
         inputs = [self._read(index) for index in tensors[:count]]
-        step = self._connect(PteStep(delegate["id"], "delegate", number, inputs))
+        node = _new_node(item.name, "delegate", number, inputs)
         for index in tensors[count:]:
-            self._written(index, step, number + 1)
+            self._written(index, node, number + 1)
 
     def _open(self, blob: XnnpackBlob, indices: list[int], number: int) -> None:
         can_edit = len(indices) == blob.external_count
         # Sizes that a delegate is handed are not among its graph's values.
-        indices = indices if can_edit else list(filter(self._is_tensor, indices))
-        turned = {
-            position
-            for position, index in enumerate(indices)
-            if self._is_tensor(index) and self._values[index].table["dim_order"] == _CHANNELS_LAST
-        }
+        indices = indices if can_edit else list(filter(self._method.tensor, indices))
+        tensors = enumerate(map(self._method.tensor, indices))
+        turned = {at for at, tensor in tensors if tensor and tensor.dim_order == _TO_NHWC}
         channels_last = channels_last_values(blob, turned)
-        slots: dict[int, PteSlot] = {}
+        slots: dict[int, RawTensor] = {}
         for value in blob.values.values():
             if value.is_constant:
                 slots[value.id] = self._inner(value, None)
                 slots[value.id].content = blob.constant(value.id)
             elif value.is_input and value.external_id is not None:
                 slots[value.id] = self._read(indices[value.external_id])
-        for node in blob.nodes:
-            inputs, value = [slots[i] for i in node.inputs if i in slots], blob.values[node.output]
-            step = PteStep(XNNPACK, node.kind, number, inputs, node.arguments, node.bounds)
-            self._connect(step).is_inserted = node.debug_handle == NO_HANDLE
-            codes: Any = {"scale": value.scale, "zero_point": value.zero_point}
+        for xnn in blob.nodes:
+            inputs, value = [slots[i] for i in xnn.inputs if i in slots], blob.values[xnn.output]
+            node = _new_node(XNNPACK, xnn.kind, number, inputs)
+            node.arguments, node.bounds = xnn.arguments, xnn.bounds
+            node.is_inserted = xnn.debug_handle == NO_HANDLE
+            qparams: Any = {"scale": value.scale, "zero_point": value.zero_point}
             if value.external_id is None:
-                slot = self._inner(value, step)
+                slot = self._inner(value, node)
                 # The blob gives a scalar one dimension, and the runtime may or may not.
                 if can_edit and value.datatype in EXPOSABLE and slot.size > 1:
-                    slot.probe = Probe(value.id, number, True, value.id in channels_last, **codes)
+                    is_last = value.id in channels_last
+                    slot.probe = Probe(value.id, number, True, is_last, **qparams)
+                    other = Probe(value.id, number, True, not is_last, **qparams)
+                    slot.other_layout = other, _TO_NHWC if is_last else _TO_NCHW
             else:
                 index = indices[value.external_id]
-                slot = self._written(index, step, number + 1)
-                slot.probe, slot.qparams = Probe(index, number + 1, **codes), _qparams(value)
-            if node.kind == "Convert" and inputs and slot.qparams is None:
+                slot = self._written(index, node, number + 1)
+                slot.probe, slot.qparams = Probe(index, number + 1, **qparams), _qparams(value)
+            if xnn.kind == "Convert" and inputs and slot.qparams is None:
                 slot.qparams = inputs[0].qparams
             slots[value.id] = slot
 
-    def _connect(self, step: PteStep) -> PteStep:
-        for slot in step.inputs:
-            slot.users.append(step)
-        return step
+    def _inner(self, value: XnnValue, node: RawNode | None) -> RawTensor:
+        slot = RawTensor(value.datatype, value.dims, node, range_dims=value.range_dims)
+        slot.qparams = _qparams(value)
+        return self._add(slot)
 
-    def _inner(self, value: XnnValue, step: PteStep | None) -> PteSlot:
-        return self._add(
-            PteSlot(
-                value.datatype,
-                value.dims,
-                step,
-                qparams=_qparams(value),
-                range_dims=value.range_dims,
-            )
+    def _outer(self, index: int, node: RawNode | None) -> RawTensor:
+        [tensor] = self._method.tensors(index)
+        self._by_value[index] = RawTensor(
+            tensor.dtype, tensor.shape, node, dim_order=tensor.dim_order
         )
-
-    def _outer(self, index: int, step: PteStep | None) -> PteSlot:
-        tensor = self._values[index].table
-        dtype, order = SCALAR_TYPES[tensor["scalar_type"]][0], tuple(tensor["dim_order"])
-        self._by_value[index] = PteSlot(dtype, tuple(tensor["sizes"]), step, dim_order=order)
         return self._add(self._by_value[index])
 
-    def _add(self, slot: PteSlot) -> PteSlot:
-        if slot.step is not None:
-            slot.step.outputs.append(slot)
-            slot.is_fed = any(source.is_fed for source in slot.step.inputs)
-            slot.is_kept = any(source.is_kept for source in slot.step.inputs)
-        self.listing.slots.append(slot)
+    def _add(self, slot: RawTensor) -> RawTensor:
+        if slot.producer is not None:
+            slot.producer.outputs.append(slot)
+            slot.is_fed = any(source.is_fed for source in slot.producer.inputs)
+            slot.is_kept = any(source.is_kept for source in slot.producer.inputs)
+        self.raw_graph.slots.append(slot)
         return slot
 
-    def _written(self, index: int, step: PteStep | None, before: int) -> PteSlot:
-        slot, place = self._outer(index, step), self._place(index)
-        slot.is_fed |= step is None
+    def _written(self, index: int, node: RawNode | None, before: int) -> RawTensor:
+        slot, place = self._outer(index, node), self._place(index)
+        slot.is_fed |= node is None
         slot.probe = None if "complex" in slot.dtype else Probe(index, before)
         if place in self._kept:
             self._stores[place] = index, slot
-        if step and step.name == "copy_":
+        if node and node.name == "copy_":
             # What is read from a buffer afterwards was meant to be its old content.
             del self._by_value[index]
         else:
             self._by_place[place] = slot
         return slot
 
-    def _read(self, index: int) -> PteSlot:
+    def _read(self, index: int) -> RawTensor:
         """A static view is only another value at the same place in memory."""
         place = self._place(index)
         if known := self._by_value.get(index) or self._by_place.get(place):
             return known
         slot = self._by_place[place] = self._outer(index, None)
-        slot.content = self._data.of_tensor(self._values[index].table)
+        slot.content = self._method.pte.content(self._method.values[index].table)
         if place != index:
             slot.is_kept, self._kept[place] = True, slot
         return slot
 
     def _is_filled(self, index: int) -> bool:
-        tensor, last = self._values[index].table, self._by_place.get(self._place(index))
-        is_view = last is not None and not last.users and last.size == math.prod(tensor["sizes"])
-        return index in self._by_value or is_view or self._data.of_tensor(tensor) is not None
+        [tensor], last = self._method.tensors(index), self._by_place.get(self._place(index))
+        is_view = last is not None and not last.users and last.size == math.prod(tensor.shape)
+        return (
+            index in self._by_value or is_view or self._method.pte.content(tensor.table) is not None
+        )
 
     def _place(self, index: int) -> Hashable:
-        memory = self._values[index].table["allocation_info"]
-        return index if memory is None else tuple(memory[name] for name in memory.fields)
-
-    def _is_tensor(self, index: int) -> bool:
-        return index >= 0 and self._values[index].kind == "Tensor"
-
-    def _tensors(self, index: int) -> Iterator[int]:
-        kind, table = self._values[index]
-        items: Sequence[int] = table["items"] if kind.endswith("TensorList") else [index]
-        return filter(self._is_tensor, items)
+        return self._method.tensors(index)[0].place
 
     def _argument(self, index: int) -> Any:
-        if index < 0:
-            return None
-        kind, table = self._values[index]
-        if kind == "Tensor":
+        if self._method.tensor(index):
             return self._read(index)
-        if index in self._computed:
-            return COMPUTED
-        if kind in ("IntList", "TensorList", "OptionalTensorList"):
-            return [self._argument(item) for item in table["items"]]
-        return None if kind == "Null" else table[_SCALARS.get(kind, "items")]
+        return COMPUTED if index in self._computed else self._method.argument(index, self._argument)
 
 
 def _qparams(value: XnnValue) -> tuple[float, int] | None:

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from numgap.formats.executorch.pte_data import PteData
+from numgap.formats.executorch.pte import PteFile
+from numgap.formats.executorch.raw_tensors import tensor_from
 from numgap.formats.executorch.xnnpack_blob import XnnConstant
 from numgap.ir.graph import Op
-from numgap.targets.executorch.prebuilt.steps import PteSlot
+from numgap.matching.raw_graph import RawTensor
 
-_FLOATS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_INTEGERS = {"qint8": torch.int8, "qcint8": torch.int8, "quint8": torch.uint8}
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "quint8": "uint8"}
+_DTYPES |= {"qint8": "int8", "qcint8": "int8"}
 _BIASES = ("qint32", "qcint32")
 _NIBBLES = ("qcint4", "qbint4")
 
@@ -26,46 +27,39 @@ class StoredWeights(NamedTuple):
     """What lowering may have lost by rounding it."""
 
 
-def stored_in(slot: PteSlot, data: PteData) -> list[StoredWeights]:
-    """Its elements, and then any scales."""
+def stored_in(slot: RawTensor, data: PteFile) -> list[StoredWeights]:
+    """Return its elements, and then any scales."""
     if not isinstance(slot.content, XnnConstant):
         shape = [slot.shape[dim] for dim in slot.dim_order]
-        flat = _elements(data.resolve(slot.content), getattr(torch, slot.dtype), slot.size)
-        return [StoredWeights(flat.view(shape))]
+        return [StoredWeights(tensor_from(data.resolve(slot.content), slot.dtype, shape))]
     content, given = data.resolve(slot.content.elements), slot.content.scales
     if isinstance(given, list):
         scales = torch.tensor(given, dtype=torch.float32)
     else:
-        scales = _elements(data.resolve(given), torch.float32, slot.shape[slot.content.channel_dim])
+        scales = tensor_from(data.resolve(given), "float32", [slot.shape[slot.content.channel_dim]])
     if slot.dtype in _BIASES:
-        return [StoredWeights(_elements(content, torch.int32, slot.size) * scales, scales)]
+        return [StoredWeights(tensor_from(content, "int32", [slot.size]) * scales, scales)]
     if slot.dtype in _NIBBLES:
-        pairs = _elements(content, torch.uint8, len(content)).view(slot.shape[0], -1)
-        codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)[:, : slot.shape[-1]]
-        elements = codes.to(torch.int8) - 8
+        pairs = tensor_from(content, "uint8", [len(content)]).view(slot.shape[0], -1)
+        nibbles = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)[:, : slot.shape[-1]]
+        elements = nibbles.to(torch.int8) - 8
     else:
-        dtype = (_FLOATS | _INTEGERS).get(slot.dtype, torch.int32)
-        elements = _elements(content, dtype, slot.size).view(slot.shape)
+        elements = tensor_from(content, _DTYPES.get(slot.dtype, "int32"), slot.shape)
     return [StoredWeights(elements), *([StoredWeights(scales)] if len(scales) else [])]
 
 
-def _elements(data: memoryview, dtype: torch.dtype, count: int) -> Tensor:
-    content = bytearray(data[: count * dtype.itemsize])
-    return torch.frombuffer(content, dtype=dtype) if content else torch.empty(0, dtype=dtype)
-
-
-def parts_of(rounding: Op, weight: Tensor) -> list[Tensor]:
-    """A rounded weight's codes, scales and zero points."""
-    assert rounding.qdq is not None
-    qparams = rounding.qdq.qparams(weight)
+def parts_of(op: Op, weight: Tensor) -> list[Tensor]:
+    """Return a quantized weight's integer values, scales and zero points."""
+    assert op.qdq is not None
+    qparams = op.qdq.qparams(weight)
     zero_points = qparams.zero_point.expand(
         torch.broadcast_shapes(qparams.scale.shape, qparams.zero_point.shape)
     )
-    return [qparams.quantize(rounding.qdq.apply(weight)), qparams.scale, zero_points]
+    return [qparams.quantize(op.qdq.apply(weight)), qparams.scale, zero_points]
 
 
 def is_among(stored: StoredWeights, candidates: Sequence[Tensor]) -> bool:
-    """In any order of dimensions, since back ends transpose weights."""
+    """Compare in any order of dimensions, since back ends transpose weights."""
     flat = stored.tensor.reshape(-1).double()
     dtype = stored.tensor.dtype
     tolerance = 4 * torch.finfo(dtype).eps + 1e-6 if dtype.is_floating_point else 0.0

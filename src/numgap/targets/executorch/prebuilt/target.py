@@ -9,15 +9,15 @@ from numgap.errors import InputError
 from numgap.targets.base import Job
 from numgap.targets.executorch.prebuilt.given_file import GivenFile
 from numgap.targets.executorch.probing.instrument import ProbePlan
-from numgap.targets.executorch.probing.plan_file import store_plan
 from numgap.targets.executorch.target import PortableTarget
+from numgap.targets.plan_file import store_plan
 
 if TYPE_CHECKING:
     from numgap.ir.graph import Op, Values
     from numgap.ir.trace import Trace
-    from numgap.targets.executorch.prebuilt.by_value import ValueMatches
+    from numgap.matching.raw_graph import RawTensor
 
-_MOST_SAMPLES_TO_TIE = 4
+_MOST_SAMPLES_TO_MATCH = 4
 
 
 class PrebuiltTarget(PortableTarget):
@@ -34,36 +34,31 @@ class PrebuiltTarget(PortableTarget):
         return self._original.quantizer(scheme)
 
     def build(self, job: Job) -> None:
-        from numgap.targets.executorch.prebuilt.listing import list_steps
+        from numgap.targets.executorch.prebuilt.listing import named_data_keys, read_raw_graph
         from numgap.targets.executorch.prebuilt.static_checks import objections
 
         file = self._file
         with file.read():
-            self._listing = list_steps(file.pte, file.method, file.data)
-        file.find_weights(self._listing.keys)
-        if objection := next(objections(job.program, self._listing, file.method, file.data), None):
+            self._raw_graph = read_raw_graph(file.method)
+        file.find_weights(named_data_keys(self._raw_graph))
+        if objection := next(objections(job.program, self._raw_graph, file.method), None):
             raise InputError(f"{file.path} does not belong to this model: {objection}")
         file.copy_to(job.folder / self.ships_as[0])
-        self._ties: ValueMatches | None = None
+        self._matched: dict[str, RawTensor] | None = None
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
-        from numgap.targets.executorch.prebuilt.plan import plan_of, untied
-
-        if self._ties is None:
-            self._ties = self._tie(job, samples[:_MOST_SAMPLES_TO_TIE])
-            store_plan(job.folder, plan_of(job.program.graph, self._ties))
-        trace = super().run(job, samples)
-        trace.unmatched += untied(self._listing, self._ties)
-        return trace
+        if self._matched is None:
+            self._match(job, samples[:_MOST_SAMPLES_TO_MATCH])
+        return super().run(job, samples)
 
     def require_same(self, job: Job, ops: Sequence[Op], values: Values, observed: set[str]) -> None:
         """Refuse the file unless it asks for these operators, whose result looks wrong."""
         from numgap.targets.executorch.prebuilt.consistency import PteSite
         from numgap.targets.executorch.prebuilt.static_checks import where
 
-        assert self._ties is not None
+        assert self._matched is not None
         site = PteSite(
-            job.program.graph, self._listing, self._file.data, self._ties, ops, values, observed
+            job.program.graph, self._raw_graph, self._file.pte, self._matched, ops, values, observed
         )
         if doubt := next(site.doubts(), None):
             raise InputError(
@@ -72,12 +67,13 @@ class PrebuiltTarget(PortableTarget):
                 "this is that model, put its lowering in lower() and leave out --pte."
             )
 
-    def _tie(self, job: Job, samples: Sequence[Sequence[Any]]) -> ValueMatches:
+    def _match(self, job: Job, samples: Sequence[Sequence[Any]]) -> None:
+        """Run once with every probe, and store the plan of those that match an operator."""
         from numgap.ir.store import keep
-        from numgap.targets.executorch.prebuilt.by_value import tie
+        from numgap.matching.by_value import match_by_value
 
-        listing = self._listing
-        slots = [*listing.slots, *(buffer.written for buffer in listing.buffers)]
+        raw_graph = self._raw_graph
+        slots = [*raw_graph.slots, *(buffer.written for buffer in raw_graph.buffers)]
         probes = {str(number): slot.probe for number, slot in enumerate(slots) if slot.probe}
         store_plan(job.folder, ProbePlan(probes))
         calls = super().run(job, samples).calls
@@ -85,4 +81,8 @@ class PrebuiltTarget(PortableTarget):
             slots[int(key)]: [keep(call.tensors.pop(key).contiguous()) for call in calls]
             for key in list(calls[0].tensors)
         }
-        return tie(job.program.graph, listing, samples, seen)
+        found = match_by_value(job.program.graph, raw_graph, samples, seen)
+        self._matched = {name: reading.slot for name, reading in found.probes.items()}
+        probes = {name: reading.probe for name, reading in found.probes.items()}
+        plan = ProbePlan(probes, found.kernels, found.range_dims, unmatched=found.unmatched)
+        store_plan(job.folder, plan)

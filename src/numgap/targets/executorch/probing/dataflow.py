@@ -1,4 +1,4 @@
-"""The emitted graph with its delegates opened, and its tensors named as in the reference graph."""
+"""Opens an emitted graph's delegates, and matches its nodes to operators and to instructions."""
 
 from __future__ import annotations
 
@@ -8,22 +8,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
+from executorch.exir.tensor import scalar_type_enum
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from numgap.formats.executorch.pte_method import DELEGATE, PteInstruction, PteMethod
 from numgap.frontend.export.inlined_graph import delegate_border, is_delegate_call, lowered_module
 from numgap.frontend.export.node_provenance import op_name
-from numgap.frontend.export.origins import origin_of, result_index
+from numgap.frontend.export.origins import origin_of
 from numgap.ir.graph import ReferenceGraph
 from numgap.ir.trace import Kernel
-from numgap.matching.by_origin import pair_results
+from numgap.matching.by_origin import name_nodes
+from numgap.matching.result import chain_label
+from numgap.op_traits import BOOKKEEPING, REARRANGING, base_name
 
-_MOVES = {
-    *("view", "view_copy", "permute_copy", "squeeze_copy", "unsqueeze_copy", "t_copy"),
-    *("transpose_copy", "expand_copy", "select_copy", "clone", "getitem", "sym_size"),
-    *("_clone_dim_order", "_to_dim_order_copy"),
-}
+_MOVES = REARRANGING | BOOKKEEPING | {"select"}
 
 
 @dataclass(eq=False)
@@ -45,11 +44,11 @@ class Flow:
     @property
     def only_moves(self) -> bool:
         """It changes a tensor's shape, layout or number format."""
-        return self.op in _MOVES or "quantize_" in self.op
+        return base_name(self.op) in _MOVES or "quantize_" in self.op
 
 
 def short_name(node: Node) -> str:
-    """`relu` for `aten.relu.default`."""
+    """Return `relu` for `aten.relu.default`."""
     return op_name(node).rpartition(".")[2]
 
 
@@ -74,22 +73,28 @@ class Dataflow:
                     self.outer[node] = flow
             elif short_name(node) != "alloc":
                 self._add(node, self.outer, None)
-        self._name_results(graph)
+        flows = {flow.node: flow for flow in self.flows}
+        for node, name in name_nodes(
+            flows,
+            graph,
+            origins=lambda node: flows[node].origin,
+            users=lambda node: (user.node for user in flows[node].users),
+            ends=("output", "aten.copy_"),
+        ).items():
+            flows[node].name = name
 
     def quantizes_beyond(self, graph: ReferenceGraph) -> bool:
-        """The lowering has added roundings to a float model."""
+        """Tell whether the lowering has added Q/DQ pairs to a float model."""
         is_float = not any(op.qdq or "quantize" in op.operator.op for op in graph.ops.values())
         return is_float and any("quantize_" in flow.op for flow in self.flows)
 
     def kernel_of(self, flow: Flow, last: Kernel) -> Kernel:
-        """The last kernel does not stand for an operator that was decomposed into several."""
+        """Return the last kernel, renamed if the operator was decomposed into several."""
         steps = [step for step in self.by_origin[flow.origin] if not step.only_moves]
         if last.opaque or last.fused or len(steps) <= (0 if flow.only_moves else 1):
             return last
         runtime = "XNNPACK" if all(step.call for step in steps) else "ExecuTorch"
-        names = list(dict.fromkeys(step.op for step in steps))
-        listed = " + ".join(names) if len(names) <= 3 else f"(a chain of {len(steps)} kernels)"
-        return replace(last, name=f"{runtime} {listed}")
+        return replace(last, name=f"{runtime} {chain_label([step.op for step in steps])}")
 
     def _open(self, call: Node) -> list[Flow | None]:
         arguments, results = delegate_border(call)
@@ -113,16 +118,6 @@ class Dataflow:
         for source in sources:
             scope[source].users.append(flow)
 
-    def _name_results(self, graph: ReferenceGraph) -> None:
-        leaving: dict[str, list[tuple[Flow, frozenset[str]]]] = defaultdict(list)
-        for flow in sorted(self.flows, key=lambda flow: result_index(flow.node)):
-            consumers = frozenset(_consumers(flow) - {flow.origin})
-            if flow.origin and consumers and _is_tensor(flow.node):
-                leaving[flow.origin].append((flow, consumers))
-        for origin, found in leaving.items():
-            for flow, name in pair_results(found, graph.results.get(origin, [])):
-                flow.name = name
-
 
 def producer_of(getitem: Node) -> Node:
     """An operator that returns a list fills an allocation, and its results are read from that."""
@@ -132,16 +127,27 @@ def producer_of(getitem: Node) -> Node:
     return next((user for user in source.users if user.target is not operator.getitem), source)
 
 
-def _is_tensor(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.Tensor) or hasattr(node.meta.get("spec"), "dtype")
+def instruction_of(node: Node, method: PteMethod) -> PteInstruction | None:
+    """After emission a debug handle is an instruction's number, or is left from before."""
+    number: Any = node.meta.get("debug_handle")
+    if node.op != "call_function" or number not in range(len(method.instructions)):
+        return None
+    item, name = method.instructions[number], short_name(node)
+    is_own = item.kind == DELEGATE if is_delegate_call(node) else item.name.endswith(f"::{name}")
+    return item if is_own and name != "copy_" else None
 
 
-def _consumers(flow: Flow) -> set[Any]:
-    """The origins that read a flow, looking through nodes that passes made without one."""
-    found: set[Any] = set()
-    for user in flow.users:
-        if user.op in ("output", "copy_"):
-            found.add("")
-        elif user.op != "sym_size":
-            found |= {user.origin} if user.origin else _consumers(user)
-    return found
+def planned_value(node: Node, method: PteMethod) -> int | None:
+    """Find a value with the node's place in memory, type and layout."""
+    spec = node.meta["spec"]
+    if spec.mem_id is None or not spec.is_static_shape_tensor:
+        return None
+    layout = scalar_type_enum(spec.dtype), tuple(spec.shape), tuple(spec.dim_order)
+    return method.planned.get(((spec.mem_id, spec.mem_offset), *layout))
+
+
+def buffer_values(emitted: ExportedProgram, method: PteMethod) -> dict[str, int | None]:
+    """Map each buffer's path to the value that holds it."""
+    buffers = emitted.graph_signature.inputs_to_buffers
+    nodes = (node for node in emitted.graph.find_nodes(op="placeholder") if node.name in buffers)
+    return {buffers[node.name]: planned_value(node, method) for node in nodes}

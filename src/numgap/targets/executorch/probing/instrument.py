@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -11,27 +10,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from numgap.formats.executorch.pte import PteFile
-from numgap.formats.executorch.xnnpack_blob import XnnpackBlob
+from numgap.formats.executorch.pte_method import DELEGATE, JUMP, KERNEL, PteMethod
+from numgap.formats.executorch.raw_tensors import SCALAR_TYPES
 from numgap.formats.flatbuffers.flatbuffer import TableEdit, Variant, new
 from numgap.matching.result import Matching
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-EXPOSABLE = {"fp32": "FLOAT", "fp16": "HALF", "bf16": "BFLOAT16", "qint8": "CHAR", "quint8": "BYTE"}
-"""The program's scalar type for each XNNPACK type that can be an output."""
+EXPOSABLE = {"fp32": 6, "fp16": 5, "bf16": 15, "qint8": 1, "quint8": 0}
+"""For each XNNPACK type that can be an output, its number in `SCALAR_TYPES`."""
 
-_BYTES = {
-    "BYTE": 1,
-    "CHAR": 1,
-    "BOOL": 1,
-    "HALF": 2,
-    "BFLOAT16": 2,
-    "FLOAT": 4,
-    "INT": 4,
-    "LONG": 8,
-}
-_WIDEST = 16
 # XNNPACK's kernels read a little past the end of a tensor.
 _PADDING = 128
 
@@ -48,7 +37,7 @@ class Probe:
     zero_point: int = 0
 
     def as_reference(self, tensor: Tensor) -> Tensor:
-        """What the probe gave, as floats and in the reference's order of dimensions."""
+        """Dequantize the probe's tensor, and give it the reference's order of dimensions."""
         if self.scale is not None:
             tensor = (tensor.float() - self.zero_point) * self.scale
         return tensor.permute(0, 3, 1, 2) if self.channels_last and tensor.dim() == 4 else tensor
@@ -59,37 +48,35 @@ class ProbePlan(Matching[Probe]):
     """The probes of one built program."""
 
     closed: list[str] = field(default_factory=list)
-    """Tensors inside closed delegates, which only a build with more outputs can show."""
+    """The tensors inside closed delegates, which only a build with more outputs can show."""
     quantizes_unseen: bool = False
-    """The user's lowering adds roundings that the reference graph does not have."""
+    """The user's lowering adds Q/DQ pairs that the reference graph does not have."""
 
 
 class Editor:
+    """Collects changes to the method `forward`, and writes the changed program."""
+
     def __init__(self, pte: PteFile) -> None:
-        self.pte = pte
-        self.method = pte.method("forward")
-        self.values: list[Any] = self.method["values"]
-        self.instructions: list[Any] = self.method["chains"][0]["instructions"]
-        self.calls: list[Variant] = [entry["instr_args"] for entry in self.instructions]
-        self.call_counts = Counter(
-            call["delegate_index"] for kind, call in self.calls if kind == "DelegateCall"
-        )
-        self.delegates: list[Any] = self.method["delegates"]
-        self.operators: list[Any] = self.method["operators"]
+        self.pte, self.method = pte, PteMethod(pte)
+        table = self.method.table
+        self.values: list[Any] = table["values"]
+        self.instructions: list[Any] = table["chains"][0]["instructions"]
+        calls = (item.delegate for item in self.method.instructions if item.kind == DELEGATE)
+        self.call_counts = Counter(calls)
+        self.delegates: list[Any] = table["delegates"]
+        self.operators: list[Any] = table["operators"]
         self.blobs: list[Any] = pte.program["backend_delegate_data"]
         # Index 0 is reserved. Planned memory is reused, so probes get an arena of their own.
-        self.arenas: list[int] = self.method["non_const_buffer_sizes"] or [0]
+        self.arenas: list[int] = table["non_const_buffer_sizes"] or [0]
         self.arena_size = 0
         self.copies: dict[int, list[TableEdit]] = defaultdict(list)
         self.contents: list[bytes] = []
         self.initial: list[Any] = pte.program["mutable_data_segments"]
         self.content_offsets: list[int] = (self.initial and self.initial[0]["offsets"]) or [0]
-        delegates = self.method["delegates"]
-        self._blob = functools.cache(lambda i: XnnpackBlob(pte.delegate_blob(delegates[i])))
         self.none = self._add_value("Null", new())
 
     def probe(self, probes: Sequence[Probe]) -> list[int]:
-        """The values that will hold the probes' tensors."""
+        """Add the probes, and return the values that will hold their tensors."""
         results: dict[Probe, int] = {}
         inner: dict[int, list[Probe]] = defaultdict(list)
         for probe in dict.fromkeys(probes):
@@ -107,40 +94,34 @@ class Editor:
     def size_of(self, probe: Probe) -> int:
         """Return the bytes that the probe adds to the program's memory."""
         if probe.is_inner:
-            value = self._blob(self.calls[probe.instruction].table["delegate_index"]).values[
-                probe.value
-            ]
-            return math.prod(value.dims) * _BYTES[EXPOSABLE[value.datatype]]
-        tensor = self.values[probe.value]["val"].table
-        return math.prod(tensor["sizes"]) * _BYTES.get(tensor.enum_name("scalar_type"), _WIDEST)
+            delegate = self.method.instructions[probe.instruction].delegate
+            value = self.method.xnnpack_blob(delegate).values[probe.value]
+            return _size(EXPOSABLE[value.datatype], value.dims)
+        [tensor] = self.method.tensors(probe.value)
+        return _size(tensor.scalar_type, tensor.shape)
 
     def tensor_like(self, value: int) -> int:
-        source = self.values[value]["val"].table
-        return self._add_tensor(
-            source.enum_name("scalar_type"),
-            source["sizes"],
-            source["dim_order"],
-            source.enum_name("shape_dynamism"),
-        )
+        [like] = self.method.tensors(value)
+        dynamism = like.table["shape_dynamism"]
+        return self._add_tensor(like.scalar_type, like.shape, like.dim_order, dynamism)
 
     def tensor_of(self, content: bytes) -> int:
-        """A tensor of bytes that the runtime fills when it loads the method."""
+        """Add a tensor of bytes that the runtime fills when it loads the method."""
         self.contents.append(content)
         index = len(self.content_offsets) + len(self.contents) - 1
-        return self._add_tensor("BYTE", [len(content)], [0], "STATIC", data_buffer_idx=index)
+        return self._add_tensor(0, [len(content)], [0], "STATIC", data_buffer_idx=index)
 
     def copy(self, source: int, destination: int, before: int) -> None:
         if not self.copies:
             self.operators.append(new(name="aten::clone", overload="out"))
         arguments = [source, self.none, destination, destination]
         call = new(op_index=len(self.operators) - 1, args=arguments)
-        self.copies[before].append(new(instr_args=Variant("KernelCall", call)))
+        self.copies[before].append(new(instr_args=Variant(KERNEL, call)))
 
     def _expose(self, instruction: int, value_ids: list[int]) -> list[int]:
-        call = self.calls[instruction].table
-        index = call["delegate_index"]
-        delegate = self.method["delegates"][index]
-        blob = self._blob(index)
+        call = self.method.instructions[instruction]
+        index = call.delegate
+        delegate, blob = self.method.delegates[index], self.method.xnnpack_blob(index)
         results = [
             self._add_tensor(EXPOSABLE[v.datatype], v.dims, range(len(v.dims)), "DYNAMIC_BOUND")
             for v in map(blob.values.__getitem__, value_ids)
@@ -151,18 +132,18 @@ class Editor:
             # Identical partitions share a delegate, and each may need other outputs.
             index = len(self.delegates)
         self.delegates[index : index + 1] = [edited]
-        call = call.edit(delegate_index=index, args=[*call["args"], *results])
-        self.instructions[instruction] = new(instr_args=Variant("DelegateCall", call))
+        changed = call.table.edit(delegate_index=index, args=[*call.args, *results])
+        self.instructions[instruction] = new(instr_args=Variant(DELEGATE, changed))
         return results
 
     def write(self, outputs: list[int], file: BinaryIO) -> None:
         """`outputs` follow the program's own."""
-        chains = self.method["chains"]
-        all_outputs = [*self.method["outputs"], *outputs]
+        chains = self.method.table["chains"]
+        all_outputs = [*self.method.outputs, *outputs]
         chains[0] = chains[0].edit(
             instructions=self._merged_instructions(), outputs=all_outputs, stacktrace=None
         )
-        method = self.method.edit(
+        method = self.method.table.edit(
             values=self.values,
             outputs=all_outputs,
             chains=chains,
@@ -178,7 +159,7 @@ class Editor:
         self.pte.write(program, file, b"".join(self.contents))
 
     def _with_contents(self) -> dict[str, Any]:
-        """The runtime reads first contents from one segment, so that grows to the file's end."""
+        """The runtime reads initial contents from one segment, so that grows to the file's end."""
         if not self.contents:
             return {}
         segments, end = self.pte.program["segments"], self.pte.segments_size
@@ -199,18 +180,17 @@ class Editor:
             merged.append(instruction)
         moved.append(len(merged))
         merged += self.copies.get(len(self.instructions), [])
-        for index, (kind, jump) in enumerate(self.calls):
-            if kind == "JumpFalseCall":
-                jump = jump.edit(destination_instruction=moved[jump["destination_instruction"]])
-                merged[moved[index]] = new(instr_args=Variant(kind, jump))
+        for jump in (item for item in self.method.instructions if item.kind == JUMP):
+            changed = jump.table.edit(destination_instruction=moved[jump.destination])
+            merged[moved[jump.number]] = new(instr_args=Variant(JUMP, changed))
         return merged
 
     def _add_tensor(
         self,
-        scalar_type: str,
+        scalar_type: int,
         sizes: Sequence[int],
         dim_order: Sequence[int],
-        dynamism: str,
+        dynamism: str | int,
         **further: int,
     ) -> int:
         place = new(
@@ -218,7 +198,7 @@ class Editor:
             memory_offset_low=self.arena_size % 2**32,
             memory_offset_high=self.arena_size >> 32,
         )
-        size = math.prod(sizes) * _BYTES.get(scalar_type, _WIDEST)
+        size = _size(scalar_type, sizes)
         self.arena_size += size + -size % _PADDING + _PADDING
         tensor = new(
             scalar_type=scalar_type,
@@ -233,3 +213,7 @@ class Editor:
     def _add_value(self, kind: str, table: TableEdit) -> int:
         self.values.append(new(val=Variant(kind, table)))
         return len(self.values) - 1
+
+
+def _size(scalar_type: int, shape: Sequence[int]) -> int:
+    return math.prod(shape) * SCALAR_TYPES[scalar_type][1]

@@ -6,20 +6,23 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from executorch.exir.tensor import scalar_type_enum
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from numgap.formats.executorch.pte import PteFile
-from numgap.formats.executorch.xnnpack_blob import XNNPACK_BACKEND, XnnpackBlob
-from numgap.formats.flatbuffers.flatbuffer import Table
+from numgap.formats.executorch.pte_method import PteInstruction, PteMethod
+from numgap.formats.executorch.xnnpack_blob import XNNPACK_BACKEND, scale_precision
 from numgap.formats.flatbuffers.schema import FormatError
 from numgap.frontend.export.inlined_graph import is_delegate_call, lowered_module
 from numgap.ir.graph import ReferenceGraph, Role
 from numgap.ir.trace import Kernel
+from numgap.ir.traits import is_quantized_weight
 from numgap.targets.executorch.probing.dataflow import (
     Dataflow,
     Flow,
+    buffer_values,
+    instruction_of,
+    planned_value,
     producer_of,
     short_name,
 )
@@ -46,56 +49,41 @@ class _ProbePlanner:
     def __init__(
         self, pte: PteFile, emitted: ExportedProgram, dataflow: Dataflow, graph: ReferenceGraph
     ) -> None:
-        self.pte, self.emitted, self.dataflow, self.graph = pte, emitted, dataflow, graph
+        self.method, self.emitted, self.dataflow, self.graph = (
+            PteMethod(pte),
+            emitted,
+            dataflow,
+            graph,
+        )
         self.plan = ProbePlan()
         self.closed_backends: set[str] = set()
-        self.method = pte.method("forward")
-        self.values = [entry["val"] for entry in self.method["values"]]
-        self.instructions = [i["instr_args"] for i in self.method["chains"][0]["instructions"]]
-        operators = [entry["name"] for entry in self.method["operators"]]
-        self.kernel_names = [
-            operators[call["op_index"]] if kind == "KernelCall" else kind
-            for kind, call in self.instructions
-        ]
-        self.planned = {
-            _placement(tensor): index
-            for index, (kind, tensor) in enumerate(self.values)
-            if kind == "Tensor" and tensor["allocation_info"]
-        }
 
     def probe_inputs_and_state(self) -> None:
-        inputs = self.method["inputs"]
+        inputs = self.method.inputs
         for op in self.graph.with_role(Role.INPUT):
             if len(inputs) == len(self.graph.with_role(Role.INPUT)):
                 self._copy(op.name, inputs[op.value], 0)
-        buffers = self.emitted.graph_signature.inputs_to_buffers
-        placeholders = self.emitted.graph.find_nodes(op="placeholder")
-        nodes = {buffers[node.name]: node for node in placeholders if node.name in buffers}
-        for role, before in ((Role.STATE_READ, 0), (Role.STATE_WRITE, len(self.instructions))):
+        buffers, end = buffer_values(self.emitted, self.method), len(self.method.instructions)
+        for role, before in ((Role.STATE_READ, 0), (Role.STATE_WRITE, end)):
             for op in self.graph.with_role(role):
-                if op.attribute in nodes:
-                    self._copy(op.name, self._planned_value(nodes[op.attribute]), before)
+                self._copy(op.name, buffers.get(op.attribute), before)
 
     def probe_instructions(self) -> None:
         resized_views = self._resized_views()
         position = 0
         located = set(self.emitted.graph.find_nodes(op="placeholder"))
         for node in self.emitted.graph.nodes:
-            index = resized_views.get(node, self._instruction(node))
-            if index is not None:
-                position = index + 1
-            if is_delegate_call(node):
-                if index is not None:
-                    self._probe_delegate(node, index)
-                continue
-            if index is not None:
-                value = self.instructions[index].table["args"][-1]
+            value = None
+            if instruction := resized_views.get(node) or instruction_of(node, self.method):
+                position = instruction.number + 1
+                if is_delegate_call(node):
+                    self._probe_delegate(node, instruction)
+                else:
+                    value = instruction.args[-1]
             elif node.target is operator.getitem:
                 value = self._list_item(node)
             elif short_name(node) == "view" and node.args[0] in located:
-                value = self._planned_value(node)
-            else:
-                continue
+                value = planned_value(node, self.method)
             if value is not None:
                 located.add(node)
                 self._probe_outer(node, value, position)
@@ -114,7 +102,7 @@ class _ProbePlanner:
         if flow is None or flow.name is None:
             return
         known = self.plan.probes.get(flow.name)
-        # A rounding shows as codes and again as floats. The floats are what later operators use.
+        # A Q/DQ pair shows as integers and again as floats, which later operators use.
         if known is None or not flow.op.startswith("quantize_"):
             self._copy(flow.name, value, position)
         if flow.call is not None:
@@ -125,19 +113,17 @@ class _ProbePlanner:
             kernel = Kernel(f"ExecuTorch {short_name(source)}")
         self._describe(flow, kernel)
 
-    def _probe_delegate(self, call: Node, index: int) -> None:
-        instruction = self.instructions[index].table
-        delegate = self.method["delegates"][instruction["delegate_index"]]
-        if delegate["id"] != XNNPACK_BACKEND:
-            self.closed_backends.add(delegate["id"])
+    def _probe_delegate(self, call: Node, instruction: PteInstruction) -> None:
+        if instruction.name != XNNPACK_BACKEND:
+            self.closed_backends.add(instruction.name)
             return
         try:
-            blob = XnnpackBlob(self.pte.delegate_blob(delegate))
+            blob = self.method.xnnpack_blob(instruction.delegate)
         except (FormatError, KeyError) as error:
-            note = f"The inside of {delegate['id']} was not observed: {error}."
+            note = f"The inside of {instruction.name} was not observed: {error}."
             self.plan.notes += [note] if note not in self.plan.notes else []
             return
-        can_edit = len(instruction["args"]) == blob.external_count
+        index, can_edit = instruction.number, len(instruction.args) == blob.external_count
         flows = [flow for flow in self.dataflow.flows if flow.call is call]
         for reading in read_values(blob, flows, call):
             name, value = reading.flow.name, reading.value
@@ -146,16 +132,16 @@ class _ProbePlanner:
             if value.range_dims is not None:
                 self.plan.range_dims[name] = value.range_dims
                 continue
-            # Blockwise weights keep their scales in bfloat16.
-            coarse = any(blob.values[i].datatype == "qbint4" for i in reading.node.inputs)
-            kernel = Kernel(
-                f"XNNPACK {reading.node.kind}", reading.fused, False, "bfloat16" if coarse else None
-            )
+            precision = scale_precision(blob.values[i].datatype for i in reading.node.inputs)
+            kernel = Kernel(f"XNNPACK {reading.node.kind}", reading.fused, precision=precision)
             self._describe(reading.flow, kernel)
             # The blob gives a scalar one dimension, and the runtime may or may not.
             is_scalar = getattr(reading.flow.node.meta.get("val"), "ndim", 0) == 0
             is_inner = value.external_id is None and value.datatype in EXPOSABLE and not is_scalar
-            if can_edit and is_inner and self._is_wanted(name) and name not in self.plan.probes:
+            is_wanted = name not in self.plan.probes and not is_quantized_weight(
+                self.graph.ops[name]
+            )
+            if can_edit and is_inner and is_wanted:
                 self.plan.probes[name] = Probe(
                     value.id, index, True, reading.channels_last, value.scale, value.zero_point
                 )
@@ -165,27 +151,16 @@ class _ProbePlanner:
         self.plan.kernels.setdefault(flow.name, self.dataflow.kernel_of(flow, last))
 
     def _copy(self, name: str, value: int | None, before: int) -> None:
-        if value is None or self.values[value].kind != "Tensor" or not self._is_wanted(name):
-            return
-        # The schema has no names for the complex types, which the analysis does not judge.
-        if not self.values[value].table.enum_name("scalar_type").isdecimal():
-            self.plan.probes[name] = Probe(value, before)
+        tensor = None if value is None else self.method.tensor(value)
+        # The analysis does not judge complex tensors.
+        if (
+            tensor
+            and "complex" not in tensor.dtype
+            and not is_quantized_weight(self.graph.ops[name])
+        ):
+            self.plan.probes[name] = Probe(tensor.index, before)
 
-    def _is_wanted(self, name: str) -> bool:
-        """Weights are left alone: copies of them would double the program's memory."""
-        op = self.graph.ops[name]
-        return not (op.is_weight_qdq or (op.is_constant and "quantize" in op.operator.op))
-
-    def _instruction(self, node: Node) -> int | None:
-        """After emission a debug handle is an instruction's number, or is left from before."""
-        index: Any = node.meta.get("debug_handle")
-        if node.op != "call_function" or index not in range(len(self.instructions)):
-            return None
-        expected = "DelegateCall" if is_delegate_call(node) else f"::{short_name(node)}"
-        is_own = short_name(node) != "copy_" and self.kernel_names[index].endswith(expected)
-        return index if is_own else None
-
-    def _resized_views(self) -> dict[Node, int]:
+    def _resized_views(self) -> dict[Node, PteInstruction]:
         """A view has an instruction only if its size or place is not known in advance."""
         views = [
             node
@@ -193,34 +168,18 @@ class _ProbePlanner:
             if short_name(node) == "view"
             and not (node.meta["spec"].is_static_shape_tensor and node.meta["spec"].mem_id)
         ]
-        indices = [i for i, name in enumerate(self.kernel_names) if name.endswith("::et_view")]
-        return dict(zip(views, indices, strict=True)) if len(views) == len(indices) else {}
+        found = [item for item in self.method.instructions if item.name.endswith("::et_view")]
+        return dict(zip(views, found, strict=True)) if len(views) == len(found) else {}
 
     def _list_item(self, getitem: Node) -> int | None:
         producer = producer_of(getitem)
-        index = self._instruction(producer)
-        if index is None:
+        instruction = instruction_of(producer, self.method)
+        if instruction is None:
             return None
-        arguments = self.instructions[index].table["args"]
         if is_delegate_call(producer):
-            results = arguments[len(producer.args) - 1 :]
+            results = instruction.args[len(producer.args) - 1 :]
         else:
-            kind, last = self.values[arguments[-1]]
+            kind, last = self.method.values[instruction.args[-1]]
             results = last["items"] if kind == "TensorList" else []
         item: Any = getitem.args[1]
         return results[item] if item < len(results) else None
-
-    def _planned_value(self, node: Node) -> int | None:
-        """Any value with the node's place in memory, shape and type stands for it."""
-        spec = node.meta["spec"]
-        if spec.mem_id is None or not spec.is_static_shape_tensor:
-            return None
-        layout = (scalar_type_enum(spec.dtype), *spec.shape, *spec.dim_order)
-        return self.planned.get((spec.mem_id, spec.mem_offset, *layout))
-
-
-def _placement(tensor: Table) -> tuple[int, ...]:
-    place = tensor["allocation_info"]
-    offset = place["memory_offset_high"] << 32 | place["memory_offset_low"]
-    layout = (tensor["scalar_type"], *tensor["sizes"], *tensor["dim_order"])
-    return (place["memory_id"], offset, *layout)

@@ -13,21 +13,23 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from numgap.formats.executorch.xnnpack_blob import NO_HANDLE, XnnNode, XnnpackBlob, XnnValue
+from numgap.formats.executorch.xnnpack_blob import (
+    MOVE_NODES,
+    NO_HANDLE,
+    XnnNode,
+    XnnpackBlob,
+    XnnValue,
+    operators_for,
+)
+from numgap.op_traits import BATCH_NORMS, CLAMPS
 from numgap.targets.executorch.probing.dataflow import Flow
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
-_PLUMBING = {"StaticTranspose", "StaticReshape", "Convert", "Copy"}
 _ALWAYS_NHWC = ("Conv", "DepthwiseConv", "Pooling", "Resize")
-_NORMS = {"_native_batch_norm_legit_no_training", "native_batch_norm"}
-_FUSED = {"relu", "hardtanh", "clamp", *_NORMS}
+_FUSED = CLAMPS | BATCH_NORMS
 _PASSED_ON = {"getitem", "clone", "_clone_dim_order", "_to_dim_order_copy"}
 # Nodes that the back end's passes make anew have no handle.
-_REWRITTEN = {
-    "FullyConnected": {"linear", "addmm", "mm"},
-    "StaticResizeBilinear2D": {"upsample_bilinear2d"},
-    "ScaledDotProductAttention": {"scaled_dot_product_attention"},
-}
+_REWRITTEN = ("FullyConnected", "StaticResizeBilinear2D", "ScaledDotProductAttention")
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def read_values(blob: XnnpackBlob, flows: Sequence[Flow], call: Node) -> Iterato
         members = groups.get(handle, [])
         ends = [flow for flow in members if any(user not in members for user in flow.users)]
         if len(ends) == 1:
-            kept = [n for n in own_nodes if n.kind not in _PLUMBING or ends[0].only_moves]
+            kept = [n for n in own_nodes if n.kind not in MOVE_NODES or ends[0].only_moves]
             own_nodes = kept[-1:]
         if len(ends) != len(own_nodes):
             continue
@@ -72,12 +74,12 @@ def _nodes_by_handle(blob: XnnpackBlob, groups: dict[int, list[Flow]]) -> dict[i
     for node in blob.nodes:
         nodes[node.debug_handle].append(node)
     orphans = nodes.pop(NO_HANDLE, [])
-    for kind, ops in _REWRITTEN.items():
+    for kind in _REWRITTEN:
         candidates = [node for node in orphans if node.kind == kind]
         handles = [
             handle
             for handle, members in groups.items()
-            if any(flow.op in ops for flow in members)
+            if any(flow.op in operators_for(kind) for flow in members)
             and not any(node.kind == kind for node in nodes.get(handle, ()))
         ]
         if len(candidates) == len(handles):
@@ -97,7 +99,7 @@ def _adopt_norms(
     producers = {node.output: node for node in blob.nodes}
     for orphan in orphans:
         source = producers.get(orphan.inputs[0]) if "Conv2d" in orphan.kind else None
-        while source is not None and source.kind in _PLUMBING and source in orphans:
+        while source is not None and source.kind in MOVE_NODES and source in orphans:
             source = producers.get(source.inputs[0])
         pending = [f for handle, own in nodes.items() if source in own for f in groups[handle]]
         while pending:
@@ -105,7 +107,7 @@ def _adopt_norms(
             for user in flow.users:
                 if _handle(user) in nodes or user.call is not flow.call:
                     continue
-                if user.op in _NORMS:
+                if user.op in BATCH_NORMS:
                     nodes[_handle(user)], pending = [orphan], []
                     break
                 pending += [user] if user.op in _FUSED | _PASSED_ON else []
@@ -118,10 +120,10 @@ def _last_absorbed(
     fused = False
     while flow.op != "quantize_per_tensor" and len({user.origin for user in flow.users}) == 1:
         user = flow.users[0]
-        is_implied_rounding = user.op == "quantize_per_tensor" and value.scale is not None
+        is_implied = user.op == "quantize_per_tensor" and value.scale is not None
         if user.call is not flow.call or _handle(user) in nodes:
             break
-        if not is_implied_rounding and user.op not in _FUSED | _PASSED_ON:
+        if not is_implied and user.op not in _FUSED | _PASSED_ON:
             break
         flow, fused = user, fused or user.op in _FUSED
     return flow, fused
@@ -150,7 +152,7 @@ def _has_channels_last(value: object) -> bool:
 
 
 def _is_nhwc(value: XnnValue, flow: Flow, by_structure: bool) -> bool:
-    """Sizes settle the layout where they can."""
+    """Tell the layout from the sizes where they differ, and else from the graph's structure."""
     shape = getattr(flow.node.meta.get("val"), "shape", ())
     if len(shape) != 4 or len(value.dims) != 4:
         return by_structure

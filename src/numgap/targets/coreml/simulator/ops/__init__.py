@@ -1,10 +1,11 @@
 """MIL's operators in torch, by their documented semantics.
 
-Each function has the name and the parameters of its operator. Floats arrive as float32 and
-integers as int64, and the interpreter rounds the results to their declared types. A parameter
-that is annotated as a Python type gets one in place of a tensor.
+Each public function in these modules is an operator, with MIL's name and parameters. Floats arrive
+as float32 and integers as int64, and the interpreter rounds the results to their declared types. A
+parameter that is annotated as a Python type gets one in place of a tensor.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,10 @@ from numgap.targets.coreml.simulator.ops import (
     weights,
 )
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Callable[..., Any]] = elementwise.ARITHMETIC | reductions.REDUCTIONS
+OPERATORS |= {
     name: function
     for module in (elementwise, indexing, layers, reductions, resizing, shapes, weights)
-    for name, function in module.OPERATORS.items()
+    for name, function in inspect.getmembers(module, inspect.isfunction)
+    if function.__module__ == module.__name__ and name[0] != "_" and name != "per_channel"
 }

@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from numgap.targets.coreml.simulator.ops.table import OpTable
-
 _SAME_NAME = "abs acos asin atan atanh ceil cos cosh erf exp exp2 floor logical_not relu round"
 _SAME_NAME += " sigmoid sign sin sinh sqrt square tan tanh"
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
@@ -46,112 +44,91 @@ def _of_x_and_y(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., T
     return lambda x, y: function(x, y)
 
 
-OPERATORS = OpTable(
-    {name: _of_x(function) for name, function in _UNARY.items()}
-    | {name: _of_x_and_y(function) for name, function in _BINARY.items()}
-)
+ARITHMETIC = {name: _of_x(function) for name, function in _UNARY.items()}
+ARITHMETIC |= {name: _of_x_and_y(function) for name, function in _BINARY.items()}
 
 
-@OPERATORS.add
 def cast(x: Tensor, dtype: str) -> Tensor:
     """The result's declared type does the work."""
     return x
 
 
-@OPERATORS.add
 def real_div(x: Tensor, y: Tensor) -> Tensor:
     return x / y if x.is_floating_point() else x.div(y, rounding_mode="trunc")
 
 
-@OPERATORS.add
 def select(cond: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.where(cond, a, b)
 
 
-@OPERATORS.add
 def clip(x: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
     return x.maximum(alpha).minimum(beta)
 
 
-@OPERATORS.add
 def threshold(x: Tensor, alpha: Tensor) -> Tensor:
     return x.maximum(alpha)
 
 
-@OPERATORS.add
 def inverse(x: Tensor, epsilon: float = 1e-4) -> Tensor:
     return (x + epsilon).reciprocal()
 
 
-@OPERATORS.add
 def log(x: Tensor, epsilon: float = 1e-45) -> Tensor:
     return (x + epsilon).log()
 
 
-@OPERATORS.add
 def rsqrt(x: Tensor, epsilon: float = 1e-12) -> Tensor:
     return (x + epsilon).rsqrt()
 
 
-@OPERATORS.add
 def gelu(x: Tensor, mode: str = "EXACT") -> Tensor:
     if mode == "SIGMOID_APPROXIMATION":
         return x * (1.702 * x).sigmoid()
     return F.gelu(x, approximate={"EXACT": "none", "TANH_APPROXIMATION": "tanh"}[mode])
 
 
-@OPERATORS.add
 def softplus(x: Tensor) -> Tensor:
     return x.logaddexp(torch.zeros(()))
 
 
-@OPERATORS.add
 def softplus_parametric(x: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
     return per_channel(alpha, x) * softplus(per_channel(beta, x) * x)
 
 
-@OPERATORS.add
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
     return F.elu(x, alpha)
 
 
-@OPERATORS.add
 def leaky_relu(x: Tensor, alpha: float = 0.01) -> Tensor:
     return F.leaky_relu(x, alpha)
 
 
-@OPERATORS.add
 def prelu(x: Tensor, alpha: Tensor) -> Tensor:
     return torch.where(x > 0, x, per_channel(alpha, x) * x)
 
 
-@OPERATORS.add
 def clamped_relu(x: Tensor, alpha: float, beta: float) -> Tensor:
     return F.leaky_relu(x, alpha).clamp(max=beta)
 
 
-@OPERATORS.add
 def thresholded_relu(x: Tensor, alpha: float = 1.0) -> Tensor:
     return torch.where(x >= alpha, x, 0)
 
 
-@OPERATORS.add
 def sigmoid_hard(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return (alpha * x + beta).clamp(0, 1)
 
 
-@OPERATORS.add
 def linear_activation(x: Tensor, alpha: float, beta: float = 0.0) -> Tensor:
     return alpha * x + beta
 
 
-@OPERATORS.add
 def scaled_tanh(x: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
     return alpha * (beta * x).tanh()
 
 
 def per_channel(values: Tensor, x: Tensor, axis: int = 1) -> Tensor:
-    """A scalar or a vector, shaped to broadcast along one axis of `x`."""
+    """Shape a scalar or a vector to broadcast along one axis of `x`."""
     if values.numel() == 1:
         return values.reshape(())
     return values.reshape(-1, *[1] * (x.dim() - 1 - axis % x.dim()))

@@ -7,12 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from numgap.targets.coreml.simulator.ops.table import OpTable
 
-OPERATORS = OpTable()
-
-
-@OPERATORS.add
 def slice_by_index(
     x: Tensor,
     begin: list[int],
@@ -34,7 +29,6 @@ def slice_by_index(
     return x
 
 
-@OPERATORS.add
 def slice_update(
     x: Tensor,
     update: Tensor,
@@ -49,7 +43,6 @@ def slice_update(
     return _scatter_flat(x, places, update, "update")
 
 
-@OPERATORS.add
 def slice_by_size(x: Tensor, begin: list[int], size: list[int]) -> Tensor:
     for dim, (first, length) in enumerate(zip(begin, size, strict=True)):
         rest = len(range(x.shape[dim])[first:])
@@ -57,7 +50,6 @@ def slice_by_size(x: Tensor, begin: list[int], size: list[int]) -> Tensor:
     return x
 
 
-@OPERATORS.add
 def gather(
     x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0, validate_indices: bool = False
 ) -> Tensor:
@@ -69,14 +61,12 @@ def gather(
     return taken.reshape([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
 
 
-@OPERATORS.add
 def gather_along_axis(
     x: Tensor, indices: Tensor, axis: int = 0, validate_indices: bool = False
 ) -> Tensor:
     return x.gather(axis, _wrapped(indices, x.shape[axis]))
 
 
-@OPERATORS.add
 def gather_nd(
     x: Tensor, indices: Tensor, batch_dims: int = 0, validate_indices: bool = False
 ) -> Tensor:
@@ -86,7 +76,6 @@ def gather_nd(
     return x[indices.unbind(-1)]
 
 
-@OPERATORS.add
 def scatter(
     data: Tensor,
     indices: Tensor,
@@ -98,7 +87,6 @@ def scatter(
     return _scatter_flat(data, gather(_places(data), indices, axis), updates, mode)
 
 
-@OPERATORS.add
 def scatter_along_axis(
     data: Tensor,
     indices: Tensor,
@@ -110,7 +98,6 @@ def scatter_along_axis(
     return _scatter_flat(data, gather_along_axis(_places(data), indices, axis), updates, mode)
 
 
-@OPERATORS.add
 def scatter_nd(
     data: Tensor,
     indices: Tensor,
@@ -121,7 +108,6 @@ def scatter_nd(
     return _scatter_flat(data, gather_nd(_places(data), indices), updates, mode)
 
 
-@OPERATORS.add
 def non_zero(x: Tensor) -> Tensor:
     return x.nonzero()
 

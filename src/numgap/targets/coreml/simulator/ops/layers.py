@@ -11,17 +11,12 @@ from torch import Tensor
 
 from numgap.targets.coreml.simulator.ops import shapes
 from numgap.targets.coreml.simulator.ops.elementwise import per_channel
-from numgap.targets.coreml.simulator.ops.table import OpTable
-
-OPERATORS = OpTable()
 
 
-@OPERATORS.add
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-@OPERATORS.add
 def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
     x = x.mT if transpose_x and x.dim() > 1 else x
     y = y.mT if transpose_y and y.dim() > 1 else y
@@ -29,17 +24,14 @@ def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = 
     return x.to(common) @ y.to(common)
 
 
-@OPERATORS.add
 def einsum(values: list[Tensor], equation: str) -> Tensor:
     return torch.einsum(equation, *values)
 
 
-@OPERATORS.add
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     return x.softmax(axis)
 
 
-@OPERATORS.add
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None
 ) -> Tensor:
@@ -51,7 +43,6 @@ def scaled_dot_product_attention(
     return scores.softmax(-1) @ value
 
 
-@OPERATORS.add
 def conv(
     x: Tensor,
     weight: Tensor,
@@ -67,7 +58,6 @@ def conv(
     return getattr(F, f"conv{x.dim() - 2}d")(padded, weight, bias, strides, 0, dilations, groups)
 
 
-@OPERATORS.add
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
@@ -89,7 +79,6 @@ def conv_transpose(
     return _affine(shapes.pad(full, cut), None, bias)
 
 
-@OPERATORS.add
 def max_pool(
     x: Tensor,
     kernel_sizes: list[int],
@@ -106,7 +95,6 @@ def max_pool(
     return getattr(F, f"max_pool{x.dim() - 2}d")(padded, kernel_sizes, strides)
 
 
-@OPERATORS.add
 def avg_pool(
     x: Tensor,
     kernel_sizes: list[int],
@@ -126,7 +114,6 @@ def avg_pool(
     return means(x, 0) / means(torch.ones_like(x[:1, :1]), float(not exclude_padding_from_average))
 
 
-@OPERATORS.add
 def batch_norm(
     x: Tensor,
     mean: Tensor,
@@ -139,14 +126,12 @@ def batch_norm(
     return _affine((x - per_channel(mean, x)) / deviation, gamma, beta)
 
 
-@OPERATORS.add
 def instance_norm(
     x: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None, epsilon: float = 1e-5
 ) -> Tensor:
     return _affine(F.layer_norm(x, x.shape[2:], eps=epsilon), gamma, beta)
 
 
-@OPERATORS.add
 def layer_norm(
     x: Tensor,
     axes: list[int] | None = None,
@@ -160,19 +145,16 @@ def layer_norm(
     return F.layer_norm(moved, moved.shape[-len(dims) :], gamma, beta, epsilon).movedim(last, dims)
 
 
-@OPERATORS.add
 def l2_norm(x: Tensor, epsilon: float = 1e-6) -> Tensor:
     return x / (x.square().sum((-3, -2, -1), keepdim=True) + epsilon).sqrt()
 
 
-@OPERATORS.add
 def local_response_norm(
     x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
     return F.local_response_norm(x, size, alpha, beta, k)
 
 
-@OPERATORS.add
 def lstm(
     x: Tensor,
     initial_h: Tensor,

@@ -8,8 +8,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from numgap.targets.coreml.simulator.ops.table import OpTable
-
 # Each works on the last dimension.
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sum": lambda x: x.sum(-1),
@@ -38,24 +36,21 @@ def _over_axes(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
     return reduce
 
 
-OPERATORS = OpTable({f"reduce_{name}": _over_axes(own) for name, own in _REDUCTIONS.items()})
+REDUCTIONS = {f"reduce_{name}": _over_axes(own) for name, own in _REDUCTIONS.items()}
 
 
-@OPERATORS.add
 def reduce_argmax(
     x: Tensor, axis: int = -1, keep_dims: bool = False, output_dtype: str = ""
 ) -> Tensor:
     return x.argmax(axis, keep_dims)
 
 
-@OPERATORS.add
 def reduce_argmin(
     x: Tensor, axis: int = -1, keep_dims: bool = False, output_dtype: str = ""
 ) -> Tensor:
     return x.argmin(axis, keep_dims)
 
 
-@OPERATORS.add
 def cumsum(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Tensor:
     sums = (x.flip(axis) if reverse else x).cumsum(axis)
     if exclusive:
@@ -63,12 +58,10 @@ def cumsum(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = Fa
     return sums.flip(axis) if reverse else sums
 
 
-@OPERATORS.add
 def argsort(x: Tensor, axis: int = -1, ascending: bool = False) -> Tensor:
     return x.argsort(dim=axis, descending=not ascending, stable=True)
 
 
-@OPERATORS.add
 def topk(
     x: Tensor,
     k: int = 1,

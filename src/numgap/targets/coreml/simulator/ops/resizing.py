@@ -8,26 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from numgap.targets.coreml.simulator.ops.table import OpTable
 
-OPERATORS = OpTable()
-
-
-@OPERATORS.add
 def resize_nearest_neighbor(x: Tensor, target_size_height: int, target_size_width: int) -> Tensor:
     for dim, size in ((-2, target_size_height), (-1, target_size_width)):
         x = x.index_select(dim, torch.arange(size) * x.shape[dim] // size)
     return x
 
 
-@OPERATORS.add
 def upsample_nearest_neighbor(
     x: Tensor, scale_factor_height: float = 1, scale_factor_width: float = 1
 ) -> Tensor:
     return resize_nearest_neighbor(x, *_scaled(x, scale_factor_height, scale_factor_width))
 
 
-@OPERATORS.add
 def resize_bilinear(
     x: Tensor, target_size_height: int, target_size_width: int, sampling_mode: str = "DEFAULT"
 ) -> Tensor:
@@ -41,7 +34,6 @@ def resize_bilinear(
     return x
 
 
-@OPERATORS.add
 def upsample_bilinear(
     x: Tensor,
     scale_factor_height: float = 1,
@@ -54,7 +46,6 @@ def upsample_bilinear(
     return resize_bilinear(x, *sizes, "STRICT_ALIGN_CORNERS" if align_corners else mode)
 
 
-@OPERATORS.add
 def resample(
     x: Tensor,
     coordinates: Tensor,

@@ -9,12 +9,8 @@ from torch import Tensor
 
 from numgap.formats.coreml.mil import unpack_bits
 from numgap.targets.coreml.simulator.ops.elementwise import per_channel
-from numgap.targets.coreml.simulator.ops.table import OpTable
-
-OPERATORS = OpTable()
 
 
-@OPERATORS.add
 def quantize(
     input: Tensor, scale: Tensor, output_dtype: str, zero_point: Tensor | None = None, axis: int = 0
 ) -> Tensor:
@@ -24,7 +20,6 @@ def quantize(
     return codes.clamp(limits.min, limits.max)
 
 
-@OPERATORS.add
 def dequantize(
     input: Tensor, scale: Tensor, zero_point: Tensor | None = None, axis: int = 0
 ) -> Tensor:
@@ -32,19 +27,16 @@ def dequantize(
     return steps * per_channel(scale, input, axis)
 
 
-@OPERATORS.add
 def constexpr_cast(source_val: Tensor, output_dtype: str) -> Tensor:
     return source_val
 
 
-@OPERATORS.add
 def constexpr_affine_dequantize(
     quantized_data: Tensor, zero_point: Tensor, scale: Tensor, axis: int
 ) -> Tensor:
     return dequantize(quantized_data, scale, zero_point, axis)
 
 
-@OPERATORS.add
 def constexpr_blockwise_shift_scale(
     data: Tensor, scale: Tensor, offset: Tensor | None = None
 ) -> Tensor:
@@ -52,7 +44,6 @@ def constexpr_blockwise_shift_scale(
     return steps * _per_block(scale, data)
 
 
-@OPERATORS.add
 def constexpr_lut_to_dense(
     indices: Tensor, lut: Tensor, shape: list[int] | None = None, vector_axis: int = 0
 ) -> Tensor:
@@ -65,7 +56,6 @@ def constexpr_lut_to_dense(
     return vectors.movedim(-1, axis + 1).flatten(axis, axis + 1)
 
 
-@OPERATORS.add
 def constexpr_sparse_to_dense(
     nonzero_data: Tensor, mask: Tensor, shape: list[int] | None = None
 ) -> Tensor:
@@ -73,7 +63,6 @@ def constexpr_sparse_to_dense(
     return nonzero_data.new_zeros(is_set.shape).masked_scatter(is_set, nonzero_data)
 
 
-@OPERATORS.add
 def constexpr_sparse_blockwise_shift_scale(
     data_mask: Tensor, nonzero_data: Tensor, scale: Tensor, offset: Tensor | None = None
 ) -> list[Tensor]:
@@ -81,7 +70,6 @@ def constexpr_sparse_blockwise_shift_scale(
     return [data_mask, constexpr_blockwise_shift_scale(codes, scale, offset)[data_mask.bool()]]
 
 
-@OPERATORS.add
 def constexpr_lut_to_sparse(
     indices_mask: Tensor, indices_nonzero_data: Tensor, lut: Tensor, vector_axis: int = 0
 ) -> list[Tensor]:

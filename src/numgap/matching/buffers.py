@@ -1,4 +1,4 @@
-"""Ties a file's mutable memory to the model's buffers. As a rule the file does not name them."""
+"""Matches a program's mutable memory to the model's buffers, which it seldom names."""
 
 from __future__ import annotations
 
@@ -8,19 +8,19 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from numgap.ir.graph import Op, ReferenceGraph, Role, Values
-from numgap.targets.executorch.prebuilt.distance import Expected
-from numgap.targets.executorch.prebuilt.steps import PteBuffer, PteSlot
+from numgap.matching.distance import Expected
+from numgap.matching.raw_graph import RawBuffer, RawTensor
 
 _ALIKE = 0.1
 
 
-def tie_buffers(
+def match_buffers(
     graph: ReferenceGraph,
-    buffers: Sequence[PteBuffer],
+    buffers: Sequence[RawBuffer],
     calls: Sequence[Values],
-    seen: Mapping[PteSlot, list[Tensor]],
-) -> dict[str, PteSlot]:
-    """By type and shape, and among equal ones by what the calls leave in them."""
+    seen: Mapping[RawTensor, list[Tensor]],
+) -> dict[str, RawTensor]:
+    """Match by type and shape, and among equal ones by what the calls leave in them."""
     writes: dict[tuple[str, tuple[int, ...]], list[Op]] = defaultdict(list)
     for op in graph.with_role(Role.STATE_WRITE):
         value = calls[0][op.name]
@@ -37,11 +37,11 @@ def tie_buffers(
 
 def _pairs(
     ops: list[Op],
-    buffers: list[PteBuffer],
+    buffers: list[RawBuffer],
     calls: Sequence[Values],
-    seen: Mapping[PteSlot, list[Tensor]],
-) -> dict[Op, PteBuffer]:
-    distances: dict[tuple[Op, PteBuffer], float] = {}
+    seen: Mapping[RawTensor, list[Tensor]],
+) -> dict[Op, RawBuffer]:
+    distances: dict[tuple[Op, RawBuffer], float] = {}
     for op in ops:
         expected = Expected([values[op.name] for values in calls])
         distances |= {(op, b): expected.distance(seen[b.written]) for b in buffers}
