@@ -124,7 +124,7 @@ class Measurement:
         # A dynamic range cannot be taken from an empty tensor.
         tensor = tensor if tensor.numel() or not op.qdq.is_dynamic else tensor.new_ones(1)
         if op.name in self.trace.range_dims:
-            return QParams.from_min_max(tensor, self.trace.range_dims[op.name], -128, 127)
+            return QParams.dynamic(tensor, self.trace.range_dims[op.name])
         return op.qdq.qparams(tensor)
 
     def round(self, op: Op, tensor: Tensor) -> Tensor:

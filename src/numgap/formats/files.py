@@ -14,17 +14,18 @@ from pathlib import Path
 from numgap.errors import InputError
 from numgap.formats.flatbuffers.schema import FormatError
 
+ETDUMP, ETRECORD, PTE, GZIP = "an ETDump", "an ETRecord", "a .pte program", "compressed with gzip"
 _MARKS = (
-    (8, b"ED00", "an ETDump"),
-    (4, b"ET12", "a .pte program"),
-    (30, b"ETRECORD_V0", "an ETRecord"),
-    (0, b"\x1f\x8b", "compressed with gzip"),
+    (8, b"ED00", ETDUMP),
+    (4, b"ET12", PTE),
+    (30, b"ETRECORD_V0", ETRECORD),
+    (0, b"\x1f\x8b", GZIP),
     (0, b"version https://git-lfs", "a Git LFS pointer"),
 )
 
 
 def map_file(path: Path, kind: str, *, copy: bool = False) -> mmap.mmap:
-    """Map a file that should be of `kind`, such as "an ETDump".
+    """Map a file that should be of `kind`, such as `ETDUMP`.
 
     With `copy`, a temporary copy is mapped, so the user may overwrite the file meanwhile.
     """

@@ -31,6 +31,10 @@ _REQUEST_MARK = "-- request --\n"
 _LAUNCH = f"from {__name__} import launch; launch()"
 
 
+class NoAnswer(TargetError):
+    """A step took longer than the timeout."""
+
+
 class Child:
     """Runs a module, whose main block calls `serve`. Restarts it after a failure."""
 
@@ -66,7 +70,7 @@ class Child:
     def request(self, message: dict[str, Any], timeout: float) -> Any:
         """Have the child carry out `message`, allowing each step `timeout` seconds.
 
-        Returns what its handler did.
+        Returns what its handler returned.
         """
         process = self.start()
         assert process.stdin is not None
@@ -80,8 +84,9 @@ class Child:
                 allowed = max(timeout, 300) if step["stage"] == "start" else timeout
                 reply = self._replies.get(timeout=allowed)
             except queue.Empty:
-                problem = f"gave no answer in {allowed:g} s"
-                raise self._failure(problem, step, "If it is only slow, raise --timeout.") from None
+                failure = self._failure(f"gave no answer in {allowed:g} s", step)
+                text = f"{failure}\nIf it is only slow, raise --timeout."
+                raise NoAnswer(text, failure.stage, failure.sample) from None
             except KeyboardInterrupt:
                 # Its late answer must not be taken for that of the next request.
                 self.stop()
@@ -98,7 +103,7 @@ class Child:
             step = reply
 
     def latency(self, message: dict[str, Any], timeout: float) -> float | None:
-        """Seconds a call. None if the calls fail, as when repeating one fills the model's cache."""
+        """Return the seconds of a call, or None if repeated calls fail, as when a cache fills."""
         try:
             return float(self.request(message | {"timed": True}, timeout))
         except TargetError as error:
@@ -106,7 +111,7 @@ class Child:
                 raise
             return None
 
-    def _failure(self, problem: str, step: dict[str, Any], advice: str = "") -> TargetError:
+    def _failure(self, problem: str, step: dict[str, Any]) -> TargetError:
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - 8192, 0))
         log = self._log.read().decode(errors="replace").rpartition(_REQUEST_MARK)[2]
         self.stop()
@@ -122,19 +127,18 @@ class Child:
                 if len(logged) <= 2 * _LOG_LINES
                 else [*logged[:_LOG_LINES], *logged[-_LOG_LINES:]]
             )
-        lines += [advice] if advice else []
         return TargetError("\n".join(lines), step["stage"], step["sample"])
 
 
 def launch() -> None:
-    """The child's start. It is tied to its parent before the runtime's slow imports."""
+    """Start the child. It is bound to its parent before the runtime's slow imports."""
     module, parent = sys.argv[1:]
     _die_with_parent(int(parent))
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
 def tied(command: list[str]) -> list[str]:
-    """The same command, which on Linux ends when this process does."""
+    """Wrap a command so that, on Linux, it ends when this process does."""
     if sys.platform != "linux":
         return command
     code = f"from {__name__} import become; become()"
@@ -148,7 +152,7 @@ def become() -> None:
 
 
 def serve(handle: Callable[[dict[str, Any], Announce], Any]) -> None:
-    """The child's main loop."""
+    """Run the child's main loop."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
 

@@ -21,7 +21,6 @@ CallOutputs = Sequence[list[Any]]
 FLOAT32_DB = 100.0
 """Outputs this close differ only in the order of float32 sums."""
 _MOST_PROBED_RUNS = 40
-_PASS_MEGABYTES = 512
 
 
 def check_probes(probed: Trace, plain: CallOutputs, tolerance_db: float | None = None) -> bool:
@@ -85,14 +84,14 @@ def observe_in_passes(
     return trace
 
 
-def split_into_passes(sizes: Mapping[P, int], megabytes: float | None) -> list[list[P]]:
+def split_into_passes(sizes: Mapping[P, int], megabytes: float) -> list[list[P]]:
     """Group probes in order, so that a group's bytes fit the limit unless it has only one."""
     passes: list[list[P]] = []
     room = 0.0
     for probe, size in sizes.items():
         if size > room or not passes:
             passes.append([])
-            room = (megabytes or _PASS_MEGABYTES) * 2**20
+            room = megabytes * 2**20
         passes[-1].append(probe)
         room -= size
     return passes

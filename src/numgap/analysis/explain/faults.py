@@ -102,6 +102,7 @@ def _unreproduced(site: Imitation) -> Explanation:
             text = f"{site.spec} does not compute the {name} of the inputs that it got."
             if any(_is_weight(site.measurement, name) for name in site.subgraph.inputs):
                 text += " Its weights were not observed, so lowering may have changed them."
+                return Explanation("kernel", text, {"unobserved_weights": 1.0})
             return Explanation("kernel", text)
     return Explanation("unknown", "The result is wrong, and no known mistake reproduces it.")
 

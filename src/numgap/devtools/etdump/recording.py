@@ -11,9 +11,8 @@ from numgap.errors import InputError
 from numgap.formats.executorch.debug_buffer import DebugBuffer
 from numgap.formats.executorch.etdump import is_whole, read_dump
 from numgap.formats.executorch.etrecord import Record
-from numgap.formats.files import map_file, reading
+from numgap.formats.files import ETDUMP, map_file, reading
 
-_KIND = "an ETDump"
 _HALF_PRECISION = (
     " ExecuTorch 1.6 also writes such dumps when it logs float16, bfloat16 or complex tensors; "
     "then run without a debug buffer."
@@ -37,10 +36,10 @@ class Recording:
         self.name = str(etdump) if isinstance(etdump, Path) else "The given data"
         self.record, self.method, self.trust = record, method, trust
         self.notes: list[str] = []
-        data = map_file(etdump, _KIND) if isinstance(etdump, Path) else etdump
+        data = map_file(etdump, ETDUMP) if isinstance(etdump, Path) else etdump
         # The methods of one model often run the same kernels, on other shapes.
         by_shape = record is not None and len(record.methods) > 1
-        with reading(self.name, _KIND, bytes(data[:64]), _HALF_PRECISION * is_whole(data)):
+        with reading(self.name, ETDUMP, bytes(data[:64]), _HALF_PRECISION * is_whole(data)):
             self.dump = read_dump(data)
             del data
             self.blocks = group_runs(self.dump, by_shape=by_shape)

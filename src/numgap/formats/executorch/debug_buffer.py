@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from numgap.errors import InputError
 from numgap.formats.executorch.etdump import LoggedTensor
 from numgap.formats.executorch.raw_tensors import tensor_from
-from numgap.formats.files import kind_of, map_file
+from numgap.formats.files import GZIP, kind_of, map_file
 
 if TYPE_CHECKING:
     import torch
@@ -23,7 +23,7 @@ class DebugBuffer:
         self._map = map_file(path, _KIND)
         self._absolute, self._status = path.absolute(), path.stat()
         self.size = len(self._map)
-        if (kind := kind_of(self._map)) and not kind.startswith("compressed"):
+        if (kind := kind_of(self._map)) not in (None, GZIP):
             raise InputError(f"{path} is {kind}, and should be {_KIND}. Name one.")
 
     def read(self, tensor: LoggedTensor) -> bytes:

@@ -14,10 +14,9 @@ from typing import IO, Any
 from numgap.errors import InputError, summarize
 from numgap.formats.archive import Archive
 from numgap.formats.executorch.etrecord_graph import RecordGraph, read_graph
-from numgap.formats.files import map_file, reading
+from numgap.formats.files import ETRECORD, map_file, reading
 from numgap.formats.flatbuffers.schema import FormatError
 
-KIND = "an ETRecord"
 EXPORTED = "exported_program"
 EDGE = "edge_dialect_exported_program"
 _TRANSFORMED = "edge_after_transform"
@@ -62,7 +61,7 @@ class Record:
 
     @classmethod
     def open(cls, path: Path) -> Record:
-        map_file(path, KIND).close()
+        map_file(path, ETRECORD).close()
         return cls(path.open("rb"), str(path))
 
     def __del__(self) -> None:
@@ -112,7 +111,7 @@ class Record:
     @contextlib.contextmanager
     def reading(self, head: bytes = b"") -> Iterator[None]:
         """JSON of the wrong form fails in many ways, and each means a damaged record."""
-        with reading(self.name, KIND, head):
+        with reading(self.name, ETRECORD, head):
             try:
                 yield
             except FormatError:

@@ -10,7 +10,7 @@ from typing import Any
 from numgap.devtools.etdump.opening import open_record
 from numgap.errors import InputError, TargetError, require, summarize
 from numgap.formats.executorch.xnnpack_blob import XNNPACK_BACKEND
-from numgap.formats.files import kind_of, map_file
+from numgap.formats.files import ETRECORD, PTE, kind_of, map_file
 from numgap.pipeline.delegation.record_nodes import list_record_nodes
 from numgap.pipeline.delegation.timing import Timer
 from numgap.pipeline.options import Options
@@ -50,7 +50,7 @@ def read(
     name = str(model) if isinstance(model, Path) else type(model).__name__
     write: _WriteFile | None = None
     if isinstance(model, bytes | bytearray | memoryview) or _is_pte(model):
-        data = model.read_bytes() if isinstance(model, Path) else bytes(model)
+        data = map_file(model, PTE, copy=True) if isinstance(model, Path) else bytes(model)
         require("executorch", extra="executorch", purpose="Reading a .pte file")
         lowered = pte_nodes.list_pte_nodes(name, data, for_xnnpack=for_xnnpack)
         write = lambda folder: (folder / "model.pte").write_bytes(data)  # noqa: E731
@@ -74,10 +74,10 @@ def read(
 def _is_pte(model: Any) -> bool:
     if not isinstance(model, Path):
         return False
-    with map_file(model, pte_nodes.KIND) as data:
+    with map_file(model, PTE) as data:
         kind, is_zip = kind_of(data), data[:2] == b"PK"
-    if kind == pte_nodes.KIND or model.suffix.lower() == ".pte":
-        return kind != "an ETRecord"
+    if kind == PTE or model.suffix.lower() == ".pte":
+        return kind != ETRECORD
     if not is_zip:
         raise InputError(
             f"{model} is {kind or 'of an unknown kind'}. Give a Python file that defines build(), "
@@ -98,12 +98,9 @@ def _read_graphs(model: Any, for_xnnpack: bool) -> Lowered:
     backends = {lowered_module(call).backend_id for graph in graphs for call in graph.calls}
     can_ask = for_xnnpack or XNNPACK_BACKEND in backends
     for method, program in programs.items():
-        if can_ask:
-            list_nodes(lowered, method, program, ask_afterwards(program), ACCEPTED)
-        else:
-            list_nodes(
-                lowered, method, program, lambda _: None, without_partitioner(bool(backends))
-            )
+        ask = ask_afterwards(program) if can_ask else lambda _: None
+        otherwise = ACCEPTED if can_ask else without_partitioner(bool(backends))
+        list_nodes(lowered, method, program, ask, otherwise)
     lowered.notes += [ASKED_AFTERWARDS] if can_ask else []
     return lowered
 

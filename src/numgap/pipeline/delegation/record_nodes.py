@@ -75,9 +75,10 @@ def _add_method(
 
     def is_delegable(node: RecordNode) -> bool | None:
         why = refusals.get(node)
-        # Options widen the types that XNNPACK takes, and a rounding goes with its neighbour.
-        is_firm = why and why[0] in ("operator", "dtype", "constraint") and "bf16" not in why[1]
-        return False if only_xnnpack and is_firm else None
+        # Options widen the types that XNNPACK takes, and a Q/DQ pair goes with its neighbour.
+        is_firm = why and why[0] in ("operator", "dtype", "constraint")
+        is_bf16 = any(value.dtype == "bfloat16" for value in (*node.inputs, *node.outputs))
+        return False if only_xnnpack and is_firm and not is_bf16 else None
 
     placement = InstructionMap(graph, method, kernels, is_delegable)
     # Another release or other options may have taken what the default partitioner refuses.

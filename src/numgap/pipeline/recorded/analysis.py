@@ -130,7 +130,7 @@ class RecordedAnalysis:
                 "the rounding of activations. `numgap compare` also sees what the weights lost."
             )
         if any(
-            f.fault and (f.cause == "unknown" or "weights" in f.explanation)
+            f.fault and (f.cause == "unknown" or "unobserved_weights" in f.evidence)
             for f in result.findings
         ):
             result.notes.append("A record with other weights in one layer would look like a fault.")

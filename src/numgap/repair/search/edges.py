@@ -17,7 +17,7 @@ from torch import Tensor
 from numgap.analysis.sources import qdq_sources
 from numgap.ir import traits
 from numgap.ir.graph import Op, Ref, Role, Values
-from numgap.numerics.qparams import QParams
+from numgap.numerics.qparams import round_dynamically
 from numgap.passes.quantization.annotations import QuantizedLayer
 from numgap.pipeline.capture import Capture
 from numgap.results.recipe import Address, Side
@@ -174,11 +174,6 @@ def _merged(steps: list[EdgeRounding]) -> tuple[EdgeRounding, ...]:
         owners, observers = first.owners | step.owners, first.observers + step.observers
         merged[step.name] = dataclasses.replace(first, owners=owners, observers=observers)
     return tuple(merged.values())
-
-
-def round_dynamically(dims: int, tensor: Tensor) -> Tensor:
-    qparams = QParams.from_min_max(tensor, dims, -128, 127)
-    return qparams.dequantize(qparams.quantize(tensor))
 
 
 def _round_to(dtype: torch.dtype, tensor: Tensor) -> Tensor:

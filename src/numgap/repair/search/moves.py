@@ -15,8 +15,8 @@ from torch import Tensor
 from numgap.ir import traits
 from numgap.ir.graph import Op, Role, Values
 from numgap.ir.trace import Trace
-from numgap.numerics.qparams import QParams, percentile_range
-from numgap.repair.search.edges import Edge, EdgeRounding, round_dynamically
+from numgap.numerics.qparams import QParams, percentile_range, round_dynamically
+from numgap.repair.search.edges import Edge, EdgeRounding
 from numgap.results.recipe import Action, Address, Side
 
 Objective = Literal["size", "latency"]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from numgap.targets.onnx.model_graph import WIDENED, ModelGraph, attribute
+from numgap.targets.onnx.model_graph import WIDENED, ModelGraph, attribute, names
 
 DOMAIN = "com.microsoft.nchwc"
 _MADE_NAME = re.compile(r"(.+?)(_bn|_mul)?_nchwc(_token_\d+)?")
@@ -19,30 +19,30 @@ _SUM_INPUT = 3
 
 
 def blocked_values(runtime: ModelGraph, given: ModelGraph) -> dict[str, str | None]:
-    """For each blocked result in `runtime`: the value of `given` that it holds, if that is sure."""
-    by_name = {node.name: node for node in given.nodes}
+    """Map each blocked result in `runtime` to the value of `given` that it holds, if known."""
     holds: dict[str, str | None] = {}
     results = []
     # To broadcast, it reshapes the operands to five dimensions and the result back to four.
     reshaped: set[str] = set()
-    for node in runtime.nodes:
-        result, sources = node.output[0], [holds[value] for value in node.input if value in holds]
+    for node in runtime.graph:
+        result, inputs = node.outputs[0].name, names(node.inputs)
+        sources = [holds[value] for value in inputs if value in holds]
         if node.op_type == "ReorderInput":
-            holds[result] = _unblocked_name(node, node.input[0])
+            holds[result] = _unblocked_name(node, inputs[0])
         elif node.op_type == "ReorderOutput":
-            holds[node.input[0]] = _unblocked_name(node, result) or sources[0]
+            holds[inputs[0]] = _unblocked_name(node, result) or sources[0]
         elif node.domain == DOMAIN:
             holds[result] = _value_of_made(node, given)
             results.append(result)
         elif sources and node.op_type == "Reshape":
             holds[result] = sources[0]
-            if node.input[0] in reshaped:
+            if inputs[0] in reshaped:
                 results.append(result)
             else:
                 reshaped.add(result)
         elif sources:
-            holds[result] = _value_of_reused(by_name.get(_SWISH.sub("", node.name)), sources)
-            if reshaped.intersection(node.input):
+            holds[result] = _value_of_reused(given.nodes.get(_SWISH.sub("", node.name)), sources)
+            if reshaped.intersection(inputs):
                 reshaped.add(result)
             else:
                 results.append(result)
@@ -55,8 +55,8 @@ def _unblocked_name(reorder: Any, value: str) -> str | None:
 
 def _value_of_reused(original: Any, sources: list[str | None]) -> str | None:
     # A node that was moved across a transpose reads other values, and gives another one too.
-    is_unmoved = original is not None and all(source in original.input for source in sources)
-    return original.output[0] if is_unmoved else None
+    is_unmoved = original is not None and set(sources) <= set(names(original.inputs))
+    return original.outputs[0].name if is_unmoved else None
 
 
 def _value_of_made(node: Any, given: ModelGraph) -> str | None:
@@ -65,15 +65,15 @@ def _value_of_made(node: Any, given: ModelGraph) -> str | None:
         return None
     # The source's own name may end in `_mul` or `_bn`.
     candidates = (match[1] + (match[2] or ""), match[1])
-    value = next((name for name in candidates if name in given.producers), None)
-    if value and len(node.input) > _SUM_INPUT and node.input[_SUM_INPUT]:
-        value = _next_value(given, value, ("Add", "Sum"))
+    value = next((given.computed[name] for name in candidates if name in given.computed), None)
+    if value and any(names(node.inputs)[_SUM_INPUT:]):
+        value = _next_value(value, ("Add", "Sum"))
     activation = attribute(node, "activation")
-    if value and activation and given.producers[value].op_type != activation:
-        value = _next_value(given, value, (activation,))
-    return value
+    if value and activation and value.producer().op_type != activation:
+        value = _next_value(value, (activation,))
+    return value and value.name
 
 
-def _next_value(given: ModelGraph, value: str, op_types: tuple[str, ...]) -> str | None:
-    readers = [node for node in given.readers[value] if node.op_type != "Shape"]
-    return readers[0].output[0] if len(readers) == 1 and readers[0].op_type in op_types else None
+def _next_value(value: Any, op_types: tuple[str, ...]) -> Any:
+    readers = [node for node, _ in value.uses() if node.op_type != "Shape"]
+    return readers[0].outputs[0] if len(readers) == 1 and readers[0].op_type in op_types else None

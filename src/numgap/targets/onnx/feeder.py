@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import onnx
 import torch
 from torch import Tensor
 
@@ -35,19 +34,18 @@ class Feeder:
     ) -> None:
         """`model` is any of the build's: they differ only in the names of their inputs."""
         self._child, self._folder, self._timeout = child, job.folder, job.timeout
-        declared = model.proto.graph.input
-        for value in (*declared, *model.proto.graph.output):
+        declared = model.graph.inputs
+        for value in (*declared, *model.graph.outputs):
             _require_numpy_type(value)
         self._samples = [str(job.folder / f"in-{index}.npz") for index in range(len(samples))]
         self.sizes: dict[str, int] = {}
-        """The largest size that the samples give each symbolic dimension."""
+        """The largest size that the samples give each of the inputs' dimensions, by its name."""
         for path, sample in zip(self._samples, samples, strict=True):
             arrays = [_as_array(sample[i], v) for i, v in zip(plan.inputs, declared, strict=True)]
             np.savez(path, *arrays)
-            for name, array in zip(model.inputs, arrays, strict=True):
-                for dim, size in zip(model.shape(name), array.shape, strict=False):
-                    if isinstance(dim, str):
-                        self.sizes[dim] = max(size, self.sizes.get(dim, 0))
+            for value, array in zip(declared, arrays, strict=True):
+                for dim, size in zip(map(str, value.shape or ()), array.shape, strict=False):
+                    self.sizes[dim] = max(size, self.sizes.get(dim, 0))
 
     def run(
         self, model: ModelGraph, engine: Engine, probes: Sequence[OnnxProbe] = ()
@@ -78,7 +76,7 @@ class Feeder:
 
 
 def _require_numpy_type(value: Any) -> None:
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+    dtype = value.dtype.numpy()
     if dtype.type.__module__ != "numpy":
         raise TargetError(
             f"The model takes or returns {dtype.name}, which numgap cannot exchange with ONNX "
@@ -92,6 +90,4 @@ def _as_array(given: Any, declared: Any) -> Any:
         tensor = torch.view_as_real(given.resolve_conj()) if given.is_complex() else given
         return tensor.contiguous().numpy(force=True)
     # A dynamic number becomes a tensor with one element.
-    kind = declared.type.tensor_type
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
-    return np.full([1] * len(kind.shape.dim), given, dtype)
+    return np.full([1] * len(declared.shape or ()), given, declared.dtype.numpy())

@@ -1,7 +1,7 @@
-"""What ONNX Runtime makes of a quantized model.
+"""Reads what ONNX Runtime makes of a quantized model.
 
-It renames codes as it shifts signed ones to unsigned ones, but an integer kernel keeps the name of
-the float node that it replaces. Elementwise kernels are left out: their layout cannot be told.
+It renames values as it shifts signed integers to unsigned ones, but an integer kernel keeps the
+name of the float node that it replaces. Elementwise kernels are left out: their layout is unknown.
 """
 
 from __future__ import annotations
@@ -14,86 +14,73 @@ from typing import Any
 import numpy as np
 import onnx
 
-from numgap.targets.onnx.model_graph import ModelGraph
+from numgap.targets.onnx.model_graph import MOVES, ModelGraph, names
 
 # Where the result's scale is among each one's inputs. Its zero point comes next.
 _PRODUCTS = {"QGemm": 7, "QLinearConv": 6, "QLinearMatMul": 6}
 _WEIGHT = 3
 _KERNEL_NAME = re.compile(r"(.*?)(/MatMulAddFusion)?(_token_\d+)?", re.DOTALL)
-_MOVING = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-_REORDERING = ("ReorderInput", "ReorderOutput")
+_KEEPING_INTEGERS = {*MOVES, "MaxPool", "Slice"}
 _SAFE_WEIGHT = 64
-"""Two products of this and an unsigned code still fit in 16 bits."""
+"""Two products of this and an unsigned byte still fit in 16 bits."""
 
 
-def rounded_results(
+def quantized_results(
     runtime: ModelGraph, given: ModelGraph
 ) -> Iterator[tuple[Any, list[str], list[str]]]:
-    """Nodes that give codes, each with its scale and zero point and the values they decode to."""
-    by_name = {node.name: node for node in given.nodes}
-    for node in runtime.nodes:
-        match = _KERNEL_NAME.fullmatch(node.name)
-        if match is None or (original := by_name.get(match[1])) is None:
+    """Yield each node that gives integers, with its qparams and the values they dequantize to."""
+    for node in runtime.graph:
+        match = _KERNEL_NAME.fullmatch(node.name or "")
+        if match is None or (original := given.nodes.get(match[1])) is None:
             continue
         if node.op_type in _PRODUCTS:
             first = _PRODUCTS[node.op_type]
-        elif node.op_type == "QuantizeLinear" and node.input[0] == original.input[0]:
+        elif node.op_type == "QuantizeLinear" and node.inputs[0].name == original.inputs[0].name:
             first = 1
         else:
             continue
-        qparams = list(node.input[first : first + 2])
-        if len(qparams) == 2 and all(_is_single(runtime, value) for value in qparams):
-            yield node, qparams, _decoded(given, original, takes_bias=bool(match[2]))
+        qparams = node.inputs[first : first + 2]
+        if len(qparams) == 2 and all(_is_stored(v) and v.const_value.size == 1 for v in qparams):
+            yield node, names(qparams), _dequantized(original, takes_bias=bool(match[2]))
 
 
-def is_rounded(model: ModelGraph, value: str) -> bool:
-    """It holds decoded codes, at most rearranged."""
-    node = model.producers.get(value)
-    while node is not None and node.op_type in _MOVING + _REORDERING:
-        node = model.producers.get(node.input[0])
-    return node is not None and node.op_type == "DequantizeLinear"
+def is_dequantized(value: Any) -> bool:
+    """Tell whether the value holds dequantized integers, at most rearranged."""
+    while value and value.producer() and value.producer().op_type in _KEEPING_INTEGERS:
+        value = value.producer().inputs[0]
+    return bool(value and value.producer() and value.producer().op_type == "DequantizeLinear")
 
 
 def could_saturate(runtime: ModelGraph) -> bool:
     """x86 processors without VNNI add pairs of 8-bit products in 16 bits."""
-    names = {node.input[_WEIGHT] for node in runtime.nodes if node.op_type in _PRODUCTS}
-    weights = (runtime.constant(name) for name in names if name in runtime.initializers)
+    values = (node.inputs[_WEIGHT] for node in runtime.graph if node.op_type in _PRODUCTS)
+    weights = (value.const_value.numpy() for value in values if _is_stored(value))
     return any(
         w.dtype == np.int8 and np.abs(w.astype(np.int16)).max() > _SAFE_WEIGHT for w in weights
     )
 
 
 def saturation_test(path: Path) -> tuple[ModelGraph, int]:
-    """A model without inputs that multiplies the largest codes, and its right result."""
-    codes, weights = np.full((2, 16), 255, np.uint8), np.full((16, 2), 127, np.int8)
-    graph = onnx.helper.make_graph(
-        [onnx.helper.make_node("MatMulInteger", ["codes", "weights"], ["sums"])],
-        "saturation",
-        [],
-        [onnx.ValueInfoProto(name="sums")],
-        [
-            onnx.numpy_helper.from_array(codes, "codes"),
-            onnx.numpy_helper.from_array(weights, "weights"),
-        ],
-    )
-    onnx.save(
-        onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", 18)]),
-        path,
-    )
+    """Write a model that multiplies the largest integers, and return it with its right result."""
+    left, right = (", ".join([largest] * 32) for largest in ("255", "127"))
+    text = f"""<ir_version: 8, opset_import: ["" : 18]> saturation () => (int32[2, 2] sums)
+        <uint8[2, 16] a = {{{left}}}, int8[16, 2] b = {{{right}}}>
+        {{ sums = MatMulInteger(a, b) }}"""
+    onnx.save(onnx.parser.parse_model(text), path)
     return ModelGraph(path), 16 * 255 * 127
 
 
-def _is_single(model: ModelGraph, value: str) -> bool:
-    return value in model.initializers and set(model.initializers[value].dims) <= {1}
+def _is_stored(value: Any) -> bool:
+    return value is not None and value.const_value is not None
 
 
-def _decoded(given: ModelGraph, node: Any, *, takes_bias: bool) -> list[str]:
-    # The range of the codes does the work of a clamp.
+def _dequantized(node: Any, *, takes_bias: bool) -> list[str]:
+    # The range of the integers does the work of a clamp.
     taken_in = ("Relu", "Clip", "QuantizeLinear")
     expected = ("Add",) if takes_bias else taken_in
     while node.op_type != "QuantizeLinear":
-        readers = given.readers[node.output[0]]
+        readers = [reader for reader, _ in node.outputs[0].uses()]
         if len(readers) != 1 or readers[0].op_type not in expected:
             return []
         node, expected = readers[0], taken_in
-    return [r.output[0] for r in given.readers[node.output[0]] if r.op_type == "DequantizeLinear"]
+    return names(r.outputs[0] for r in node.successors() if r.op_type == "DequantizeLinear")

@@ -1,4 +1,4 @@
-"""Runs a build's models with probes, and checks that the probes changed nothing."""
+"""Runs a build's ONNX models as they ship and again with probes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from numgap.ir.trace import Call, Trace
 from numgap.matching.result import Matching, RawCall
 from numgap.results.source.provenance import Operator
 from numgap.targets.base import Job
-from numgap.targets.child import Child
+from numgap.targets.child import Child, NoAnswer
 from numgap.targets.onnx.feeder import Feeder
 from numgap.targets.onnx.integer_kernels import could_saturate, saturation_test
 from numgap.targets.onnx.kernels import describe_kernels
@@ -25,6 +25,7 @@ from numgap.targets.onnx.probes import OnnxProbe, folded_constants, named_probes
 from numgap.targets.onnx.state import frozen_state, state_notes
 from numgap.targets.plan_file import load_plan
 from numgap.targets.probe_check import observe_in_passes, split_into_passes
+from numgap.traversal import reachable
 
 
 class OnnxObserver:
@@ -37,7 +38,7 @@ class OnnxObserver:
         self._feeder = Feeder(child, job, self._plan, self._model, samples)
 
     def evaluated(self) -> Trace:
-        """What the model computes by ONNX's definitions. Nothing is fused, so probes are safe."""
+        """Run the model by ONNX's own definitions. Nothing is fused, so probes are safe."""
         probes = named_probes(self._model, self._plan.names)
         calls = self._feeder.run(self._model, "evaluator", list(probes.values()))
         kernels = describe_kernels(self._model, probes, self._graph, "ONNX")
@@ -98,7 +99,7 @@ class OnnxObserver:
     def _completed(self, trace: Trace) -> Trace:
         """Add the tensors that the model stores, and give the outputs PyTorch's form."""
         folded = folded_constants(self._model, self._plan.names)
-        fixed = {name: keep(torch.tensor(self._model.constant(v))) for name, v in folded.items()}
+        fixed = {name: keep(torch.tensor(array)) for name, array in folded.items()}
         fixed |= frozen_state(self._graph)
         for call in trace.calls:
             call.tensors, call.outputs = fixed | call.tensors, self._as_returned(call.outputs)
@@ -106,7 +107,7 @@ class OnnxObserver:
         return trace
 
     def _as_returned(self, outputs: list[torch.Tensor]) -> list[Any]:
-        """The PyTorch model's outputs, from the first of the ONNX model's."""
+        """Rebuild the PyTorch model's outputs from the ONNX model's."""
         remaining = iter(outputs)
         returned = []
         for kind in self._plan.outputs:
@@ -116,7 +117,7 @@ class OnnxObserver:
         return returned
 
     def _explained(self, error: TargetError) -> str:
-        if "--timeout" in str(error):
+        if isinstance(error, NoAnswer):
             return str(error)
         lines = [str(error)]
         if operator := self._operator_named_in(str(error)):
@@ -138,9 +139,13 @@ class OnnxObserver:
         return "\n".join(lines)
 
     def _operator_named_in(self, message: str) -> Operator | None:
+        """ONNX Runtime's errors have no field for the failing node, so its name is looked for."""
         words = set(re.findall(r"[\w.]+", message))
         quoted = set(re.findall(r"'([\w.]+)'", message))
-        nodes = (n for n in self._model.nodes if n.name in words or quoted.intersection(n.output))
-        values = (value for node in nodes for value in self._model.downstream(node))
+        nodes = (
+            n for n in self._model.graph if n.name in words or quoted & {v.name for v in n.outputs}
+        )
+        later = (each for node in nodes for each in reachable([node], lambda n: n.successors()))
+        values = (value.name for node in later for value in node.outputs)
         names = (self._plan.names[value] for value in values if value in self._plan.names)
         return next((self._graph.ops[name].operator for name in names), None)

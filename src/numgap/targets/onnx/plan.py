@@ -1,4 +1,4 @@
-"""What a build leaves in its folder."""
+"""Names the files in a build's folder, and describes how their model fits the PyTorch model."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ import onnx
 from torch import Tensor
 
 from numgap.targets.onnx import blocked_layout
-from numgap.targets.onnx.integer_kernels import is_rounded, rounded_results
+from numgap.targets.onnx.integer_kernels import is_dequantized, quantized_results
 from numgap.targets.onnx.model_graph import WIDENED, ModelGraph, attribute
 
 _TAKE_IN_BATCH_NORMS = ("Conv", "ConvTranspose", "Gemm")
@@ -21,9 +21,9 @@ _TAKE_IN_BATCH_NORMS = ("Conv", "ConvTranspose", "Gemm")
 class OnnxProbe:
     value: str
     channels: int | None = None
-    """How many the tensor has, if it is held in the blocked layout, which pads them."""
+    """The channel count, if it is held in the blocked layout, which pads them."""
     qparams: tuple[str, ...] = ()
-    """The scale and the zero point, if it is held as codes."""
+    """The scale and the zero point, if it is held as integers."""
     channels_last: bool = False
 
     @property
@@ -34,7 +34,7 @@ class OnnxProbe:
         return tensor.movedim(-1, 1) if self.channels_last else tensor
 
     def decoder(self) -> Any:
-        """The node that turns the value into the output."""
+        """Make the node that turns the value into the output."""
         if self.qparams:
             return onnx.helper.make_node(
                 "DequantizeLinear", [self.value, *self.qparams], [self.output]
@@ -50,21 +50,21 @@ class OnnxProbe:
 
 
 def named_probes(model: ModelGraph, names: Mapping[str, str]) -> dict[str, OnnxProbe]:
-    """By reference operator: the computed values that still have the exporter's names."""
-    return {names[value]: OnnxProbe(value) for value in model.producers if value in names}
+    """Return the computed values that still have the exporter's names, by reference operator."""
+    return {names[value]: OnnxProbe(value) for value in model.computed if value in names}
 
 
 def runtime_probes(
     runtime: ModelGraph, given: ModelGraph, names: Mapping[str, str]
 ) -> tuple[dict[str, OnnxProbe], list[str]]:
-    """The probes for what ONNX Runtime made of `given`, and the results that have no name."""
+    """Return probes for what ONNX Runtime made of `given`, and the results that have no name."""
     # It may coin a name that the exporter's optimizer has freed.
-    names = {value: name for value, name in names.items() if value in given.producers}
+    names = {value: name for value, name in names.items() if value in given.computed}
     probes = named_probes(runtime, {WIDENED + value: name for value, name in names.items()})
     probes |= named_probes(runtime, names)
-    for node, qparams, decoded in rounded_results(runtime, given):
+    for node, qparams, decoded in quantized_results(runtime, given):
         is_last = bool(attribute(node, "channels_last"))
-        probe = OnnxProbe(node.output[0], qparams=tuple(qparams), channels_last=is_last)
+        probe = OnnxProbe(node.outputs[0].name, qparams=tuple(qparams), channels_last=is_last)
         probes |= {names[value]: probe for value in decoded if value in names}
     unmatched = []
     for value, source in blocked_layout.blocked_values(runtime, given).items():
@@ -72,34 +72,31 @@ def runtime_probes(
         if source in names and len(shape) == 4 and isinstance(shape[1], int):
             probes[names[source]] = OnnxProbe(value, channels=shape[1])
         elif source is None:
-            node = runtime.producers[value]
+            node = runtime.computed[value].producer()
             unmatched.append(f"{node.name}: an NCHWc {node.op_type} whose source is not known")
-    # It also moves a rounding ahead of a transpose or a pooling, whose result keeps its name.
+    # It also moves a Q/DQ pair ahead of a transpose or a pooling, whose result keeps its name.
     for value, name in names.items():
-        if (
-            name in probes
-            and is_rounded(runtime, probes[name].value)
-            and not is_rounded(given, value)
-        ):
+        own = runtime.computed.get(probes[name].value) if name in probes else None
+        if is_dequantized(own) and not is_dequantized(given.computed[value]):
             del probes[name]
     return probes, unmatched
 
 
-def folded_constants(model: ModelGraph, names: Mapping[str, str]) -> dict[str, str]:
-    """By reference operator: the initializers that the exporter's optimizer has computed."""
+def folded_constants(model: ModelGraph, names: Mapping[str, str]) -> dict[str, Any]:
+    """Return the initializers that the exporter's optimizer has computed, by reference operator."""
     return {
-        names[value]: value
-        for value in model.initializers
-        if value in names
+        names[name]: value.const_value.numpy()
+        for name, value in model.graph.initializers.items()
+        if name in names
         # A weight keeps its name when a batch norm is folded into it.
-        and not any(node.op_type in _TAKE_IN_BATCH_NORMS for node in model.readers[value])
+        and not any(node.op_type in _TAKE_IN_BATCH_NORMS for node in value.consumers())
     }
 
 
 def write_probed(model: ModelGraph, probes: Sequence[OnnxProbe], path: Path) -> None:
     """`path` must lie beside the model, whose file of weights it shares."""
-    probed = onnx.ModelProto()
-    probed.CopyFrom(model.proto)
+    # Appending to the stored form is far quicker than serializing the whole graph again.
+    probed = onnx.load(model.path, load_external_data=False)
     for probe in dict.fromkeys(probes):
         if probe.output != probe.value:
             probed.graph.node.append(probe.decoder())

@@ -1,10 +1,11 @@
-"""What becomes of a model's in-place updates. An ONNX model keeps nothing between calls."""
+"""Says what becomes of a model's in-place updates. An ONNX model keeps nothing between calls."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from numgap.ir.graph import ReferenceGraph, Role
+from numgap.ir.graph import Op, ReferenceGraph, Role
+from numgap.traversal import reachable
 
 
 def frozen_state(graph: ReferenceGraph) -> dict[str, Tensor]:
@@ -33,14 +34,13 @@ def state_notes(graph: ReferenceGraph) -> list[str]:
 
 
 def _buffers_that_matter(graph: ReferenceGraph) -> dict[str, Tensor]:
-    """The first values of the buffers that reach an output, in this call or a later one."""
+    """Return the first values of the buffers that reach an output, in this call or a later one."""
     writes = {op.attribute: op for op in graph.with_role(Role.STATE_WRITE)}
-    pending = graph.with_role(Role.OUTPUT)
-    reached = set(pending)
-    while pending:
-        op = pending.pop()
-        sources = [] if op.is_size else [graph.ops[name] for name in op.inputs]
-        sources += [writes[op.attribute]] if op.role is Role.STATE_READ else []
-        pending += [source for source in sources if source not in reached]
-        reached.update(sources)
+
+    def sources(op: Op) -> list[Op]:
+        if op.role is Role.STATE_READ:
+            return [writes[op.attribute]]
+        return [] if op.is_size else [graph.ops[name] for name in op.inputs]
+
+    reached = set(reachable(graph.with_role(Role.OUTPUT), sources))
     return {op.attribute: op.value for op in graph.with_role(Role.STATE_READ) if op in reached}

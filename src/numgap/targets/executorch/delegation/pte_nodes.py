@@ -12,18 +12,16 @@ from numgap.formats.executorch.pte_method import (
     read_instructions,
 )
 from numgap.formats.executorch.xnnpack_blob import XNNPACK_BACKEND, XnnpackBlob
-from numgap.formats.files import reading
+from numgap.formats.files import PTE, reading
 from numgap.results.delegation import DelegationNode, Lowered, Partition, Refusal, is_bookkeeping
 from numgap.results.source.inherited_places import is_quantizer_op
 from numgap.results.source.provenance import SourceLine
 from numgap.results.source.stack_frames import is_users_file
 from numgap.targets.executorch.delegation.leftovers import without_partitioner
 
-KIND = "a .pte program"
-
 
 def list_pte_nodes(file_name: str, data: Any, *, for_xnnpack: bool) -> Lowered:
-    with reading(file_name, KIND, data[:64]):
+    with reading(file_name, PTE, data[:64]):
         calls = read_instructions(data)
     lowered = Lowered(has_jumps=any(call.instruction.kind == JUMP for call in calls))
     backends = {call.instruction.name for call in calls if call.instruction.kind == DELEGATE}

@@ -56,9 +56,13 @@ def configs_of(partitioner: Any) -> dict[str, Any] | None:
 
 
 def backend_name(partitioner: Any) -> str:
-    backend = getattr(getattr(partitioner, "delegation_spec", None), "backend_id", None)
-    name = str(backend or type(partitioner).__name__)
+    name = _backend_id(partitioner)
     return {XNNPACK_BACKEND: "XNNPACK", COREML_BACKEND: "Core ML"}.get(name, name)
+
+
+def _backend_id(partitioner: Any) -> str:
+    backend = getattr(getattr(partitioner, "delegation_spec", None), "backend_id", None)
+    return str(backend or type(partitioner).__name__)
 
 
 def in_branch(partitioner: Any) -> Why:
@@ -72,7 +76,7 @@ def unsupported(partitioner: Any, op: str, target: str) -> Why | None:
     backend, configs = backend_name(partitioner), configs_of(partitioner) or {}
     if target in configs:
         return None
-    if backend == "XNNPACK" and target in default_targets():
+    if _backend_id(partitioner) == XNNPACK_BACKEND and target in default_targets():
         return Why("configuration", f"The partitioner's `configs` leave out {op}.")
     name, _, overload = target.partition(".")
     if others := [key.partition(".")[2] for key in configs if key.partition(".")[0] == name]:

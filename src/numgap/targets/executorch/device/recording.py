@@ -9,7 +9,7 @@ from pathlib import Path
 from numgap.errors import InputError
 from numgap.formats.executorch.debug_buffer import DebugBuffer
 from numgap.formats.executorch.etdump import Logged, LoggedTensor, read_dump
-from numgap.formats.files import map_file, reading
+from numgap.formats.files import ETDUMP, map_file, reading
 
 
 class DeviceOutputs(abc.ABC):
@@ -68,8 +68,8 @@ class _RawFiles(DeviceOutputs):
 class _Dumped(DeviceOutputs):
     def __init__(self, path: Path, buffer: Path) -> None:
         self._path = path
-        data = map_file(path, "an ETDump")
-        with reading(path, "an ETDump", data[:64]):
+        data = map_file(path, ETDUMP)
+        with reading(path, ETDUMP, data[:64]):
             dump = read_dump(data)
         runs = (
             [dump.value(e) for e in range(first, stop) if dump.keys[dump.key[e]].type == "output"]

@@ -10,15 +10,13 @@ from pathlib import Path
 from numgap.errors import InputError
 from numgap.formats.executorch.pte import PteFile, read_ptd
 from numgap.formats.executorch.pte_method import PteMethod
-from numgap.formats.files import following_references, map_file, reading
-
-KIND = "a .pte program"
+from numgap.formats.files import PTE, following_references, map_file, reading
 
 
 class GivenFile:
     def __init__(self, path: Path, method: str | None) -> None:
         self.path, name = path, method or "forward"
-        self._content = map_file(path, KIND, copy=True)
+        self._content = map_file(path, PTE, copy=True)
         with self.read():
             self.pte = PteFile(memoryview(self._content))
             self.pte.check_segments()
@@ -35,7 +33,7 @@ class GivenFile:
 
     @contextlib.contextmanager
     def read(self) -> Iterator[None]:
-        with reading(self.path, KIND, self._content[:64]), following_references():
+        with reading(self.path, PTE, self._content[:64]), following_references():
             yield
 
     def find_weights(self, keys: set[str]) -> None:
