@@ -26,7 +26,7 @@ from support import CASES, Composed, line_of, run_numgap
 from torch import nn
 
 import numgap
-from numgap.devtools.etdump.opening import open_recording
+from numgap.devtools.etdump.recording import Recording
 from numgap.formats.executorch.pte_method import read_instructions
 from numgap.frontend.export.inlined_graph import OpenedGraph
 from numgap.frontend.export.node_provenance import op_name
@@ -36,7 +36,7 @@ BUILDS = [attention, lambda: net("xnnpack"), lambda: net("quantized")]
 
 
 def link_of(files):
-    [[link]] = open_recording(files.etdump, files.etrecord, None).links.values()
+    [[link]] = Recording(files.etdump, files.etrecord, None).links.values()
     return link
 
 

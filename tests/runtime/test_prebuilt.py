@@ -16,7 +16,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 import numgap
 from numgap.analysis.detect import checks
 from numgap.analysis.measurement import Measurement
-from numgap.pipeline.checked_pte import CheckedPteTarget
+from numgap.pipeline.prebuilt_targets import CheckedPteTarget
 from numgap.targets.executorch.prebuilt.target import PrebuiltTarget
 
 EXPECTED = json.loads((CASES / "expected.json").read_bytes())

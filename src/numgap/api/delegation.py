@@ -11,7 +11,7 @@ from numgap.api.quiet import quietly
 from numgap.api.request import Request
 from numgap.api.storing import on_failure, store_command
 from numgap.devtools.delegation.coverage import RankBy, report
-from numgap.devtools.etdump.opening import File
+from numgap.devtools.etdump.recording import File
 from numgap.errors import InputError
 from numgap.formats.files import map_file
 from numgap.loading.choices import hub_name

@@ -8,7 +8,7 @@ from typing import Any
 
 from numgap.api.quiet import quiet
 from numgap.devtools.etdump.clock import Clock, Converter
-from numgap.devtools.etdump.opening import File, open_recording
+from numgap.devtools.etdump.recording import File, Recording
 from numgap.devtools.profile.difference import add_changes
 from numgap.devtools.profile.profile import profile_of
 from numgap.errors import InputError
@@ -61,12 +61,12 @@ def inspect(
         raise InputError("The samples are for the tensors of a debug buffer. Give the buffer.")
     if baseline_etrecord is not None and baseline is None:
         raise InputError("There is a record of a baseline, but no baseline. Give its dump.")
-    recording = open_recording(etdump, etrecord, buffer, method=method, trust=trust)
+    recording = Recording(etdump, etrecord, buffer, method=method, trust=trust)
     profile = profile_of(recording, clock, depth, metadata_parser)
     if baseline is not None:
         record = recording.record if baseline_etrecord is None else baseline_etrecord
         try:
-            earlier = open_recording(baseline, record, None, method=method, trust=trust)
+            earlier = Recording(baseline, record, method=method, trust=trust)
         except InputError as error:
             raise InputError(
                 f"{error} If the baseline is of another build, give its record with "

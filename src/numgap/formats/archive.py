@@ -6,9 +6,9 @@ import contextlib
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
 from typing import IO
 
+from numgap.formats.files import malformed
 from numgap.formats.flatbuffers.schema import FormatError
 
 MOST_INFLATION = 100
@@ -43,18 +43,6 @@ class Archive:
             return file.read(entry.file_size + 1)
 
 
-@contextlib.contextmanager
-def _zip_errors() -> Iterator[None]:
-    try:
-        yield
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        struct.error,
-        EOFError,
-        OSError,
-        OverflowError,
-        RuntimeError,
-        ValueError,
-    ) as error:
-        raise FormatError(f"it is not a whole zip archive ({error})") from error
+def _zip_errors() -> contextlib.AbstractContextManager[None]:
+    kinds = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, RuntimeError)
+    return malformed("it is not a whole zip archive ({})", *kinds)

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from numgap.errors import InputError
+from numgap.errors import InputError, summarize
 from numgap.formats.flatbuffers.schema import FormatError
 
 ETDUMP, ETRECORD, PTE, GZIP = "an ETDump", "an ETRecord", "a .pte program", "compressed with gzip"
@@ -22,6 +22,8 @@ _MARKS = (
     (0, b"\x1f\x8b", GZIP),
     (0, b"version https://git-lfs", "a Git LFS pointer"),
 )
+_FORM_ERRORS: tuple[type[Exception], ...] = (AttributeError, LookupError, TypeError, ValueError)
+_FORM_ERRORS += (OverflowError, RecursionError, StopIteration)
 
 
 def map_file(path: Path, kind: str, *, copy: bool = False) -> mmap.mmap:
@@ -72,9 +74,14 @@ def reading(
 
 
 @contextlib.contextmanager
-def following_references(subject: str = "it") -> Iterator[None]:
-    """Turn the errors that a dangling index or a missing table causes into a `FormatError`."""
+def malformed(problem: str, *further: type[Exception]) -> Iterator[None]:
+    """Report the errors that data of the wrong form causes as a `FormatError`.
+
+    `problem` may have `{}` for the error's own text.
+    """
     try:
         yield
-    except (AttributeError, LookupError, StopIteration, TypeError) as error:
-        raise FormatError(f"{subject} refers to something that is not there") from error
+    except FormatError:
+        raise
+    except _FORM_ERRORS + further as error:
+        raise FormatError(problem.format(summarize(error))) from error

@@ -32,14 +32,7 @@ _MOST_COMPARED, _MOST_SUPPOSED, _MOST_SUSPECTS, _LONGEST_DOUBTED, _LONGEST_FUSIO
 
 
 class Reading(NamedTuple):
-    """A tensor of the other program, with the probe that shows it in the reference's layout."""
-
-    slot: RawTensor
-    probe: Any
-
-
-class _Permuted(NamedTuple):
-    """A slot's tensors in one order of their dimensions."""
+    """A slot's tensors in one order of their dimensions, with the probe that gives that order."""
 
     slot: RawTensor
     probe: Any
@@ -81,7 +74,7 @@ class _Walk:
         inputs = zip(graph.with_role(Role.INPUT), raw_graph.inputs, strict=True)
         placed |= {op.name: slot for op, slot in inputs if slot}
         self._settled = {
-            name: _Permuted(slot, slot.probe, seen[slot])
+            name: Reading(slot, slot.probe, seen[slot])
             for name, slot in placed.items()
             if slot.probe and slot in seen
         }
@@ -197,7 +190,7 @@ class _Walk:
 
     def _readings(
         self, op: Op, expected: Expected, slots: Iterator[RawTensor]
-    ) -> Iterator[_Permuted]:
+    ) -> Iterator[Reading]:
         qparams = static_qparams(op)
         for slot in slots:
             if slot in self._taken or slot not in self._seen or not (slot.producer and slot.probe):
@@ -210,9 +203,9 @@ class _Walk:
                 )
                 is_kind = slot.producer.is_closed or is_quantized == _is_qdq(op)
             if is_kind and expected.fits(self._seen[slot]):
-                yield _Permuted(slot, slot.probe, self._seen[slot])
+                yield Reading(slot, slot.probe, self._seen[slot])
 
-    def _match(self, op: Op, expected: Expected, slots: Iterator[RawTensor]) -> _Permuted | None:
+    def _match(self, op: Op, expected: Expected, slots: Iterator[RawTensor]) -> Reading | None:
         best, least = None, math.inf
         for reading in itertools.islice(self._readings(op, expected, slots), _MOST_COMPARED):
             distance = expected.distance(reading.tensors)
@@ -225,7 +218,7 @@ class _Walk:
                 break
         return best
 
-    def _tolerance(self, op: Op, reading: _Permuted) -> float:
+    def _tolerance(self, op: Op, reading: Reading) -> float:
         original = reading.slot.original
         if static_qparams(op):
             return _NEAR_STEPS
@@ -237,7 +230,7 @@ class _Walk:
         )
         return _COARSE if is_coarse or reading.tensors[0].dtype in LOW_PRECISION else _NEAR
 
-    def _is_fused_on(self, op: Op, expected: Expected, reading: _Permuted) -> bool:
+    def _is_fused_on(self, op: Op, expected: Expected, reading: Reading) -> bool:
         """Tell whether the tensor is rather the result of a later operator that changes little."""
         distance, node = expected.distance(reading.tensors), reading.slot.original.producer
         is_clamped = bool(node and node.bounds)
@@ -292,7 +285,7 @@ class _Walk:
         is_moved = bool(slot.producer and not slot.producer.is_inserted and len(op.inputs) == 1)
         return original not in self._taken or _is_qdq(op) or is_moved
 
-    def _confirm(self, op: Op, chain: list[Op], supposed: _Permuted) -> bool:
+    def _confirm(self, op: Op, chain: list[Op], supposed: Reading) -> bool:
         calls = [dict(values) for values in self._calls]
         _substitute(calls, chain[0], supposed)
         for later in (*chain[1:], op):
@@ -322,7 +315,7 @@ class _Walk:
         if slot is None or slot.original in self._taken or slot not in self._seen:
             return
         if slot.probe and expected.fits(self._seen[slot]):
-            self._accept(op, _Permuted(slot, slot.probe, self._seen[slot]))
+            self._accept(op, Reading(slot, slot.probe, self._seen[slot]))
 
     def _accept_namesake(self, op: Op, expected: Expected) -> None:
         """Match an uninformative result to the very next node, if that has the same name."""
@@ -351,9 +344,9 @@ class _Walk:
                     self._matching.range_dims[op.name] = slot.range_dims
                 return
 
-    def _accept(self, op: Op, reading: _Permuted) -> None:
+    def _accept(self, op: Op, reading: Reading) -> None:
         self._slots[op.name] = reading.slot
-        self._matching.probes[op.name] = Reading(reading.slot, reading.probe)
+        self._matching.probes[op.name] = reading
         site = (
             o for o in (*self._subgraph(op)[0], op) if o.role is Role.CALL and not o.is_constant
         )
@@ -367,19 +360,19 @@ def _is_qdq(op: Op) -> bool:
     return op.role is Role.QDQ or short_name(op).startswith("dequantize_")
 
 
-def _substitute(calls: Sequence[Values], op: Op, reading: _Permuted) -> None:
+def _substitute(calls: Sequence[Values], op: Op, reading: Reading) -> None:
     for values, seen in zip(calls, reading.tensors, strict=True):
         own = values[op.name]
         if seen.numel() == own.numel():
             values[op.name] = keep(torch.empty_like(own).copy_(seen.reshape(own.shape)))
 
 
-def _turned(reading: _Permuted) -> _Permuted | None:
+def _turned(reading: Reading) -> Reading | None:
     """Return the same tensors in the other layout that they may have."""
     probe, order = reading.slot.other_layout or (None, ())
     if probe is None or reading.tensors[0].dim() != len(order):
         return None
-    return _Permuted(reading.slot, probe, [tensor.permute(order) for tensor in reading.tensors])
+    return Reading(reading.slot, probe, [tensor.permute(order) for tensor in reading.tensors])
 
 
 def _kernel(nodes: list[RawNode], takes_norm: bool) -> Kernel:

@@ -1,4 +1,4 @@
-"""What every way of matching returns, and the one place that makes a trace of it."""
+"""Defines what every way of matching returns, and the one way to make a trace of it."""
 
 from __future__ import annotations
 

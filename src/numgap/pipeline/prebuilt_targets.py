@@ -2,19 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from numgap.errors import InputError
 from numgap.formats.executorch.xnnpack_blob import XNNPACK_BACKEND
-from numgap.pipeline.checked_pte import CheckedPteTarget
-from numgap.targets.base import Target
+from numgap.ir.trace import Trace
+from numgap.targets.base import Job, Target
 from numgap.targets.executorch.device.manifest import read_manifest
 from numgap.targets.executorch.device.target import RecordedTarget
 from numgap.targets.executorch.prebuilt.given_file import GivenFile
+from numgap.targets.executorch.prebuilt.target import PrebuiltTarget
 from numgap.targets.executorch.target import PortableTarget
 from numgap.targets.registry import find_target
 
 _TARGETS = {"OpenvinoBackend": "openvino", XNNPACK_BACKEND: "xnnpack"}
+
+
+_CAVEAT = (
+    "Where the results differ, the file has the model's operators, arguments and weights. What "
+    "lowering dropped cannot be checked: if that changed after the build, build again."
+)
+
+
+class CheckedPteTarget(PrebuiltTarget):
+    """The user's own `.pte`. It passes on no fault unless the file is shown to be the model's."""
+
+    def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
+        import torch
+
+        from numgap.analysis.detect.checks import check_all
+        from numgap.analysis.measurement import Measurement
+
+        trace = super().run(job, samples)
+        with torch.no_grad():
+            measurement = Measurement(job.program.graph, samples, trace)
+            wrong = [check for check in check_all(measurement).values() if check.faulty_calls]
+        for check in wrong:
+            values = measurement.actual[check.faulty_calls[0]]
+            self.require_same(job, check.subgraph.ops, values, measurement.observed)
+        trace.notes += [_CAVEAT] if wrong else []
+        return trace
 
 
 def standing_in(

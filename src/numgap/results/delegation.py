@@ -75,6 +75,8 @@ class Lowered:
     notes: list[str] = field(default_factory=list)
     has_jumps: bool = False
     """It has branches whose nodes are not marked."""
+    quantized: list[int] = field(default_factory=list)
+    """The partitions of a `.pte` that hold quantized tensors, whose nodes do not show that."""
     origins: list[str | None] = field(default_factory=list)
     """For each node, the operator of the exported graph that it is a part of, if that is known."""
 

@@ -138,7 +138,7 @@ class ClosedTarget(Target, abc.ABC):
 
 
 def _copies(samples: Sequence[Sequence[Any]]) -> list[list[Any]]:
-    """The runtime may write to its inputs."""
+    """Copy the samples, since the runtime may write to its inputs."""
     import torch
     from torch.utils import _pytree as pytree
 

@@ -12,7 +12,7 @@ from numgap.results.source.provenance import Operator
 
 
 def causes(error: BaseException) -> list[BaseException]:
-    """The error, and then each that led to it."""
+    """Return the error, and then each that led to it."""
     return [error, *(causes(error.__cause__) if error.__cause__ else ())]
 
 
@@ -28,7 +28,7 @@ def node_at_work(error: BaseException, package: str | tuple[str, ...]) -> Node |
 
 
 def failing_operator(error: BaseException, graph: Graph) -> Operator | None:
-    """The operator that the error names, or else the one that was being worked on."""
+    """Return the operator that the error names, or else the one that was being worked on."""
     text = " ".join(map(str, causes(error)))
     named = {f"{space}.{name}" for space, name in re.findall(r"(?=\b(\w+)(?:::|\.)(\w+))", text)}
     at_work = node_at_work(error, ("executorch", "torch.fx", "torch._export", "coremltools"))

@@ -16,14 +16,14 @@ from numgap.numerics.metrics import identical
 
 P = TypeVar("P")
 T = TypeVar("T")
-CallOutputs = Sequence[list[Any]]
+RunOutputs = Sequence[list[Any]]
 
 FLOAT32_DB = 100.0
 """Outputs this close differ only in the order of float32 sums."""
 _MOST_PROBED_RUNS = 40
 
 
-def check_probes(probed: Trace, plain: CallOutputs, tolerance_db: float | None = None) -> bool:
+def check_probes(probed: Trace, plain: RunOutputs, tolerance_db: float | None = None) -> bool:
     """Give the probed run's trace the plain run's outputs, and return whether they were the same.
 
     If not, the trace also keeps its own outputs and their SNR against the plain ones. It stays
@@ -42,7 +42,7 @@ def check_probes(probed: Trace, plain: CallOutputs, tolerance_db: float | None =
 def observe_in_passes(
     matching: Matching[P],
     passes: Sequence[list[P]],
-    plain: CallOutputs,
+    plain: RunOutputs,
     run: Callable[[list[P] | None], list[RawCall[P]]],
     decode: Callable[[P, Tensor], Tensor],
 ) -> Trace:
@@ -51,7 +51,7 @@ def observe_in_passes(
     `run` runs it with the probes of one pass, or for None as it ships, which gave `plain`.
     """
     seen: list[RawCall[P]] = [RawCall(outputs, {}) for outputs in plain]
-    repeated: CallOutputs = plain
+    repeated: RunOutputs = plain
 
     def attempt(probes: list[P], *, if_harmless: bool = True) -> list[RawCall[P]] | None:
         try:
@@ -138,7 +138,7 @@ def harmless_probes(
     return kept, result
 
 
-def same_outputs(first: CallOutputs, second: CallOutputs) -> bool:
+def same_outputs(first: RunOutputs, second: RunOutputs) -> bool:
     return all(
         identical(a, b) if isinstance(a, Tensor) else a == b or (a != a and b != b)
         for one, other in zip(first, second, strict=True)
@@ -146,9 +146,9 @@ def same_outputs(first: CallOutputs, second: CallOutputs) -> bool:
     )
 
 
-def _outputs(calls: Sequence[RawCall[P]]) -> CallOutputs:
+def _outputs(calls: Sequence[RawCall[P]]) -> RunOutputs:
     return [call.outputs for call in calls]
 
 
-def _snr(first: CallOutputs, second: CallOutputs) -> float:
+def _snr(first: RunOutputs, second: RunOutputs) -> float:
     return output_snr(*([list(map(as_output, call)) for call in run] for run in (first, second)))

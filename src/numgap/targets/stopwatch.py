@@ -24,7 +24,7 @@ def median_seconds(call: Callable[[T], object], fresh_inputs: Callable[[], T]) -
 
 
 def marginal_seconds(run: Callable[[T], object], batch_of: Callable[[int], T]) -> float | None:
-    """What one more call adds to a run that first loads the program. None if that is too noisy."""
+    """Time what one more call adds to a run that loads the program, unless it is too noisy."""
     _seconds(run, batch_of(1))
     deadline, extra = time.monotonic() + _ALLOWED_SECONDS, 1
     loads, costs = list[float](), list[float]()

@@ -15,7 +15,7 @@ from numgap.compat.executorch.comparators import comparator_for, gap_table
 from numgap.compat.executorch.data_frames import data_frame
 from numgap.compat.executorch.events import EventBlock, EventSettings, TimeScale
 from numgap.devtools.etdump.link import Link
-from numgap.devtools.etdump.opening import File, open_recording
+from numgap.devtools.etdump.recording import File, Recording
 from numgap.devtools.profile.profile import sole_link
 from numgap.errors import InputError, require
 from numgap.formats.executorch.etrecord import EDGE, Method
@@ -61,7 +61,7 @@ class Inspector:
         etdump = etdump_data if etdump_path is None else etdump_path
         if etdump is None or (etdump_path is not None and etdump_data is not None):
             raise ValueError("Give either etdump_path or etdump_data.")
-        recording = open_recording(etdump, etrecord, debug_buffer_path, method=method, trust=trust)
+        recording = Recording(etdump, etrecord, debug_buffer_path, method=method, trust=trust)
         self._recording, self._record = recording, recording.record
         settings = EventSettings(
             source,

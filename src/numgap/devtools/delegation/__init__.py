@@ -1,1 +1,1 @@
-"""The figures of the delegation report."""
+"""Computes the figures of the delegation report."""

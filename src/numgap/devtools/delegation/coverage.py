@@ -97,7 +97,7 @@ def _lines(lowered: Lowered, left: list[DelegationNode], rank: RankBy) -> list[L
 
 
 def _between(lowered: Lowered) -> dict[_Name, int]:
-    """For each node that takes from one partition and gives to another: the first that it feeds."""
+    """Map each node between two partitions to the first partition that it feeds."""
     inside = {(n.method, n.name) for n in lowered.nodes if n.delegated}
     inside |= {(p.method, f"partition {i}") for i, p in enumerate(lowered.partitions)}
     left = [node for node in lowered.nodes if node.delegated is False]

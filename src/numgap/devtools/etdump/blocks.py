@@ -70,11 +70,11 @@ class Block:
         return any(step.call_name == "JF_CALL" for step in self.instructions.values())
 
     def events(self, columns: Columns) -> Column:
-        """The dump's events, with a row for each run."""
+        """Return the dump's events, with a row for each run."""
         return self.dump.bounds[self.runs][:, None] + np.array(columns, np.int64)
 
     def ticks(self, columns: Columns) -> Column:
-        """How long each run spent in these events."""
+        """Return how long each run spent in these events."""
         return self.dump.elapsed(self.events(columns)).sum(axis=1, dtype=np.float64)
 
     def tensors(self, column: int, run: int = 0) -> list[LoggedTensor]:

@@ -72,7 +72,7 @@ def _signs(buffer: DebugBuffer, block: Block, run: int, link: Link | None) -> It
 
 
 def _any_twice(buffer: DebugBuffer, pairs: list[tuple[LoggedTensor, _Tensors]]) -> bool:
-    """Whether some tensor is among its candidates. Zeros are no evidence either way."""
+    """Tell whether some tensor is among its candidates. Zeros are no evidence either way."""
     has_content = False
     for tensor, candidates in pairs:
         if not _is_zero(content := buffer.read(tensor)):
@@ -83,7 +83,7 @@ def _any_twice(buffer: DebugBuffer, pairs: list[tuple[LoggedTensor, _Tensors]]) 
 
 
 def _has_filled_gaps(buffer: DebugBuffer, tensors: _Tensors) -> bool:
-    """Only in a buffer that ends in zeros: any other may have started out with garbage."""
+    """Check the padding, if the buffer ends in zeros. Any other may have started with garbage."""
 
     def span(start: int, size: int) -> bytes:
         return buffer.read(LoggedTensor("uint8", (size,), (1,), start, size))

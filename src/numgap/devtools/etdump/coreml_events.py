@@ -1,4 +1,4 @@
-"""What the Core ML delegate's own events say. Their identifiers are debug symbols."""
+"""Reads the Core ML delegate's own events, whose identifiers are debug symbols."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Estimate(NamedTuple):
 
 
 def estimate_in(metadata: bytes) -> Estimate | None:
-    """None for an event of another delegate."""
+    """Read an event's metadata, or return None if it is another delegate's."""
     if b"estimatedCost" not in metadata:
         return None
     try:
@@ -35,7 +35,7 @@ def estimate_in(metadata: bytes) -> Estimate | None:
 def nodes_by_symbol(
     members: Sequence[RecordNode], handles: Mapping[str, Sequence[int]]
 ) -> dict[int | str, list[RecordNode]]:
-    """The nodes whose time each operation stands for."""
+    """Return the nodes whose time each operation stands for."""
     symbols, inside = symbols_by_handle(handles), set(members)
     groups: dict[int | None, list[RecordNode]] = {}
     for node in members:

@@ -1,4 +1,4 @@
-"""Ties a block of runs to one method of a record, and collects the evidence against the pair."""
+"""Matches a block of runs to one method of a record, and collects evidence against the pair."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def operators_of(graph: RecordGraph) -> dict[RecordNode, Operator]:
 
 
 class MethodGraph:
-    """What all blocks of one method share."""
+    """Holds what all blocks of one method share."""
 
     def __init__(self, method: Method, graph: RecordGraph) -> None:
         self.method, self.graph = method, graph
@@ -69,7 +69,7 @@ class Link:
         return call.backend if call else None
 
     def nodes(self, step: Instruction) -> list[RecordNode]:
-        """The nodes that the instruction runs, or may run."""
+        """Return the nodes that the instruction runs, or may run."""
         if step.number in self.method.handles:
             if members := self.placement.members(step.number):
                 return members
@@ -84,7 +84,7 @@ class Link:
         return [] if name in ADDED_LATE else alike
 
     def inner_nodes(self, step: Instruction, identifier: int | str) -> list[RecordNode]:
-        """The nodes behind one of a delegate's own events. Empty unless that is certain."""
+        """Return the nodes behind one of a delegate's own events, if they are certain."""
         return (self._inner_of(step) or {}).get(identifier, [])
 
     @functools.cached_property
@@ -100,10 +100,10 @@ class Link:
 
     def _inner_of(self, step: Instruction) -> dict[int | str, list[RecordNode]] | None:
         if step.number not in self._inner:
-            self._inner[step.number] = self._tie_inner(step)
+            self._inner[step.number] = self._match_inner(step)
         return self._inner[step.number]
 
-    def _tie_inner(self, step: Instruction) -> dict[int | str, list[RecordNode]] | None:
+    def _match_inner(self, step: Instruction) -> dict[int | str, list[RecordNode]] | None:
         call = self.method.delegates.get(step.number)
         if call is None or not (step.inner or step.inner_logged):
             return {}
@@ -112,17 +112,17 @@ class Link:
             names = [str(name) for name in step.inner]
             if not names:
                 return {}
-            tied = xnnpack_kernels.tie_kernels(names, members, self.placement.is_certain)
-            if tied is None:
+            matched = xnnpack_kernels.match_kernels(names, members, self.placement.is_certain)
+            if matched is None:
                 return None
-            return {name: [node] for name, node in zip(step.inner, tied, strict=True) if node}
+            return {name: [node] for name, node in zip(step.inner, matched, strict=True) if node}
         if call.backend == COREML_BACKEND:
             return coreml_events.nodes_by_symbol(members, call.identifiers)
-        tied_nodes = {}
+        by_event = {}
         for identifier in (*step.inner, *step.inner_logged):
             handles = handles_behind(str(identifier), call.identifiers)
-            tied_nodes[identifier] = [node for node in members if node.handle in handles]
-        return tied_nodes
+            by_event[identifier] = [node for node in members if node.handle in handles]
+        return by_event
 
     def _conflicts(self) -> Iterator[str]:
         steps, listed = self.block.instructions, self.method.handles
@@ -147,8 +147,8 @@ class Link:
     def _stray_symbol(self, step: Instruction) -> int | str | None:
         """Tensors are logged only under known symbols. Timed operations may have no handle."""
         known = self.method.delegates[step.number].identifiers
-        is_foreign = known and len(step.inner) > 2 and known.keys().isdisjoint(step.inner)
-        events = (*step.inner_logged, *(step.inner if is_foreign else ()))
+        is_unknown = known and len(step.inner) > 2 and known.keys().isdisjoint(step.inner)
+        events = (*step.inner_logged, *(step.inner if is_unknown else ()))
         return next((symbol for symbol in events if symbol not in known), None)
 
     def _conflict_at(self, step: Instruction) -> str | None:

@@ -17,12 +17,12 @@ _MOST_ROUNDS = 12
 
 
 def plain_name(name: str) -> str:
-    """The same for an operator, its out and in-place variants and its dim-order twin."""
+    """Return the name that an operator shares with its out, in-place and dim-order variants."""
     return name.partition(".")[0].replace("_dim_order", "").strip("_")
 
 
 def is_fused(kernel: str) -> bool:
-    """It stands for an operator and the roundings around it."""
+    """Tell whether a kernel stands for an operator and the Q/DQ pairs around it."""
     return kernel.startswith(("quantized_", "embedding_", "mixed_"))
 
 
@@ -33,7 +33,7 @@ def may_run_as(node: RecordNode, kernel: str) -> bool:
 
 
 def is_view(node: RecordNode) -> bool:
-    """Outside a delegate it needs no instruction."""
+    """Tell whether the node is a view, which needs no instruction outside a delegate."""
     return node.short_name == "view_copy"
 
 
@@ -78,7 +78,7 @@ class InstructionMap:
         return len(self.choices[node]) == 1
 
     def members(self, instruction: int | None) -> list[RecordNode]:
-        """The nodes that it may hold, in its own order."""
+        """Return the nodes that an instruction may hold, in its own order."""
         if instruction is None:
             return self._members.get(None, [])
         places: dict[int | None, list[int]] = defaultdict(list)
@@ -170,7 +170,7 @@ class InstructionMap:
 def _alike_groups(
     nodes: list[RecordNode], instructions: list[int], kernels: Mapping[int, str]
 ) -> Iterator[tuple[list[RecordNode], list[int]]]:
-    """Nodes of one handle that must fill these instructions, since there are as many of each."""
+    """Yield the nodes of one handle that must fill as many instructions, with those."""
     if not any(instruction in kernels for instruction in instructions):
         computing = [node for node in nodes if not is_view(node)]
         if len(computing) == len(instructions):

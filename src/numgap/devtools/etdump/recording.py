@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import io
+import os
 from pathlib import Path
+from typing import Any
 
 from numgap.devtools.etdump.blocks import Block, group_runs
 from numgap.devtools.etdump.buffer_check import check_buffer
 from numgap.devtools.etdump.link import Link, MethodGraph
-from numgap.errors import InputError
+from numgap.errors import InputError, summarize
 from numgap.formats.executorch.debug_buffer import DebugBuffer
 from numgap.formats.executorch.etdump import is_whole, read_dump
 from numgap.formats.executorch.etrecord import Record
 from numgap.formats.files import ETDUMP, map_file, reading
 
+File = str | os.PathLike[str]
 _HALF_PRECISION = (
     " ExecuTorch 1.6 also writes such dumps when it logs float16, bfloat16 or complex tensors; "
     "then run without a debug buffer."
@@ -22,9 +26,9 @@ _HALF_PRECISION = (
 class Recording:
     def __init__(
         self,
-        etdump: Path | bytes,
-        record: Record | None = None,
-        buffer: Path | None = None,
+        etdump: File | bytes,
+        etrecord: Any = None,
+        buffer: File | None = None,
         *,
         method: str | None = None,
         trust: bool | None = False,
@@ -33,6 +37,10 @@ class Recording:
 
         None is for a caller that offers no such choice.
         """
+        is_data = isinstance(etdump, bytes | bytearray | memoryview)
+        etdump = bytes(etdump) if is_data else _path(etdump, "dump")  # type: ignore[arg-type]
+        record = None if etrecord is None else open_record(etrecord)
+        buffer = None if buffer is None else _path(buffer, "debug buffer")
         self.name = str(etdump) if isinstance(etdump, Path) else "The given data"
         self.record, self.method, self.trust = record, method, trust
         self.notes: list[str] = []
@@ -95,3 +103,25 @@ class Recording:
                 f"{count} of the runs do not fit the record ({strays[0][0].conflict}), so they are "
                 "listed without it. They failed, or ran another method or program."
             )
+
+
+def open_record(etrecord: Any) -> Record:
+    if isinstance(etrecord, Record):
+        return etrecord
+    if not hasattr(etrecord, "edge_dialect_program"):
+        return Record.open(_path(etrecord, "record"))
+    saved = io.BytesIO()
+    try:
+        etrecord.save(saved)
+    except Exception as error:
+        raise InputError(
+            f"The ETRecord cannot save itself ({summarize(error)}). "
+            "Take it from the program that to_executorch() returns."
+        ) from error
+    return Record(saved, "The given record")
+
+
+def _path(file: Any, what: str) -> Path:
+    if not isinstance(file, str | os.PathLike):
+        raise InputError(f"The {what} is of type {type(file).__name__}. Give the path of its file.")
+    return Path(file).expanduser()

@@ -1,7 +1,7 @@
-"""Ties the kernels that XNNPACK timed to the nodes of their partition.
+"""Matches the kernels that XNNPACK timed to the nodes of their partition.
 
 Its events have only a name, and come in the order of the nodes. Some nodes are fused away, and
-some kernels are inserted. A kernel is tied only if every way to line the two up agrees on it.
+some kernels are inserted. A kernel is matched only if every way to line the two up agrees on it.
 """
 
 from __future__ import annotations
@@ -81,14 +81,14 @@ _ALWAYS_INSERTED, _LAYOUT = {"convert", "copy"}, {"transpose", "staticreshape"}
 
 
 def kernel_kind(name: str) -> str:
-    """`Fully Connected` for `Fully Connected (NC, F32) GEMM #2`."""
+    """Return `Fully Connected` for `Fully Connected (NC, F32) GEMM #2`."""
     return re.split(r" [(#]", name)[0]
 
 
-def tie_kernels(
+def match_kernels(
     names: Sequence[str], nodes: Sequence[RecordNode], is_certain: Callable[[RecordNode], bool]
 ) -> list[RecordNode | None] | None:
-    """A node or None for each kernel. None in place of the list if these nodes cannot have run."""
+    """Return a node or None for each kernel, or None if these nodes cannot have run."""
     kernels = list(map(kernel_key, names))
     unknown = {kernel for kernel in kernels if kernel not in OPS_OF}
     ops = [node.short_name for node in nodes]
@@ -126,10 +126,10 @@ def _agreed(choices: list[RecordNode | None]) -> RecordNode | None:
 def _line_up(
     kernels: list[str], ops: list[str], extra: set[str], optional: list[bool]
 ) -> list[set[int | None]] | None:
-    """For each kernel, the nodes that it stands for in some complete line-up."""
+    """Return, for each kernel, the nodes that it stands for in some complete alignment."""
 
     def steps(kernel: str, start: int) -> Iterator[tuple[int | None, int]]:
-        """From the nodes used so far: the node that the kernel takes, and the nodes used then."""
+        """Yield each node that the kernel could take next, with the count of nodes then used."""
         if kernel in extra:
             yield None, start
         for index in range(start, len(ops)):

@@ -1,4 +1,4 @@
-"""What changed between two profiles."""
+"""Finds what changed between two profiles."""
 
 from __future__ import annotations
 

@@ -64,20 +64,20 @@ class Pairing:
             if name == "view_copy" and not self._steps.get(name):
                 for item in items:
                     item.time_ms = item.time_ms or 0.0
-        spans, untied = self._branch_spans(), 0.0
+        spans, unmatched = self._branch_spans(), 0.0
         times: dict[str, float] = defaultdict(float)
         for step in left.values():
             time = median_time(self._block, step, clock)
             around = [node for node, low, high in spans if low < step.number < high]
-            untied += 0.0 if around else time
+            unmatched += 0.0 if around else time
             for node in around:
                 times[node.name] += time / len(around)
         for node, _, _ in spans:
             node.time_ms = times.get(node.name)
-        return untied
+        return unmatched
 
     def _branch_spans(self) -> list[tuple[DelegationNode, float, float]]:
-        """Each outermost `cond` or `map`, with the known instructions before and after it."""
+        """Return each outermost `cond` or `map`, with the known instructions around it."""
         holders = {node.inside for node in self._nodes}
         top = [node for node in self._nodes if node.inside is None]
         numbers = [node.instruction for node in top]
@@ -109,6 +109,6 @@ class Pairing:
         # A .pte file names its nodes in XNNPACK's own way.
         names = [node.op.rpartition(".")[2] for node in own]
         ops = [op if (op := operators_for(name)[0]) in ANCHOR_OPS else name for name in names]
-        if any(node.result.startswith("q") for node in own):
+        if any(node.partition in self._lowered.quantized for node in own):
             ops.append("quantize_per_tensor")
         return rules_out(list(map(str, step.inner)), ops, ops)

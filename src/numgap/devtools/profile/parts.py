@@ -39,8 +39,8 @@ class Part:
     identifier: int | str | None = None
     backend: str | None = None
     operators: list[Operator] = field(default_factory=list)
-    """Those that it runs or, if it is not tied, may run."""
-    is_tied: bool = True
+    """Those that it runs or, if it is not matched, may run."""
+    is_matched: bool = True
     counts: bool = True
     """False if other parts hold its time."""
     estimate: Estimate | None = None
@@ -48,7 +48,7 @@ class Part:
 
     @property
     def ops(self) -> list[str]:
-        return list(dict.fromkeys(o.op for o in self.operators)) if self.is_tied else []
+        return list(dict.fromkeys(o.op for o in self.operators)) if self.is_matched else []
 
     @property
     def module(self) -> str | None:
@@ -58,7 +58,7 @@ class Part:
     @property
     def lines(self) -> list[SourceLine]:
         lines = list(dict.fromkeys(o.source for o in self.operators if o.source))
-        return lines if self.is_tied or len(lines) == 1 else []
+        return lines if self.is_matched or len(lines) == 1 else []
 
 
 class Parts:
@@ -121,15 +121,15 @@ class Parts:
         columns, name = step.inner[identifier], str(identifier)
         times = self._time(columns, identifier)
         part = Part(name, "inner", times, "", columns, step.number, identifier, whole.backend)
-        tied = self._operators(self._link.inner_nodes(step, identifier) if self._link else [])
-        part.operators, part.is_tied = tied or whole.operators, bool(tied)
+        matched = self._operators(self._link.inner_nodes(step, identifier) if self._link else [])
+        part.operators, part.is_matched = matched or whole.operators, bool(matched)
         kind = kernel_kind(name) if isinstance(identifier, str) else f"event {name}"
         if ":" in name:
             metadata = self.block.dump.metadata(np.array([self._first_event(columns)]))
             part.estimate = estimate_in(b"".join(metadata))
             kind = operator_of(name) if part.estimate else kind
         part.label = (
-            " + ".join(part.ops) if tied else f"{kind} (in {whole.backend or 'a delegate'})"
+            " + ".join(part.ops) if matched else f"{kind} (in {whole.backend or 'a delegate'})"
         )
         return part
 

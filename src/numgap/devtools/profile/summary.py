@@ -1,4 +1,4 @@
-"""Percentiles by operator, module and source line."""
+"""Computes percentiles by operator, module and source line."""
 
 from __future__ import annotations
 
@@ -157,7 +157,7 @@ def _parsed(metadata: list[bytes], parser: MetadataParser | None) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """What strict JSON can hold."""
+    """Convert a value to what strict JSON can hold."""
 
     def convert(item: Any) -> Any:
         if isinstance(item, bytes):

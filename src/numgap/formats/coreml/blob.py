@@ -7,6 +7,7 @@ from typing import Any
 
 from numgap.formats.coreml.mil import MilFunction, read_function
 from numgap.formats.executorch.pte import PteFile
+from numgap.formats.files import malformed
 from numgap.formats.flatbuffers.flatbuffer import Table
 from numgap.formats.flatbuffers.schema import FormatError
 
@@ -24,7 +25,7 @@ class CoreMLBlob:
     def __init__(self, data: bytes | memoryview, method: str | None = None) -> None:
         """`method` names a function of a blob that several methods share."""
         self.function_name = method or "main"
-        try:
+        with malformed("the Core ML delegate's index or metadata is damaged"):
             self.files = _unflatten(memoryview(data))
             metadata = json.loads(bytes(self.files["metadata.json"]))
             names = metadata["methods"][method] if method else metadata
@@ -37,8 +38,6 @@ class CoreMLBlob:
                 for symbol, handles in debug_info.get("debugSymbolToHandles", {}).items()
             }
             """By debug symbol. Empty for a blob without debug information."""
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-            raise FormatError("the Core ML delegate's index or metadata is damaged") from error
 
     @classmethod
     def of_delegate(cls, pte: PteFile, delegate: Table) -> CoreMLBlob:

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from numgap.formats.files import malformed
 from numgap.formats.flatbuffers.schema import FormatError
 
 MilArray = np.ndarray[Any, Any]
@@ -42,7 +43,7 @@ class Literal:
     def array(self) -> MilArray:
         """Return the elements, unpacked if their type has less than a byte."""
         count = math.prod(self.shape)
-        try:
+        with malformed(f"a constant is no {self.dtype}{list(self.shape)}"):
             if isinstance(self.data, np.ndarray):
                 flat = self.data
             elif bits := PACKED_BITS.get(self.dtype):
@@ -51,8 +52,6 @@ class Literal:
             else:
                 flat = np.frombuffer(self.data, np.dtype(self.dtype))
             return flat.reshape(self.shape)
-        except (TypeError, ValueError, OverflowError) as error:
-            raise FormatError(f"a constant is no {self.dtype}{list(self.shape)}") from error
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +94,7 @@ def read_function(
     """`model` is a `model.mlmodel`, and `weights` are the files of its folder `weights`."""
     from google.protobuf.message import DecodeError
 
-    try:
+    with malformed("it holds something that is no protocol buffer", DecodeError):
         functions = _protobuf("Model_pb2").Model.FromString(bytes(model)).mlProgram.functions
         function = functions.get(name)
         block = function and function.block_specializations.get(function.opset)
@@ -103,8 +102,6 @@ def read_function(
             raise FormatError(f"it has no ML program with a function named {name!r}")
         operations = [_operation(op, weights) for op in block.operations]
         return MilFunction(list(map(_variable, function.inputs)), operations, list(block.outputs))
-    except (DecodeError, UnicodeError) as error:
-        raise FormatError("it holds something that is no protocol buffer") from error
 
 
 def unpack_bits(packed: MilArray, bits: int, count: int) -> MilArray:

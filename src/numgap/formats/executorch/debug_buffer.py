@@ -38,7 +38,7 @@ class DebugBuffer:
         return tensor_from(self.read(logged), logged.dtype, logged.shape, order)
 
     def _was_rewritten(self) -> bool:
-        """The map would show the new run's data, or end the process where the file is shorter."""
+        """If so, the map would show other data, or end the process where the file is shorter."""
         try:
             now = self._absolute.stat()
             is_newer = os.path.samestat(now, self._status) and (

@@ -90,12 +90,12 @@ class Dump:
     _layouts: list[LoggedTensor]
 
     def elapsed(self, events: Column) -> Column:
-        """In the clock's own unit. A clock that ran backwards is a 32-bit one that wrapped."""
+        """Return durations in ticks. A clock that ran backwards is a 32-bit one that wrapped."""
         start, end = self.start[events], self.end[events]
         return np.where(start > end, (end - start) & np.uint64(2**32 - 1), end - start)
 
     def metadata(self, events: Column) -> list[bytes]:
-        """Empty if none of the events has any."""
+        """Return the events' metadata, or [] if none of them has any."""
         numbers = self._metadata[events]
         return [self._contents[n] for n in numbers.ravel().tolist()] if numbers.any() else []
 
@@ -116,7 +116,7 @@ class Dump:
         return [self._layouts[n]._replace(offset=o) for n, o in zip(layouts, offsets, strict=True)]
 
     def layouts_of_run(self, run: int) -> bytes:
-        """Equal for runs whose tensors have the same types and shapes."""
+        """Return a key that is equal for runs whose tensors have the same types and shapes."""
         return self._tensors["layout"][self._tensor_rows(*self.bounds[run : run + 2])].tobytes()
 
     @property

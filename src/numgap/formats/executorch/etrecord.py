@@ -14,7 +14,7 @@ from typing import IO, Any
 from numgap.errors import InputError, summarize
 from numgap.formats.archive import Archive
 from numgap.formats.executorch.etrecord_graph import RecordGraph, read_graph
-from numgap.formats.files import ETRECORD, map_file, reading
+from numgap.formats.files import ETRECORD, malformed, map_file, reading
 from numgap.formats.flatbuffers.schema import FormatError
 
 EXPORTED = "exported_program"
@@ -82,7 +82,7 @@ class Record:
             return json.loads(self._archive.read(entry))
 
     def tensors(self, entry: str) -> Any:
-        """What `torch.save` wrote there, or None. Only tensors and plain data are accepted."""
+        """Load what `torch.save` wrote there, if anything. Only tensors and plain data pass."""
         with self.reading():
             data = self._archive.read(entry) if entry in self.entries else b""
         if not data:
@@ -111,20 +111,8 @@ class Record:
     @contextlib.contextmanager
     def reading(self, head: bytes = b"") -> Iterator[None]:
         """JSON of the wrong form fails in many ways, and each means a damaged record."""
-        with reading(self.name, ETRECORD, head):
-            try:
-                yield
-            except FormatError:
-                raise
-            except (
-                AttributeError,
-                LookupError,
-                OverflowError,
-                RecursionError,
-                TypeError,
-                ValueError,
-            ) as error:
-                raise FormatError(f"an entry has the wrong form ({summarize(error)})") from error
+        with reading(self.name, ETRECORD, head), malformed("an entry has the wrong form ({})"):
+            yield
 
     def _read_methods(self) -> dict[str, Method]:
         delegates: Any

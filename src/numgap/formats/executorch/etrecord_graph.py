@@ -89,7 +89,7 @@ def read_graph(document: Any) -> RecordGraph:
 
 
 def lowered_module(node: Any) -> Any:
-    """The document inside a delegate call, or None for any other node."""
+    """Return the document inside a delegate call, or None for any other node."""
     if not node["target"].endswith("executorch_call_delegate"):
         return None
     return json.loads(node["inputs"][0]["arg"]["as_string"])
@@ -203,7 +203,7 @@ def _value(graph: Any, name: str, kind: ValueKind, producer: RecordNode | None =
 
 
 def _names(argument: Any) -> Iterator[str]:
-    """The values that an argument refers to."""
+    """Yield the values that an argument refers to."""
     for form, content in argument.items():
         if form in ("as_tensor", "as_custom_obj"):
             yield str(content["name"])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from numgap.formats.executorch.pte import PteFile
 from numgap.formats.executorch.raw_tensors import SCALAR_TYPES
 from numgap.formats.executorch.xnnpack_blob import XNNPACK_BACKEND, XnnpackBlob
-from numgap.formats.files import following_references
+from numgap.formats.files import malformed
 from numgap.formats.flatbuffers.flatbuffer import Table
 from numgap.formats.flatbuffers.schema import FormatError
 
@@ -132,7 +132,7 @@ class PteCall(NamedTuple):
     """The stack trace, outermost first, if the program was emitted with them."""
 
 
-@following_references("an instruction")
+@malformed("an instruction refers to something that is not there")
 def read_instructions(data: Any) -> list[PteCall]:
     """Read every method of a file that may be damaged."""
     pte = PteFile(data)

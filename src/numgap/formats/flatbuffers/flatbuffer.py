@@ -65,7 +65,7 @@ class Table:
         return self._object(field.type, self.follow(at))
 
     def raw(self, name: str) -> memoryview:
-        """A vector of bytes, without a copy."""
+        """Return a vector of bytes, without a copy."""
         at = self.locate(self.fields[name].slot)
         return memoryview(b"") if at is None else self._bytes(self.follow(at))
 
@@ -118,7 +118,7 @@ class Table:
 
 
 def read(schema: Schema, data: bytes | memoryview) -> Table:
-    """The root table of `data`."""
+    """Return the root table of `data`."""
     buffer = memoryview(data)
     if len(buffer) < 8:
         raise FormatError("the buffer is too short to be a FlatBuffer")
@@ -183,7 +183,7 @@ class _TableWriter:
         return kept
 
     def _encode(self, field: Field, value: Any) -> dict[int, bytes | int]:
-        """The field's slots: the bytes of a scalar, or the offset of an object."""
+        """Return the field's slots: the bytes of a scalar, or the offset of an object."""
         if value is None:
             return {}
         if field.is_vector:

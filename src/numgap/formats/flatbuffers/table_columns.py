@@ -96,12 +96,12 @@ class Tables:
         return values
 
     def child(self, slot: int) -> tuple[Column, Tables]:
-        """The indices of the tables that have this field, and their sub-tables."""
+        """Return the indices of the tables that have this field, and their sub-tables."""
         owners, at = self._locate(slot)
         return owners, Tables.at_offsets(self.buffer, at)
 
     def child_offsets(self, slot: int) -> tuple[Column, Column]:
-        """For a vector of tables: each one's length, and where all the items' offsets are."""
+        """Read a vector of tables: each one's length, and where all the items' offsets are."""
         starts, lengths = self._vectors(slot, 4)
         total = int(lengths.sum())
         self.buffer.claim(4 * total)
@@ -109,7 +109,7 @@ class Tables:
         return lengths, np.repeat(starts - 4 * before, lengths) + 4 * np.arange(total)
 
     def contents(self, slot: int, item_size: int = 1) -> Column:
-        """For a string or a vector of scalars: its index in `buffer.contents`."""
+        """Read a string or a vector of scalars, as its index in `buffer.contents`."""
         starts, lengths = self._vectors(slot, item_size)
         return self.buffer.number_contents(starts, lengths * item_size)
 
@@ -132,7 +132,7 @@ class Tables:
 
 
 def distinct_rows(columns: Sequence[Column]) -> tuple[Column, Column]:
-    """The index of one of each distinct row, and for every row which of those it equals."""
+    """Return the index of one of each distinct row, and which of those every row equals."""
     digest = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
         digest = (digest ^ column.astype(np.uint64)) * _ODD_MULTIPLIER

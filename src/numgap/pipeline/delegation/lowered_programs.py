@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numgap.devtools.etdump.opening import open_record
+from numgap.devtools.etdump.recording import open_record
 from numgap.errors import InputError, TargetError, require, summarize
 from numgap.formats.executorch.xnnpack_blob import XNNPACK_BACKEND
 from numgap.formats.files import ETRECORD, PTE, kind_of, map_file

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from numgap.devtools.etdump.clock import Clock
 from numgap.devtools.etdump.link import Link
-from numgap.devtools.etdump.opening import File, open_recording
-from numgap.devtools.etdump.recording import Recording
+from numgap.devtools.etdump.recording import File, Recording
 from numgap.devtools.profile.node_times import Pairing
 from numgap.errors import InputError, TargetError
 from numgap.formats.executorch.etrecord import Record
@@ -26,7 +25,7 @@ class Timer:
         if method is not None and etdump is None:
             raise InputError("--method names the method that a dump is of. Give the dump too.")
         self._etdump, self._method = etdump, method
-        self._given = None if etdump is None else open_recording(etdump, None, None)
+        self._given = None if etdump is None else Recording(etdump)
 
     @property
     def note(self) -> str:
@@ -35,10 +34,10 @@ class Timer:
         return f"Times are medians from {self._given.name}."
 
     def links(self, record: Record) -> list[Link]:
-        """The given dump's runs, tied to a record's methods. The most frequent come last."""
+        """Match the given dump's runs to a record's methods. The most frequent come last."""
         if self._etdump is None:
             return []
-        found = open_recording(self._etdump, record, None, method=self._method, trust=None).links
+        found = Recording(self._etdump, record, method=self._method, trust=None).links
         if not any(len(own) == 1 for own in found.values()):
             names = [link.method.name for link in next(iter(found.values()), [])]
             raise InputError(_WHICH_METHOD.format(" or ".join(names) or "none"))
@@ -87,14 +86,16 @@ class Timer:
 
 
 def _add_times(lowered: Lowered, pairings: list[Pairing], clock: Clock) -> None:
-    untied = max((pairing.add_times(clock) for pairing in pairings), default=0.0)
-    tied = sum(node.time_ms or 0 for node in lowered.nodes)
-    if untied > _NOTABLE * (tied + sum(partition.time_ms or 0 for partition in lowered.partitions)):
-        lowered.notes.append(f"Another {untied:.3g} ms of a run could not be tied to any node.")
+    unmatched = max((pairing.add_times(clock) for pairing in pairings), default=0.0)
+    matched = sum(node.time_ms or 0 for node in lowered.nodes)
+    if unmatched > _NOTABLE * (
+        matched + sum(partition.time_ms or 0 for partition in lowered.partitions)
+    ):
+        lowered.notes.append(f"Another {unmatched:.3g} ms of a run could not be tied to any node.")
 
 
 def _fitting(lowered: Lowered, recording: Recording, methods: list[str]) -> list[list[Pairing]]:
-    """For each block that fits at all, the most frequent last."""
+    """Return the pairings of each block that fits at all, the most frequent block last."""
     blocks = sorted(recording.blocks, key=lambda block: len(block.runs))
     tried = ([Pairing(lowered, method, block) for method in methods] for block in blocks)
     return [own for pairings in tried if (own := [p for p in pairings if p.fits()])]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -15,22 +16,26 @@ from numgap.devtools.etdump.recording import Recording
 from numgap.errors import InputError, require
 from numgap.formats.coreml.blob import COREML_BACKEND
 from numgap.formats.executorch.etrecord import EXPORTED, Record
+from numgap.formats.executorch.xnnpack_blob import XNNPACK_BACKEND
 from numgap.ir.graph import Op, Role
 from numgap.ir.inputs import Inputs
 from numgap.ir.store import keep
 from numgap.ir.trace import Trace
 from numgap.loading.model_spec import ModelSpec
 from numgap.matching.result import Matching, RawCall
+from numgap.numerics.metrics import identical
 from numgap.pipeline.assess.assessment import assess
 from numgap.pipeline.capture import Capture
 from numgap.pipeline.data.renumbering import Numbering
 from numgap.pipeline.export.check import ExportCheck, Sample
 from numgap.pipeline.options import Options
 from numgap.pipeline.recorded import logged_runs
-from numgap.pipeline.recorded.consistency import foreign_tensors
 from numgap.pipeline.recorded.logged_runs import RecordedRun
 from numgap.pipeline.versions import versions_with
 from numgap.results.comparison import RECORDED, Comparison
+
+if TYPE_CHECKING:
+    from numgap.targets.executorch.etrecord.programs import RebuiltGraph
 
 _WINDOW, _MOST_NAMED = 8, 12
 
@@ -60,8 +65,8 @@ class RecordedAnalysis:
         from numgap.targets.executorch.etrecord.trace import RecordedNames
 
         self.lowered = RebuiltGraph(self.record, self.link.method.lowered_graph)
-        if sign := foreign_tensors(self.lowered, runs[0]):
-            self._foreign(sign)
+        if sign := _inconsistency(self.lowered, runs[0]):
+            self._doubt_files(sign)
         self.exported = self._exported_program(self.record)
         self.reference, self.origins = self.exported or self.lowered.as_aten(example)
         spec = ModelSpec(self.record.name, self.reference, Inputs(tuple(example), {}))
@@ -81,13 +86,13 @@ class RecordedAnalysis:
         self._check_weights()
 
     def windows(self) -> Iterator[list[Paired]]:
-        """The different runs whose inputs are known, a few at a time. Can be iterated once."""
+        """Yield the distinct runs whose inputs are known, a few at a time. This works once."""
         yield self.runs
         while window := self._next_window():
             yield window
 
     def left_out(self) -> list[str]:
-        """Why runs are in none of the windows. Complete once all windows have been taken."""
+        """Say why runs are in no window. Call it after all windows have been taken."""
         if not self._doubted:
             return []
         first, reader = next(iter(self._doubted.items()))
@@ -197,9 +202,9 @@ class RecordedAnalysis:
         first = self.runs[:1]
         wrong, total = wrong_with_weights(self._check.graph, [first[0][1]], self._trace(first))
         if wrong >= 2 and 2 * wrong >= total:
-            self._foreign(f"{wrong} of the {total} places that use weights give other results")
+            self._doubt_files(f"{wrong} of the {total} places that use weights give other results")
 
-    def _foreign(self, sign: str) -> None:
+    def _doubt_files(self, sign: str) -> None:
         self.recording.doubt(
             f"{self.record.name} and the debug buffer are not of the same model: {sign}.",
             "Give the record of the same build, and the buffer of the same run.",
@@ -209,13 +214,13 @@ class RecordedAnalysis:
         return list(itertools.islice(self._later, None if self.has_state else _WINDOW))
 
     def _each_alone(self, runs: list[RecordedRun]) -> Iterator[Paired]:
-        """The runs whose inputs are known, and agree with the first tensors made from them."""
+        """Yield the runs whose inputs are known, and agree with the first tensors made of them."""
         for run in logged_runs.distinct(runs, self._given):
             if found := self._confirmed([], run):
                 yield found[1]
 
     def _in_order(self, runs: list[RecordedRun]) -> Iterator[Paired]:
-        """The same for a model with state, up to the first run in doubt.
+        """Yield such runs of a model with state, up to the first run in doubt.
 
         Each check replays all earlier runs. So it takes ever more runs at once, with the choice of
         inputs that was right for the last one, and goes back to single runs if that fails.
@@ -238,7 +243,7 @@ class RecordedAnalysis:
         yield from kept
 
     def _confirmed(self, earlier: list[Paired], run: RecordedRun) -> tuple[int, Paired] | None:
-        """The first choice of inputs that fits the run, with its index."""
+        """Return the first choice of inputs that fits the run, with its index."""
         readers = []
         for index, (flat, logged) in enumerate(self._choices(run)):
             is_sound, reader = self._holds([*earlier, (run, flat)], logged)
@@ -249,7 +254,7 @@ class RecordedAnalysis:
         return None
 
     def _trusted(self, run: RecordedRun) -> list[Paired]:
-        """If no run is confirmed. Raises unless the user trusts the files."""
+        """Take a run although none was confirmed. This raises unless the user trusts the files."""
         self.recording.doubt(
             f"No run of {self.recording.name} can be compared: "
             f"{_explain(next(iter(self._doubted.values()), None), self.has_state)}",
@@ -318,3 +323,26 @@ def _explain(reader: Op | None, has_state: bool) -> str:
         f"{reader.operator.op}{place} gave another result than the known {known} give. The run "
         f"had other {known} or weights, or that kernel is wrong; the files cannot tell."
     )
+
+
+def _inconsistency(lowered: RebuiltGraph, run: RecordedRun) -> str | None:
+    """Describe a logged tensor that the record rules out, whatever the run's inputs were."""
+    for value, weight in lowered.transposed_weights().items():
+        logged = run.tensor(value)
+        if logged is not None and value.producer and not identical(weight, logged):
+            module = run.link.operators[value.producer].module or "the model"
+            return f"the run's weights in {module} are not the record's"
+    are_multiples = []
+    for value, scale in lowered.scales().items():
+        logged, spot = run.tensor(value), run.link.spots.of.get(value)
+        is_exact = spot and spot.step and run.link.backend(spot.step) in (None, XNNPACK_BACKEND)
+        if is_exact and logged is not None and value.dtype == "float32" and logged.any():
+            are_multiples.append(_is_multiple(logged, scale))
+    if are_multiples and not any(are_multiples):
+        return "no dequantized tensor lies on the record's quantization steps"
+    return None
+
+
+def _is_multiple(tensor: torch.Tensor, scale: float) -> bool:
+    integers = tensor.double() / scale
+    return bool(((integers - integers.round()).abs() <= 0.01 + 1e-6 * integers.abs()).all())

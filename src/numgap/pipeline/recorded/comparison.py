@@ -55,7 +55,7 @@ def compare_recording(recording: Recording, samples: Sequence[Sequence[Any]] | N
 def _analyses(
     recording: Recording, samples: Sequence[Sequence[Any]] | None, unchecked: list[str]
 ) -> Iterator[RecordedAnalysis]:
-    """One for each method. What none of them covers is added to `unchecked`."""
+    """Yield one analysis for each method, and add what none covers to `unchecked`."""
     first, *others = methods = runs_by_method(recording)
     yield RecordedAnalysis(recording, samples, first)
     for runs in others:

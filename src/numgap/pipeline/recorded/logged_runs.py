@@ -35,7 +35,7 @@ class RecordedRun:
         return self._read(value, self.link.spots.of.get(value))
 
     def logged_inputs(self) -> dict[int, list[torch.Tensor]]:
-        """By position: the different tensors that the input may be."""
+        """Return, by position, the different tensors that each input may be."""
         found: dict[int, list[torch.Tensor]] = {}
         for position, value in enumerate(self.link.graph.inputs):
             for spot in self.link.spots.inputs.get(value, ()) if value else ():
@@ -52,7 +52,7 @@ class RecordedRun:
         return [self._read(v, spot or spots.of.get(v)) if v else None for v, spot in pairs]
 
     def number_output(self, index: int) -> Any:
-        """Counted from the end, since the outputs that are None are not logged."""
+        """Read an output that is a number. It is found from the end, since None is not logged."""
         block, outputs = self.link.block, self.link.graph.outputs
         if any(value is None for value in outputs[index:]):
             return None
@@ -61,7 +61,7 @@ class RecordedRun:
         return block.dump.value(int(events[-later])) if len(events) >= later else None
 
     def digest(self) -> bytes:
-        """Equal for runs that logged the same values."""
+        """Return a hash that is equal for runs that logged the same values."""
         assert self.recording.buffer is not None
         digest = hashlib.sha256()
         first, stop = self.link.block.dump.bounds[self.link.block.runs[self.index] :][:2]
@@ -122,7 +122,7 @@ def _runs_of(recording: Recording, links: Sequence[Link], method: str) -> list[R
 def distinct(
     runs: Sequence[RecordedRun], inputs: Sequence[Sequence[Any]] | None
 ) -> Iterator[RecordedRun]:
-    """A run that logged what another did is still another, if it is known to have other inputs."""
+    """Yield the runs that differ in what they logged, or in their known inputs."""
     seen: dict[bytes, list[Sequence[Any]]] = {}
     for run in runs:
         own, earlier = inputs[run.number] if inputs else (), seen.setdefault(run.digest(), [])
@@ -132,7 +132,7 @@ def distinct(
 
 
 def stored_inputs(record: Record, link: Link) -> list[list[Any]]:
-    """The flattened inputs that the record holds for this method, the representative ones first."""
+    """Return the record's flattened inputs for this method, the representative ones first."""
     entries = ["representative_inputs", "exported_program_example_inputs"]
     is_main = link.method.name == "forward" or len(record.methods) == 1
     found: list[list[Any]] = []
@@ -165,7 +165,7 @@ def same_inputs(first: Sequence[Any], second: Sequence[Any]) -> bool:
 def input_choices(
     run: RecordedRun, known: Sequence[Sequence[Any]]
 ) -> list[tuple[list[Any], set[int]]]:
-    """The inputs that a run may have had, likeliest first, each with the positions beyond doubt."""
+    """List the inputs that a run may have had, likeliest first, with the certain positions."""
     logged = run.logged_inputs()
     certain = {position for position, tensors in logged.items() if len(tensors) == 1}
     count = len(run.link.graph.inputs)

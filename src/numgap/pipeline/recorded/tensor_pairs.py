@@ -57,7 +57,7 @@ def pair_tensors(analysis: RecordedAnalysis, graph_name: str | None) -> TensorPa
 
 
 def _history(analysis: RecordedAnalysis) -> list[tuple[RecordedRun, list[Any]]]:
-    """The run with the record's own inputs if there is one, after those that it depends on."""
+    """Return the run with the record's own inputs, or else the first, after those it needs."""
     is_own = [any(same_inputs(flat, s) for s in analysis.stored[:1]) for _, flat in analysis.runs]
     last = is_own.index(True) if any(is_own) else 0
     return analysis.runs[0 if analysis.has_state else last : last + 1]
@@ -66,7 +66,7 @@ def _history(analysis: RecordedAnalysis) -> list[tuple[RecordedRun, list[Any]]]:
 def _reference(
     analysis: RecordedAnalysis, name: str | None
 ) -> tuple[ExportedProgram, Mapping[Node, str], dict[str, int | None]]:
-    """The program, its node for each lowered node, and its nodes' debug handles."""
+    """Return the program, its node for each lowered node, and its nodes' debug handles."""
     from numgap.targets.executorch.etrecord.programs import RebuiltGraph
 
     record, method, lowered = analysis.record, analysis.link.method, analysis.lowered
@@ -127,7 +127,7 @@ def _reference_results(
     origins: Mapping[Node, str],
     values: dict[str, Any],
 ) -> Iterator[tuple[Value, torch.Tensor]]:
-    """For each value that ends an operator of the reference."""
+    """Yield each value that ends an operator of the reference, with that operator's result."""
     lowered, returned = analysis.lowered, analysis.link.graph.outputs
     ends: dict[str, dict[Value, set[object]]] = defaultdict(dict)
     for own, node in lowered.node_of.items():
@@ -149,7 +149,7 @@ def _reference_results(
 
 
 def _indices(found: dict[Value, set[object]], node: Node, count: int) -> dict[Value, int]:
-    """Which of an operator's several results each value is. `found` has their readers."""
+    """Tell which of an operator's several results each value is. `found` has their readers."""
     [producer, *others] = {value.producer for value in found}
     if producer is not None and not others and len(producer.outputs) == count:
         return {value: producer.outputs.index(value) for value in found}

@@ -1,4 +1,4 @@
-"""How much the format of a compressed weight can have changed it."""
+"""Estimates how much the format of a compressed weight can have changed it."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _decompressing(name: str, producers: Mapping[str, Operation]) -> Iterator[Op
 def _step(
     op: Operation, weight: Tensor, constants: Mapping[str, Tensor]
 ) -> tuple[str, float] | None:
-    """The format of one step of the compression, and its absolute RMS error."""
+    """Return the format of one step of the compression, and its absolute RMS error."""
 
     def given(parameter: str) -> Tensor:
         [item] = op.inputs[parameter]

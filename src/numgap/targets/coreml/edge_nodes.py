@@ -1,4 +1,4 @@
-"""A partition's Edge graph as a record's plain nodes, so that one mapping serves both."""
+"""Converts a partition's Edge graph to a record's plain nodes, so that one matcher serves both."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from numgap.frontend.export.node_provenance import op_name
 
 
 def plain_nodes(program: ExportedProgram) -> tuple[list[RecordNode], dict[Node, Value]]:
-    """The nodes in order, and the value that each of the graph's nodes stands for."""
+    """Return the nodes in order, and the value that each of the graph's nodes stands for."""
     signature = program.graph_signature
     changed = set(signature.buffers_to_mutate.values())
     nodes: dict[Node, RecordNode] = {}

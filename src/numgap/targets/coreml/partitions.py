@@ -35,7 +35,7 @@ class MilPartition:
 
 
 def read_partitions(pte: PteFile) -> list[MilPartition]:
-    """One for each of the method's delegates that is Core ML."""
+    """Read each of the method's delegates that is Core ML."""
     partitions = []
     for index, delegate in enumerate(pte.method("forward")["delegates"]):
         if delegate["id"] != COREML_BACKEND:
@@ -58,7 +58,7 @@ def read_partitions(pte: PteFile) -> list[MilPartition]:
 
 
 def in_float32(partitions: Sequence[MilPartition], copies: Copies) -> list[MilPartition] | None:
-    """The partitions before their cast to float16. None unless one was cast, and all were kept."""
+    """Return the partitions before their cast to float16, if any was cast and all were kept."""
     pairs = list(zip(partitions, copies, strict=True))
     if not any(copies) or any(copy is None and own.has_float16 for own, copy in pairs):
         return None

@@ -1,4 +1,4 @@
-"""Where each of the reference graph's tensors can be read. A build stores this."""
+"""Says where each of the reference graph's tensors can be read. A build stores this."""
 
 from __future__ import annotations
 

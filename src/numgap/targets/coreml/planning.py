@@ -233,5 +233,5 @@ def _reads_quantized_weight(node: RecordNode) -> bool:
 
 
 def _plain(name: str) -> str:
-    """The converter replaces what is no letter or digit."""
+    """Spell a name as the converter does, which replaces what is no letter or digit."""
     return re.sub(r"\W", "_", name)

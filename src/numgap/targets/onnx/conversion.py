@@ -27,7 +27,7 @@ _READABLE = (torch.float16, torch.float32, torch.float64)
 def export_for_onnx(
     model: torch.nn.Module, args: Any, kwargs: Any, *, dynamic_shapes: Any, strict: bool
 ) -> ExportedProgram:
-    """The first step of `torch.onnx.export`, during which `is_in_onnx_export()` is true."""
+    """Run the first step of `torch.onnx.export`, in which `is_in_onnx_export()` is true."""
     from torch.onnx._internal.exporter import _capture_strategies as strategies
     from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
 

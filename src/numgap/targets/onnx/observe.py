@@ -44,6 +44,9 @@ class OnnxObserver:
         kernels = describe_kernels(self._model, probes, self._graph, "ONNX")
         return self._completed(Matching(probes, kernels).trace(calls))
 
+    def latency(self) -> float | None:
+        return self._feeder.latency(self._model)
+
     def on_runtime(self) -> Trace:
         try:
             plain = [call.outputs for call in self._feeder.run(self._model, "default")]

@@ -11,8 +11,8 @@ from numgap.ir.trace import Trace
 from numgap.results.recipe import REWRITING
 from numgap.targets.base import Job, Target
 from numgap.targets.child import Child
-from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED, WEIGHTS, OnnxProbePlan
-from numgap.targets.plan_file import load_plan, store_plan
+from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED, WEIGHTS
+from numgap.targets.plan_file import store_plan
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -62,13 +62,9 @@ class OnnxRuntimeTarget(Target):
         return {name: folder / name for name in self.ships_as if (folder / name).exists()}
 
     def latency(self, job: Job, sample: Sequence[Any]) -> float | None:
-        from numgap.targets.onnx.feeder import Feeder
-        from numgap.targets.onnx.model_graph import ModelGraph
+        from numgap.targets.onnx.observe import OnnxObserver
 
-        model = ModelGraph(job.folder / OPTIMIZED)
-        return Feeder(
-            self._child, job, load_plan(job.folder, OnnxProbePlan), model, [sample]
-        ).latency(model)
+        return OnnxObserver(self._child, job, OPTIMIZED, [sample]).latency()
 
     def earlier_runs(
         self, job: Job, samples: Sequence[Sequence[Any]]

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numgap.formats.coreml.blob import MODEL
 from numgap.ir.graph import ReferenceGraph
 from numgap.ir.trace import Trace
 from numgap.targets.child import Child
-from numgap.targets.coreml.device.exposed_package import write_package
 from numgap.targets.coreml.partitions import MilPartition
 from numgap.targets.coreml.plan import MilProbePlan
 from numgap.targets.coreml.tracing import Predict
@@ -52,7 +52,7 @@ def with_probes(load_package: LoadPackage, folder: Path) -> Callable[..., Predic
 
     def load(partition: MilPartition, wanted: Collection[str]) -> Predict:
         package = Path(tempfile.mkdtemp(dir=folder)) / "model.mlpackage"
-        probes = write_package(partition, wanted, package)
+        probes = _write_package(partition, wanted, package)
         predict, declared = load_package(package, partition), partition.function.variables()
 
         def probed(inputs: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -86,3 +86,53 @@ def observe(
     reference = graph.outputs_for(samples)
     names = [name for name in graph.ops if name in inner]
     return observe_by_rebuilding(graph, reference, run_probed(()), names, run_probed)
+
+
+def _write_package(
+    partition: MilPartition, variables: Collection[str], folder: Path
+) -> dict[str, str]:
+    """Write the `.mlpackage` with these variables as further outputs, and return their names."""
+    from coremltools.proto.Model_pb2 import Model
+
+    for name, content in partition.blob.package.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    (folder / MODEL).with_name("weights").mkdir(exist_ok=True)
+    if not variables:
+        return {}
+    model = Model.FromString((folder / MODEL).read_bytes())
+    name = partition.blob.function_name
+    function = model.mlProgram.functions[name]
+    block = function.block_specializations[function.opset]
+    described = next((f for f in model.description.functions if f.name == name), model.description)
+    types = {result.name: result.type for op in block.operations for result in op.outputs}
+    types |= {given.name: given.type for given in function.inputs}
+    probes = {variable: f"numgap_probe_{number}" for number, variable in enumerate(variables)}
+    for variable, probe in probes.items():
+        _expose(block, described, variable, types[variable].tensorType, probe)
+    (folder / MODEL).write_bytes(model.SerializeToString())
+    return probes
+
+
+def _expose(block: Any, described: Any, variable: str, tensor: Any, probe: str) -> None:
+    """Add an output through a cast, since only float32 and int32 work on every version."""
+    from coremltools.converters.mil.backend.mil.helper import create_scalar_value
+    from coremltools.proto import MIL_pb2
+    from coremltools.proto.FeatureTypes_pb2 import ArrayFeatureType
+
+    is_float = tensor.dataType in (MIL_pb2.FLOAT16, MIL_pb2.FLOAT32)
+    dtype = "FLOAT32" if is_float else "INT32"
+    op = block.operations.add(type="identity")
+    op.attributes["name"].CopyFrom(create_scalar_value(probe))
+    op.inputs["x"].arguments.add(name=variable)
+    if tensor.dataType != getattr(MIL_pb2, dtype):
+        op.type = "cast"
+        op.inputs["dtype"].arguments.add(value=create_scalar_value("fp32" if is_float else "int32"))
+    result = op.outputs.add(name=probe).type.tensorType
+    result.CopyFrom(tensor)
+    result.dataType = getattr(MIL_pb2, dtype)
+    block.outputs.append(probe)
+    array = described.output.add(name=probe).type.multiArrayType
+    array.dataType = getattr(ArrayFeatureType, dtype)
+    if all(size.HasField("constant") for size in tensor.dimensions):
+        array.shape.extend(size.constant.size for size in tensor.dimensions)

@@ -1,1 +1,1 @@
-"""Which nodes a delegate took, and why it left the others."""
+"""Finds which nodes a delegate took, and why it left the others."""

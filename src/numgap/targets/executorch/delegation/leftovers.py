@@ -1,4 +1,4 @@
-"""What can be said of a node that was left out, once its partitioner is gone."""
+"""Says why a node was left out, as far as that is known once its partitioner is gone."""
 
 from numgap.results.delegation import Refusal
 

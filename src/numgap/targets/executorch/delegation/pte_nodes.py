@@ -34,6 +34,9 @@ def list_pte_nodes(file_name: str, data: Any, *, for_xnnpack: bool) -> Lowered:
             name = f"partition {len(lowered.partitions)}"
             if call.blob is not None:
                 lowered.nodes += _inner_nodes(call, call.blob, len(lowered.partitions))
+                made = (v for v in call.blob.values.values() if not (v.is_constant or v.is_input))
+                if any(value.datatype.startswith("q") for value in made):
+                    lowered.quantized.append(len(lowered.partitions))
             partition = Partition(item.name, call.method, item.number, bool(call.blob), 0, inputs)
             lowered.partitions.append(partition)
         elif not op or is_bookkeeping(op):

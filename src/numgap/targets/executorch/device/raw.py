@@ -1,4 +1,4 @@
-"""Values as `executor_runner` reads and writes them: the elements alone, in memory order."""
+"""Encodes values as `executor_runner` does: the elements alone, in memory order."""
 
 from __future__ import annotations
 

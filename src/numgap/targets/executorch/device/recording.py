@@ -1,8 +1,7 @@
-"""The outputs that a device recorded for one program: raw files, or an ETDump with its buffer."""
+"""Reads what a device recorded for one program: raw files, or an ETDump with its buffer."""
 
 from __future__ import annotations
 
-import abc
 import json
 from pathlib import Path
 
@@ -10,20 +9,6 @@ from numgap.errors import InputError
 from numgap.formats.executorch.debug_buffer import DebugBuffer
 from numgap.formats.executorch.etdump import Logged, LoggedTensor, read_dump
 from numgap.formats.files import ETDUMP, map_file, reading
-
-
-class DeviceOutputs(abc.ABC):
-    @abc.abstractmethod
-    def read(self, sample: int, output: int) -> bytes:
-        """The tensor's elements in memory order."""
-
-    @abc.abstractmethod
-    def number(self, sample: int, output: int) -> float | None:
-        """An output that is a number, if it was recorded."""
-
-    @abc.abstractmethod
-    def place(self, sample: int, output: int) -> str:
-        """Where they are, for a message."""
 
 
 def find_recording(folder: Path, program: str) -> DeviceOutputs | None:
@@ -38,11 +23,12 @@ def find_recording(folder: Path, program: str) -> DeviceOutputs | None:
     return _RawFiles(folder / program) if has_files else None
 
 
-class _RawFiles(DeviceOutputs):
+class _RawFiles:
     def __init__(self, base: Path) -> None:
         self._base = base
 
     def read(self, sample: int, output: int) -> bytes:
+        """Return the tensor's elements in memory order."""
         path = Path(self.place(sample, output))
         try:
             return path.read_bytes()
@@ -55,6 +41,7 @@ class _RawFiles(DeviceOutputs):
             raise InputError(f"Cannot read {path}: {error.strerror}. Copy it again.") from error
 
     def number(self, sample: int, output: int) -> float | None:
+        """Return an output that is a number, if it was recorded."""
         try:
             value = json.loads(Path(self.place(sample, output)).with_suffix(".json").read_bytes())
         except (OSError, ValueError, RecursionError):
@@ -62,10 +49,11 @@ class _RawFiles(DeviceOutputs):
         return value if isinstance(value, int | float) else None
 
     def place(self, sample: int, output: int) -> str:
+        """Say where an output is, for a message."""
         return f"{self._base}-{sample}-{output}.bin"
 
 
-class _Dumped(DeviceOutputs):
+class _Dumped:
     def __init__(self, path: Path, buffer: Path) -> None:
         self._path = path
         data = map_file(path, ETDUMP)
@@ -104,3 +92,6 @@ class _Dumped(DeviceOutputs):
 
     def place(self, sample: int, output: int) -> str:
         return f"Output {output} of sample {sample} in {self._path} with {self._buffer.path.name}"
+
+
+DeviceOutputs = _RawFiles | _Dumped

@@ -1,4 +1,4 @@
-"""Has a probed program say which build it is, what it was fed, and what it was fed before."""
+"""Makes a probed program also return its build's stamp, its inputs and its previous inputs."""
 
 from __future__ import annotations
 

@@ -86,7 +86,7 @@ class RebuiltGraph:
                 self.value_of[node] = own.outputs[0]
 
     def origins_in(self, exported: RebuiltGraph, graph_id: object) -> dict[Node, str]:
-        """For each node, the node of the ATen program that it was lowered from."""
+        """Map each node to the node of the ATen program that it was lowered from."""
         names = {own.name: node.name for own, node in exported.node_of.items() if not own.parent}
         origins = {}
         for node in self.node_of.values():
@@ -99,7 +99,7 @@ class RebuiltGraph:
         return origins
 
     def as_aten(self, inputs: Sequence[Any]) -> tuple[ExportedProgram, dict[Node, str]]:
-        """The same graph without delegates or Edge operators, and where each node went in it."""
+        """Return the graph without delegates or Edge operators, and each node's name in it."""
         own = RebuiltGraph(self._record, self._entry)
         mark_origins(own.program.graph_module)
         for number, call in enumerate(own.opened.calls):
@@ -125,7 +125,7 @@ class RebuiltGraph:
         return exported, {node: names[mark] for node, mark in marks.items() if mark in names}
 
     def transposed_weights(self) -> dict[Value, torch.Tensor]:
-        """Results that only rearrange a parameter, which no kernel can round."""
+        """Return the results that only permute a parameter, which no kernel can round."""
         parameters = self.program.graph_signature.inputs_to_parameters
         return {
             own.outputs[0]: self.program.state_dict[parameters[source.name]].detach().permute(dims)
@@ -135,8 +135,8 @@ class RebuiltGraph:
             if isinstance(source, Node) and source.name in parameters
         }
 
-    def steps(self) -> dict[Value, float]:
-        """Results that can only be multiples of a step, since they were dequantized."""
+    def scales(self) -> dict[Value, float]:
+        """Return the scale of each dequantized result, of which it can only be a multiple."""
         return {
             own.outputs[0]: node.args[1]
             for own, node in self.node_of.items()

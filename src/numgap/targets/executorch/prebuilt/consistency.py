@@ -18,9 +18,14 @@ from numgap.formats.executorch.pte import PteFile
 from numgap.ir.graph import Op, ReferenceGraph, Role, Values
 from numgap.matching.raw_graph import RawGraph, RawNode, RawTensor, nodes_to
 from numgap.op_traits import WEIGHTED
-from numgap.targets.executorch.prebuilt.agreement import agrees, bounds_of, is_close
+from numgap.targets.executorch.prebuilt.agreement import (
+    agrees,
+    bounds_of,
+    is_close,
+    leaves_no_node,
+    without_plumbing,
+)
 from numgap.targets.executorch.prebuilt.calls import LoweredCall, Operand, Roots, calls_of
-from numgap.targets.executorch.prebuilt.data_movement import leaves_no_node, without_plumbing
 from numgap.targets.executorch.prebuilt.stored import is_among, parts_of, stored_in
 from numgap.traversal import reachable
 
@@ -138,7 +143,7 @@ class PteSite:
             yield from (f"lacks the model's {c.name}" for c in missing(whole) if c.name != spare)
 
     def _norm_in(self, node: RawNode) -> LoweredCall | None:
-        """Return the batch norm that the node's weight has taken in."""
+        """Return the batch norm that was folded into the node's weight."""
         weight = node.inputs[1].original if node.has_weights and node.inputs[1:] else None
         if weight is None or weight.content is None:
             return None

@@ -10,7 +10,7 @@ from pathlib import Path
 from numgap.errors import InputError
 from numgap.formats.executorch.pte import PteFile, read_ptd
 from numgap.formats.executorch.pte_method import PteMethod
-from numgap.formats.files import PTE, following_references, map_file, reading
+from numgap.formats.files import PTE, malformed, map_file, reading
 
 
 class GivenFile:
@@ -33,7 +33,8 @@ class GivenFile:
 
     @contextlib.contextmanager
     def read(self) -> Iterator[None]:
-        with reading(self.path, PTE, self._content[:64]), following_references():
+        problem = "it refers to something that is not there"
+        with reading(self.path, PTE, self._content[:64]), malformed(problem):
             yield
 
     def find_weights(self, keys: set[str]) -> None:

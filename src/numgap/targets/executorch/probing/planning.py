@@ -49,12 +49,8 @@ class _ProbePlanner:
     def __init__(
         self, pte: PteFile, emitted: ExportedProgram, dataflow: Dataflow, graph: ReferenceGraph
     ) -> None:
-        self.method, self.emitted, self.dataflow, self.graph = (
-            PteMethod(pte),
-            emitted,
-            dataflow,
-            graph,
-        )
+        self.emitted, self.dataflow, self.graph = emitted, dataflow, graph
+        self.method = PteMethod(pte)
         self.plan = ProbePlan()
         self.closed_backends: set[str] = set()
 

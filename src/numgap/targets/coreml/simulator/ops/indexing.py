@@ -117,7 +117,7 @@ def _wrapped(indices: Tensor, size: int) -> Tensor:
 
 
 def _places(x: Tensor) -> Tensor:
-    """Each element's position. Gathering from these tells where a scatter writes."""
+    """Return each element's position. Gathering from these tells where a scatter writes."""
     return torch.arange(math.prod(x.shape)).reshape(x.shape)
 
 

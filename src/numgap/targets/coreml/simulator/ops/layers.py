@@ -194,7 +194,7 @@ def _affine(x: Tensor, gamma: Tensor | None, beta: Tensor | None) -> Tensor:
 def _padding(
     kind: str, custom: list[int] | None, sizes: Sequence[int], reach: list[int], strides: list[int]
 ) -> list[int]:
-    """Before and after each spatial dimension."""
+    """Return the padding before and after each spatial dimension."""
     if kind in ("valid", "custom"):
         return custom if custom and kind == "custom" else [0, 0] * len(sizes)
     padding = []
@@ -208,7 +208,7 @@ def _padding(
 def _overhang(
     x: Tensor, padding: list[int], windows: list[int], strides: list[int], ceil_mode: bool
 ) -> list[int]:
-    """How far the last window reaches past the padding, where the output's size is rounded up."""
+    """Return how far the last window passes the padding, if the output's size is rounded up."""
     overhang = []
     for dim, (size, window, stride) in enumerate(zip(x.shape[2:], windows, strides, strict=True)):
         before, after = padding[2 * dim : 2 * dim + 2]

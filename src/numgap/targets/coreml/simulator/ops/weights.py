@@ -79,7 +79,7 @@ def constexpr_lut_to_sparse(
 
 
 def _per_block(values: Tensor, data: Tensor) -> Tensor:
-    """One value for each block of `data`, repeated until it broadcasts."""
+    """Repeat one value for each block of `data` until it broadcasts."""
     for dim, count in enumerate(values.shape):
         if 1 < count < data.shape[dim]:
             values = values.repeat_interleave(data.shape[dim] // count, dim)
