@@ -110,7 +110,7 @@ def test_a_fault_at_any_site_would_be_passed_on(files, kind, monkeypatch):
         trace = PrebuiltTarget.run(self, job, samples)
         measurement = Measurement(job.program.graph, samples, trace)
         for name, check in checks.check_all(measurement).items():
-            self.require_same(job, check.span.ops, measurement.actual[0], measurement.observed)
+            self.require_same(job, check.subgraph.ops, measurement.actual[0], measurement.observed)
             vouched.append(name)
         return trace
 
