@@ -19,10 +19,10 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import _disable_current_modes
 
 from numgap.errors import InputError
+from numgap.storage.garbage import trim_heap
 
 T = TypeVar("T")
 
-DEFAULT_BYTES = 384 * 2**20
 # Below this, a tensor's Python object is as large as its elements.
 _SMALLEST_BYTES = 1024
 # Many tensors share one file, since a process may have only some 65,000 mappings.
@@ -33,7 +33,7 @@ _known: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
 
 class TensorStore:
-    def __init__(self, budget: float = DEFAULT_BYTES) -> None:
+    def __init__(self, budget: float) -> None:
         self.budget = budget
         """The bytes that may stay in memory."""
         self.in_memory = 0
@@ -102,6 +102,7 @@ class TensorStore:
 
     def _open(self, size: int) -> None:
         self._close()
+        trim_heap()
         descriptor, path = tempfile.mkstemp(prefix="numgap-", dir=folder())
         try:
             self._file = os.fdopen(descriptor, "wb")
@@ -117,7 +118,7 @@ class TensorStore:
         self._file, self._mapping = None, ()
 
 
-_active = contextvars.ContextVar("store", default=TensorStore())  # noqa: B039
+_active = contextvars.ContextVar("store", default=TensorStore(384 * 2**20))  # noqa: B039
 
 
 def active_store() -> TensorStore:

@@ -22,7 +22,6 @@ from numgap.pipeline.cache.target_key import target_key
 from numgap.pipeline.capture import Capture
 from numgap.pipeline.delegation.timing import Timer
 from numgap.pipeline.export.check import ExportCheck, Sample
-from numgap.pipeline.garbage import collector_paused
 from numgap.pipeline.options import Options
 from numgap.pipeline.samples.generated import GeneratedSamples
 from numgap.pipeline.stages import Stages
@@ -30,6 +29,7 @@ from numgap.results.comparison import Comparison
 from numgap.results.delegation import Lowered
 from numgap.results.recipe import LOWERING
 from numgap.results.source.inherited_places import place_nodes
+from numgap.storage.garbage import collector_paused, release_garbage
 from numgap.storage.scratch import scratch_folder
 from numgap.targets.base import Job, Target
 
@@ -70,9 +70,11 @@ class ExportedRun(Stages):
     @contextlib.contextmanager
     def started(self, folder: Path, *, compares: bool = True) -> Iterator[None]:
         self._folder, name = folder, self._target.name
+        self._rest()
         self._check, program = self.prepare(compares=compares)
         if compares:
             self._fit(program)
+            self._rest()
         with contextlib.closing(Builder(self._identity(program), self._notes)) as builder:
             self.job = self._job(program, builder)
             if self.job.lower is not self._spec.lower:
@@ -179,10 +181,17 @@ class ExportedRun(Stages):
         check, left_out = self._check, list[str]()
         self._fit(job.program)
         samples, trace = self._run(job, check, left_out)
+        if not job.stays_loaded:
+            self._rest()
         notes = [*check.notes, *job.program.notes, *self._notes, *left_out]
         earlier = self._target.earlier_runs(job, [sample.flat for sample in samples])
         rest = {"check": check, "unchecked": check.unchecked, "earlier": earlier}
         return self._captured(job.program, samples, trace, notes, **rest)
+
+    def _rest(self) -> None:
+        if self.memory.is_large:
+            self._target.rest()
+            release_garbage()
 
     def _fit(self, program: Program) -> None:
         runnable = [sample.flat for sample in self._check.samples if sample.exported is not None]

@@ -13,9 +13,12 @@ from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError
 from numgap.ir.graph import Op, ReferenceGraph, Role, Values
-from numgap.ir.store import DEFAULT_BYTES, TensorStore, folder
+from numgap.ir.store import TensorStore, folder
 
 _MB = 2**20
+# Without --memory, a run stays in memory if it fits the first of these. A larger one goes to disk
+# but for the second, since keeping a part of it would gain little.
+_SMALL_RUN_BYTES, _LARGE_RUN_BYTES = 384 * _MB, 32 * _MB
 _PROBE_BYTES = 512 * _MB
 # Judging a tensor holds this many of its size, most of them in float64.
 _WORKING_COPIES = 12
@@ -24,15 +27,17 @@ _STORED_COPIES = 3
 
 
 class MemoryPlan:
-    def __init__(self, megabytes: float | None) -> None:
+    def __init__(self, megabytes: float | None, weight_bytes: int) -> None:
         """`megabytes` bounds the activations: those in the store, in the runtime and in work."""
         self._bound = math.inf if megabytes is None else megabytes * _MB
-        self.store = TensorStore()
+        self.is_large = 3 * weight_bytes > _SMALL_RUN_BYTES
+        """The run's tensors go to disk, and the runtime's process ends whenever it is idle."""
+        self.store = TensorStore(0)
         self._divide(self._bound)
         self._measured = -1
         """The bytes of the largest inputs that `fit` has measured."""
         self.samples_at_once = 1
-        """How many samples of a data set the store can hold in memory."""
+        """How many samples of a data set are run together."""
 
     def fit(self, graph: ReferenceGraph, samples: Sequence[Sequence[Any]]) -> None:
         """Measure the largest sample unless a larger one was, and raise InputError if need be."""
@@ -55,9 +60,11 @@ class MemoryPlan:
                 f"Judging it takes {math.ceil(working / _MB):,} MB, and {limit} {room / _MB:,.1f}. "
                 f"Give smaller inputs{', or raise --memory' if is_bound else ''}."
             )
-        self._divide(room - working)
         each = _STORED_COPIES * sum(varying.values())
-        self.samples_at_once = max(int(self.store.budget // (each + 1)), 1)
+        self.is_large |= each > _SMALL_RUN_BYTES
+        self._divide(room - working)
+        window = _SMALL_RUN_BYTES if self._bound == math.inf else self.store.budget
+        self.samples_at_once = max(int(window // (each + 1)), 1)
         weights = sum(size for op, size in sizes.items() if op.is_weight_qdq)
         stored = each * sum(given) / max(self._measured, 1) + weights - self.store.budget
         if stored > (space := shutil.disk_usage(folder()).free):
@@ -68,10 +75,10 @@ class MemoryPlan:
             )
 
     def _divide(self, spare: float) -> None:
-        """Without a bound, more memory than the defaults would gain little."""
-        has_bound = self._bound < math.inf
-        self.store.budget = min(spare / 2, math.inf if has_bound else DEFAULT_BYTES)
-        self.probe_megabytes = min(spare / 2, math.inf if has_bound else _PROBE_BYTES) / _MB
+        kept = _LARGE_RUN_BYTES if self.is_large else _SMALL_RUN_BYTES
+        limits = (kept, _PROBE_BYTES) if self._bound == math.inf else (math.inf, math.inf)
+        self.store.budget, probes = (min(spare / 2, limit) for limit in limits)
+        self.probe_megabytes = probes / _MB
 
 
 @torch.no_grad()

@@ -32,7 +32,8 @@ class Stages(abc.ABC):
     def __init__(self, spec: ModelSpec, target: Target, options: Options) -> None:
         self._spec, self._target, self._options = spec, target, options
         self.given = spec.samples or [spec.example]
-        self.memory = MemoryPlan(options.memory)
+        weights = sum(p.numel() * p.element_size() for p in spec.model.parameters())
+        self.memory = MemoryPlan(options.memory, weights)
         self._changes = options.recipe.changes if options.recipe else ()
         self._versions = versions_with(*target.packages)
         self._scheme: str | None = None

@@ -111,7 +111,10 @@ class Target:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        return None
+        self.rest()
+
+    def rest(self) -> None:
+        """Free the memory of an idle runtime. The next run starts it again."""
 
     @property
     def runs_any_sample(self) -> bool:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from numgap.errors import summarize
 from numgap.pipeline.cache.build_cache import BuildCache, key_of
-from numgap.pipeline.garbage import collector_paused, release_garbage
 from numgap.storage.full_disk import noticing_full_disk
+from numgap.storage.garbage import collector_paused, release_garbage
 from numgap.storage.scratch import scratch_folder
 
 _MOST_KEPT = 4

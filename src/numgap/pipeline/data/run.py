@@ -27,7 +27,6 @@ from numgap.pipeline.capture import Capture
 from numgap.pipeline.data.ranks import gathered, own_part
 from numgap.pipeline.data.renumbering import Numbering
 from numgap.pipeline.data.resume import Progress
-from numgap.pipeline.garbage import collector_paused
 from numgap.pipeline.options import Options
 from numgap.pipeline.samples.values import constant_inputs
 from numgap.pipeline.stages import Stages
@@ -35,6 +34,7 @@ from numgap.results import strict_json
 from numgap.results.comparison import Comparison
 from numgap.results.verdict import add_unchecked
 from numgap.results.workload import DataSummary, WorstSample
+from numgap.storage.garbage import collector_paused
 from numgap.targets.base import Target
 
 _LARGEST_WINDOW, _MOST_EXAMINED, _MOST_SUSPECTS = 16, 8, 32

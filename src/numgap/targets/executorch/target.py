@@ -38,7 +38,7 @@ class PteTarget(Target):
     ships_as = (PROGRAM,)
     _child: Child
 
-    def __exit__(self, *exception: object) -> None:
+    def rest(self) -> None:
         self._child.stop()
 
     def build(self, job: Job) -> None:

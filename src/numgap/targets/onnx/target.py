@@ -40,7 +40,7 @@ class OnnxRuntimeTarget(Target):
         self._child.start()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def rest(self) -> None:
         self._child.stop()
 
     def export(self, *arguments: Any, **options: Any) -> ExportedProgram:

@@ -21,6 +21,10 @@ def collector_paused() -> Iterator[None]:
 
 def release_garbage() -> None:
     gc.collect()
-    # glibc keeps freed small blocks, where the analysis's large tensors cannot reuse them.
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps the gaps that freed tensors leave between live objects, until it is asked."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
