@@ -14,8 +14,7 @@ from pathlib import Path
 from repair_workloads import WORKLOADS
 
 import numgap
-from numgap.api.quiet import quiet
-from numgap.api.request import Request
+from numgap.api.request import Request, quiet
 from numgap.repair.search.moves import with_moves
 from numgap.repair.search.simulation import Simulation
 from numgap.repair.trials import Trials

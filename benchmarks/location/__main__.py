@@ -25,7 +25,7 @@ def share_the_runtime():
 def measure(options):
     import trials
 
-    from numgap.api.quiet import quiet
+    from numgap.api.request import quiet
 
     share_the_runtime()
     first, with_peers = options.first_seed, not options.no_peers

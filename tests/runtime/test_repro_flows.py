@@ -17,7 +17,7 @@ from numgap.cli.running import show
 from numgap.render.reproducer import reproducer
 from numgap.reproducer import reproduce
 from numgap.reproducer.minify.trial import is_alike
-from numgap.reproducer.script_run import ScriptOutcome
+from numgap.reproducer.reproduce import ScriptOutcome
 
 TRIGGER = 0.123456
 

@@ -6,8 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from numgap.api.quiet import quiet
-from numgap.api.request import Request
+from numgap.api.request import Request, quiet
 from numgap.errors import InputError
 from numgap.pipeline.data.selection import held
 from numgap.pipeline.options import Options

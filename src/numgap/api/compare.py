@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from numgap.api.next_steps import next_commands
-from numgap.api.quiet import quietly
 from numgap.api.report_runs import data_names_in, keep_sources
-from numgap.api.request import Request, TargetChoice
+from numgap.api.request import Request, TargetChoice, quietly
 from numgap.api.storing import ComparisonStore, on_failure
 from numgap.errors import InputError, NumgapError
 from numgap.pipeline.data.selection import held
@@ -30,6 +29,10 @@ if TYPE_CHECKING:
     from numgap.loading.model_spec import ModelSpec
     from numgap.results.comparison import Comparison
     from numgap.results.recipe import Recipe
+if TYPE_CHECKING:
+    from numgap.results.comparison import Comparison
+
+_OF_THE_DATA = ("data", "calibration", "column", "steps", "method")
 
 
 @overload
@@ -192,7 +195,7 @@ def _compare_on(
         add_statistics(result, spec.model)
     outline = keep_sources(result)
     outline.min_snr = options.min_snr
-    outline.next_commands = list(next_commands(result, request.model, target, options))
+    outline.next_commands = list(_next_commands(result, request.model, target, options))
     texts = dataclasses.replace(result, sites=[], statistics=[])
     outline.data_names = data_names_in(texts, options.workload)
     return result
@@ -207,3 +210,52 @@ def _inspecting(options: Options) -> Callable[[Comparison, object], None]:
 
     config = load_config(options.watch, options.feature_dirs)
     return lambda result, model: add_statistics(result, config, model)
+
+
+def _next_commands(
+    result: Comparison, model: object, target: Target, options: Options
+) -> Iterator[str]:
+    """Yields the next commands: for the shell if the model is a file, and else in Python."""
+    min_snr = options.min_snr
+    has_accepted_loss = min_snr is not None or options.recipe or options.baseline
+    if not result.findings or (has_accepted_loss and result.passes(min_snr)):
+        return
+    recipe, settings = options.recipe, options.settings
+    scheme = options.quantize or (recipe and recipe.quantize)
+    # Under int4, `fix` changes no layer's precision.
+    if scheme == "int4" and not any(finding.is_urgent for finding in result.findings):
+        return
+    chosen = {
+        "quantize": scheme != "custom" and scheme,
+        "autocast": settings.autocast or bool(recipe and recipe.autocast),
+        "device": settings.device,
+        "compute_units": settings.compute_units,
+        "strict": options.strict,
+    }
+    # With several targets, a setting may have been for another.
+    taken = ("quantize", "strict", *target.takes)
+    shared: dict[str, object] = {"target": result.target} | {
+        k: v for k, v in chosen.items() if v and k in taken
+    }
+    given = {key: getattr(options.workload, key) for key in _OF_THE_DATA}
+    shared |= {
+        key: value if isinstance(value, int) else str(value)
+        for key, value in given.items()
+        if isinstance(value, str | int | os.PathLike)
+    }
+    bar = {} if min_snr is None else {"min_snr": f"{min_snr:g}"}
+    yield _command("fix", model, shared | bar | {"out": "fixed"})
+    # A reproducer is of the model as it is written.
+    if result.verdict == "fault" and recipe is None:
+        yield _command("repro", model, shared | {"out": "repro"})
+
+
+def _command(name: str, model: object, arguments: Mapping[str, object]) -> str:
+    if not isinstance(model, str | os.PathLike):
+        listed = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+        return f"numgap.{name}(model, inputs, {listed})  # and your other arguments"
+    # A name that starts with a dash would be read as an option.
+    words = ["numgap", name, "./" * str(model).startswith("-") + str(model)]
+    for key, value in arguments.items():
+        words += [f"--{key.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return shlex.join(words)

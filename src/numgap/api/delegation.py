@@ -7,8 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numgap.api.quiet import quietly
-from numgap.api.request import Request
+from numgap.api.request import Request, quietly
 from numgap.api.storing import on_failure, store_command
 from numgap.devtools.delegation.coverage import RankBy, report
 from numgap.devtools.etdump.recording import File

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from numgap.api.quiet import quietly
 from numgap.api.report_runs import data_names_in
-from numgap.api.request import Request, TargetChoice
+from numgap.api.request import Request, TargetChoice, quietly
 from numgap.api.storing import on_failure, store_command
 from numgap.errors import InputError
 from numgap.pipeline.data.selection import held

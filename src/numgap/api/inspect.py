@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from numgap.api.quiet import quiet
+from numgap.api.request import quiet
 from numgap.devtools.etdump.clock import Clock, Converter
 from numgap.devtools.etdump.recording import File, Recording
 from numgap.devtools.profile.difference import add_changes

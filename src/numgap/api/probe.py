@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from numgap.api.quiet import quietly
-from numgap.api.request import Request
+from numgap.api.request import Request, quietly
 from numgap.errors import TargetError
 from numgap.pipeline.data.selection import compare_all, held, with_wrong_samples
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from numgap.api.quiet import quietly
-from numgap.api.request import Request, TargetChoice
+from numgap.api.request import Request, TargetChoice, quietly
 from numgap.api.storing import on_failure
 from numgap.errors import InputError
 from numgap.pipeline.options import DEFAULT_TIMEOUT

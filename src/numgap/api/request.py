@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from numgap.errors import InputError
 from numgap.loading.choices import Hooks, Workload
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from numgap.loading.model_spec import ModelSpec
 
 TargetChoice = str | Target | type[Target]
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,3 +126,25 @@ class Request:
 
 def _name(choice: Any) -> str:
     return choice if isinstance(choice, str) else getattr(choice, "name", "")
+
+
+@contextlib.contextmanager
+def quiet(verbose: bool = False) -> Iterator[None]:
+    """Keeps other libraries' warnings and logs out of a call from Python."""
+    if verbose:
+        yield
+        return
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+def quietly(run: Callable[..., T], /, *, verbose: bool, **arguments: Any) -> T:
+    """Calls `run` with all arguments of a public function but `verbose`."""
+    with quiet(verbose):
+        return run(**arguments)

@@ -13,10 +13,9 @@ from numgap.cli.compare import compare, demo
 from numgap.cli.delegation import delegation
 from numgap.cli.fix import fix
 from numgap.cli.inspect import inspect
-from numgap.cli.logs import diff, log
 from numgap.cli.probe import probe
-from numgap.cli.report import report
 from numgap.cli.repro import repro
+from numgap.cli.stored import diff, log, report
 from numgap.errors import InputError, NumgapError
 from numgap.storage.full_disk import is_full
 from numgap.version import __version__

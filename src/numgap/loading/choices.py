@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from numgap.errors import InputError
-from numgap.results.workload import TASKS, Task
+from numgap.results.workload import TASKS
 
 _HUB = "hf:"
 
@@ -33,7 +33,7 @@ class Workload:
     calibration: Any = None
     """Each is a path or an iterable."""
     column: str | None = None
-    task: str | None = None
+    task: Any = None
     steps: int | None = None
     method: str | None = None
     pte: Path | None = None
@@ -47,10 +47,6 @@ class Workload:
             )
         if self.column is not None and self.data is None and self.calibration is None:
             raise InputError("--column names the texts in a data file. Give one with --data.")
-
-    @property
-    def known_task(self) -> Task | None:
-        return next((task for task in TASKS if task == self.task), None)
 
 
 def hub_name(model: object) -> str | None:

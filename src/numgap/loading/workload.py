@@ -93,7 +93,7 @@ def _with_data(
         samples=None if data else spec.samples,
         data=sets[0],
         calibration=sets[1],
-        task=spec.task if workload.task is None else workload.known_task,
+        task=None if workload.task == "none" else workload.task or spec.task,
         notes=tuple(dict.fromkeys(notes)),
     )
 

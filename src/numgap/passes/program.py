@@ -21,8 +21,7 @@ from numgap.ir.graph import ReferenceGraph, Role
 from numgap.ir.inputs import Inputs
 from numgap.passes.quantization.annotations import QuantizedLayer
 from numgap.passes.quantization.pt2e import Pt2eQuantization, without_idle_patterns
-from numgap.passes.quantization.refitted_weights import restore_original_weights
-from numgap.passes.quantization.scheme import Quantization
+from numgap.passes.quantization.scheme import Quantization, restore_original_weights
 from numgap.results.recipe import Address, Change
 from numgap.results.source.provenance import Operator
 

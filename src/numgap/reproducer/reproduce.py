@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from numgap.errors import InputError
 from numgap.loading.model_spec import ModelSpec
@@ -12,19 +16,24 @@ from numgap.pipeline.options import Options
 from numgap.pipeline.run import examine
 from numgap.reproducer.codegen import runners
 from numgap.reproducer.codegen.issue import issue_text
-from numgap.reproducer.codegen.script import NoScript, ScriptWriter
+from numgap.reproducer.codegen.script import FAILED, NoScript, ScriptWriter
 from numgap.reproducer.export_faults import export_drafts
 from numgap.reproducer.minify.locating import locate
 from numgap.reproducer.minify.minifier import MOST_TRIES, Minifier
 from numgap.reproducer.minify.trial import DraftTrials, Showing
-from numgap.reproducer.script_run import run_alone
 from numgap.reproducer.setup import CUSTOM, Fault, Setup
 from numgap.results.comparison import Comparison
 from numgap.results.reproducer import FORMAT, ISSUE, SCRIPT, VALUES, Reproducer
+from numgap.storage.scratch import scratch_folder
 from numgap.targets.base import Target
+from numgap.targets.child import tied
 
 _SCRIPTS_TRIED = 3
 _BY_HAND = "Report the operators and lines that numgap compare shows."
+_STARTING_SECONDS = 300
+"""Imports and the build, which `--timeout` does not cover."""
+_REPORT_LINE = re.compile(rf"call \d+, output \d+: |  expected: |  actual:   |{FAILED}$")
+_ERROR_LINE = re.compile(r"^[\w.]+(?:Error|Exception)\b.*", re.MULTILINE)
 
 
 def reproduce(
@@ -158,3 +167,42 @@ class _Attempt:
             "a custom lowering": setup.own_lowering,
         }
         result.needs = [*draft.needs, *(need for need, is_needed in needs.items() if is_needed)]
+
+
+@dataclass(frozen=True)
+class ScriptOutcome:
+    report: str
+    """The script's own lines, without those of libraries, which may hold paths."""
+    problem: str
+    """What it did instead of showing the fault, if it did not."""
+
+
+def run_alone(files: Mapping[str, bytes], timeout: float) -> ScriptOutcome:
+    """Runs a finished script in a fresh process, in which numgap cannot be imported."""
+    with scratch_folder() as folder:
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        (folder / "numgap.py").write_text('raise ImportError("the script imports numgap")\n')
+        allowed = _STARTING_SECONDS + timeout
+        try:
+            done = subprocess.run(
+                tied([sys.executable, SCRIPT]),
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=allowed,
+            )
+        except subprocess.TimeoutExpired:
+            return ScriptOutcome("", f"gave no answer in {allowed:g} s")
+    report = "\n".join(line for line in done.stdout.splitlines() if _REPORT_LINE.match(line))
+    if done.returncode == 1 and report.endswith(FAILED):
+        return ScriptOutcome(report, "")
+    if done.returncode == 0:
+        return ScriptOutcome(report, "found no difference")
+    errors = _ERROR_LINE.findall(done.stderr)
+    problem = (
+        f"failed with {errors[-1][:300]}" if errors else f"ended with status {done.returncode}"
+    )
+    return ScriptOutcome(report, problem)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -132,24 +131,17 @@ def _run_in(build: Callable[[], Any], dtype: torch.dtype) -> ScriptOutputs | Non
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     model, calls = build()
+    usual = torch.get_default_dtype()
     try:
-        with _default_dtype(dtype):
-            model.to(dtype)
-            results = (model(*pytree.tree_map_only(Tensor, cast, call)) for call in calls)
-            return [[as_output(t).clone() for t in pytree.tree_leaves(each)] for each in results]
+        torch.set_default_dtype(dtype)
+        model.to(dtype)
+        results = (model(*pytree.tree_map_only(Tensor, cast, call)) for call in calls)
+        return [[as_output(t).clone() for t in pytree.tree_leaves(each)] for each in results]
     except (RuntimeError, TypeError, AssertionError):
         # Some operators have no kernel for it, or name their own format.
         return None
-
-
-@contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
     finally:
-        torch.set_default_dtype(before)
+        torch.set_default_dtype(usual)
 
 
 def _rounded_up(value: float) -> float:

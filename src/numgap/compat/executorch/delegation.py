@@ -63,7 +63,7 @@ def get_delegation_info(graph_module: Any) -> DelegationInfo:
 def print_delegation_info(graph_module: Any) -> None:
     import sys
 
-    from numgap.render.plain_table import print_rows
+    from numgap.render.text import print_rows
 
     info = get_delegation_info(graph_module)
     print(info.get_summary())

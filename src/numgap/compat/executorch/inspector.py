@@ -95,7 +95,7 @@ class Inspector:
         include_units: bool = True,
         include_delegate_debug_data: bool = False,
     ) -> None:
-        from numgap.render.plain_table import print_rows
+        from numgap.render.text import print_rows
 
         rows = self._printed_rows(include_units, include_delegate_debug_data, with_data=False)
         print_rows([_without(row, "start_time") for row in rows], file or sys.stdout)

@@ -1,15 +1,21 @@
-"""The base class of quantization schemes."""
+"""The base class of quantization schemes, which keep the user's weights as the reference."""
 
 from __future__ import annotations
 
 import abc
+import dataclasses
+from collections.abc import Container
 
 from torch.fx import GraphModule
 
+from numgap.ir.graph import ReferenceGraph, Role
+from numgap.numerics.metrics import identical, rms
 from numgap.passes.base import Contract, Pass
 from numgap.passes.quantization.annotations import QuantizedLayer
 from numgap.results.recipe import Address
 from numgap.results.source.provenance import Operator
+
+_MOST_SCALES = 1.5
 
 
 class Quantization(Pass[GraphModule]):
@@ -27,3 +33,36 @@ class Quantization(Pass[GraphModule]):
     @abc.abstractmethod
     def fold_weights(self, module: GraphModule) -> None:
         """Replaces the float weights of the quantized module by their integer values."""
+
+
+def restore_original_weights(
+    quantized: ReferenceGraph, floating: ReferenceGraph, folded: Container[str]
+) -> None:
+    """Undoes a quantizer's refitting of weights, such as GPTQ's, in the reference.
+
+    The move becomes a part of each weight's Q/DQ pair, so that its site has the whole error.
+    A weight that has moved by much more than its scale was rescaled, as were the tensors after it.
+    Then all stay as the quantizer left them. `folded` are the layers that took in a batch norm.
+    """
+    originals = {op.attribute: op.value for op in floating.with_role(Role.CONSTANT)}
+    moved = []
+    for op in quantized.ops.values():
+        if not op.is_weight_qdq or any(u.name in folded for u in quantized.users[op.name]):
+            continue
+        assert op.qdq is not None
+        weight = quantized.ops[op.inputs[0]]
+        original = originals.get(weight.attribute)
+        if (
+            original is None
+            or original.is_set_to(weight.value)
+            or identical(original, weight.value)
+        ):
+            continue
+        if original.shape != weight.value.shape or len(quantized.users[weight.name]) > 1:
+            return
+        if not rms((weight.value - original) / op.qdq.qparams(original).scale) <= _MOST_SCALES:
+            return
+        moved.append((op, op.qdq, weight, original))
+    for op, qdq, weight, original in moved:
+        op.qdq = dataclasses.replace(qdq, refitted=weight.value)
+        weight.value = original

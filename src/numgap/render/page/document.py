@@ -19,8 +19,7 @@ from rich.text import Text
 
 from numgap.render import training_log
 from numgap.render.baseline import since_baseline
-from numgap.render.page.blocks import blocks_of
-from numgap.render.page.lines import Lines
+from numgap.render.page.blocks import Lines, blocks_of
 from numgap.render.page.runs import run_data, screen_of, title_of
 from numgap.render.side_by_side import side_by_side
 from numgap.render.text import file_name, offscreen, plain

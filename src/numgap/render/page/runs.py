@@ -10,9 +10,8 @@ from rich.text import Text
 
 from numgap.render import delegation_screen, profile_screen, terminal, training_log
 from numgap.render.baseline import since_baseline
-from numgap.render.page.blocks import PageBlock, blocks_of
+from numgap.render.page.blocks import Lines, PageBlock, blocks_of
 from numgap.render.page.graph import graph_data, main_method
-from numgap.render.page.lines import Lines
 from numgap.render.page.numbers import decibels, short
 from numgap.render.page.sites import findings_data, picture_data, sites_data
 from numgap.render.repair import repair

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from numgap.render import terminal
-from numgap.render.page.blocks import blocks_of
-from numgap.render.page.lines import Lines
+from numgap.render.page.blocks import Lines, blocks_of
 from numgap.render.page.numbers import decibels, short
 from numgap.results.comparison import Comparison, Finding, Site
 from numgap.results.report.graph_summary import GraphSummary

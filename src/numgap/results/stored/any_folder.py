@@ -94,9 +94,6 @@ def _command_result(path: Path) -> tuple[Any, bool]:
     if kind is Profile and result.comparison and path.with_name(run_folder.RESULT).exists():
         # The tensors are in the run beside it, unless another command has replaced that.
         whole = run_folder.load(path.parent)
-        result.comparison = whole if _is_same(whole, result.comparison) else result.comparison
+        if whole.to_json() == result.comparison.to_json():
+            result.comparison = whole
     return result, not document.get(NO_SOURCE)
-
-
-def _is_same(first: Comparison, second: Comparison) -> bool:
-    return first.to_json() == second.to_json()

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib.util
 import os
 import re
 import sys
 import traceback
+import types
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -81,13 +80,13 @@ def _module_name(path: Path) -> str:
 
 
 def _executed(path: Path) -> object:
-    spec = importlib.util.spec_from_loader(_module_name(path), None, origin=str(path))
-    assert spec is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    name = _module_name(path)
+    module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(path)
     source = _source(path)
+    sys.path.insert(0, str(path.parent))
     try:
-        with engine_modules.standing_in(), _importing_from(path.parent):
+        with engine_modules.standing_in():
             exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
@@ -97,13 +96,6 @@ def _executed(path: Path) -> object:
             f"{path}:{line or 1}: Loading this feature file failed with {summarize(error)}. "
             "Mend it, or move it out of the folder."
         ) from error
-    return module
-
-
-@contextlib.contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
-    try:
-        yield
     finally:
-        sys.path.remove(str(folder))
+        sys.path.remove(str(path.parent))
+    return module
