@@ -13,7 +13,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from numgap.ir.qdq import QDQ
-from numgap.ir.store import keep, leave_in_place
+from numgap.ir.store import active_store, keep, leave_in_place
 from numgap.ir.trace import Trace
 from numgap.results.recipe import Address
 from numgap.results.source.provenance import Operator
@@ -166,6 +166,7 @@ class ReferenceGraph:
         state = {op.attribute: op.value for op in self.with_role(Role.STATE_READ)}
         writes = self.with_role(Role.STATE_WRITE)
         weights: Values = {}
+        store = active_store()
 
         def compute(op: Op, values: Values, index: int) -> Any:
             if op.name in weights:
@@ -179,6 +180,7 @@ class ReferenceGraph:
             else:
                 result = op.apply(values)
             result = result if adjust is None else adjust(index, op, result, values)
+            store.note_made(result)
             if op.is_weight_qdq and index + 1 < len(samples):
                 weights[op.name] = result = keep(result)
             return keep(result) if op.name in wanted else result

@@ -12,7 +12,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -36,7 +36,7 @@ class TensorStore:
     def __init__(self, budget: float) -> None:
         self.budget = budget
         """The bytes that may stay in memory."""
-        self.in_memory = 0
+        self.in_memory = self._made = 0
         self._moved = weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage]()
         self._file: IO[bytes] | None = None
         self._mapping: Any = ()
@@ -50,6 +50,15 @@ class TensorStore:
         finally:
             _active.reset(token)
             self._close()
+
+    def note_made(self, value: T) -> T:
+        """Count a short-lived result. Once tensors go to disk, freed memory goes back too."""
+        if self._file is not None and is_dense(value):
+            self._made += value.nbytes
+            if self._made > _FILE_BYTES:
+                self._made = 0
+                trim_heap()
+        return value
 
     def has_room(self, size: int) -> bool:
         return self.in_memory + size <= self.budget
@@ -102,7 +111,6 @@ class TensorStore:
 
     def _open(self, size: int) -> None:
         self._close()
-        trim_heap()
         descriptor, path = tempfile.mkstemp(prefix="numgap-", dir=folder())
         try:
             self._file = os.fdopen(descriptor, "wb")
@@ -145,7 +153,8 @@ def leave_in_place(values: Iterable[Any]) -> None:
 
 def saving_for_backward() -> contextlib.AbstractContextManager[None]:
     """While it is open, autograd keeps what a backward pass needs in the store."""
-    return torch.autograd.graph.saved_tensors_hooks(lambda t: keep(t.detach()), lambda t: t)
+    store = active_store()
+    return torch.autograd.graph.saved_tensors_hooks(lambda t: keep(t.detach()), store.note_made)
 
 
 def folder() -> str:
@@ -167,9 +176,12 @@ def _unobserved() -> Iterator[None]:
         yield
 
 
+def is_dense(value: Any) -> TypeGuard[Tensor]:
+    return type(value) is Tensor and value.layout is torch.strided and not value.is_nested
+
+
 def _is_plain(value: Any) -> bool:
     """Only such a tensor can be rebuilt from its bytes."""
-    if type(value) is not Tensor or value.layout is not torch.strided or value.requires_grad:
+    if not is_dense(value) or value.requires_grad or not value.is_cpu:
         return False
-    is_special = value.is_quantized or value.is_nested or value.is_conj() or value.is_neg()
-    return value.is_cpu and not is_special
+    return not (value.is_quantized or value.is_conj() or value.is_neg())

@@ -29,7 +29,7 @@ from numgap.results.comparison import Comparison
 from numgap.results.delegation import Lowered
 from numgap.results.recipe import LOWERING
 from numgap.results.source.inherited_places import place_nodes
-from numgap.storage.garbage import collector_paused, release_garbage
+from numgap.storage.garbage import collecting_rarely, release_garbage
 from numgap.storage.scratch import scratch_folder
 from numgap.targets.base import Job, Target
 
@@ -55,7 +55,7 @@ class ExportedRun(Stages):
         """The stages before the build."""
         options = self._options
         options.announce("Exporting")
-        with collector_paused():
+        with collecting_rarely():
             check = ExportCheck(
                 self._spec,
                 options.strict,

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError
 from numgap.ir.graph import Op, ReferenceGraph, Role, Values
-from numgap.ir.store import TensorStore, folder
+from numgap.ir.store import TensorStore, folder, is_dense
 
 _MB = 2**20
 # Without --memory, a run stays in memory if it fits the first of these. A larger one goes to disk
@@ -103,7 +103,6 @@ def _storages(value: Any) -> set[torch.UntypedStorage]:
 
 def _bytes(value: Any) -> int:
     """Half-precision tensors count as the float32 ones that the analysis makes of them."""
-    is_plain = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
-    return (
-        value.numel() * max(value.element_size(), 4 * value.is_floating_point()) if is_plain else 0
-    )
+    if not is_dense(value):
+        return 0
+    return value.numel() * max(value.element_size(), 4 * value.is_floating_point())

@@ -8,15 +8,17 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Tracing and lowering make millions of objects, which each collection would walk."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def collecting_rarely() -> Iterator[None]:
+    """Tracing and lowering make millions of objects, which frequent collections would walk.
+
+    With no collection at all, their garbage would leave hundreds of megabytes of the heap in use.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, 2, 2)
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.set_threshold(*thresholds)
 
 
 def release_garbage() -> None:

@@ -34,7 +34,7 @@ from numgap.results import strict_json
 from numgap.results.comparison import Comparison
 from numgap.results.verdict import add_unchecked
 from numgap.results.workload import DataSummary, WorstSample
-from numgap.storage.garbage import collector_paused
+from numgap.storage.garbage import collecting_rarely
 from numgap.targets.base import Target
 
 _LARGEST_WINDOW, _MOST_EXAMINED, _MOST_SUSPECTS = 16, 8, 32
@@ -132,7 +132,7 @@ class DataRun:
             self._notes.append(
                 f"It resumed after {progress.totals.samples + totals.samples} samples."
             )
-        with progress, collector_paused():
+        with progress, collecting_rarely():
             for numbers in windows[progress.windows :]:
                 self._options.announce(f"Sample {numbers.start + 1} of {count}")
                 progress.add(self._totals(numbers, totals.points))

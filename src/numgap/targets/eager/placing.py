@@ -88,7 +88,7 @@ def plain_calls(
         seen |= {op.name: slots.get(op.attribute) for op in graph.with_role(Role.STATE_READ)}
         tensors = _copies(seen)
         with torch.no_grad():
-            result = (forward or model)(*given.args, **given.kwargs)
+            result = (model if forward is None else forward)(*given.args, **given.kwargs)
         slots = slots_of(model) if has_state else {}
         slots |= {input_slot(position): value for position, value in enumerate(inputs)}
         for op in graph.with_role(Role.STATE_WRITE):
