@@ -12,7 +12,7 @@ from measuring import anonymous_peak
 
 HERE = Path(__file__).parent
 MODELS, FLAN_T5 = HERE / "models", HERE.parent / "tests" / "cases" / "flan_t5.py"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+VIT, SMOLLM2 = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M"
 LLAMA_MB = 1_235_814_400 * 4 / 2**20
 MAKE_LLAMA = f"""
 import sys, transformers
@@ -52,7 +52,11 @@ def workloads(folder):
             {},
             lambda plain, peaks: 3000,
         ),
-        "vit": (*xnnpack(MODELS / "vit.py", "int8"), {}, lambda plain, peaks: 1.3 * plain),
+        "vit": (
+            *xnnpack(MODELS / "vit.py", "int8", f"hf:{VIT}"),
+            {},
+            lambda plain, peaks: 1.3 * plain,
+        ),
         "smollm2": (
             *xnnpack(lm, "int4", f"hf:{SMOLLM2}"),
             {"LM": SMOLLM2},

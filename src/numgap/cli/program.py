@@ -18,6 +18,7 @@ from numgap.cli.repro import repro
 from numgap.cli.stored import diff, log, report
 from numgap.errors import InputError, NumgapError
 from numgap.storage.full_disk import is_full
+from numgap.storage.garbage import collecting_rarely
 from numgap.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -61,9 +62,8 @@ app.command(epilog="Exit status: 0 written; 2 bad input.")(report)
 app.command()(demo)
 
 
+@collecting_rarely()
 def main() -> None:
-    # A run is short and mostly imports and traces, so collections cost much and free little.
-    gc.disable()
     atexit.register(_leave_quickly)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
