@@ -1,4 +1,4 @@
-"""Ties the operators of another run of the same code to those of the float run."""
+"""Matches the operators of another run of the same code to the float run's, by their order."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from numgap.frontend.eager.tracer import EagerTracer
 from numgap.ir.graph import Op, Role
+from numgap.matching.result import Matching
 
 
 class TracedOp(NamedTuple):
@@ -20,10 +21,10 @@ def steps_of(tracer: EagerTracer) -> list[TracedOp]:
     return [TracedOp(tracer, op) for op in calls if op.name not in tracer.asides]
 
 
-def align(
+def match_by_sequence(
     reference: Sequence[TracedOp], other: Sequence[TracedOp], *, by_module: bool = True
-) -> dict[Op, Op]:
-    """For operators of `other`, their twins in `reference`. Either run may have more."""
+) -> Matching[tuple[Op, Op]]:
+    """Pair operators of `other` with their twins in `reference`. Either run may have more."""
 
     def mark(step: TracedOp) -> Hashable:
         described, ops = step.op.operator, step.tracer.ops
@@ -36,4 +37,5 @@ def align(
     if first != second:
         matcher = difflib.SequenceMatcher(None, first, second, autojunk=False)
         blocks = [(a, b, size) for a, b, size in matcher.get_matching_blocks()]
-    return {other[b + i].op: reference[a + i].op for a, b, size in blocks for i in range(size)}
+    pairs = ((other[b + i].op, reference[a + i].op) for a, b, size in blocks for i in range(size))
+    return Matching({twin.name: (op, twin) for op, twin in pairs})

@@ -10,52 +10,37 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from numgap.formats.executorch.etrecord_graph import RecordNode
+from numgap.formats.executorch.xnnpack_blob import operators_for
 from numgap.op_traits import BATCH_NORMS, CLAMPS, REARRANGING, base_name
 from numgap.results.source.inherited_places import is_quantizer_op
 
 _NORMS = " ".join(BATCH_NORMS)
 PRODUCTS = "linear addmm mm bmm convolution"
-OPS_OF = {
+# These kernels have the name of their kind of node.
+_NAMESAKES = (
+    "Abs Add ApproxGelu BatchMatrixMultiply Ceiling ELU Exp Floor Gelu Hardswish LeakyReLU Log "
+    "Maximum Minimum Multiply Negate PReLU ReciprocalSquareRoot Sigmoid Softmax SquareRoot "
+    "Subtract Tanh"
+)
+OPS_OF = {kind.lower(): frozenset(operators_for(kind)) for kind in _NAMESAKES.split()}
+OPS_OF |= {
     kernel: frozenset(ops.split())
     for kernel, ops in {
         "fullyconnected": f"{PRODUCTS} {_NORMS}",
         "dynamicfullyconnected": PRODUCTS,
-        "batchmatrixmultiply": "bmm mm",
         "convolution": f"convolution {_NORMS}",
         "deconvolution": "convolution",
-        "softmax": "_softmax",
         "maxpooling": "max_pool2d max_pool2d_with_indices",
         "averagepooling": "avg_pool2d",
         "resizebilinear": "upsample_bilinear2d",
         "mean": "mean",
-        "add": "add",
-        "subtract": "sub",
-        "multiply": "mul",
         "divide": "div",
-        "maximum": "maximum",
-        "minimum": "minimum",
         "square": "pow mul",
-        "squareroot": "sqrt",
-        "reciprocalsquareroot": "rsqrt",
         "clamp": "relu hardtanh clamp",
-        "sigmoid": "sigmoid",
-        "tanh": "tanh",
-        "gelu": "gelu",
-        "approxgelu": "gelu",
-        "hardswish": "hardswish",
-        "leakyrelu": "leaky_relu",
-        "prelu": "prelu",
-        "elu": "elu",
         # The name that a quantized function gets when it runs as a table.
         "invalidunaryop": "sigmoid tanh gelu hardswish leaky_relu elu",
-        "abs": "abs",
-        "negate": "neg",
-        "exp": "exp",
-        "log": "log",
         "sine": "sin",
         "cosine": "cos",
-        "floor": "floor",
-        "ceiling": "ceil",
         "slice": "slice_copy",
         "constantpad": "constant_pad_nd",
         "transpose": "permute_copy",
@@ -65,12 +50,11 @@ OPS_OF = {
     }.items()
 }
 KNOWN_OPS = frozenset().union(*OPS_OF.values())
+_PRODUCTS = set(PRODUCTS.split())
+_PRODUCT_KERNELS = {kernel for kernel, ops in OPS_OF.items() if ops & _PRODUCTS}
 # XNNPACK neither makes these out of other operators, nor drops them.
-_ANCHORS = {"fullyconnected", "dynamicfullyconnected", "batchmatrixmultiply", "softmax"} | {
-    "convolution",
-    "deconvolution",
-}
-ANCHOR_OPS = {*PRODUCTS.split(), "_softmax"}
+_ANCHORS = {*_PRODUCT_KERNELS, "softmax"}
+ANCHOR_OPS = {*_PRODUCTS, "_softmax"}
 _MAY_VANISH = REARRANGING | BATCH_NORMS | CLAMPS | {"cat", "constant_pad_nd", "slice"}
 # Around these the back end changes the layout.
 _IMAGE_OPS = set(f"{_NORMS} convolution prelu mean max upsample_bilinear2d".split()) | {
@@ -150,8 +134,6 @@ def _line_up(
     return choices[::-1] if alive else None
 
 
-_PRODUCTS = set(PRODUCTS.split())
-_PRODUCT_KERNELS = {kernel for kernel, ops in OPS_OF.items() if ops & _PRODUCTS}
 # XNNPACK rewrites arithmetic and finds a GELU in its parts, but leaves these as they are.
 _DISTINCT = "sigmoid softmax hardswish leakyrelu prelu elu exp log sine cosine floor ceiling"
 _KEPT_KERNELS = {*_DISTINCT.split(), "maxpooling", "resizebilinear", "tanh", "gelu", "approxgelu"}
@@ -160,7 +142,10 @@ _MADE_FROM = {"gelu": {"tanh"}, "approxgelu": {"tanh"}}
 
 
 def rules_out(names: Sequence[str], possible: Sequence[str], sure: Sequence[str]) -> bool:
-    """`possible` are the operators that the partition may hold, and `sure` those that must run."""
+    """Tell whether the timed kernels cannot be those of a partition.
+
+    `possible` are the operators that it may hold, and `sure` those that must run.
+    """
     kernels = list(map(kernel_key, names))
     products = [n for n, kernel in zip(names, kernels, strict=True) if kernel in _PRODUCT_KERNELS]
     is_quantized = [bool(re.search(r"\bQ[A-Z]+\d", name)) for name in products]

@@ -5,24 +5,34 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from numgap.errors import TargetError
 from numgap.formats.coreml.blob import COREML_BACKEND
 from numgap.formats.executorch.pte import PteFile
 from numgap.formats.executorch.pte_method import KERNEL, PteMethod
 from numgap.ir.graph import ReferenceGraph
+from numgap.ir.store import keep
 from numgap.ir.trace import Trace
+from numgap.matching.result import RawCall
 from numgap.storage.scratch import scratch_folder
 from numgap.targets.coreml.conversion_watch import read_copy
 from numgap.targets.coreml.device import prediction
-from numgap.targets.coreml.partitions import MilPartition, in_float32, read_partitions
-from numgap.targets.coreml.plan import MilProbePlan, Plans
+from numgap.targets.coreml.partitions import MilPartition, Predict, in_float32, read_partitions
+from numgap.targets.coreml.plan import MilProbe, MilProbePlan, Plans
 from numgap.targets.coreml.simulator.interpreter import Interpreter, require_operators
-from numgap.targets.coreml.simulator.other_delegates import load_stand_in
-from numgap.targets.coreml.tracing import Load, Predict, run_calls
+from numgap.targets.coreml.simulator.method_runner import Delegate, MethodRunner, load_stand_in
+from numgap.targets.executorch.probing.observe import own_outputs
+
+Load = Callable[[MilPartition, Collection[str]], Predict]
+"""Loads a partition so that it also returns these inner variables."""
+
 
 _SIMULATED = (
     "Core ML was simulated: each operation of its program ran in float32 and was rounded to its "
@@ -78,11 +88,43 @@ class Built:
         require_operators(partition.function for partition in partitions)
         return dataclasses.replace(self._run(partitions, load, plan), simulated=True)
 
+    @torch.no_grad()
     def _run(self, partitions: list[MilPartition], load: Load, plan: MilProbePlan) -> Trace:
-        others = {i: load_stand_in(self._folder, i, name) for i, name in self._others.items()}
-        return run_calls(
-            self._method, partitions, plan, load, others, self._samples, self._graph.output_count
-        )
+        """Feed the samples to the program, and collect the tensors that the plan names."""
+        tensors: dict[MilProbe, Tensor] = {}
+        probes: dict[tuple[str, int], list[MilProbe]] = defaultdict(list)
+        for probe in dict.fromkeys(plan.probes.values()):
+            probes[probe.kind, 0 if probe.kind == "buffer" else probe.owner].append(probe)
+
+        def call(partition: MilPartition, predict: Predict, given: list[Any]) -> list[Tensor]:
+            values = predict(_named_inputs(partition, given))
+            tensors.update(
+                (p, keep(values[p.variable])) for p in probes["variable", partition.index]
+            )
+            return [values[name] for name in partition.outputs]
+
+        def watch(instruction: int, results: list[Any]) -> None:
+            for probe in probes["result", instruction]:
+                tensors[probe] = keep(results[probe.position], copy=True)
+
+        delegates = {i: load_stand_in(self._folder, i, name) for i, name in self._others.items()}
+        for partition in partitions:
+            predict = load(
+                partition, [probe.variable for probe in probes["variable", partition.index]]
+            )
+            own = functools.partial(call, partition, predict)
+            delegates[partition.index] = Delegate(len(partition.inputs), own)
+        runner, calls = MethodRunner(self._method, delegates), []
+        for number, sample in enumerate(self._samples):
+            tensors = {p: keep(runner.read(p.owner), copy=True) for p in probes["buffer", 0]}
+            try:
+                outputs = runner.run(sample, watch)
+            except TargetError as error:
+                raise TargetError(f"On sample {number}: {error}", error.stage, number) from error
+            calls.append(
+                RawCall(outputs[own_outputs(len(outputs), self._graph.output_count)], tensors)
+            )
+        return plan.trace(calls)
 
     def _notes(self) -> list[str]:
         notes = list(self._plans.notes)
@@ -95,3 +137,11 @@ class Built:
         if backends := " and ".join(sorted(set(self._others.values()))):
             notes.append(f"What {backends} was given ran in PyTorch, so its faults do not show.")
         return notes
+
+
+def _named_inputs(partition: MilPartition, given: list[Any]) -> dict[str, Tensor]:
+    """Core ML takes a scalar as a tensor of one element."""
+    declared = {variable.name: variable for variable in partition.function.inputs}
+    # Copies, since a result may be a view of its input, whose memory the program uses again.
+    tensors = zip(partition.inputs, (torch.as_tensor(x).clone() for x in given), strict=True)
+    return {n: torch.atleast_1d(t) if declared[n].shape else t for n, t in tensors}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from numgap.errors import TargetError
 from numgap.formats.coreml.blob import COREML_BACKEND, CoreMLBlob
@@ -91,3 +93,7 @@ def _from_copy(shipped: MilPartition, copy: Copy) -> MilPartition:
         inputs=[variable.name for variable in function.inputs if not variable.is_state],
         outputs=[unrounded(name) for name in function.outputs],
     )
+
+
+Predict = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+"""Maps a loaded partition's inputs to its outputs and the inner variables that were asked for."""

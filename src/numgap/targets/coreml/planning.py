@@ -37,7 +37,7 @@ from numgap.targets.coreml.edge_nodes import plain_nodes
 from numgap.targets.coreml.kernels import Kernels
 from numgap.targets.coreml.partitions import MilPartition, in_float32, read_partitions, with_handles
 from numgap.targets.coreml.plan import MilProbe, MilProbePlan, Plans
-from numgap.targets.coreml.simulator.other_delegates import write_stand_in
+from numgap.targets.coreml.simulator.method_runner import write_stand_in
 from numgap.targets.executorch.probing.dataflow import (
     Dataflow,
     Flow,

@@ -18,7 +18,7 @@ from numgap.frontend.eager.module_tensors import slots_of
 from numgap.frontend.eager.runner import plain_attention
 from numgap.ir.graph import Op, Ref
 from numgap.ir.trace import TF32, Call, Kernel, LineFault, Trace
-from numgap.matching.by_sequence import TracedOp, align, steps_of
+from numgap.matching.by_sequence import TracedOp, match_by_sequence, steps_of
 from numgap.numerics.metrics import identical
 from numgap.targets.base import Job
 from numgap.targets.eager.costs import seconds_a_call
@@ -147,7 +147,7 @@ class CompiledRun:
         kernels: dict[str, Kernel],
     ) -> list[dict[str, str]]:
         own = [step for call in calls if call.tracer for step in steps_of(call.tracer)]
-        twins = align(steps, own, by_module=False)
+        twins = dict(match_by_sequence(steps, own, by_module=False).probes.values())
         names = []
         for call in calls:
             tied = {node: twins[op] for node, op in call.results.items() if op in twins}

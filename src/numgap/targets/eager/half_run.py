@@ -19,7 +19,7 @@ from numgap.frontend.eager.tracer import EagerTracer
 from numgap.ir.graph import Op, Role
 from numgap.ir.inputs import Inputs
 from numgap.ir.trace import Call, Kernel, LineFault, Trace
-from numgap.matching.by_sequence import TracedOp, align, steps_of
+from numgap.matching.by_sequence import TracedOp, match_by_sequence, steps_of
 from numgap.numerics.closeness import output_snr
 from numgap.numerics.float_formats import LOW_PRECISION, format_name
 from numgap.numerics.levels import MATCH_DB
@@ -72,7 +72,9 @@ class HalfRun:
                 again = list(traced_calls(self._model(), self._samples(), keeps_results=True))
             for number, reference in zip(flow.numbers, flow.calls, strict=True):
                 first, second = traced[number].tracer, again[number].tracer
-                for op, twin in align(steps_of(reference.tracer), steps_of(first)).items():
+                for op, twin in match_by_sequence(
+                    steps_of(reference.tracer), steps_of(first)
+                ).probes.values():
                     pair = [t.results[op.name] for t in (first, second) if op.name in t.results]
                     if twin.name in flow.graph.ops and len(pair) == 2 and not identical(*pair):
                         text = _UNREPEATABLE.format(op.operator.op, self._format)
@@ -129,7 +131,7 @@ class HalfRun:
         trace = Trace([], notes=notes)
         for reference, (plain, traced) in zip(flow.calls, runs, strict=True):
             steps, own = steps_of(reference.tracer), steps_of(traced.tracer)
-            twins = align(steps, own)
+            twins = dict(match_by_sequence(steps, own).probes.values())
             same = same_calls(reference.tracer, traced.tracer, twins)
             for op, twin in twins.items():
                 if twin.name in flow.graph.ops and op.name in traced.tracer.results:

@@ -15,9 +15,8 @@ from numgap.formats.coreml.blob import MODEL
 from numgap.ir.graph import ReferenceGraph
 from numgap.ir.trace import Trace
 from numgap.targets.child import Child
-from numgap.targets.coreml.partitions import MilPartition
+from numgap.targets.coreml.partitions import MilPartition, Predict
 from numgap.targets.coreml.plan import MilProbePlan
-from numgap.targets.coreml.tracing import Predict
 from numgap.targets.rebuilding import observe_by_rebuilding
 
 LoadPackage = Callable[[Path, MilPartition], Predict]

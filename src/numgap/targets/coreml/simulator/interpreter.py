@@ -17,6 +17,8 @@ from numgap.ir.store import keep
 from numgap.targets.coreml.simulator.ops import OPERATORS
 
 _OWN = ("const", "read_state", "write_state")
+# An operator need not take these, since types are declared and indices are always checked.
+_UNUSED = ("dtype", "output_dtype", "output_indices_dtype", "validate_indices")
 # torch has few kernels for these, so they are held in a wider type.
 _WIDER = {"uint16": torch.int32, "uint32": torch.int64}
 
@@ -98,6 +100,7 @@ class Interpreter:
         arguments = {
             name: _argument([_fetch(item, values) for item in items], kinds.get(name, "Tensor"))
             for name, items in op.inputs.items()
+            if name in kinds or name not in _UNUSED
         }
         results = function(**arguments)
         return results if isinstance(results, list) else [results]

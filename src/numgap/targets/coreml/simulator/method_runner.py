@@ -10,13 +10,15 @@ import contextlib
 import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from numgap.errors import TargetError, summarize
+from numgap.errors import InputError, TargetError, summarize
+from numgap.formats.executorch.pte import PteFile
 from numgap.formats.executorch.pte_method import (
     DELEGATE,
     JUMP,
@@ -166,3 +168,35 @@ def _blank(tensor: PteTensor) -> Tensor:
     return torch.empty(
         (0,) if tensor.is_dynamic else tensor.shape, dtype=getattr(torch, tensor.dtype)
     )
+
+
+def write_stand_in(folder: Path, index: int, lowered: Any) -> None:
+    """Emit the graph of a delegate other than Core ML as a program that a `MethodRunner` can run.
+
+    Nothing is written if it holds an operator that ExecuTorch does not have.
+    """
+    from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+
+    from numgap.frontend.export.exporter import copy_program
+
+    try:
+        config = EdgeCompileConfig(_check_ir_validity=False)
+        edge = EdgeProgramManager(copy_program(lowered.original_module), compile_config=config)
+        data = edge.to_executorch().buffer
+    except Exception:
+        return
+    _stand_in_path(folder, index).write_bytes(data)
+
+
+def load_stand_in(folder: Path, index: int, backend: str) -> Delegate:
+    if not _stand_in_path(folder, index).exists():
+        raise InputError(
+            f"lower() gives a part of the model to {backend}, which the target coreml cannot run. "
+            "Keep only the CoreMLPartitioner; what it leaves runs in PyTorch."
+        )
+    method = PteMethod(PteFile.open(_stand_in_path(folder, index)))
+    return Delegate(len(method.inputs), MethodRunner(method, {}).run)
+
+
+def _stand_in_path(folder: Path, index: int) -> Path:
+    return folder / f"delegate-{index}.pte"

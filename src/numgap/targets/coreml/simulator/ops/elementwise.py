@@ -16,6 +16,8 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "softsign": F.softsign,
     "identity": torch.clone,
+    # The result's declared type does the work.
+    "cast": torch.detach,
 }
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "add": torch.add,
@@ -46,11 +48,6 @@ def _of_x_and_y(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., T
 
 ARITHMETIC = {name: _of_x(function) for name, function in _UNARY.items()}
 ARITHMETIC |= {name: _of_x_and_y(function) for name, function in _BINARY.items()}
-
-
-def cast(x: Tensor, dtype: str) -> Tensor:
-    """The result's declared type does the work."""
-    return x
 
 
 def real_div(x: Tensor, y: Tensor) -> Tensor:

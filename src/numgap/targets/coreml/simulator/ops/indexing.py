@@ -50,9 +50,7 @@ def slice_by_size(x: Tensor, begin: list[int], size: list[int]) -> Tensor:
     return x
 
 
-def gather(
-    x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0, validate_indices: bool = False
-) -> Tensor:
+def gather(x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0) -> Tensor:
     axis %= x.dim()
     if batch_dims:
         pairs = zip(x, indices, strict=True)
@@ -61,15 +59,11 @@ def gather(
     return taken.reshape([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
 
 
-def gather_along_axis(
-    x: Tensor, indices: Tensor, axis: int = 0, validate_indices: bool = False
-) -> Tensor:
+def gather_along_axis(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return x.gather(axis, _wrapped(indices, x.shape[axis]))
 
 
-def gather_nd(
-    x: Tensor, indices: Tensor, batch_dims: int = 0, validate_indices: bool = False
-) -> Tensor:
+def gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
     if batch_dims:
         pairs = zip(x, indices, strict=True)
         return torch.stack([gather_nd(own, at, batch_dims - 1) for own, at in pairs])
@@ -77,34 +71,18 @@ def gather_nd(
 
 
 def scatter(
-    data: Tensor,
-    indices: Tensor,
-    updates: Tensor,
-    axis: int = 0,
-    mode: str = "add",
-    validate_indices: bool = False,
+    data: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, mode: str = "add"
 ) -> Tensor:
     return _scatter_flat(data, gather(_places(data), indices, axis), updates, mode)
 
 
 def scatter_along_axis(
-    data: Tensor,
-    indices: Tensor,
-    updates: Tensor,
-    axis: int = 0,
-    mode: str = "add",
-    validate_indices: bool = False,
+    data: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, mode: str = "add"
 ) -> Tensor:
     return _scatter_flat(data, gather_along_axis(_places(data), indices, axis), updates, mode)
 
 
-def scatter_nd(
-    data: Tensor,
-    indices: Tensor,
-    updates: Tensor,
-    mode: str = "add",
-    validate_indices: bool = False,
-) -> Tensor:
+def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, mode: str = "add") -> Tensor:
     return _scatter_flat(data, gather_nd(_places(data), indices), updates, mode)
 
 

@@ -39,15 +39,11 @@ def _over_axes(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
 REDUCTIONS = {f"reduce_{name}": _over_axes(own) for name, own in _REDUCTIONS.items()}
 
 
-def reduce_argmax(
-    x: Tensor, axis: int = -1, keep_dims: bool = False, output_dtype: str = ""
-) -> Tensor:
+def reduce_argmax(x: Tensor, axis: int = -1, keep_dims: bool = False) -> Tensor:
     return x.argmax(axis, keep_dims)
 
 
-def reduce_argmin(
-    x: Tensor, axis: int = -1, keep_dims: bool = False, output_dtype: str = ""
-) -> Tensor:
+def reduce_argmin(x: Tensor, axis: int = -1, keep_dims: bool = False) -> Tensor:
     return x.argmin(axis, keep_dims)
 
 
@@ -69,7 +65,6 @@ def topk(
     ascending: bool = False,
     sort: bool = True,
     return_indices: bool = True,
-    output_indices_dtype: str = "",
 ) -> list[Tensor]:
     # MIL leaves the order of ties and of unsorted results open, so PyTorch's does no harm.
     return list(x.topk(k, axis, largest=not ascending, sorted=sort))[: 1 + return_indices]

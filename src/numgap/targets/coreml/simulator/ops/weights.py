@@ -27,7 +27,7 @@ def dequantize(
     return steps * per_channel(scale, input, axis)
 
 
-def constexpr_cast(source_val: Tensor, output_dtype: str) -> Tensor:
+def constexpr_cast(source_val: Tensor) -> Tensor:
     return source_val
 
 
