@@ -1,9 +1,11 @@
 """Inner tensors from the real runtimes: each is found, read rightly and changes nothing."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Composed, line_of
+from support import Composed, export, line_of
 from torch import nn
 from torch.export import Dim
 
@@ -219,16 +221,24 @@ def test_probes_that_break_the_program_are_found_and_dropped(monkeypatch):
     assert [site.ops for site in result.sites] == [["aten.linear"], ["aten.tanh", "aten.linear"]]
 
 
-@pytest.mark.parametrize("target", ["xnnpack", "onnxruntime"])
-def test_probing_in_several_passes_shows_the_same_tensors(target, monkeypatch):
+@pytest.mark.parametrize("name", ["xnnpack", "onnxruntime"])
+def test_probing_in_several_passes_shows_the_same_tensors(name, monkeypatch, tmp_path):
+    from numgap.targets.base import Job, Settings
     from numgap.targets.child import Child
+    from numgap.targets.registry import find_target
 
     requests, request = [], Child.request
     monkeypatch.setattr(Child, "request", lambda *given: requests.append(1) or request(*given))
     model = Composed(lambda self, x: self.layer(x).tanh().exp().sigmoid(), layer=nn.Linear(64, 64))
     x = torch.randn(1024, 64)
-    whole = numgap.compare(model, x, target=target)
-    count = len(requests)
-    parts = numgap.compare(model, x, target=target, memory=0.5)
-    assert len(requests) > 2 * count
-    assert (parts.sites, parts.faithful, parts.unmatched) == (whole.sites, True, [])
+    job = Job(export(model, x).float_program, tmp_path, None, 60, Settings(), variant=None)
+    with find_target(name) as target:
+        target.build(job)
+        parts = target.run(dataclasses.replace(job, memory=0.5), [[x], [-x]])
+        count = len(requests)
+        whole = target.run(job, [[x], [-x]])
+    assert count > len(requests) - count
+    assert (parts.faithful, parts.unmatched, parts.kernels) == (True, [], whole.kernels)
+    for own, other in zip(parts.calls, whole.calls, strict=True):
+        assert len(own.tensors) >= 4
+        torch.testing.assert_close(own.tensors, other.tensors, atol=0, rtol=0)
