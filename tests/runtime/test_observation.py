@@ -240,5 +240,5 @@ def test_probing_in_several_passes_shows_the_same_tensors(name, monkeypatch, tmp
     assert count > len(requests) - count
     assert (parts.faithful, parts.unmatched, parts.kernels) == (True, [], whole.kernels)
     for own, other in zip(parts.calls, whole.calls, strict=True):
-        assert len(own.tensors) >= 4
+        assert own.tensors.keys() >= {"tanh", "exp", "sigmoid"}
         torch.testing.assert_close(own.tensors, other.tensors, atol=0, rtol=0)
