@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ from numgap.frontend.eager.runner import plain_attention
 from numgap.ir.graph import Op, Ref
 from numgap.ir.trace import TF32, Call, Kernel, LineFault, Trace
 from numgap.matching.by_sequence import TracedOp, match_by_sequence, steps_of
-from numgap.numerics.metrics import identical
 from numgap.targets.base import Job
 from numgap.targets.eager.costs import seconds_a_call
 from numgap.targets.eager.dynamo_graphs import GraphCall, Probing
@@ -31,6 +29,7 @@ from numgap.targets.eager.placing import (
     plain_calls,
     with_changes,
 )
+from numgap.targets.probe_check import check_probes, same_outputs
 from numgap.targets.rebuilding import observe_by_rebuilding
 
 _KERNEL = Kernel("Inductor", opaque=True)
@@ -57,16 +56,13 @@ class CompiledRun:
         aliased = {(c.graph, i) for calls in self._graph_calls for c in calls for i in c.aliased}
         separate = self._run(Probing({}, aliased))[0] if aliased else plain
         # Shared memory does harm only if something then writes to it.
-        outputs = (chain(*(call.outputs for call in run)) for run in (plain, separate))
-        if separate is plain or all(map(identical, *outputs)):
+        outputs = ([call.outputs for call in run] for run in (plain, separate))
+        if separate is plain or same_outputs(*outputs):
             return [self._trace(flow, plain) for flow in self._given.flows]
         self._copied = aliased
         traces = [self._trace(flow, separate) for flow in self._given.flows]
         for flow, trace in zip(self._given.flows, traces, strict=True):
-            trace.faithful = False
-            for number, call in zip(flow.numbers, trace.calls, strict=True):
-                call.probed_outputs = call.probed_outputs or call.outputs
-                call.outputs = plain[number].outputs
+            check_probes(trace, [plain[number].outputs for number in flow.numbers])
         return traces
 
     def outputs(self) -> list[list[Any]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import torch
@@ -20,7 +19,6 @@ from numgap.ir.graph import Op, Role
 from numgap.ir.inputs import Inputs
 from numgap.ir.trace import Call, Kernel, LineFault, Trace
 from numgap.matching.by_sequence import TracedOp, match_by_sequence, steps_of
-from numgap.numerics.closeness import output_snr
 from numgap.numerics.float_formats import LOW_PRECISION, format_name
 from numgap.numerics.levels import MATCH_DB
 from numgap.numerics.metrics import identical
@@ -36,9 +34,8 @@ from numgap.targets.eager.placing import (
     with_changes,
 )
 from numgap.targets.eager.same_calls import CASTS, same_calls
+from numgap.targets.probe_check import FLOAT32_DB, check_probes
 
-# While traced, some operators in a float32 region sum in another order.
-_FLOAT32_DB = 100.0
 _MOST_REPEATS = 6
 _UNREPEATABLE = "{} in {} gives other results from run to run, on the same inputs."
 
@@ -150,18 +147,16 @@ class HalfRun:
                 trace.kernels.setdefault(name, self._storage(tensor.dtype))
             if (note := self._parting(steps, own, twins)) and note not in notes:
                 notes.append(note)
-            trace.calls.append(Call(_like(reference.outputs, plain.outputs), plain.tensors))
+            trace.calls.append(Call(_like(reference.outputs, traced.outputs), plain.tensors))
         # What was not observed, such as a weight that is returned, is in the same format.
         for index, op in enumerate(flow.graph.with_role(Role.OUTPUT)):
             kernel = self._storage(runs[0][0].outputs[index].dtype)
             trace.kernels[op.name] = dataclasses.replace(kernel, extra=extras[index])
-        plain_outputs = [plain.outputs for plain, _ in runs]
-        outputs_when_traced = [traced.outputs for _, traced in runs]
-        if not all(map(identical, chain(*plain_outputs), chain(*outputs_when_traced))):
-            trace.probe_snr_db = output_snr(plain_outputs, outputs_when_traced)
-            trace.faithful = trace.probe_snr_db >= _FLOAT32_DB
-            for call, outputs in zip(trace.calls, outputs_when_traced, strict=True):
-                call.probed_outputs = _like(call.outputs, outputs)
+        pairs = zip(flow.calls, runs, strict=True)
+        # While traced, some operators in a float32 region sum in another order.
+        check_probes(
+            trace, [_like(own.outputs, plain.outputs) for own, (plain, _) in pairs], FLOAT32_DB
+        )
         return trace
 
     def _kernel(self, tracer: EagerTracer, op: Op, is_same_call: bool) -> Kernel:
