@@ -276,3 +276,14 @@ def test_int4_is_what_torchao_makes_and_shows_what_the_weights_lose():
     assert ours.tensors(ours.sites[-1]).target.equal(theirs.tensors(theirs.sites[-1]).target)
     assert (ours.verdict, ours.findings[0].cause) == ("precision", "weight_rounding")
     assert not ours._outline.next_commands
+
+
+@pytest.mark.parametrize("outlier", [1, 3])
+def test_shares_of_drawn_windows_are_those_of_all_and_miss_no_large_error(outlier, monkeypatch):
+    rows = torch.randn(400, 64, generator=torch.Generator().manual_seed(2))
+    rows[301:305] *= outlier
+    drawn = int8(data=rows)
+    monkeypatch.setattr("numgap.analysis.aggregate.prefilter._ONE_IN", 1)
+    shares = {site.name: site.share for site in int8(data=rows).sites}
+    assert {site.name: site.share for site in drawn.sites} == pytest.approx(shares, abs=0.03)
+    assert not any("examined samples alone" in note for note in drawn.notes)

@@ -133,6 +133,10 @@ class Measurement:
         if op.name in self.trace.range_dims:
             qparams = self.qparams(op, tensor)
             return qparams.dequantize(qparams.quantize(tensor))
+        if op.is_constant and tensor is self.graph.ops[op.inputs[0]].value:
+            if op.name not in self.graph.dequantized:
+                self.graph.dequantized[op.name] = keep(op.qdq.apply(tensor))
+            return self.graph.dequantized[op.name]
         return op.qdq.apply(tensor)
 
     def before_and_after(self, op: Op, call: int) -> tuple[Tensor, Tensor]:

@@ -120,7 +120,7 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
         task: `"classify"`, `"embed"`, `"generate"` or `"none"`: how to read the first output.
         steps: The tokens that an `hf:` language model or encoder-decoder decodes.
         shares: `"metric"` divides the change in `metric`, or in the task's loss, among the sites.
-        memory: Megabytes for the tensors that are held at once.
+        memory: The most megabytes that activations may take. The rest go to disk.
         group: A `torch.distributed` group, whose ranks all make this call and divide the data.
         method: The module's method to compare, and that of `pte`.
         pte: A built program to probe. Nothing is lowered.

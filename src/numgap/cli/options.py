@@ -94,7 +94,7 @@ _SHARED = {
         "output",
     ),
     "memory": (
-        _option(float | None, "MB", "For the tensors that are held at once.", **_DATA),
+        _option(float | None, "MB", "The most that activations may take."),
         None,
     ),
     "autocast": _flag("fp16, bf16: use autocast, and do not cast the model.", "--autocast"),

@@ -136,6 +136,8 @@ class ReferenceGraph:
         self.results = results
         self.input_writers: dict[int, Operator] = {}
         """For each input whose new value the caller gets only in place: what last writes to it."""
+        self.dequantized: dict[str, torch.Tensor] = {}
+        """The results of the weights' Q/DQ pairs so far, which are the same in every run."""
         self.users: dict[str, list[Op]] = {op.name: [] for op in ops}
         for op in ops:
             for name in op.inputs:

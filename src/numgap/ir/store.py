@@ -28,8 +28,8 @@ _SMALLEST_BYTES = 1024
 # Many tensors share one file, since a process may have only some 65,000 mappings.
 _FILE_BYTES, _ALIGNMENT = 64 * 2**20, 64
 
-_known: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-"""The storages that a store has counted or written, or that it was told to leave alone."""
+_known: dict[int, weakref.ref[UntypedStorage]] = {}
+"""By id, the live storages that a store has counted or written, or was told to leave alone."""
 
 
 class TensorStore:
@@ -64,31 +64,36 @@ class TensorStore:
         return self.in_memory + size <= self.budget
 
     def keep(self, tensor: Tensor, *, copy: bool = False) -> Tensor:
-        if (
-            not _is_plain(tensor)
-            or (storage := tensor.untyped_storage()).nbytes() < _SMALLEST_BYTES
-        ):
+        size = tensor.untyped_storage().nbytes() if _is_plain(tensor) else 0
+        if size < _SMALLEST_BYTES:
             return tensor.clone() if copy else tensor
-        if storage in _known and not copy:
+        # A clone leaves the rest of a view's base behind.
+        if copy and (size != tensor.nbytes or self.has_room(size)):
+            return self.keep(tensor.clone())
+        storage = tensor.untyped_storage()
+        if id(storage) in _known and not copy:
             return tensor
-        if self.has_room(tensor.nbytes if copy else storage.nbytes()):
-            tensor = tensor.clone() if copy else tensor
-            storage = tensor.untyped_storage()
-            self.in_memory += storage.nbytes()
-            weakref.finalize(storage, self._release, storage.nbytes()).atexit = False
-        elif copy:
-            # A clone leaves the rest of a view's base behind.
-            tensor = tensor if storage.nbytes() == tensor.nbytes else tensor.clone()
-            tensor = _like(tensor, self._write(tensor.untyped_storage()))
-        else:
-            if storage not in self._moved:
-                self._moved[storage] = self._write(storage)
-            tensor = _like(tensor, self._moved[storage])
-        _known.add(tensor.untyped_storage())
-        return tensor
+        if self.has_room(size):
+            self.count(storage, size)
+            return tensor
+        mapped = None if copy else self._moved.get(storage)
+        if mapped is None:
+            self.count(mapped := self._write(storage), 0)
+            if not copy:
+                self._moved[storage] = mapped
+        with _unobserved():
+            geometry = (tensor.storage_offset(), tensor.shape, tensor.stride())
+            return torch.empty(0, dtype=tensor.dtype).set_(mapped, *geometry)
 
-    def _release(self, size: int) -> None:
-        self.in_memory -= size
+    def count(self, storage: UntypedStorage, size: int) -> None:
+        """Take `size` bytes from the budget for as long as the storage lives."""
+
+        def forget(_: object, key: int = id(storage), known: dict[int, Any] = _known) -> None:
+            self.in_memory -= size
+            del known[key]
+
+        self.in_memory += size
+        _known[id(storage)] = weakref.ref(storage, forget)
 
     def _write(self, storage: UntypedStorage) -> UntypedStorage:
         with _unobserved():
@@ -148,7 +153,9 @@ def keep(value: T, *, copy: bool = False) -> T:
 
 def leave_in_place(values: Iterable[Any]) -> None:
     """Mark tensors that are held anyway, such as weights, so that `keep` copies no view of them."""
-    _known.update(value.untyped_storage() for value in values if _is_plain(value))
+    for storage in (value.untyped_storage() for value in values if _is_plain(value)):
+        if id(storage) not in _known:
+            _active.get().count(storage, 0)
 
 
 def saving_for_backward() -> contextlib.AbstractContextManager[None]:
@@ -161,12 +168,6 @@ def folder() -> str:
     """Where TMPDIR does not say, /var/tmp is on a disk more often than /tmp is."""
     is_usable = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
     return "/var/tmp" if is_usable else tempfile.gettempdir()
-
-
-def _like(tensor: Tensor, storage: UntypedStorage) -> Tensor:
-    with _unobserved():
-        geometry = (tensor.storage_offset(), tensor.shape, tensor.stride())
-        return torch.empty(0, dtype=tensor.dtype).set_(storage, *geometry)
 
 
 @contextlib.contextmanager

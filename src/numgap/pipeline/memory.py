@@ -18,7 +18,7 @@ from numgap.ir.store import TensorStore, folder, is_dense
 _MB = 2**20
 # Without --memory, a run stays in memory if it fits the first of these. A larger one goes to disk
 # but for the second, since keeping a part of it would gain little.
-_SMALL_RUN_BYTES, _LARGE_RUN_BYTES = 384 * _MB, 32 * _MB
+_SMALL_RUN_BYTES, _LARGE_RUN_BYTES = 768 * _MB, 32 * _MB
 _PROBE_BYTES = 512 * _MB
 # Judging a tensor holds this many of its size, most of them in float64.
 _WORKING_COPIES = 12
@@ -30,28 +30,41 @@ class MemoryPlan:
     def __init__(self, megabytes: float | None, weight_bytes: int) -> None:
         """`megabytes` bounds the activations: those in the store, in the runtime and in work."""
         self._bound = math.inf if megabytes is None else megabytes * _MB
-        self.is_large = 3 * weight_bytes > _SMALL_RUN_BYTES
+        self.is_large = 4 * weight_bytes > _SMALL_RUN_BYTES
         """The run's tensors go to disk, and the runtime's process ends whenever it is idle."""
         self.store = TensorStore(0)
         self._divide(self._bound)
         self._measured = -1
-        """The bytes of the largest inputs that `fit` has measured."""
-        self.samples_at_once = 1
-        """How many samples of a data set are run together."""
+        """The bytes of the largest inputs so far. The next two figures are for those."""
+        self._stored_a_call = self._dequantized = 0
+
+    @property
+    def samples_at_once(self) -> int:
+        """How many samples of a data set fit in memory, with what their gradient pass keeps."""
+        window = _SMALL_RUN_BYTES if self._bound == math.inf else self.store.budget
+        return max(int(window // (1.6 * self._stored_a_call + 1)), 1)
 
     def fit(self, graph: ReferenceGraph, samples: Sequence[Sequence[Any]]) -> None:
-        """Measure the largest sample unless a larger one was, and raise InputError if need be."""
+        """Raises InputError if the memory or the disk cannot hold a run of these samples."""
         given = [sum(map(_bytes, flat)) for flat in samples]
-        if max(given, default=-1) <= self._measured:
-            return
-        self._measured, index = max(given), given.index(max(given))
-        has_state = bool(graph.with_role(Role.STATE_WRITE))
-        sizes = _result_bytes(graph, samples[0 if has_state else index : index + 1])
+        if given and max(given) > self._measured:
+            self._measured, index = max(given), given.index(max(given))
+            first = 0 if graph.with_role(Role.STATE_WRITE) else index
+            self._plan(_result_bytes(graph, samples[first : index + 1]))
+        stored = self._stored_a_call * sum(given) / max(self._measured, 1) + self._dequantized
+        if stored > self.store.budget + (space := shutil.disk_usage(folder()).free):
+            raise InputError(
+                f"The run's tensors take about {stored / _MB:,.0f} MB of disk, and {folder()} has "
+                f"{space / _MB:,.0f} MB free. Set TMPDIR to another folder, give fewer or smaller "
+                "samples, or give them as --data, which keeps only a few."
+            )
+
+    def _plan(self, sizes: dict[Op, int]) -> None:
         varying = {op: size for op, size in sizes.items() if not op.is_constant}
-        largest = max(sizes, key=lambda op: varying.get(op, 0))
-        working = _WORKING_COPIES * varying.get(largest, 0)
+        largest = max(varying, key=varying.__getitem__, default=None)
+        working = _WORKING_COPIES * varying[largest] if largest else 0
         room = min(self._bound, free := psutil.virtual_memory().available)
-        if working > room:
+        if largest and working > room:
             line, is_bound = largest.operator.source, self._bound < free
             place = f" at {line.file}:{line.line}" if line else ""
             limit = "--memory allows" if is_bound else "this computer has free"
@@ -60,19 +73,10 @@ class MemoryPlan:
                 f"Judging it takes {math.ceil(working / _MB):,} MB, and {limit} {room / _MB:,.1f}. "
                 f"Give smaller inputs{', or raise --memory' if is_bound else ''}."
             )
-        each = _STORED_COPIES * sum(varying.values())
-        self.is_large |= each > _SMALL_RUN_BYTES
+        self._stored_a_call = _STORED_COPIES * sum(varying.values())
+        self._dequantized = sum(size for op, size in sizes.items() if op.is_weight_qdq)
+        self.is_large |= self._stored_a_call > _SMALL_RUN_BYTES
         self._divide(room - working)
-        window = _SMALL_RUN_BYTES if self._bound == math.inf else self.store.budget
-        self.samples_at_once = max(int(window // (each + 1)), 1)
-        weights = sum(size for op, size in sizes.items() if op.is_weight_qdq)
-        stored = each * sum(given) / max(self._measured, 1) + weights - self.store.budget
-        if stored > (space := shutil.disk_usage(folder()).free):
-            raise InputError(
-                f"The run's tensors take about {stored / _MB:,.0f} MB of disk, and {folder()} has "
-                f"{space / _MB:,.0f} MB free. Set TMPDIR to another folder, give fewer or smaller "
-                "samples, or give them as --data, which keeps only a few."
-            )
 
     def _divide(self, spare: float) -> None:
         kept = _LARGE_RUN_BYTES if self.is_large else _SMALL_RUN_BYTES

@@ -43,6 +43,6 @@ class Options:
     shares: str = "output"
     """What is divided among the sites: the `output`'s error, or the `metric`'s change."""
     memory: float | None = None
-    """Megabytes for the tensors that are held at once."""
+    """The most megabytes that activations may take."""
     group: Any = None
     """The processes that divide the data among them."""

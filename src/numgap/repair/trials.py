@@ -110,8 +110,10 @@ class Trials:
         examined = examine(self.spec, self.target, options, folder)
         # The search reads only outputs and findings, and keeps several trials.
         examined.result._tensors = {}
-        for call in (call for run in examined.runs for call in run.trace.calls):
-            call.tensors = {}
+        for run in examined.runs:
+            run.program.graph.dequantized.clear()
+            for call in run.trace.calls:
+                call.tensors = {}
         overall = _quality(examined.runs, None)
         judged = _quality(examined.runs, recipe) if held_out(examined.runs, recipe) else overall
         trial = Trial(recipe, examined, overall, judged, self.target.size(examined.job))

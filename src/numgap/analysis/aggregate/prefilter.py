@@ -7,6 +7,7 @@ samples are compared with the noise found there. Those that stand out are judged
 from __future__ import annotations
 
 import math
+import random
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,8 @@ _MARGIN = 4
 _RMS_STEPS, _PEAK_STEPS = 0.35, 1.5
 _PEAK_OVER_RMS = 8
 _ORDERS = (1, 2, 4)
+_ALWAYS_ATTRIBUTED = 96
+_ONE_IN, _ORDINARY_FACTOR = 8, 1.5
 
 
 class Prefilter:
@@ -42,6 +45,8 @@ class Prefilter:
     ) -> None:
         """It judges the first `calls` in full."""
         self.graph = graph
+        self._ordinary = 0.0
+        """The first window's output error for each call."""
         first = Measurement(graph, samples[:calls], replace(trace, calls=trace.calls[:calls]))
         checks = check_all(first)
         self.trusted = frozenset(first.observed)
@@ -75,13 +80,23 @@ class Prefilter:
                     totals.accumulated[key] = totals.accumulated.get(key, ErrorSums()) + whole
 
     def add_shares(
-        self, totals: Accumulator, measurement: Measurement, error: OutputError, points: int | None
+        self,
+        totals: Accumulator,
+        measurement: Measurement,
+        error: OutputError,
+        points: int | None,
+        first: int,
     ) -> None:
-        """Integrates at `points` points. For None it takes the fewest whose shares add up."""
+        """Integrates at `points` points. For None it takes the fewest whose shares add up.
+
+        `first` is the number of the window's first sample.
+        """
         totals.total = error.total if error.is_finite and error.is_comparable else math.nan
         totals.divided = error.worst
+        weight = self._weight(first, abs(totals.total) / len(measurement.samples))
+        totals.total *= weight
         if (
-            points == 0
+            0 in (points, weight)
             or not (totals.is_uniform and error.has_gradient)
             or math.isnan(totals.total)
         ):
@@ -94,9 +109,20 @@ class Prefilter:
             except (RuntimeError, IndexError, AssertionError):
                 return
             if points or abs(sum(earned) - error.total) <= TOLERANCE / 2 * abs(error.total):
-                totals.earned = {s.name: part for s, part in zip(self.sources, earned, strict=True)}
+                parts = zip(self.sources, earned, strict=True)
+                totals.earned = {source.name: weight * part for source, part in parts}
                 totals.points = order
                 return
+
+    def _weight(self, first: int, error: float) -> int:
+        """Returns how many windows this one stands for in the shares, which cost most of the time.
+
+        Beyond the first samples, one in several of the windows with an ordinary error is drawn.
+        """
+        self._ordinary = error if first == 0 else self._ordinary
+        if first < _ALWAYS_ATTRIBUTED or not error <= _ORDINARY_FACTOR * self._ordinary:
+            return 1
+        return _ONE_IN * (random.Random(first).randrange(_ONE_IN) == 0)
 
 
 def _local_errors(

@@ -177,7 +177,7 @@ class DataRun:
             points = 0
         self._ranking = self._ranking or totals.outputs
         error = output_error(run, self._options.shares, self._ranking)
-        self._prefilter.add_shares(totals, measurement, error, points)
+        self._prefilter.add_shares(totals, measurement, error, points, numbering.calls[0][0])
         return totals
 
     def _worth_examining(self, totals: Accumulator, most: int) -> list[int]:
