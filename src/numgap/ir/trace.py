@@ -41,6 +41,8 @@ class Kernel:
     """An operator that it runs on its way, and the reference does not."""
     operands: str | None = None
     """The format, such as `TF32`, to which it rounds the operands of products."""
+    is_portable: bool = False
+    """It runs outside every delegate, so keeping it from one cannot change it."""
 
 
 @dataclass(frozen=True)

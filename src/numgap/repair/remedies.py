@@ -101,7 +101,7 @@ class _FaultySite:
         if action == "make_contiguous":
             return [list(filter(self._reads_strided, self._ops))]
         if action == "undelegate":
-            is_portable = all(kernel.name.startswith("ExecuTorch") for kernel in self._kernels)
+            is_portable = all(kernel.is_portable for kernel in self._kernels)
             return [] if self._kernels and is_portable else [self._blamed[-1:], self._computing]
         if self._finding.cause == "state":
             writes = [op for op in self._ops if op.role is Role.STATE_WRITE]

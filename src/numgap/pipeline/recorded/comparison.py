@@ -7,13 +7,10 @@ from typing import Any
 
 from numgap.devtools.etdump.recording import Recording
 from numgap.errors import InputError
-from numgap.numerics.closeness import comparable
 from numgap.pipeline.recorded.analysis import Paired, RecordedAnalysis, named_runs
 from numgap.pipeline.recorded.logged_runs import runs_by_method
 from numgap.results.comparison import Comparison
-from numgap.results.verdict import add_unchecked
-
-_Urgency = tuple[bool, bool, float]
+from numgap.results.verdict import add_unchecked, severity
 
 
 def compare_recording(recording: Recording, samples: Sequence[Sequence[Any]] | None) -> Comparison:
@@ -22,7 +19,7 @@ def compare_recording(recording: Recording, samples: Sequence[Sequence[Any]] | N
     Runs are analysed in windows, so that only the tensors of two windows are held at once.
     """
     unchecked: list[str] = []
-    worst: tuple[_Urgency, Comparison, RecordedAnalysis, list[Paired]] | None = None
+    worst: tuple[Comparison, RecordedAnalysis, list[Paired]] | None = None
     windows = judged = 0
     faulty: dict[str, list[int]] = {}
     for analysis in _analyses(recording, samples, unchecked):
@@ -32,11 +29,11 @@ def compare_recording(recording: Recording, samples: Sequence[Sequence[Any]] | N
             unchecked += result.unchecked
             if result.verdict == "fault":
                 faulty.setdefault(analysis.method, []).extend(run.number for run, _ in window)
-            if worst is None or _rank(result) < worst[0]:
-                worst = (_rank(result), result, analysis, window)
+            if worst is None or severity(result) < severity(worst[0]):
+                worst = (result, analysis, window)
         unchecked += analysis.left_out()
     assert worst is not None
-    _, result, analysis, window = worst
+    result, analysis, window = worst
     if windows > 1:
         numbers = [run.number for run, _ in window]
         result = analysis.compare(window, by_run_number=True)
@@ -74,8 +71,3 @@ def _analyses(
             f"{left} of the dump's runs were not compared: they logged no tensors, stopped early, "
             "or fit no method or several. Record again without them, or name one with --method."
         )
-
-
-def _rank(result: Comparison) -> _Urgency:
-    is_in_range = not any(finding.is_urgent for finding in result.findings)
-    return result.verdict != "fault", is_in_range, comparable(result.snr_db)

@@ -143,7 +143,7 @@ class Moves:
     def _range_dims(self, op: Op) -> int:
         """XNNPACK picks a range for each row or image, and the portable kernels one in all."""
         kernel = self._trace.kernels.get(op.name)
-        if kernel and kernel.name.startswith("ExecuTorch"):
+        if kernel and kernel.is_portable:
             return 64
         return 1 if traits.short_name(op) == "linear" else 3
 

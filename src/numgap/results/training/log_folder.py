@@ -69,7 +69,7 @@ class Reports:
     reports: list[StoredReport] = field(default_factory=list)
 
 
-Document = TypeVar("Document", LogManifest, Reports)
+LogDocument = TypeVar("LogDocument", LogManifest, Reports)
 
 
 def file_of(folder: Path, name: str, rank: int) -> Path:
@@ -83,7 +83,7 @@ def files_by_rank(folder: Path, name: str) -> dict[int, Path]:
     return dict(sorted((int(match[1] or 0), path) for match, path in matches if match))
 
 
-def read_document(path: Path, kind: type[Document]) -> Document:
+def read_document(path: Path, kind: type[LogDocument]) -> LogDocument:
     """Returns the stored document, or an empty one if there is no file."""
     empty = kind()
     if not path.exists():

@@ -15,6 +15,7 @@ from numgap.frontend.eager.mixed_precision import cast_down
 from numgap.frontend.eager.runner import plain_attention, uncompiled
 from numgap.frontend.eager.traced_calls import TracedCall, traced_calls
 from numgap.frontend.eager.tracer import EagerTracer
+from numgap.ir import traits
 from numgap.ir.graph import Op, Role
 from numgap.ir.inputs import Inputs
 from numgap.ir.trace import Call, Kernel, LineFault, Trace
@@ -33,7 +34,7 @@ from numgap.targets.eager.placing import (
     plain_calls,
     with_changes,
 )
-from numgap.targets.eager.same_calls import CASTS, same_calls
+from numgap.targets.eager.same_calls import same_calls
 from numgap.targets.probe_check import FLOAT32_DB, check_probes
 
 _MOST_REPEATS = 6
@@ -183,7 +184,7 @@ class HalfRun:
         alone = [
             op.operator
             for tracer, op in (*steps, *own)
-            if op not in tied and op.name in tracer.fresh and op.operator.op not in CASTS
+            if op not in tied and op.name in tracer.fresh and not traits.is_cast(op)
         ]
         line = next((operator.source for operator in alone if operator.source), None)
         place = f", first at {line.file}:{line.line}" if line else ""
@@ -195,7 +196,7 @@ def _extra_before(tracer: EagerTracer, op: Op, twins: dict[Op, Op]) -> Operator 
     pending = [tracer.ops[name] for name in op.inputs]
     for source in pending:
         if source.role is Role.CALL and source not in twins and source.name not in tracer.asides:
-            if source.name in tracer.fresh and source.operator.op not in CASTS:
+            if source.name in tracer.fresh and not traits.is_cast(source):
                 return source.operator
             pending += [tracer.ops[name] for name in source.inputs[:1]]
     return None

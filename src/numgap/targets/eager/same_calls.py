@@ -9,9 +9,8 @@ from torch import Tensor
 
 from numgap.frontend.eager.control_flow import plain_arguments
 from numgap.frontend.eager.tracer import EagerTracer
+from numgap.ir import traits
 from numgap.ir.graph import Op, Ref, Role
-
-CASTS = ("aten.to", "aten._to_copy", "aten.type_as")
 
 
 def same_calls(reference: EagerTracer, narrow: EagerTracer, twins: Mapping[Op, Op]) -> set[Op]:
@@ -39,7 +38,7 @@ def same_calls(reference: EagerTracer, narrow: EagerTracer, twins: Mapping[Op, O
 
 def _before_casts(tracer: EagerTracer, name: str) -> Op:
     op = tracer.ops[name]
-    while op.operator.op in CASTS and all(
+    while traits.is_cast(op) and all(
         tracer.dtypes.get(each, torch.bool).is_floating_point for each in (op.name, op.inputs[0])
     ):
         op = tracer.ops[op.inputs[0]]

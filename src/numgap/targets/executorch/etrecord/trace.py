@@ -43,7 +43,8 @@ class RecordedNames:
     ) -> Kernel:
         """`identifier` is set for a tensor that a delegate logged itself."""
         if backend is None:
-            return self._dataflow.kernel_of(self._flows[value], Kernel(f"ExecuTorch {name}"))
+            kernel = Kernel(f"ExecuTorch {name}", is_portable=True)
+            return self._dataflow.kernel_of(self._flows[value], kernel)
         precision: str | None = "float16"
         if backend == COREML_BACKEND and identifier is not None:
             return Kernel(f"Core ML {operator_of(str(identifier))}", precision=precision)

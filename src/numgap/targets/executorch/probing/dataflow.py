@@ -93,8 +93,9 @@ class Dataflow:
         steps = [step for step in self.by_origin[flow.origin] if not step.only_moves]
         if last.opaque or last.fused or len(steps) <= (0 if flow.only_moves else 1):
             return last
-        runtime = "XNNPACK" if all(step.call for step in steps) else "ExecuTorch"
-        return replace(last, name=f"{runtime} {chain_label([step.op for step in steps])}")
+        is_portable = not all(step.call for step in steps)
+        runtime, label = "ExecuTorch" if is_portable else "XNNPACK", [step.op for step in steps]
+        return replace(last, name=f"{runtime} {chain_label(label)}", is_portable=is_portable)
 
     def _open(self, call: Node) -> list[Flow | None]:
         arguments, results = delegate_border(call)

@@ -106,7 +106,7 @@ class _ProbePlanner:
             kernel = Kernel(f"{backend} delegate", opaque=backend != XNNPACK_BACKEND)
         else:
             source = producer_of(node) if node.target is operator.getitem else node
-            kernel = Kernel(f"ExecuTorch {short_name(source)}")
+            kernel = Kernel(f"ExecuTorch {short_name(source)}", is_portable=True)
         self._describe(flow, kernel)
 
     def _probe_delegate(self, call: Node, instruction: PteInstruction) -> None:
