@@ -12,12 +12,12 @@ from numgap.analysis.detect.checks import Check
 from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.explain.hypotheses import arguments, channels, layout, state
 from numgap.analysis.explain.hypotheses.sensitivity import most_sensitive
-from numgap.analysis.explain.hypotheses.simulation import CLOSE_FIT, Guesses, Imitation
+from numgap.analysis.explain.hypotheses.simulation import CLOSE_FIT, FaultSimulator, Guesses
 from numgap.analysis.measurement import Measurement
 from numgap.ir import traits
 from numgap.numerics.metrics import difference, rms
 
-_Hypothesis = Callable[[Imitation], Guesses]
+_Hypothesis = Callable[[FaultSimulator], Guesses]
 _KNOWN: tuple[_Hypothesis, ...] = (
     state.stale_state,
     arguments.dropped_cast,
@@ -37,12 +37,12 @@ _OF_ANOTHER_MODEL: tuple[_Hypothesis, ...] = (
 
 
 def is_known_fault(measurement: Measurement, check: Check) -> bool:
-    site = Imitation(measurement, check)
+    site = FaultSimulator(measurement, check)
     return site.expected.shape == site.seen.shape and _first(site, _KNOWN) is not None
 
 
 def explain_fault(measurement: Measurement, check: Check) -> Explanation:
-    site = Imitation(measurement, check)
+    site = FaultSimulator(measurement, check)
     expected, seen = measurement.expected[site.call][check.subgraph.end.name], site.seen
     evidence: dict[str, float] = {"first_sample": site.call}
     if expected.shape != seen.shape:
@@ -58,11 +58,11 @@ def explain_fault(measurement: Measurement, check: Check) -> Explanation:
     return dataclasses.replace(explanation, evidence=evidence)
 
 
-def _first(site: Imitation, hypotheses: Iterable[_Hypothesis]) -> Explanation | None:
+def _first(site: FaultSimulator, hypotheses: Iterable[_Hypothesis]) -> Explanation | None:
     return next((explanation for explanation, _ in _reproducing(site, hypotheses)), None)
 
 
-def _closest(site: Imitation, hypotheses: Iterable[_Hypothesis]) -> Explanation | None:
+def _closest(site: FaultSimulator, hypotheses: Iterable[_Hypothesis]) -> Explanation | None:
     """Takes the first hypothesis that fits, unless another on its operator fits far better."""
     best, least = None, math.inf
     for explanation, guess in _reproducing(site, hypotheses):
@@ -74,14 +74,14 @@ def _closest(site: Imitation, hypotheses: Iterable[_Hypothesis]) -> Explanation 
     return best
 
 
-def _reproducing(site: Imitation, hypotheses: Iterable[_Hypothesis]) -> Guesses:
+def _reproducing(site: FaultSimulator, hypotheses: Iterable[_Hypothesis]) -> Guesses:
     guesses = (pair for hypothesis in hypotheses for pair in hypothesis(site))
     return (pair for pair in guesses if site.reproduces(pair[1]))
 
 
-def _unreproduced(site: Imitation) -> Explanation:
+def _unreproduced(site: FaultSimulator) -> Explanation:
     if (site.expected.isnan() & ~site.seen.isnan()).any():
-        return Explanation("kernel", f"{site.spec} gives numbers where PyTorch gives NaN.")
+        return Explanation("kernel", f"{site.actor} gives numbers where PyTorch gives NaN.")
     names, calls = " + ".join(map(traits.short_name, site.computing)), site.subgraph.calls
     if suspect := most_sensitive(site):
         text = (
@@ -90,7 +90,7 @@ def _unreproduced(site: Imitation) -> Explanation:
         )
         return Explanation("fusion" if site.is_fused else "unknown", text, culprit=suspect)
     if site.is_fused and len(site.computing) > 1:
-        text = f"{site.spec} fuses {names}, and its result is not theirs."
+        text = f"{site.actor} fuses {names}, and its result is not theirs."
         culprit = channels.before_clamps(site)
         if culprit not in (None, site.computing[-1]):
             text += f" It keeps the bounds of the {traits.short_name(site.computing[-1])}."
@@ -99,7 +99,7 @@ def _unreproduced(site: Imitation) -> Explanation:
         may_reorder = site.kernel.opaque and any(map(traits.reorders, calls))
         if (len(site.computing) == 1 and not may_reorder) or len(calls) == 1:
             name = names or traits.short_name(calls[0])
-            text = f"{site.spec} does not compute the {name} of the inputs that it got."
+            text = f"{site.actor} does not compute the {name} of the inputs that it got."
             if any(_is_weight(site.measurement, name) for name in site.subgraph.inputs):
                 text += " Its weights were not observed, so lowering may have changed them."
                 return Explanation("kernel", text, {"unobserved_weights": 1.0})

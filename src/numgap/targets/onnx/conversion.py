@@ -114,17 +114,17 @@ def _names(decomposed: ExportedProgram, graph: ReferenceGraph) -> dict[str, str]
 
 def _refusal(error: Exception) -> TargetError:
     node = node_at_work(error, "torch.onnx")
-    spec, advice = "the model", "Change the model until torch.onnx.export(model, inputs) works."
+    what, advice = "the model", "Change the model until torch.onnx.export(model, inputs) works."
     if node is not None and node.op == "output":
-        spec, advice = "the model's outputs", "Make forward() return only tensors."
+        what, advice = "the model's outputs", "Make forward() return only tensors."
     elif node is not None and node.op == "call_function":
         operator = describe(node)
         place = f" at {operator.source.file}:{operator.source.line}" if operator.source else ""
-        spec, advice = operator.op + place, "Write that step with other operators."
+        what, advice = operator.op + place, "Write that step with other operators."
     elif source := innermost_line(str(_root(error)).partition("Original traceback:")[2]):
         # While decomposing, torch quotes the stack that it recorded for the node.
-        spec += f" at {source.file}:{source.line}"
-    message = f"torch.onnx.export cannot convert {spec}: {_root_cause(error)}\n{advice}"
+        what += f" at {source.file}:{source.line}"
+    message = f"torch.onnx.export cannot convert {what}: {_root_cause(error)}\n{advice}"
     return TargetError(message, "build")
 
 

@@ -16,9 +16,9 @@ from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.explain.hypotheses.simulation import (
     CLOSE_FIT,
     REFUSALS,
+    FaultSimulator,
     Guess,
     Guesses,
-    Imitation,
     Replacement,
 )
 from numgap.ir import traits
@@ -32,13 +32,13 @@ _FEWEST_ELEMENTS = 16
 _MOST_FITTING_STEPS = 12
 
 
-def dropped_cast(site: Imitation) -> Guesses:
+def dropped_cast(site: FaultSimulator) -> Guesses:
     graph = site.measurement.graph
     for back in filter(traits.is_cast, site.subgraph.ops):
         if traits.is_cast(cast := graph.ops[back.inputs[0]]):
             dtype, result = site.actual[cast.name].dtype, site.actual[back.name]
             text = (
-                f"{site.spec} leaves out the cast to {format_name(dtype)} and back. Eager mode "
+                f"{site.actor} leaves out the cast to {format_name(dtype)} and back. Eager mode "
                 "rounds here, and the target does not."
             )
             unrounded = site.actual[cast.inputs[0]].to(result.dtype)
@@ -46,7 +46,7 @@ def dropped_cast(site: Imitation) -> Guesses:
             yield Explanation("fusion", text, culprit=cast), guess
 
 
-def skipped(site: Imitation) -> Guesses:
+def skipped(site: FaultSimulator) -> Guesses:
     for op in site.suspects:
         name = traits.short_name(op)
         returns_many = len(getattr(getattr(op.function, "_schema", None), "returns", "1")) > 1
@@ -55,26 +55,26 @@ def skipped(site: Imitation) -> Guesses:
             return [values[op.inputs[0]]] if many else values[op.inputs[0]]
 
         if site.is_fused:
-            text = f"{site.spec} fuses several operators and loses the {name}."
+            text = f"{site.actor} fuses several operators and loses the {name}."
             yield Explanation("fusion", text, culprit=op), site.guess(op, skip)
         else:
-            text = f"{site.spec} gives what leaving out the {name} gives."
+            text = f"{site.actor} gives what leaving out the {name} gives."
             yield Explanation("kernel", text, culprit=op), site.guess(op, skip)
 
 
-def ignored(site: Imitation) -> Guesses:
+def ignored(site: FaultSimulator) -> Guesses:
     for op in site.suspects:
         given = op.named_arguments()
         defaults = {n: value for n, value in _defaults(op).items() if given.get(n, value) != value}
         for size in range(1, min(len(defaults), 3) + 1):
             for chosen in itertools.combinations(defaults, size):
                 listed = " and ".join(_argument(name, given[name]) for name in chosen)
-                text = f"{site.spec} ignores {traits.short_name(op)}'s {listed}."
+                text = f"{site.actor} ignores {traits.short_name(op)}'s {listed}."
                 reset = _with_arguments(op, {name: defaults[name] for name in chosen})
                 yield Explanation("kernel", text, culprit=op), site.guess(op, reset.apply)
 
 
-def other_choices(site: Imitation) -> Guesses:
+def other_choices(site: FaultSimulator) -> Guesses:
     """Tries other axes, modes and flags."""
     for op in site.suspects:
         for name, own in (_defaults(op) | op.named_arguments()).items():
@@ -82,7 +82,7 @@ def other_choices(site: Imitation) -> Guesses:
                 yield _replaced(site, op, name, own, repr(value)), _given(site, op, {name: value})
 
 
-def shifted_padding(site: Imitation) -> Guesses:
+def shifted_padding(site: FaultSimulator) -> Guesses:
     for op in site.suspects:
         padding = op.named_arguments().get("padding")
         if "conv" not in traits.short_name(op) or not isinstance(padding, list | tuple):
@@ -91,14 +91,14 @@ def shifted_padding(site: Imitation) -> Guesses:
             sides = [(size + by, size - by) for size, by in zip(padding, shifts, strict=True)]
             listed = " and ".join(map(str, sides))
             text = (
-                f"{site.spec} pads {traits.short_name(op)}'s input by {listed} before and "
+                f"{site.actor} pads {traits.short_name(op)}'s input by {listed} before and "
                 f"after, where the model has padding={list(padding)}."
             )
             padded = functools.partial(_padded, op, sides)
             yield site.blaming(op, text), Replacement(site, op, padded)
 
 
-def other_numbers(site: Imitation) -> Guesses:
+def other_numbers(site: FaultSimulator) -> Guesses:
     """Fits another bound, slope, epsilon or factor, with as few digits as will do."""
     if site.seen.numel() < _FEWEST_ELEMENTS or not site.seen.is_floating_point():
         return
@@ -126,7 +126,7 @@ def _with_arguments(op: Op, changes: dict[str, Any]) -> Op:
     return dataclasses.replace(op, args=(), kwargs=op.named_arguments() | changes)
 
 
-def _given(site: Imitation, op: Op, changes: dict[str, Any]) -> Guess:
+def _given(site: FaultSimulator, op: Op, changes: dict[str, Any]) -> Guess:
     return Replacement(site, op, _with_arguments(op, changes).apply)
 
 
@@ -134,9 +134,9 @@ def _argument(name: str, value: Any) -> str:
     return f"{name}={value!r}" if isinstance(value, int | float | str) else name
 
 
-def _replaced(site: Imitation, op: Op, name: str, own: Any, value: str) -> Explanation:
+def _replaced(site: FaultSimulator, op: Op, name: str, own: Any, value: str) -> Explanation:
     text = (
-        f"{site.spec} gives what {traits.short_name(op)} gives with {name}={value}, "
+        f"{site.actor} gives what {traits.short_name(op)} gives with {name}={value}, "
         f"where the model has {own!r}."
     )
     return site.blaming(op, text)
@@ -156,7 +156,7 @@ def _padded(op: Op, sides: list[tuple[int, int]], values: Values) -> Any:
     return bare.apply(values | {op.inputs[0]: padded})
 
 
-def _numbers(site: Imitation, op: Op) -> Iterator[tuple[str, float, Callable[[float], Any]]]:
+def _numbers(site: FaultSimulator, op: Op) -> Iterator[tuple[str, float, Callable[[float], Any]]]:
     """A quantizer turns the numbers of the source into constant tensors."""
     for name, own in (_defaults(op) | op.named_arguments()).items():
         if isinstance(own, float) and math.isfinite(own) and not name.endswith("dropout_p"):

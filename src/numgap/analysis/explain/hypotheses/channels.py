@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from numgap.analysis.explain.explanation import Explanation
-from numgap.analysis.explain.hypotheses.simulation import Guesses, Imitation, Replacement
+from numgap.analysis.explain.hypotheses.simulation import FaultSimulator, Guesses, Replacement
 from numgap.analysis.explain.saturation import can_saturate, saturated
 from numgap.ir import traits
 from numgap.ir.graph import Op, Role, Values
@@ -20,31 +20,31 @@ _FEWEST_IN_A_CHANNEL = 8
 _MOST_LISTED = 4
 
 
-def saturated_products(site: Imitation) -> Guesses:
+def saturated_products(site: FaultSimulator) -> Guesses:
     for op in site.suspects:
         if can_saturate(site.measurement, op):
             text = (
-                f"{site.spec} adds int8 products in pairs in 16 bits, which saturate, as on "
+                f"{site.actor} adds int8 products in pairs in 16 bits, which saturate, as on "
                 "x86 CPUs without VNNI. Give the weights 7 bits."
             )
             imitated = functools.partial(saturated, site.measurement, op, site.call)
             yield Explanation("kernel", text, culprit=op), site.guess(op, imitated)
 
 
-def other_range(site: Imitation) -> Guesses:
+def other_range(site: FaultSimulator) -> Guesses:
     if site.subgraph.end.qdq is None or not site.computing:
         return
     low, high = site.seen.aminmax()
     if site.seen.unique().numel() >= _FEWEST_IN_A_CHANNEL:
         text = (
-            f"{site.spec} clips its result to [{low:.4g}, {high:.4g}]: the scale or the zero "
+            f"{site.actor} clips its result to [{low:.4g}, {high:.4g}]: the scale or the zero "
             "point of its output is not the quantized model's."
         )
         culprit = before_clamps(site) or site.computing[-1]
         yield Explanation("kernel", text, culprit=culprit), lambda: site.expected.clamp(low, high)
 
 
-def other_channels(site: Imitation) -> Guesses:
+def other_channels(site: FaultSimulator) -> Guesses:
     """Fits an offset, or an offset and a gain, to each output channel."""
     last = before_clamps(site)
     if last is None or (dim := _channel_dim(site, last)) is None:
@@ -65,7 +65,7 @@ def other_channels(site: Imitation) -> Guesses:
         worst = int(change.argmax())
         how = f"a gain of {gain[worst]:.7g}" if has_gain else f"an offset of {offset[worst]:.3g}"
         text = (
-            f"{site.spec} gives {_listed(wrong, len(change))} of the "
+            f"{site.actor} gives {_listed(wrong, len(change))} of the "
             f"{' + '.join(map(traits.short_name, _layer(site, last)))} "
             f"{how}{' at worst' * (len(wrong) > 1)}: its "
             f"{'weights or their scales are' if has_gain else 'bias is'} not the model's."
@@ -74,7 +74,7 @@ def other_channels(site: Imitation) -> Guesses:
         yield site.blaming(last, text), Replacement(site, last, fitted)
 
 
-def before_clamps(site: Imitation) -> Op | None:
+def before_clamps(site: FaultSimulator) -> Op | None:
     """The last operator that does more than clamp, if the result keeps the clamps' bounds."""
     ops = list(site.computing)
     while len(ops) > 1 and traits.short_name(ops[-1]) in _CLAMPS:
@@ -83,7 +83,7 @@ def before_clamps(site: Imitation) -> Op | None:
     return ops[-1] if ops else None
 
 
-def _keeps_bounds(site: Imitation, clamp: Op) -> bool:
+def _keeps_bounds(site: FaultSimulator, clamp: Op) -> bool:
     if len(clamp.inputs) > 1:
         return False
     arguments = clamp.named_arguments() | {clamp.parameters[0].name: site.seen}
@@ -93,13 +93,13 @@ def _keeps_bounds(site: Imitation, clamp: Op) -> bool:
     return bool(((clamped - site.seen).abs() <= margin).all())
 
 
-def _layer(site: Imitation, last: Op) -> list[Op]:
+def _layer(site: FaultSimulator, last: Op) -> list[Op]:
     """A batch norm is folded into the layer before it."""
     is_folded = site.is_fused and "batch_norm" in traits.short_name(last)
     return site.computing[: site.computing.index(last) + 1][-2 if is_folded else -1 :]
 
 
-def _channel_dim(site: Imitation, op: Op) -> int | None:
+def _channel_dim(site: FaultSimulator, op: Op) -> int | None:
     name, result = traits.short_name(op), site.actual[op.name]
     if not isinstance(result, Tensor) or not result.is_floating_point() or result.dim() < 2:
         return None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from numgap.analysis.explain.explanation import Explanation
-from numgap.analysis.explain.hypotheses.simulation import Guesses, Imitation
+from numgap.analysis.explain.hypotheses.simulation import FaultSimulator, Guesses
 from numgap.ir import traits
 from numgap.ir.graph import Op, Values
 from numgap.numerics.metrics import difference, rms
@@ -16,17 +16,17 @@ from numgap.numerics.metrics import difference, rms
 _LEFT_BY_SORTING = 0.02
 
 
-def misplaced(site: Imitation) -> Guesses:
+def misplaced(site: FaultSimulator) -> Guesses:
     actual, expected = site.actual, site.expected
     for op in filter(traits.reorders, site.subgraph.calls):
-        text = f"{site.spec} only reshapes where the model has a {traits.short_name(op)}."
+        text = f"{site.actor} only reshapes where the model has a {traits.short_name(op)}."
 
         def reshape(values: Values, op: Op = op) -> Tensor:
             return values[op.inputs[0]].reshape(actual[op.name].shape)
 
         yield Explanation("layout", text, culprit=op), site.guess(op, reshape)
     strided = {n: _as_stored(actual[n]) for n in site.subgraph.inputs if _is_permuted(actual[n])}
-    text = f"{site.spec} takes a tensor in another memory order as if it were contiguous."
+    text = f"{site.actor} takes a tensor in another memory order as if it were contiguous."
     in_order = Explanation("layout", text)
     if strided:
         yield in_order, site.guess(inputs=strided)
@@ -36,7 +36,7 @@ def misplaced(site: Imitation) -> Guesses:
         yield in_order, lambda: _stored_like(expected, expected)
     elif expected.dim() == 4:
         other = expected.contiguous(memory_format=torch.channels_last)
-        text = f"{site.spec} mixes up the channels-last and the contiguous memory order."
+        text = f"{site.actor} mixes up the channels-last and the contiguous memory order."
         yield Explanation("layout", text), lambda: _as_stored(other)
         yield Explanation("layout", text), lambda: _stored_like(expected, other)
     # With few distinct values, as after rounding, two tensors sort alike by chance.
@@ -46,7 +46,7 @@ def misplaced(site: Imitation) -> Guesses:
         # Sorting also takes away a part of any small error.
         left, error = (rms(difference(tensor, site.seen)) for tensor in (moved, expected))
         if not left > _LEFT_BY_SORTING * error:
-            text = f"{site.spec} gives the right values in the wrong places."
+            text = f"{site.actor} gives the right values in the wrong places."
             yield Explanation("layout", text), lambda: moved
 
 

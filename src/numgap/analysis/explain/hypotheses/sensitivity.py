@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from numgap.analysis.explain.hypotheses.simulation import REFUSALS, Imitation
+from numgap.analysis.explain.hypotheses.simulation import REFUSALS, FaultSimulator
 from numgap.ir import traits
 from numgap.ir.graph import Op, Values
 from numgap.numerics.metrics import difference, rms
@@ -16,7 +16,7 @@ from numgap.numerics.metrics import difference, rms
 _NUDGE, _FAR_MORE = 1e-5, 10
 
 
-def most_sensitive(site: Imitation) -> Op | None:
+def most_sensitive(site: FaultSimulator) -> Op | None:
     """The operator whose errors the subgraph magnifies far more than those of its last one."""
     gains = {op: _gain(site, op) for op in site.suspects}
     if (
@@ -27,7 +27,7 @@ def most_sensitive(site: Imitation) -> Op | None:
     return [op for op, gain in gains.items() if gain > highest / 2][-1]
 
 
-def _gain(site: Imitation, op: Op) -> float:
+def _gain(site: FaultSimulator, op: Op) -> float:
     random = torch.Generator().manual_seed(0)
 
     def nudged(tensor: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ _MOST_OPERATORS_TRIED, _MOST_OTHER_SAMPLES = 12, 3
 class Replacement:
     """A guess that was chosen to fit one sample, and so has to hold for others too."""
 
-    site: Imitation
+    site: FaultSimulator
     op: Op
     instead: Callable[[Values], Any]
 
@@ -40,7 +40,7 @@ class Replacement:
         return self.site.guess(self.op, self.instead)()
 
 
-class Imitation:
+class FaultSimulator:
     def __init__(self, measurement: Measurement, check: Check, call: int | None = None) -> None:
         self.measurement, self.subgraph, self._check = measurement, check.subgraph, check
         self.call = check.faulty_calls[0] if call is None else call
@@ -48,7 +48,7 @@ class Imitation:
         self.actual = measurement.actual[self.call]
         self.expected, self.seen = self.tolerance.expected, self.actual[self.subgraph.end.name]
         self.kernel = measurement.kernel(self.subgraph.end.name)
-        self.spec = self.kernel.name if self.kernel else "The target"
+        self.actor = self.kernel.name if self.kernel else "The target"
         self.computing = [op for op in self.subgraph.ops if traits.computes(op)]
         self.suspects = self.computing[-_MOST_OPERATORS_TRIED:]
 
@@ -76,9 +76,11 @@ class Imitation:
         )
 
     @functools.cached_property
-    def _others(self) -> list[Imitation]:
+    def _others(self) -> list[FaultSimulator]:
         calls = [call for call in range(len(self._check.judgements)) if call != self.call]
-        return [Imitation(self.measurement, self._check, c) for c in calls[:_MOST_OTHER_SAMPLES]]
+        return [
+            FaultSimulator(self.measurement, self._check, c) for c in calls[:_MOST_OTHER_SAMPLES]
+        ]
 
     def guess(
         self,

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from numgap.analysis.explain.explanation import Explanation
-from numgap.analysis.explain.hypotheses.simulation import Guesses, Imitation
+from numgap.analysis.explain.hypotheses.simulation import FaultSimulator, Guesses
 from numgap.ir import traits
 from numgap.ir.graph import Op, Role
 
 
-def stale_state(site: Imitation) -> Guesses:
+def stale_state(site: FaultSimulator) -> Guesses:
     graph, actual = site.measurement.graph, site.actual
     written = {op.attribute: actual[op.name] for op in graph.with_role(Role.STATE_WRITE)}
     end = site.subgraph.end
@@ -32,7 +32,7 @@ def stale_state(site: Imitation) -> Guesses:
             yield Explanation("state", text), site.guess(inputs=inputs)
 
 
-def explain_by_state(site: Imitation) -> Explanation | None:
+def explain_by_state(site: FaultSimulator) -> Explanation | None:
     """Explains a fault that no hypothesis reproduces by where and when it shows."""
     end = site.subgraph.end
     if end.role is Role.STATE_READ and site.call == 0:
@@ -53,7 +53,7 @@ def explain_by_state(site: Imitation) -> Explanation | None:
     return None
 
 
-def _unseen_write(site: Imitation) -> Op | None:
+def _unseen_write(site: FaultSimulator) -> Op | None:
     graph, observed = site.measurement.graph, site.measurement.observed
     unseen = (graph.ops[name] for name in site.subgraph.inputs if name not in observed)
     read = {op.attribute for op in unseen if op.role is Role.STATE_READ and site.call}
