@@ -72,3 +72,16 @@ def test_a_wrong_decomposition_is_not_handed_to_a_target(monkeypatch):
 def test_every_action_acts_somewhere():
     groups = (recipe.REWRITING, recipe.QUANTIZING, recipe.ON_MODULE, recipe.LOWERING)
     assert set().union(*groups) == set(typing.get_args(recipe.Action))
+
+
+def test_an_exact_pass_may_change_an_output_that_is_only_rounding():
+    def with_mean(model, x):
+        y = model.norm(x)
+        return y, y.mean(-1)
+
+    model, x = Composed(with_mean, norm=torch.nn.LayerNorm(64)), torch.randn(8, 64)
+    change = Change("norm", "decompose", (Address("norm", "layer_norm"),))
+    repair = Recipe("portable", (change,))
+    program = with_recipe(torch.export.export(model, (x,)), repair, Inputs((x,), {}), None)
+    changed, right = program.module()(x), model(x)
+    assert changed[0].allclose(right[0], atol=1e-5) and not changed[1].equal(right[1])

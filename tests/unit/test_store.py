@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -72,3 +73,9 @@ def test_a_value_is_freed_after_its_last_reader():
 
     [[output]] = export(model, x).float_program.graph.outputs_for([[x]], count)
     assert output.equal(model(x)) and max(alive) == 3
+
+
+def test_threads_can_share_a_store():
+    store, tensors = TensorStore(0), [torch.full((2**16,), n) for n in range(200)]
+    with ThreadPoolExecutor(4) as threads:
+        assert all(map(torch.equal, threads.map(store.keep, tensors), tensors))

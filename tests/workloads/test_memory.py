@@ -99,3 +99,10 @@ def test_a_run_that_the_disk_cannot_hold_is_refused(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10 * MB))
     with pytest.raises(numgap.InputError, match=r"MB of disk.* has 10 MB free"):
         numgap.compare(*attention(6), target="bf16", memory=16)
+
+
+def test_a_generated_sample_that_does_not_fit_makes_the_run_inconclusive():
+    shapes = [{0: torch.export.Dim("batch", min=2, max=8)}]
+    x = torch.randn(2, 2**16)
+    result = numgap.compare(nn.Tanh(), x, target="portable", dynamic_shapes=shapes, memory=6)
+    assert result.verdict == "inconclusive" and "takes 9 MB" in result.unchecked[0]

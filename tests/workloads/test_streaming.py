@@ -286,4 +286,4 @@ def test_shares_of_drawn_windows_are_those_of_all_and_miss_no_large_error(outlie
     monkeypatch.setattr("numgap.analysis.aggregate.prefilter._ONE_IN", 1)
     shares = {site.name: site.share for site in int8(data=rows).sites}
     assert {site.name: site.share for site in drawn.sites} == pytest.approx(shares, abs=0.03)
-    assert not any("examined samples alone" in note for note in drawn.notes)
+    assert any("shares are estimated" in note for note in drawn.notes)

@@ -57,6 +57,9 @@ from numgap.results.report.graph_summary import Placement
 
 _SMALLEST_SHARE, _MOST_LOSSES, _MOST_FOLLOWED = 0.02, 10, 3
 _FLOAT32_NOISE_DB = 100.0
+_ESTIMATED = (
+    "The shares are estimated from a random part of the samples, and all with a large error."
+)
 
 
 @dataclass
@@ -145,6 +148,7 @@ def diagnose(
     names = [source.name for source in sources]
     if totals is not None and not feeding and (pooled := totals.shares_of(names)):
         shares, diagnosis.attribution = pooled, Attribution("gradient", totals.points)
+        diagnosis.notes += [_ESTIMATED] * totals.is_estimated
         for source, share in zip(sources, shares, strict=True):
             sites[source].share = share
     elif totals is not None and not is_match:

@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, TypeGuard, TypeVar
@@ -19,6 +20,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import _disable_current_modes
 
 from numgap.errors import InputError
+from numgap.storage.full_disk import temporary_folder
 from numgap.storage.garbage import trim_heap
 
 T = TypeVar("T")
@@ -40,6 +42,7 @@ class TensorStore:
         self._moved = weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage]()
         self._file: IO[bytes] | None = None
         self._mapping: Any = ()
+        self._lock = threading.Lock()
 
     @contextlib.contextmanager
     def active(self) -> Iterator[TensorStore]:
@@ -73,7 +76,7 @@ class TensorStore:
         storage = tensor.untyped_storage()
         if id(storage) in _known and not copy:
             return tensor
-        if self.has_room(size):
+        if not copy and self.has_room(size):
             self.count(storage, size)
             return tensor
         mapped = None if copy else self._moved.get(storage)
@@ -96,7 +99,7 @@ class TensorStore:
         _known[id(storage)] = weakref.ref(storage, forget)
 
     def _write(self, storage: UntypedStorage) -> UntypedStorage:
-        with _unobserved():
+        with self._lock, _unobserved():
             data = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
             try:
                 if self._file is None or self._file.tell() + len(data) > len(self._mapping):
@@ -108,15 +111,15 @@ class TensorStore:
                 self._file.flush()
             except (OSError, RuntimeError) as error:
                 raise InputError(
-                    f"Tensors could not be kept in {folder()} ({error}). Free some space there, "
-                    "set TMPDIR to another folder, or raise --memory."
+                    f"Tensors could not be kept in {temporary_folder()} ({error}). Free some "
+                    "space there, or set TMPDIR to another folder."
                 ) from error
             self._file.seek(-len(data) % _ALIGNMENT, os.SEEK_CUR)
             return torch.from_numpy(self._mapping[start : start + len(data)]).untyped_storage()
 
     def _open(self, size: int) -> None:
         self._close()
-        descriptor, path = tempfile.mkstemp(prefix="numgap-", dir=folder())
+        descriptor, path = tempfile.mkstemp(prefix="numgap-", dir=temporary_folder())
         try:
             self._file = os.fdopen(descriptor, "wb")
             self._file.truncate(size)
@@ -162,12 +165,6 @@ def saving_for_backward() -> contextlib.AbstractContextManager[None]:
     """While it is open, autograd keeps what a backward pass needs in the store."""
     store = active_store()
     return torch.autograd.graph.saved_tensors_hooks(lambda t: keep(t.detach()), store.note_made)
-
-
-def folder() -> str:
-    """Where TMPDIR does not say, /var/tmp is on a disk more often than /tmp is."""
-    is_usable = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
-    return "/var/tmp" if is_usable else tempfile.gettempdir()
 
 
 @contextlib.contextmanager

@@ -15,12 +15,13 @@ from torch.utils import _pytree as pytree
 from numgap.errors import InputError, summarize
 from numgap.ir.graph import as_output
 from numgap.ir.inputs import Inputs
-from numgap.numerics.closeness import worst_band_db
+from numgap.numerics.closeness import MASK, worst_band_db
+from numgap.numerics.metrics import difference, rms
 
 M = TypeVar("M", bound=torch.nn.Module)
 
 # The check is for a wrong pass. A model may magnify the rounding of a right one.
-_SAME_DB = 40.0
+_SAME_DB, _ROUNDING = 40.0, 1e-5
 
 
 class Contract(enum.Enum):
@@ -74,7 +75,7 @@ class Pass(abc.ABC, Generic[M]):
                 after = _outputs(changed, sample)
                 if isinstance(after, str):
                     raise self._broken(f"makes the model fail with {after}")
-                if not _are_same(before, after):
+                if not _are_same(before, after, sample):
                     raise self._broken("changes the model's outputs")
         return changed
 
@@ -97,9 +98,16 @@ def _outputs(module: torch.nn.Module, sample: Inputs) -> list[Tensor] | str:
         return summarize(error)
 
 
-def _are_same(before: list[Tensor], after: list[Tensor]) -> bool:
+def _are_same(before: list[Tensor], after: list[Tensor], sample: Inputs) -> bool:
     """Of indices and booleans only the shapes count, since rounding may break a tie either way."""
     if [(t.shape, t.dtype) for t in before] != [(t.shape, t.dtype) for t in after]:
         return False
-    pairs = zip(before, after, strict=True)
-    return all(worst_band_db([(a, b)]) >= _SAME_DB for a, b in pairs if a.is_floating_point())
+    # An output that cancels, such as a centred mean, is all rounding of larger values.
+    leaves = pytree.tree_leaves([before, tuple(sample)])
+    floats = (t for t in leaves if isinstance(t, Tensor) and t.is_floating_point())
+    noise = _ROUNDING * max([1.0, *(rms(t[t.abs() < -MASK]) for t in floats)])
+    return all(
+        worst_band_db([(a, b)]) >= _SAME_DB or rms(difference(a, b)) <= noise
+        for a, b in zip(before, after, strict=True)
+        if a.is_floating_point()
+    )

@@ -22,6 +22,7 @@ from numgap.pipeline.cache.target_key import target_key
 from numgap.pipeline.capture import Capture
 from numgap.pipeline.delegation.timing import Timer
 from numgap.pipeline.export.check import ExportCheck, Sample
+from numgap.pipeline.memory import DoesNotFit
 from numgap.pipeline.options import Options
 from numgap.pipeline.samples.generated import GeneratedSamples
 from numgap.pipeline.stages import Stages
@@ -173,9 +174,10 @@ class ExportedRun(Stages):
         except TargetError as error:
             if error.sample is not None and error.sample < count:
                 raise
-            captures = self.capture(self.given, True)
-            generated.give_up(str(error).splitlines()[0])
-            return captures
+            generated.give_up("The target fails on", str(error).splitlines()[0])
+        except DoesNotFit as error:
+            generated.give_up("There is no room for", str(error))
+        return self.capture(self.given, True)
 
     def _capture(self, job: Job) -> Capture:
         check, left_out = self._check, list[str]()

@@ -13,7 +13,8 @@ from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError
 from numgap.ir.graph import Op, ReferenceGraph, Role, Values
-from numgap.ir.store import TensorStore, folder, is_dense
+from numgap.ir.store import TensorStore, is_dense
+from numgap.storage.full_disk import temporary_folder
 
 _MB = 2**20
 # Without --memory, a run stays in memory if it fits the first of these. A larger one goes to disk
@@ -24,6 +25,10 @@ _PROBE_BYTES = 512 * _MB
 _WORKING_COPIES = 12
 # Each result is stored as the float model has it, as expected and as the target has it.
 _STORED_COPIES = 3
+
+
+class DoesNotFit(InputError):
+    pass
 
 
 class MemoryPlan:
@@ -41,20 +46,23 @@ class MemoryPlan:
     @property
     def samples_at_once(self) -> int:
         """How many samples of a data set fit in memory, with what their gradient pass keeps."""
-        window = _SMALL_RUN_BYTES if self._bound == math.inf else self.store.budget
+        # Not by the free memory: all ranks, and a resumed run, must cut the same windows.
+        window = _SMALL_RUN_BYTES if self._bound == math.inf else self._bound / 2
         return max(int(window // (1.6 * self._stored_a_call + 1)), 1)
 
     def fit(self, graph: ReferenceGraph, samples: Sequence[Sequence[Any]]) -> None:
-        """Raises InputError if the memory or the disk cannot hold a run of these samples."""
+        """Raises DoesNotFit if the memory or the disk cannot hold a run of these samples."""
         given = [sum(map(_bytes, flat)) for flat in samples]
         if given and max(given) > self._measured:
-            self._measured, index = max(given), given.index(max(given))
+            index = given.index(max(given))
             first = 0 if graph.with_role(Role.STATE_WRITE) else index
             self._plan(_result_bytes(graph, samples[first : index + 1]))
+            self._measured = given[index]
+        folder = temporary_folder()
         stored = self._stored_a_call * sum(given) / max(self._measured, 1) + self._dequantized
-        if stored > self.store.budget + (space := shutil.disk_usage(folder()).free):
-            raise InputError(
-                f"The run's tensors take about {stored / _MB:,.0f} MB of disk, and {folder()} has "
+        if stored > self.store.budget + (space := shutil.disk_usage(folder).free):
+            raise DoesNotFit(
+                f"The run's tensors take about {stored / _MB:,.0f} MB of disk, and {folder} has "
                 f"{space / _MB:,.0f} MB free. Set TMPDIR to another folder, give fewer or smaller "
                 "samples, or give them as --data, which keeps only a few."
             )
@@ -68,7 +76,7 @@ class MemoryPlan:
             line, is_bound = largest.operator.source, self._bound < free
             place = f" at {line.file}:{line.line}" if line else ""
             limit = "--memory allows" if is_bound else "this computer has free"
-            raise InputError(
+            raise DoesNotFit(
                 f"The result of {largest.operator.op}{place} has {sizes[largest] / _MB:,.1f} MB. "
                 f"Judging it takes {math.ceil(working / _MB):,} MB, and {limit} {room / _MB:,.1f}. "
                 f"Give smaller inputs{', or raise --memory' if is_bound else ''}."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import os
 import shutil
 import sys
 import tempfile
@@ -38,7 +39,7 @@ def lacked_room(error: BaseException) -> bool:
     torch.save, NumPy and flatc give no error number, so it also looks at the folder itself.
     """
     try:
-        folder = Path(tempfile.gettempdir())
+        folder = temporary_folder()
     except FileNotFoundError:
         # tempfile could write to none of the folders that it tried.
         return True
@@ -87,3 +88,16 @@ def cannot_write(place: Path, error: Exception, kind: str = "folder") -> InputEr
     advice = "Free some space, or name" if is_full(error) else "Name"
     cause = getattr(error, "strerror", None) or summarize(error)
     return InputError(f"Could not write to {place}: {cause}. {advice} another {kind}.")
+
+
+def temporary_folder() -> Path:
+    """Returns the system's temporary folder, or /var/tmp in place of a /tmp that is in memory."""
+    folder = tempfile.gettempdir()
+    is_default = folder == "/tmp" and "TMPDIR" not in os.environ
+    if is_default and os.access("/var/tmp", os.W_OK):
+        import psutil
+
+        mounts = psutil.disk_partitions(all=True)
+        if any((mount.mountpoint, mount.fstype) == (folder, "tmpfs") for mount in mounts):
+            return Path("/var/tmp")
+    return Path(folder)

@@ -9,12 +9,11 @@ from __future__ import annotations
 import contextlib
 import re
 import shutil
-import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from numgap.storage.full_disk import SCRATCH_PREFIX, noticing_full_disk
+from numgap.storage.full_disk import SCRATCH_PREFIX, noticing_full_disk, temporary_folder
 
 _LOCK = ".numgap-lock"
 _SCRATCH = re.compile(rf"\.?{SCRATCH_PREFIX}[0-9a-f]{{32}}")
@@ -25,7 +24,7 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """Yields an empty folder, hidden in `parent` or else temporary. Removes those of dead runs."""
     is_temporary = parent is None
     prefix = SCRATCH_PREFIX if is_temporary else f".{SCRATCH_PREFIX}"
-    parent = parent or Path(tempfile.gettempdir())
+    parent = parent or temporary_folder()
     _sweep(parent)
     while True:
         with contextlib.ExitStack() as stack:
@@ -73,6 +72,7 @@ def locked(folder: Path, *, waits: bool = True) -> Iterator[bool]:
             yield lock.is_locked
         finally:
             # filelock would leave its file among the user's. It notices when the file is gone.
-            if lock.lock_counter == 1:
+            # After a sweep, a file of that name may already be another run's.
+            if waits and lock.lock_counter == 1:
                 with contextlib.suppress(OSError):
                     path.unlink()

@@ -39,6 +39,8 @@ class Accumulator:
     divided: list[int] = field(default_factory=list)
     """The positions of the outputs whose error `total` is."""
     points: int = 0
+    is_estimated: bool = False
+    """`earned` and `total` come from a random part of the samples."""
     suspects: dict[str, tuple[float, int]] = field(default_factory=dict)
     """Each operator's largest error, in multiples of the prefilter's limit, and its sample."""
     peak: tuple[float, int] = (0.0, 0)
@@ -72,6 +74,7 @@ class Accumulator:
         for name, (excess, sample) in other.suspects.items():
             self.suspect(name, excess, sample)
         self.peak = max(self.peak, other.peak)
+        self.is_estimated |= other.is_estimated
         self.is_uniform &= other.is_uniform
         self.is_faithful &= other.is_faithful
 

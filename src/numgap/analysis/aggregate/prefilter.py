@@ -95,6 +95,7 @@ class Prefilter:
         totals.divided = error.worst
         weight = self._weight(first, abs(totals.total) / len(measurement.samples))
         totals.total *= weight
+        totals.is_estimated = weight != 1
         if (
             0 in (points, weight)
             or not (totals.is_uniform and error.has_gradient)
@@ -120,9 +121,11 @@ class Prefilter:
         Beyond the first samples, one in several of the windows with an ordinary error is drawn.
         """
         self._ordinary = error if first == 0 else self._ordinary
-        if first < _ALWAYS_ATTRIBUTED or not error <= _ORDINARY_FACTOR * self._ordinary:
+        if not error <= _ORDINARY_FACTOR * self._ordinary:
             return 1
-        return _ONE_IN * (random.Random(first).randrange(_ONE_IN) == 0)
+        # Gradually, so that no drawn window outweighs the samples before it.
+        one_in = min(1 + first // _ALWAYS_ATTRIBUTED, _ONE_IN)
+        return one_in * (random.Random(first).randrange(one_in) == 0)
 
 
 def _local_errors(

@@ -149,10 +149,10 @@ class GeneratedSamples:
                 self.add(inputs, dynamic.described(sizes))
                 return
 
-    def give_up(self, failure: str) -> None:
-        """Drops the generated samples, on which the target fails though it runs the given ones."""
+    def give_up(self, problem: str, failure: str) -> None:
+        """Drops the generated samples, which cannot be run though the given ones can."""
         self.unchecked.append(
-            f"The target fails on numgap's own samples, with {'; '.join(self.descriptions)}. "
+            f"{problem} numgap's own samples, with {'; '.join(self.descriptions)}. "
             f"If the model never gets such inputs, give real ones in samples(). {failure}"
         )
         self.inputs, self.descriptions, self.counted = [], [], 0

@@ -17,7 +17,7 @@ from numgap.ir.graph import Op, Role, Values
 from numgap.ir.trace import Trace
 from numgap.numerics.qparams import QParams, percentile_range, round_dynamically
 from numgap.repair.search.edges import Edge, EdgeRounding
-from numgap.results.recipe import Action, Address, Side
+from numgap.results.recipe import REQUANTIZING, Action, Address, Side
 
 Objective = Literal["size", "latency"]
 CastMode = Literal["converted", "cast", "autocast"]
@@ -108,7 +108,7 @@ class Moves:
     def roundings(self, edge: Edge, plan: Plan) -> tuple[str, ...]:
         """Returns the keys of the roundings that the plan leaves on this edge, in order."""
         move = plan.get(edge.reader.address or "")
-        if move and self._is_operand(edge, 1) and move.action in _REQUANTIZING:
+        if move and self._is_operand(edge, 1) and move.action in REQUANTIZING:
             return (_WIDENED,)
         keys = []
         for step in edge.steps:
@@ -200,9 +200,6 @@ class Moves:
                 low, high = percentile_range(values[tensor], percentile)
                 before = self._ranges.get((name, percentile), (0.0, 0.0))
                 self._ranges[name, percentile] = min(low, before[0]), max(high, before[1])
-
-
-_REQUANTIZING = ("quantize_dynamically", "widen_weights")
 
 
 def _frees(move: Move) -> bool:
