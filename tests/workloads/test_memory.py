@@ -1,5 +1,6 @@
 """Counts the bytes of the tensors that are alive at once."""
 
+import gc
 import shutil
 import weakref
 from types import SimpleNamespace
@@ -78,6 +79,30 @@ def test_the_weights_are_in_memory_once():
     peak, _ = peak_of(numgap.compare, model, torch.randn(2, 512), target="bf16", memory=1)
     # The target's own copy is half of the 16 MB.
     assert peak < 8 + 3
+
+
+def test_shares_are_the_same_when_quantized_weights_are_on_disk():
+    layers = nn.Conv1d(8, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(448, 512), nn.Tanh()
+    model, x = nn.Sequential(*layers, nn.Linear(512, 512)).eval(), torch.randn(2, 8, 16)
+    free, tight = (
+        numgap.compare(model, x, target="xnnpack", quantize="int8", memory=memory)
+        for memory in (None, 0.06)
+    )
+    shares = [site.share for site in free.sites]
+    assert [site.share for site in tight.sites] == pytest.approx(shares, abs=1e-3)
+    assert sum(site.share for site in tight.sites if site.kind == "weight") > 0.05
+
+
+def test_a_build_leaves_no_lowered_module_behind():
+    from executorch.exir.lowered_backend_module import LoweredBackendModule
+
+    def count():
+        gc.collect()
+        return sum(type(each) is LoweredBackendModule for each in gc.get_objects())
+
+    before, model = count(), nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+    numgap.compare(model, torch.randn(2, 8), target="xnnpack", cache=False)
+    assert count() <= before
 
 
 def test_a_search_holds_no_more_than_one_comparison():

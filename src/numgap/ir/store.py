@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from numgap.errors import InputError
 from numgap.storage.full_disk import temporary_folder
-from numgap.storage.garbage import trim_heap
+from numgap.storage.garbage import HeapWatch
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class TensorStore:
         self._moved = weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage]()
         self._file: IO[bytes] | None = None
         self._mapping: Any = ()
-        self._lock = threading.Lock()
+        self._lock, self._heap = threading.Lock(), HeapWatch()
 
     @contextlib.contextmanager
     def active(self) -> Iterator[TensorStore]:
@@ -60,7 +60,7 @@ class TensorStore:
             self._made += value.nbytes
             if self._made > _FILE_BYTES:
                 self._made = 0
-                trim_heap()
+                self._heap.look()
         return value
 
     def has_room(self, size: int) -> bool:

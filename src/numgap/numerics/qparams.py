@@ -45,6 +45,12 @@ class QParams:
     def high(self) -> Tensor:
         return (self.qmax - self.zero_point) * self.scale
 
+    def of_rows(self, rows: slice, dims: int) -> QParams:
+        """Returns the qparams for these rows of a tensor with `dims` dimensions."""
+        both = (self.scale, self.zero_point)
+        scale, zero_point = (t[rows] if t.dim() == dims and len(t) > 1 else t for t in both)
+        return QParams(scale, zero_point, self.qmin, self.qmax)
+
     def clip(self, values: Tensor) -> Tensor:
         return values.clamp(self.low.to(values.dtype), self.high.to(values.dtype))
 

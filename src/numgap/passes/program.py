@@ -19,6 +19,7 @@ from numgap.frontend.export.graph_builder import attribute, build_graph
 from numgap.frontend.export.origins import mark_origins
 from numgap.ir.graph import ReferenceGraph, Role
 from numgap.ir.inputs import Inputs
+from numgap.ir.store import keep
 from numgap.passes.quantization.annotations import QuantizedLayer
 from numgap.passes.quantization.pt2e import Pt2eQuantization, without_idle_patterns
 from numgap.passes.quantization.scheme import Quantization, restore_original_weights
@@ -109,13 +110,13 @@ class Exported:
         # Folding is slow and can wait for a build, unless there is state that it may freeze.
         frozen: set[str] = set()
         if state and folds:
-            scheme.fold_weights(module)
+            _fold(scheme, module)
             frozen = _frozen_pairs(module, graph)
 
         @functools.cache
         def export() -> ExportedProgram:
             if folds and not state:
-                scheme.fold_weights(module)
+                _fold(scheme, module)
             return self._export_again(module)
 
         norms = {
@@ -152,6 +153,15 @@ class Exported:
 
     def _export_again(self, module: GraphModule) -> ExportedProgram:
         return export_again(module, self.exported, self._example, self._dynamic_shapes)
+
+
+def _fold(scheme: Quantization, module: GraphModule) -> None:
+    """The integer weights outlive the build, so they go through the store."""
+    earlier = {name for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)}
+    scheme.fold_weights(module)
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        if name not in earlier:
+            setattr(module, name, keep(buffer))
 
 
 def _frozen_pairs(module: GraphModule, graph: ReferenceGraph) -> set[str]:

@@ -17,10 +17,11 @@ from numgap.ir.store import TensorStore, is_dense
 from numgap.storage.full_disk import temporary_folder
 
 _MB = 2**20
-# Without --memory, a run stays in memory if it fits the first of these. A larger one goes to disk
-# but for the second, since keeping a part of it would gain little.
-_SMALL_RUN_BYTES, _LARGE_RUN_BYTES = 768 * _MB, 32 * _MB
-_PROBE_BYTES = 512 * _MB
+# Without --memory, a run stays in memory if it fits this. A larger one goes to disk almost whole,
+# since keeping a part of it would gain little.
+_SMALL_RUN_BYTES = 768 * _MB
+# The bytes in the store, and those that the probes of one pass add to the runtime's process.
+_SMALL_RUN_LIMITS, _LARGE_RUN_LIMITS = (_SMALL_RUN_BYTES, 512 * _MB), (32 * _MB, 128 * _MB)
 # Judging a tensor holds this many of its size, most of them in float64.
 _WORKING_COPIES = 12
 # Each result is stored as the float model has it, as expected and as the target has it.
@@ -87,8 +88,8 @@ class MemoryPlan:
         self._divide(room - working)
 
     def _divide(self, spare: float) -> None:
-        kept = _LARGE_RUN_BYTES if self.is_large else _SMALL_RUN_BYTES
-        limits = (kept, _PROBE_BYTES) if self._bound == math.inf else (math.inf, math.inf)
+        usual = _LARGE_RUN_LIMITS if self.is_large else _SMALL_RUN_LIMITS
+        limits = usual if self._bound == math.inf else (math.inf, math.inf)
         self.store.budget, probes = (min(spare / 2, limit) for limit in limits)
         self.probe_megabytes = probes / _MB
 

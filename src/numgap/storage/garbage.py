@@ -6,6 +6,10 @@ import gc
 import sys
 from collections.abc import Iterator
 
+import psutil
+
+_SLACK_BYTES = 96 * 2**20
+
 
 @contextlib.contextmanager
 def collecting_rarely() -> Iterator[None]:
@@ -22,6 +26,9 @@ def collecting_rarely() -> Iterator[None]:
 
 
 def release_garbage() -> None:
+    # This cache's keys hold every lowered module, with its packed weights.
+    if fake_tensors := sys.modules.get("torch._subclasses.fake_tensor"):
+        fake_tensors.FakeTensorMode.cache_clear()
     gc.collect()
     trim_heap()
 
@@ -30,3 +37,21 @@ def trim_heap() -> None:
     """glibc keeps the gaps that freed tensors leave between live objects, until it is asked."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+class HeapWatch:
+    """Trims the heap only when it has grown, since taking its pages back is slow."""
+
+    def __init__(self) -> None:
+        self._lowest = 0
+
+    def look(self) -> None:
+        self._lowest = min(self._lowest, now := _anonymous_bytes())
+        if now > self._lowest + _SLACK_BYTES:
+            trim_heap()
+            self._lowest = _anonymous_bytes()
+
+
+def _anonymous_bytes() -> int:
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
+import functools
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ from torch import Tensor
 from numgap.analysis.attention_masks import holds_mask
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.sources import Source
-from numgap.ir.graph import Op, Role, Values
+from numgap.ir.graph import Adjust, Op, Ref, Role, Values
 from numgap.ir.store import active_store, keep
+from numgap.ir.traits import short_name
 from numgap.numerics.closeness import MASK
 from numgap.numerics.metrics import all_finite, identical, same_elements
+from numgap.op_traits import WEIGHTED
 
 ElementMask = Callable[[Tensor, Tensor], Tensor]
 """Takes the correct tensor and the target's, and returns a mask of elements."""
@@ -40,6 +43,10 @@ class _Error:
         self.leaves_range = is_float and self._jumps is not None
         self.makes_nonfinite = self.leaves_range and bool(before[self._jumps].isfinite().any())
         self.is_mask = self.leaves_range and bool((before[self._jumps] <= MASK).all())
+
+    @property
+    def is_on_disk(self) -> bool:
+        return self._is_plain and self._delta is None
 
     @property
     def delta(self) -> Tensor:
@@ -141,9 +148,13 @@ class Replay:
 
         If `jumping` is given, only those sources' floats leave their range, whatever the weights.
         """
+        blended = self._blended if any(isinstance(w, Tensor) for w in weights) else {}
 
-        def adjust(call: int, op: Op, value: Any) -> Any:
-            for error in self._errors_at(call, op):
+        def adjust(call: int, op: Op, value: Any, values: Values) -> Any:
+            for name in blended.keys() & op.inputs:
+                rounded = op.apply(ChainMap({name: blended[name].after}, values))
+                value = value.lerp(rounded, weights[blended[name].source])
+            for error in () if op.name in blended else self._errors_at(call, op):
                 value = error.add_to(value, weights[error.source], jumping)
             return value
 
@@ -152,7 +163,7 @@ class Replay:
     def alone(self, source: int, pinned: Op | None = None) -> list[Tensor]:
         """The outputs with one source's error. The operator `pinned` keeps its float result."""
 
-        def adjust(call: int, op: Op, value: Any) -> Any:
+        def adjust(call: int, op: Op, value: Any, _: Values) -> Any:
             if op is pinned:
                 return self._measurement.reference[call][op.name]
             for error in self._errors_at(call, op):
@@ -164,7 +175,7 @@ class Replay:
     def mending(self, source: int, where: ElementMask) -> list[Tensor]:
         """The target's outputs, without one source's error in some elements."""
 
-        def adjust(call: int, op: Op, value: Any) -> Any:
+        def adjust(call: int, op: Op, value: Any, _: Values) -> Any:
             for error in self._errors_at(call, op):
                 wrong = error.add_to(value, 1)
                 is_mended = error.source == source and value.shape == error.before.shape
@@ -179,7 +190,7 @@ class Replay:
         undone = {*undone, *(later for own in undone for later in self.followers.get(own, ()))}
         exact = {op for source in undone for op in source.qdqs}
 
-        def adjust(call: int, op: Op, value: Any) -> Any:
+        def adjust(call: int, op: Op, value: Any, _: Values) -> Any:
             if op.is_weight_qdq and op not in exact:
                 return measurement.actual[0][op.name]
             if op.qdq is not None and op not in exact:
@@ -194,6 +205,29 @@ class Replay:
 
         return self._outputs(adjust, None)
 
+    @functools.cached_property
+    def _blended(self) -> dict[str, _Error]:
+        """The quantized weights whose error a gradient pass adds to their layers' results instead.
+
+        A layer is linear in its weight, so its results for the two ends can be blended. That takes
+        one more product, but no blended weight and no gradient of its size.
+        """
+        graph = self._measurement.graph
+        matrices = {
+            op.name: errors[0]
+            for op in graph.with_role(Role.QDQ)
+            if op.is_constant and len(errors := self._errors_at(0, op)) == 1
+            if errors[0].is_on_disk and errors[0].after.dim() > 1
+            if errors[0].after.dtype is torch.float32
+            if errors[0].before is graph.ops[op.inputs[0]].value
+        }
+
+        def is_linear(layer: Op) -> bool:
+            read = [arg for arg in layer.args if isinstance(arg, Ref) and arg.name in matrices]
+            return short_name(layer) in WEIGHTED and len(read) == 1 and not layer.is_constant
+
+        return {n: error for n, error in matrices.items() if all(map(is_linear, graph.users[n]))}
+
     def _record(
         self, source: int, call: int, op: Op, before: Tensor, after: Tensor, is_rounding: bool
     ) -> None:
@@ -205,13 +239,13 @@ class Replay:
     def _errors_at(self, call: int, op: Op) -> list[_Error]:
         return self._errors.get((0 if op.is_weight_qdq else call, op.name), [])
 
-    def _outputs(self, adjust: Any, calls: range | None) -> list[Tensor]:
+    def _outputs(self, adjust: Adjust, calls: range | None) -> list[Tensor]:
         graph, samples = self._measurement.graph, self._measurement.samples
         outputs = []
         for batch in self.batches() if calls is None else [calls]:
 
-            def shifted(call: int, op: Op, value: Any, _: Values, batch: range = batch) -> Any:
-                return adjust(batch[call], op, value)
+            def shifted(call: int, op: Op, value: Any, live: Values, batch: range = batch) -> Any:
+                return adjust(batch[call], op, value, live)
 
             for values in graph.run([samples[call] for call in batch], shifted, only=self._ends):
                 outputs += [values[name] for name in self._ends]

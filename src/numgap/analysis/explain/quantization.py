@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -21,9 +21,11 @@ from numgap.ir.graph import Op
 from numgap.numerics.closeness import MASK
 from numgap.numerics.float_formats import format_name
 from numgap.numerics.metrics import all_finite, decibels, difference, energy, sums_of
+from numgap.numerics.qparams import QParams
 from numgap.results.comparison import Cause, Site
 
 _STEPS_BACK = 3
+_PART_ELEMENTS = 2**20
 _FLOAT64_DB = 200.0
 _CANCELS_FROM, _MANY_TERMS = 256, 2**16
 
@@ -46,15 +48,13 @@ def explain_rounding(
     """`pooled` are the fits of a whole data set, if the measurement has only a part of it."""
     op = worst_qdq(measurement, source)
     fits = {o: pooled.get(o.name) or _fit(measurement, o) for o in source.qdqs}
-    all_qparams = [
-        (before, measurement.qparams(op, before)) for before, _ in _pairs(measurement, op)
-    ]
+    all_qparams = [(before, qparams) for before, _, qparams in _parts(measurement, op)]
     fit, name = fits[op], f"int{math.ceil(math.log2(all_qparams[0][1].levels))}"
-    each_step = torch.cat([qparams.scale.expand(t.shape).reshape(-1) for t, qparams in all_qparams])
+    all_steps = sum(q.scale.expand(t.shape).double().sum().item() for t, q in all_qparams)
     evidence = {
         "range_low": min(qparams.low.min().item() for _, qparams in all_qparams),
         "range_high": max(qparams.high.max().item() for _, qparams in all_qparams),
-        "step": each_step.double().mean().item(),
+        "step": all_steps / sum(t.numel() for t, _ in all_qparams),
         "max_abs": fit.largest,
     }
     extent = f"{evidence['range_low']:.3g} to {evidence['range_high']:.3g}"
@@ -200,10 +200,20 @@ def _pairs(measurement: Measurement, op: Op) -> list[tuple[Tensor, Tensor]]:
     return [pair for pair in pairs if pair[0].numel()]
 
 
+def _parts(measurement: Measurement, op: Op) -> Iterator[tuple[Tensor, Tensor, QParams]]:
+    """Some rows at a time, since a fit makes many temporaries and a weight can be huge."""
+    for pair in _pairs(measurement, op):
+        qparams = measurement.qparams(op, pair[0])
+        before, after = torch.atleast_1d(*pair)
+        step = math.ceil(len(before) * _PART_ELEMENTS / before.numel())
+        for rows in (slice(start, start + step) for start in range(0, len(before), step)):
+            yield before[rows], after[rows], qparams.of_rows(rows, before.dim())
+
+
 def _fit(measurement: Measurement, op: Op) -> RangeFit:
     fits = (
-        RangeFit.of(before, after, measurement.qparams(op, before), sums_of(before, after))
-        for before, after in _pairs(measurement, op)
+        RangeFit.of(before, after, qparams, sums_of(before, after))
+        for before, after, qparams in _parts(measurement, op)
     )
     return sum(fits, RangeFit())
 

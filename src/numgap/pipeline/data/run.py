@@ -117,7 +117,8 @@ class DataRun:
             self._notes.append("The model has state, so all samples were held, and run in order.")
             return None
         fitting = self._stages.memory.samples_at_once
-        if len(self._data) <= min(fitting, _MOST_EXAMINED):
+        # The first sample and the worst are examined in any case.
+        if len(self._data) <= max(min(fitting, _MOST_EXAMINED), 2):
             return None
         return min(fitting, _LARGEST_WINDOW)
 

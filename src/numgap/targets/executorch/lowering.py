@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import torch
 from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
+from executorch.exir.backend.utils import is_same_node
 from torch.export import ExportedProgram
 
 from numgap.errors import InputError, NumgapError, TargetError, summarize
@@ -50,6 +51,9 @@ def lower_into(
             f"{_place_of(error, exported)}Run with --verbose to see the log and the traceback.",
             "build",
         ) from error
+    finally:
+        # It has no limit, and would hold the graphs of every build.
+        is_same_node.cache_clear()
     if isinstance(built, bytes | bytearray | memoryview):
         built = next((program for program in emitted if program.buffer == built), built)
     if isinstance(built, bytes | bytearray | memoryview):
