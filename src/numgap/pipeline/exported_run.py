@@ -183,7 +183,8 @@ class ExportedRun(Stages):
         check, left_out = self._check, list[str]()
         self._fit(job.program)
         samples, trace = self._run(job, check, left_out)
-        if not job.stays_loaded:
+        # Analysing a decoded text takes far longer than starting the runtime again.
+        if not job.stays_loaded or self._spec.unroll:
             self._rest()
         notes = [*check.notes, *job.program.notes, *self._notes, *left_out]
         earlier = self._target.earlier_runs(job, [sample.flat for sample in samples])

@@ -25,10 +25,22 @@ def collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
+@contextlib.contextmanager
+def releasing_build_garbage() -> Iterator[None]:
+    """torch would keep each lowered module, with its weights, and the code of every graph."""
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.graph_module import _loader
+
+    earlier = set(_loader.eval_cache)
+    with collecting_rarely():
+        yield
+    for key in _loader.eval_cache.keys() - earlier:
+        del _loader.eval_cache[key]
+    FakeTensorMode.cache_clear()
+    release_garbage()
+
+
 def release_garbage() -> None:
-    # This cache's keys hold every lowered module, with its packed weights.
-    if fake_tensors := sys.modules.get("torch._subclasses.fake_tensor"):
-        fake_tensors.FakeTensorMode.cache_clear()
     gc.collect()
     trim_heap()
 

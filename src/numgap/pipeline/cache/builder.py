@@ -9,7 +9,7 @@ from pathlib import Path
 from numgap.errors import summarize
 from numgap.pipeline.cache.build_cache import BuildCache, key_of
 from numgap.storage.full_disk import noticing_full_disk
-from numgap.storage.garbage import collecting_rarely, release_garbage
+from numgap.storage.garbage import releasing_build_garbage
 from numgap.storage.scratch import scratch_folder
 
 _MOST_KEPT = 4
@@ -27,9 +27,8 @@ class Builder:
         key = key_of([self._identity, label])
         if self._cache is not None and self._cache.restore(key, folder):
             return True
-        with collecting_rarely(), noticing_full_disk():
+        with releasing_build_garbage(), noticing_full_disk():
             build(folder)
-        release_garbage()
         if self._cache is not None:
             try:
                 self._cache.store(key, folder)
