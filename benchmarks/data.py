@@ -57,7 +57,7 @@ def main():
                 print(f"| {count} | {seconds:.0f} | {megabytes:.0f} | {cost or ''} |", flush=True)
                 rows.append((count, seconds, megabytes))
     (few, short, small), *_, (many, long, large) = rows
-    return 0 if large <= 1.1 * small and (long - short) / (many - few) <= 15 * eager else 1
+    return 0 if large <= 1.1 * small and (long - short) / (many - few) <= 8 * eager else 1
 
 
 if __name__ == "__main__":
