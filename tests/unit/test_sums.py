@@ -27,6 +27,12 @@ def test_the_quick_pass_gives_the_plain_figures(pair):
     assert quick_sums(*pair).max_ulp == pytest.approx(sums_of(*pair).max_ulp, nan_ok=True)
 
 
+@given(arrays(st.sampled_from([np.int64, np.bool_]), (2, 5)).map(torch.from_numpy), st.booleans())
+def test_the_quick_pass_gives_the_plain_figures_of_integers(pair, is_same):
+    pair = pair[[0, 0]] if is_same else pair
+    assert quick_sums(*pair) == sums_of(*pair)
+
+
 @given(st.integers(0, 2**32 - 1), st.integers(0, 30))
 def test_sums_merge_as_if_the_tensors_were_joined(seed, cut):
     pair = torch.randn(2, 30, generator=torch.Generator().manual_seed(seed))

@@ -10,20 +10,22 @@ import numpy
 import torch
 from torch import Tensor
 
-from numgap.numerics.metrics import ErrorSums, sums_of
+from numgap.numerics.metrics import ErrorSums, energy, identical, sums_of
 
-_EXPONENT, _SMALLEST_NORMAL = 0x7F800000, 0x00800000
-_ONE_OVER = 254 << 23
+# In the bits of a float64: its exponent, and the smallest normal float32.
+_EXPONENT, _SMALLEST_NORMAL = 0x7FF << 52, (1023 - 126) << 52
+_ONE_OVER = 2046 << 52
 """Less a power of two's bits, it gives those of its reciprocal."""
 
 
 def quick_sums(reference: Tensor, target: Tensor) -> ErrorSums:
+    if not reference.is_floating_point() and identical(reference, target):
+        return ErrorSums(reference.numel(), energy(reference))
     is_plain = reference.dtype == target.dtype == torch.float32 and reference.shape == target.shape
     if is_plain and reference.numel():
         right, seen = (t.detach().contiguous().view(-1).numpy() for t in (reference, target))
         sums = ErrorSums(reference.numel(), *_compiled()(right, seen))
-        # The reciprocal of the highest power of two is not a normal number.
-        if math.isfinite(sums.error + sums.max_abs) and sums.signal < 2.0**254:
+        if math.isfinite(sums.error + sums.max_abs + sums.signal):
             return sums
     return sums_of(reference, target)
 
@@ -41,8 +43,8 @@ def _pass(right: Any, seen: Any) -> tuple[float, ...]:
         l1 += abs(delta)
         # Sizes are compared by their bits, since a maximum of floats is not vectorized.
         size = numpy.float64(abs(delta))
-        power = max(numpy.float32(right[index]).view(numpy.int32) & _EXPONENT, _SMALLEST_NORMAL)
-        units = numpy.float64(size * numpy.int32(_ONE_OVER - power).view(numpy.float32))
+        power = max(value.view(numpy.int64) & _EXPONENT, _SMALLEST_NORMAL)
+        units = numpy.float64(size * numpy.int64(_ONE_OVER - power).view(numpy.float64))
         largest = max(largest, size.view(numpy.int64))
         most_units = max(most_units, units.view(numpy.int64))
     max_abs = numpy.int64(largest).view(numpy.float64)

@@ -40,10 +40,9 @@ class RangeFit:
             )
             fit.clipped = int(clipped.sum())
             fit.lost_by_clipping = energy(difference(before[clipped], after[clipped]))
-        reach = before if stride == 1 or qparams.scale.dim() else before.reshape(-1)[::stride]
-        stride = 1 if reach is before else stride
-        some, rounded = (tensor.reshape(-1)[::stride] for tensor in (before, after))
-        reach = fraction_of_range(reach, qparams).reshape(-1)
+        tensors = before, after, _bound(qparams).expand(before.shape)
+        some, rounded, bound = (tensor.reshape(-1)[::stride].contiguous() for tensor in tensors)
+        reach = some.abs() / bound
         nonzero = some != 0
         flushed = nonzero & (rounded == 0)
         parts = nonzero, flushed, is_bulk(reach), (reach > 1 / 8) & (reach <= 1 / 2)
@@ -58,7 +57,11 @@ class RangeFit:
 
 
 def fraction_of_range(values: Tensor, qparams: QParams) -> Tensor:
-    return values.abs() / torch.maximum(qparams.low.abs(), qparams.high.abs())
+    return values.abs() / _bound(qparams)
+
+
+def _bound(qparams: QParams) -> Tensor:
+    return torch.maximum(qparams.low.abs(), qparams.high.abs())
 
 
 def is_bulk(fractions: Tensor) -> Tensor:
