@@ -28,7 +28,7 @@ class Builder:
         if self._cache is not None and self._cache.restore(key, folder):
             return True
         with releasing_build_garbage(), noticing_full_disk():
-            build(folder)
+            _on_large_stack(build, folder)
         if self._cache is not None:
             try:
                 self._cache.store(key, folder)
@@ -53,3 +53,15 @@ class Builder:
     def close(self) -> None:
         while self._variants:
             self._variants.popitem()[1][1].close()
+
+
+def _on_large_stack(build: Callable[[Path], None], folder: Path) -> None:
+    """CPython maps 16 KB for frames when a call needs it, and unmaps that when the call returns.
+
+    A hot loop at such a border adds half to a lowering's time. This frame claims over half a
+    megabyte, so it gets a whole one, and the rest of that holds all the frames below it.
+    """
+    build(folder)
+
+
+_on_large_stack.__code__ = _on_large_stack.__code__.replace(co_stacksize=2**16)
