@@ -71,7 +71,10 @@ class DynamicInt8(ClosedTarget):
         quantize_dynamic(model, folder / "model.onnx", per_channel=self.per_channel)
 
     def execute(self, folder, samples):
-        session = onnxruntime.InferenceSession(folder / "model.onnx")
+        # Or the products saturate on x86 without VNNI, which is a fault.
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        session = onnxruntime.InferenceSession(folder / "model.onnx", options)
         names = [each.name for each in session.get_inputs()]
         feeds = (zip(names, sample, strict=True) for sample in samples)
         return [session.run(None, {name: x.numpy() for name, x in feed}) for feed in feeds]

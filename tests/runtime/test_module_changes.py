@@ -85,7 +85,7 @@ def test_each_operator_has_the_address_of_the_call_that_ran_it():
 
     model = Composed(forward, layer=nn.Linear(8, 8))
     job = examined(ModelSpec("model", model, Inputs((torch.randn(2, 8),), {})), "fp16").job
-    addresses = [op.address for op in job.flows[0].graph.with_role(Role.CALL)]
+    addresses = [op.address for op in job.traced.flows[0].graph.with_role(Role.CALL)]
     assert list(dict.fromkeys((a.module, a.label) for a in addresses)) == [
         ("layer", "linear"),
         *(("", label) for label in ("pow", "sub", "add 1/2", "add 2/2", "setitem", "T", "max")),

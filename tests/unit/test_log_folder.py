@@ -112,9 +112,11 @@ def test_a_live_writer_holds_the_folder_and_a_killed_one_leaves_its_rows(tmp_pat
 
 @posix_only
 def test_a_forked_worker_does_not_keep_a_dead_writers_lock(tmp_path):
-    script = PRELUDE + "if os.fork() == 0: sys.stdin.read()\nos._exit(0)"
-    with subprocess.Popen([sys.executable, "-c", script, tmp_path], stdin=subprocess.PIPE) as child:
-        assert child.wait() == 0
+    script = PRELUDE + "if os.fork() == 0: os.write(1, b'!'); sys.stdin.read()\nos._exit(0)"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path], **pipes) as child:
+        # The worker lets go of the lock as it starts.
+        assert child.stdout.read(1) == b"!" and child.wait() == 0
         assert next_step(tmp_path) == 0
 
 
