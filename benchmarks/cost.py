@@ -24,7 +24,10 @@ def main():
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as cache:
             for name, command in zip(runs, (PLAIN, COMPARE, COMPARE), strict=True):
-                runs[name].append(measure(command, NUMGAP_CACHE_DIR=cache, HF_HUB_OFFLINE="1"))
+                # The output is below 10 dB, for which `compare` exits with 1.
+                statuses = (0,) if command is PLAIN else (0, 1)
+                environment = {"NUMGAP_CACHE_DIR": cache, "HF_HUB_OFFLINE": "1"}
+                runs[name].append(measure(command, statuses=statuses, **environment))
     medians = {name: [*map(statistics.median, zip(*r, strict=True))] for name, r in runs.items()}
     base_seconds, base_memory = medians["plain script"]
     print("| run | seconds | ratio | peak MB | ratio |\n|---|---|---|---|---|")
