@@ -22,6 +22,7 @@ from typing import IO, Any
 
 from numgap.errors import TargetError, summarize
 from numgap.storage.full_disk import NoRoom, lacked_room
+from numgap.storage.garbage import trim_heap
 
 Announce = Callable[[str, int | None], None]
 """Takes the stage and, while running, the sample's number."""
@@ -164,10 +165,7 @@ def serve(handle: Callable[[dict[str, Any], Announce], Any]) -> None:
             os.write(2, _REQUEST_MARK.encode())
             result = handle(json.loads(line), announce)
             # glibc would keep what the runtime has freed, while the parent needs the memory.
-            if sys.platform == "linux" and (
-                trim := getattr(ctypes.CDLL(None), "malloc_trim", None)
-            ):
-                trim(0)
+            trim_heap()
             print(json.dumps({"result": result}), file=replies)
         except Exception as error:
             print(
