@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -46,6 +47,7 @@ class Measurement:
         self.unmatched: list[str] = []
         self.notes: list[str] = []
         self._kernels = dict(trace.kernels)
+        self._ranges: dict[tuple[Op, int], tuple[weakref.ref[Tensor], QParams]] = {}
         outputs = [op.name for op in graph.with_role(Role.OUTPUT)]
         self._seen = [
             call.tensors
@@ -124,7 +126,12 @@ class Measurement:
         # A dynamic range cannot be taken from an empty tensor.
         tensor = tensor if tensor.numel() or not op.qdq.is_dynamic else tensor.new_ones(1)
         if op.name in self.trace.range_dims:
-            return QParams.dynamic(tensor, self.trace.range_dims[op.name])
+            if (key := (op, id(tensor))) not in self._ranges or self._ranges[key][
+                0
+            ]() is not tensor:
+                dims = self.trace.range_dims[op.name]
+                self._ranges[key] = weakref.ref(tensor), QParams.dynamic(tensor, dims)
+            return self._ranges[key][1]
         return op.qdq.qparams(tensor)
 
     def round(self, op: Op, tensor: Tensor) -> Tensor:
@@ -190,4 +197,5 @@ class Measurement:
             return result
         if not result.is_floating_point():
             self._suspects.append(op.name)
-        return torch.empty_like(result).copy_(seen)
+        is_alike = seen.dtype == result.dtype and seen.stride() == result.stride()
+        return seen if is_alike else torch.empty_like(result).copy_(seen)

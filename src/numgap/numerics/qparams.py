@@ -55,8 +55,8 @@ class QParams:
         return values.clamp(self.low.to(values.dtype), self.high.to(values.dtype))
 
     def quantize(self, values: Tensor) -> Tensor:
-        integers = (values / self.scale).round() + self.zero_point
-        return integers.clamp(self.qmin, self.qmax)
+        integers = (values / self.scale).round_() + self.zero_point
+        return integers.clamp_(self.qmin, self.qmax)
 
     def dequantize(self, integers: Tensor) -> Tensor:
         return (integers - self.zero_point) * self.scale

@@ -23,7 +23,10 @@ def quick_sums(reference: Tensor, target: Tensor) -> ErrorSums:
         return ErrorSums(reference.numel(), energy(reference))
     is_plain = reference.dtype == target.dtype == torch.float32 and reference.shape == target.shape
     if is_plain and reference.numel():
-        right, seen = (t.detach().contiguous().view(-1).numpy() for t in (reference, target))
+        # The order of the elements does not matter, so equal layouts need no copy.
+        order: Any = "K" if reference.stride() == target.stride() else "C"
+        right, seen = reference.numpy(force=True), target.numpy(force=True)
+        right, seen = right.ravel(order), seen.ravel(order)
         sums = ErrorSums(reference.numel(), *_compiled()(right, seen))
         if math.isfinite(sums.error + sums.max_abs + sums.signal):
             return sums

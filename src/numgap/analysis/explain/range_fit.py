@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -32,37 +33,45 @@ class RangeFit:
         cls, before: Tensor, after: Tensor, qparams: QParams, error: ErrorSums, stride: int = 1
     ) -> RangeFit:
         """With a `stride`, the counts are estimated from some of the elements."""
-        lowest, highest = (end.item() for end in before.aminmax())
-        fit = cls(error.count, error.error, largest=max(-lowest, highest))
+        # NumPy, since on a data set's small tensors torch's time for each call is most of the cost.
+        values, rounded = _array(before), _array(after)
+        fit = cls(error.count, error.error, largest=float(max(-values.min(), values.max())))
         if not error.max_abs <= qparams.scale.min().item():
             clipped = (before < qparams.low - qparams.scale) | (
                 before > qparams.high + qparams.scale
             )
             fit.clipped = int(clipped.sum())
             fit.lost_by_clipping = energy(difference(before[clipped], after[clipped]))
-        tensors = before, after, _bound(qparams).expand(before.shape)
-        some, rounded, bound = (tensor.reshape(-1)[::stride].contiguous() for tensor in tensors)
-        reach = some.abs() / bound
+        bound = numpy.broadcast_to(_bound(qparams), values.shape)
+        some, rounded, bound = (array.ravel()[::stride] for array in (values, rounded, bound))
+        with numpy.errstate(all="ignore"):
+            reach = abs(some) / bound
         nonzero = some != 0
         flushed = nonzero & (rounded == 0)
         parts = nonzero, flushed, is_bulk(reach), (reach > 1 / 8) & (reach <= 1 / 2)
-        fit.nonzero, fit.flushed, fit.bulk, fit.between = (int(p.sum()) * stride for p in parts)
-        fit.lost_by_flushing = energy(some[flushed]) * stride
+        counts = (int(numpy.count_nonzero(part)) * stride for part in parts)
+        fit.nonzero, fit.flushed, fit.bulk, fit.between = counts
+        fit.lost_by_flushing = float(numpy.square(some[flushed], dtype=float).sum()) * stride
         return fit
 
     def __add__(self, other: RangeFit) -> RangeFit:
-        names = [field.name for field in dataclasses.fields(self)]
-        sums = {name: getattr(self, name) + getattr(other, name) for name in names}
-        return dataclasses.replace(RangeFit(**sums), largest=max(self.largest, other.largest))
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        sums["largest"] = max(self.largest, other.largest)
+        return RangeFit(**sums)
 
 
 def fraction_of_range(values: Tensor, qparams: QParams) -> Tensor:
-    return values.abs() / _bound(qparams)
+    return values.abs() / torch.as_tensor(_bound(qparams))
 
 
-def _bound(qparams: QParams) -> Tensor:
-    return torch.maximum(qparams.low.abs(), qparams.high.abs())
+def _bound(qparams: QParams) -> Any:
+    zero = _array(qparams.zero_point)
+    return numpy.maximum(abs(qparams.qmin - zero), abs(qparams.qmax - zero)) * _array(qparams.scale)
 
 
-def is_bulk(fractions: Tensor) -> Tensor:
+def _array(tensor: Tensor) -> Any:
+    return tensor.float().numpy(force=True)
+
+
+def is_bulk(fractions: Any) -> Any:
     return (fractions > 0) & (fractions <= 1 / 8)
