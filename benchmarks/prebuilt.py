@@ -46,7 +46,7 @@ def main():
         for _ in range(options.rounds):
             runs["plain script"].append(seconds(build))
             with output.open("w") as file:
-                runs["compare --pte"].append(seconds(compare, stdout=file))
+                runs["compare --pte"].append(seconds(compare, stdout=file, statuses=(0, 1)))
         result = json.loads(output.read_bytes())
     medians = {name: [*map(statistics.median, zip(*r, strict=True))] for name, r in runs.items()}
     base_wall, base_cpu = medians["plain script"]
