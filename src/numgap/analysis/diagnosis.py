@@ -38,6 +38,7 @@ from numgap.analysis.explain.quantization import (
 from numgap.analysis.explain.ties import explain_ties
 from numgap.analysis.graph_summary import placement_of
 from numgap.analysis.measurement import Measurement
+from numgap.analysis.second_side import across_sides, confirmed
 from numgap.analysis.site_records import (
     Comparator,
     by_urgency,
@@ -50,13 +51,12 @@ from numgap.analysis.site_records import (
 from numgap.analysis.sources import Source, find_sources
 from numgap.ir import traits
 from numgap.ir.trace import Trace
-from numgap.numerics.levels import MATCH_DB
+from numgap.numerics.levels import FLOAT32_DB, MATCH_DB
 from numgap.passes.program import Reference
 from numgap.results.comparison import Attribution, Finding, Site, SiteTensors, StageName
 from numgap.results.report.graph_summary import Placement
 
 _SMALLEST_SHARE, _MOST_LOSSES, _MOST_FOLLOWED = 0.02, 10, 3
-_FLOAT32_NOISE_DB = 100.0
 _ESTIMATED = (
     "The shares are estimated from a random part of the samples, and all with a large error."
 )
@@ -90,7 +90,10 @@ def diagnose(
     If the samples are a few of many, the figures and the shares come from the `totals` of all.
     """
     measurement = Measurement(program.graph, samples, trace)
-    sources = find_sources(measurement, check_all(measurement))
+    checks = check_all(measurement)
+    if trace.counterparts:
+        checks = confirmed(measurement, checks, (totals or error).snr_db)
+    sources = find_sources(measurement, checks)
     unmatched = [*trace.unmatched, *measurement.unmatched]
     diagnosis = Diagnosis(unmatched=unmatched, notes=measurement.notes)
     explanations: dict[Source, Explanation] = {}
@@ -123,7 +126,7 @@ def diagnose(
         return diagnosis
 
     replay = Replay(measurement, sources)
-    coarse = [i for i, s in enumerate(sources) if not sites[s].local.snr_db > _FLOAT32_NOISE_DB]
+    coarse = [i for i, s in enumerate(sources) if not sites[s].local.snr_db > FLOAT32_DB]
     suspects = replay.active.intersection(coarse) if coarse else replay.active
     shares, diagnosis.attribution = attribute_error(replay, error, len(sources), suspects)
     if diagnosis.attribution.method == "intervention" and len(suspects) > MOST_INTERVENTIONS:
@@ -173,9 +176,10 @@ def diagnose(
         explanations[source] = dataclasses.replace(why, text=text)
 
     explained = ((source, explanations[source]) for source in sources if source in explanations)
-    diagnosis.findings = by_urgency(
-        [finding_of(sites[s], why.culprit or s.owner, why) for s, why in explained]
-    )
+    found = {s: finding_of(sites[s], why.culprit or s.owner, why) for s, why in explained}
+    if trace.counterparts:
+        found = across_sides(measurement, replay, error, found, explanations, sites)
+    diagnosis.findings = by_urgency(list(found.values()))
     named = {source.name: source for source in sources}
     for finding in diagnosis.findings:
         point_to_reader(measurement.graph, named[finding.site], finding)
@@ -220,7 +224,7 @@ def _explain_loss(
     check = source.checks[0]
     kernel = measurement.kernel(check.subgraph.end.name)
     if check.excess > 1 and kernel and kernel.caveat:
-        return Explanation("unknown", kernel.caveat)
+        return Explanation("rounding" if kernel.rounds_inside else "unknown", kernel.caveat)
     if check.excess > 1 and (returned := python_read_behind(measurement, source)):
         return Explanation("unknown", f"It comes after {way_through(measurement, returned)}.")
     if check.excess > 1 and kernel and kernel.extra:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 from numgap.analysis.measurement import Measurement
@@ -48,7 +47,7 @@ def _limits(measurement: Measurement, op: Op) -> Limits:
     calls = measurement.actual if op.qdq.is_dynamic else measurement.actual[:1]
     all_qparams = [measurement.qparams(op, values[op.inputs[0]]) for values in calls]
     return Limits(
-        format=f"int{math.ceil(math.log2(all_qparams[0].levels))}",
+        format=op.qdq.name_for(all_qparams[0]),
         low=min(qparams.low.min().item() for qparams in all_qparams),
         high=max(qparams.high.max().item() for qparams in all_qparams),
         varies=len(all_qparams) > 1 or all_qparams[0].scale.numel() > 1,

@@ -129,6 +129,16 @@ def site_of(
         noise_floor=floor,
         fault=source.is_fault,
         range=use,
+        quantized_nodes=_quantized_nodes(measurement, end),
+    )
+
+
+def _quantized_nodes(measurement: Measurement, end: Op) -> list[str]:
+    part, kernel = measurement.trace.counterparts.get(end.name), measurement.kernel(end.name)
+    if part is None or not (end.qdq or (kernel and (kernel.rounds_inside or kernel.weights))):
+        return []
+    return list(
+        dict.fromkeys(step.node for step in part.computing if step.node and step.is_quantized)
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from numgap.analysis.measurement import Measurement
 from numgap.ir.graph import Compute, Op, ReferenceGraph, Role, Values, evaluate_ops
+from numgap.ir.raw_trace import Counterpart
 
 _LEAVES = (Role.INPUT, Role.CONSTANT, Role.STATE_READ)
 
@@ -54,6 +55,15 @@ def next_observed(graph: ReferenceGraph, names: set[str], observed: set[str]) ->
                 visited.add(user.name)
                 pending += [] if user.name in observed else [user.name]
     return (visited - names) & observed
+
+
+def counterpart_of(measurement: Measurement, subgraph: Subgraph) -> Counterpart | None:
+    """Where a second implementation computes the subgraph, with any matches that were given up."""
+    known = measurement.trace.counterparts
+    if subgraph.end.name not in known:
+        return None
+    parts = [known[op.name] for op in subgraph.ops if op.name in known]
+    return Counterpart(tuple(dict.fromkeys(step for part in parts for step in part.steps)))
 
 
 def evaluate(

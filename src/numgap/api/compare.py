@@ -52,6 +52,7 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
     inputs: Any = None,
     *,
     target: TargetChoice | list[TargetChoice] | tuple[TargetChoice, ...] | None = None,
+    against: Any = None,
     quantize: str | None = None,
     samples: Iterable[Any] | None = None,
     dynamic_shapes: Any = None,
@@ -94,6 +95,9 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
         inputs: The example inputs: a tuple, a dict of keyword arguments or one tensor.
         target: A name such as `"xnnpack"`, or your own target's class. For a list of targets,
             the result is a `SideBySide`.
+        against: In place of a target, a second implementation: a module, a function,
+            `"hf:NAME"`, or the path of a model file, a `.onnx`, `.gguf` or `.pte` file or a folder
+            of arrays.
         quantize: `"int8"`, `"int8-dynamic"`, or `"none"` to pass over a model file's quantizer.
         samples: Inputs to feed in order to one loaded program. They also calibrate the quantizer.
         dynamic_shapes: What `torch.export.export` takes.
@@ -165,6 +169,8 @@ def run_compare(**arguments: Any) -> Comparison | SideBySide:
 def _several_targets(request: Request) -> list[Target]:
     if request.options.workload.pte or request.options.workload.recorded:
         raise InputError("A built program is for one target. Name only that one.")
+    if request.options.workload.against is not None:
+        return [request.one_target()]
     if not request.target:
         raise InputError("The list of targets is empty. Name at least one.")
     return list({target.name: target for target in map(find_target, request.target)}.values())
@@ -218,7 +224,7 @@ def _next_commands(
     """Yields the next commands: for the shell if the model is a file, and else in Python."""
     min_snr = options.min_snr
     has_accepted_loss = min_snr is not None or options.recipe or options.baseline
-    if not result.findings or (has_accepted_loss and result.passes(min_snr)):
+    if result.against or not result.findings or (has_accepted_loss and result.passes(min_snr)):
         return
     recipe, settings = options.recipe, options.settings
     scheme = options.quantize or (recipe and recipe.quantize)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from numgap.errors import InputError
 from numgap.loading.choices import Hooks, Workload
 from numgap.pipeline.options import Options
+from numgap.pipeline.other_sides import is_pte, other_side
 from numgap.results.stored.recipe_file import as_recipe
 from numgap.storage.full_disk import explaining_full_disk
 from numgap.targets.base import Settings, Target
@@ -44,6 +45,8 @@ class Request:
             names = given.keys() & {field.name for field in dataclasses.fields(kind)}
             return kind(**{name: given.pop(name) for name in names})
 
+        if is_pte(given.get("against")) and given.get("pte") is None:
+            given["pte"] = given.pop("against")
         for name in ("out", "baseline", "pte", "recorded"):
             if given.get(name) is not None:
                 given[name] = Path(given[name]).expanduser()
@@ -75,6 +78,8 @@ class Request:
         choice, workload = self.target, self.options.workload
         if refusal and (isinstance(choice, list | tuple) or "," in _name(choice)):
             raise InputError(refusal)
+        if workload.against is not None:
+            return self._other_side()
         if workload.pte or workload.recorded:
             from numgap.pipeline.prebuilt_targets import standing_in
 
@@ -83,6 +88,20 @@ class Request:
         if choice is None:
             raise InputError("No target is named. Give one, such as --target xnnpack.")
         return find_target(choice)
+
+    def _other_side(self) -> Target:
+        options, workload = self.options, self.options.workload
+        building = {
+            "--target": self.target,
+            "--quantize": options.quantize,
+            "--recipe": options.recipe,
+            "--pte": workload.pte,
+            "--recorded": workload.recorded,
+            "--calibration": workload.calibration,
+        }
+        if given := next((name for name, value in building.items() if value is not None), None):
+            raise InputError(f"--against runs the other side as it is. Leave out {given}.")
+        return other_side(workload.against)
 
     @contextlib.contextmanager
     def opened(self, *targets: Target) -> Iterator[ModelSpec]:

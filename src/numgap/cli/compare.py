@@ -15,7 +15,7 @@ from numgap.cli.options import DATA, SETTINGS, Json, MinSnr, Model, Out, Verbose
 from numgap.cli.running import running, show, show_report
 from numgap.results.verdict import exit_status
 
-_OWN = ("pte", "recorded", "baseline", "recipe", "watch", "feature_dirs")
+_OWN = ("against", "pte", "recorded", "baseline", "recipe", "watch", "feature_dirs")
 # A rank that finds its build in the cache waits for those that must make it.
 _PATIENCE = datetime.timedelta(hours=12)
 

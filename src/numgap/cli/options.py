@@ -77,6 +77,11 @@ _STEPS = "Tokens that an hf: model with a decoder gives. Default: 32."
 # The annotation and default of the options that a command hands to `Request.of` as they are.
 _SHARED = {
     "quantize": _text("SCHEME", "int8, int8-dynamic, int4 or none; replaces quantizer()."),
+    "against": _text(
+        "OTHER",
+        "In place of a target: a model file, hf:NAME, a .onnx, .gguf or .pte file, or a folder of "
+        "arrays.",
+    ),
     "pte": _path("FILE", "Probe this program, and build none."),
     "recorded": _path("DIR", "What a device made of numgap probe's files."),
     "baseline": _path("DIR", "Exit with 1 if anything is worse than in this run."),

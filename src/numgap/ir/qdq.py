@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import abc
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
@@ -32,14 +34,33 @@ class _NotQDQ(Exception):
 
 
 @dataclass(frozen=True)
-class QDQ:
+class QDQ(abc.ABC):
     kind: str
     is_dynamic: bool
     """The qparams are chosen anew from each tensor."""
-    _quantize: _Expression
-    _dequantize: _Expression
+    _: KW_ONLY
     refitted: Tensor | None = None
     """What a quantizer such as GPTQ rounds in place of the user's weight."""
+    format: str | None = None
+    """Its name, if that is not `int` and the bits of its range."""
+
+    @abc.abstractmethod
+    def apply(self, tensor: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def qparams(self, tensor: Tensor) -> QParams: ...
+
+    def shares_range_with(self, other: QDQ) -> bool:
+        return False
+
+    def name_for(self, qparams: QParams) -> str:
+        return self.format or f"int{math.ceil(math.log2(qparams.levels))}"
+
+
+@dataclass(frozen=True)
+class _ExportedQDQ(QDQ):
+    _quantize: _Expression
+    _dequantize: _Expression
 
     def apply(self, tensor: Tensor) -> Tensor:
         """Round with the graph's own operators, so that ties fall as they do there."""
@@ -62,6 +83,8 @@ class QDQ:
         )
 
     def shares_range_with(self, other: QDQ) -> bool:
+        if not isinstance(other, _ExportedQDQ):
+            return False
         mine, theirs = self._quantize.args[1:], other._quantize.args[1:]
         is_plain = not any(isinstance(item, Tensor | _Expression) for item in (*mine, *theirs))
         return is_plain and mine == theirs
@@ -110,7 +133,7 @@ def qdq_at(node: Node, fetch: Callable[[Node], Any]) -> QDQ | None:
     except (_NotQDQ, RecursionError):
         return None
     is_dynamic = any(item is not node and node.args[0] in item.all_input_nodes for item in calls)
-    return QDQ(kind, is_dynamic, calls[node], dequantize)
+    return _ExportedQDQ(kind, is_dynamic, calls[node], dequantize)
 
 
 def _kind(node: Node, prefix: str) -> str | None:

@@ -12,6 +12,7 @@ from numgap.results.source.provenance import Operator, SourceLine
 if TYPE_CHECKING:
     import torch
 
+    from numgap.ir.raw_trace import Counterpart
     from numgap.results.comparison import Cause
 
 
@@ -37,6 +38,8 @@ class Kernel:
     """No difference here is a fault, since it may have had other inputs than those seen."""
     caveat: str = ""
     """What to say if a trusted kernel's result is far off."""
+    rounds_inside: bool = False
+    """It is trusted because it rounds to integers at steps that the reference does not have."""
     extra: Operator | None = None
     """An operator that it runs on its way, and the reference does not."""
     operands: str | None = None
@@ -89,6 +92,8 @@ class Trace:
     """The positions of the caller's inputs that the target is known to leave as they were."""
     hidden_fault: LineFault | None = None
     """What is to blame if the plain run is far worse than the probed one."""
+    counterparts: dict[str, Counterpart] = field(default_factory=dict)
+    """If the target is a second implementation: where it computes each observed tensor."""
     unchecked: list[str] = field(default_factory=list)
     """What this run could not check. Any entry makes the verdict inconclusive."""
 

@@ -36,6 +36,15 @@ def is_exact(op: Op) -> bool:
     return op.role is not Role.CALL or only_rearranges(op) or selects
 
 
+def selects(name: str) -> bool:
+    """The operator of this name only picks or joins values."""
+    return name in op_traits.SELECTING and name not in ("embedding", "index")
+
+
+def has_weights(op: Op) -> bool:
+    return short_name(op) in op_traits.WEIGHTED or "conv" in short_name(op)
+
+
 def has_steps(op: Op) -> bool:
     """The smallest change of an input can change its result by a whole step."""
     return short_name(op) in op_traits.STEPPING or op.kwargs.get("rounding_mode") is not None

@@ -39,6 +39,8 @@ class Workload:
     pte: Path | None = None
     recorded: Path | None = None
     """A program that is built already, and what a device made of one."""
+    against: Any = None
+    """A second implementation."""
 
     def __post_init__(self) -> None:
         if self.task not in (None, "none", *TASKS):

@@ -85,7 +85,7 @@ class ExportedRun(Stages):
             self._options.announce(f"Running on {name}")
             yield
 
-    def add_delegation(self, result: Comparison) -> None:
+    def complete(self, result: Comparison, capture: Capture) -> None:
         try:
             lowered = self._target.delegated(self.job)
         except InputError:

@@ -6,6 +6,7 @@ import dataclasses
 from pathlib import Path
 
 from numgap.loading.model_spec import ModelSpec
+from numgap.pipeline.against_run import AgainstRun
 from numgap.pipeline.assess.generated_samples import assess_with_generated
 from numgap.pipeline.capture import AnalysedRun
 from numgap.pipeline.data.run import DataRun
@@ -17,6 +18,7 @@ from numgap.results.verdict import add_unchecked
 from numgap.storage.full_disk import noticing_full_disk
 from numgap.storage.scratch import scratch_folder
 from numgap.targets.base import Target
+from numgap.targets.open import OpenTarget
 
 
 def examine(
@@ -27,7 +29,8 @@ def examine(
     if (data := spec.data) is not None:
         # Export and the first checks need only one sample.
         spec = dataclasses.replace(spec, samples=[data.loaders[0]()])
-    stages = (ExportedRun if target.exports else EagerRun)(spec, target, options)
+    eager = AgainstRun if isinstance(target, OpenTarget) else EagerRun
+    stages = (ExportedRun if target.exports else eager)(spec, target, options)
     with (
         spec.undisturbed(),
         noticing_full_disk(),
@@ -49,5 +52,5 @@ def examine(
             result, captures = run.compare()
             add_unchecked(result, generated.unchecked)
         if folder is None:
-            stages.add_delegation(result)
+            stages.complete(result, captures[0])
         return AnalysedRun(result, captures, stages.job)

@@ -58,8 +58,8 @@ class Stages(abc.ABC):
     def capture_given(self, generated: GeneratedSamples) -> list[Capture]:
         return self.capture([*self.given, *generated.inputs], True)
 
-    def add_delegation(self, result: Comparison) -> None:  # noqa: B027
-        """Adds where each node ran, for the report."""
+    def complete(self, result: Comparison, capture: Capture) -> None:  # noqa: B027
+        """Adds what only this kind of run knows, such as where each node ran."""
 
     def _job(self, source: Program | TracedModel, builder: Builder) -> Job:
         options = self._options

@@ -13,7 +13,7 @@ from rich.text import Text
 from numgap.numerics.levels import RUINED_DB
 from numgap.render.baseline import since_baseline
 from numgap.render.text import columns, counted, facts, place, plain, short_place
-from numgap.results.comparison import RECORDED, Comparison, Finding, Site
+from numgap.results.comparison import RECORDED, Comparison, Finding, OtherPlace, Site
 from numgap.results.verdict import Objection, objections, verdict_of
 from numgap.results.workload import DecodeStep, TaskDamage
 
@@ -44,8 +44,10 @@ CAUSES = {
     "state": "wrong state",
     "frozen_branch": "branch frozen at export",
     "ties": "ties broken another way",
+    "weights": "other weights",
     "unknown": "unknown",
 }
+_CAUSES_OF_PORTS = {"kernel": "another formula", "layout": "another order"}
 _MOST_LOSSES, _MOST_EXPLAINED = 5, 3
 _MOST_NAMED, _MOST_LAYERS = 3, 8
 
@@ -110,6 +112,10 @@ def reasons_to_fail(result: Comparison, min_snr: float | None) -> Iterator[str]:
     yield from result.unchecked
 
 
+def cause_of(finding: Finding) -> str:
+    return (finding.other and _CAUSES_OF_PORTS.get(finding.cause)) or CAUSES[finding.cause]
+
+
 def percentage(share: float) -> str:
     return f"{round(share * 100)}%"
 
@@ -117,6 +123,7 @@ def percentage(share: float) -> str:
 def _headline(result: Comparison) -> Text:
     label, style = _HEADLINES[result.verdict], VERDICT_STYLES[result.verdict]
     model = "the given quantized model" if result.prequantized else "the float model"
+    model = "the reference" if result.against else model
     if result.snr_db == math.inf:
         distance = f"the output equals {model}'s"
     elif math.isfinite(result.snr_db):
@@ -134,8 +141,21 @@ def _headline(result: Comparison) -> Text:
         "fault": f"; {faults} {'place computes' if faults == 1 else 'places compute'} wrongly",
         "inconclusive": ", but too little was checked",
     }[result.verdict]
+    if result.against and result.verdict == "fault":
+        most = max(map(_layers, result.findings))
+        repeated = f", {'one ' * (faults > 1)}repeated in {most} layers" * (most > 1)
+        meaning = f"; they part in {counted(faults, 'place')}{repeated}"
+    elif result.against and result.verdict == "precision" and not overflows:
+        meaning = "; rounding explains that"
     simulated = " (simulated)" if result.simulated else ""
     return Text.assemble((label, style), f"   {distance}{meaning}{simulated}")
+
+
+def _layers(finding: Finding) -> int:
+    """Counts the numbered blocks that a finding's sites lie in, or else their modules."""
+    modules = {each.module for each in (finding, *finding.repeats)}
+    blocks = {tuple(filter(str.isdecimal, module.split("."))) for module in modules} - {()}
+    return len(blocks) or len(modules)
 
 
 def _worst_output(result: Comparison) -> str:
@@ -147,28 +167,44 @@ def _worst_output(result: Comparison) -> str:
 
 
 def _findings_table(findings: list[Finding]) -> Table:
-    table = columns(">", ">share", "module", "cause", "line")
+    against = ["against"] * any(finding.other for finding in findings)
+    table = columns(">", ">share", "module", "cause", "line", *against)
     for number, finding in enumerate(findings, start=1):
         line = short_place(finding.lines[0]) if finding.lines else ""
         table.add_row(
             str(number),
             percentage(finding.share),
             plain(_module(finding), "bold"),
-            Text(CAUSES[finding.cause], "red" if finding.fault else ""),
+            Text(cause_of(finding), "red" if finding.fault else ""),
             plain(line),
+            *(plain(_other_place(finding.other)) for _ in against),
         )
     return table
+
+
+def _other_place(other: OtherPlace | None) -> str:
+    if other is None:
+        return ""
+    return short_place(other.lines[0]) if other.lines else "".join(other.names[:1])
 
 
 def _details(number: int, finding: Finding) -> Iterator[RenderableType]:
     ops = f" ({', '.join(dict.fromkeys(finding.ops))})" if finding.ops else ""
     yield Text.assemble(f"{number}. ", plain(_module(finding), "bold"), plain(ops))
-    lines = (plain(place(line), "cyan") for line in finding.lines[:4])
+    lines = [plain(place(line), "cyan") for line in finding.lines[: 2 if finding.other else 4]]
+    if other := finding.other:
+        named = other.module if other.lines else ", ".join(other.names[:3])
+        lines.append(Text.assemble("against ", plain(named or "(root)", "bold")))
+        lines += [plain(place(line), "cyan") for line in other.lines[:2]]
     yield Padding(Group(*explanation(number, finding), *lines), (0, 0, 0, 3), expand=False)
 
 
 def explanation(number: int, finding: Finding) -> list[Text]:
     body = [plain(finding.explanation)]
+    if finding.repeats:
+        modules = list(dict.fromkeys(each.module or "(root)" for each in finding.repeats))
+        more = f" and {len(modules) - _MOST_NAMED} more" * (len(modules) > _MOST_NAMED)
+        body.append(plain(f"The same happens in {', '.join(modules[:_MOST_NAMED])}{more}."))
     if maker := _MAKERS.get(finding.stage):
         body.append(Text(f"The {maker} made this mistake, before the runtime got the model."))
     if math.isfinite(finding.evidence.get("rms_error", math.nan)):
@@ -207,12 +243,18 @@ def run_facts(result: Comparison, *, lists_unmatched: bool = False) -> list[tupl
         f"{s.name} {_stage_figure(s.snr_db)}{' FAULT' * (s.verdict == 'fault')}"
         for s in result.stages
     ]
+    run = f"against {result.against}" if result.against else result.target
     rows = [
-        ("run", f"{result.target}{scheme}, {samples}{', cached build' * result.cached}"),
+        ("run", f"{run}{scheme}, {samples}{', cached build' * result.cached}"),
         ("stages", f"{', '.join(stages)} (each against the one before)"),
         ("sites", f"{len(result.sites)}; {_probing(result)}"),
         *_ranges(result),
     ]
+    if matched := result.matched:
+        layers = f"{matched.layers} of the {counted(matched.all_layers, 'layer')} with weights"
+        rows[1] = ("matched", f"{layers}, by {counted(matched.tensors, 'tensor')}")
+    if result.nodes_to_exclude:
+        rows.append(("quantize with", f"nodes_to_exclude={result.nodes_to_exclude!r}"))
     rows += workload_facts(result)
     if result.metric is not None:
         rows.append(("metric", f"{result.metric:.6g}"))

@@ -41,6 +41,7 @@ Cause = Literal[
     "state",
     "frozen_branch",
     "ties",
+    "weights",
     "unknown",
 ]
 
@@ -80,6 +81,34 @@ class Site:
     fault: bool
     share: float = 0.0
     range: RangeUse | None = None
+    quantized_nodes: list[str] = field(default_factory=list)
+    """In a given file: the nodes for whose sake this is rounded."""
+
+
+@dataclass(frozen=True)
+class OtherPlace:
+    """Where a second implementation computes a finding's site."""
+
+    module: str
+    lines: list[SourceLine]
+    names: list[str]
+    """Its own names of the operators, nodes or arrays. The likeliest comes first, as in `lines`."""
+
+
+@dataclass(frozen=True)
+class Repeat:
+    site: str
+    module: str
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of the model was matched to a second implementation."""
+
+    layers: int
+    """The layers with a weight matrix whose error could be told from that of all others."""
+    all_layers: int
+    tensors: int
 
 
 @dataclass
@@ -98,6 +127,9 @@ class Finding:
     """Undoing this site made the output better."""
     replayed_snr_db: float | None = None
     """Simulated: the output's SNR with this finding and those before it undone."""
+    other: OtherPlace | None = None
+    repeats: list[Repeat] = field(default_factory=list)
+    """The later sites with the same mistake. `share` includes theirs."""
 
     @property
     def is_urgent(self) -> bool:
@@ -178,6 +210,11 @@ class Comparison(Document, Displayed):
     """What could not be checked, and how to get it checked."""
     prequantized: bool = False
     """The model was quantized before numgap got it, so the reference lacks the float weights."""
+    against: str | None = None
+    """The second implementation, if the model was compared with one."""
+    matched: Coverage | None = None
+    nodes_to_exclude: list[str] = field(default_factory=list)
+    """For a quantized ONNX file: what to pass to its quantizer under this name."""
     _tensors: Mapping[tuple[str, int], SiteTensors] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -210,7 +247,7 @@ class Comparison(Document, Displayed):
         require("pandas", extra="pandas", purpose="to_dataframe()")
         import pandas
 
-        causes = {finding.site: finding.cause for finding in self.findings}
+        causes = {each.site: f.cause for f in self.findings for each in (f, *f.repeats)}
         return pandas.DataFrame([_row(site, causes.get(site.name)) for site in self.sites])
 
 

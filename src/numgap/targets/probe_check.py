@@ -18,8 +18,6 @@ P = TypeVar("P")
 T = TypeVar("T")
 RunOutputs = Sequence[list[Any]]
 
-FLOAT32_DB = 100.0
-"""Outputs this close differ only in the order of float32 sums."""
 _MOST_PROBED_RUNS = 40
 
 

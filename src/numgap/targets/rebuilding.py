@@ -21,10 +21,10 @@ from numgap.ir.graph import ReferenceGraph, Role, traced_outputs
 from numgap.ir.trace import Trace
 from numgap.numerics.closeness import output_snr, worst_band_db
 from numgap.numerics.float_formats import LOW_PRECISION, fits
-from numgap.numerics.levels import MATCH_DB
+from numgap.numerics.levels import FLOAT32_DB, MATCH_DB
 from numgap.passes.extra_outputs import with_outputs
 from numgap.targets.base import Job
-from numgap.targets.probe_check import FLOAT32_DB, check_probes, harmless_probes, same_outputs
+from numgap.targets.probe_check import check_probes, harmless_probes, same_outputs
 from numgap.traversal import reachable
 
 _MOST_BUILDS = 24

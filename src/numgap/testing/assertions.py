@@ -20,7 +20,7 @@ from numgap.results.side_by_side import SideBySide
 
 @overload
 def assert_matches(
-    model: Any, inputs: Any = None, *, target: TargetChoice, **options: Any
+    model: Any, inputs: Any = None, *, target: TargetChoice | None = None, **options: Any
 ) -> Comparison: ...
 
 
@@ -34,7 +34,7 @@ def assert_matches(
     model: Any,
     inputs: Any = None,
     *,
-    target: Any,
+    target: Any = None,
     min_snr: float | None = None,
     baseline: Any = None,
     **options: Any,

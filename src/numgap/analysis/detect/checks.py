@@ -28,13 +28,16 @@ class Check:
     def faulty_calls(self) -> list[int]:
         return [call for call, judgement in enumerate(self.judgements) if judgement.is_fault]
 
+    def excused(self) -> Check:
+        return Check(self.subgraph, [replace(each, is_excused=True) for each in self.judgements])
+
 
 def check_all(measurement: Measurement) -> dict[str, Check]:
     """A check for each observed operator, in execution order."""
     graph = measurement.graph
     while True:
         checks = {
-            name: _check(measurement, subgraph_ending_at(graph, name, measurement.observed))
+            name: check_of(measurement, subgraph_ending_at(graph, name, measurement.observed))
             for name in graph.ops
             if name in measurement.observed
         }
@@ -56,7 +59,7 @@ def check_all(measurement: Measurement) -> dict[str, Check]:
         )
 
 
-def _check(measurement: Measurement, subgraph: Subgraph) -> Check:
+def check_of(measurement: Measurement, subgraph: Subgraph) -> Check:
     return Check(
         subgraph, [judge(measurement, subgraph, call) for call in range(len(measurement.samples))]
     )
@@ -67,8 +70,7 @@ def _excused(measurement: Measurement, checks: dict[str, Check]) -> dict[str, Ch
     for name, check in checks.items():
         kernel = measurement.kernel(name)
         if (kernel and kernel.is_trusted) or (turn and position[name] > position[turn.name]):
-            judgements = [replace(each, is_excused=True) for each in check.judgements]
-            checks[name] = Check(check.subgraph, judgements)
+            checks[name] = check.excused()
     return checks
 
 
@@ -82,10 +84,12 @@ def _misread_run(
     """
     graph, observed = measurement.graph, measurement.observed
     run = {first}
-    for _ in range(_LONGEST_MISREAD_RUN if first != last_fault else 1):
+    # Matching by value has looked further ahead already.
+    longest = 2 if measurement.trace.counterparts else _LONGEST_MISREAD_RUN
+    for _ in range(longest if first != last_fault else 1):
         readers = next_observed(graph, run, observed)
         without = {
-            name: _check(measurement, subgraph_ending_at(graph, name, observed, without=run))
+            name: check_of(measurement, subgraph_ending_at(graph, name, observed, without=run))
             for name in readers
         }
         wrong = {name for name, check in without.items() if check.faulty_calls}

@@ -14,6 +14,7 @@ from numgap.analysis.measurement import Measurement
 from numgap.analysis.subgraphs import Subgraph, evaluate, plain_step
 from numgap.ir import traits
 from numgap.ir.graph import Op, Ref, Values
+from numgap.ir.raw_trace import BLOCKS_INT8, ROWS_FLOAT8, ROWS_INT8, TENSOR_INT8
 from numgap.ir.trace import TF32
 from numgap.numerics.qparams import QParams
 
@@ -88,6 +89,33 @@ OPERAND_FORMATS = {
     ),
     **_integer_formats(),
 }
+
+
+def _in_blocks(tensor: Tensor, axis: int) -> Tensor:
+    """llama.cpp takes blocks of 256 where they fit a row, and else of 32."""
+    size = next((size for size in (256, 32) if tensor.shape[-1] % size == 0), tensor.shape[-1])
+    rounded = _integers(127, symmetric=True, per_tensor=False)(tensor.reshape(-1, size), -1)
+    return rounded.reshape(tensor.shape)
+
+
+def _float8(tensor: Tensor, axis: int) -> Tensor:
+    scale = (tensor.abs().max() / torch.finfo(torch.float8_e4m3fn).max).clamp(min=1e-30)
+    return (tensor / scale).to(torch.float8_e4m3fn).to(tensor.dtype) * scale
+
+
+_ACTIVATION_FORMATS = {
+    ROWS_INT8: _integers(127, symmetric=True, per_tensor=False),
+    TENSOR_INT8: _integers(127, symmetric=True, per_tensor=True),
+    BLOCKS_INT8: _in_blocks,
+    ROWS_FLOAT8: _float8,
+}
+
+
+def operand_format(name: str) -> OperandFormat:
+    """One of `OPERAND_FORMATS`, or one that leaves the weights to their own Q/DQ pairs."""
+    if name in OPERAND_FORMATS:
+        return OPERAND_FORMATS[name]
+    return OperandFormat(lambda tensor, axis: tensor, _ACTIVATION_FORMATS[name], needs_weight=True)
 
 
 def has_operands(op: Op) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from numgap.analysis.detect.operand_formats import OPERAND_FORMATS, with_operands
+from numgap.analysis.detect.operand_formats import operand_format, with_operands
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.subgraphs import Subgraph, evaluate
 from numgap.ir.graph import Values
@@ -37,7 +37,7 @@ def operand_error(measurement: Measurement, subgraph: Subgraph, call: int) -> Te
     if (name := measurement.operands_of(subgraph.ops)) is None:
         return torch.zeros((), dtype=torch.float64)
     exact = evaluate(measurement, subgraph, call)[subgraph.end.name]
-    rounded = with_operands(measurement, subgraph, call, OPERAND_FORMATS[name])
+    rounded = with_operands(measurement, subgraph, call, operand_format(name))
     return difference(exact, rounded).nan_to_num(0, 0, 0)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from numgap.ir.graph import Op
+from numgap.ir.raw_trace import RawValue
 from numgap.results.comparison import Cause, StageName
 
 
@@ -19,3 +20,8 @@ class Explanation:
     """Set if an earlier stage made the fault that shows here."""
     may_be_harmless: bool = False
     """An overflow, as of an attention mask, that is no finding unless it changes the output."""
+    number: float | None = None
+    """The value that the target was found to use in place of the model's."""
+    other_operators: tuple[str, ...] = ()
+    other_weight: RawValue | None = None
+    """In a second implementation: what would make this mistake, and the weight that has it."""

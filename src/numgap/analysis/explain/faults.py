@@ -13,6 +13,7 @@ from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.explain.hypotheses import arguments, channels, layout, state
 from numgap.analysis.explain.hypotheses.sensitivity import most_sensitive
 from numgap.analysis.explain.hypotheses.simulation import CLOSE_FIT, FaultSimulator, Guesses
+from numgap.analysis.explain.ports.faults import explain_difference
 from numgap.analysis.measurement import Measurement
 from numgap.ir import traits
 from numgap.numerics.metrics import difference, rms
@@ -50,7 +51,8 @@ def explain_fault(measurement: Measurement, check: Check) -> Explanation:
         return Explanation("unknown", text, evidence)
     evidence |= {"rms_error": rms(difference(expected, seen)), "noise_floor": site.tolerance.floor}
     explanation = (
-        _first(site, _KNOWN)
+        (site.other and explain_difference(site))
+        or _first(site, _KNOWN)
         or state.explain_by_state(site)
         or _closest(site, _OF_ANOTHER_MODEL)
         or _unreproduced(site)

@@ -49,7 +49,8 @@ def explain_rounding(
     op = worst_qdq(measurement, source)
     fits = {o: pooled.get(o.name) or _fit(measurement, o) for o in source.qdqs}
     all_qparams = [(before, qparams) for before, _, qparams in _parts(measurement, op)]
-    fit, name = fits[op], f"int{math.ceil(math.log2(all_qparams[0][1].levels))}"
+    assert op.qdq is not None
+    fit, name = fits[op], op.qdq.name_for(all_qparams[0][1])
     all_steps = sum(q.scale.expand(t.shape).double().sum().item() for t, q in all_qparams)
     evidence = {
         "range_low": min(qparams.low.min().item() for _, qparams in all_qparams),

@@ -75,7 +75,7 @@ def _outline(call: TracedCall) -> Hashable:
 def _flow(numbers: list[int], calls: list[TracedCall]) -> ControlFlowPath:
     inputs = [list(call.inputs) for call in calls]
     ops: dict[str, Op] = {}
-    borrowed = _made_outside(calls[0].tracer.ops)
+    borrowed = made_outside(calls[0].tracer.ops)
 
     def add_input(name: str, like: Op, values: Sequence[Any]) -> Ref:
         operator = dataclasses.replace(like.operator, name=name, op="input")
@@ -105,7 +105,7 @@ def _flow(numbers: list[int], calls: list[TracedCall]) -> ControlFlowPath:
     return ControlFlowPath(graph, numbers, calls, inputs, borrowed & ops.keys())
 
 
-def _made_outside(ops: Mapping[str, Op]) -> set[str]:
+def made_outside(ops: Mapping[str, Op]) -> set[str]:
     """Tensors of no known origin that appear after values have left PyTorch."""
     later = itertools.dropwhile(lambda op: not op.reaches_python, ops.values())
     return {op.name for op in later if op.role is Role.CONSTANT and not op.attribute}

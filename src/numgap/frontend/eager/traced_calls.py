@@ -8,6 +8,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -35,6 +36,8 @@ class TracedCall:
     """The flattened inputs as they were before the call."""
     outputs: list[Tensor]
     nesting: pytree.TreeSpec
+    entries: list[int]
+    """For each operator, a number for the call of a module that ran it."""
 
 
 def traced_calls(
@@ -44,25 +47,27 @@ def traced_calls(
     keeps_results: bool,
     addresses: bool = False,
 ) -> Iterator[TracedCall]:
-    """It runs the model itself and leaves hooks on it, so give it a copy.
+    """It runs the model itself, so give it a copy.
 
     With `addresses`, each operator gets that of the torch function that ran it.
     """
-    running: list[str] = []
+    running, numbers = [("", 0)], itertools.count(1)
+
+    def enter(path: str, *_: object) -> None:
+        running.append((path, next(numbers)))
 
     def leave(*_: object) -> None:
         running.pop()
 
-    for path, module in model.named_modules():
-        if not isinstance(module, torch.jit.ScriptModule):
-            module.register_forward_pre_hook(lambda *_, path=path: running.append(path))
-            module.register_forward_hook(leave, always_call=True)
-            if addresses:
-                wrap_forward(module, followed, path)
-    for sample in samples:
-        yield _trace_call(
-            model, sample, lambda: running[-1] if running else "", keeps_results, addresses
-        )
+    with contextlib.ExitStack() as hooks:
+        for path, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_pre_hook(partial(enter, path)))
+                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+                if addresses:
+                    wrap_forward(module, followed, path)
+        for sample in samples:
+            yield _trace_call(model, sample, lambda: running[-1], keeps_results, addresses)
 
 
 class _Addressing(CallCounter):
@@ -93,12 +98,16 @@ def flat_inputs(sample: Inputs) -> list[Any]:
 def _trace_call(
     model: torch.nn.Module,
     sample: Inputs,
-    module: Callable[[], str],
+    module: Callable[[], tuple[str, int]],
     keeps_results: bool,
     addresses: bool,
 ) -> TracedCall:
+    entries: list[int] = []
+
     def place() -> CallPlace:
-        return module(), tuple(_users_lines(sys._getframe()))
+        path, entry = module()
+        entries.append(entry)
+        return path, tuple(_users_lines(sys._getframe()))
 
     before, given = slots_of(model), sample.copy()
     tracer = EagerTracer(place, before, keeps_results=keeps_results)
@@ -119,7 +128,7 @@ def _trace_call(
         tracer.add("output", Role.OUTPUT, (leaf if is_number else None,), function=as_output)
     outputs = [as_output(leaf).to("cpu", copy=True) for leaf in leaves]
     addressing.assign()
-    return TracedCall(tracer, flat_inputs(sample), outputs, nesting)
+    return TracedCall(tracer, flat_inputs(sample), outputs, nesting, entries)
 
 
 def _add_state(

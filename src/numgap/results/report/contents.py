@@ -62,6 +62,7 @@ def lines_in(run: ReportRun) -> Iterator[SourceLine]:
 
 def comparison_lines(result: Comparison) -> Iterator[SourceLine]:
     yield from (line for finding in result.findings for line in finding.lines)
+    yield from (line for f in result.findings if f.other for line in f.other.lines)
     yield from (line for site in result.sites for line in site.lines)
     for node in result._outline.nodes if result._outline else ():
         yield from node.stack

@@ -138,6 +138,7 @@ def _paths(run: ReportRun) -> Iterator[str]:
         # As a screen shows it.
         yield from [str(Path(file).relative_to(here))] if Path(file).is_relative_to(here) else []
     yield from (result.model for result in (run.comparison, run.delegation, run.repair) if result)
+    yield from filter(None, [run.comparison and run.comparison.against])
     if run.comparison and (baseline := run.comparison.baseline):
         yield from filter(None, (baseline.folder, baseline.stored_in))
         yield from (line.file for site in baseline.removed for line in site.lines)

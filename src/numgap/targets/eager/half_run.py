@@ -21,7 +21,7 @@ from numgap.ir.inputs import Inputs
 from numgap.ir.trace import Call, Kernel, LineFault, Trace
 from numgap.matching.by_sequence import TracedOp, match_by_sequence, steps_of
 from numgap.numerics.float_formats import LOW_PRECISION, format_name
-from numgap.numerics.levels import MATCH_DB
+from numgap.numerics.levels import FLOAT32_DB, MATCH_DB
 from numgap.numerics.metrics import identical
 from numgap.results.source.provenance import Operator
 from numgap.targets.base import Job
@@ -35,7 +35,7 @@ from numgap.targets.eager.placing import (
     with_changes,
 )
 from numgap.targets.eager.same_calls import same_calls
-from numgap.targets.probe_check import FLOAT32_DB, check_probes
+from numgap.targets.probe_check import check_probes
 
 _MOST_REPEATS = 6
 _UNREPEATABLE = "{} in {} gives other results from run to run, on the same inputs."

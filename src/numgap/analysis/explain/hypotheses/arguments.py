@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -26,10 +26,13 @@ from numgap.ir.graph import Op, Ref, Values
 from numgap.numerics.float_formats import format_name
 from numgap.numerics.metrics import difference, rms
 
+# The recurrent kernels trust their flags to fit their tensors, and else write beyond them.
+_FIXED_FLAGS = ("batch_first", "bidirectional", "has_biases", "train", "training")
 _MODES = {"approximate": ("none", "tanh"), "rounding_mode": ("floor", "trunc")}
 # On fewer elements, some number fits by chance.
 _FEWEST_ELEMENTS = 16
 _MOST_FITTING_STEPS = 12
+_LARGEST_EPSILON = 0.01
 
 
 def dropped_cast(site: FaultSimulator) -> Guesses:
@@ -70,7 +73,7 @@ def ignored(site: FaultSimulator) -> Guesses:
             for chosen in itertools.combinations(defaults, size):
                 listed = " and ".join(_argument(name, given[name]) for name in chosen)
                 text = f"{site.actor} ignores {traits.short_name(op)}'s {listed}."
-                reset = _with_arguments(op, {name: defaults[name] for name in chosen})
+                reset = with_arguments(op, {name: defaults[name] for name in chosen})
                 yield Explanation("kernel", text, culprit=op), site.guess(op, reset.apply)
 
 
@@ -108,26 +111,40 @@ def other_numbers(site: FaultSimulator) -> Guesses:
             def guess(value: float, op: Op = op, name: str = name, cast: Any = as_argument) -> Any:
                 return _given(site, op, {name: cast(value)})
 
-            best = _fit(own, lambda value: difference(site.seen, guess(value)()))
-            if best is not None and site.reproduces(guess(best)):
-                allowed = max(1.2 * site.miss(guess(best)), CLOSE_FIT)
-                for digits in range(1, 10):
-                    short = float(f"{best:.{digits}g}")
-                    was = float(f"{own:.{max(digits, 6)}g}")
-                    if digits == 9 or site.miss(guess(short)) <= allowed:
-                        yield _replaced(site, op, name, was, repr(short)), guess(short)
+            if (number := fitted(site, guess, own)) is not None:
+                was = own if f"{own:.6g}" == f"{number:.6g}" else float(f"{own:.6g}")
+                explanation = _replaced(site, op, name, was, repr(number))
+                yield dataclasses.replace(explanation, number=number), guess(number)
+
+
+def fitted(
+    site: FaultSimulator, guess: Callable[[float], Guess], own: float, usual: Sequence[float] = ()
+) -> float | None:
+    """Returns the number, with as few digits as will do, for which the guess is the target's.
+
+    The search starts from the model's `own` number, or from one of the `usual` that is nearer.
+    """
+    start = min([own, *usual], key=lambda value: site.miss(guess(value))) if usual else own
+    best = _fit(start, lambda value: difference(site.seen, guess(value)()))
+    best = min(filter(None, (start, best)), key=lambda v: site.miss(guess(v))) if usual else best
+    if best is None or not site.reproduces(guess(best)):
+        return None
+    allowed = min(max(1.2 * site.miss(guess(best)), CLOSE_FIT), 1)
+    shortened = (float(f"{best:.{digits}g}") for digits in range(1, 10))
+    fitting = (v for v in shortened if site.miss(guess(v)) <= allowed and site.reproduces(guess(v)))
+    return next(fitting, best)
 
 
 def _defaults(op: Op) -> dict[str, Any]:
     return {p.name: p.default_value for p in op.parameters if p.has_default_value()}
 
 
-def _with_arguments(op: Op, changes: dict[str, Any]) -> Op:
+def with_arguments(op: Op, changes: dict[str, Any]) -> Op:
     return dataclasses.replace(op, args=(), kwargs=op.named_arguments() | changes)
 
 
 def _given(site: FaultSimulator, op: Op, changes: dict[str, Any]) -> Guess:
-    return Replacement(site, op, _with_arguments(op, changes).apply)
+    return Replacement(site, op, with_arguments(op, changes).apply)
 
 
 def _argument(name: str, value: Any) -> str:
@@ -139,12 +156,17 @@ def _replaced(site: FaultSimulator, op: Op, name: str, own: Any, value: str) -> 
         f"{site.actor} gives what {traits.short_name(op)} gives with {name}={value}, "
         f"where the model has {own!r}."
     )
+    if site.other and name == "other" and isinstance(own, float):
+        verb = {"add": "adds", "sub": "subtracts", "mul": "multiplies by", "div": "divides by"}
+        text = f"{site.actor} {verb.get(traits.short_name(op), 'takes')} {value}, not {own!r}."
+        if traits.short_name(op) == "add" and 0 < own < _LARGEST_EPSILON:
+            text = f"{site.actor}'s epsilon is {value}, not {own!r}."
     return site.blaming(op, text)
 
 
 def _choices(name: str, own: Any, operand: Any) -> list[Any]:
     if isinstance(own, bool):
-        return [] if name in ("train", "training") else [not own]
+        return [] if name in _FIXED_FLAGS else [not own]
     if name == "dim" and isinstance(own, int) and isinstance(operand, Tensor):
         return [dim for dim in range(operand.dim()) if dim != own % operand.dim()]
     return [mode for mode in _MODES.get(name, ()) if mode != own]
@@ -152,7 +174,7 @@ def _choices(name: str, own: Any, operand: Any) -> list[Any]:
 
 def _padded(op: Op, sides: list[tuple[int, int]], values: Values) -> Any:
     padded = pad(values[op.inputs[0]], [side for pair in reversed(sides) for side in pair])
-    bare = _with_arguments(op, {"padding": [0] * len(sides)})
+    bare = with_arguments(op, {"padding": [0] * len(sides)})
     return bare.apply(values | {op.inputs[0]: padded})
 
 

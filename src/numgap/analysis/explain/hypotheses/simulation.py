@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from numgap.analysis.detect.checks import Check
 from numgap.analysis.detect.tolerance import Tolerance
 from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.measurement import Measurement
-from numgap.analysis.subgraphs import evaluate, plain_step
+from numgap.analysis.subgraphs import counterpart_of, evaluate, plain_step
 from numgap.ir import traits
 from numgap.ir.graph import Op, Values
 
@@ -26,6 +26,7 @@ REFUSALS = (RuntimeError, IndexError, TypeError, ValueError)
 CLOSE_FIT = 0.1
 """A `miss` that rounding alone explains."""
 _MOST_OPERATORS_TRIED, _MOST_OTHER_SAMPLES = 12, 3
+_LEFT_BY_ANOTHER_FORMULA = 1e-4
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,10 @@ class FaultSimulator:
         self.actual = measurement.actual[self.call]
         self.expected, self.seen = self.tolerance.expected, self.actual[self.subgraph.end.name]
         self.kernel = measurement.kernel(self.subgraph.end.name)
+        self.other = counterpart_of(measurement, self.subgraph)
+        """Where a second implementation computes this."""
         self.actor = self.kernel.name if self.kernel else "The target"
+        self.actor = "The other side" if self.other else self.actor
         self.computing = [op for op in self.subgraph.ops if traits.computes(op)]
         self.suspects = self.computing[-_MOST_OPERATORS_TRIED:]
 
@@ -64,7 +68,7 @@ class FaultSimulator:
     def miss(self, guess: Guess) -> float:
         """Returns the distance from the target's tensor, in multiples of the tolerance."""
         try:
-            return self.tolerance.excess(guess(), self.seen)
+            return self.tolerance.excess(guess(), self.seen) / self._leeway
         except REFUSALS:
             return math.inf
 
@@ -74,6 +78,12 @@ class FaultSimulator:
         return not isinstance(guess, Replacement) or all(
             other.reproduces(other.guess(guess.op, guess.instead)) for other in self._others
         )
+
+    @functools.cached_property
+    def _leeway(self) -> float:
+        """Another formula has another noise, which may be far above the model's."""
+        excess = self._check.judgements[self.call].excess
+        return max(excess * _LEFT_BY_ANOTHER_FORMULA, 1) if self.other and excess < math.inf else 1
 
     @functools.cached_property
     def _others(self) -> list[FaultSimulator]:
@@ -88,10 +98,35 @@ class FaultSimulator:
         instead: Callable[[Values], Any] | None = None,
         inputs: Values | None = None,
     ) -> Guess:
-        def step(op: Op, values: Values) -> Any:
-            if op is changed and instead is not None:
-                return instead(values)
-            return plain_step(self.measurement, op, values)
+        return self.guess_with({changed: instead} if changed and instead else {}, inputs)
 
-        name = self.subgraph.end.name
-        return lambda: evaluate(self.measurement, self.subgraph, self.call, step, inputs)[name]
+    def guess_with(
+        self, changes: Mapping[Op, Callable[[Values], Any]], inputs: Values | None = None
+    ) -> Guess:
+        return Variant(self, dict(changes), inputs or {})
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The site with some operators or inputs replaced."""
+
+    site: FaultSimulator
+    changes: dict[Op, Callable[[Values], Any]]
+    inputs: Values
+
+    def __call__(self) -> Tensor:
+        site = self.site
+
+        def step(op: Op, values: Values) -> Any:
+            if op in self.changes:
+                return self.changes[op](values)
+            return plain_step(site.measurement, op, values)
+
+        values = evaluate(site.measurement, site.subgraph, site.call, step, self.inputs)
+        return values[site.subgraph.end.name]
+
+    def joined(self, other: Variant) -> Variant | None:
+        """Returns None if both replace the same thing."""
+        if self.changes.keys() & other.changes.keys() or self.inputs.keys() & other.inputs.keys():
+            return None
+        return Variant(self.site, self.changes | other.changes, self.inputs | other.inputs)

@@ -70,7 +70,7 @@ class PrebuiltTarget(PortableTarget):
     def _match(self, job: Job, samples: Sequence[Sequence[Any]]) -> None:
         """Run once with every probe, and store the plan of those that match an operator."""
         from numgap.ir.store import keep
-        from numgap.matching.by_value import match_by_value
+        from numgap.matching.by_data_flow import match_by_data_flow
 
         raw_graph = self._raw_graph
         slots = [*raw_graph.slots, *(buffer.written for buffer in raw_graph.buffers)]
@@ -81,7 +81,7 @@ class PrebuiltTarget(PortableTarget):
             slots[int(key)]: [keep(call.tensors.pop(key).contiguous()) for call in calls]
             for key in list(calls[0].tensors)
         }
-        found = match_by_value(job.program.graph, raw_graph, samples, seen)
+        found = match_by_data_flow(job.program.graph, raw_graph, samples, seen)
         self._matched = {name: reading.slot for name, reading in found.probes.items()}
         probes = {name: reading.probe for name, reading in found.probes.items()}
         plan = ProbePlan(probes, found.kernels, found.range_dims, unmatched=found.unmatched)

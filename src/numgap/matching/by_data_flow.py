@@ -40,7 +40,7 @@ class Reading(NamedTuple):
 
 
 @torch.no_grad()
-def match_by_value(
+def match_by_data_flow(
     graph: ReferenceGraph,
     raw_graph: RawGraph,
     samples: Sequence[Sequence[Any]],

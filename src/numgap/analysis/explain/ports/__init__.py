@@ -1,0 +1,1 @@
+"""The mistakes that people make when they write a model a second time."""

@@ -1,0 +1,117 @@
+"""Finds the cause of a fault in a second implementation."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import weakref
+from collections.abc import Callable
+
+from numgap.analysis.explain.explanation import Explanation
+from numgap.analysis.explain.hypotheses import arguments, channels, layout
+from numgap.analysis.explain.hypotheses.simulation import (
+    CLOSE_FIT,
+    FaultSimulator,
+    Guesses,
+    Variant,
+)
+from numgap.analysis.explain.ports import attention, formulas, weights
+from numgap.analysis.measurement import Measurement
+from numgap.ir import traits
+
+_Hypothesis = Callable[[FaultSimulator], Guesses]
+# The more a hypothesis can be fitted, the later it comes.
+_HYPOTHESES: tuple[_Hypothesis, ...] = (
+    attention.other_mask,
+    formulas.other_activation,
+    formulas.swapped_inputs,
+    formulas.dropped_addend,
+    arguments.skipped,
+    arguments.other_choices,
+    channels.saturated_products,
+    attention.other_heads,
+    attention.other_pairs,
+    formulas.other_positions,
+    formulas.other_norm,
+    formulas.other_padding,
+    arguments.shifted_padding,
+    formulas.other_gates,
+    weights.rearranged,
+    weights.exchanged,
+    arguments.other_numbers,
+    attention.other_base,
+    attention.other_scale,
+    formulas.other_gain,
+    formulas.added_activation,
+    weights.replaced,
+    weights.permuted_rows,
+    layout.misplaced,
+    weights.other_channels,
+)
+# Two of these may lie in one site, as they do in fused attention.
+_COMBINED = (
+    attention.other_mask,
+    attention.other_heads,
+    attention.other_pairs,
+    formulas.swapped_inputs,
+    formulas.other_activation,
+    weights.rearranged,
+)
+_MOST_PAIRS = 200
+# In a low-precision format the tolerance is wide, and several hypotheses are within it.
+_FITTING = 0.5
+
+_Line = tuple[object, ...]
+_known = weakref.WeakKeyDictionary[Measurement, dict[_Line, _Hypothesis]]()
+"""What explained the same operators in an earlier layer."""
+
+
+def explain_difference(site: FaultSimulator) -> Explanation:
+    line = tuple((op.operator.op, op.operator.source) for op in site.computing)
+    known = _known.setdefault(site.measurement, {})
+    best, least = None, math.inf
+    for hypothesis in dict.fromkeys([known.get(line, _HYPOTHESES[0]), *_HYPOTHESES, _two]):
+        for explanation, guess in hypothesis(site):
+            if (miss := site.miss(guess)) < min(least / 1.5, _FITTING) and site.reproduces(guess):
+                best, least, known[line] = explanation, miss, hypothesis
+            if least <= CLOSE_FIT:
+                assert best is not None
+                return best
+    return best or weights.missing(site) or _unplaced(site)
+
+
+def _two(site: FaultSimulator) -> Guesses:
+    kinds = [[pair for pair in kind(site) if isinstance(pair[1], Variant)] for kind in _COMBINED]
+    pairs = itertools.chain(*itertools.starmap(itertools.product, itertools.combinations(kinds, 2)))
+    for (first, one), (second, other) in itertools.islice(pairs, _MOST_PAIRS):
+        if both := one.joined(other):
+            yield dataclasses.replace(first, text=f"{first.text} {second.text}"), both
+
+
+def _unplaced(site: FaultSimulator) -> Explanation:
+    assert site.other is not None
+    names = list(dict.fromkeys(map(traits.short_name, site.computing)))
+    end, graph = site.other.steps[-1], site.measurement.graph
+    is_layer = any(map(traits.is_product, site.computing))
+    theirs = list(dict.fromkeys(s.op for s in site.other.computing if not traits.selects(s.op)))
+    if len(site.computing) == len(theirs) == 1 and theirs != names and end.source and not is_layer:
+        return Explanation("kernel", f"The other side has {theirs[0]} in place of {names[0]}.")
+    if len(site.computing) <= 1:
+        text = f"The other side does not compute the {''.join(names) or 'result'} of its inputs."
+        return Explanation("unknown", f"{text} No known mistake gives its {end.name}.")
+    observed = [name for name in site.subgraph.inputs if name in site.measurement.observed]
+    last = max(observed, key=graph.position.__getitem__, default=None)
+    start = "the inputs"
+    if last is not None and graph.ops[last].inputs:
+        written = graph.ops[last].operator
+        start = f"the {traits.short_name(graph.ops[last])} in {written.module or 'the root'}"
+        parts = site.measurement.trace.counterparts
+        start += f" ({parts[last].steps[-1].name} there)" if last in parts else ""
+    stop = site.computing[-1]
+    text = (
+        f"The two sides agree at {start}, and differ at the {traits.short_name(stop)} in "
+        f"{stop.operator.module or 'the root'} ({end.name} there). The mistake lies in the "
+        f"{len(site.computing)} operators between, of which none could be matched."
+    )
+    return Explanation("unknown", text, culprit=stop)

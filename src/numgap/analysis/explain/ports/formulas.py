@@ -1,0 +1,229 @@
+"""Hypotheses in which the other side has another formula: its activation, norm or padding."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from numgap.analysis.explain.explanation import Explanation
+from numgap.analysis.explain.hypotheses.arguments import fitted, with_arguments
+from numgap.analysis.explain.hypotheses.simulation import FaultSimulator, Guess, Guesses
+from numgap.ir import traits
+from numgap.ir.graph import Op, Role, Values
+from numgap.ir.store import is_dense
+from numgap.numerics.metrics import energy
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu with tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "quick gelu": lambda x: x * (1.702 * x).sigmoid(),
+    "relu6": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    "elu": F.elu,
+    "hardswish": F.hardswish,
+    "hardsigmoid": F.hardsigmoid,
+    "mish": F.mish,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "softplus": F.softplus,
+    "squared relu": lambda x: F.relu(x).square(),
+}
+_GATES = {"lstm": "ifgo", "lstm_cell": "ifgo", "gru": "rzn", "gru_cell": "rzn"}
+_SHIFTS = (1, -1, 2, -2)
+_MOST_INPUTS = 8
+
+
+def other_activation(site: FaultSimulator) -> Guesses:
+    for op in site.suspects:
+        own = traits.short_name(op)
+        for name, function in _ACTIVATIONS.items() if own in (*_ACTIVATIONS, "hardtanh", "softmax") else ():
+            text = f"The other side has {name} in place of {own}."
+            explanation = Explanation(
+                "kernel", text, culprit=op, other_operators=(name.split()[0],)
+            )
+            yield explanation, site.guess(op, lambda v, op=op, f=function: f(v[op.inputs[0]]))  # type: ignore[misc]
+
+
+def added_activation(site: FaultSimulator) -> Guesses:
+    for op in site.computing[-1:] if site.seen.is_floating_point() else ():
+        for name, function in _ACTIVATIONS.items():
+            text = f"The other side has a {name} after the {traits.short_name(op)}, and the model none."
+            explanation = Explanation(
+                "kernel", text, culprit=op, other_operators=(name.split()[0],)
+            )
+            yield explanation, lambda f=function: f(site.expected)  # type: ignore[misc]
+
+
+def swapped_inputs(site: FaultSimulator) -> Guesses:
+    ops = (site.measurement.graph.ops[name] for name in site.subgraph.inputs)
+    given = [op for op in ops if not op.is_constant and is_dense(site.actual[op.name])]
+    for first, second in itertools.combinations(given[:_MOST_INPUTS], 2):
+        one, other = site.actual[first.name], site.actual[second.name]
+        if one.shape == other.shape and one.dtype == other.dtype and site.computing:
+            text = f"The other side has {_called(first)} and {_called(second)} swapped."
+            named = ("chunk", "split", "split_with_sizes", "unbind", "cat")
+            explanation = Explanation(
+                "layout", text, culprit=_first_reader(site, first, second), other_operators=named
+            )
+            yield explanation, site.guess(inputs={first.name: other, second.name: one})
+
+
+def dropped_addend(site: FaultSimulator) -> Guesses:
+    graph = site.measurement.graph
+    for op in (op for op in site.suspects if traits.short_name(op) == "add" and op.inputs[1:]):
+        for kept, lost in itertools.permutations(op.inputs):
+            if site.actual[kept].shape == site.actual[op.name].shape:
+                text = f"The other side does not add {_called(graph.ops[lost])} here."
+                guess = site.guess(op, lambda values, kept=kept: values[kept])  # type: ignore[misc]
+                yield Explanation("kernel", text, culprit=op), guess
+
+
+def other_positions(site: FaultSimulator) -> Guesses:
+    """Positions are counted up by `arange`, or stored so, or are a table's first rows."""
+    graph = site.measurement.graph
+    for op in (*map(graph.ops.__getitem__, site.subgraph.inputs), *site.subgraph.calls):
+        value, given = site.actual[op.name], op.named_arguments()
+        is_rows = op.is_constant and traits.short_name(op) == "slice" and op.role is Role.CALL
+        if not (is_rows or (op.is_constant and _counts_up(value))):
+            continue
+        for shift in _SHIFTS:
+            text = f"The other side's positions are {abs(shift)} {'later' if shift > 0 else 'earlier'}."
+            explanation = Explanation("kernel", text, culprit=_first_reader(site, op))
+            if is_rows:
+                start = given.get("start") or 0
+                end = start + value.shape[given.get("dim", 0)]
+                moved = with_arguments(op, {"start": start + shift, "end": end + shift})
+                yield explanation, site.guess(op, moved.apply)
+            elif op in site.subgraph.ops:
+                yield explanation, site.guess(op, lambda _, t=value + shift: t)  # type: ignore[misc]
+            else:
+                yield explanation, site.guess(inputs={op.name: value + shift})
+
+
+def other_norm(site: FaultSimulator) -> Guesses:
+    forms = {
+        "does not subtract the mean, like an RMS norm": (False, 0, False),
+        "subtracts the mean, like a layer norm": (True, 0, False),
+        "divides the variance by n - 1": (True, 1, False),
+        "adds epsilon after the square root": (True, 0, True),
+        "divides the variance by n - 1, and adds epsilon after the square root": (True, 1, True),
+    }
+    for op in site.suspects:
+        name = traits.short_name(op)
+        for text, form in forms.items() if name in ("layer_norm", "rms_norm") else ():
+            explanation = Explanation("kernel", f"The other side's norm {text}.", culprit=op)
+            yield explanation, site.guess(op, functools.partial(_normalized, op, *form))
+        if name in ("batch_norm", "instance_norm") and "training" in op.named_arguments():
+            text = "The other side normalizes by the batch's own statistics. Call its eval()."
+            trained = with_arguments(op, {"training": True})
+            yield Explanation("kernel", text, culprit=op), site.guess(op, trained.apply)
+
+
+def other_padding(site: FaultSimulator) -> Guesses:
+    modes = ("constant", "reflect", "replicate", "circular")
+    for op in site.subgraph.calls:
+        name, given = traits.short_name(op), op.named_arguments()
+        for mode in modes:
+            how = "with zeros" if mode == "constant" else f"in the mode {mode}"
+            text = f"The other side pads {how}, unlike the model."
+            explanation = Explanation("kernel", text, culprit=op, other_operators=("pad",))
+            if name == "pad":
+                yield explanation, site.guess(op, with_arguments(op, {"mode": mode}).apply)
+            elif "conv" in name and isinstance(given.get("padding"), list | tuple):
+                yield explanation, site.guess(op, functools.partial(_padded, op, mode))
+        if name in ("pad", "constant_pad_nd"):
+            sides = [given["pad"][index ^ 1] for index in range(len(given["pad"]))]
+            text = f"The other side pads by {sides}, and the model by {list(given['pad'])}."
+            explanation = Explanation("kernel", text, culprit=op, other_operators=("pad",))
+            yield explanation, site.guess(op, with_arguments(op, {"pad": sides}).apply)
+
+
+def other_gates(site: FaultSimulator) -> Guesses:
+    graph = site.measurement.graph
+    for op in (op for op in site.suspects if traits.short_name(op) in _GATES):
+        gates = _GATES[traits.short_name(op)]
+        held = [name for name in op.inputs if graph.ops[name].role is Role.CONSTANT]
+        held = [name for name in held if len(site.actual[name]) % len(gates) == 0]
+        for order in itertools.islice(itertools.permutations(range(len(gates))), 1, None):
+            chunks = {name: site.actual[name].chunk(len(gates)) for name in held}
+            inputs = {name: torch.cat([own[i] for i in order]) for name, own in chunks.items()}
+            read = "".join(gates[order.index(index)] for index in range(len(gates)))
+            text = f"The other side reads the gates in the order {read}, and they are stored as {gates}."
+            named = ("chunk", "split", "split_with_sizes", "unbind")
+            explanation = Explanation("layout", text, culprit=op, other_operators=named)
+            yield explanation, site.guess(inputs=inputs)
+
+
+def other_gain(site: FaultSimulator) -> Guesses:
+    floats = [op for op in site.suspects if _is_float(site.actual[op.name])]
+    for op in reversed(floats):
+
+        def guess(gain: float, op: Op = op) -> Guess:
+            return site.guess(op, lambda values: op.apply(values) * gain)
+
+        whole = (site.seen * site.expected).sum().item() / (energy(site.expected) or 1)
+        if (gain := fitted(site, guess, 1.0, (whole,))) is not None:
+            text = f"The other side's result of the {traits.short_name(op)} is {gain:.4g} times the model's."
+            explanation = Explanation("kernel", text, culprit=op, other_operators=("mul", "div"))
+            yield explanation, guess(gain)
+
+
+def _called(op: Op) -> str:
+    if op.role is Role.CONSTANT:
+        return op.attribute or "a constant"
+    place = op.operator.module
+    return (
+        "the input"
+        if op.role is Role.INPUT
+        else f"the {traits.short_name(op)}" + f" in {place}" * bool(place)
+    )
+
+
+def _is_float(value: Any) -> bool:
+    return is_dense(value) and value.is_floating_point()
+
+
+def _counts_up(value: Any) -> bool:
+    if not is_dense(value) or value.numel() < 2 or value.dtype is torch.bool or value.is_complex():
+        return False
+    return value.numel() == max(value.shape) and bool((value.flatten().diff() == 1).all())
+
+
+def _first_reader(site: FaultSimulator, *sources: Op) -> Op | None:
+    """The first operator that computes with them. For positions, the table that they index."""
+    reached, table = {source.name for source in sources}, None
+    for op in (op for op in site.subgraph.calls if reached.intersection(op.inputs)):
+        reached.add(op.name)
+        if traits.short_name(op) == "embedding" and site.actual[op.inputs[1]].unique().numel() > 1:
+            table = op
+        if traits.computes(op) and not traits.is_exact(op):
+            return table or op
+    return table
+
+
+def _normalized(op: Op, centres: bool, correction: int, is_outside: bool, values: Values) -> Any:
+    args, kwargs = op.arguments(values)
+    given = dict(zip((each.name for each in op.parameters), args, strict=False)) | kwargs
+    data, dims = given["input"], tuple(range(-len(given["normalized_shape"]), 0))
+    epsilon = given.get("eps", 1e-5) or torch.finfo(data.dtype).eps
+    data = data - data.mean(dims, keepdim=True) if centres else data
+    count = data.numel() // data.sum(dims).numel()
+    variance = data.square().sum(dims, keepdim=True) / (count - correction)
+    result = data / (variance.sqrt() + epsilon if is_outside else (variance + epsilon).sqrt())
+    result = result if given.get("weight") is None else result * given["weight"]
+    return result if given.get("bias") is None else result + given["bias"]
+
+
+def _padded(op: Op, mode: str, values: Values) -> Any:
+    padding = op.named_arguments()["padding"]
+    padded = F.pad(values[op.inputs[0]], [size for size in reversed(padding) for _ in "ab"], mode)
+    bare = with_arguments(op, {"padding": [0] * len(padding)})
+    return bare.apply(values | {op.inputs[0]: padded})

@@ -1,0 +1,155 @@
+"""What a second implementation adds to a diagnosis: its own places, and one finding a mistake."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+
+from numgap.analysis.attribute.output_error import OutputError
+from numgap.analysis.attribute.replay import Replay
+from numgap.analysis.detect.checks import Check, check_all, check_of
+from numgap.analysis.explain.explanation import Explanation
+from numgap.analysis.explain.faults import explain_fault
+from numgap.analysis.measurement import Measurement
+from numgap.analysis.padding import unpadded
+from numgap.analysis.sources import Source
+from numgap.analysis.subgraphs import counterpart_of, next_observed, subgraph_ending_at
+from numgap.ir import traits
+from numgap.ir.raw_trace import Counterpart, RawValue
+from numgap.numerics.closeness import output_snr
+from numgap.numerics.levels import FLOAT32_DB
+from numgap.results.comparison import Finding, OtherPlace, Repeat, Site
+
+_MOST_LINES, _MOST_NAMES = 6, 12
+_SMALLEST_SHARE = 0.01
+
+
+def confirmed(
+    measurement: Measurement, checks: dict[str, Check], snr_db: float
+) -> dict[str, Check]:
+    """Returns the checks without those whose fault may be no more than a mistaken match."""
+    # Two implementations may differ inside in any way that leaves the outputs alone.
+    if snr_db >= FLOAT32_DB:
+        return {name: check.excused() for name, check in checks.items()}
+    graph, parts, observed = measurement.graph, measurement.trace.counterparts, measurement.observed
+    doubtful = {name for name in checks if name in parts and parts[name].is_doubtful}
+
+    def is_known(check: Check) -> bool:
+        return not check.faulty_calls or explain_fault(measurement, check).cause != "unknown"
+
+    # Two mistakes are assumed only where both are known ones, and no single one does as well.
+    wrong = {name for name in doubtful if not is_known(checks[name])}
+    for name in next_observed(graph, doubtful, observed):
+        whole = subgraph_ending_at(graph, name, observed, without=doubtful)
+        if not is_known(checks[name]) or is_known(check_of(measurement, whole)):
+            wrong |= doubtful.intersection(op.name for op in whole.ops)
+    if not wrong:
+        return checks
+    measurement.discard(sorted(wrong), "it only resembles the other side's tensor")
+    return check_all(measurement)
+
+
+def across_sides(
+    measurement: Measurement,
+    replay: Replay,
+    error: OutputError,
+    findings: Mapping[Source, Finding],
+    explanations: Mapping[Source, Explanation],
+    sites: Mapping[Source, Site],
+) -> dict[Source, Finding]:
+    """Returns one finding for each mistake that reaches the output. `replay` learns the repeats."""
+    for source, finding in findings.items():
+        if source.qdqs:
+            part = measurement.trace.counterparts.get(source.qdqs[0].name)
+        else:
+            part = counterpart_of(measurement, source.checks[0].subgraph)
+        if part:
+            finding.other = _other_place(part, source, explanations[source])
+    kept, order = {}, list(sites)
+    for source, repeats in _merged(findings).items():
+        finding, members = findings[source], {source, *repeats}
+        replay.followers[source] += repeats
+        if finding.fault and abs(finding.share) < _SMALLEST_SHARE and error.is_finite:
+            alone = error.by_call(replay.scaled([int(each in members) for each in order]))
+            # Such as other values at the padded positions, or another number in a mask.
+            if output_snr(error.reference_calls, unpadded(alone, error.masks)) >= FLOAT32_DB:
+                for member in members:
+                    sites[member].fault = False
+                continue
+        kept[source] = finding
+    return kept
+
+
+def _other_place(part: Counterpart, source: Source, why: Explanation) -> OtherPlace:
+    """The step that the evidence points to comes first, and then the others from the last on."""
+    own = {traits.short_name(op) for check in source.checks for op in check.subgraph.calls}
+    culprit = why.culprit and traits.short_name(why.culprit)
+    computing = part.computing[::-1] or [part.steps[-1]]
+    telling: list[Iterable[RawValue]] = [
+        (step for step in computing if _reads(step, why.other_weight)),
+        (step for step in part.steps[::-1] if why.number and _has_number(step, why.number)),
+        (step for step in computing if step.op in why.other_operators),
+        (step for step in computing if step.op == culprit),
+        (step for step in computing if source.kind == "weight" and _reads_rounded(step)),
+        (step for step in computing if step.op not in own and not traits.selects(step.op)),
+        (step for step in computing if not traits.selects(step.op)),
+    ]
+    steps = list(dict.fromkeys([*(step for kind in telling for step in kind), *computing]))
+    lines = dict.fromkeys(step.source for step in steps if step.source)
+    names = dict.fromkeys(step.node or step.name for step in steps if not step.is_constant)
+    module = next((step.module for step in steps if step.module), "")
+    return OtherPlace(module, list(lines)[:_MOST_LINES], list(names)[:_MOST_NAMES])
+
+
+def _merged(findings: Mapping[Source, Finding]) -> dict[Source, list[Source]]:
+    """Folds later faults into the first with the same mistake, and returns each one's repeats.
+
+    `findings` are in execution order.
+    """
+    repeats: dict[Source, list[Source]] = {}
+    firsts: dict[object, Source] = {}
+    for source, finding in findings.items():
+        keys = _keys(finding) if finding.fault else []
+        first = next((firsts[key] for key in keys if key in firsts), None)
+        if first is None:
+            repeats[source] = []
+            firsts |= {key: source for key in (*keys, *_lines(finding)) if key not in firsts}
+        else:
+            repeats[first].append(source)
+            findings[first].share += finding.share
+            findings[first].repeats.append(Repeat(finding.site, finding.module))
+    return repeats
+
+
+def _keys(finding: Finding) -> list[object]:
+    """A fault without an explanation, which may be too small for one, goes by its lines alone."""
+    if finding.cause == "unknown":
+        return _lines(finding)
+    # The paths of weights and modules differ, and fitted gains in their last digits.
+    pattern = re.sub(r"[a-zA-Z_][\w/]*\.\w\S*|(?<=\d\.\d\d)\d+", "", finding.explanation)
+    other = finding.other and finding.other.lines[:1]
+    return [(finding.cause, pattern, lines[0]) for lines in (other, finding.lines) if lines]
+
+
+def _lines(finding: Finding) -> list[object]:
+    other = finding.other.lines[:1] if finding.other else []
+    module = re.sub(r"\d+", "", finding.module)
+    return [(module, *finding.ops[-1:], *finding.lines[:1], *other)] if finding.fault else []
+
+
+def _reads(step: RawValue, weight: RawValue | None) -> bool:
+    def is_made_of(value: RawValue) -> bool:
+        return value is weight or (value.is_constant and any(map(is_made_of, value.inputs)))
+
+    return any(map(is_made_of, step.inputs))
+
+
+def _reads_rounded(step: RawValue) -> bool:
+    return any(each.is_constant and each.original.rounding for each in step.inputs)
+
+
+def _has_number(step: RawValue, number: float) -> bool:
+    """A factor may be written as a divisor."""
+    forms = [number, 1 / number]
+    return any(math.isclose(own, form, rel_tol=0.01) for own in step.numbers for form in forms)

@@ -1,0 +1,212 @@
+"""Turns the other side's raw traces into a trace of the reference graph."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numgap.errors import InputError
+from numgap.ir import traits
+from numgap.ir.graph import Op, Ref, ReferenceGraph, Role, Values, as_output
+from numgap.ir.raw_trace import Counterpart, RawTrace, RawValue
+from numgap.ir.trace import Call, Kernel, Trace
+from numgap.matching.by_value.graph_edits import with_biases_apart, with_outputs, with_qdqs
+from numgap.matching.by_value.layouts import Layout, Wanted
+from numgap.matching.by_value.outputs import OutputPair, last_position, pair_outputs
+from numgap.matching.by_value.resync import Resync
+from numgap.matching.by_value.roundings import Roundings
+from numgap.matching.by_value.walk import Walk, given_values
+from numgap.matching.result import chain_label
+from numgap.numerics.closeness import output_snr
+from numgap.numerics.levels import FLOAT32_DB
+
+
+@dataclass(frozen=True)
+class ReferenceCall:
+    inputs: Sequence[Any]
+    outputs: list[Tensor]
+    mask: Tensor | None
+    """Its `attention_mask`, if it has padding."""
+
+
+@dataclass
+class Matched:
+    graph: ReferenceGraph
+    """The reference graph with the other side's Q/DQ pairs, and only the outputs that both have."""
+    trace: Trace
+    references: list[list[Tensor]]
+    """The float model's values of those outputs."""
+
+
+@torch.no_grad()
+def match_by_value(
+    graph: ReferenceGraph, calls: Sequence[ReferenceCall], raws: Sequence[RawTrace]
+) -> Matched:
+    if any(value.rounding and value.rounding.qparams for value in raws[0].values):
+        graph = with_biases_apart(graph)
+    pairs = pair_outputs(calls[0].outputs, list(map(as_output, raws[0].outputs)))
+    if raws[0].outputs and not pairs:
+        raise _no_common_output(calls[0].outputs, raws[0].outputs)
+    walks = _walks(graph, calls, raws, pairs)
+    trace = Trace([], notes=list(dict.fromkeys(note for raw in raws for note in raw.notes)))
+    if raws[0].outputs:
+        outputs = _paired_outputs(graph, pairs, trace)
+        references = [[pair.reference(call.outputs[pair.own]) for pair in pairs] for call in calls]
+        for raw, own in zip(raws, references, strict=True):
+            probed = raw.probed_outputs and _arranged(pairs, raw.probed_outputs, own)
+            trace.calls.append(Call(_arranged(pairs, raw.outputs, own), probed_outputs=probed))
+    else:
+        outputs = _outputs_among_values(walks, trace)
+        references = with_outputs(graph, outputs).outputs_for([call.inputs for call in calls])
+    ends = _ends(raws[0], pairs, outputs)
+    roundings = _describe_sites(walks, ends, trace)
+    for walk, call in zip(walks, trace.calls, strict=True):
+        call.tensors = {roundings.results.get(n, n): walk.values[n] for n in walk.matches}
+    if not walks[0].candidates.has_flow:
+        left = (value for value in raws[0].values if value not in walks[0].taken)
+        trace.unmatched = [f"{value.name}: it holds no operator's result" for value in left]
+    graph = with_qdqs(with_outputs(graph, outputs), roundings.added)
+    return Matched(graph, trace, references)
+
+
+def _walks(
+    graph: ReferenceGraph,
+    calls: Sequence[ReferenceCall],
+    raws: Sequence[RawTrace],
+    pairs: list[OutputPair],
+) -> list[Walk]:
+    walks, fruitless = [], set[Hashable]()
+    state: Values = {}
+    for call, raw in zip(calls, raws, strict=True):
+        given = given_values(graph, call.inputs, state)
+        walk = Walk(graph, raw, given, call.mask)
+        own = [pair.reference(call.outputs[pair.own]) for pair in pairs]
+        seen = _arranged(pairs, raw.probed_outputs or raw.outputs, own)
+        is_equal = bool(pairs) and output_snr([own], [seen]) >= FLOAT32_DB
+        resync = None if is_equal else Resync(walk, fruitless)
+        for op in (op for op in graph.ops.values() if not op.is_constant):
+            walk.visit(op)
+            if resync:
+                resync.catch_up()
+        if resync:
+            resync.finish()
+        state |= {op.attribute: walk.values[op.name] for op in graph.with_role(Role.STATE_WRITE)}
+        walks.append(walk)
+    return walks
+
+
+def _arranged(pairs: list[OutputPair], other: list[Any], own: list[Tensor]) -> list[Tensor]:
+    given = zip(pairs, own, strict=True)
+    return [pair.arranged(as_output(other[pair.other]), like) for pair, like in given]
+
+
+def _paired_outputs(graph: ReferenceGraph, pairs: list[OutputPair], trace: Trace) -> list[Op]:
+    own = graph.with_role(Role.OUTPUT)
+    if left := sorted({*range(len(own))} - {pair.own for pair in pairs}):
+        listed = ", ".join(map(str, left[:8])) + ", ..." * (len(left) > 8)
+        trace.notes.append(f"The other side has nothing for the model's outputs {listed}.")
+    if any(pair.last_only for pair in pairs):
+        trace.notes.append("The other side returns only the last position, so that was compared.")
+    return [
+        replace(own[pair.own], function=last_position) if pair.last_only else own[pair.own]
+        for pair in pairs
+    ]
+
+
+def _outputs_among_values(walks: list[Walk], trace: Trace) -> list[Op]:
+    """Finds the outputs of a side that does not say which of its tensors they are."""
+    own = walks[0].graph.with_role(Role.OUTPUT)
+    found = [op for op in own if all(_find_output(walk, op) for walk in walks)]
+    if not found:
+        common = [name for name in walks[0].matches if all(name in w.matches for w in walks)]
+        inner = [op for op in map(walks[0].graph.ops.__getitem__, common) if op.role is Role.CALL]
+        if not inner:
+            raise InputError(
+                "None of the other side's tensors resembles one of the model's. Check that it is "
+                "the same model, with the same weights and inputs."
+            )
+        last = max(inner, key=lambda op: walks[0].graph.position[op.name])
+        written = replace(last.operator, name=own[0].name, op=own[0].operator.op)
+        found = [replace(own[0], operator=written, args=(Ref(last.name),), inputs=(last.name,))]
+        for walk in walks:
+            walk.values[own[0].name] = walk.values[last.name]
+        trace.unchecked.append(
+            f"No tensor of the other side is the model's output, so the figures are those of "
+            f"{walks[0].matches[last.name].value.name}, the last that was matched. Store the "
+            "output too."
+        )
+    elif len(found) < len(own):
+        trace.notes.append(f"The other side holds {len(found)} of the model's {len(own)} outputs.")
+    trace.calls = [Call([walk.values[op.name] for op in found]) for walk in walks]
+    return found
+
+
+def _find_output(walk: Walk, output: Op) -> bool:
+    """Matches what the output is made of, if need be to the last free tensor of its shape."""
+    before = [op for op in walk.unmatched_before(output) if op is not output]
+    if all(map(traits.only_rearranges, before)):
+        return bool(output.inputs) and not walk.graph.ops[output.inputs[0]].is_constant
+    source = walk.graph.ops[output.inputs[0]]
+    if not isinstance(like := walk.values[source.name], Tensor) or not like.numel():
+        return False
+    free = list(walk.candidates.following(like, walk.start_of(source), walk.taken))
+    match = walk.nearest(Wanted(like), free[::-1])
+    if match and match.distance > Wanted(like).chance * 0.8:
+        # Without a likeness, only a tensor that nothing else could be is taken.
+        is_alone = len(free) == 1 and match.value.tensor.squeeze().shape == like.squeeze().shape  # type: ignore[union-attr]
+        match = replace(match, layout=Layout()) if is_alone and len(walk.matches) > 1 else None
+    if match:
+        walk.assume({source: match})
+    return match is not None
+
+
+def _ends(raw: RawTrace, pairs: list[OutputPair], outputs: list[Op]) -> dict[Op, RawValue]:
+    """The other side's value for each output, where its trace holds that very tensor."""
+    returned = raw.probed_outputs or raw.outputs
+    by_tensor = {id(value.tensor): value for value in raw.values}
+    found = zip(outputs, (by_tensor.get(id(returned[p.other])) for p in pairs), strict=False)
+    return {op: value for op, value in found if value}
+
+
+def _describe_sites(walks: list[Walk], ends: dict[Op, RawValue], trace: Trace) -> Roundings:
+    """Adds each site's kernel and counterpart, as the first call shows them."""
+    first = walks[0]
+    common = [name for name in first.matches if all(name in walk.matches for walk in walks)]
+    first.keep_only(common)
+    roundings = Roundings(first)
+    ends = {first.graph.ops[name]: first.matches[name].value for name in common} | ends
+    for op, value in ends.items():
+        is_passed_on = op.role is Role.OUTPUT and value.original in first.taken
+        part = Counterpart((value,)) if is_passed_on and not value.only_moves else None
+        part = part or first.counterpart(value)
+        if any(op.name in walk.matches and walk.matches[op.name].is_doubtful for walk in walks):
+            part = replace(part, is_doubtful=True)
+        kernel = _kernel(part) if is_passed_on else roundings.take_from(op, part, _kernel(part))
+        name = roundings.results.get(op.name, op.name)
+        trace.kernels[name], trace.counterparts[name] = kernel, part
+    trace.counterparts = roundings.places | trace.counterparts
+    return roundings
+
+
+def _kernel(part: Counterpart) -> Kernel:
+    precisions = {step.precision for step in part.steps}
+    names = [step.op for step in part.computing if step.op and not step.only_rounds]
+    return Kernel(
+        chain_label(names, "operators") if names else part.steps[-1].name,
+        precision=next((name for name in ("bfloat16", "float16") if name in precisions), None),
+        operands=next(filter(None, (step.operands for step in part.steps)), None),
+    )
+
+
+def _no_common_output(own: list[Tensor], other: list[Any]) -> InputError:
+    def shapes(outputs: list[Any]) -> str:
+        return ", ".join(str(list(as_output(each).shape)) for each in outputs[:4])
+
+    return InputError(
+        f"The model returns {shapes(own)}, and the other side {shapes(other)}: they have no "
+        "output in common. Wrap one of them, so that both return the same."
+    )

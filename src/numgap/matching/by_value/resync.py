@@ -1,0 +1,278 @@
+"""Finds the other side's wrong tensors, so that the walk can go on past a mistake.
+
+A tensor is supposed to be an operator's wrong result. That stands if a later operator, run on it,
+gives another of their tensors. Nothing is supposed until the walk has been lost for a while, since
+two right implementations also part for a few steps.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap, Counter
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import replace
+
+from numgap.ir import traits
+from numgap.ir.graph import Op, Role
+from numgap.ir.raw_trace import RawValue
+from numgap.matching.by_value.candidates import Moments
+from numgap.matching.by_value.layouts import Wanted, layouts_by_shape
+from numgap.matching.by_value.walk import Match, Walk
+from numgap.traversal import reachable
+
+_SHORTEST_PATIENCE, _MOST_EARLIER, _MOST_UNRELATED, _MOST_TOGETHER = 32, 12, 6, 4
+_MOST_EXTRA_STEPS, _LAST_FEW = 2, 6
+_NEAR, _CLEARLY_NEAR = 0.8, 0.6
+"""Fractions of the distance that an unrelated tensor has."""
+
+
+class Resync:
+    def __init__(self, walk: Walk, fruitless: set[Hashable]) -> None:
+        """`fruitless` has the lines that lay inside a mistake's site in an earlier layer."""
+        self._walk, self._fruitless = walk, fruitless
+        # Where the other side shows few tensors, many operators lie between two matches.
+        gap = len(walk.graph.ops) // max(len(walk.candidates), 1)
+        self._patience = max(_SHORTEST_PATIENCE, 2 * gap)
+        self._near: dict[Op, Match | None] = {}
+        """The operators that were examined, with the tensor that resembles each one's result."""
+        self._tried: list[Op] = []
+        self._assumed: Counter[Op] = Counter()
+        self._is_unconfirmed = False
+
+    def catch_up(self) -> None:
+        """Examines the operators that have been unexplained for long."""
+        while len(waiting := self._waiting(self._patience)) >= self._patience:
+            self._examine(waiting[0])
+            if self._is_unconfirmed and len(self._walk.unexplained) > 3 * self._patience:
+                self._is_unconfirmed = self._accept_near(list(self._walk.unexplained))
+
+    def finish(self) -> None:
+        """Examines the rest. What still leads to an output is matched by resemblance alone."""
+        walk = self._walk
+        while True:
+            while waiting := self._waiting(1):
+                self._examine(waiting[0])
+            outputs = walk.graph.with_role(Role.OUTPUT)
+            lost = {op for output in outputs for op in walk.unmatched_before(output)}
+            lost &= walk.unexplained.keys()
+            if (walk.candidates.has_flow and len(lost) <= _LAST_FEW) or not self._accept_near(lost):
+                return
+            self._is_unconfirmed = True
+
+    def _waiting(self, count: int) -> list[Op]:
+        """The unexplained operators that were not examined, in order. Empty if they are fewer."""
+        unexplained = self._walk.unexplained
+        fresh = list(itertools.takewhile(lambda op: op not in self._near, reversed(unexplained)))
+        return fresh[::-1] if len(fresh) >= count else []
+
+    def _examine(self, op: Op) -> None:
+        walk = self._walk
+        earlier = itertools.islice(walk.unmatched_before(op), 4 * _MOST_EARLIER)
+        suspects = [o for o in earlier if o not in self._near and self._may_be_wrong(o)]
+        suspects = sorted({op, *suspects[:_MOST_EARLIER]}, key=self._position)
+        for suspect in suspects:
+            self._near[suspect] = self._resembling(suspect)
+            for matches in self._suppositions(suspect):
+                if self._is_confirmed(matches):
+                    self._fruitless.update(map(_line_of, self._leading_to(matches)))
+                    matches = self._fewest(matches)
+                    self._accept(self._doubtful_before(matches) | matches)
+                    return
+            self._tried.append(suspect)
+
+    def _may_be_wrong(self, op: Op) -> bool:
+        return op.name in self._walk.sought and op.role is Role.CALL
+
+    def _resembling(self, op: Op) -> Match | None:
+        walk, index = self._walk, self._walk.candidates
+        wanted, after = Wanted(walk.values[op.name]), walk.start_of(op)
+        free = [
+            *index.following(wanted.tensor, after, walk.taken),
+            *index.alike(wanted.tensor, Moments.of(wanted.tensor), walk.taken),
+        ]
+        match = walk.nearest(wanted, dict.fromkeys(free))
+        if not (match and match.distance < _NEAR * wanted.chance):
+            match = walk.nearest_block(wanted, after)
+        return match if match and match.distance < _NEAR * wanted.chance else None
+
+    def _suppositions(self, op: Op) -> Iterator[dict[Op, Match]]:
+        """The likeliest come first, and those that blame an earlier operator."""
+        walk = self._walk
+        if self._assumed[op] > 1 or _line_of(op) in self._fruitless:
+            return
+        for source in self._matched_sources(op):
+            if not self._assumed[source]:
+                yield from ({source: match} for match in self._extended(source))
+        if near := self._near[op]:
+            yield {op: near}
+            # Two branches may be wrong alike, as the rotated queries and keys are.
+            if others := self._beside(op):
+                yield others | {op: near}
+        like = walk.values[op.name]
+        # The operator may have been left out.
+        for name in op.inputs:
+            if name in walk.matches and walk.values[name].shape == like.shape:
+                yield {op: walk.matches[name]}
+        free = walk.candidates.following(like, walk.start_of(op), walk.taken)
+        most = _MOST_UNRELATED if walk.candidates.is_ordered else 4 * _MOST_UNRELATED
+        for candidate in itertools.islice(free, most):
+            yield from ({op: match} for match in self._by_shape(op, candidate))
+
+    def _matched_sources(self, op: Op) -> list[Op]:
+        """The matched operators that it reads, directly or rearranged."""
+        walk = self._walk
+
+        def sources(reader: Op) -> list[Op]:
+            is_passed = reader is op or (
+                reader.name not in walk.matches and traits.only_rearranges(reader)
+            )
+            return [walk.graph.ops[name] for name in reader.inputs if is_passed]
+
+        matched = (each for each in reachable([op], sources) if each.name in walk.matches)
+        return [each for each in matched if each.role is Role.CALL]
+
+    def _extended(self, op: Op) -> Iterator[Match]:
+        """The other side may do more to a right tensor, before anything else reads it."""
+        walk, match = self._walk, self._walk.matches[op.name]
+        value = match.value
+        for _ in range(_MOST_EXTRA_STEPS):
+            readers = walk.candidates.readers[value.original]
+            if len(readers) != 1 or readers[0] in walk.taken or readers[0].tensor is None:
+                return
+            read = {each for each in readers[0].inputs if not each.is_constant}
+            if len(read) != 1 or not value.tensor.shape == readers[0].tensor.shape:  # type: ignore[union-attr]
+                return
+            value = readers[0]
+            yield Match(value, match.layout, match.distance, match.rows)
+
+    def _beside(self, op: Op) -> dict[Op, Match]:
+        """The last resembling tensor of each other branch that is unexplained."""
+        walk, chosen = self._walk, dict[Op, Match]()
+        covered = set(itertools.islice(walk.unmatched_before(op), self._patience * 4))
+        for other in reversed(self._tried[-self._patience :]):
+            near = self._near.get(other)
+            if near and other in walk.unexplained and other not in covered:
+                chosen[other] = near
+                covered.update(itertools.islice(walk.unmatched_before(other), self._patience * 4))
+        return dict(itertools.islice(chosen.items(), _MOST_TOGETHER - 1))
+
+    def _by_shape(self, op: Op, candidate: RawValue) -> list[Match]:
+        """Prefers a form with the result's own shape, and else the layouts that give that."""
+        shape = tuple(self._walk.values[op.name].shape)
+        options = [
+            (form, layout, tuple(form.tensor.shape))
+            for form in self._walk.candidates.forms(candidate)
+            if form.tensor is not None
+            for layout in layouts_by_shape(shape, tuple(form.tensor.shape))
+        ]
+        options.sort(key=lambda each: (each[2] != shape, sorted(each[2]) != sorted(shape)))
+        is_certain = options[0][2] == shape and len(set(shape) - {1}) == sum(n > 1 for n in shape)
+        return [Match(form, layout, 1.0) for form, layout, _ in options[: 1 if is_certain else 3]]
+
+    def _is_confirmed(self, matches: dict[Op, Match]) -> bool:
+        walk = self._walk
+        wrong = {op.name: match.read(walk.values[op.name]) for op, match in matches.items()}
+        values, changed = ChainMap(wrong, walk.values), set(wrong)
+        supposed = [match.value.original for match in matches.values()]
+        after, left = max(map(walk.candidates.place_of, supposed)), self._patience * 3 // 4
+        # The supposed tensors must not confirm themselves.
+        added = [value for value in supposed if value not in walk.taken]
+        walk.taken.update(added)
+        try:
+            for op in walk.descendants(changed):
+                if op.name in walk.matches or not left:
+                    continue
+                values[op.name] = walk.compute(op, values)
+                changed.add(op.name)
+                # Any tensor can be copied, so only arithmetic shows that it is the right one.
+                if not walk.only_copies(op) and (wanted := walk.wanted(op, values)):
+                    left -= 1
+                    start = max(after, walk.start_of(op))
+                    found = walk.find(op, wanted, values, start, is_quick=True)
+                    if found and self._needs_supposition(op, found):
+                        return True
+            return False
+        finally:
+            for value in set(added):
+                del walk.taken[value]
+
+    def _needs_supposition(self, op: Op, found: Match) -> bool:
+        own = self._walk.values[op.name]
+        if own is None or found.rows is not None:
+            return True
+        assert found.value.tensor is not None
+        return Wanted(own).distance(found.value.tensor, found.layout) > 3 * found.distance
+
+    def _fewest(self, matches: dict[Op, Match]) -> dict[Op, Match]:
+        for op in list(matches)[:-1]:
+            fewer = {other: match for other, match in matches.items() if other is not op}
+            matches = fewer if len(fewer) > 1 and self._is_confirmed(fewer) else matches
+        return matches
+
+    def _doubtful_before(self, matches: dict[Op, Match]) -> dict[Op, Match]:
+        """A second mistake may keep an earlier one's tensor from being confirmed."""
+        walk, found, covered = self._walk, dict[Op, Match](), set[Op]()
+        used = {match.value.original for match in matches.values()}
+        for op in sorted(self._mutual(self._leading_to(matches)), key=self._position)[::-1]:
+            near = self._near[op]
+            assert near is not None
+            if op not in covered and near.value.original not in used and not self._is_scaled(op):
+                found[op] = replace(near, is_doubtful=True)
+                covered.update(walk.unmatched_before(op))
+        return found
+
+    def _is_scaled(self, op: Op) -> bool:
+        """A factor is often applied at another step, which is no mistake."""
+        own, near = self._walk.values[op.name], self._near[op]
+        assert near is not None
+        seen = near.read(own)
+        gain = (seen * own).sum() / own.square().sum()
+        return Wanted(own * gain).distance(seen) < near.distance / 3
+
+    def _leading_to(self, matches: dict[Op, Match]) -> set[Op]:
+        before = {each for op in matches for each in self._walk.unmatched_before(op)}
+        return (before & set(self._tried)) - matches.keys()
+
+    def _accept_near(self, lost: Collection[Op]) -> bool:
+        if (first := min(self._mutual(lost), key=self._position, default=None)) is None:
+            return False
+        match = self._near[first]
+        assert match is not None
+        self._accept({first: match})
+        return True
+
+    def _mutual(self, lost: Collection[Op]) -> list[Op]:
+        """The operators whose resembling tensor resembles no other one's result more."""
+        best: dict[RawValue, tuple[float, Op]] = {}
+        for op in sorted(lost, key=self._position):
+            if op not in self._near:
+                continue
+            near, chance = self._near[op], Wanted(self._walk.values[op.name]).chance
+            if near and near.distance < _CLEARLY_NEAR * chance and not self._assumed[op]:
+                known = best.get(near.value.original)
+                if known is None or near.distance < known[0]:
+                    best[near.value.original] = near.distance, op
+        return [op for _, op in best.values()]
+
+    def _accept(self, matches: dict[Op, Match]) -> None:
+        self._assumed.update(matches.keys())
+        for op in self._walk.assume(matches):
+            self._near.pop(op, None)
+        # Another branch may have failed only for want of this one.
+        for op in (op for op in self._tried[-self._patience :] if op in self._walk.unexplained):
+            self._near.pop(op, None)
+        self._tried.clear()
+        # Those that were examined stay in front, and the others come in the graph's order.
+        order = sorted(
+            self._walk.unexplained, key=lambda o: (o not in self._near, self._position(o))
+        )
+        self._walk.unexplained = dict.fromkeys(order)
+
+    def _position(self, op: Op) -> int:
+        return self._walk.graph.position[op.name]
+
+
+def _line_of(op: Op) -> Hashable:
+    """What the same operator of every layer shares."""
+    written = op.operator
+    return written.op, written.source, written.callers, written.module.rpartition(".")[2]

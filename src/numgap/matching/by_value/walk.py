@@ -1,0 +1,371 @@
+"""Runs the reference graph, and goes on from the other side's tensor wherever it has the result."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numgap.ir import traits
+from numgap.ir.graph import Op, ReferenceGraph, Role, Values
+from numgap.ir.raw_trace import Counterpart, RawTrace, RawValue
+from numgap.ir.store import is_dense, keep
+from numgap.matching.by_value.candidates import Candidates, Moments
+from numgap.matching.by_value.layouts import Layout, Wanted
+from numgap.traversal import reachable
+
+SAME = 1e-6
+"""The distance that a few roundings in float32 make."""
+# The distances up to which a tensor counts as an operator's result. After operators that have no
+# match, a small error could be a large one of theirs, so less is allowed in float32.
+_FLOAT32, _FLOAT32_AFTER_GAP, _LOW_PRECISION, _INTEGERS = 2e-3, 2e-5, 0.05, 0.5
+_FEWEST_FOR_A_LOOSE_MATCH = 8
+_LOOK_AHEAD, _LONGEST_COUNTERPART = 2, 4096
+_REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, KeyError)
+
+
+@dataclass(frozen=True)
+class Match:
+    value: RawValue
+    layout: Layout
+    distance: float
+    rows: Tensor | None = None
+    """If the other side has no padding: a mask of the positions that it has."""
+    is_doubtful: bool = False
+
+    def read(self, like: Tensor) -> Tensor:
+        """The other side's tensor in the layout and the format of the reference's."""
+        assert self.value.tensor is not None
+        if self.rows is None:
+            seen = self.layout.apply(self.value.tensor, like.shape)
+            is_alike = seen.dtype == like.dtype and seen.stride() == like.stride()
+            return seen if is_alike else torch.empty_like(like).copy_(seen)
+        whole = like.clone()
+        by_position = _by_position(whole, self.rows)
+        assert by_position is not None
+        seen = self.layout.apply(self.value.tensor, by_position[self.rows].shape)
+        by_position[self.rows] = seen.to(like.dtype)
+        return whole
+
+
+class Walk:
+    """One call. `values` has the other side's tensor for each matched operator."""
+
+    def __init__(
+        self, graph: ReferenceGraph, trace: RawTrace, given: Values, mask: Tensor | None
+    ) -> None:
+        """`given` has the values of the inputs, the buffers and all constant operators."""
+        self.graph, self.candidates, self._mask = graph, Candidates(trace), mask
+        self.values, self._given = dict(given), given
+        self.matches: dict[str, Match] = {}
+        self.taken: Counter[RawValue] = Counter()
+        self.unexplained: dict[Op, None] = {}
+        """The operators without a match, of which no later match shows that they are right."""
+        self.sought: set[str] = set()
+        """The operators whose result could tell their tensor from others."""
+        self._reached: dict[str, int] = {}
+        """For each visited operator, the last place on the other side that its inputs came from."""
+        self._after_gap: set[str] = set()
+        steps = [step for value in trace.values for step in (value, *value.inputs)]
+        self._loosest = _tolerance([*steps, *(step.original for step in steps)])
+        self._has_blocks = not self.candidates.has_flow
+        """A match has been a block of a larger tensor, or nothing would show a fused one's parts."""
+
+    def visit(self, op: Op) -> None:
+        self._release(op)
+        self._reached[op.name] = self.start_of(op)
+        self._after_gap.discard(op.name)
+        if any(map(self._is_gap, op.inputs)):
+            self._after_gap.add(op.name)
+        self.values[op.name] = keep(self.compute(op, self.values))
+        if (wanted := self.wanted(op, self.values)) is None:
+            return
+        self.sought.add(op.name)
+        match = self.find(op, wanted, self.values, self._reached[op.name])
+        if match and not self._belongs_to_later(op, match):
+            self._take(op, match)
+        elif not self.only_copies(op):
+            self.unexplained[op] = None
+
+    def assume(self, matches: Mapping[Op, Match]) -> list[Op]:
+        """Takes wrong tensors as these operators' results. Returns all that it visited anew."""
+        for op, match in matches.items():
+            self._release(op)
+            self.sought.add(op.name)
+            self._take(op, match)
+        changed, visited = {op.name for op in matches}, []
+        for op in self.descendants(changed):
+            before = self.matches.get(op.name)
+            self.visit(op)
+            visited.append(op)
+            after = self.matches.get(op.name)
+            if not (before and after and before.value is after.value):
+                changed.add(op.name)
+        for op in matches:
+            self._explain_all_before(op)
+        return visited
+
+    def keep_only(self, names: Iterable[str]) -> None:
+        for name in self.matches.keys() - set(names):
+            self._release(self.graph.ops[name])
+
+    def descendants(self, changed: set[str]) -> Iterator[Op]:
+        """Yields the visited readers in order. Add a name to `changed` to go on past it."""
+        graph, first = self.graph, set(changed)
+        pending = [(graph.position[name], name) for name in changed]
+        heapq.heapify(pending)
+        seen = set(changed)
+        while pending:
+            name = heapq.heappop(pending)[1]
+            if name not in first:
+                yield graph.ops[name]
+            for user in graph.users[name] if name in changed else ():
+                if user.name in self._reached and user.name not in seen:
+                    seen.add(user.name)
+                    heapq.heappush(pending, (graph.position[user.name], user.name))
+
+    def unmatched_before(self, op: Op) -> Iterator[Op]:
+        """Yields the operator, and those without a match that lead to it, nearest first."""
+
+        def sources(reader: Op) -> Iterator[Op]:
+            ops = (self.graph.ops[name] for name in reader.inputs if name not in self.matches)
+            return (source for source in ops if not source.is_constant)
+
+        return reachable([op], sources)
+
+    def only_copies(self, op: Op) -> bool:
+        """Whether it picks from computed values. A look-up in a table does more."""
+        if op.role is not Role.CALL or not traits.is_exact(op) or self._is_split(op):
+            return op.role is not Role.CALL
+        is_lookup = traits.short_name(op) in ("embedding", "gather", "index", "index_select")
+        return not (is_lookup and self.graph.ops[op.inputs[0]].is_constant)
+
+    def start_of(self, op: Op) -> int:
+        return max((self._reached.get(name, -1) for name in op.inputs), default=-1)
+
+    def compute(self, op: Op, values: Mapping[str, Any]) -> Any:
+        """Returns None where PyTorch cannot go on from the other side's tensors."""
+        if op.name in self._given:
+            return self._given[op.name]
+        try:
+            return op.apply(values)
+        except _REFUSALS:
+            return None
+
+    def wanted(self, op: Op, values: Mapping[str, Any]) -> Wanted | None:
+        """Returns None if the result could not tell this operator's tensor from another."""
+        result = values[op.name]
+        if op.role not in (Role.CALL, Role.INPUT) or not _is_real(result):
+            return None
+        if op.role is Role.CALL and traits.only_rearranges(op) and not self._shows_first(op):
+            return None
+        if not (result.is_floating_point() or self._is_choice(op)):
+            return None
+        wanted = Wanted(result)
+        is_telling = wanted.chance > 0 and self._effect(op, wanted, values) > 0
+        return wanted if is_telling else None
+
+    def find(
+        self,
+        op: Op,
+        wanted: Wanted,
+        values: Mapping[str, Any],
+        after: int,
+        *,
+        is_quick: bool = False,
+    ) -> Match | None:
+        """Returns the other side's tensor that is this result but for rounding."""
+        for match in self._searches(op, wanted, after, is_quick):
+            if match and self._is_close(op, wanted, values, match):
+                return match
+        return None
+
+    def nearest(self, wanted: Wanted, candidates: Iterable[RawValue]) -> Match | None:
+        best = None
+        for candidate in candidates:
+            for form in self.candidates.forms(candidate):
+                assert form.tensor is not None
+                fit = wanted.fit(form.tensor, good_enough=_LOW_PRECISION)
+                if best is None or fit.distance < best.distance:
+                    best = Match(form, *fit)
+                if fit.distance <= SAME:
+                    return best
+        return best
+
+    def nearest_block(self, wanted: Wanted, after: int) -> Match | None:
+        best = None
+        for form in self.candidates.larger(wanted.tensor, after):
+            assert form.tensor is not None
+            fit = wanted.fit_block(form.tensor)
+            best = Match(form, *fit) if fit.distance < (best.distance if best else 1) else best
+            if fit.distance <= SAME:
+                break
+        return best
+
+    def counterpart(self, end: RawValue) -> Counterpart:
+        """Follows the other side's data flow back from a value to the matched ones before it."""
+        steps: dict[RawValue, None] = {}
+        starts: dict[RawValue, None] = {}
+        pending, seen = [(end, False)], set()
+        while pending:
+            value, is_done = pending.pop()
+            if is_done:
+                steps[value] = None
+            elif value not in seen:
+                seen.add(value)
+                is_own = value is end.original or (end.original.is_joined and value in _parts(end))
+                if value in self.taken and not is_own:
+                    starts[value] = None
+                    continue
+                pending.append((value, True))
+                # A join's parts repeat one another, but for the first.
+                inputs = (value.inputs[0], value.inputs[-1]) if value.is_joined else value.inputs
+                if len(seen) < _LONGEST_COUNTERPART:
+                    pending += [(source, False) for source in reversed(inputs)]
+        return Counterpart(tuple(steps), tuple(starts))
+
+    def _searches(
+        self, op: Op, wanted: Wanted, after: int, is_quick: bool
+    ) -> Iterator[Match | None]:
+        """The best match of each way to search, the cheapest way first."""
+        index, moments = self.candidates, Moments.of(wanted.tensor)
+
+        def plausible(candidates: Iterable[RawValue]) -> Iterator[RawValue]:
+            most = min(2 * self._loosest, _INTEGERS)
+            return (each for each in candidates if moments.gap(index.moments(each)) < most)
+
+        following = list(index.following(wanted.tensor, after, self.taken))
+        # Trying every layout costs more than the moments do, so equal ones go first.
+        same = (each for each in following if moments.gap(index.moments(each)) < 10 * SAME)
+        if (first := self.nearest(wanted, same)) and first.distance <= SAME:
+            yield first
+        alike = index.alike(wanted.tensor, moments, self.taken)
+        yield self.nearest(wanted, plausible(dict.fromkeys([*following, *alike])))
+        if self.only_copies(op):
+            return
+        if self._has_blocks or not is_quick:
+            yield self.nearest_block(wanted, after)
+        if (rows := self._mask) is not None and (
+            by_position := _by_position(wanted.tensor, rows)
+        ) is not None:
+            real = Wanted(by_position[rows])
+            if found := self.nearest(real, index.following(real.tensor, after, self.taken)):
+                yield Match(found.value, found.layout, found.distance, rows)
+
+    def _is_close(self, op: Op, wanted: Wanted, values: Mapping[str, Any], match: Match) -> bool:
+        distance = match.distance
+        # A tensor that is nearly the operator's input, or nearly uniform, is near by chance.
+        if distance > min(wanted.chance / 2, self._effect(op, wanted, values) / 3, _INTEGERS):
+            return False
+        if distance <= _FLOAT32_AFTER_GAP:
+            return True
+        if wanted.tensor.numel() < _FEWEST_FOR_A_LOOSE_MATCH:
+            return False
+        if distance > self._loosest:
+            return False
+        tolerance = _tolerance(self.counterpart(match.value).steps)
+        return distance <= tolerance and (tolerance > _FLOAT32 or op.name not in self._after_gap)
+
+    def _effect(self, op: Op, wanted: Wanted, values: Mapping[str, Any]) -> float:
+        """How far the result is from the nearest of its inputs."""
+        if op.role is Role.CALL and traits.only_rearranges(op):
+            return math.inf
+        given = (values[name] for name in op.inputs if not self.graph.ops[name].is_constant)
+        return min((wanted.distance(t) for t in given if _is_real(t)), default=math.inf)
+
+    def _belongs_to_later(self, op: Op, match: Match) -> bool:
+        """Whether the tensor is rather the result of a later operator that changes little."""
+        values = ChainMap({}, self.values)
+        for _ in range(_LOOK_AHEAD if match.distance > SAME and match.rows is None else 0):
+            users = self.graph.users[op.name]
+            if len(users) != 1 or users[0].role is not Role.CALL or traits.is_product(users[0]):
+                return False
+            like, op = values[op.name], users[0]
+            values[op.name] = result = self.compute(op, values)
+            if not _is_real(result) or result.shape != like.shape:
+                return False
+            assert match.value.tensor is not None
+            if Wanted(result).distance(match.value.tensor, match.layout) < 0.7 * match.distance:
+                return True
+        return False
+
+    def _explain_all_before(self, op: Op) -> None:
+        for earlier in itertools.islice(self.unmatched_before(op), _LONGEST_COUNTERPART):
+            self.unexplained.pop(earlier, None)
+
+    def _take(self, op: Op, match: Match) -> None:
+        self._explain_all_before(op)
+        self.matches[op.name] = match
+        self._has_blocks |= match.layout.start is not None
+        self.taken.update(_parts(match.value))
+        self._reached[op.name] = self.candidates.place_of(match.value.original)
+        self.values[op.name] = keep(match.read(self.values[op.name]))
+
+    def _release(self, op: Op) -> None:
+        self.unexplained.pop(op, None)
+        self.sought.discard(op.name)
+        for part in _parts(match.value) if (match := self.matches.pop(op.name, None)) else ():
+            self.taken[part] -= 1
+            if not self.taken[part]:
+                del self.taken[part]
+
+    def _is_gap(self, name: str) -> bool:
+        op = self.graph.ops[name]
+        return op in self.unexplained or (name in self._after_gap and name not in self.matches)
+
+    def _shows_first(self, op: Op) -> bool:
+        """Whether a rearranged tensor may be found where its source was not."""
+        source = self.graph.ops[op.inputs[0]] if op.inputs else op
+        if traits.short_name(op) == "getitem":
+            return True
+        splits = _is_real(self.values.get(source.name)) and _is_real(self.values.get(op.name))
+        return splits and self._is_gap(source.name) and self._dims(op) > self._dims(source)
+
+    def _dims(self, op: Op) -> int:
+        return sum(size > 1 for size in self.values[op.name].shape)
+
+    def _is_split(self, op: Op) -> bool:
+        """Whether it is one result of an operator that computes several."""
+        source = self.graph.ops[op.inputs[0]] if op.inputs else op
+        return traits.short_name(op) == "getitem" and not traits.is_exact(source)
+
+    def _is_choice(self, op: Op) -> bool:
+        return traits.chooses(self.graph.ops[op.inputs[0]] if self._is_split(op) else op)
+
+
+def given_values(graph: ReferenceGraph, sample: Sequence[Any], state: Values) -> Values:
+    given = {op.name: sample[op.value] for op in graph.with_role(Role.INPUT)}
+    given |= {op.name: state.get(op.attribute, op.value) for op in graph.with_role(Role.STATE_READ)}
+    for op in (op for op in graph.ops.values() if op.is_constant):
+        given[op.name] = op.value if op.role is Role.CONSTANT else keep(op.apply(given))
+    return given
+
+
+def _tolerance(steps: Sequence[RawValue]) -> float:
+    if any(step.rounding or step.operands for step in steps):
+        return _INTEGERS
+    return _LOW_PRECISION if any(step.precision for step in steps) else _FLOAT32
+
+
+def _parts(value: RawValue) -> list[RawValue]:
+    original = value.original
+    return [original, *(part.original for part in original.inputs if original.is_joined)]
+
+
+def _is_real(value: Any) -> bool:
+    return is_dense(value) and value.numel() > 0 and not value.is_complex()
+
+
+def _by_position(tensor: Tensor, mask: Tensor) -> Tensor | None:
+    """A view whose first two dimensions are those of the mask, which heads may lie between."""
+    for dim in range(1, min(tensor.dim() - 1, 3)):
+        if (tensor.shape[0], tensor.shape[dim]) == mask.shape:
+            return tensor.movedim(dim, 1)
+    return None

@@ -1,0 +1,161 @@
+"""A second PyTorch implementation: a model file, `hf:NAME`, a module or a function."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from numgap.errors import InputError, require
+from numgap.frontend.eager.runner import uncompiled
+from numgap.frontend.eager.traced_calls import traced_calls
+from numgap.frontend.export.exporter import buffers_restored, copy_model
+from numgap.ir.containers import opened
+from numgap.ir.graph import as_output
+from numgap.ir.inputs import Inputs
+from numgap.ir.raw_trace import RawTrace
+from numgap.loading.choices import hub_name
+from numgap.loading.model_file import open_model
+from numgap.targets.against.traced_values import TracedValues
+from numgap.targets.base import Job
+from numgap.targets.eager.placing import failures_placed
+from numgap.targets.open import OpenTarget
+
+_ADVICE = "It gets the model's inputs. Wrap it in a function that gives it what it takes."
+
+
+class PyTorchSide(OpenTarget):
+    def __init__(self, given: Any) -> None:
+        self._given, self._stack = given, contextlib.ExitStack()
+        is_named = isinstance(given, str | os.PathLike)
+        self.label = str(given) if is_named else getattr(given, "__name__", type(given).__name__)
+        self._example: Inputs | None = None
+        self._values = TracedValues()
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def build(self, job: Job) -> None:
+        model = self._given
+        if name := hub_name(model):
+            require("transformers", extra="hf", purpose=f"Loading {model}")
+            from numgap.loading.hub.checkpoint import Checkpoint
+
+            model = Checkpoint(name, self.label).model
+        elif isinstance(model, str | os.PathLike):
+            spec = self._stack.enter_context(open_model(Path(model).expanduser()))
+            model, self._example = spec.model, spec.example
+        if isinstance(model, torch.export.ExportedProgram):
+            model = model.module()
+        self._model = model if isinstance(model, torch.nn.Module) else _Function(model)
+
+    def observe(self, samples: Sequence[Inputs]) -> Iterator[RawTrace]:
+        notes: list[str] = []
+        given = [self._in_its_formats(self._as_it_takes(sample, notes)) for sample in samples]
+        with failures_placed("on the other side", _ADVICE), torch.random.fork_rng(devices=[]):
+            before = torch.get_rng_state()
+            with self._from_first_state() as model:
+                plain = [_outputs(model, sample) for sample in given]
+            if not before.equal(torch.get_rng_state()):
+                raise InputError(
+                    f"{self.label} draws random numbers, so no two runs can be compared. Call its "
+                    "eval(), or pass the noise in."
+                )
+            with self._from_first_state() as model, uncompiled():
+                calls = list(traced_calls(model, given, keeps_results=True))
+        for outputs, call in zip(plain, calls, strict=True):
+            values, probed = self._values.of(call)
+            yield RawTrace(outputs, values, probed, notes=notes)
+
+    @contextlib.contextmanager
+    def _from_first_state(self) -> Iterator[torch.nn.Module]:
+        # A function reaches the user's own modules, whatever is copied.
+        if isinstance(self._model, _Function):
+            with buffers_restored(self._model):
+                yield self._model
+        else:
+            yield copy_model(self._model, share_parameters=True)
+
+    def _as_it_takes(self, sample: Inputs, notes: list[str]) -> Inputs:
+        """Where its parameters have other names, the inputs go by position."""
+        model = self._model
+        try:
+            signature = inspect.signature(getattr(model, "_orig_mod", model).forward)
+        except (TypeError, ValueError):
+            return sample
+        known = {key: value for key, value in sample.kwargs.items() if key in signature.parameters}
+        flat = (*sample.args, *sample.kwargs.values())
+        shortened = (Inputs(flat[:count], {}) for count in range(len(flat), 0, -1))
+        for inputs in (sample, Inputs(sample.args, known), *shortened):
+            count = len(inputs.args) + len(inputs.kwargs)
+            if (count or not flat) and _binds(signature, inputs):
+                if count < len(flat):
+                    notes.append(f"The other side takes only {count} of the {len(flat)} inputs.")
+                return inputs
+        return sample
+
+    def _in_its_formats(self, sample: Inputs) -> Inputs:
+        """Floats get the format of its own example inputs, or else of its first weight."""
+        if isinstance(self._model, _Function):
+            return sample
+        weights = [weight for weight in self._model.parameters() if weight.is_floating_point()]
+        own = _floats(self._example) if self._example else []
+        formats = iter(own if len(own) == len(_floats(sample)) else [])
+
+        def placed(tensor: Tensor) -> Tensor:
+            like = next(formats, weights[0] if weights else tensor) if _floats(tensor) else tensor
+            return tensor.to(weights[0].device if weights else tensor.device, like.dtype)
+
+        return sample.map(placed)
+
+
+class _Function(torch.nn.Module):
+    """Holds the modules that a function uses, so that its operators get their paths."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function  # type: ignore[method-assign]
+        for name, value in _used_by(function).items():
+            if isinstance(value, torch.nn.Module) and not hasattr(self, name):
+                self.add_module(name, value)
+
+
+def _used_by(function: Any) -> dict[str, Any]:
+    if isinstance(function, functools.partial):
+        given = {f"argument_{index}": value for index, value in enumerate(function.args)}
+        return _used_by(function.func) | given | function.keywords
+    if inspect.ismethod(function):
+        owner = function.__self__
+        return {"self": owner} if isinstance(owner, torch.nn.Module) else _used_by(owner)
+    if inspect.isfunction(function):
+        reached = inspect.getclosurevars(function)
+        return {**reached.globals, **reached.nonlocals}
+    return getattr(function, "__dict__", {})
+
+
+def _binds(signature: inspect.Signature, inputs: Inputs) -> bool:
+    try:
+        signature.bind(*inputs.args, **inputs.kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _floats(nested: Any) -> list[Tensor]:
+    leaves = pytree.tree_leaves(tuple(nested) if isinstance(nested, Inputs) else nested)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+
+@torch.no_grad()
+def _outputs(model: torch.nn.Module, sample: Inputs) -> list[Tensor]:
+    given = sample.copy()
+    leaves = pytree.tree_leaves(opened(model(*given.args, **given.kwargs)))
+    return [as_output(leaf).to("cpu", copy=True) for leaf in leaves]

@@ -1,0 +1,34 @@
+"""The base of a second implementation that shows its own tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from numgap.targets.base import Job, Target
+
+if TYPE_CHECKING:
+    from numgap.ir.inputs import Inputs
+    from numgap.ir.raw_trace import RawTrace
+
+
+class OpenTarget(Target):
+    """It was made without numgap, and shares no names with the model. Pass it as `against`."""
+
+    name = "against"
+    exports = False
+    lowers_precision = True
+    label = ""
+    """What the result calls it."""
+    excludes_nodes = False
+    """Its quantizer can leave out nodes by their names."""
+
+    def build(self, job: Job) -> None:
+        """Load the other side. It is called once, before `observe`."""
+
+    def observe(self, samples: Sequence[Inputs]) -> Iterable[RawTrace]:
+        """Run the samples in order, from the first state, and give a trace of each call.
+
+        A sample has the `args` and the `kwargs` that the model gets.
+        """
+        raise NotImplementedError
