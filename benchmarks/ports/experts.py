@@ -77,7 +77,12 @@ class Stage(Holder):
 
         (wq, wk, wv), (bq, bk, bv) = get("qkv.weight").chunk(3), get("qkv.bias").chunk(3)
         super().__init__(
-            wq=wq, wk=wk, wv=wv, bq=bq, bk=bk, bv=bv,
+            wq=wq,
+            wk=wk,
+            wv=wv,
+            bq=bq,
+            bk=bk,
+            bv=bv,
             wo=get("proj.weight"),
             bo=get("proj.bias"),
             n1=get("before.weight") - 1,

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from numgap.analysis.attribute.output_error import OutputError
 from numgap.analysis.attribute.replay import Replay
 from numgap.analysis.detect.checks import Check, check_all, check_of
 from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.explain.faults import explain_fault
+from numgap.analysis.explain.hypotheses.simulation import FaultSimulator
+from numgap.analysis.explain.ports.faults import known_mistake
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.padding import unpadded
 from numgap.analysis.sources import Source
-from numgap.analysis.subgraphs import counterpart_of, next_observed, subgraph_ending_at
+from numgap.analysis.subgraphs import Subgraph, counterpart_of, next_observed, subgraph_ending_at
 from numgap.ir import traits
 from numgap.ir.raw_trace import Counterpart, RawValue
 from numgap.numerics.closeness import output_snr
@@ -23,6 +27,8 @@ from numgap.results.comparison import Finding, OtherPlace, Repeat, Site
 
 _MOST_LINES, _MOST_NAMES = 6, 12
 _SMALLEST_SHARE = 0.01
+# Right ports in a low-precision format stay below this part of the bar for a fault.
+_SUSPECT = 0.4
 
 
 def confirmed(
@@ -35,19 +41,47 @@ def confirmed(
     graph, parts, observed = measurement.graph, measurement.trace.counterparts, measurement.observed
     doubtful = {name for name in checks if name in parts and parts[name].is_doubtful}
 
-    def is_known(check: Check) -> bool:
-        return not check.faulty_calls or explain_fault(measurement, check).cause != "unknown"
+    faulty = {name for name, check in checks.items() if check.faulty_calls}
 
-    # Two mistakes are assumed only where both are known ones, and no single one does as well.
-    wrong = {name for name in doubtful if not is_known(checks[name])}
-    for name in next_observed(graph, doubtful, observed):
-        whole = subgraph_ending_at(graph, name, observed, without=doubtful)
-        if not is_known(checks[name]) or is_known(check_of(measurement, whole)):
-            wrong |= doubtful.intersection(op.name for op in whole.ops)
-    if not wrong:
-        return checks
-    measurement.discard(sorted(wrong), "it only resembles the other side's tensor")
-    return check_all(measurement)
+    @functools.cache
+    def is_known(subgraph: Subgraph) -> bool:
+        if not (check := check_of(measurement, subgraph)).faulty_calls:
+            return True
+        site = FaultSimulator(measurement, check)
+        return site.expected.shape == site.seen.shape and known_mistake(site) is not None
+
+    # Two mistakes in a row are assumed only where no single one does as well.
+    wrong = {name for name in doubtful if not is_known(checks[name].subgraph)}
+    for name in next_observed(graph, doubtful, observed) | faulty:
+        before = (doubtful | faulty if name in faulty else doubtful).intersection(
+            checks[name].subgraph.inputs
+        )
+        if before and is_known(subgraph_ending_at(graph, name, observed, without=before)):
+            wrong |= before
+        elif (
+            before & doubtful
+            and name in faulty
+            and explain_fault(measurement, checks[name]).cause == "unknown"
+        ):
+            wrong |= before & doubtful
+    if wrong:
+        measurement.discard(sorted(wrong), "it only resembles the other side's tensor")
+        checks = check_all(measurement)
+    return {name: _with_small_mistake(measurement, check) for name, check in checks.items()}
+
+
+def _with_small_mistake(measurement: Measurement, check: Check) -> Check:
+    """An error near the bar is a fault if a known mistake gives the tensor far better."""
+    is_excused = any(judgement.is_excused for judgement in check.judgements)
+    if (
+        is_excused
+        or not _SUSPECT < check.excess <= 1
+        or not measurement.format_of(check.subgraph.ops)
+    ):
+        return check
+    raised = [replace(each, excess=each.excess / _SUSPECT) for each in check.judgements]
+    suspect = Check(check.subgraph, raised)
+    return suspect if known_mistake(FaultSimulator(measurement, suspect)) else check
 
 
 def across_sides(

@@ -19,6 +19,7 @@ from numgap.results import side_by_side
 from numgap.results.side_by_side import Failure, SideBySide
 from numgap.results.stored import run_folder
 from numgap.targets.base import Target
+from numgap.targets.open import OpenTarget
 from numgap.targets.registry import find_target
 
 if TYPE_CHECKING:
@@ -192,6 +193,8 @@ def _compare_on(
 
     options = request.options
     add_statistics = _inspecting(options)
+    if isinstance(target, OpenTarget) and options.workload.task is None:
+        spec = dataclasses.replace(spec, task=spec.task or target.task)
     if target.recorded_samples is not None:
         spec = held(spec, target.recorded_samples)
     result = examine_with_warnings(spec, target, options)

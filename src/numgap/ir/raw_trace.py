@@ -55,6 +55,8 @@ class RawValue:
     """It holds the elements of its first input, in another shape, order or float format."""
     precision: str | None = None
     """`float16` or `bfloat16`, if it was computed or stored in that."""
+    sums_widely: bool = True
+    """Its sums were taken in float32, whatever the precision of its result."""
     rounding: Rounding | None = None
     only_rounds: bool = False
     """It is its first input, rounded."""
@@ -92,6 +94,8 @@ class RawTrace:
     """The outputs of the run that showed the values, if that was another run."""
     is_ordered: bool = True
     notes: list[str] = field(default_factory=list)
+    departure: str = ""
+    """What to say if the outputs of those two runs differ."""
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ class Kernel:
     """No difference here is a fault, since it may have had other inputs than those seen."""
     caveat: str = ""
     """What to say if a trusted kernel's result is far off."""
+    sums_widely: bool = False
+    """In a low-precision format it rounds the result of each operator, and nothing inside one."""
     rounds_inside: bool = False
     """It is trusted because it rounds to integers at steps that the reference does not have."""
     extra: Operator | None = None

@@ -21,6 +21,7 @@ from numgap.loading.pt2 import load_pt2
 from numgap.storage.limits import MODEL_FILE, read_within
 
 _module_numbers = itertools.count()
+_open_folders: list[Path] = []
 
 
 @contextlib.contextmanager
@@ -39,17 +40,30 @@ def open_model(path: Path, inputs: object = None) -> Iterator[ModelSpec]:
             "your model and returns (model, example_inputs)."
         )
     folder = str(path.resolve().parent)
+    # A model that is open already may have neighbours of the same names.
+    hidden = {name: sys.modules.pop(name) for name in _namesakes(Path(folder))}
     earlier = set(sys.modules)
     sys.path.insert(0, folder)
+    _open_folders.append(Path(folder))
     importlib.invalidate_caches()
     try:
         yield _load_python(path)
     finally:
+        _open_folders.remove(Path(folder))
         # The next model may have neighbours of the same names, or these may be edited.
         for name in [n for n in sys.modules.keys() - earlier if _is_from(Path(folder), n)]:
             del sys.modules[name]
         with contextlib.suppress(ValueError):
             sys.path.remove(folder)
+        sys.modules.update(hidden)
+
+
+def _namesakes(folder: Path) -> list[str]:
+    """The modules of other open models that this folder has a file or a package for too."""
+    others = [other for other in _open_folders if other != folder]
+    names = (name for name in list(sys.modules) if any(_is_from(other, name) for other in others))
+    tops = ((name, folder / name.partition(".")[0]) for name in names)
+    return [name for name, top in tops if top.is_dir() or top.with_suffix(".py").is_file()]
 
 
 def _is_from(folder: Path, module: str) -> bool:

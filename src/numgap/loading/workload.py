@@ -56,7 +56,11 @@ def open_workload(
             pretrained = Pretrained(name, str(model))
             data, calibration = opened(["tensors", *pretrained.kinds])
             own = DataSource(pretrained.own, "built in")
-            loaded = pretrained.spec(_records(data or own, calibration), workload.steps)
+            loaded = pretrained.spec(
+                _records(data or own, calibration),
+                workload.steps,
+                is_whole=workload.against is not None,
+            )
             spec = _with_hooks(_calling(loaded, workload), inputs, hooks)
             data = data or (own if spec.samples is None else None)
             if spec.preprocess is loaded.preprocess:

@@ -9,7 +9,9 @@ from pathlib import Path
 from torch.utils import _pytree as pytree
 
 from numgap.analysis.coverage import coverage_of, nodes_to_exclude
+from numgap.ir.graph import Role
 from numgap.ir.inputs import Inputs
+from numgap.ir.trace import LineFault
 from numgap.loading.data.fitting import padding_of
 from numgap.matching.by_value.matcher import ReferenceCall, match_by_value
 from numgap.numerics.levels import FLOAT32_DB
@@ -61,6 +63,9 @@ class AgainstRun(EagerRun):
             for call in trace.calls:
                 call.outputs, call.probed_outputs = call.probed_outputs or call.outputs, None
             check_probes(trace, plain, FLOAT32_DB)
+            if departure := raws[0].departure:
+                maker = matched.graph.with_role(Role.OUTPUT)[0].operator
+                trace.hidden_fault = LineFault.at(maker, "fusion", departure)
             samples = [
                 Sample(number, traced.samples[number], call.inputs, [], own, mask=call.mask)
                 for number, call, own in zip(flow.numbers, calls, references, strict=True)

@@ -10,6 +10,7 @@ from numgap.targets.base import Job, Target
 if TYPE_CHECKING:
     from numgap.ir.inputs import Inputs
     from numgap.ir.raw_trace import RawTrace
+    from numgap.results.workload import Task
 
 
 class OpenTarget(Target):
@@ -20,6 +21,8 @@ class OpenTarget(Target):
     lowers_precision = True
     label = ""
     """What the result calls it."""
+    task: Task | None = None
+    """How to read its first output, if the user does not say."""
     excludes_nodes = False
     """Its quantizer can leave out nodes by their names."""
 

@@ -16,20 +16,23 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from numgap.analysis.attention_masks import holds_mask
 from numgap.analysis.detect.conditioning import approximation_units, cancellation, summed_terms
-from numgap.analysis.detect.low_precision import beyond_range, own_overflow
+from numgap.analysis.detect.low_precision import beyond_range, first_excess, own_overflow
 from numgap.analysis.detect.weight_noise import compression_error, operand_error, tie_error
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.subgraphs import Subgraph, evaluate
 from numgap.ir import traits
 from numgap.ir.graph import Op, Role, Values
-from numgap.numerics.closeness import bands
+from numgap.numerics.closeness import MASK, bands
 from numgap.numerics.metrics import all_finite, chunks, difference, identical, rms, same_elements
 
 FAULT_FACTOR = 16
 """An error this many times the noise is a fault."""
 # Without low-precision formats and roundings, the noise is better known.
 _PLAIN_FAULT_FACTOR = 8
+# So it is where only each operator's result is rounded, and the noise has the largest such error.
+_STEPWISE_FAULT_FACTOR, _STEPWISE_PEAK_MARGIN = 3, 6
 # A bound that is not an estimate, such as half a step, needs a margin of only two.
 _KNOWN_BOUND = 2 / FAULT_FACTOR
 _CONFIRMING_DRAWS, _CLEARLY_RIGHT = 16, 0.3
@@ -75,10 +78,20 @@ def judge(measurement: Measurement, subgraph: Subgraph, call: int) -> Judgement:
         if own_overflow(measurement, subgraph, call):
             return Judgement(tolerance.floor, 0.0)
         beyond = beyond_range(measurement, subgraph, call, dtype)
+        if measurement.trace.counterparts and _only_masks(measurement, subgraph, call, dtype):
+            # A port that lacks the mask must not pass for one in which the mask overflowed.
+            beyond &= ~seen.isfinite() | (seen <= MASK)
         if beyond.any():
             rest = tolerance.excess(tolerance.expected, tolerance.expected.where(beyond, seen))
             return Judgement(tolerance.floor, rest, is_beyond_range=True)
     return Judgement(tolerance.floor, excess)
+
+
+def _only_masks(
+    measurement: Measurement, subgraph: Subgraph, call: int, dtype: torch.dtype
+) -> bool:
+    excess = first_excess(measurement, subgraph, call, dtype)
+    return excess is not None and not excess.is_square and holds_mask(measurement, excess.op)
 
 
 class Tolerance:
@@ -105,6 +118,10 @@ class Tolerance:
         self._peak_margin = _ROUNDED_PEAK_MARGIN if has_roundings else _PEAK_MARGIN
         is_plain = self._format is None and not has_roundings
         self._factor = _PLAIN_FAULT_FACTOR if is_plain else FAULT_FACTOR
+        kernel = measurement.kernel(subgraph.end.name)
+        self._sums_widely = bool(self._format and kernel and kernel.sums_widely)
+        if self._sums_widely and not has_roundings:
+            self._factor, self._peak_margin = _STEPWISE_FAULT_FACTOR, _STEPWISE_PEAK_MARGIN
         # Where a step or a rounding can fall the other way, single elements may be far off.
         self._is_smooth = not any(
             op.qdq or traits.has_steps(op) or traits.chooses(op) or _samples_nearest(op)
@@ -232,6 +249,7 @@ class Tolerance:
         unit = max(self._unit(self._native[name]) for name in tensors)
         unit *= 1 if widen or self._is_wide_enough else 2
         terms = summed_terms(op, list(tensors.values()), self._native[op.name])
+        terms = 1 if self._sums_widely else terms
         shaken = {
             name: self._shake(tensor, unit * _random_walk(terms), self._flushed_from(name))
             for name, tensor in tensors.items()
@@ -247,9 +265,11 @@ class Tolerance:
         if bias_step := self._bias_step(op):
             for name in (n for n in shaken if ops[n].role is Role.CONSTANT):
                 shaken[name] = shaken[name] + self._signs(shaken[name]) * bias_step * _KNOWN_BOUND
-        scale = unit * self._sum_units(terms) * cancellation(op, values)
+        scale = (
+            unit * self._sum_units(terms) * (1 if self._sums_widely else cancellation(op, values))
+        )
         absolute: Tensor | float = self._flushed
-        if traits.is_approximated(op):
+        if traits.is_approximated(op) and not self._sums_widely:
             absolute += unit * approximation_units(op, values, unit, self._sum_units)
         result = _widened(op.apply(values | shaken), widen)
         return pytree.tree_map_only(Tensor, lambda t: self._shake(t, scale, absolute), result)

@@ -39,7 +39,9 @@ class CachedDecoder(TorchExportableModuleWithStaticCache):
         return super().forward(input_ids=input_ids, cache_position=positions)  # type: ignore[arg-type]
 
 
-def language_model(checkpoint: Checkpoint, records: Sequence[DataRecord], steps: int) -> ModelSpec:
+def language_model(
+    checkpoint: Checkpoint, records: Sequence[DataRecord], steps: int, is_whole: bool
+) -> ModelSpec:
     """Returns the model with a static cache if that gives its own logits, and else without
     a cache.
     """
@@ -63,6 +65,20 @@ def language_model(checkpoint: Checkpoint, records: Sequence[DataRecord], steps:
     size = model.get_input_embeddings().weight.shape[0]
     text = torch.randint(size, (1, length + steps), generator=torch.Generator().manual_seed(0))
     logits = checkpoint.checked_call({"input_ids": text}).logits
+    if is_whole:
+
+        @functools.lru_cache(_KEPT_TEXTS)
+        def whole(prompt: str | None) -> tuple[Tensor]:
+            tokens = prompt_of(prompt)
+            return (_continued(model, tokens, steps, tokens.shape[1] + steps)["input_ids"],)
+
+        def preprocess(prompt: Any) -> tuple[Tensor]:
+            return whole(prompt if isinstance(prompt, str) else None)
+
+        example = Inputs((text,), {})
+        return ModelSpec(
+            label, model, example, preprocess=preprocess, task="classify", notes=tuple(notes)
+        )
     decoder = _with_cache(_with_linear_layers(model), text, length, logits)
     if isinstance(decoder, str):
         notes.append(

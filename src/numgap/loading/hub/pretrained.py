@@ -46,10 +46,13 @@ class Pretrained:
         self.own = natural.prompts() if self._decodes else natural.samples(self.kinds[0])
         """A few natural samples, for when the user gives none."""
 
-    def spec(self, records: Sequence[DataRecord], steps: int | None) -> ModelSpec:
+    def spec(
+        self, records: Sequence[DataRecord], steps: int | None, *, is_whole: bool = False
+    ) -> ModelSpec:
         """Returns the model with its example and its preprocessing.
 
-        The `records` that will be run set the length of the inputs.
+        The `records` that will be run set the length of the inputs. With `is_whole`, a language
+        model takes each text in one call, as a second implementation expects it.
         """
         has_decoder = self._decodes or needs_decoder_tokens(self._checkpoint.model)
         if steps is not None and not has_decoder:
@@ -59,7 +62,7 @@ class Pretrained:
             if self._decodes:
                 from numgap.loading.hub.decoding import language_model
 
-                return language_model(self._checkpoint, records, steps)
+                return language_model(self._checkpoint, records, steps, is_whole)
             return self._single_call(records, steps)
         except InputError:
             raise

@@ -16,7 +16,7 @@ from torch import Tensor
 Shape = tuple[int, ...]
 
 _SAMPLED, _FIRST_LOOK, _SHORT_LIST = 256, 24, 3
-_MOST_DIMENSIONS, _MOST_OFFSETS = 5, 2**16
+_MOST_DIMENSIONS, _MOST_OFFSETS, _SMALLEST_BLOCK = 5, 2**16, 16
 _SMALLEST_HEAD, _LARGEST_HEAD = 4, 512
 
 
@@ -97,7 +97,11 @@ class Wanted:
         rank = max(len(self.shape), tensor.dim())
         own, whole = _padded(self.shape, rank), _padded(tensor.shape, rank)
         room = [outer - inner + 1 for inner, outer in zip(own, whole, strict=True)]
-        if min(room) < 1 or not 1 < math.prod(room) <= _MOST_OFFSETS:
+        if (
+            self.tensor.numel() < _SMALLEST_BLOCK
+            or min(room) < 1
+            or not 1 < math.prod(room) <= _MOST_OFFSETS
+        ):
             return NO_FIT
         starts = numpy.indices(room).reshape(rank, -1)
         offsets = numpy.ravel_multi_index(tuple(starts), whole)[:, None]
@@ -117,14 +121,12 @@ class Wanted:
             return numpy.where(differs, numpy.fmin(abs(seen - right) / sizes, 1), 0).mean(-1)
 
 
-def layouts_by_shape(wanted: Shape, given: Shape) -> list[Layout]:
+def layouts_by_shape(wanted: Sequence[int], given: Sequence[int]) -> list[Layout]:
     """The layouts that the shapes alone suggest, for a tensor whose values give no hint."""
     wanted, given = _squeezed(wanted), _squeezed(given)
-    if wanted == given or len(wanted) != len(given) or len(given) > _MOST_DIMENSIONS:
-        return [Layout()]
-    orders = itertools.permutations(range(len(given)))
-    fitting = [order for order in orders if tuple(given[dim] for dim in order) == wanted]
-    return [Layout(None, given, order) for order in fitting[:2]] or [Layout()]
+    orders = (order for order in _other_orders(given) if tuple(given[d] for d in order) == wanted)
+    turned = [Layout(None, given, order) for order in orders]
+    return turned if turned and wanted != given else [Layout(), *turned]
 
 
 @functools.lru_cache(512)

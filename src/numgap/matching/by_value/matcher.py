@@ -198,6 +198,7 @@ def _kernel(part: Counterpart) -> Kernel:
     return Kernel(
         chain_label(names, "operators") if names else part.steps[-1].name,
         precision=next((name for name in ("bfloat16", "float16") if name in precisions), None),
+        sums_widely=all(step.sums_widely for step in part.steps),
         operands=next(filter(None, (step.operands for step in part.steps)), None),
     )
 

@@ -11,17 +11,20 @@ import itertools
 from collections import ChainMap, Counter
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from numgap.ir import traits
 from numgap.ir.graph import Op, Role
 from numgap.ir.raw_trace import RawValue
+from numgap.ir.store import is_dense
 from numgap.matching.by_value.candidates import Moments
 from numgap.matching.by_value.layouts import Wanted, layouts_by_shape
 from numgap.matching.by_value.walk import Match, Walk
 from numgap.traversal import reachable
 
 _SHORTEST_PATIENCE, _MOST_EARLIER, _MOST_UNRELATED, _MOST_TOGETHER = 32, 12, 6, 4
-_MOST_EXTRA_STEPS, _LAST_FEW = 2, 6
+_MOST_EXTRA_STEPS, _MOST_LAYOUTS, _LAST_FEW = 2, 3, 6
+_UNRELATED = 1.0
 _NEAR, _CLEARLY_NEAR = 0.8, 0.6
 """Fractions of the distance that an unrelated tensor has."""
 
@@ -91,7 +94,7 @@ class Resync:
             *index.alike(wanted.tensor, Moments.of(wanted.tensor), walk.taken),
         ]
         match = walk.nearest(wanted, dict.fromkeys(free))
-        if not (match and match.distance < _NEAR * wanted.chance):
+        if walk.has_blocks and not (match and match.distance < _NEAR * wanted.chance):
             match = walk.nearest_block(wanted, after)
         return match if match and match.distance < _NEAR * wanted.chance else None
 
@@ -157,17 +160,18 @@ class Resync:
         return dict(itertools.islice(chosen.items(), _MOST_TOGETHER - 1))
 
     def _by_shape(self, op: Op, candidate: RawValue) -> list[Match]:
-        """Prefers a form with the result's own shape, and else the layouts that give that."""
-        shape = tuple(self._walk.values[op.name].shape)
-        options = [
-            (form, layout, tuple(form.tensor.shape))
-            for form in self._walk.candidates.forms(candidate)
-            if form.tensor is not None
-            for layout in layouts_by_shape(shape, tuple(form.tensor.shape))
-        ]
-        options.sort(key=lambda each: (each[2] != shape, sorted(each[2]) != sorted(shape)))
-        is_certain = options[0][2] == shape and len(set(shape) - {1}) == sum(n > 1 for n in shape)
-        return [Match(form, layout, 1.0) for form, layout, _ in options[: 1 if is_certain else 3]]
+        """Prefers a layout that has served before, and then a form with the result's own shape."""
+        walk, options = self._walk, []
+        shape = walk.values[op.name].shape
+        for form in walk.candidates.forms(candidate):
+            assert form.tensor is not None
+            given = form.tensor.shape
+            known = walk.layouts.get((shape, given))
+            for layout in dict.fromkeys(filter(None, [known, *layouts_by_shape(shape, given)])):
+                rank = (layout != known, given != shape, sorted(given) != sorted(shape))
+                options.append((rank, Match(form, layout, _UNRELATED)))
+        options.sort(key=lambda option: option[0])
+        return [match for _, match in options[:_MOST_LAYOUTS]]
 
     def _is_confirmed(self, matches: dict[Op, Match]) -> bool:
         walk = self._walk
@@ -175,6 +179,7 @@ class Resync:
         values, changed = ChainMap(wrong, walk.values), set(wrong)
         supposed = [match.value.original for match in matches.values()]
         after, left = max(map(walk.candidates.place_of, supposed)), self._patience * 3 // 4
+        is_blind = any(match.distance == _UNRELATED for match in matches.values())
         # The supposed tensors must not confirm themselves.
         added = [value for value in supposed if value not in walk.taken]
         walk.taken.update(added)
@@ -184,8 +189,9 @@ class Resync:
                     continue
                 values[op.name] = walk.compute(op, values)
                 changed.add(op.name)
-                # Any tensor can be copied, so only arithmetic shows that it is the right one.
-                if not walk.only_copies(op) and (wanted := walk.wanted(op, values)):
+                if self._can_confirm(op, values[op.name], is_blind) and (
+                    wanted := walk.wanted(op, values)
+                ):
                     left -= 1
                     start = max(after, walk.start_of(op))
                     found = walk.find(op, wanted, values, start, is_quick=True)
@@ -195,6 +201,31 @@ class Resync:
         finally:
             for value in set(added):
                 del walk.taken[value]
+
+    def _can_confirm(self, op: Op, result: Any, is_blind: bool) -> bool:
+        """Any tensor can be copied, many rank alike, and a function of each value fits any layout."""
+        ranks = any(
+            traits.chooses(self._walk.graph.ops[name]) for name in (op.name, *op.inputs[:1])
+        )
+        if (
+            ranks
+            or self._walk.only_copies(op)
+            or not (is_dense(result) and result.is_floating_point())
+        ):
+            return False
+        return not (is_blind and traits.is_pointwise(op) and len(self._sources(op)) == 1)
+
+    def _sources(self, op: Op) -> set[str]:
+        """The matched or supposed tensors and the weights that meet in a pointwise operator."""
+        ops = self._walk.graph.ops
+
+        def inputs(each: Op) -> list[Op]:
+            is_passed = each is op or (
+                traits.is_pointwise(each) and each.name not in self._walk.matches
+            )
+            return [ops[name] for name in each.inputs if is_passed]
+
+        return {each.name for each in reachable([op], inputs) if not inputs(each)}
 
     def _needs_supposition(self, op: Op, found: Match) -> bool:
         own = self._walk.values[op.name]

@@ -23,9 +23,9 @@ from numgap.traversal import reachable
 
 SAME = 1e-6
 """The distance that a few roundings in float32 make."""
-# The distances up to which a tensor counts as an operator's result. After operators that have no
-# match, a small error could be a large one of theirs, so less is allowed in float32.
-_FLOAT32, _FLOAT32_AFTER_GAP, _LOW_PRECISION, _INTEGERS = 2e-3, 2e-5, 0.05, 0.5
+# The distances up to which a tensor counts as an operator's result, and the same after operators
+# that have no match: there a small error could be a large one of theirs.
+_FLOAT32, _FLOAT16, _BFLOAT16, _INTEGERS = (2e-3, 2e-5), (0.02, 4e-3), (0.05, 0.012), (0.5, 0.5)
 _FEWEST_FOR_A_LOOSE_MATCH = 8
 _LOOK_AHEAD, _LONGEST_COUNTERPART = 2, 4096
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, KeyError)
@@ -70,12 +70,14 @@ class Walk:
         """The operators without a match, of which no later match shows that they are right."""
         self.sought: set[str] = set()
         """The operators whose result could tell their tensor from others."""
+        self.layouts: dict[tuple[torch.Size, torch.Size], Layout] = {}
+        """The last layout that led from the second of these shapes to the first."""
         self._reached: dict[str, int] = {}
         """For each visited operator, the last place on the other side that its inputs came from."""
         self._after_gap: set[str] = set()
         steps = [step for value in trace.values for step in (value, *value.inputs)]
-        self._loosest = _tolerance([*steps, *(step.original for step in steps)])
-        self._has_blocks = not self.candidates.has_flow
+        self._loosest = _tolerances([*steps, *(step.original for step in steps)])[0]
+        self.has_blocks = not self.candidates.has_flow
         """A match has been a block of a larger tensor, or nothing would show a fused one's parts."""
 
     def visit(self, op: Op) -> None:
@@ -192,7 +194,7 @@ class Walk:
         for candidate in candidates:
             for form in self.candidates.forms(candidate):
                 assert form.tensor is not None
-                fit = wanted.fit(form.tensor, good_enough=_LOW_PRECISION)
+                fit = wanted.fit(form.tensor, good_enough=_BFLOAT16[0])
                 if best is None or fit.distance < best.distance:
                     best = Match(form, *fit)
                 if fit.distance <= SAME:
@@ -238,7 +240,7 @@ class Walk:
         index, moments = self.candidates, Moments.of(wanted.tensor)
 
         def plausible(candidates: Iterable[RawValue]) -> Iterator[RawValue]:
-            most = min(2 * self._loosest, _INTEGERS)
+            most = min(2 * self._loosest, _INTEGERS[0])
             return (each for each in candidates if moments.gap(index.moments(each)) < most)
 
         following = list(index.following(wanted.tensor, after, self.taken))
@@ -250,7 +252,7 @@ class Walk:
         yield self.nearest(wanted, plausible(dict.fromkeys([*following, *alike])))
         if self.only_copies(op):
             return
-        if self._has_blocks or not is_quick:
+        if self.has_blocks or not is_quick:
             yield self.nearest_block(wanted, after)
         if (rows := self._mask) is not None and (
             by_position := _by_position(wanted.tensor, rows)
@@ -262,16 +264,14 @@ class Walk:
     def _is_close(self, op: Op, wanted: Wanted, values: Mapping[str, Any], match: Match) -> bool:
         distance = match.distance
         # A tensor that is nearly the operator's input, or nearly uniform, is near by chance.
-        if distance > min(wanted.chance / 2, self._effect(op, wanted, values) / 3, _INTEGERS):
+        if distance > min(wanted.chance / 2, self._effect(op, wanted, values) / 3, self._loosest):
             return False
-        if distance <= _FLOAT32_AFTER_GAP:
+        if distance <= _FLOAT32[1]:
             return True
         if wanted.tensor.numel() < _FEWEST_FOR_A_LOOSE_MATCH:
             return False
-        if distance > self._loosest:
-            return False
-        tolerance = _tolerance(self.counterpart(match.value).steps)
-        return distance <= tolerance and (tolerance > _FLOAT32 or op.name not in self._after_gap)
+        tolerances = _tolerances(self.counterpart(match.value).steps)
+        return distance <= tolerances[op.name in self._after_gap]
 
     def _effect(self, op: Op, wanted: Wanted, values: Mapping[str, Any]) -> float:
         """How far the result is from the nearest of its inputs."""
@@ -303,7 +303,9 @@ class Walk:
     def _take(self, op: Op, match: Match) -> None:
         self._explain_all_before(op)
         self.matches[op.name] = match
-        self._has_blocks |= match.layout.start is not None
+        assert match.value.tensor is not None
+        self.layouts[self.values[op.name].shape, match.value.tensor.shape] = match.layout
+        self.has_blocks |= match.layout.start is not None
         self.taken.update(_parts(match.value))
         self._reached[op.name] = self.candidates.place_of(match.value.original)
         self.values[op.name] = keep(match.read(self.values[op.name]))
@@ -348,10 +350,11 @@ def given_values(graph: ReferenceGraph, sample: Sequence[Any], state: Values) ->
     return given
 
 
-def _tolerance(steps: Sequence[RawValue]) -> float:
+def _tolerances(steps: Sequence[RawValue]) -> tuple[float, float]:
     if any(step.rounding or step.operands for step in steps):
         return _INTEGERS
-    return _LOW_PRECISION if any(step.precision for step in steps) else _FLOAT32
+    formats = {step.precision for step in steps}
+    return _BFLOAT16 if "bfloat16" in formats else _FLOAT16 if "float16" in formats else _FLOAT32
 
 
 def _parts(value: RawValue) -> list[RawValue]:

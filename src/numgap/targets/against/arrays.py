@@ -51,6 +51,9 @@ class ArrayFolder(OpenTarget):
         formats = [value.precision for value in values if value.precision]
         for value in values if len(formats) > len(values) / 4 else ():
             value.precision = value.precision or formats[0]
+        for value in values:
+            # Some kernels sum in float16, and none in bfloat16.
+            value.sums_widely = value.precision != "float16"
         yield RawTrace([], values, is_ordered=False)
 
     def _values(self) -> Iterator[RawValue]:

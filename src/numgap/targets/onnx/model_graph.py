@@ -21,6 +21,8 @@ class ModelGraph:
         self.computed: dict[str, Any] = {v.name: v for n in self.graph for v in n.outputs if v.name}
         self.nodes: dict[str, Any] = {node.name: node for node in self.graph}
         self.inputs, self.outputs = names(self.graph.inputs), names(self.graph.outputs)
+        self.fed = [name for name in self.inputs if name not in self.graph.initializers]
+        """The inputs that a call must give. Old exporters list the weights as inputs too."""
 
     def shape(self, name: str) -> list[int | str]:
         """Return a computed value's sizes, with symbols for dynamic ones, or [] if unknown."""

@@ -43,7 +43,15 @@ def _runtime(request: dict[str, Any]) -> _Session:
         options.add_session_config_entry(
             "session.optimized_model_external_initializers_file_name", f"{Path(saved).name}.data"
         )
-    return onnxruntime.InferenceSession(request["model"], options, ["CPUExecutionProvider"]).run
+    model = request["model"]
+    if folder := request.get("weights"):
+        # A probed copy lies elsewhere than its weights. This works only for a model from memory.
+        key, model = (
+            "session.model_external_initializers_file_folder_path",
+            Path(model).read_bytes(),
+        )
+        options.add_session_config_entry(key, folder)
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).run
 
 
 def _evaluator(path: str) -> _Session:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,8 @@ class FaultSimulator:
         self.tolerance = Tolerance(measurement, self.subgraph, self.call)
         self.actual = measurement.actual[self.call]
         self.expected, self.seen = self.tolerance.expected, self.actual[self.subgraph.end.name]
+        self.values = ChainMap({self.subgraph.end.name: self.expected}, self.actual)
+        """What PyTorch makes of the target's inputs at each of the site's operators."""
         self.kernel = measurement.kernel(self.subgraph.end.name)
         self.other = counterpart_of(measurement, self.subgraph)
         """Where a second implementation computes this."""

@@ -46,7 +46,7 @@ def other_mask(site: FaultSimulator) -> Guesses:
 
 def other_scale(site: FaultSimulator) -> Guesses:
     for op in (op for op in site.suspects if traits.short_name(op) == _SDPA):
-        width = site.actual[op.inputs[0]].shape[-1]
+        width = site.values[op.inputs[0]].shape[-1]
         own = op.named_arguments().get("scale") or width**-0.5
 
         def guess(scale: float, op: Op = op) -> Guess:
@@ -72,7 +72,7 @@ def other_heads(site: FaultSimulator) -> Guesses:
 def other_base(site: FaultSimulator) -> Guesses:
     """The frequencies of rotary or sinusoidal positions fall by a constant factor."""
     for op, own in _frequencies(site):
-        speeds = site.actual[op.name]
+        speeds = site.values[op.name]
 
         def guess(exponent: float, op: Op = op, own: float = own, speeds: Any = speeds) -> Guess:
             other = speeds.double().pow(exponent / math.log(own)).to(speeds.dtype)
@@ -103,9 +103,9 @@ def other_pairs(site: FaultSimulator) -> Guesses:
     )
     for head in _head_sizes(site):
         for pairs in ((head // 2, 2), (2, head // 2)):
-            if any(site.actual[name].shape[-1] % head for name in rotated):
+            if any(site.values[name].shape[-1] % head for name in rotated):
                 continue
-            inputs = {name: _reordered(site.actual[name], pairs) for name in rotated}
+            inputs = {name: _reordered(site.values[name], pairs) for name in rotated}
             guess = site.guess(inputs=inputs)
             yield _blaming(_rotation(site), text, ("stack", "cat"), cause="layout"), guess
             if site.seen.shape[-1] % head == 0:
@@ -125,7 +125,7 @@ def _frequencies(site: FaultSimulator) -> Iterator[tuple[Op, float]]:
     """Yields the first constant that is a geometric series from 1, with its base."""
     ops = site.measurement.graph.ops
     for op in (*map(ops.__getitem__, site.subgraph.inputs), *site.subgraph.ops):
-        value = site.actual[op.name]
+        value = site.values[op.name]
         if op.is_constant and is_dense(value) and value.is_floating_point() and value.numel() > 1:
             if value.numel() != max(value.shape) or not (value > 0).all():
                 continue
@@ -138,13 +138,13 @@ def _frequencies(site: FaultSimulator) -> Iterator[tuple[Op, float]]:
 
 
 def _head_sizes(site: FaultSimulator) -> list[int]:
-    return [2 * site.actual[op.name].numel() for op, _ in _frequencies(site)]
+    return [2 * site.values[op.name].numel() for op, _ in _frequencies(site)]
 
 
 def _is_rotated(site: FaultSimulator, op: Op) -> bool:
     """Whether an input reaches a product with a constant before it reaches a matrix product."""
     graph, members = site.measurement.graph, set(site.subgraph.ops)
-    pending = [] if op.is_constant or not is_dense(site.actual[op.name]) else [op]
+    pending = [] if op.is_constant or not is_dense(site.values[op.name]) else [op]
     for each in pending:
         for user in (user for user in graph.users[each.name] if user in members):
             if traits.short_name(user) == "mul" and len(user.inputs) == 2:
@@ -171,7 +171,7 @@ def _other_repetition(site: FaultSimulator, op: Op) -> Callable[[Values], Any] |
         return tiled
     if name not in ("expand", "repeat", "repeat_interleave") or op.is_constant:
         return None
-    before, after = site.actual[op.inputs[0]].shape, site.actual[op.name].shape
+    before, after = site.values[op.inputs[0]].shape, site.values[op.name].shape
     dims = [
         dim for dim, size in enumerate(before) if len(before) == len(after) and size != after[dim]
     ]
@@ -187,21 +187,21 @@ def _other_repetition(site: FaultSimulator, op: Op) -> Callable[[Values], Any] |
 
 def _is_masked_here(site: FaultSimulator, op: Op) -> bool:
     """Whether it is attention in one operator, applies a mask, or is a softmax without one."""
-    name, result = traits.short_name(op), site.actual[op.name]
+    name, result = traits.short_name(op), site.values[op.name]
     if name == _SDPA:
         return True
     if not is_dense(result) or result.dim() < 3 or not result.is_floating_point():
         return False
     if name in ("softmax", "_softmax"):
-        scores = site.actual[op.inputs[0]]
+        scores = site.values[op.inputs[0]]
         return result.shape[-1] == result.shape[-2] and bool(scores.min() > MASK)
     return name in ("add", "masked_fill", "where") and _scores(site, op) is not None
 
 
 def _scores(site: FaultSimulator, op: Op) -> str | None:
     """The input of a masking operator that holds the scores without the mask."""
-    result = site.actual[op.name]
-    given = ((name, site.actual[name]) for name in op.inputs if result.min() <= MASK)
+    result = site.values[op.name]
+    given = ((name, site.values[name]) for name in op.inputs if result.min() <= MASK)
     alike = ((name, t) for name, t in given if is_dense(t) and t.dtype == result.dtype)
     return next((n for n, t in alike if t.shape == result.shape and t.min() > MASK), None)
 

@@ -68,17 +68,28 @@ _known = weakref.WeakKeyDictionary[Measurement, dict[_Line, _Hypothesis]]()
 
 
 def explain_difference(site: FaultSimulator) -> Explanation:
+    return known_mistake(site) or _closest_pair(site) or weights.missing(site) or _unplaced(site)
+
+
+def known_mistake(site: FaultSimulator) -> Explanation | None:
     line = tuple((op.operator.op, op.operator.source) for op in site.computing)
     known = _known.setdefault(site.measurement, {})
-    best, least = None, math.inf
-    for hypothesis in dict.fromkeys([known.get(line, _HYPOTHESES[0]), *_HYPOTHESES, _two]):
+    best, least, own = None, math.inf, site.miss(lambda: site.expected)
+    fitting, close = min(_FITTING, own / 3), min(CLOSE_FIT, own / 8)
+    for hypothesis in dict.fromkeys([known.get(line, _HYPOTHESES[0]), *_HYPOTHESES]):
         for explanation, guess in hypothesis(site):
-            if (miss := site.miss(guess)) < min(least / 1.5, _FITTING) and site.reproduces(guess):
+            if (miss := site.miss(guess)) < min(least / 1.5, fitting) and site.reproduces(guess):
                 best, least, known[line] = explanation, miss, hypothesis
-            if least <= CLOSE_FIT:
+            if least <= close:
                 assert best is not None
                 return best
-    return best or weights.missing(site) or _unplaced(site)
+    return best
+
+
+def _closest_pair(site: FaultSimulator) -> Explanation | None:
+    misses = ((site.miss(guess), explanation) for explanation, guess in _two(site))
+    miss, explanation = min(misses, key=lambda pair: pair[0], default=(math.inf, None))
+    return explanation if miss < _FITTING else None
 
 
 def _two(site: FaultSimulator) -> Guesses:

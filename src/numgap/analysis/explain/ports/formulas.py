@@ -44,7 +44,9 @@ _MOST_INPUTS = 8
 def other_activation(site: FaultSimulator) -> Guesses:
     for op in site.suspects:
         own = traits.short_name(op)
-        for name, function in _ACTIVATIONS.items() if own in (*_ACTIVATIONS, "hardtanh", "softmax") else ():
+        for name, function in (
+            _ACTIVATIONS.items() if own in (*_ACTIVATIONS, "hardtanh", "softmax") else ()
+        ):
             text = f"The other side has {name} in place of {own}."
             explanation = Explanation(
                 "kernel", text, culprit=op, other_operators=(name.split()[0],)

@@ -1,0 +1,1 @@
+"""A GGUF file on llama.cpp, through `llama-cpp-python`."""
