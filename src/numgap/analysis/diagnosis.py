@@ -38,7 +38,7 @@ from numgap.analysis.explain.quantization import (
 from numgap.analysis.explain.ties import explain_ties
 from numgap.analysis.graph_summary import placement_of
 from numgap.analysis.measurement import Measurement
-from numgap.analysis.second_side import across_sides, confirmed
+from numgap.analysis.second_side import across_sides, confirmed, near_the_bar
 from numgap.analysis.site_records import (
     Comparator,
     by_urgency,
@@ -71,6 +71,7 @@ class Diagnosis:
     attribution: Attribution = field(default_factory=lambda: Attribution("none"))
     unmatched: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
 
 
 @torch.no_grad()
@@ -179,6 +180,7 @@ def diagnose(
     found = {s: finding_of(sites[s], why.culprit or s.owner, why) for s, why in explained}
     if trace.counterparts:
         found = across_sides(measurement, replay, error, found, explanations, sites)
+        diagnosis.unchecked = list(near_the_bar(measurement, sites))
     diagnosis.findings = by_urgency(list(found.values()))
     named = {source.name: source for source in sources}
     for finding in diagnosis.findings:

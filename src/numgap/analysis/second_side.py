@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from numgap.analysis.attribute.output_error import OutputError
 from numgap.analysis.attribute.replay import Replay
-from numgap.analysis.detect.checks import Check, check_all, check_of
+from numgap.analysis.detect.checks import SUSPECT, Check, check_all, check_of
 from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.explain.faults import explain_fault
 from numgap.analysis.explain.hypotheses.simulation import FaultSimulator
@@ -27,8 +27,7 @@ from numgap.results.comparison import Finding, OtherPlace, Repeat, Site
 
 _MOST_LINES, _MOST_NAMES = 6, 12
 _SMALLEST_SHARE = 0.01
-# Right ports in a low-precision format stay below this part of the bar for a fault.
-_SUSPECT = 0.4
+_LARGE_SHARE = 0.25
 
 
 def confirmed(
@@ -75,11 +74,11 @@ def _with_small_mistake(measurement: Measurement, check: Check) -> Check:
     is_excused = any(judgement.is_excused for judgement in check.judgements)
     if (
         is_excused
-        or not _SUSPECT < check.excess <= 1
+        or not SUSPECT < check.excess <= 1
         or not measurement.format_of(check.subgraph.ops)
     ):
         return check
-    raised = [replace(each, excess=each.excess / _SUSPECT) for each in check.judgements]
+    raised = [replace(each, excess=each.excess / SUSPECT) for each in check.judgements]
     suspect = Check(check.subgraph, raised)
     return suspect if known_mistake(FaultSimulator(measurement, suspect)) else check
 
@@ -115,17 +114,33 @@ def across_sides(
     return kept
 
 
+def near_the_bar(measurement: Measurement, sites: Mapping[Source, Site]) -> Iterator[str]:
+    """Yields a sentence if much of the error is neither clearly rounding nor clearly a fault."""
+    for source, site in sites.items():
+        check = source.checks[0] if source.checks and not source.qdqs else None
+        kernel = check and measurement.kernel(check.subgraph.end.name)
+        if not (check and kernel and kernel.precision and not kernel.is_trusted):
+            continue
+        if SUSPECT < check.excess <= 1 and site.share > _LARGE_SHARE and not kernel.operands:
+            yield (
+                f"{site.module or 'The root'} ({site.name}) makes {site.share:.0%} of the error, and "
+                f"loses more than {kernel.precision} usually does, but too little to be sure of a "
+                "fault. Compare the other side in float32."
+            )
+
+
 def _other_place(part: Counterpart, source: Source, why: Explanation) -> OtherPlace:
     """The step that the evidence points to comes first, and then the others from the last on."""
     own = {traits.short_name(op) for check in source.checks for op in check.subgraph.calls}
     culprit = why.culprit and traits.short_name(why.culprit)
-    computing = part.computing[::-1] or [part.steps[-1]]
+    computing = [step for step in part.computing[::-1] if not step.only_rounds] or [part.steps[-1]]
     telling: list[Iterable[RawValue]] = [
         (step for step in computing if _reads(step, why.other_weight)),
         (step for step in part.steps[::-1] if why.number and _has_number(step, why.number)),
         (step for step in computing if step.op in why.other_operators),
         (step for step in computing if step.op == culprit),
-        (step for step in computing if source.kind == "weight" and _reads_rounded(step)),
+        (step for step in computing if not source.is_fault and _reads_rounded(step)),
+        (step for step in computing if not source.is_fault and step.is_quantized),
         (step for step in computing if step.op not in own and not traits.selects(step.op)),
         (step for step in computing if not traits.selects(step.op)),
     ]
@@ -163,7 +178,8 @@ def _keys(finding: Finding) -> list[object]:
     # The paths of weights and modules differ, and fitted gains in their last digits.
     pattern = re.sub(r"[a-zA-Z_][\w/]*\.\w\S*|(?<=\d\.\d\d)\d+", "", finding.explanation)
     other = finding.other and finding.other.lines[:1]
-    return [(finding.cause, pattern, lines[0]) for lines in (other, finding.lines) if lines]
+    places = [*(other or ()), *finding.lines[:1], re.sub(r"\d+", "", finding.module)]
+    return [(finding.cause, pattern, place) for place in places]
 
 
 def _lines(finding: Finding) -> list[object]:

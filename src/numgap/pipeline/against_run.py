@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import torch
 from torch.utils import _pytree as pytree
 
 from numgap.analysis.coverage import coverage_of, nodes_to_exclude
+from numgap.errors import InputError
+from numgap.frontend.eager.subclass_calls import subclass_weights
 from numgap.ir.graph import Role
 from numgap.ir.inputs import Inputs
 from numgap.ir.trace import LineFault
@@ -18,10 +23,12 @@ from numgap.numerics.levels import FLOAT32_DB
 from numgap.passes.program import Reference
 from numgap.pipeline.cache.builder import Builder
 from numgap.pipeline.capture import Capture
+from numgap.pipeline.coarse_reference import CoarseReference
 from numgap.pipeline.eager_run import EagerRun
 from numgap.pipeline.export.check import Sample
 from numgap.pipeline.samples.generated import GeneratedSamples
 from numgap.results.comparison import Comparison
+from numgap.targets.against.pytorch import PyTorchSide
 from numgap.targets.base import TracedModel
 from numgap.targets.open import OpenTarget
 from numgap.targets.probe_check import check_probes
@@ -32,29 +39,54 @@ class AgainstRun(EagerRun):
 
     @contextlib.contextmanager
     def started(self, folder: Path) -> Iterator[None]:
+        given, target = self._spec.model, self._target
+        if not isinstance(given, torch.nn.Module):
+            raise InputError(
+                "--against needs the model as a module, and not as an exported program."
+            )
+        self._model, self._label = given, target.label or type(target).__name__
+        self._notes: list[str] = []
+        self._for_reference: Callable[[Inputs], Inputs] = lambda sample: sample
         with super().started(folder):
             self._options.announce(f"Loading {self._label}")
-            nothing = TracedModel(self._spec.model, [], [])  # type: ignore[arg-type]
-            self._target.build(self._job(nothing, Builder(None, [])))
+            job = self._job(TracedModel(given, [], []), Builder(None, []))
+            target.build(job)
+            reference: torch.nn.Module = given
+            self._is_swapped = False
+            if (
+                subclass_weights(given)
+                and isinstance(target, PyTorchSide)
+                and target.float_model is not None
+            ):
+                self._is_swapped = True
+                self._notes.append(f"The model is quantized, so {self._label} is the reference.")
+                self._for_reference = functools.partial(target.inputs_for, notes=self._notes)
+                reference, self._target = target.float_model, PyTorchSide(given)
+                self._target.build(job)
+            self._coarse = CoarseReference(reference)
+            self._spec = dataclasses.replace(self._spec, model=self._coarse.model)
             yield
 
     def generated_samples(self) -> GeneratedSamples:
-        if self._target.runs_any_sample:
+        if self._target.runs_any_sample and not self._is_swapped:
             return super().generated_samples()
         generated = GeneratedSamples()
         generated.require_varied(self.given)
         return generated
 
     def capture(self, inputs: list[Inputs], is_final: bool) -> list[Capture]:
-        notes: list[str] = []
+        notes = self._coarse.notes
         announce = self._options.announce if is_final else lambda step: None
         announce("Running in eager mode")
-        self._trace(inputs, notes)
+        self._trace(list(map(self._for_reference, inputs)), notes)
+        notes += dict.fromkeys(self._notes)
         announce(f"Running {self._label}")
         traced, raws, captures = self.job.traced, list(self._target.observe(inputs)), []
+        for raw in raws:
+            self._coarse.allow_for(raw)
         announce("Matching the tensors")
         for flow in traced.flows:
-            masks = [padding_of(traced.model, traced.samples[n]) for n in flow.numbers]
+            masks = [padding_of(self._model, inputs[number]) for number in flow.numbers]
             outputs = [call.outputs for call in flow.calls]
             calls = list(map(ReferenceCall, flow.inputs, outputs, masks))
             matched = match_by_value(flow.graph, calls, [raws[n] for n in flow.numbers])
@@ -82,7 +114,3 @@ class AgainstRun(EagerRun):
         result.matched = coverage_of(capture.program.graph, result.sites, capture.trace)
         if self._target.excludes_nodes:
             result.nodes_to_exclude = nodes_to_exclude(result)
-
-    @property
-    def _label(self) -> str:
-        return self._target.label or type(self._target).__name__

@@ -189,7 +189,9 @@ def _other_place(other: OtherPlace | None) -> str:
 
 
 def _details(number: int, finding: Finding) -> Iterator[RenderableType]:
-    ops = f" ({', '.join(dict.fromkeys(finding.ops))})" if finding.ops else ""
+    names = list(dict.fromkeys(finding.ops))
+    # Two implementations may part for many steps, which the sentence says more of.
+    ops = f" ({', '.join(names)})" if names and not (finding.other and names[_MOST_NAMED:]) else ""
     yield Text.assemble(f"{number}. ", plain(_module(finding), "bold"), plain(ops))
     lines = [plain(place(line), "cyan") for line in finding.lines[: 2 if finding.other else 4]]
     if other := finding.other:

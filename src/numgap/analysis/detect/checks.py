@@ -11,6 +11,8 @@ from numgap.analysis.measurement import Measurement
 from numgap.analysis.subgraphs import Subgraph, next_observed, subgraph_ending_at
 from numgap.ir.graph import Role
 
+SUSPECT = 0.5
+"""A right second implementation stays below this part of the bar for a fault."""
 _LONGEST_MISREAD_RUN = 6
 
 
@@ -41,6 +43,9 @@ def check_all(measurement: Measurement) -> dict[str, Check]:
             for name in graph.ops
             if name in measurement.observed
         }
+        if measurement.trace.counterparts:
+            # A site that rounds inside is no sign that its tensor was misread.
+            checks = _excused(measurement, checks)
         wrong = [(c.subgraph, c.faulty_calls[0]) for c in checks.values() if c.faulty_calls]
         if find_hidden_formats(measurement, wrong):
             continue
@@ -92,7 +97,9 @@ def _misread_run(
             name: check_of(measurement, subgraph_ending_at(graph, name, observed, without=run))
             for name in readers
         }
-        wrong = {name for name, check in without.items() if check.faulty_calls}
+        # A longer subgraph has more noise, in which a port's real mistake could pass.
+        bar = SUSPECT if measurement.trace.counterparts else 1
+        wrong = {name for name, check in without.items() if check.excess > bar}
         if not wrong:
             cancels = any(checks[name].faulty_calls for name in (readers | run) - {first})
             explains = any(without[name].excess > 2 * checks[name].excess for name in readers)

@@ -32,7 +32,7 @@ FAULT_FACTOR = 16
 # Without low-precision formats and roundings, the noise is better known.
 _PLAIN_FAULT_FACTOR = 8
 # So it is where only each operator's result is rounded, and the noise has the largest such error.
-_STEPWISE_FAULT_FACTOR, _STEPWISE_PEAK_MARGIN = 3, 6
+_STEPWISE_FAULT_FACTOR, _STEPWISE_PEAK_MARGIN = 2, 6
 # A bound that is not an estimate, such as half a step, needs a margin of only two.
 _KNOWN_BOUND = 2 / FAULT_FACTOR
 _CONFIRMING_DRAWS, _CLEARLY_RIGHT = 16, 0.3

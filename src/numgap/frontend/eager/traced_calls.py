@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from numgap.frontend.eager.module_calls import CallCounter, FunctionCall, followed, wrap_forward
 from numgap.frontend.eager.module_tensors import slots_of
 from numgap.frontend.eager.runner import plain_attention, uncompiled
+from numgap.frontend.eager.subclass_calls import SubclassCalls
 from numgap.frontend.eager.tracer import CallPlace, EagerTracer
 from numgap.frontend.export.graph_builder import input_slot
 from numgap.ir.containers import opened
@@ -46,10 +47,12 @@ def traced_calls(
     *,
     keeps_results: bool,
     addresses: bool = False,
+    joins_subclasses: bool = False,
 ) -> Iterator[TracedCall]:
     """It runs the model itself, so give it a copy.
 
-    With `addresses`, each operator gets that of the torch function that ran it.
+    With `addresses`, each operator gets that of the torch function that ran it. With
+    `joins_subclasses`, a call on a tensor subclass is one operator.
     """
     running, numbers = [("", 0)], itertools.count(1)
 
@@ -67,7 +70,9 @@ def traced_calls(
                 if addresses:
                     wrap_forward(module, followed, path)
         for sample in samples:
-            yield _trace_call(model, sample, lambda: running[-1], keeps_results, addresses)
+            yield _trace_call(
+                model, sample, lambda: running[-1], keeps_results, addresses, joins_subclasses
+            )
 
 
 class _Addressing(CallCounter):
@@ -101,6 +106,7 @@ def _trace_call(
     module: Callable[[], tuple[str, int]],
     keeps_results: bool,
     addresses: bool,
+    joins_subclasses: bool,
 ) -> TracedCall:
     entries: list[int] = []
 
@@ -116,7 +122,8 @@ def _trace_call(
         tracer.add_input(value, position)
     addressing = _Addressing(tracer)
     counting = addressing.opened() if addresses else contextlib.nullcontext()
-    with plain_attention(), uncompiled(), tracer.running(), counting:
+    whole = SubclassCalls(tracer) if joins_subclasses else contextlib.nullcontext()
+    with plain_attention(), uncompiled(), tracer.running(), counting, whole:
         result = model(*given.args, **given.kwargs)
     leaves, nesting = pytree.tree_flatten(opened(result))
     for position, value in enumerate(inputs):

@@ -129,6 +129,11 @@ class EagerTracer(TorchDispatchMode):
             self.asides.add(name)
         return op
 
+    def add_call(self, label: str, function: Any, args: Any, kwargs: Any) -> Any:
+        """Runs a pure function as one operator. Call it while this mode is off."""
+        op = self.add(label, Role.CALL, args, kwargs, function=function)
+        return self._bind(function(*args, **kwargs), op.name, args)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.higher_order.cond:

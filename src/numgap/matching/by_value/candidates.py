@@ -7,7 +7,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from numgap.ir.store import is_dense
 _NEXT_IN_ORDER, _ALIKE, _LOOKED_AT, _MOST_FORMS = 10, 4, 48, 4
 _LARGER_IN_ORDER, _MOST_UNORDERED = 24, 256
 _HUGE = 1e15
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
 class Moments(NamedTuple):
@@ -53,7 +54,7 @@ class Candidates:
             for source in () if value.only_moves or value.is_joined else value.inputs:
                 self.readers[source.original].append(value)
             tensor = value.tensor
-            if is_dense(tensor) and tensor.numel() and not tensor.is_complex():
+            if is_comparable(tensor):
                 key = (tuple(size for size in tensor.shape if size != 1), tensor.dtype)
                 self._forms[value.original].setdefault(key, value)
         self._all = sorted(self._forms, key=self.place_of)
@@ -112,6 +113,13 @@ class Candidates:
         tensor = self.forms(candidate)[0].tensor
         assert tensor is not None
         return tensor
+
+
+def is_comparable(value: Any) -> TypeGuard[Tensor]:
+    """PyTorch has few operators for complex numbers and for floats of one byte."""
+    if not is_dense(value) or not value.numel() or value.is_complex():
+        return False
+    return value.element_size() > 1 if value.is_floating_point() else value.dtype not in _UNSIGNED
 
 
 def _size(tensor: Tensor) -> tuple[int, bool]:

@@ -19,7 +19,7 @@ from numgap.matching.by_value.layouts import Layout, Wanted
 from numgap.matching.by_value.outputs import OutputPair, last_position, pair_outputs
 from numgap.matching.by_value.resync import Resync
 from numgap.matching.by_value.roundings import Roundings
-from numgap.matching.by_value.walk import Walk, given_values
+from numgap.matching.by_value.walk import Walk
 from numgap.matching.result import chain_label
 from numgap.numerics.closeness import output_snr
 from numgap.numerics.levels import FLOAT32_DB
@@ -82,13 +82,12 @@ def _walks(
     walks, fruitless = [], set[Hashable]()
     state: Values = {}
     for call, raw in zip(calls, raws, strict=True):
-        given = given_values(graph, call.inputs, state)
-        walk = Walk(graph, raw, given, call.mask)
+        walk = Walk(graph, raw, call.inputs, state, call.mask)
         own = [pair.reference(call.outputs[pair.own]) for pair in pairs]
         seen = _arranged(pairs, raw.probed_outputs or raw.outputs, own)
         is_equal = bool(pairs) and output_snr([own], [seen]) >= FLOAT32_DB
         resync = None if is_equal else Resync(walk, fruitless)
-        for op in (op for op in graph.ops.values() if not op.is_constant):
+        for op in (op for op in graph.ops.values() if op.name not in walk.fixed):
             walk.visit(op)
             if resync:
                 resync.catch_up()
@@ -149,7 +148,7 @@ def _find_output(walk: Walk, output: Op) -> bool:
     """Matches what the output is made of, if need be to the last free tensor of its shape."""
     before = [op for op in walk.unmatched_before(output) if op is not output]
     if all(map(traits.only_rearranges, before)):
-        return bool(output.inputs) and not walk.graph.ops[output.inputs[0]].is_constant
+        return bool(output.inputs) and output.inputs[0] not in walk.fixed
     source = walk.graph.ops[output.inputs[0]]
     if not isinstance(like := walk.values[source.name], Tensor) or not like.numel():
         return False

@@ -13,6 +13,8 @@ from collections.abc import Collection, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from numgap.ir import traits
 from numgap.ir.graph import Op, Role
 from numgap.ir.raw_trace import RawValue
@@ -93,10 +95,13 @@ class Resync:
             *index.following(wanted.tensor, after, walk.taken),
             *index.alike(wanted.tensor, Moments.of(wanted.tensor), walk.taken),
         ]
-        match = walk.nearest(wanted, dict.fromkeys(free))
-        if walk.has_blocks and not (match and match.distance < _NEAR * wanted.chance):
-            match = walk.nearest_block(wanted, after)
-        return match if match and match.distance < _NEAR * wanted.chance else None
+        searches = (
+            lambda: walk.nearest(wanted, dict.fromkeys(free)),
+            lambda: walk.nearest_unpadded(wanted, after),
+            lambda: walk.nearest_block(wanted, after) if walk.has_blocks else None,
+        )
+        found = filter(None, (search() for search in searches))
+        return next((match for match in found if match.distance < _NEAR * wanted.chance), None)
 
     def _suppositions(self, op: Op) -> Iterator[dict[Op, Match]]:
         """The likeliest come first, and those that blame an earlier operator."""
@@ -166,9 +171,9 @@ class Resync:
         for form in walk.candidates.forms(candidate):
             assert form.tensor is not None
             given = form.tensor.shape
-            known = walk.layouts.get((shape, given))
-            for layout in dict.fromkeys(filter(None, [known, *layouts_by_shape(shape, given)])):
-                rank = (layout != known, given != shape, sorted(given) != sorted(shape))
+            known = walk.layouts.get((shape, given), [])
+            for layout in dict.fromkeys([*known, *layouts_by_shape(shape, given)]):
+                rank = (layout not in known, given != shape, sorted(given) != sorted(shape))
                 options.append((rank, Match(form, layout, _UNRELATED)))
         options.sort(key=lambda option: option[0])
         return [match for _, match in options[:_MOST_LAYOUTS]]
@@ -195,7 +200,7 @@ class Resync:
                     left -= 1
                     start = max(after, walk.start_of(op))
                     found = walk.find(op, wanted, values, start, is_quick=True)
-                    if found and self._needs_supposition(op, found):
+                    if found and self._needs_supposition(op, found, wanted.tensor):
                         return True
             return False
         finally:
@@ -227,12 +232,11 @@ class Resync:
 
         return {each.name for each in reachable([op], inputs) if not inputs(each)}
 
-    def _needs_supposition(self, op: Op, found: Match) -> bool:
+    def _needs_supposition(self, op: Op, found: Match, like: Tensor) -> bool:
         own = self._walk.values[op.name]
-        if own is None or found.rows is not None:
+        if own is None or own.shape != like.shape:
             return True
-        assert found.value.tensor is not None
-        return Wanted(own).distance(found.value.tensor, found.layout) > 3 * found.distance
+        return Wanted(own).distance(found.read(own)) > 3 * found.distance
 
     def _fewest(self, matches: dict[Op, Match]) -> dict[Op, Match]:
         for op in list(matches)[:-1]:
@@ -248,8 +252,10 @@ class Resync:
             near = self._near[op]
             assert near is not None
             if op not in covered and near.value.original not in used and not self._is_scaled(op):
-                found[op] = replace(near, is_doubtful=True)
-                covered.update(walk.unmatched_before(op))
+                # Where only each block's result is dumped, nothing else could tell the blocks apart.
+                is_block = not walk.candidates.has_flow and walk.layers_before(op) > 2
+                found[op] = replace(near, is_doubtful=not is_block)
+                covered.update(() if is_block else walk.unmatched_before(op))
         return found
 
     def _is_scaled(self, op: Op) -> bool:

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,18 +16,20 @@ from torch import Tensor
 from numgap.ir import traits
 from numgap.ir.graph import Op, ReferenceGraph, Role, Values
 from numgap.ir.raw_trace import Counterpart, RawTrace, RawValue
-from numgap.ir.store import is_dense, keep
-from numgap.matching.by_value.candidates import Candidates, Moments
+from numgap.ir.store import keep
+from numgap.matching.by_value.candidates import Candidates, Moments, is_comparable
 from numgap.matching.by_value.layouts import Layout, Wanted
+from numgap.matching.by_value.weights import pair_weights
 from numgap.traversal import reachable
 
 SAME = 1e-6
 """The distance that a few roundings in float32 make."""
 # The distances up to which a tensor counts as an operator's result, and the same after operators
 # that have no match: there a small error could be a large one of theirs.
-_FLOAT32, _FLOAT16, _BFLOAT16, _INTEGERS = (2e-3, 2e-5), (0.02, 4e-3), (0.05, 0.012), (0.5, 0.5)
-_FEWEST_FOR_A_LOOSE_MATCH = 8
-_LOOK_AHEAD, _LONGEST_COUNTERPART = 2, 4096
+_FLOAT32, _FLOAT16, _BFLOAT16 = (2e-3, 2e-5), (0.02, 4e-3), (0.05, 0.012)
+_ROUNDED_OPERANDS, _INTEGERS = (0.4, 0.02), (0.5, 0.5)
+_FEWEST_FOR_A_LOOSE_MATCH, _DILUTED = 8, 0.025
+_LOOK_AHEAD, _LONGEST_COUNTERPART, _USUAL_LAYOUTS, _QUICKLY_TRIED = 2, 4096, 3, 3
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, KeyError)
 
 
@@ -59,24 +61,38 @@ class Walk:
     """One call. `values` has the other side's tensor for each matched operator."""
 
     def __init__(
-        self, graph: ReferenceGraph, trace: RawTrace, given: Values, mask: Tensor | None
+        self,
+        graph: ReferenceGraph,
+        trace: RawTrace,
+        sample: Sequence[Any],
+        state: Values,
+        mask: Tensor | None,
     ) -> None:
-        """`given` has the values of the inputs, the buffers and all constant operators."""
         self.graph, self.candidates, self._mask = graph, Candidates(trace), mask
-        self.values, self._given = dict(given), given
+        # With the other side's own weights, a quantized layer's result can be told from a wrong one.
+        stored = pair_weights(graph, trace)
+        self._paired = {weight for weight, _ in stored.values()}
+        self.fixed = _fixed_values(
+            graph, sample, {name: qdq.stored for name, (_, qdq) in stored.items()}
+        )
+        """The results that depend on no input's values. They are not looked for."""
+        self._given = {op.name: sample[op.value] for op in graph.with_role(Role.INPUT)}
+        for op in graph.with_role(Role.STATE_READ):
+            self._given[op.name] = state.get(op.attribute, op.value)
+        self.values = self.fixed | self._given
         self.matches: dict[str, Match] = {}
         self.taken: Counter[RawValue] = Counter()
         self.unexplained: dict[Op, None] = {}
         """The operators without a match, of which no later match shows that they are right."""
         self.sought: set[str] = set()
         """The operators whose result could tell their tensor from others."""
-        self.layouts: dict[tuple[torch.Size, torch.Size], Layout] = {}
-        """The last layout that led from the second of these shapes to the first."""
+        self.layouts: dict[tuple[torch.Size, torch.Size], list[Layout]] = {}
+        """The last few layouts that led from the second of these shapes to the first."""
         self._reached: dict[str, int] = {}
         """For each visited operator, the last place on the other side that its inputs came from."""
         self._after_gap: set[str] = set()
         steps = [step for value in trace.values for step in (value, *value.inputs)]
-        self._loosest = _tolerances([*steps, *(step.original for step in steps)])[0]
+        self._loosest = self._tolerances([*steps, *(step.original for step in steps)])[0]
         self.has_blocks = not self.candidates.has_flow
         """A match has been a block of a larger tensor, or nothing would show a fused one's parts."""
 
@@ -92,6 +108,8 @@ class Walk:
         self.sought.add(op.name)
         match = self.find(op, wanted, self.values, self._reached[op.name])
         if match and not self._belongs_to_later(op, match):
+            if not self._may_hide_mistake(op, wanted, match):
+                self._explain_all_before(op)
             self._take(op, match)
         elif not self.only_copies(op):
             self.unexplained[op] = None
@@ -138,16 +156,23 @@ class Walk:
 
         def sources(reader: Op) -> Iterator[Op]:
             ops = (self.graph.ops[name] for name in reader.inputs if name not in self.matches)
-            return (source for source in ops if not source.is_constant)
+            return (source for source in ops if source.name not in self.fixed)
 
         return reachable([op], sources)
+
+    def layers_before(self, op: Op) -> int:
+        """Counts the products with a weight that lead to it since the last matches."""
+        earlier = itertools.islice(self.unmatched_before(op), _LONGEST_COUNTERPART)
+        return sum(
+            traits.has_weights(o) and not self.fixed.keys().isdisjoint(o.inputs) for o in earlier
+        )
 
     def only_copies(self, op: Op) -> bool:
         """Whether it picks from computed values. A look-up in a table does more."""
         if op.role is not Role.CALL or not traits.is_exact(op) or self._is_split(op):
             return op.role is not Role.CALL
         is_lookup = traits.short_name(op) in ("embedding", "gather", "index", "index_select")
-        return not (is_lookup and self.graph.ops[op.inputs[0]].is_constant)
+        return not (is_lookup and op.inputs[0] in self.fixed)
 
     def start_of(self, op: Op) -> int:
         return max((self._reached.get(name, -1) for name in op.inputs), default=-1)
@@ -164,7 +189,7 @@ class Walk:
     def wanted(self, op: Op, values: Mapping[str, Any]) -> Wanted | None:
         """Returns None if the result could not tell this operator's tensor from another."""
         result = values[op.name]
-        if op.role not in (Role.CALL, Role.INPUT) or not _is_real(result):
+        if op.role not in (Role.CALL, Role.INPUT) or not is_comparable(result):
             return None
         if op.role is Role.CALL and traits.only_rearranges(op) and not self._shows_first(op):
             return None
@@ -239,27 +264,43 @@ class Walk:
         """The best match of each way to search, the cheapest way first."""
         index, moments = self.candidates, Moments.of(wanted.tensor)
 
-        def plausible(candidates: Iterable[RawValue]) -> Iterator[RawValue]:
-            most = min(2 * self._loosest, _INTEGERS[0])
-            return (each for each in candidates if moments.gap(index.moments(each)) < most)
-
         following = list(index.following(wanted.tensor, after, self.taken))
-        # Trying every layout costs more than the moments do, so equal ones go first.
-        same = (each for each in following if moments.gap(index.moments(each)) < 10 * SAME)
-        if (first := self.nearest(wanted, same)) and first.distance <= SAME:
-            yield first
         alike = index.alike(wanted.tensor, moments, self.taken)
-        yield self.nearest(wanted, plausible(dict.fromkeys([*following, *alike])))
+        gaps = {each: moments.gap(index.moments(each)) for each in (*following, *alike)}
+        plausible = [each for each in gaps if gaps[each] < min(2 * self._loosest, _INTEGERS[0])]
+        # Most tensors lie as the reference's do, and trying every layout costs far more.
+        forms = (form for each in plausible for form in index.forms(each))
+        first = self._nearest_as_usual(wanted, forms)
+        if first and (is_quick or first.distance < wanted.chance / 10):
+            yield first
+        plausible.sort(key=gaps.__getitem__)
+        yield self.nearest(wanted, plausible[: _QUICKLY_TRIED if is_quick else None])
         if self.only_copies(op):
             return
         if self.has_blocks or not is_quick:
             yield self.nearest_block(wanted, after)
-        if (rows := self._mask) is not None and (
-            by_position := _by_position(wanted.tensor, rows)
-        ) is not None:
-            real = Wanted(by_position[rows])
-            if found := self.nearest(real, index.following(real.tensor, after, self.taken)):
-                yield Match(found.value, found.layout, found.distance, rows)
+        yield self.nearest_unpadded(wanted, after)
+
+    def nearest_unpadded(self, wanted: Wanted, after: int) -> Match | None:
+        """Looks for the result's real positions alone, which single samples give."""
+        rows = self._mask
+        if rows is None or (by_position := _by_position(wanted.tensor, rows)) is None:
+            return None
+        real = Wanted(by_position[rows])
+        found = self.nearest(real, self.candidates.following(real.tensor, after, self.taken))
+        return found and replace(found, rows=rows)
+
+    def _nearest_as_usual(self, wanted: Wanted, forms: Iterable[RawValue]) -> Match | None:
+        best = None
+        for form in forms:
+            assert form.tensor is not None
+            for layout in self.layouts.get((wanted.tensor.shape, form.tensor.shape), [Layout()]):
+                distance = wanted.distance(form.tensor, layout)
+                if best is None or distance < best.distance:
+                    best = Match(form, layout, distance)
+                if distance <= SAME:
+                    return best
+        return best
 
     def _is_close(self, op: Op, wanted: Wanted, values: Mapping[str, Any], match: Match) -> bool:
         distance = match.distance
@@ -270,15 +311,33 @@ class Walk:
             return True
         if wanted.tensor.numel() < _FEWEST_FOR_A_LOOSE_MATCH:
             return False
-        tolerances = _tolerances(self.counterpart(match.value).steps)
+        tolerances = self._tolerances(self.counterpart(match.value).steps)
         return distance <= tolerances[op.name in self._after_gap]
+
+    def _tolerances(self, steps: Sequence[RawValue]) -> tuple[float, float]:
+        if any(step.rounding and step not in self._paired for step in steps):
+            return _INTEGERS
+        if any(step.operands for step in steps if not step.is_constant):
+            return _ROUNDED_OPERANDS
+        formats = {step.precision for step in steps}
+        return (
+            _BFLOAT16 if "bfloat16" in formats else _FLOAT16 if "float16" in formats else _FLOAT32
+        )
 
     def _effect(self, op: Op, wanted: Wanted, values: Mapping[str, Any]) -> float:
         """How far the result is from the nearest of its inputs."""
         if op.role is Role.CALL and traits.only_rearranges(op):
             return math.inf
-        given = (values[name] for name in op.inputs if not self.graph.ops[name].is_constant)
-        return min((wanted.distance(t) for t in given if _is_real(t)), default=math.inf)
+        given = (values[name] for name in op.inputs if name not in self.fixed)
+        return min((wanted.distance(t) for t in given if is_comparable(t)), default=math.inf)
+
+    def _may_hide_mistake(self, op: Op, wanted: Wanted, match: Match) -> bool:
+        """After several layers, or in a sum with a far larger tensor, one may look like rounding."""
+        if match.distance <= _FLOAT32[1] or op.name not in self._after_gap:
+            return False
+        effect = self._effect(op, wanted, self.values)
+        is_diluted = traits.can_cancel(op) and match.distance > _DILUTED * effect
+        return is_diluted or self.layers_before(op) > 2
 
     def _belongs_to_later(self, op: Op, match: Match) -> bool:
         """Whether the tensor is rather the result of a later operator that changes little."""
@@ -288,8 +347,11 @@ class Walk:
             if len(users) != 1 or users[0].role is not Role.CALL or traits.is_product(users[0]):
                 return False
             like, op = values[op.name], users[0]
+            # It is nearly always folded into the layer, whose own result is then nowhere.
+            if traits.short_name(op) == "batch_norm" and match.distance > _BFLOAT16[1]:
+                return True
             values[op.name] = result = self.compute(op, values)
-            if not _is_real(result) or result.shape != like.shape:
+            if not is_comparable(result) or result.shape != like.shape:
                 return False
             assert match.value.tensor is not None
             if Wanted(result).distance(match.value.tensor, match.layout) < 0.7 * match.distance:
@@ -301,10 +363,12 @@ class Walk:
             self.unexplained.pop(earlier, None)
 
     def _take(self, op: Op, match: Match) -> None:
-        self._explain_all_before(op)
         self.matches[op.name] = match
         assert match.value.tensor is not None
-        self.layouts[self.values[op.name].shape, match.value.tensor.shape] = match.layout
+        if match.rows is None:
+            key = self.values[op.name].shape, match.value.tensor.shape
+            usual = dict.fromkeys([match.layout, *self.layouts.get(key, ())])
+            self.layouts[key] = list(usual)[:_USUAL_LAYOUTS]
         self.has_blocks |= match.layout.start is not None
         self.taken.update(_parts(match.value))
         self._reached[op.name] = self.candidates.place_of(match.value.original)
@@ -327,7 +391,9 @@ class Walk:
         source = self.graph.ops[op.inputs[0]] if op.inputs else op
         if traits.short_name(op) == "getitem":
             return True
-        splits = _is_real(self.values.get(source.name)) and _is_real(self.values.get(op.name))
+        splits = is_comparable(self.values.get(source.name)) and is_comparable(
+            self.values.get(op.name)
+        )
         return splits and self._is_gap(source.name) and self._dims(op) > self._dims(source)
 
     def _dims(self, op: Op) -> int:
@@ -342,28 +408,22 @@ class Walk:
         return traits.chooses(self.graph.ops[op.inputs[0]] if self._is_split(op) else op)
 
 
-def given_values(graph: ReferenceGraph, sample: Sequence[Any], state: Values) -> Values:
-    given = {op.name: sample[op.value] for op in graph.with_role(Role.INPUT)}
-    given |= {op.name: state.get(op.attribute, op.value) for op in graph.with_role(Role.STATE_READ)}
-    for op in (op for op in graph.ops.values() if op.is_constant):
-        given[op.name] = op.value if op.role is Role.CONSTANT else keep(op.apply(given))
-    return given
-
-
-def _tolerances(steps: Sequence[RawValue]) -> tuple[float, float]:
-    if any(step.rounding or step.operands for step in steps):
-        return _INTEGERS
-    formats = {step.precision for step in steps}
-    return _BFLOAT16 if "bfloat16" in formats else _FLOAT16 if "float16" in formats else _FLOAT32
+def _fixed_values(graph: ReferenceGraph, sample: Sequence[Any], weights: Values) -> Values:
+    """Sizes that differ between samples are inputs of the graph, and count as fixed too."""
+    fixed: Values = {}
+    for op in graph.ops.values():
+        if op.role is Role.CONSTANT:
+            fixed[op.name] = weights.get(op.name, op.value)
+        elif op.role is Role.INPUT and not isinstance(sample[op.value], Tensor):
+            fixed[op.name] = sample[op.value]
+        elif op.role is Role.CALL and all(name in fixed for name in op.inputs):
+            fixed[op.name] = keep(op.apply(fixed))
+    return fixed
 
 
 def _parts(value: RawValue) -> list[RawValue]:
     original = value.original
     return [original, *(part.original for part in original.inputs if original.is_joined)]
-
-
-def _is_real(value: Any) -> bool:
-    return is_dense(value) and value.numel() > 0 and not value.is_complex()
 
 
 def _by_position(tensor: Tensor, mask: Tensor) -> Tensor | None:

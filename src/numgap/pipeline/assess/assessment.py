@@ -102,7 +102,7 @@ def assess(run: Capture, options: Options, whole_data: Accumulator | None = None
     parts.append(diagnose(run.program, flat, run.trace, error, "target", *how))
     outputs["target"] = results
     whole = _merged(parts)
-    unchecked = [*run.unchecked, *run.trace.unchecked, *_hidden_by_nan(totals)]
+    unchecked = [*run.unchecked, *run.trace.unchecked, *whole.unchecked, *_hidden_by_nan(totals)]
     if verdict_of(whole.findings, snr_db) != "match":
         whole.attribution.unexplained = 1 - sum(site.share for site in whole.sites)
     if of_metric := options.shares == "metric":
@@ -178,6 +178,7 @@ def _merged(parts: list[Diagnosis]) -> Diagnosis:
         whole.placements |= part.placements
         whole.unmatched += part.unmatched
         whole.notes += part.notes
+        whole.unchecked += part.unchecked
     whole.findings = by_urgency(whole.findings)
     return whole
 

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, require
 from numgap.frontend.eager.runner import uncompiled
+from numgap.frontend.eager.subclass_calls import subclass_weights
 from numgap.frontend.eager.traced_calls import traced_calls
 from numgap.frontend.export.exporter import buffers_restored, copy_model
 from numgap.ir.containers import opened
@@ -59,7 +60,7 @@ class PyTorchSide(OpenTarget):
 
     def observe(self, samples: Sequence[Inputs]) -> Iterator[RawTrace]:
         notes: list[str] = []
-        given = [self._in_its_formats(self._as_it_takes(sample, notes)) for sample in samples]
+        given = [self.inputs_for(sample, notes) for sample in samples]
         with failures_placed("on the other side", _ADVICE), torch.random.fork_rng(devices=[]):
             before = torch.get_rng_state()
             with self._from_first_state() as model:
@@ -70,10 +71,20 @@ class PyTorchSide(OpenTarget):
                     "eval(), or pass the noise in."
                 )
             with self._from_first_state() as model, uncompiled():
-                calls = list(traced_calls(model, given, keeps_results=True))
+                joins = bool(subclass_weights(model))
+                calls = list(traced_calls(model, given, keeps_results=True, joins_subclasses=joins))
         for outputs, call in zip(plain, calls, strict=True):
             values, probed = self._values.of(call)
             yield RawTrace(outputs, values, probed, notes=notes)
+
+    @property
+    def float_model(self) -> torch.nn.Module | None:
+        """Its module, if that could serve as the reference."""
+        is_plain = not isinstance(self._model, _Function) and not subclass_weights(self._model)
+        return self._model if is_plain else None
+
+    def inputs_for(self, sample: Inputs, notes: list[str]) -> Inputs:
+        return self._in_its_formats(self._as_it_takes(sample, notes))
 
     @contextlib.contextmanager
     def _from_first_state(self) -> Iterator[torch.nn.Module]:

@@ -85,7 +85,7 @@ def other_base(site: FaultSimulator) -> Guesses:
 
         if (base := fitted(site, with_base, own, _BASES)) is not None:
             text = f"The rotary angles are those of the base {base:.10g}, not {own:.10g}."
-            if not any(traits.short_name(each) in ("mul", "neg") for each in site.computing):
+            if traits.short_name(_rotation(site)) != "mul":
                 text = text.replace("rotary angles", "positions' frequencies")
             yield _blaming(_rotation(site), text, (), base), with_base(base)
 
@@ -95,7 +95,7 @@ def other_pairs(site: FaultSimulator) -> Guesses:
     if not any(_frequencies(site)):
         return
     graph = site.measurement.graph
-    rotated = [name for name in site.subgraph.inputs if _is_rotated(site, graph.ops[name])]
+    rotated = [name for name in site.subgraph.inputs if _rotation_of(site, graph.ops[name])]
     text = (
         "The other side pairs other channels in its rotary positions: one takes neighbours, and "
         "the other the two halves of a head. Reorder the rows of the query's and the key's "
@@ -141,21 +141,23 @@ def _head_sizes(site: FaultSimulator) -> list[int]:
     return [2 * site.values[op.name].numel() for op, _ in _frequencies(site)]
 
 
-def _is_rotated(site: FaultSimulator, op: Op) -> bool:
-    """Whether an input reaches a product with a constant before it reaches a matrix product."""
+def _rotation_of(site: FaultSimulator, source: Op) -> Op | None:
+    """The product by a cosine or a sine that an observed tensor reaches without other arithmetic."""
     graph, members = site.measurement.graph, set(site.subgraph.ops)
-    pending = [] if op.is_constant or not is_dense(site.values[op.name]) else [op]
+    pending = [source] if source.name in site.measurement.observed else []
     for each in pending:
         for user in (user for user in graph.users[each.name] if user in members):
             if traits.short_name(user) == "mul" and len(user.inputs) == 2:
-                return True
+                return user
             pending += [user] if traits.is_exact(user) else []
-    return False
+    return None
 
 
 def _rotation(site: FaultSimulator) -> Op:
-    products = (op for op in site.computing if traits.short_name(op) == "mul")
-    return next(products, site.computing[0] if site.computing else site.subgraph.end)
+    sources = (site.measurement.graph.ops[name] for name in site.subgraph.inputs)
+    products = filter(None, (_rotation_of(site, source) for source in sources))
+    last = site.computing[-1] if site.computing else site.subgraph.end
+    return min(products, key=site.subgraph.ops.index, default=last)
 
 
 def _other_repetition(site: FaultSimulator, op: Op) -> Callable[[Values], Any] | None:

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable
 
 from numgap.analysis.explain.explanation import Explanation
@@ -58,13 +59,14 @@ _COMBINED = (
     formulas.other_activation,
     weights.rearranged,
 )
-_MOST_PAIRS = 200
+_MOST_PAIRS, _MOST_FAILURES, _LONG = 200, 3, 12
 # In a low-precision format the tolerance is wide, and several hypotheses are within it.
 _FITTING = 0.5
 
 _Line = tuple[object, ...]
 _known = weakref.WeakKeyDictionary[Measurement, dict[_Line, _Hypothesis]]()
 """What explained the same operators in an earlier layer."""
+_failures = weakref.WeakKeyDictionary[Measurement, Counter[_Line]]()
 
 
 def explain_difference(site: FaultSimulator) -> Explanation:
@@ -74,6 +76,8 @@ def explain_difference(site: FaultSimulator) -> Explanation:
 def known_mistake(site: FaultSimulator) -> Explanation | None:
     line = tuple((op.operator.op, op.operator.source) for op in site.computing)
     known = _known.setdefault(site.measurement, {})
+    if (failures := _failures.setdefault(site.measurement, Counter()))[line] >= _MOST_FAILURES:
+        return None
     best, least, own = None, math.inf, site.miss(lambda: site.expected)
     fitting, close = min(_FITTING, own / 3), min(CLOSE_FIT, own / 8)
     for hypothesis in dict.fromkeys([known.get(line, _HYPOTHESES[0]), *_HYPOTHESES]):
@@ -83,6 +87,8 @@ def known_mistake(site: FaultSimulator) -> Explanation | None:
             if least <= close:
                 assert best is not None
                 return best
+    # Every hypothesis runs the whole site, which is costly for a long one in every layer.
+    failures[line] += best is None and len(site.computing) > _LONG
     return best
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from numgap.ir import traits
 from numgap.ir.graph import Op, Role, Values
 from numgap.ir.store import is_dense
 from numgap.numerics.metrics import energy
+from numgap.traversal import reachable
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -37,7 +38,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "squared relu": lambda x: F.relu(x).square(),
 }
 _GATES = {"lstm": "ifgo", "lstm_cell": "ifgo", "gru": "rzn", "gru_cell": "rzn"}
-_SHIFTS = (1, -1, 2, -2)
+_SHIFTS = {"1 later": 1, "1 earlier": -1, "2 later": 2, "2 earlier": -2, "all 0": 0}
 _MOST_INPUTS = 8
 
 
@@ -92,22 +93,47 @@ def other_positions(site: FaultSimulator) -> Guesses:
     """Positions are counted up by `arange`, or stored so, or are a table's first rows."""
     graph = site.measurement.graph
     for op in (*map(graph.ops.__getitem__, site.subgraph.inputs), *site.subgraph.calls):
-        value, given = site.actual[op.name], op.named_arguments()
+        value, given = site.values[op.name], op.named_arguments()
         is_rows = op.is_constant and traits.short_name(op) == "slice" and op.role is Role.CALL
-        if not (is_rows or (op.is_constant and _counts_up(value))):
+        is_counted = traits.short_name(op) == "arange" or op.role is Role.CONSTANT
+        if not (is_rows or (is_counted and _counts_up(value))):
             continue
-        for shift in _SHIFTS:
-            text = f"The other side's positions are {abs(shift)} {'later' if shift > 0 else 'earlier'}."
-            explanation = Explanation("kernel", text, culprit=_first_reader(site, op))
-            if is_rows:
-                start = given.get("start") or 0
-                end = start + value.shape[given.get("dim", 0)]
-                moved = with_arguments(op, {"start": start + shift, "end": end + shift})
-                yield explanation, site.guess(op, moved.apply)
-            elif op in site.subgraph.ops:
-                yield explanation, site.guess(op, lambda _, t=value + shift: t)  # type: ignore[misc]
+        count, culprit = (
+            value.shape[given.get("dim", 0)] if is_rows else value.numel(),
+            _first_reader(site, op),
+        )
+        for how, shift in _SHIFTS.items():
+            if is_rows and shift:
+                start = (given.get("start") or 0) + shift
+                guess = site.guess(
+                    op, with_arguments(op, {"start": start, "end": start + count}).apply
+                )
+            elif is_rows:
+                continue
             else:
-                yield explanation, site.guess(inputs={op.name: value + shift})
+                moved = value + shift if shift else value * 0
+                guess = site.guess(
+                    op, lambda _, t=moved: t, {} if op in site.subgraph.ops else {op.name: moved}
+                )  # type: ignore[misc]
+            yield (
+                Explanation("kernel", f"The other side's positions are {how}.", culprit=culprit),
+                guess,
+            )
+            for first, mixed in _from_some_position(site, guess, count):
+                text = f"The other side's positions are {how} from position {first} on."
+                yield Explanation("kernel", text, culprit=culprit), mixed
+
+
+def _from_some_position(
+    site: FaultSimulator, guess: Guess, count: int
+) -> Iterator[tuple[int, Guess]]:
+    """A port may count rightly in its prefill, and wrongly while it decodes."""
+    for dim in (dim for dim, size in enumerate(site.seen.shape) if size == count):
+        errors = (site.seen - site.expected).movedim(dim, 0).reshape(count, -1).norm(dim=1)
+        first = int((errors > errors.max() / 10).int().argmax())
+        is_early = (torch.arange(count) < first).view(-1, *[1] * (site.seen.dim() - dim - 1))
+        if first > 1:
+            yield first, lambda is_early=is_early: site.expected.where(is_early, guess())  # type: ignore[misc]
 
 
 def other_norm(site: FaultSimulator) -> Guesses:
@@ -206,9 +232,16 @@ def _first_reader(site: FaultSimulator, *sources: Op) -> Op | None:
         reached.add(op.name)
         if traits.short_name(op) == "embedding" and site.actual[op.inputs[1]].unique().numel() > 1:
             table = op
-        if traits.computes(op) and not traits.is_exact(op):
+        is_fed = any(name in site.measurement.observed for name in _behind(site, op))
+        if traits.computes(op) and not traits.is_exact(op) and is_fed:
             return table or op
     return table
+
+
+def _behind(site: FaultSimulator, op: Op) -> Iterator[str]:
+    ops, members = site.measurement.graph.ops, set(site.subgraph.ops)
+    earlier = reachable([op], lambda each: (ops[name] for name in each.inputs if each in members))
+    return (each.name for each in earlier if each is not op)
 
 
 def _normalized(op: Op, centres: bool, correction: int, is_outside: bool, values: Values) -> Any:

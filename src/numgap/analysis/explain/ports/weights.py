@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator
 
 import torch
@@ -22,19 +21,20 @@ from numgap.numerics.metrics import rms
 from numgap.traversal import reachable
 
 _MOST_WEIGHTS, _MOST_OTHERS, _MOST_FUSED, _MOST_CHANNELS = 24, 96, 4, 8192
-_SAME = 0.02
-"""The relative difference that a 16-bit format leaves between two copies of a weight."""
+_FEW_LAYERS, _MOST_UNSEEN = 3, 12
+_SAME, _QUANTIZED = 0.005, 0.5
+"""The relative difference between two copies of a weight: in a 16-bit format, and in any."""
 
 
 def rearranged(site: FaultSimulator) -> Guesses:
-    for op in _weights(site):
+    for op in _suspects(site):
         for how, tensor in _variants(site.actual[op.name]):
             yield _blaming(site, op, f"On the other side, {_name(site, op)} {how}.", tensor)
 
 
 def exchanged(site: FaultSimulator) -> Guesses:
     """Tries each of the model's other weights of the same shape."""
-    own, graph = _weights(site), site.measurement.graph
+    own, graph = _suspects(site), site.measurement.graph
     for first, second in itertools.combinations(own, 2):
         one, other = site.actual[first.name], site.actual[second.name]
         if one.shape == other.shape:
@@ -44,10 +44,11 @@ def exchanged(site: FaultSimulator) -> Guesses:
     held = [op for op in graph.with_role(Role.CONSTANT) if op.attribute and is_dense(op.value)]
     for op in own:
         like = site.actual[op.name]
+        offered = [_sampled(form) for _, form in _offered(site, like)]
         alike = [o for o in held if o.value.shape == like.shape and o.value.dtype == like.dtype]
         alike.sort(key=lambda other: abs(graph.position[other.name] - graph.position[op.name]))
         for other in (o for o in alike[:_MOST_OTHERS] if o.attribute != _name(site, op)):
-            if not _has_weights(site) or _holder(site, other.value):
+            if not offered or any(_is_near(_sampled(other.value), form) for form in offered):
                 text = f"The other side uses {other.attribute} in place of {_name(site, op)}."
                 yield _blaming(site, op, text, other.value)
 
@@ -156,6 +157,15 @@ def _weights(site: FaultSimulator) -> list[Op]:
     return sorted(used, key=lambda op: -site.actual[op.name].numel())[:_MOST_WEIGHTS]
 
 
+def _suspects(site: FaultSimulator) -> list[Op]:
+    """In a site of many layers, those weights that the other side lacks, if it shows any."""
+    own = _weights(site)
+    if sum(map(traits.has_weights, site.computing)) <= _FEW_LAYERS:
+        return own
+    lacking = [op for op in own if not _holder(site, site.actual[op.name])]
+    return lacking if len(lacking) < len(own) else own[:_MOST_UNSEEN]
+
+
 def _reader(site: FaultSimulator, weight: Op) -> Op:
     """The first of the site's operators that computes with the weight."""
     users = site.measurement.graph.users
@@ -170,11 +180,6 @@ def _only_moves(op: Op) -> bool:
 
 def _name(site: FaultSimulator, op: Op) -> str:
     return (site.measurement.graph.ops[op.inputs[0]] if op.qdq else op).attribute
-
-
-def _has_weights(site: FaultSimulator) -> bool:
-    assert site.other is not None
-    return any(not weight.rounding for weight in site.other.weights)
 
 
 def _offered(site: FaultSimulator, like: Tensor) -> Iterator[tuple[RawValue, Tensor]]:
@@ -210,9 +215,15 @@ def _holder(site: FaultSimulator, weight: Tensor) -> RawValue | None:
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:
-    stride = one.numel() // 4096 | 1
-    first, second = one.flatten()[::stride], other.flatten()[::stride]
-    return math.isfinite(size := rms(first)) and rms(first - second) <= _SAME / 4 * size
+    return _is_near(_sampled(one), _sampled(other), _SAME)
+
+
+def _is_near(one: Tensor, other: Tensor, apart: float = _QUANTIZED) -> bool:
+    return bool((one - other).norm() <= apart * one.norm())
+
+
+def _sampled(tensor: Tensor) -> Tensor:
+    return tensor.take(torch.arange(0, tensor.numel(), tensor.numel() // 512 | 1)).float()
 
 
 def _blaming(
