@@ -1,14 +1,16 @@
 # Each target installs what it needs into this folder. It takes make and Python 3 with venv;
-# `test` also takes Chromium, and `lint` npm.
+# `test` also takes Chromium, `test-llama-cpp` a C++ compiler, and `lint` npm.
 
 PYTHON ?= python3
 UV := .tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode
 VENDOR := src/numgap/render/page/assets/vendor
+LLAMA_CPP_OPTIONS := -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF \
+	-DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O2 -DCMAKE_CXX_FLAGS=-O1
 # A file's tests share builds, so each file stays in one of the two processes.
 PYTEST := pytest -n 2 --dist loadfile
 
-.PHONY: demo test lint test-executorch-1.4 check-install benchmarks
+.PHONY: demo test lint test-executorch-1.4 test-llama-cpp check-install benchmarks
 
 demo: .venv/installed
 	.venv/bin/numgap demo
@@ -33,12 +35,17 @@ test-executorch-1.4: .venv-executorch-1.4/installed
 		tests/runtime/test_delegation.py::test_each_node_has_its_own_reason_and_line \
 		tests/training/test_compile.py tests/training/test_tensors.py
 
+test-llama-cpp: .venv/llama-cpp
+	.venv/bin/pytest tests/llama_cpp_files
+
 check-install: | $(UV)
 	.ci/check-install
 
 benchmarks: .venv/installed
 	.venv/bin/python benchmarks/pretrained.py
 	.venv/bin/python benchmarks/location
+	.venv/bin/python benchmarks/ports
+	.venv/bin/python benchmarks/against.py
 	.venv/bin/python benchmarks/sweep
 	.venv/bin/python benchmarks/cost.py
 	.venv/bin/python benchmarks/memory.py
@@ -66,6 +73,11 @@ node_modules/installed: package.json
 	$(UV) venv --quiet --allow-existing --python '>=3.11,<3.14' .venv
 	$(INSTALL) --python .venv --editable '.[all]' executorch==1.6.0 'torch==2.15.*' \
 		--group test --group pretrained --group lint
+	touch $@
+
+# It compiles llama.cpp. Without its tools, and with fewer optimizations, that takes half as long.
+.venv/llama-cpp: .venv/installed
+	CMAKE_ARGS='$(LLAMA_CPP_OPTIONS)' $(INSTALL) --python .venv --editable '.[llama-cpp]'
 	touch $@
 
 .venv-executorch-1.4/installed: pyproject.toml | $(UV)

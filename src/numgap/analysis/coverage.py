@@ -17,8 +17,9 @@ def coverage_of(graph: ReferenceGraph, sites: Sequence[Site], trace: Trace) -> C
 
     def is_layer(op: Op) -> bool:
         has_weight = any(graph.ops[name].is_constant for name in op.inputs)
-        is_recurrent = traits.short_name(op) in ("gru", "lstm", "rnn_relu", "rnn_tanh")
-        return not op.is_constant and (is_recurrent or (traits.has_weights(op) and has_weight))
+        return not op.is_constant and (
+            traits.is_recurrent(op) or (traits.has_weights(op) and has_weight)
+        )
 
     layers = {op.name for op in graph.with_role(Role.CALL) if is_layer(op)}
     kernels = (site for site in sites if site.kind == "kernel")

@@ -123,9 +123,9 @@ def near_the_bar(measurement: Measurement, sites: Mapping[Source, Site]) -> Iter
             continue
         if SUSPECT < check.excess <= 1 and site.share > _LARGE_SHARE and not kernel.operands:
             yield (
-                f"{site.module or 'The root'} ({site.name}) makes {site.share:.0%} of the error, and "
-                f"loses more than {kernel.precision} usually does, but too little to be sure of a "
-                "fault. Compare the other side in float32."
+                f"{site.module or 'The root'} ({site.name}) makes {site.share:.0%} of the error. "
+                f"It loses more than {kernel.precision} usually does, but too little to be sure of "
+                "a fault. Compare the other side in float32."
             )
 
 

@@ -15,6 +15,7 @@ from numgap.api.storing import ComparisonStore, on_failure
 from numgap.errors import InputError, NumgapError
 from numgap.pipeline.data.selection import held
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
+from numgap.pipeline.other_sides import examine_program, with_own_quantizer
 from numgap.results import side_by_side
 from numgap.results.side_by_side import Failure, SideBySide
 from numgap.results.stored import run_folder
@@ -144,6 +145,7 @@ def run_compare(**arguments: Any) -> Comparison | SideBySide:
     request = Request.of(**arguments)
     options, is_several = request.options, isinstance(request.target, list | tuple)
     targets = _several_targets(request) if is_several else [request.one_target()]
+    targets = [with_own_quantizer(target, options) for target in targets]
     stored = [_baseline_for(target, options.baseline, is_several) for target in targets]
     store = options.out and ComparisonStore(options.out, options.baseline, [*filter(None, stored)])
     if store:
@@ -197,7 +199,9 @@ def _compare_on(
         spec = dataclasses.replace(spec, task=spec.task or target.task)
     if target.recorded_samples is not None:
         spec = held(spec, target.recorded_samples)
-    result = examine_with_warnings(spec, target, options)
+    result = (examine_program if options.workload.pte else examine_with_warnings)(
+        spec, target, options
+    )
     if baseline is not None:
         result.baseline = against_baseline(result, *baseline)
     with spec.undisturbed():
@@ -227,7 +231,7 @@ def _next_commands(
     """Yields the next commands: for the shell if the model is a file, and else in Python."""
     min_snr = options.min_snr
     has_accepted_loss = min_snr is not None or options.recipe or options.baseline
-    if result.against or not result.findings or (has_accepted_loss and result.passes(min_snr)):
+    if result.matched or not result.findings or (has_accepted_loss and result.passes(min_snr)):
         return
     recipe, settings = options.recipe, options.settings
     scheme = options.quantize or (recipe and recipe.quantize)

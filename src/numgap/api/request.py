@@ -17,6 +17,7 @@ from numgap.pipeline.other_sides import is_pte, other_side
 from numgap.results.stored.recipe_file import as_recipe
 from numgap.storage.full_disk import explaining_full_disk
 from numgap.targets.base import Settings, Target
+from numgap.targets.open import OpenTarget
 from numgap.targets.registry import find_target
 
 if TYPE_CHECKING:
@@ -127,7 +128,11 @@ class Request:
 
         exports = any(target.exports for target in targets)
         workload = self.options.workload
-        return open_workload(self.model, self.inputs, workload, self.hooks, exports=exports)
+        # What is exported needs inputs of its shapes, and a second implementation has no cache.
+        is_whole = any(isinstance(target, OpenTarget) for target in targets)
+        exports |= any(getattr(target, "is_built_here", False) for target in targets)
+        how = {"exports": exports, "is_whole": is_whole}
+        return open_workload(self.model, self.inputs, workload, self.hooks, **how)
 
     def _check_fit(self, targets: Sequence[Target]) -> None:
         scheme = self.options.quantize

@@ -38,7 +38,7 @@ class RawValue:
 
     name: str
     tensor: Tensor | None
-    """Integer formats are given dequantized. None if it is known only as a step of the data flow."""
+    """Integers are given dequantized. None if it is known only as a step of the data flow."""
     _: KW_ONLY
     op: str = ""
     """The operator that made it, in the other side's words."""
@@ -62,6 +62,8 @@ class RawValue:
     """It is its first input, rounded."""
     operands: str | None = None
     """The format to which it rounds its activations. For a weight: to which its readers do."""
+    is_closed: bool = False
+    """A back end made it that does not say what it runs, or in which format."""
     is_joined: bool = False
     """It is its inputs one after another: what the same line gave in successive steps."""
 
@@ -115,4 +117,5 @@ class Counterpart:
 
     @property
     def weights(self) -> Iterator[RawValue]:
-        return (s for s in self.steps if s.is_constant and not s.inputs and s.tensor is not None)
+        constants = (s for s in self.steps if s.is_constant and s.tensor is not None)
+        return (each for each in constants if each.rounding or not each.inputs)

@@ -41,6 +41,10 @@ def selects(name: str) -> bool:
     return name in op_traits.SELECTING and name not in ("embedding", "index")
 
 
+def is_recurrent(op: Op) -> bool:
+    return short_name(op) in ("gru", "lstm", "rnn_relu", "rnn_tanh")
+
+
 def has_weights(op: Op) -> bool:
     return short_name(op) in op_traits.WEIGHTED or "conv" in short_name(op)
 

@@ -35,6 +35,7 @@ def open_workload(
     hooks: Hooks,
     *,
     exports: bool,
+    is_whole: bool = False,
 ) -> Iterator[ModelSpec]:
     sets = workload.data, workload.calibration
     for given in sets:
@@ -59,7 +60,7 @@ def open_workload(
             loaded = pretrained.spec(
                 _records(data or own, calibration),
                 workload.steps,
-                is_whole=workload.against is not None,
+                is_whole=is_whole,
             )
             spec = _with_hooks(_calling(loaded, workload), inputs, hooks)
             data = data or (own if spec.samples is None else None)

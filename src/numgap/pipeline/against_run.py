@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -19,7 +19,7 @@ from numgap.ir.inputs import Inputs
 from numgap.ir.trace import LineFault
 from numgap.loading.data.fitting import padding_of
 from numgap.matching.by_value.matcher import ReferenceCall, match_by_value
-from numgap.numerics.levels import FLOAT32_DB
+from numgap.numerics.levels import FLOAT32_DB, MATCH_DB
 from numgap.passes.program import Reference
 from numgap.pipeline.cache.builder import Builder
 from numgap.pipeline.capture import Capture
@@ -49,7 +49,10 @@ class AgainstRun(EagerRun):
         self._for_reference: Callable[[Inputs], Inputs] = lambda sample: sample
         with super().started(folder):
             self._options.announce(f"Loading {self._label}")
-            job = self._job(TracedModel(given, [], []), Builder(None, []))
+            samples = [self._spec.example, *self._calibration()] if target.is_built_here else []
+            source = TracedModel(given, samples, [], dynamic_shapes=self._spec.dynamic_shapes)
+            job = self._job(source, Builder(None, []))
+            self._scheme = self._options.quantize if target.is_built_here else None
             target.build(job)
             reference: torch.nn.Module = given
             self._is_swapped = False
@@ -66,6 +69,10 @@ class AgainstRun(EagerRun):
             self._coarse = CoarseReference(reference)
             self._spec = dataclasses.replace(self._spec, model=self._coarse.model)
             yield
+
+    def _calibration(self) -> Iterable[Inputs]:
+        data = self._spec.data or self._spec.drawn_from
+        return self._spec.calibration or (data.part(data.spread()) if data else self.given)
 
     def generated_samples(self) -> GeneratedSamples:
         if self._target.runs_any_sample and not self._is_swapped:
@@ -98,6 +105,7 @@ class AgainstRun(EagerRun):
             if departure := raws[0].departure:
                 maker = matched.graph.with_role(Role.OUTPUT)[0].operator
                 trace.hidden_fault = LineFault.at(maker, "fusion", departure)
+                trace.notes += [] if trace.probe_snr_db >= MATCH_DB else [departure]
             samples = [
                 Sample(number, traced.samples[number], call.inputs, [], own, mask=call.mask)
                 for number, call, own in zip(flow.numbers, calls, references, strict=True)
@@ -110,7 +118,9 @@ class AgainstRun(EagerRun):
         return captures
 
     def complete(self, result: Comparison, capture: Capture) -> None:
-        result.against = self._label
+        result.against = None if self._target.is_built_here else self._label
+        for finding in () if result.against else result.findings:
+            finding.other = None
         result.matched = coverage_of(capture.program.graph, result.sites, capture.trace)
         if self._target.excludes_nodes:
             result.nodes_to_exclude = nodes_to_exclude(result)

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
+from numgap.pipeline.options import Options
+from numgap.targets.base import Target
 from numgap.targets.open import OpenTarget
+
+if TYPE_CHECKING:
+    from numgap.loading.model_spec import ModelSpec
+    from numgap.results.comparison import Comparison
 
 _ARRAYS = (".npy", ".npz", ".safetensors")
 _KINDS = "a model file, hf:NAME, a .onnx, .gguf or .pte file, or a folder of arrays"
@@ -15,6 +22,43 @@ _KINDS = "a model file, hf:NAME, a .onnx, .gguf or .pte file, or a folder of arr
 
 def is_pte(other: Any) -> bool:
     return isinstance(other, str | os.PathLike) and Path(other).suffix.lower() == ".pte"
+
+
+def with_own_quantizer(target: Target, options: Options) -> Target:
+    """ONNX Runtime quantizes the exported file, whose tensors are then matched by value."""
+    from numgap.targets.onnx.given.quantizing import SCHEMES, QuantizedExport
+
+    is_own = (
+        target.name == QuantizedExport.name
+        and options.quantize in SCHEMES
+        and options.recipe is None
+    )
+    return QuantizedExport(options.quantize or "") if is_own else target
+
+
+def examine_program(spec: ModelSpec, target: Target, options: Options) -> Comparison:
+    """A `.pte` that differs from a build of the model is compared as a second implementation."""
+    from torch.nn import Module
+
+    from numgap.pipeline.model_warnings import examine_with_warnings
+    from numgap.targets.executorch.prebuilt.other_side import PteSide
+    from numgap.targets.executorch.prebuilt.target import PrebuiltTarget
+
+    try:
+        return examine_with_warnings(spec, target, options)
+    except InputError:
+        # Or the model does not export as it is, which a program from `export_llm` need not.
+        if not isinstance(spec.model, Module) or options.recipe is not None:
+            raise
+    assert isinstance(target, PrebuiltTarget)
+    target.rest()
+    with PteSide(target.file) as side:
+        result = examine_with_warnings(spec, side, dataclasses.replace(options, quantize=None))
+    result.notes.append(
+        "The file is not shown to be a build of the model as it was given, so it was compared as a second "
+        "implementation, in its own formats."
+    )
+    return result
 
 
 def other_side(other: Any) -> OpenTarget:

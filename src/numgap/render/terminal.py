@@ -153,7 +153,7 @@ def _headline(result: Comparison) -> Text:
 
 def _layers(finding: Finding) -> int:
     """Counts the numbered blocks that a finding's sites lie in, or else their modules."""
-    modules = {each.module for each in (finding, *finding.repeats)}
+    modules = {finding.module, *(each.module for each in finding.repeats)}
     blocks = {tuple(filter(str.isdecimal, module.split("."))) for module in modules} - {()}
     return len(blocks) or len(modules)
 

@@ -247,7 +247,8 @@ class Comparison(Document, Displayed):
         require("pandas", extra="pandas", purpose="to_dataframe()")
         import pandas
 
-        causes = {each.site: f.cause for f in self.findings for each in (f, *f.repeats)}
+        causes = {finding.site: finding.cause for finding in self.findings}
+        causes |= {each.site: f.cause for f in self.findings for each in f.repeats}
         return pandas.DataFrame([_row(site, causes.get(site.name)) for site in self.sites])
 
 

@@ -45,6 +45,7 @@ class TracedModel:
     """Set if the user's model had half-precision weights. Its float32 ones stay in float32."""
     compiled_as: Module | None = None
     """What `torch.compile` returned, if the user gave that. It holds their options."""
+    dynamic_shapes: Any = None
 
 
 @dataclass(frozen=True)

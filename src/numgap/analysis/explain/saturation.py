@@ -79,4 +79,8 @@ def _rounding_before(measurement: Measurement, name: str) -> Op | None:
     op = measurement.graph.ops[name]
     while op.qdq is None and op.inputs and traits.only_rearranges(op):
         op = measurement.graph.ops[op.inputs[0]]
-    return op if op.qdq is not None and not op.qdq.is_dynamic else None
+    # A second implementation's dynamic range is known to be one for the whole tensor.
+    is_known = op.qdq is not None and (
+        not op.qdq.is_dynamic or bool(measurement.trace.counterparts)
+    )
+    return op if is_known else None

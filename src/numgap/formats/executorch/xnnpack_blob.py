@@ -103,6 +103,9 @@ class XnnConstant:
     scales: memoryview | str | list[float]
     """For each channel or for the whole tensor. Empty if there are none, or one for each group."""
     channel_dim: int
+    group_scales: memoryview | str | None = None
+    """In bfloat16, for each of a row's `groups`."""
+    groups: int = 1
 
 
 class XnnpackBlob:
@@ -130,6 +133,9 @@ class XnnpackBlob:
         if given := _qparams(variant, "PerChannelQuant"):
             scales = given["scale"] or data(given["scale_buffer_idx"])
             return XnnConstant(elements, scales, given["channel_dim"])
+        if given := _qparams(variant, "PerChannelGroupQuant"):
+            groups = self.values[value_id].dims[-1] // given["group_size"]
+            return XnnConstant(elements, [], 0, data(given["scale_buffer_idx"]), groups)
         scale = self.values[value_id].scale
         return XnnConstant(elements, [] if scale is None else [scale], 0)
 

@@ -77,7 +77,13 @@ def language_model(
 
         example = Inputs((text,), {})
         return ModelSpec(
-            label, model, example, preprocess=preprocess, task="classify", notes=tuple(notes)
+            label,
+            model,
+            example,
+            dynamic_shapes=({1: torch.export.Dim.AUTO},),
+            preprocess=preprocess,
+            task="classify",
+            notes=tuple(notes),
         )
     decoder = _with_cache(_with_linear_layers(model), text, length, logits)
     if isinstance(decoder, str):

@@ -30,7 +30,7 @@ class Layout:
     order: Shape = (0,)
     """The tensor is viewed in `shape`, and its dimensions are put in this order."""
     pairs: tuple[int, int] | None = None
-    """Each run of this many rows and columns is transposed, which reorders a head's rotary pairs."""
+    """Each run of this many rows and columns is transposed, to reorder a head's rotary pairs."""
 
     def apply(self, tensor: Tensor, like: Sequence[int]) -> Tensor:
         if self.start is not None:
@@ -104,7 +104,7 @@ class Wanted:
         ):
             return NO_FIT
         starts = numpy.indices(room).reshape(rank, -1)
-        offsets = numpy.ravel_multi_index(tuple(starts), whole)[:, None]
+        offsets = numpy.asarray(numpy.ravel_multi_index(tuple(starts), whole))[:, None]
         first = _indices(Layout((0,) * rank), self.shape, whole)
         rough = self._distances(_taken(tensor, offsets + first[: _FIRST_LOOK // 3]))
         chosen = numpy.argsort(rough, kind="stable")[:_SHORT_LIST]

@@ -27,7 +27,7 @@ from numgap.numerics.levels import FLOAT32_DB
 
 @dataclass(frozen=True)
 class ReferenceCall:
-    inputs: Sequence[Any]
+    inputs: list[Any]
     outputs: list[Tensor]
     mask: Tensor | None
     """Its `attention_mask`, if it has padding."""
@@ -197,6 +197,7 @@ def _kernel(part: Counterpart) -> Kernel:
     return Kernel(
         chain_label(names, "operators") if names else part.steps[-1].name,
         precision=next((name for name in ("bfloat16", "float16") if name in precisions), None),
+        opaque=any(step.is_closed for step in part.steps),
         sums_widely=all(step.sums_widely for step in part.steps),
         operands=next(filter(None, (step.operands for step in part.steps)), None),
     )

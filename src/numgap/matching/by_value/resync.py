@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap, Counter
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,11 +22,12 @@ from numgap.ir.store import is_dense
 from numgap.matching.by_value.candidates import Moments
 from numgap.matching.by_value.layouts import Wanted, layouts_by_shape
 from numgap.matching.by_value.walk import Match, Walk
+from numgap.op_traits import CLAMPS
 from numgap.traversal import reachable
 
 _SHORTEST_PATIENCE, _MOST_EARLIER, _MOST_UNRELATED, _MOST_TOGETHER = 32, 12, 6, 4
 _MOST_EXTRA_STEPS, _MOST_LAYOUTS, _LAST_FEW = 2, 3, 6
-_UNRELATED = 1.0
+_CLEARLY_OFF, _UNRELATED = 2e-5, 1.0
 _NEAR, _CLEARLY_NEAR = 0.8, 0.6
 """Fractions of the distance that an unrelated tensor has."""
 
@@ -80,7 +81,9 @@ class Resync:
             for matches in self._suppositions(suspect):
                 if self._is_confirmed(matches):
                     self._fruitless.update(map(_line_of, self._leading_to(matches)))
-                    matches = self._fewest(matches)
+                    matches = dict(
+                        itertools.starmap(self._past_clamp, self._fewest(matches).items())
+                    )
                     self._accept(self._doubtful_before(matches) | matches)
                     return
             self._tried.append(suspect)
@@ -148,7 +151,7 @@ class Resync:
             if len(readers) != 1 or readers[0] in walk.taken or readers[0].tensor is None:
                 return
             read = {each for each in readers[0].inputs if not each.is_constant}
-            if len(read) != 1 or not value.tensor.shape == readers[0].tensor.shape:  # type: ignore[union-attr]
+            if len(read) != 1 or value.tensor.shape != readers[0].tensor.shape:  # type: ignore[union-attr]
                 return
             value = readers[0]
             yield Match(value, match.layout, match.distance, match.rows)
@@ -190,7 +193,11 @@ class Resync:
         walk.taken.update(added)
         try:
             for op in walk.descendants(changed):
-                if op.name in walk.matches or not left:
+                if not left:
+                    break
+                if op.name in walk.matches:
+                    if self._comes_nearer(op, values):
+                        return True
                     continue
                 values[op.name] = walk.compute(op, values)
                 changed.add(op.name)
@@ -207,8 +214,16 @@ class Resync:
             for value in set(added):
                 del walk.taken[value]
 
+    def _comes_nearer(self, op: Op, values: Mapping[str, Any]) -> bool:
+        """A later operator may have been matched loosely, in spite of the mistake."""
+        match = self._walk.matches[op.name]
+        if not _CLEARLY_OFF < match.distance < _UNRELATED or self._walk.only_copies(op):
+            return False
+        result, seen = self._walk.compute(op, values), self._walk.values[op.name]
+        return is_dense(result) and Wanted(result).distance(seen) < match.distance / 2
+
     def _can_confirm(self, op: Op, result: Any, is_blind: bool) -> bool:
-        """Any tensor can be copied, many rank alike, and a function of each value fits any layout."""
+        """Any tensor can be copied, many rank alike, and an activation fits any layout."""
         ranks = any(
             traits.chooses(self._walk.graph.ops[name]) for name in (op.name, *op.inputs[:1])
         )
@@ -244,6 +259,20 @@ class Resync:
             matches = fewer if len(fewer) > 1 and self._is_confirmed(fewer) else matches
         return matches
 
+    def _past_clamp(self, op: Op, match: Match) -> tuple[Op, Match]:
+        """A tensor that the next operator would leave as it is has been through that one."""
+        walk, users = self._walk, self._walk.graph.users[op.name]
+        if (
+            len(users) == 1
+            and traits.short_name(users[0]) in CLAMPS
+            and users[0].name in walk.values
+        ):
+            seen = match.read(walk.values[op.name])
+            clamped = walk.compute(users[0], ChainMap({op.name: seen}, walk.values))
+            if is_dense(clamped) and clamped.equal(seen) and op.name not in walk.matches:
+                return users[0], match
+        return op, match
+
     def _doubtful_before(self, matches: dict[Op, Match]) -> dict[Op, Match]:
         """A second mistake may keep an earlier one's tensor from being confirmed."""
         walk, found, covered = self._walk, dict[Op, Match](), set[Op]()
@@ -252,7 +281,7 @@ class Resync:
             near = self._near[op]
             assert near is not None
             if op not in covered and near.value.original not in used and not self._is_scaled(op):
-                # Where only each block's result is dumped, nothing else could tell the blocks apart.
+                # Where only each block's result is dumped, nothing else tells the blocks apart.
                 is_block = not walk.candidates.has_flow and walk.layers_before(op) > 2
                 found[op] = replace(near, is_doubtful=not is_block)
                 covered.update(() if is_block else walk.unmatched_before(op))

@@ -40,7 +40,7 @@ class Roundings:
         self._added: dict[tuple[str, object], NewQDQ] = {}
         self._counts: dict[str, int] = {}
         self.results: dict[str, str] = {}
-        """For an operator whose matched tensor is rounded already: the pair that stands for that."""
+        """For an operator whose matched tensor is rounded already: the pair that does so."""
         self.places: dict[str, Counterpart] = {}
         """For each pair, the part of the other side that it belongs to."""
 
@@ -49,7 +49,7 @@ class Roundings:
         return list(self._added.values())
 
     def take_from(self, op: Op, part: Counterpart, kernel: Kernel) -> Kernel:
-        """Adds a site's roundings. Returns its kernel, with an allowance for those that are left."""
+        """Adds a site's roundings. Returns its kernel, with an allowance for those left."""
         if not any(step.rounding for step in part.steps):
             return kernel
         site = list(self._site(op))
@@ -91,9 +91,11 @@ class Roundings:
         """Returns False for a rounding that lies inside one of the reference's operators."""
         walk, rounding = self._walk, step.rounding
         assert rounding is not None
-        if rounding.qparams is not None and rounding.qparams.scale.numel() > 1:
+        if not (rounding.is_dynamic or (rounding.qparams and rounding.qparams.scale.numel() == 1)):
             return False
-        qdq = _ActivationQDQ("per_tensor", rounding.is_dynamic, fixed=rounding.qparams)
+        qdq = _ActivationQDQ(
+            "per_tensor", rounding.is_dynamic, rounding.qparams, format=rounding.name
+        )
         source = step
         while source.inputs and source.only_rounds and _same(source.rounding, rounding):
             source = source.inputs[0].original
@@ -133,7 +135,7 @@ def _copies_before(value: RawValue) -> Iterator[RawValue]:
 
 
 def _key(rounding: Rounding | None) -> object:
-    qparams = rounding and rounding.qparams
+    qparams = rounding.qparams if rounding else None
     if qparams is None or qparams.scale.numel() > 1:
         return rounding and rounding.is_dynamic
     return qparams.scale.item(), qparams.low.item()

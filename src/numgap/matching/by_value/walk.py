@@ -69,7 +69,7 @@ class Walk:
         mask: Tensor | None,
     ) -> None:
         self.graph, self.candidates, self._mask = graph, Candidates(trace), mask
-        # With the other side's own weights, a quantized layer's result can be told from a wrong one.
+        # With the other side's own weights, a quantized result can be told from a wrong one.
         stored = pair_weights(graph, trace)
         self._paired = {weight for weight, _ in stored.values()}
         self.fixed = _fixed_values(
@@ -94,7 +94,7 @@ class Walk:
         steps = [step for value in trace.values for step in (value, *value.inputs)]
         self._loosest = self._tolerances([*steps, *(step.original for step in steps)])[0]
         self.has_blocks = not self.candidates.has_flow
-        """A match has been a block of a larger tensor, or nothing would show a fused one's parts."""
+        """A match has been a block of a larger tensor, or nothing shows a fused one's parts."""
 
     def visit(self, op: Op) -> None:
         self._release(op)
@@ -315,7 +315,7 @@ class Walk:
         return distance <= tolerances[op.name in self._after_gap]
 
     def _tolerances(self, steps: Sequence[RawValue]) -> tuple[float, float]:
-        if any(step.rounding and step not in self._paired for step in steps):
+        if any(step.is_closed or (step.rounding and step not in self._paired) for step in steps):
             return _INTEGERS
         if any(step.operands for step in steps if not step.is_constant):
             return _ROUNDED_OPERANDS
@@ -332,12 +332,15 @@ class Walk:
         return min((wanted.distance(t) for t in given if is_comparable(t)), default=math.inf)
 
     def _may_hide_mistake(self, op: Op, wanted: Wanted, match: Match) -> bool:
-        """After several layers, or in a sum with a far larger tensor, one may look like rounding."""
+        """After several layers, or in a sum with a far larger tensor, one looks like rounding."""
         if match.distance <= _FLOAT32[1] or op.name not in self._after_gap:
             return False
         effect = self._effect(op, wanted, self.values)
         is_diluted = traits.can_cancel(op) and match.distance > _DILUTED * effect
-        return is_diluted or self.layers_before(op) > 2
+        # Values with a common offset, such as log-probabilities, are all relatively near.
+        is_diluted |= match.distance > _DILUTED * wanted.chance
+        is_recurrent = any(traits.is_recurrent(o) for o in self.unmatched_before(op) if o is not op)
+        return is_diluted or (is_recurrent and not self._is_split(op)) or self.layers_before(op) > 2
 
     def _belongs_to_later(self, op: Op, match: Match) -> bool:
         """Whether the tensor is rather the result of a later operator that changes little."""

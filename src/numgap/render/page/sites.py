@@ -24,6 +24,11 @@ def findings_data(result: Comparison, lines: Lines) -> list[dict[str, Any]]:
             "evidence": [
                 [key.replace("_", " "), short(x, 7)] for key, x in finding.evidence.items()
             ],
+            "other": finding.other
+            and {
+                "label": finding.other.module or ", ".join(finding.other.names[:3]),
+                "lines": [lines[line] for line in finding.other.lines],
+            },
         }
         for number, finding in enumerate(result.findings, start=1)
     ]

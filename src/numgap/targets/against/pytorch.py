@@ -133,7 +133,7 @@ class _Function(torch.nn.Module):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.forward = function  # type: ignore[method-assign]
+        self.forward = function
         for name, value in _used_by(function).items():
             if isinstance(value, torch.nn.Module) and not hasattr(self, name):
                 self.add_module(name, value)

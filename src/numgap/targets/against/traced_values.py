@@ -16,7 +16,7 @@ from numgap.ir.graph import Op, Role
 from numgap.ir.raw_trace import RawValue
 from numgap.ir.store import is_dense, keep
 from numgap.numerics.float_formats import LOW_PRECISION, format_name
-from numgap.targets.against.quantized_weights import quantized_weight
+from numgap.targets.against.quantized_weights import describe_integers, quantized_weight
 
 
 class TracedValues:
@@ -32,6 +32,7 @@ class TracedValues:
         for op in tracer.ops.values():
             if op.role is Role.CALL:
                 values[op.name] = _computed(call, op, values, tensors)
+                describe_integers(op, values[op.name], tensors)
             elif op.role is Role.INPUT:
                 tensors[op.name] = _on_cpu(call.inputs[op.value])
                 values[op.name] = _value(f"input {op.value}", tensors[op.name])

@@ -115,7 +115,7 @@ class _Recorder:
         return np.ndarray(tensor.ne[::-1], dtype, memory, strides=tensor.nb[::-1])
 
 
-@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
+@llama_cpp.llama_log_callback
 def _log(level: int, text: bytes, _: object) -> None:
     if level >= _ERRORS:
         os.write(2, text)

@@ -46,7 +46,7 @@ def convert(program: Program, folder: Path) -> OnnxProbePlan:
     try:
         converted = torch.onnx.export(exported, optimize=False, verbose=False)
     except Exception as error:
-        raise _refusal(error) from error
+        raise refusal(error) from error
     assert converted is not None and converted.exported_program is not None
     plan = _plan(converted.exported_program, program.graph, converted.model.graph)
     # The model ships, and these quote the user's source and name its folders.
@@ -112,7 +112,7 @@ def _names(decomposed: ExportedProgram, graph: ReferenceGraph) -> dict[str, str]
     return names
 
 
-def _refusal(error: Exception) -> TargetError:
+def refusal(error: Exception) -> TargetError:
     node = node_at_work(error, "torch.onnx")
     what, advice = "the model", "Change the model until torch.onnx.export(model, inputs) works."
     if node is not None and node.op == "output":

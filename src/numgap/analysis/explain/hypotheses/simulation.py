@@ -103,6 +103,12 @@ class FaultSimulator:
     ) -> Guess:
         return self.guess_with({changed: instead} if changed and instead else {}, inputs)
 
+    def guess_value(self, op: Op, value: Tensor) -> Guess:
+        """With this result for one of the site's operators, or for one that it reads."""
+        if op in self.subgraph.ops:
+            return self.guess(op, lambda _: value)
+        return self.guess(inputs={op.name: value})
+
     def guess_with(
         self, changes: Mapping[Op, Callable[[Values], Any]], inputs: Values | None = None
     ) -> Guess:

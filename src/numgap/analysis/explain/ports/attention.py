@@ -76,9 +76,7 @@ def other_base(site: FaultSimulator) -> Guesses:
 
         def guess(exponent: float, op: Op = op, own: float = own, speeds: Any = speeds) -> Guess:
             other = speeds.double().pow(exponent / math.log(own)).to(speeds.dtype)
-            if op in site.subgraph.ops:
-                return site.guess(op, lambda _: other)
-            return site.guess(inputs={op.name: other})
+            return site.guess_value(op, other)
 
         def with_base(base: float, guess: Callable[[float], Guess] = guess) -> Guess:
             return guess(math.log(max(base, 1.01)))
@@ -142,7 +140,7 @@ def _head_sizes(site: FaultSimulator) -> list[int]:
 
 
 def _rotation_of(site: FaultSimulator, source: Op) -> Op | None:
-    """The product by a cosine or a sine that an observed tensor reaches without other arithmetic."""
+    """The product by a cosine or a sine that an observed tensor reaches unchanged."""
     graph, members = site.measurement.graph, set(site.subgraph.ops)
     pending = [source] if source.name in site.measurement.observed else []
     for each in pending:

@@ -99,8 +99,8 @@ def _closest_pair(site: FaultSimulator) -> Explanation | None:
 
 
 def _two(site: FaultSimulator) -> Guesses:
-    kinds = [[pair for pair in kind(site) if isinstance(pair[1], Variant)] for kind in _COMBINED]
-    pairs = itertools.chain(*itertools.starmap(itertools.product, itertools.combinations(kinds, 2)))
+    kinds = [[(why, g) for why, g in kind(site) if isinstance(g, Variant)] for kind in _COMBINED]
+    pairs = (pair for a, b in itertools.combinations(kinds, 2) for pair in itertools.product(a, b))
     for (first, one), (second, other) in itertools.islice(pairs, _MOST_PAIRS):
         if both := one.joined(other):
             yield dataclasses.replace(first, text=f"{first.text} {second.text}"), both

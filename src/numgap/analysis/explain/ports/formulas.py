@@ -58,7 +58,7 @@ def other_activation(site: FaultSimulator) -> Guesses:
 def added_activation(site: FaultSimulator) -> Guesses:
     for op in site.computing[-1:] if site.seen.is_floating_point() else ():
         for name, function in _ACTIVATIONS.items():
-            text = f"The other side has a {name} after the {traits.short_name(op)}, and the model none."
+            text = f"Only the other side has a {name} after the {traits.short_name(op)}."
             explanation = Explanation(
                 "kernel", text, culprit=op, other_operators=(name.split()[0],)
             )
@@ -111,10 +111,7 @@ def other_positions(site: FaultSimulator) -> Guesses:
             elif is_rows:
                 continue
             else:
-                moved = value + shift if shift else value * 0
-                guess = site.guess(
-                    op, lambda _, t=moved: t, {} if op in site.subgraph.ops else {op.name: moved}
-                )  # type: ignore[misc]
+                guess = site.guess_value(op, value + shift if shift else value * 0)
             yield (
                 Explanation("kernel", f"The other side's positions are {how}.", culprit=culprit),
                 guess,
@@ -184,7 +181,7 @@ def other_gates(site: FaultSimulator) -> Guesses:
             chunks = {name: site.actual[name].chunk(len(gates)) for name in held}
             inputs = {name: torch.cat([own[i] for i in order]) for name, own in chunks.items()}
             read = "".join(gates[order.index(index)] for index in range(len(gates)))
-            text = f"The other side reads the gates in the order {read}, and they are stored as {gates}."
+            text = f"The other side reads the gates in the order {read}, not {gates}."
             named = ("chunk", "split", "split_with_sizes", "unbind")
             explanation = Explanation("layout", text, culprit=op, other_operators=named)
             yield explanation, site.guess(inputs=inputs)
@@ -199,7 +196,7 @@ def other_gain(site: FaultSimulator) -> Guesses:
 
         whole = (site.seen * site.expected).sum().item() / (energy(site.expected) or 1)
         if (gain := fitted(site, guess, 1.0, (whole,))) is not None:
-            text = f"The other side's result of the {traits.short_name(op)} is {gain:.4g} times the model's."
+            text = f"The other side's {traits.short_name(op)} is {gain:.4g} times the model's."
             explanation = Explanation("kernel", text, culprit=op, other_operators=("mul", "div"))
             yield explanation, guess(gain)
 

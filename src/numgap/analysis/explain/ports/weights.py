@@ -12,7 +12,7 @@ from torch import Tensor
 
 from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.explain.hypotheses import channels
-from numgap.analysis.explain.hypotheses.simulation import FaultSimulator, Guesses
+from numgap.analysis.explain.hypotheses.simulation import FaultSimulator, Guess, Guesses
 from numgap.ir import traits
 from numgap.ir.graph import Op, Role
 from numgap.ir.raw_trace import RawValue
@@ -56,13 +56,16 @@ def exchanged(site: FaultSimulator) -> Guesses:
 def replaced(site: FaultSimulator) -> Guesses:
     """Puts the other side's own weights in: each alone, and then all that are not the model's."""
     lacking: dict[str, Tensor] = {}
-    for op in (op for op in _weights(site) if not _holder(site, site.actual[op.name])):
+    for op in _suspects(site):
         like = site.actual[op.name]
-        for value, tensor in _offered(site, like):
+        offered = list(_offered(site, like))
+        # One that is nearly the same may differ in a few values.
+        near = [pair for pair in offered if _is_same(like, pair[1])]
+        for value, tensor in near or offered:
             text = f"The other side's {value.name} {_relation(like, tensor, _name(site, op))}."
             yield _blaming(site, op, text, tensor, value)
             is_used = any(tensor.data_ptr() == used.data_ptr() for used in lacking.values())
-            lacking |= {} if op.name in lacking or is_used else {op.name: tensor}
+            lacking |= {} if op.name in lacking or is_used or near else {op.name: tensor}
     if len(lacking) > 1:
         first = site.measurement.graph.ops[next(iter(lacking))]
         listed = " and ".join(_name(site, site.measurement.graph.ops[name]) for name in lacking)
@@ -134,6 +137,8 @@ def _variants(weight: Tensor) -> Iterator[tuple[str, Tensor]]:
 
 
 def _relation(own: Tensor, other: Tensor, name: str) -> str:
+    if 0 < (count := int((own != other).sum())) < own.numel() / 4:
+        return f"differs from {name} in {count:,} of its {own.numel():,} values"
     if _is_same(own.flatten().sort()[0], other.flatten().sort()[0]):
         if own.dim() > 1 and _is_same(own.flatten(1).sort(0)[0], other.flatten(1).sort(0)[0]):
             return f"is {name} with its rows in another order"
@@ -228,7 +233,7 @@ def _sampled(tensor: Tensor) -> Tensor:
 
 def _blaming(
     site: FaultSimulator, weight: Op, text: str, tensor: Tensor, value: RawValue | None = None
-) -> tuple[Explanation, object]:
+) -> tuple[Explanation, Guess]:
     explanation = Explanation("weights", text, culprit=_reader(site, weight))
     guess = site.guess(inputs={weight.name: tensor})
     return dataclasses.replace(explanation, other_weight=value or _holder(site, tensor)), guess

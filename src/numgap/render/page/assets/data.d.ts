@@ -20,6 +20,7 @@ interface Finding {
   ops: string[];
   text: Block[];
   evidence: [string, Figure][];
+  other: { label: string; lines: number[] } | null;
 }
 
 interface Site {

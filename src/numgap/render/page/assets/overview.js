@@ -99,14 +99,38 @@ function findingDetail(run, finding, site, rank) {
     ...drawBlocks(run, finding.text),
     html("div", { class: "evidence" }, evidence),
     html("div", { class: "toolbar" }, jumps({ site: site.name }, site.node, line)),
-    html(
-      "div",
-      { class: "evidence" },
-      site.lines.slice(0, 4).map((each) => lineLink(run, each)),
-    ),
-    ...(line === undefined ? [] : excerpt(run, line)),
+    ...(finding.other ? [bothSides(run, site, finding.other)] : sourceOf(run, site.lines, 4)),
     histogram && histogramFigure(histogram),
   ];
+}
+
+/** Links to the first lines, and the code around the very first.
+ * @param {Run} run @param {number[]} lines @param {number} most */
+function sourceOf(run, lines, most) {
+  const links = lines.slice(0, most).map((each) => lineLink(run, each));
+  return [
+    html("div", { class: "evidence" }, links),
+    ...(lines.length ? excerpt(run, lines[0]) : []),
+  ];
+}
+
+/** @param {Run} run @param {Site} site @param {NonNullable<Finding["other"]>} other */
+function bothSides(run, site, other) {
+  /** @param {string} title @param {string} label @param {number[]} lines */
+  const side = (title, label, lines) =>
+    html(
+      "div",
+      {},
+      html("h3", {}, title),
+      html("div", { class: "path" }, moduleLabel(label)),
+      ...sourceOf(run, lines, 2),
+    );
+  return html(
+    "div",
+    { class: "sides" },
+    side("The model", site.module, site.lines),
+    side("The other side", other.label, other.lines),
+  );
 }
 
 /** For results without findings: the lines that they point at. @param {Run} run */

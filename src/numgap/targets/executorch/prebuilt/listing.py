@@ -52,7 +52,12 @@ def is_reshape(name: str) -> bool:
 def named_data_keys(raw_graph: RawGraph) -> set[str]:
     """Return the keys under which the program's stored tensors lie."""
     places = [slot.content for slot in raw_graph.slots]
-    places += [p for c in places if isinstance(c, XnnConstant) for p in (c.elements, c.scales)]
+    places += [
+        p
+        for c in places
+        if isinstance(c, XnnConstant)
+        for p in (c.elements, c.scales, c.group_scales)
+    ]
     return {place for place in places if isinstance(place, str)}
 
 

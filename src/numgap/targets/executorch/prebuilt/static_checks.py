@@ -39,10 +39,14 @@ def where(op: Op) -> str:
 
 def _of_signature(program: Program, raw_graph: RawGraph, method: PteMethod) -> Iterator[str]:
     examples = [node.meta.get("val") for node in program.module.graph.find_nodes(op="placeholder")]
-    if len(examples) != len(raw_graph.inputs):
-        yield f"it takes {len(raw_graph.inputs)} inputs, and the model {len(examples)}"
+    yield from input_objections(examples, raw_graph, method)
     if len(raw_graph.outputs) < program.graph.output_count:
         yield f"it has {len(raw_graph.outputs)} outputs, and the model {program.graph.output_count}"
+
+
+def input_objections(examples: list[Any], raw_graph: RawGraph, method: PteMethod) -> Iterator[str]:
+    if len(examples) != len(raw_graph.inputs):
+        yield f"it takes {len(raw_graph.inputs)} inputs, and the model {len(examples)}"
     for number, (example, slot) in enumerate(zip(examples, raw_graph.inputs, strict=False)):
         if isinstance(example, Tensor) != (slot is not None):
             yield f"input {number} is a tensor for only one of the two"

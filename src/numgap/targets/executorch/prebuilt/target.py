@@ -26,7 +26,7 @@ class PrebuiltTarget(PortableTarget):
 
     def __init__(self, file: GivenFile, original: PortableTarget) -> None:
         super().__init__()
-        self._file, self._original = file, original
+        self.file, self._original = file, original
         self.name, self.packages, self.schemes = original.name, original.packages, original.schemes
         self.folds_weights = original.folds_weights
 
@@ -37,7 +37,7 @@ class PrebuiltTarget(PortableTarget):
         from numgap.targets.executorch.prebuilt.listing import named_data_keys, read_raw_graph
         from numgap.targets.executorch.prebuilt.static_checks import objections
 
-        file = self._file
+        file = self.file
         with file.read():
             self._raw_graph = read_raw_graph(file.method)
         file.find_weights(named_data_keys(self._raw_graph))
@@ -58,11 +58,11 @@ class PrebuiltTarget(PortableTarget):
 
         assert self._matched is not None
         site = PteSite(
-            job.program.graph, self._raw_graph, self._file.pte, self._matched, ops, values, observed
+            job.program.graph, self._raw_graph, self.file.pte, self._matched, ops, values, observed
         )
         if doubt := next(site.doubts(), None):
             raise InputError(
-                f"{self._file.path} cannot be shown to belong to this model. At {where(ops[-1])} "
+                f"{self.file.path} cannot be shown to belong to this model. At {where(ops[-1])} "
                 f"it gives another result, and {doubt}. Give the model that it was built from. If "
                 "this is that model, put its lowering in lower() and leave out --pte."
             )

@@ -37,8 +37,8 @@ def observe_pte(
         editor = Editor(PteFile.open(program))
         passes = split_into_passes({probe: editor.size_of(probe) for probe in probes}, job.memory)
     reused = {_probed_path(program, own) for own in passes if job.stays_loaded}
-    is_stateless = not job.program.graph.with_role(Role.STATE_WRITE)
-    stays_loaded = job.stays_loaded and is_stateless and len(passes) <= 1
+    stays_loaded = job.stays_loaded and len(passes) <= 1
+    stays_loaded = stays_loaded and not job.program.graph.with_role(Role.STATE_WRITE)
     request = request_for(program, samples) | {"stays_loaded": stays_loaded}
 
     def run(chosen: list[Probe] | None) -> list[RawCall[Probe]]:

@@ -82,7 +82,7 @@ def rounding_of(value: Any, shape: Sequence[int]) -> Rounding | None:
             _spread(node, each, shape)
             for each in (scale, torch.zeros(()) if point is None else point)
         )
-        qparams = QParams(*both, lowest, lowest + 2**bits - 1)
+        qparams = QParams(next(both), next(both), lowest, lowest + 2**bits - 1)
         return Rounding(dtype.name.lower(), bits, qparams)
     return None
 

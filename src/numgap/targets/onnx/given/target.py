@@ -18,12 +18,13 @@ if TYPE_CHECKING:
 _FIRST_PASS = 256
 _OPTIMIZED = (
     "The tensors are those of the file's nodes as they are stored. ONNX Runtime's graph "
-    "optimizations change the output: try a lower graph_optimization_level."
+    "optimizations change the output. So do its int8 kernels on x86 processors without VNNI, "
+    "unless the weights were quantized with reduce_range."
 )
 
 
 class OnnxFile(OpenTarget):
-    packages = ("onnx", "onnxruntime")
+    packages: tuple[str, ...] = ("onnx", "onnxruntime")
     excludes_nodes = True
 
     def __init__(self, path: Path) -> None:
