@@ -41,7 +41,7 @@ test-llama-cpp: .venv/llama-cpp
 check-install: | $(UV)
 	.ci/check-install
 
-benchmarks: .venv/installed
+benchmarks: .venv/llama-cpp
 	.venv/bin/python benchmarks/pretrained.py
 	.venv/bin/python benchmarks/location
 	.venv/bin/python benchmarks/ports

@@ -5,6 +5,7 @@ a trace that PyTorch itself has computed.
 """
 
 import argparse
+import copy
 import ctypes
 import gc
 import json
@@ -18,6 +19,7 @@ from pathlib import Path
 SIZES = (500, 1500, 5000)
 CASES = {
     "fp16": "`compare` on `fp16`, whole",
+    "against": "`--against` a copy with a fault in every 50 operators, whole",
     "int8": "Static int8, simulated",
     "faults": "A fault in every 50 operators, simulated",
     "argmax": "Static int8 with an `argmax`, simulated",
@@ -38,6 +40,11 @@ def prepared(case, operators):
     x = torch.randn(64, 64)
     if case == "fp16":
         return lambda: numgap.compare(model, x, target="fp16").findings
+    if case == "against":
+        port = copy.deepcopy(model)
+        for block in port[::5]:
+            next(block.parameters()).data.uniform_(0.5, 1.5)
+        return lambda: numgap.compare(model, x, against=port).findings
     from planting import planted
     from support import export, int8_program
 

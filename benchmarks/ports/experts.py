@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from planting import Holder, vary_norms
+from slips import Holder, vary_norms
 from torch import nn
 
 

@@ -1,7 +1,7 @@
 """`nn.LSTM` and `nn.GRU`, against a port that steps through time with cells of its own."""
 
 import torch
-from planting import Holder, vary_norms
+from slips import Holder, vary_norms
 from torch import nn
 
 

@@ -8,7 +8,7 @@ import encoder
 import experts
 import recurrent
 import torch
-from planting import Slips
+from slips import Slips
 
 import numgap
 

@@ -121,46 +121,42 @@ def test_a_fault_at_any_site_would_be_passed_on(files, kind, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "change", "message"),
+    ("kind", "change", "module", "cause", "text"),
     [
-        ("portable", "weight", "At mix .* other weights"),
-        ("xnnpack", "rows", "At mix .* other weights"),
-        ("xnnpack", "statistics", "other weights"),
-        ("xnnpack", "factor", "other weights or constants"),
-        ("xnnpack", "dilation", "Conv2d.*not with these arguments"),
-        ("portable", "epsilon", "layer_norm, which the model has not"),
-        ("xnnpack", "operands", "Subtract.*not with these arguments"),
-        ("portable", "operands", "sub.*not with these arguments"),
-        ("xnnpack", "operator", "Gelu, which the model has not"),
-        ("xnnpack", "no relu", "other bounds"),
-        ("portable", "more", "lacks the model's relu"),
+        ("portable", "weight", "mix", "weights", "in 1 of its 256 values"),
+        ("xnnpack", "rows", "mix", "weights", "rows in another order"),
+        ("int8", "rows", "mix", "weights", "rows in another order"),
+        ("xnnpack", "statistics", "norm", "weights", "an offset of 0.1"),
+        ("xnnpack", "factor", "", "kernel", "multiplies by 2.0, not 2.1"),
+        ("xnnpack", "dilation", "norm", "unknown", "agree at the inputs"),
+        ("portable", "epsilon", "scale", "kernel", "eps=1e-05, where the model has 0.001"),
+        ("xnnpack", "operands", "", "kernel", "sub is -1 times"),
+        ("xnnpack", "operator", "", "kernel", "gelu in place of silu"),
+        ("xnnpack", "no relu", "norm", "kernel", "has a relu after"),
+        ("portable", "more", "", "kernel", "leaving out the relu"),
     ],
 )
-def test_another_models_file_is_refused_and_not_blamed(files, kind, change, message):
-    with pytest.raises(numgap.InputError, match=message):
-        numgap.compare(Net(change), INPUTS, pte=files[kind])
+def test_another_models_file_gives_the_difference_and_blames_no_kernel(
+    files, kind, change, module, cause, text
+):
+    result = numgap.compare(Net(change), INPUTS, against=files[kind])
+    [finding] = [finding for finding in result.findings if finding.fault]
+    assert (finding.module, finding.cause) == (module, cause) and text in finding.explanation
+    assert result.against == str(files[kind]) and "instruction" in finding.other.names[0]
 
 
-def test_other_quantization_is_refused(files):
-    wider = [(INPUTS[0] * 1.1,)]
-    for model, kind, options, message in [
-        (Net(), "int8", {}, "it is quantized, and the model is not"),
-        (
-            Net(),
-            "xnnpack",
-            {"quantizer": quick_quantizer()},
-            "the model is quantized, and it is not",
-        ),
-        (
-            Net(),
-            "int8",
-            {"quantizer": quick_quantizer(), "samples": wider},
-            "no tensor with the scale",
-        ),
-        (Net("weight"), "int8", {"quantizer": quick_quantizer()}, "quantized weights of mix"),
-    ]:
-        with pytest.raises(numgap.InputError, match=message):
-            numgap.compare(model, INPUTS, pte=files[kind], **options)
+def test_a_quantized_file_needs_no_quantizer(files):
+    given = numgap.compare(Net(), INPUTS, pte=files["int8"], quantizer=quick_quantizer())
+    read = numgap.compare(Net(), INPUTS, pte=files["int8"])
+    assert (given.against, read.verdict) == (None, "precision")
+    assert read.snr_db == pytest.approx(given.snr_db)
+    assert [site.module for site in read.sites if site.kind == "weight"].count("mix") >= 1
+    assert sum(site.share for site in read.sites) == pytest.approx(1, abs=0.05)
+
+
+def test_only_a_build_of_the_model_can_go_to_a_device(files, tmp_path):
+    with pytest.raises(numgap.InputError, match="it is quantized, and the model is not"):
+        numgap.probe(Net(), INPUTS, pte=files["int8"], out=tmp_path)
 
 
 def test_other_inputs_and_damaged_files_are_refused(files, tmp_path):
@@ -194,8 +190,8 @@ def test_another_method_with_its_weights_beside_it(tmp_path):
     with pytest.raises(numgap.InputError, match="--method: decode, encode"):
         numgap.compare(model, INPUTS, pte=pte)
     model.linear.bias.data += 1
-    with pytest.raises(numgap.InputError, match="other weights"):
-        numgap.compare(model, INPUTS, pte=pte, method="encode")
+    [finding] = numgap.compare(model, INPUTS, pte=pte, method="encode").findings
+    assert (finding.module, finding.cause) == ("linear", "weights")
     next(tmp_path.glob("*.ptd")).unlink()
     with pytest.raises(numgap.InputError, match=r"keeps its weights in a \.ptd file"):
         numgap.compare(model, INPUTS, pte=pte, method="encode")

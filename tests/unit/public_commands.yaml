@@ -1,7 +1,7 @@
 # What test_public_commands.py pins.
 flags:
   numgap: --version
-  compare: --autocast --baseline --cache --calibration --column --compute-units --data --device
+  compare: --against --autocast --baseline --cache --calibration --column --compute-units --data --device
     --feature-dir --json --memory --method --min-snr --no-cache --no-source --out --pte --quantize
     --recipe --recorded --shares --sites --source --steps --strict --target --task --timeout
     --verbose --watch -v model

@@ -49,14 +49,15 @@ def test_the_package_exports_these_names():
 def test_other_packages_targets_rely_on_these_names():
     from numgap import targets, testing
 
-    assert targets.__all__ == ["ClosedTarget"]
+    assert targets.__all__ == ["ClosedTarget", "OpenTarget", "RawTrace", "RawValue"]
     assert testing.__all__ == ["assert_matches", "check_target"]
     assert targets.ClosedTarget.__abstractmethods__ == {"compile", "execute"}
 
 
 def test_compare_takes_these_arguments():
     assert " ".join(inspect.signature(numgap.compare).parameters) == (
-        "model inputs target quantize samples dynamic_shapes quantizer lower metric comparator "
+        "model inputs target against quantize samples dynamic_shapes quantizer lower metric "
+        "comparator "
         "strict out cache timeout verbose autocast device compute_units watch feature_dirs "
         "recipe baseline data calibration column preprocess task steps shares memory group method "
         "pte recorded min_snr"

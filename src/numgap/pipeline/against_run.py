@@ -96,7 +96,12 @@ class AgainstRun(EagerRun):
             masks = [padding_of(self._model, inputs[number]) for number in flow.numbers]
             outputs = [call.outputs for call in flow.calls]
             calls = list(map(ReferenceCall, flow.inputs, outputs, masks))
-            matched = match_by_value(flow.graph, calls, [raws[n] for n in flow.numbers])
+            matched = match_by_value(
+                flow.graph,
+                calls,
+                [raws[n] for n in flow.numbers],
+                refuses_strangers=self._target.is_file,
+            )
             trace, references = matched.trace, matched.references
             plain = [call.outputs for call in trace.calls]
             for call in trace.calls:

@@ -55,8 +55,8 @@ def examine_program(spec: ModelSpec, target: Target, options: Options) -> Compar
     with PteSide(target.file) as side:
         result = examine_with_warnings(spec, side, dataclasses.replace(options, quantize=None))
     result.notes.append(
-        "The file is not shown to be a build of the model as it was given, so it was compared as a second "
-        "implementation, in its own formats."
+        "The file is not shown to be a build of the model as it was given, so it was compared "
+        "as a second implementation, in its own formats."
     )
     return result
 

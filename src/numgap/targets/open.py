@@ -23,6 +23,8 @@ class OpenTarget(Target):
     """What the result calls it."""
     task: Task | None = None
     """How to read its first output, if the user does not say."""
+    is_file = False
+    """It was named by a path, which may be that of another model altogether."""
     is_built_here = False
     """`build` makes it of the model, so it is a target and no second implementation."""
     excludes_nodes = False

@@ -24,6 +24,11 @@ from numgap.matching.result import chain_label
 from numgap.numerics.closeness import output_snr
 from numgap.numerics.levels import FLOAT32_DB
 
+_NOTHING_IN_COMMON = (
+    "None of the other side's tensors resembles one of the model's. Check that it is the same "
+    "model, with the same weights and inputs."
+)
+
 
 @dataclass(frozen=True)
 class ReferenceCall:
@@ -44,8 +49,13 @@ class Matched:
 
 @torch.no_grad()
 def match_by_value(
-    graph: ReferenceGraph, calls: Sequence[ReferenceCall], raws: Sequence[RawTrace]
+    graph: ReferenceGraph,
+    calls: Sequence[ReferenceCall],
+    raws: Sequence[RawTrace],
+    *,
+    refuses_strangers: bool,
 ) -> Matched:
+    """With `refuses_strangers`, a side in which nothing resembles the model is an error."""
     if any(value.rounding and value.rounding.qparams for value in raws[0].values):
         graph = with_biases_apart(graph)
     pairs = pair_outputs(calls[0].outputs, list(map(as_output, raws[0].outputs)))
@@ -62,6 +72,8 @@ def match_by_value(
     else:
         outputs = _outputs_among_values(walks, trace)
         references = with_outputs(graph, outputs).outputs_for([call.inputs for call in calls])
+    if refuses_strangers and not _has_anything_in_common(walks[0], references[0], trace.calls[0]):
+        raise InputError(_NOTHING_IN_COMMON)
     ends = _ends(raws[0], pairs, outputs)
     roundings = _describe_sites(walks, ends, trace)
     for walk, call in zip(walks, trace.calls, strict=True):
@@ -98,6 +110,11 @@ def _walks(
     return walks
 
 
+def _has_anything_in_common(walk: Walk, own: list[Tensor], other: Call) -> bool:
+    is_matched = any(walk.graph.ops[name].role is Role.CALL for name in walk.matches)
+    return is_matched or output_snr([own], [other.outputs]) > 0
+
+
 def _arranged(pairs: list[OutputPair], other: list[Any], own: list[Tensor]) -> list[Tensor]:
     given = zip(pairs, own, strict=True)
     return [pair.arranged(as_output(other[pair.other]), like) for pair, like in given]
@@ -124,10 +141,7 @@ def _outputs_among_values(walks: list[Walk], trace: Trace) -> list[Op]:
         common = [name for name in walks[0].matches if all(name in w.matches for w in walks)]
         inner = [op for op in map(walks[0].graph.ops.__getitem__, common) if op.role is Role.CALL]
         if not inner:
-            raise InputError(
-                "None of the other side's tensors resembles one of the model's. Check that it is "
-                "the same model, with the same weights and inputs."
-            )
+            raise InputError(_NOTHING_IN_COMMON)
         last = max(inner, key=lambda op: walks[0].graph.position[op.name])
         written = replace(last.operator, name=own[0].name, op=own[0].operator.op)
         found = [replace(own[0], operator=written, args=(Ref(last.name),), inputs=(last.name,))]

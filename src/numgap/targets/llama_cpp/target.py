@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 class GgufFile(OpenTarget):
+    is_file = True
     packages = ("gguf", "llama-cpp-python")
     task = "classify"
 

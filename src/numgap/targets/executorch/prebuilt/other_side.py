@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 class PteSide(OpenTarget):
+    is_file = True
     packages = ("executorch",)
 
     def __init__(self, file: GivenFile) -> None:

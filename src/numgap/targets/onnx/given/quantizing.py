@@ -16,7 +16,7 @@ class QuantizedExport(OnnxFile):
     name = "onnxruntime"
     schemes = SCHEMES
     packages = ("onnx", "onnx-ir", "onnxscript", "onnxruntime")
-    is_built_here = True
+    is_built_here, is_file = True, False
 
     def __init__(self, scheme: str) -> None:
         super().__init__(Path("the quantized model"))

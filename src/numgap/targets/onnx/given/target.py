@@ -24,6 +24,7 @@ _OPTIMIZED = (
 
 
 class OnnxFile(OpenTarget):
+    is_file = True
     packages: tuple[str, ...] = ("onnx", "onnxruntime")
     excludes_nodes = True
 

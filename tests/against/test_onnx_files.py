@@ -1,0 +1,134 @@
+"""ONNX files that were made without numgap, on ONNX Runtime."""
+
+import huggingface_hub
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnxruntime import quantization
+from torch import nn
+
+import numgap
+
+IMAGE = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+UNSIGNED = {"weight_type": quantization.QuantType.QUInt8}
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv, self.norm = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8)
+        self.mix, self.head = nn.Linear(64, 32), nn.Linear(32, 32)
+        self.norm.weight.data.uniform_(-2, 2)
+        self.eval()
+
+    def forward(self, image):
+        return self.head(self.mix(self.norm(self.conv(image)).relu().flatten(2)).tanh())
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.feeds = iter([{"x": IMAGE.numpy()}])
+
+    def get_next(self):
+        return next(self.feeds, None)
+
+
+def exported(model, path):
+    torch.onnx.export(model, (IMAGE,), path, input_names=["x"], dynamo=False)
+    return path
+
+
+def quantized(source, form):
+    path = source.with_name(f"{form}.onnx")
+    if form == "dynamic":
+        quantization.quantize_dynamic(source, path, **UNSIGNED)
+    else:
+        how = {"quant_format": quantization.QuantFormat[form], "per_channel": True}
+        unsigned = {"activation_type": quantization.QuantType.QUInt8, **UNSIGNED}
+        quantization.quantize_static(source, path, Calibration(), **how, **unsigned)
+    return path
+
+
+@torch.no_grad()
+def plain_snr(path):
+    [seen] = onnxruntime.InferenceSession(path).run(None, {"x": IMAGE.numpy()})
+    return 20 * (Net()(IMAGE).norm() / (torch.tensor(seen) - Net()(IMAGE)).norm()).log10().item()
+
+
+def test_a_file_with_external_data_and_no_names_matches_and_is_left_alone(tmp_path):
+    model = onnx.load(exported(Net(), tmp_path / "net.onnx"))
+    for node in model.graph.node:
+        node.name = ""
+    onnx.save(
+        model, tmp_path / "net.onnx", save_as_external_data=True, location="w", size_threshold=0
+    )
+    result = numgap.compare(Net(), IMAGE, against=tmp_path / "net.onnx")
+    assert (result.verdict, result.matched.layers) == ("match", 3)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["net.onnx", "w"]
+    (tmp_path / "w").unlink()
+    with pytest.raises(numgap.InputError, match="external data beside it"):
+        numgap.compare(Net(), IMAGE, against=tmp_path / "net.onnx")
+
+
+@pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
+def test_integers_are_rounding_with_shares_and_hide_no_wrong_weight(form, tmp_path):
+    path = quantized(exported(Net(), tmp_path / "net.onnx"), form)
+    result = numgap.compare(Net(), IMAGE, against=path)
+    assert (result.verdict, result.snr_db) == (
+        "precision",
+        pytest.approx(plain_snr(path), abs=0.01),
+    )
+    assert {s.module for s in result.sites if s.kind == "weight"} >= {"conv", "mix", "head"}
+    assert sum(site.share for site in result.sites) == pytest.approx(1, abs=0.05)
+    names = {node.name for node in onnx.load(tmp_path / "net.onnx").graph.node}
+    assert result.nodes_to_exclude and set(result.nodes_to_exclude) <= names
+    other = Net()
+    other.head.weight.data = other.head.weight.data.T.contiguous()
+    [finding] = [f for f in numgap.compare(other, IMAGE, against=path).findings if f.fault]
+    assert (finding.module, finding.cause) == ("head", "weights")
+
+
+def test_four_bit_blocks_are_a_rounded_weight(tmp_path):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(
+        onnx.load(exported(Net(), tmp_path / "net.onnx")), block_size=16
+    )
+    quantizer.process()
+    onnx.save(quantizer.model.model, tmp_path / "int4.onnx")
+    result = numgap.compare(Net(), IMAGE, against=tmp_path / "int4.onnx")
+    assert result.verdict == "precision" and "rounded to int4" in result.findings[0].explanation
+    assert sum(s.share for s in result.sites if s.kind == "weight") == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int8-dynamic"])
+def test_the_target_quantizes_with_onnx_runtimes_own_quantizer(scheme):
+    result = numgap.compare(Net(), IMAGE, target="onnxruntime", quantize=scheme)
+    assert (result.target, result.quantize, result.verdict) == ("onnxruntime", scheme, "precision")
+    assert 30 < result.snr_db < 60 and result.nodes_to_exclude
+    assert result.against is None and result.findings[0].other is None
+
+
+def test_files_that_do_not_fit_are_refused(tmp_path):
+    path = exported(Net(), tmp_path / "net.onnx")
+    with pytest.raises(numgap.InputError, match=r"in the shape \[4, 3, 8, 8\]"):
+        numgap.compare(Net(), IMAGE[:1], against=path)
+    stranger = nn.Sequential(nn.Conv2d(3, 8, (1, 5)), nn.Flatten(2))
+    with pytest.raises(numgap.InputError, match="None of the other side's tensors"):
+        numgap.compare(stranger, IMAGE, against=path)
+    for content in (b"", b"version https://git-lfs", path.read_bytes()[:-900]):
+        path.write_bytes(content)
+        with pytest.raises(numgap.InputError, match="Give a whole ONNX file"):
+            numgap.compare(Net(), IMAGE, against=path)
+
+
+@pytest.mark.pretrained
+def test_minilm_as_another_exporter_quantized_it(tmp_path):
+    path = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    model = "hf:sentence-transformers/all-MiniLM-L6-v2"
+    result = numgap.compare(model, against=path, data=["The ferry leaves the harbour at dawn."])
+    assert (result.verdict, result.matched.layers) == ("precision", 36)
+    assert sum(s.kind == "weight" and s.ops == ["aten.linear"] for s in result.sites) == 36
+    assert sum(site.share for site in result.sites) == pytest.approx(1, abs=0.05)
