@@ -176,7 +176,7 @@ def test_a_baseline_notices_a_coarser_format(tmp_path):
     inputs = torch.randn(32, 8)
     numgap.compare(perceptron(), inputs, against=perceptron().half(), out=tmp_path)
     assert_matches(perceptron(), inputs, against=perceptron().half(), baseline=tmp_path)
-    with pytest.raises(AssertionError, match="(?i)baseline"):
+    with pytest.raises(AssertionError, match=r"(?i)baseline"):
         assert_matches(perceptron(), inputs, against=perceptron().bfloat16(), baseline=tmp_path)
 
 
@@ -186,7 +186,7 @@ def test_a_baseline_notices_a_coarser_format(tmp_path):
         ({"against": perceptron(), "target": "fp16"}, numgap.InputError, "Leave out --target"),
         ({"against": "missing.onnx"}, numgap.InputError, "There is no file or folder"),
         ({"against": 3}, numgap.InputError, "is of type int"),
-        ({"against": lambda x: x[:, :3]}, numgap.InputError, "no output in common"),
+        ({"against": lambda x: (x[:, :3], x)}, numgap.InputError, "no output in common"),
         ({"against": lambda x: x @ x}, numgap.TargetError, "fails on the other side"),
         ({"against": nn.Sequential(nn.Dropout(), perceptron())}, numgap.InputError, "random"),
     ],

@@ -9,6 +9,7 @@ from onnxruntime import quantization
 from torch import nn
 
 import numgap
+from numgap.targets.onnx.integer_kernels import saturation_test
 
 IMAGE = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 UNSIGNED = {"weight_type": quantization.QuantType.QUInt8}
@@ -45,7 +46,11 @@ def quantized(source, form):
     if form == "dynamic":
         quantization.quantize_dynamic(source, path, **UNSIGNED)
     else:
-        how = {"quant_format": quantization.QuantFormat[form], "per_channel": True}
+        how = {
+            "quant_format": quantization.QuantFormat[form],
+            "per_channel": True,
+            "reduce_range": True,
+        }
         unsigned = {"activation_type": quantization.QuantType.QUInt8, **UNSIGNED}
         quantization.quantize_static(source, path, Calibration(), **how, **unsigned)
     return path
@@ -88,6 +93,23 @@ def test_integers_are_rounding_with_shares_and_hide_no_wrong_weight(form, tmp_pa
     other.head.weight.data = other.head.weight.data.T.contiguous()
     [finding] = [f for f in numgap.compare(other, IMAGE, against=path).findings if f.fault]
     assert (finding.module, finding.cause) == ("head", "weights")
+
+
+@pytest.mark.parametrize("form", ["dynamic", "QOperator"])
+def test_signed_weights_are_a_fault_only_where_the_processor_saturates(form, tmp_path):
+    source, path = exported(Net(), tmp_path / "net.onnx"), tmp_path / "signed.onnx"
+    if form == "dynamic":
+        quantization.quantize_dynamic(
+            source, path, op_types_to_quantize=["MatMul"], per_channel=True
+        )
+    else:
+        how = {"quant_format": quantization.QuantFormat.QOperator, "per_channel": True}
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(source, path, Calibration(), activation_type=unsigned, **how)
+    model, right = saturation_test(tmp_path / "saturation.onnx")
+    saturates = onnxruntime.InferenceSession(model.path).run(None, {})[0].min() != right
+    faults = [f for f in numgap.compare(Net(), IMAGE, against=path).findings if f.fault]
+    assert bool(faults) == saturates and all("without VNNI" in f.explanation for f in faults)
 
 
 def test_four_bit_blocks_are_a_rounded_weight(tmp_path):

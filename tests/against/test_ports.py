@@ -59,7 +59,7 @@ def test_a_mistake_is_the_one_finding_with_a_line_on_both_sides(name, tmp_path):
     assert finding.fault and finding.verified and is_in(finding, name)
     assert finding.cause == cause and text in finding.explanation
     assert finding.share == pytest.approx(1, abs=0.05)
-    assert finding.lines[0].file.endswith("modeling_llama.py")
+    assert "transformers" in finding.lines[0].file
     assert finding.other.lines[0].file.endswith("llama_port.py")
     assert finding.other.lines[0].line == line
 

@@ -24,7 +24,8 @@ flags:
 keys:
   compare: format model target quantize verdict=match|precision|fault|inconclusive snr_db faithful simulated
     samples metric findings stages attribution outputs sites unmatched notes cached versions
-    probe_snr_db statistics baseline task steps data unchecked prequantized
+    probe_snr_db statistics baseline task steps data unchecked prequantized against matched
+    nodes_to_exclude
   compare.attribution: method=none|gradient|intervention points unexplained of=output|metric
   compare.baseline: folder snr_db output_worse worse matched added removed notes worse_outputs
     stored_in
@@ -34,14 +35,17 @@ keys:
   compare.data: worst examined
   compare.data.worst: sample name snr_db
   compare.findings: site module lines ops stage=exported|quantized|converted|optimized|target
-    cause=overflow|underflow|clipping|outliers|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|unknown
-    fault share explanation evidence verified replayed_snr_db
+    cause=overflow|underflow|clipping|outliers|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|weights|unknown
+    fault share explanation evidence verified replayed_snr_db other repeats
   compare.findings.lines: file line
+  compare.findings.other: module lines names
+  compare.findings.repeats: site module
+  compare.matched: layers all_layers tensors
   compare.outputs: snr_db max_abs mse l1 cosine max_ulp reference_nonfinite target_nonfinite custom
     count wrong
   compare.sites: name kind=kernel|weight|activation|state|input|output|export
     stage=exported|quantized|converted|optimized|target module ops lines operators kernel local
-    accumulated noise_floor fault share range
+    accumulated noise_floor fault share range quantized_nodes
   compare.sites.local: snr_db max_abs mse l1 cosine max_ulp reference_nonfinite target_nonfinite
     custom
   compare.sites.operators: name op module function source
@@ -77,7 +81,7 @@ keys:
     ops lines reason tensor=input|other|output percentile
   fix.trade_offs: changes snr_db metric added_bytes built
   fix.unresolved: module lines
-    cause=overflow|underflow|clipping|outliers|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|unknown
+    cause=overflow|underflow|clipping|outliers|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|weights|unknown
     explanation
     tried=set_range|quantize_dynamically|widen_weights|keep_float|keep_fp32|break_fusion|make_contiguous|decompose|undelegate|run_eagerly
     advice

@@ -62,8 +62,9 @@ def counterpart_of(measurement: Measurement, subgraph: Subgraph) -> Counterpart 
     known = measurement.trace.counterparts
     if subgraph.end.name not in known:
         return None
-    parts = [known[op.name] for op in subgraph.ops if op.name in known]
-    return Counterpart(tuple(dict.fromkeys(step for part in parts for step in part.steps)))
+    earlier = (known[op.name] for op in subgraph.ops[:-1] if op.name in known and not op.qdq)
+    steps = [step for part in (*earlier, known[subgraph.end.name]) for step in part.steps]
+    return Counterpart(tuple(dict.fromkeys(steps)))
 
 
 def evaluate(

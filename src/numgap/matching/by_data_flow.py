@@ -47,13 +47,13 @@ def match_by_data_flow(
     seen: Mapping[RawTensor, list[Tensor]],
 ) -> Matching[Reading]:
     """`seen` has what each slot's probe gave in each call."""
-    walk = _Walk(graph, raw_graph, graph.run(samples, rounded), seen)
+    walk = _FlowWalk(graph, raw_graph, graph.run(samples, rounded), seen)
     for op in graph.ops.values():
         walk.visit(op)
     return walk.finished()
 
 
-class _Walk:
+class _FlowWalk:
     def __init__(
         self,
         graph: ReferenceGraph,

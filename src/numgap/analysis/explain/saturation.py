@@ -21,8 +21,11 @@ def can_saturate(measurement: Measurement, op: Op) -> bool:
     return is_product and all(_rounding_before(measurement, name) for name in op.inputs[:2])
 
 
-def saturated(measurement: Measurement, op: Op, call: int, values: Values) -> Tensor:
-    """The operator's result, with what the saturation takes from it."""
+def saturated(measurement: Measurement, op: Op, call: int, pads: bool, values: Values) -> Tensor:
+    """The operator's result, with what the saturation takes from it.
+
+    A convolution either `pads` its channels to pairs, or pairs them across places.
+    """
     first, second = (_rounding_before(measurement, name) for name in op.inputs[:2])
     assert first is not None and second is not None
     actual, data, weight = measurement.actual[call], *(values[name] for name in op.inputs[:2])
@@ -38,7 +41,7 @@ def saturated(measurement: Measurement, op: Op, call: int, values: Values) -> Te
     patches, groups = _patches(batched, weight.shape[2:], given) + zero, given.get("groups", 1)
     weights = weights.flatten(2).transpose(1, 2)
     parts = zip(patches.chunk(groups, -1), weights.chunk(groups), strict=True)
-    lost = torch.cat([_lost(*map(_paired, part)) for part in parts], -1) * steps
+    lost = torch.cat([_lost(*(_paired(each, pads) for each in part)) for part in parts], -1) * steps
     return result + lost.transpose(1, 2).reshape(result.shape)
 
 
@@ -61,10 +64,10 @@ def _patches(codes: Tensor, window: Sequence[int], given: dict[str, Any]) -> Ten
     return codes.flatten(-len(window)).flatten(2, -2).permute(0, 2, 3, 1)
 
 
-def _paired(tensor: Tensor) -> Tensor:
+def _paired(tensor: Tensor, pads: bool) -> Tensor:
     """Pairs are neighbouring channels, or neighbouring places where there is only one."""
     channels = tensor.shape[-1]
-    return F.pad(tensor, (0, channels % 2 if channels > 1 else 0)).flatten(-2)
+    return F.pad(tensor, (0, channels % 2 if channels > 1 and pads else 0)).flatten(-2)
 
 
 def _lost(rows: Tensor, weights: Tensor) -> Tensor:

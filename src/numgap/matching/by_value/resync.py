@@ -101,10 +101,21 @@ class Resync:
         searches = (
             lambda: walk.nearest(wanted, dict.fromkeys(free)),
             lambda: walk.nearest_unpadded(wanted, after),
-            lambda: walk.nearest_block(wanted, after) if walk.has_blocks else None,
+            lambda: self._nearest_block(op, wanted, after),
         )
         found = filter(None, (search() for search in searches))
         return next((match for match in found if match.distance < _NEAR * wanted.chance), None)
+
+    def _nearest_block(self, op: Op, wanted: Wanted, after: int) -> Match | None:
+        """Most operators would confirm any rows, so they must be those of its input."""
+        walk = self._walk
+        starts = (walk.matches[source.name].layout.start for source in self._matched_sources(op))
+        rows = {start[0] for start in starts if start}
+        if walk.candidates.has_flow and not rows:
+            return None
+        match = walk.nearest_block(wanted, after)
+        start = match and match.layout.start
+        return match if start and (start[0] in rows or not walk.candidates.has_flow) else None
 
     def _suppositions(self, op: Op) -> Iterator[dict[Op, Match]]:
         """The likeliest come first, and those that blame an earlier operator."""
@@ -277,7 +288,8 @@ class Resync:
         """A second mistake may keep an earlier one's tensor from being confirmed."""
         walk, found, covered = self._walk, dict[Op, Match](), set[Op]()
         used = {match.value.original for match in matches.values()}
-        for op in sorted(self._mutual(self._leading_to(matches)), key=self._position)[::-1]:
+        computed = [op for op in self._leading_to(matches) if not walk.only_copies(op)]
+        for op in sorted(self._mutual(computed), key=self._position, reverse=True):
             near = self._near[op]
             assert near is not None
             if op not in covered and near.value.original not in used and not self._is_scaled(op):

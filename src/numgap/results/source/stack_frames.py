@@ -9,14 +9,14 @@ from numgap.results.source.provenance import SourceLine
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d{1,9})', re.MULTILINE)
 # A stored graph names the folders of the machine that saved it.
-_INSTALLED_TORCH = re.compile(r"-packages[/\\](torch|torchao|executorch)[/\\]")
+_INSTALLED_TORCH = re.compile(r"-packages[/\\](torch|torchao|executorch(?![/\\]examples))[/\\]")
 _GENERATED = ("<eval_with_key>", "<frozen ", "fx_generated", "torch/")
 
 
 def is_users_file(file: str) -> bool:
     """Returns whether the file is outside torch.
 
-    Libraries such as transformers count as the user's.
+    Libraries such as transformers, and ExecuTorch's example models, count as the user's.
     """
     return not (file.startswith((*_own_folders(), *_GENERATED)) or _INSTALLED_TORCH.search(file))
 

@@ -48,7 +48,7 @@ _type_name = _function("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
 _bytes_of = _function("ggml_nbytes", ctypes.c_size_t, ctypes.c_void_p)
 
 
-class _Recorder:
+class _NodeRecorder:
     """Describes each node as it is computed, and writes its result to the file."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -134,7 +134,7 @@ def _handle(request: dict[str, Any], announce: Announce) -> Any:
         with Path(request["results"]).open("wb") as file:
             for index, tokens in enumerate(request["texts"]):
                 announce("run", index)
-                recorder = _Recorder(file)
+                recorder = _NodeRecorder(file)
                 logits = [_decode(model, tokens, each) for each in (None, recorder.callback)]
                 if recorder.error is not None:
                     raise recorder.error

@@ -27,8 +27,9 @@ def saturated_products(site: FaultSimulator) -> Guesses:
                 f"{site.actor} adds int8 products in pairs in 16 bits, which saturate, as on "
                 "x86 CPUs without VNNI. Give the weights 7 bits."
             )
-            imitated = functools.partial(saturated, site.measurement, op, site.call)
-            yield Explanation("kernel", text, culprit=op), site.guess(op, imitated)
+            for pads in (True, False) if "conv" in traits.short_name(op) else (True,):
+                imitated = functools.partial(saturated, site.measurement, op, site.call, pads)
+                yield Explanation("kernel", text, culprit=op), site.guess(op, imitated)
 
 
 def other_range(site: FaultSimulator) -> Guesses:

@@ -112,11 +112,11 @@ class FaultSimulator:
     def guess_with(
         self, changes: Mapping[Op, Callable[[Values], Any]], inputs: Values | None = None
     ) -> Guess:
-        return Variant(self, dict(changes), inputs or {})
+        return ChangedSite(self, dict(changes), inputs or {})
 
 
 @dataclass(frozen=True)
-class Variant:
+class ChangedSite:
     """The site with some operators or inputs replaced."""
 
     site: FaultSimulator
@@ -134,8 +134,8 @@ class Variant:
         values = evaluate(site.measurement, site.subgraph, site.call, step, self.inputs)
         return values[site.subgraph.end.name]
 
-    def joined(self, other: Variant) -> Variant | None:
+    def joined(self, other: ChangedSite) -> ChangedSite | None:
         """Returns None if both replace the same thing."""
         if self.changes.keys() & other.changes.keys() or self.inputs.keys() & other.inputs.keys():
             return None
-        return Variant(self.site, self.changes | other.changes, self.inputs | other.inputs)
+        return ChangedSite(self.site, self.changes | other.changes, self.inputs | other.inputs)

@@ -13,9 +13,9 @@ from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.explain.hypotheses import arguments, channels, layout
 from numgap.analysis.explain.hypotheses.simulation import (
     CLOSE_FIT,
+    ChangedSite,
     FaultSimulator,
     Guesses,
-    Variant,
 )
 from numgap.analysis.explain.ports import attention, formulas, weights
 from numgap.analysis.measurement import Measurement
@@ -99,7 +99,9 @@ def _closest_pair(site: FaultSimulator) -> Explanation | None:
 
 
 def _two(site: FaultSimulator) -> Guesses:
-    kinds = [[(why, g) for why, g in kind(site) if isinstance(g, Variant)] for kind in _COMBINED]
+    kinds = [
+        [(why, g) for why, g in kind(site) if isinstance(g, ChangedSite)] for kind in _COMBINED
+    ]
     pairs = (pair for a, b in itertools.combinations(kinds, 2) for pair in itertools.product(a, b))
     for (first, one), (second, other) in itertools.islice(pairs, _MOST_PAIRS):
         if both := one.joined(other):

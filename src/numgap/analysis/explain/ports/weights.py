@@ -28,29 +28,37 @@ _SAME, _QUANTIZED = 0.005, 0.5
 
 def rearranged(site: FaultSimulator) -> Guesses:
     for op in _suspects(site):
-        for how, tensor in _variants(site.actual[op.name]):
-            yield _blaming(site, op, f"On the other side, {_name(site, op)} {how}.", tensor)
+        yield from (_blaming(site, op, *pair) for pair in _rearrangements(site, op))
 
 
 def exchanged(site: FaultSimulator) -> Guesses:
     """Tries each of the model's other weights of the same shape."""
-    own, graph = _suspects(site), site.measurement.graph
+    own = _suspects(site)
     for first, second in itertools.combinations(own, 2):
         one, other = site.actual[first.name], site.actual[second.name]
         if one.shape == other.shape:
             text = f"The other side has {_name(site, first)} and {_name(site, second)} swapped."
             explanation = _blaming(site, first, text, other)[0]
             yield explanation, site.guess(inputs={first.name: other, second.name: one})
-    held = [op for op in graph.with_role(Role.CONSTANT) if op.attribute and is_dense(op.value)]
     for op in own:
-        like = site.actual[op.name]
-        offered = [_sampled(form) for _, form in _offered(site, like)]
-        alike = [o for o in held if o.value.shape == like.shape and o.value.dtype == like.dtype]
-        alike.sort(key=lambda other: abs(graph.position[other.name] - graph.position[op.name]))
-        for other in (o for o in alike[:_MOST_OTHERS] if o.attribute != _name(site, op)):
-            if not offered or any(_is_near(_sampled(other.value), form) for form in offered):
-                text = f"The other side uses {other.attribute} in place of {_name(site, op)}."
-                yield _blaming(site, op, text, other.value)
+        offered = [_sampled(form) for _, form in _offered(site, site.actual[op.name])]
+        for text, weight in _substitutes(site, op):
+            if not offered or any(_is_near(_sampled(weight), form) for form in offered):
+                yield _blaming(site, op, text, weight)
+
+
+def _rearrangements(site: FaultSimulator, op: Op) -> Iterator[tuple[str, Tensor]]:
+    for how, tensor in _variants(site.actual[op.name]):
+        yield f"On the other side, {_name(site, op)} {how}.", tensor
+
+
+def _substitutes(site: FaultSimulator, op: Op) -> Iterator[tuple[str, Tensor]]:
+    graph, like = site.measurement.graph, site.actual[op.name]
+    held = (o for o in graph.with_role(Role.CONSTANT) if o.attribute and is_dense(o.value))
+    alike = [o for o in held if o.value.shape == like.shape and o.value.dtype == like.dtype]
+    alike.sort(key=lambda other: abs(graph.position[other.name] - graph.position[op.name]))
+    for other in (o for o in alike[:_MOST_OTHERS] if o.attribute != _name(site, op)):
+        yield f"The other side uses {other.attribute} in place of {_name(site, op)}.", other.value
 
 
 def replaced(site: FaultSimulator) -> Guesses:
@@ -63,6 +71,10 @@ def replaced(site: FaultSimulator) -> Guesses:
         near = [pair for pair in offered if _is_same(like, pair[1])]
         for value, tensor in near or offered:
             text = f"The other side's {value.name} {_relation(like, tensor, _name(site, op))}."
+            if value.rounding and like.dim() > 1:
+                # Once rounded, it fits better than the weight that it was made of.
+                known = itertools.chain(_rearrangements(site, op), _substitutes(site, op))
+                text = next((t for t, w in known if _is_near(_sampled(w), _sampled(tensor))), text)
             yield _blaming(site, op, text, tensor, value)
             is_used = any(tensor.data_ptr() == used.data_ptr() for used in lacking.values())
             lacking |= {} if op.name in lacking or is_used or near else {op.name: tensor}
