@@ -163,7 +163,7 @@ def _merged(findings: Mapping[Source, Finding]) -> dict[Source, list[Source]]:
         first = next((firsts[key] for key in keys if key in firsts), None)
         if first is None:
             repeats[source] = []
-            firsts |= {key: source for key in (*keys, *_lines(finding)) if key not in firsts}
+            firsts |= {key: source for key in (*keys, *_place(finding)) if key not in firsts}
         else:
             repeats[first].append(source)
             findings[first].share += finding.share
@@ -172,20 +172,21 @@ def _merged(findings: Mapping[Source, Finding]) -> dict[Source, list[Source]]:
 
 
 def _keys(finding: Finding) -> list[object]:
-    """A fault without an explanation, which may be too small for one, goes by its lines alone."""
+    """A fault without an explanation, which may be too small for one, goes by its place alone."""
     if finding.cause == "unknown":
-        return _lines(finding)
+        return _place(finding)
     # The paths of weights and modules differ, and fitted gains in their last digits.
     pattern = re.sub(r"[a-zA-Z_][\w/]*\.\w\S*|(?<=\d\.\d\d)\d+", "", finding.explanation)
-    other = finding.other and finding.other.lines[:1]
-    places = [*(other or ()), *finding.lines[:1], re.sub(r"\d+", "", finding.module)]
-    return [(finding.cause, pattern, place) for place in places]
+    lines = [*(finding.other.lines[:1] if finding.other else ()), *finding.lines[:1]]
+    places = [*lines, re.sub(r"\d+", "", finding.module)]
+    keys: list[object] = [(finding.cause, pattern, place) for place in places]
+    # Two lines of code are wrong in one way, but the weights that they read need not be.
+    return keys + [(finding.cause, *lines)] * (finding.cause != "weights" and len(lines) == 2)
 
 
-def _lines(finding: Finding) -> list[object]:
-    other = finding.other.lines[:1] if finding.other else []
+def _place(finding: Finding) -> list[object]:
     module = re.sub(r"\d+", "", finding.module)
-    return [(module, *finding.ops[-1:], *finding.lines[:1], *other)] if finding.fault else []
+    return [(module, *finding.lines[:1])] if finding.fault else []
 
 
 def _reads(step: RawValue, weight: RawValue | None) -> bool:

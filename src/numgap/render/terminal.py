@@ -146,7 +146,8 @@ def _headline(result: Comparison) -> Text:
         repeated = f", {'one ' * (faults > 1)}repeated in {most} layers" * (most > 1)
         meaning = f"; they part in {counted(faults, 'place')}{repeated}"
     elif result.against and result.verdict == "precision" and not overflows:
-        meaning = "; rounding explains that"
+        is_explained = result.attribution.unexplained < 0.5
+        meaning = "; rounding explains that" if is_explained else "; no place computes wrongly"
     simulated = " (simulated)" if result.simulated else ""
     return Text.assemble((label, style), f"   {distance}{meaning}{simulated}")
 

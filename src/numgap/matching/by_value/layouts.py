@@ -13,8 +13,12 @@ import numpy
 import torch
 from torch import Tensor
 
+from numgap.numerics.closeness import MASK
+
 Shape = tuple[int, ...]
 
+LEAST_MASK = -1e4
+"""Any value up to this does the work of a mask."""
 _SAMPLED, _FIRST_LOOK, _SHORT_LIST = 256, 24, 3
 _MOST_DIMENSIONS, _MOST_OFFSETS, _SMALLEST_BLOCK = 5, 2**16, 16
 _SMALLEST_HEAD, _LARGEST_HEAD = 4, 512
@@ -117,6 +121,7 @@ class Wanted:
         differs = (seen != right) & ((seen == seen) | (right == right))
         if not self._is_float:
             return differs.mean(-1)
+        differs &= (right > MASK) | (seen > LEAST_MASK) | (seen != seen)
         with numpy.errstate(all="ignore"):
             return numpy.where(differs, numpy.fmin(abs(seen - right) / sizes, 1), 0).mean(-1)
 

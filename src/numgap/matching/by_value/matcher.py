@@ -207,7 +207,8 @@ def _describe_sites(walks: list[Walk], ends: dict[Op, RawValue], trace: Trace) -
 
 def _kernel(part: Counterpart) -> Kernel:
     precisions = {step.precision for step in part.steps}
-    names = [step.op for step in part.computing if step.op and not step.only_rounds]
+    shown = (step for step in part.computing if step.tensor is not None and not step.only_rounds)
+    names = [step.op for step in shown if step.op and not traits.selects(step.op)]
     return Kernel(
         chain_label(names, "operators") if names else part.steps[-1].name,
         precision=next((name for name in ("bfloat16", "float16") if name in precisions), None),

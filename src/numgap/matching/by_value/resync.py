@@ -199,6 +199,7 @@ class Resync:
         supposed = [match.value.original for match in matches.values()]
         after, left = max(map(walk.candidates.place_of, supposed)), self._patience * 3 // 4
         is_blind = any(match.distance == _UNRELATED for match in matches.values())
+        is_extended = any(op.name in walk.matches for op in matches)
         # The supposed tensors must not confirm themselves.
         added = [value for value in supposed if value not in walk.taken]
         walk.taken.update(added)
@@ -212,8 +213,12 @@ class Resync:
                     continue
                 values[op.name] = walk.compute(op, values)
                 changed.add(op.name)
-                if self._can_confirm(op, values[op.name], is_blind) and (
-                    wanted := walk.wanted(op, values)
+                # A product passes a factor on, which the model may apply later.
+                is_silent = is_extended and traits.is_product(op)
+                if (
+                    not is_silent
+                    and self._can_confirm(op, values[op.name], is_blind)
+                    and (wanted := walk.wanted(op, values))
                 ):
                     left -= 1
                     start = max(after, walk.start_of(op))

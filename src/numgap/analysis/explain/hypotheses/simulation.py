@@ -27,7 +27,7 @@ REFUSALS = (RuntimeError, IndexError, TypeError, ValueError)
 CLOSE_FIT = 0.1
 """A `miss` that rounding alone explains."""
 _MOST_OPERATORS_TRIED, _MOST_OTHER_SAMPLES = 12, 3
-_LEFT_BY_ANOTHER_FORMULA = 1e-4
+_LEFT_BY_ANOTHER_FORMULA, _MOST_LEEWAY = 1e-4, 100
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class FaultSimulator:
     def _leeway(self) -> float:
         """Another formula has another noise, which may be far above the model's."""
         excess = self._check.judgements[self.call].excess
-        return max(excess * _LEFT_BY_ANOTHER_FORMULA, 1) if self.other and excess < math.inf else 1
+        return min(max(excess * _LEFT_BY_ANOTHER_FORMULA, 1), _MOST_LEEWAY) if self.other else 1
 
     @functools.cached_property
     def _others(self) -> list[FaultSimulator]:

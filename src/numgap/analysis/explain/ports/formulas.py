@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,16 +44,24 @@ _MOST_INPUTS = 8
 
 
 def other_activation(site: FaultSimulator) -> Guesses:
-    for op in site.suspects:
-        own = traits.short_name(op)
-        for name, function in (
-            _ACTIVATIONS.items() if own in (*_ACTIVATIONS, "hardtanh", "softmax") else ()
-        ):
-            text = f"The other side has {name} in place of {own}."
-            explanation = Explanation(
-                "kernel", text, culprit=op, other_operators=(name.split()[0],)
-            )
-            yield explanation, site.guess(op, lambda v, op=op, f=function: f(v[op.inputs[0]]))  # type: ignore[misc]
+    """All operators of one line change together, as those of several experts do."""
+    lines: dict[object, list[Op]] = defaultdict(list)
+    for op in site.computing:
+        if traits.short_name(op) in (*_ACTIVATIONS, "hardtanh", "softmax"):
+            lines[op.operator.op, op.operator.source].append(op)
+    groups = [*lines.values(), *([op] for ops in lines.values() if ops[1:] for op in ops[:4])]
+    for ops, (name, function) in itertools.product(groups, _ACTIVATIONS.items()):
+        text = f"The other side has {name} in place of {traits.short_name(ops[0])}."
+        changes = {op: functools.partial(_applied, function, op) for op in ops}
+        named = (name.split()[0],)
+        yield (
+            Explanation("kernel", text, culprit=ops[0], other_operators=named),
+            site.guess_with(changes),
+        )
+
+
+def _applied(function: Callable[[Tensor], Tensor], op: Op, values: Values) -> Tensor:
+    return function(values[op.inputs[0]])
 
 
 def added_activation(site: FaultSimulator) -> Guesses:

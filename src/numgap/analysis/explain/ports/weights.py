@@ -202,6 +202,14 @@ def _name(site: FaultSimulator, op: Op) -> str:
 def _offered(site: FaultSimulator, like: Tensor) -> Iterator[tuple[RawValue, Tensor]]:
     """Yields the other side's weights, or their blocks of rows, in this shape."""
     assert site.other is not None
+    # The model may have one fused projection where the other side has several.
+    parts = [w for w in site.other.weights if _is_part(w.tensor, like)]
+    if 1 < len(parts) <= _MOST_FUSED:
+        for order in itertools.permutations(parts):
+            whole = torch.cat([part.tensor for part in order if part.tensor is not None]).to(
+                like.dtype
+            )
+            yield from [(parts[0], whole)] if whole.shape == like.shape else ()
     for value in site.other.weights:
         assert value.tensor is not None
         given = value.tensor.to(like.dtype) if value.tensor.is_floating_point() else None
@@ -225,6 +233,16 @@ def _offered(site: FaultSimulator, like: Tensor) -> Iterator[tuple[RawValue, Ten
             orders = ((3, 2, 0, 1), (0, 3, 1, 2))
             forms = (given.permute(order) for order in orders)
             yield from ((value, form) for form in forms if form.shape == like.shape)
+
+
+def _is_part(tensor: Tensor | None, like: Tensor) -> bool:
+    if tensor is None or not tensor.is_floating_point() or not tensor.dim():
+        return False
+    return (
+        tensor.dim() == like.dim()
+        and tensor.shape[1:] == like.shape[1:]
+        and len(tensor) < len(like)
+    )
 
 
 def _holder(site: FaultSimulator, weight: Tensor) -> RawValue | None:
