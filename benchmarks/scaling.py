@@ -74,8 +74,8 @@ def measure(case, operators):
     before, start = status_mb("VmRSS"), time.process_time()
     findings = work()
     seconds, megabytes = time.process_time() - start, status_mb("VmHWM") - before
-    faults = sum(finding.fault for finding in findings)
-    assert faults == (operators // 50 if case == "faults" else 0), faults
+    faults = sum(1 + len(finding.repeats) for finding in findings if finding.fault)
+    assert faults == (operators // 50 if case in ("against", "faults") else 0), faults
     return seconds, megabytes
 
 

@@ -1,6 +1,7 @@
 """Folders of arrays, as a port in another language would dump them."""
 
 import hashlib
+import re
 
 import numpy
 import pytest
@@ -88,8 +89,8 @@ def test_a_difference_without_a_known_cause_gives_its_span(tmp_path):
     kept = {"block1": arrays["block1"], "block3": spoiled, "result": spoiled @ weight.T + bias}
     [finding] = compared(dumped(tmp_path, kept)).findings
     assert finding.cause == "unknown"
-    assert "agree at the add in 1" in finding.explanation and "block1.npy" in finding.explanation
-    assert "differ at the add in 3" in finding.explanation and "block3.npy" in finding.explanation
+    span = r"between the add in 1 \(... block1.npy there\) and the add in 3 \(... block3.npy there"
+    assert re.search(span, finding.explanation)
 
 
 def test_bfloat16_that_was_saved_as_float32_is_rounding(tmp_path):

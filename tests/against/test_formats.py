@@ -131,6 +131,9 @@ def test_integers_that_a_module_scales_itself_are_a_rounded_weight():
         model, torch.randn(8, 32), against=lambda x: (x @ (integers.float() * scale).T).tanh()
     )
     assert (result.verdict, result.findings[0].cause) == ("precision", "weight_rounding")
+    for gain, verdict in ((1, "precision"), (2, "fault")):
+        late = lambda x: (x @ integers.float().T * (scale.T * gain)).tanh()  # noqa: B023, E731
+        assert numgap.compare(model, torch.randn(8, 32), against=late).verdict == verdict
 
 
 def perceptron():
@@ -158,6 +161,47 @@ def test_outputs_are_paired_whatever_their_order_and_layout():
     assert (result.verdict, len(result.outputs)) == ("match", 2)
     last = numgap.compare(model, torch.randn(3, 5, 8), against=lambda x: model.net(x)[:, -1])
     assert (last.verdict, last.outputs[0].count) == ("match", 12)
+
+
+@pytest.mark.parametrize(
+    "kind", [tuple, lambda pair: dict(zip(("mean", "spread"), pair, strict=True))]
+)
+def test_outputs_that_are_swapped_are_a_fault(kind):
+    model = Composed(lambda m, x: kind([m.net(x), m.net(x).exp()]), net=perceptron())
+    result = numgap.compare(
+        model, torch.randn(5, 8), against=lambda x: kind([model.net(x).exp(), model.net(x)])
+    )
+    assert result.verdict == "fault"
+
+
+@pytest.mark.parametrize("bias", [0, 1])
+def test_a_port_in_numpy_is_judged_by_its_output(bias):
+    model = nn.Linear(8, 4).eval()
+    weight, shift = (each.detach().numpy() for each in model.parameters())
+    result = numgap.compare(
+        model, torch.randn(9, 8), against=lambda x: x.numpy() @ weight.T + shift * bias
+    )
+    assert [f.cause for f in result.findings] == ["weights"] * (not bias)
+
+
+def test_an_output_of_another_size_is_a_fault_beside_one_that_fits():
+    model = Composed(lambda m, x: (m.net(x), x.exp()), net=perceptron())
+    result = numgap.compare(model, torch.randn(5, 8), against=lambda x: (model.net(x), x.exp()[:2]))
+    assert result.verdict == "fault" and "shape [2, 8]" in result.findings[0].explanation
+
+
+def test_a_half_precision_checkpoint_and_torchs_own_quantizer_are_rounding():
+    inputs = torch.randn(32, 8)
+    dynamic = torch.ao.quantization.quantize_dynamic(perceptron(), {nn.Linear})
+    for other in (perceptron().half().float(), perceptron().bfloat16().float(), dynamic):
+        assert numgap.compare(perceptron(), inputs, against=other).verdict == "precision"
+
+
+def test_weights_that_were_never_loaded_are_blamed_from_the_first_layer_on():
+    model = perceptron()
+    fresh = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4))
+    [first, *_] = numgap.compare(model, torch.randn(32, 8), against=fresh).findings
+    assert first.module == "0" and "loaded" in first.explanation
 
 
 def test_a_data_set_finds_the_sample_that_shows_the_mistake(tmp_path):

@@ -112,6 +112,15 @@ def test_signed_weights_are_a_fault_only_where_the_processor_saturates(form, tmp
     assert bool(faults) == saturates and all("without VNNI" in f.explanation for f in faults)
 
 
+def test_a_float16_file_whose_nodes_are_out_of_order_is_rounding(tmp_path):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    model = onnx.load(exported(Net(), tmp_path / "net.onnx"))
+    onnx.save(convert_float_to_float16(model, keep_io_types=True), tmp_path / "half.onnx")
+    result = numgap.compare(Net(), IMAGE, against=tmp_path / "half.onnx")
+    assert (result.verdict, result.matched.layers) == ("precision", 3)
+
+
 def test_four_bit_blocks_are_a_rounded_weight(tmp_path):
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 

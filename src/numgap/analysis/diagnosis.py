@@ -38,7 +38,7 @@ from numgap.analysis.explain.quantization import (
 from numgap.analysis.explain.ties import explain_ties
 from numgap.analysis.graph_summary import placement_of
 from numgap.analysis.measurement import Measurement
-from numgap.analysis.second_side import across_sides, confirmed, near_the_bar
+from numgap.analysis.second_side import across_sides, confirmed, is_unrelated, near_the_bar
 from numgap.analysis.site_records import (
     Comparator,
     by_urgency,
@@ -181,7 +181,9 @@ def diagnose(
     if trace.counterparts:
         found = across_sides(measurement, replay, error, found, explanations, sites)
         diagnosis.unchecked = list(near_the_bar(measurement, sites))
-    diagnosis.findings = by_urgency(list(found.values()))
+    diagnosis.findings = by_urgency(
+        list(found.values()), keeps_faults_in_order=is_unrelated(trace, error)
+    )
     named = {source.name: source for source in sources}
     for finding in diagnosis.findings:
         point_to_reader(measurement.graph, named[finding.site], finding)
@@ -226,7 +228,7 @@ def _explain_loss(
     check = source.checks[0]
     kernel = measurement.kernel(check.subgraph.end.name)
     if check.excess > 1 and kernel and kernel.caveat:
-        return Explanation("rounding" if kernel.rounds_inside else "unknown", kernel.caveat)
+        return Explanation("rounding" if kernel.inner_error else "unknown", kernel.caveat)
     if check.excess > 1 and (returned := python_read_behind(measurement, source)):
         return Explanation("unknown", f"It comes after {way_through(measurement, returned)}.")
     if check.excess > 1 and kernel and kernel.extra:

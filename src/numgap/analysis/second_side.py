@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,14 +21,22 @@ from numgap.analysis.padding import unpadded
 from numgap.analysis.sources import Source
 from numgap.analysis.subgraphs import Subgraph, counterpart_of, next_observed, subgraph_ending_at
 from numgap.ir import traits
+from numgap.ir.graph import Op
 from numgap.ir.raw_trace import Counterpart, RawValue
+from numgap.ir.store import is_dense
+from numgap.ir.trace import Trace
 from numgap.numerics.closeness import output_snr
+from numgap.numerics.float_formats import LOW_PRECISION, format_name, rounded_to
 from numgap.numerics.levels import FLOAT32_DB
 from numgap.results.comparison import Finding, OtherPlace, Repeat, Site
 
 _MOST_LINES, _MOST_NAMES = 6, 12
 _SMALLEST_SHARE = 0.01
 _LARGE_SHARE = 0.25
+_LARGEST_FORMAT_EXCESS = 2e4
+_UNRELATED_DB = 3.0
+_MOST_GAIN = 5
+"""How many times a site is expected to magnify the roundings inside it."""
 
 
 def confirmed(
@@ -37,6 +46,8 @@ def confirmed(
     # Two implementations may differ inside in any way that leaves the outputs alone.
     if snr_db >= FLOAT32_DB:
         return {name: check.excused() for name, check in checks.items()}
+    if [name for name, check in checks.items() if _has_rounded_weights(measurement, check)]:
+        checks = check_all(measurement)
     graph, parts, observed = measurement.graph, measurement.trace.counterparts, measurement.observed
     doubtful = {name for name in checks if name in parts and parts[name].is_doubtful}
 
@@ -52,9 +63,10 @@ def confirmed(
     # Two mistakes in a row are assumed only where no single one does as well.
     wrong = {name for name in doubtful if not is_known(checks[name].subgraph)}
     for name in next_observed(graph, doubtful, observed) | faulty:
-        before = (doubtful | faulty if name in faulty else doubtful).intersection(
-            checks[name].subgraph.inputs
-        )
+        inputs = set(checks[name].subgraph.inputs)
+        # A fault of the same line in the layer before is a repeat, not a second mistake.
+        others = {n for n in faulty & inputs if not _is_same_line(graph.ops[n], graph.ops[name])}
+        before = doubtful & inputs | (others if name in faulty else set())
         if before and is_known(subgraph_ending_at(graph, name, observed, without=before)):
             wrong |= before
         elif (
@@ -67,6 +79,30 @@ def confirmed(
         measurement.discard(sorted(wrong), "it only resembles the other side's tensor")
         checks = check_all(measurement)
     return {name: _with_small_mistake(measurement, check) for name, check in checks.items()}
+
+
+def _is_same_line(one: Op, other: Op) -> bool:
+    return (one.operator.op, one.operator.source) == (other.operator.op, other.operator.source)
+
+
+def _has_rounded_weights(measurement: Measurement, check: Check) -> bool:
+    """Allows a site the format of a half-precision checkpoint, if that gives its tensor."""
+    name, ops = check.subgraph.end.name, measurement.graph.ops
+    values = {n: measurement.actual[0][n] for n in check.subgraph.inputs if ops[n].is_constant}
+    weights = {n: t for n, t in values.items() if is_dense(t) and t.is_floating_point()}
+    is_small = check.excess < _LARGEST_FORMAT_EXCESS
+    if not (check.faulty_calls and weights and is_small) or measurement.format_of(
+        check.subgraph.ops
+    ):
+        return False
+    site = FaultSimulator(measurement, check)
+    # Some converters leave biases and gains in float32.
+    for dtype, fewest in itertools.product(LOW_PRECISION, (0, 2)):
+        rounded = {n: rounded_to(t, dtype) for n, t in weights.items() if t.dim() >= fewest}
+        if site.miss(site.guess(inputs=rounded)) <= 1:
+            measurement.assume_format([name], "the other side", precision=format_name(dtype))
+            return True
+    return False
 
 
 def _with_small_mistake(measurement: Measurement, check: Check) -> Check:
@@ -100,10 +136,15 @@ def across_sides(
         if part:
             finding.other = _other_place(part, source, explanations[source])
     kept, order = {}, list(sites)
-    for source, repeats in _merged(findings).items():
+    for source, repeats in _merged(findings, explanations).items():
         finding, members = findings[source], {source, *repeats}
         replay.followers[source] += repeats
-        if finding.fault and abs(finding.share) < _SMALLEST_SHARE and error.is_finite:
+        if (
+            finding.fault
+            and abs(finding.share) < _SMALLEST_SHARE
+            and error.is_finite
+            and error.is_comparable
+        ):
             alone = error.by_call(replay.scaled([int(each in members) for each in order]))
             # Such as other values at the padded positions, or another number in a mask.
             if output_snr(error.reference_calls, unpadded(alone, error.masks)) >= FLOAT32_DB:
@@ -114,18 +155,31 @@ def across_sides(
     return kept
 
 
+def is_unrelated(trace: Trace, error: OutputError) -> bool:
+    """Of an output that has nothing of the model's, the last mistake gets all the share."""
+    return bool(trace.counterparts) and error.snr_db < _UNRELATED_DB
+
+
 def near_the_bar(measurement: Measurement, sites: Mapping[Source, Site]) -> Iterator[str]:
     """Yields a sentence if much of the error is neither clearly rounding nor clearly a fault."""
     for source, site in sites.items():
         check = source.checks[0] if source.checks and not source.qdqs else None
         kernel = check and measurement.kernel(check.subgraph.end.name)
-        if not (check and kernel and kernel.precision and not kernel.is_trusted):
+        if not (check and kernel and site.share > _LARGE_SHARE):
             continue
-        if SUSPECT < check.excess <= 1 and site.share > _LARGE_SHARE and not kernel.operands:
+        owner = f"{site.module or 'The root'} ({site.name}) makes {site.share:.0%} of the error."
+        is_plain = kernel.precision and not (kernel.is_trusted or kernel.operands)
+        if is_plain and SUSPECT < check.excess <= 1:
             yield (
-                f"{site.module or 'The root'} ({site.name}) makes {site.share:.0%} of the error. "
-                f"It loses more than {kernel.precision} usually does, but too little to be sure of "
-                "a fault. Compare the other side in float32."
+                f"{owner} It loses more than {kernel.precision} usually does, but too little to be "
+                "sure of a fault. Compare the other side in float32."
+            )
+        elif kernel.inner_error and site.local.snr_db < -20 * math.log10(
+            _MOST_GAIN * kernel.inner_error
+        ):
+            yield (
+                f"{owner} It loses more than the roundings inside it suggest, and they hide why. "
+                "Compare the other side before it is quantized."
             )
 
 
@@ -151,7 +205,9 @@ def _other_place(part: Counterpart, source: Source, why: Explanation) -> OtherPl
     return OtherPlace(module, list(lines)[:_MOST_LINES], list(names)[:_MOST_NAMES])
 
 
-def _merged(findings: Mapping[Source, Finding]) -> dict[Source, list[Source]]:
+def _merged(
+    findings: Mapping[Source, Finding], explanations: Mapping[Source, Explanation]
+) -> dict[Source, list[Source]]:
     """Folds later faults into the first with the same mistake, and returns each one's repeats.
 
     `findings` are in execution order.
@@ -159,7 +215,7 @@ def _merged(findings: Mapping[Source, Finding]) -> dict[Source, list[Source]]:
     repeats: dict[Source, list[Source]] = {}
     firsts: dict[object, Source] = {}
     for source, finding in findings.items():
-        keys = _keys(finding) if finding.fault else []
+        keys = _keys(finding, explanations[source]) if finding.fault else []
         first = next((firsts[key] for key in keys if key in firsts), None)
         if first is None:
             repeats[source] = []
@@ -171,15 +227,14 @@ def _merged(findings: Mapping[Source, Finding]) -> dict[Source, list[Source]]:
     return repeats
 
 
-def _keys(finding: Finding) -> list[object]:
+def _keys(finding: Finding, why: Explanation) -> list[object]:
     """A fault without an explanation, which may be too small for one, goes by its place alone."""
-    if finding.cause == "unknown":
+    if why.mistake is None:
         return _place(finding)
-    # The paths of weights and modules differ, and fitted gains in their last digits.
-    pattern = re.sub(r"[a-zA-Z_][\w/]*\.\w\S*|(?<=\d\.\d\d)\d+", "", finding.explanation)
     lines = [*(finding.other.lines[:1] if finding.other else ()), *finding.lines[:1]]
     places = [*lines, re.sub(r"\d+", "", finding.module)]
-    keys: list[object] = [(finding.cause, pattern, place) for place in places]
+    number = why.number and f"{why.number:.2g}"
+    keys: list[object] = [(why.mistake, number, why.other_operators, place) for place in places]
     # Two lines of code are wrong in one way, but the weights that they read need not be.
     return keys + [(finding.cause, *lines)] * (finding.cause != "weights" and len(lines) == 2)
 

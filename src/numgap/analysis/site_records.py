@@ -32,7 +32,9 @@ def compared(pairs: Sequence[tuple[Tensor, Tensor]], comparator: Comparator | No
     return sum(comparator(a, b) if a.shape == b.shape else math.nan for a, b in pairs) / len(pairs)
 
 
-def by_urgency(findings: Sequence[Finding]) -> list[Finding]:
+def by_urgency(
+    findings: Sequence[Finding], *, keeps_faults_in_order: bool = False
+) -> list[Finding]:
     """Sorts the sites that make infinities or NaN first, then faults, then the rest by share.
 
     Overflows that give infinities keep their order, which must be that of execution: the first one
@@ -44,7 +46,8 @@ def by_urgency(findings: Sequence[Finding]) -> list[Finding]:
         # Such as the logarithm of a zero that a fault has made, or an overflow without effect.
         is_minor = is_explained and not finding.fault and abs(finding.share) < 0.01
         leads = "nonfinite" in finding.evidence and not is_minor
-        share = 0.0 if leads and not finding.fault else abs(finding.share)
+        keeps_place = keeps_faults_in_order if finding.fault else leads
+        share = 0.0 if keeps_place else abs(finding.share)
         return not leads, not finding.fault, not finding.is_urgent, -share
 
     return sorted(findings, key=rank)
@@ -135,7 +138,7 @@ def site_of(
 
 def _quantized_nodes(measurement: Measurement, end: Op) -> list[str]:
     part, kernel = measurement.trace.counterparts.get(end.name), measurement.kernel(end.name)
-    if part is None or not (end.qdq or (kernel and (kernel.rounds_inside or kernel.weights))):
+    if part is None or not (end.qdq or (kernel and (kernel.inner_error or kernel.weights))):
         return []
     return list(
         dict.fromkeys(step.node for step in part.computing if step.node and step.is_quantized)

@@ -94,6 +94,7 @@ class RawTrace:
     """The inner tensors that depend on the inputs, in execution order if that is known."""
     probed_outputs: list[Any] | None = None
     """The outputs of the run that showed the values, if that was another run."""
+    output_names: list[str] = field(default_factory=list)
     is_ordered: bool = True
     notes: list[str] = field(default_factory=list)
     departure: str = ""

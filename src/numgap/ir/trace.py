@@ -40,8 +40,9 @@ class Kernel:
     """What to say if a trusted kernel's result is far off."""
     sums_widely: bool = False
     """In a low-precision format it rounds the result of each operator, and nothing inside one."""
-    rounds_inside: bool = False
-    """It is trusted because it rounds to integers at steps that the reference does not have."""
+    inner_error: float = 0.0
+    """If it is trusted for rounding at steps that the reference lacks: the RMS error of those, as a
+    fraction of the tensors that they round."""
     extra: Operator | None = None
     """An operator that it runs on its way, and the reference does not."""
     operands: str | None = None

@@ -95,7 +95,8 @@ class AgainstRun(EagerRun):
         for flow in traced.flows:
             masks = [padding_of(self._model, inputs[number]) for number in flow.numbers]
             outputs = [call.outputs for call in flow.calls]
-            calls = list(map(ReferenceCall, flow.inputs, outputs, masks))
+            names = [flow.calls[0].output_names] * len(masks)
+            calls = list(map(ReferenceCall, flow.inputs, outputs, names, masks))
             matched = match_by_value(
                 flow.graph,
                 calls,

@@ -22,6 +22,8 @@ class Explanation:
     """An overflow, as of an attention mask, that is no finding unless it changes the output."""
     number: float | None = None
     """The value that the target was found to use in place of the model's."""
+    mistake: tuple[str, ...] | None = None
+    """In a second implementation: the kind of mistake, which is the same in every layer."""
     other_operators: tuple[str, ...] = ()
     other_weight: RawValue | None = None
     """In a second implementation: what would make this mistake, and the weight that has it."""

@@ -40,6 +40,19 @@ class TracedCall:
     entries: list[int]
     """For each operator, a number for the call of a module that ran it."""
 
+    @property
+    def output_names(self) -> list[str]:
+        """The key or field that holds each output, or an empty text."""
+        try:
+            nested = pytree.tree_unflatten(self.outputs, self.nesting)
+            keys = (path[-1:] for path, _ in pytree.tree_flatten_with_path(nested)[0])
+            return [
+                "".join(str(getattr(k, "key", getattr(k, "name", ""))) for k in key) for key in keys
+            ]
+        except (TypeError, ValueError):
+            # A class of the user's need not name its parts.
+            return [""] * self.nesting.num_leaves
+
 
 def traced_calls(
     model: torch.nn.Module,

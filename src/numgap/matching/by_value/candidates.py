@@ -14,6 +14,7 @@ from torch import Tensor
 
 from numgap.ir.raw_trace import RawTrace, RawValue
 from numgap.ir.store import is_dense
+from numgap.matching.by_value.layouts import LEAST_MASK
 
 _NEXT_IN_ORDER, _ALIKE, _LOOKED_AT, _MOST_FORMS = 10, 4, 48, 4
 _LARGER_IN_ORDER, _MOST_UNORDERED = 24, 256
@@ -30,8 +31,10 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> Moments:
         values = tensor.float()
-        if not (norm := torch.linalg.vector_norm(values).item()) < _HUGE:
-            values = values.where(values.abs() < _HUGE / values.numel(), 0)
+        norm = torch.linalg.vector_norm(values).item()
+        # Masks have any large value, and would swamp the rest.
+        if not norm < _HUGE or (norm >= -LEAST_MASK and values.min() <= LEAST_MASK / 2):
+            values = values.where(values.abs() < -LEAST_MASK / 2, 0)
             norm = torch.linalg.vector_norm(values).item()
         return cls(norm / math.sqrt(values.numel()), values.sum().item() / values.numel())
 

@@ -17,10 +17,10 @@ from numgap.numerics.closeness import MASK
 
 Shape = tuple[int, ...]
 
-LEAST_MASK = -1e4
+LEAST_MASK = -9.9e3
 """Any value up to this does the work of a mask."""
 _SAMPLED, _FIRST_LOOK, _SHORT_LIST = 256, 24, 3
-_MOST_DIMENSIONS, _MOST_OFFSETS, _SMALLEST_BLOCK = 5, 2**16, 16
+_MOST_DIMENSIONS, _MOST_OFFSETS, _SMALLEST_BLOCK, _MOST_BLOCKS = 5, 2**16, 16, 64
 _SMALLEST_HEAD, _LARGEST_HEAD = 4, 512
 
 
@@ -102,7 +102,7 @@ class Wanted:
         own, whole = _padded(self.shape, rank), _padded(tensor.shape, rank)
         room = [outer - inner + 1 for inner, outer in zip(own, whole, strict=True)]
         if (
-            self.tensor.numel() < _SMALLEST_BLOCK
+            self.tensor.numel() < max(_SMALLEST_BLOCK, tensor.numel() / _MOST_BLOCKS)
             or min(room) < 1
             or not 1 < math.prod(room) <= _MOST_OFFSETS
         ):
@@ -121,7 +121,7 @@ class Wanted:
         differs = (seen != right) & ((seen == seen) | (right == right))
         if not self._is_float:
             return differs.mean(-1)
-        differs &= (right > MASK) | (seen > LEAST_MASK) | (seen != seen)
+        differs &= ~((right <= MASK) & (seen <= LEAST_MASK))
         with numpy.errstate(all="ignore"):
             return numpy.where(differs, numpy.fmin(abs(seen - right) / sizes, 1), 0).mean(-1)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,6 +34,7 @@ _NOTHING_IN_COMMON = (
 class ReferenceCall:
     inputs: list[Any]
     outputs: list[Tensor]
+    output_names: list[str]
     mask: Tensor | None
     """Its `attention_mask`, if it has padding."""
 
@@ -58,13 +59,14 @@ def match_by_value(
     """With `refuses_strangers`, a side in which nothing resembles the model is an error."""
     if any(value.rounding and value.rounding.qparams for value in raws[0].values):
         graph = with_biases_apart(graph)
-    pairs = pair_outputs(calls[0].outputs, list(map(as_output, raws[0].outputs)))
+    names = calls[0].output_names, raws[0].output_names
+    pairs = pair_outputs(calls[0].outputs, list(map(as_output, raws[0].outputs)), names)
     if raws[0].outputs and not pairs:
         raise _no_common_output(calls[0].outputs, raws[0].outputs)
     walks = _walks(graph, calls, raws, pairs)
     trace = Trace([], notes=list(dict.fromkeys(note for raw in raws for note in raw.notes)))
     if raws[0].outputs:
-        outputs = _paired_outputs(graph, pairs, trace)
+        outputs = _paired_outputs(graph, pairs, names, trace)
         references = [[pair.reference(call.outputs[pair.own]) for pair in pairs] for call in calls]
         for raw, own in zip(raws, references, strict=True):
             probed = raw.probed_outputs and _arranged(pairs, raw.probed_outputs, own)
@@ -120,11 +122,16 @@ def _arranged(pairs: list[OutputPair], other: list[Any], own: list[Tensor]) -> l
     return [pair.arranged(as_output(other[pair.other]), like) for pair, like in given]
 
 
-def _paired_outputs(graph: ReferenceGraph, pairs: list[OutputPair], trace: Trace) -> list[Op]:
+def _paired_outputs(
+    graph: ReferenceGraph, pairs: list[OutputPair], names: tuple[list[str], list[str]], trace: Trace
+) -> list[Op]:
     own = graph.with_role(Role.OUTPUT)
     if left := sorted({*range(len(own))} - {pair.own for pair in pairs}):
-        listed = ", ".join(map(str, left[:8])) + ", ..." * (len(left) > 8)
+        listed = ", ".join(names[0][at] or str(at) for at in left[:8]) + ", ..." * (len(left) > 8)
         trace.notes.append(f"The other side has nothing for the model's outputs {listed}.")
+    order = [pair.other for pair in pairs]
+    if order != sorted(order) and not set(filter(None, names[0])) & set(names[1]):
+        trace.notes.append(f"The other side's outputs were taken in the order {order}, by value.")
     if any(pair.last_only for pair in pairs):
         trace.notes.append("The other side returns only the last position, so that was compared.")
     return [
@@ -178,11 +185,12 @@ def _find_output(walk: Walk, output: Op) -> bool:
 
 
 def _ends(raw: RawTrace, pairs: list[OutputPair], outputs: list[Op]) -> dict[Op, RawValue]:
-    """The other side's value for each output, where its trace holds that very tensor."""
+    """The other side's value for each output. It has a data flow if the trace holds that tensor."""
     returned = raw.probed_outputs or raw.outputs
     by_tensor = {id(value.tensor): value for value in raw.values}
-    found = zip(outputs, (by_tensor.get(id(returned[p.other])) for p in pairs), strict=False)
-    return {op: value for op, value in found if value}
+    tensors = (as_output(returned[pair.other]) for pair in pairs)
+    found = (by_tensor.get(id(tensor)) or RawValue("output", tensor) for tensor in tensors)
+    return dict(zip(outputs, found, strict=False))
 
 
 def _describe_sites(walks: list[Walk], ends: dict[Op, RawValue], trace: Trace) -> Roundings:
@@ -199,6 +207,9 @@ def _describe_sites(walks: list[Walk], ends: dict[Op, RawValue], trace: Trace) -
         if any(op.name in walk.matches and walk.matches[op.name].is_doubtful for walk in walks):
             part = replace(part, is_doubtful=True)
         kernel = _kernel(part) if is_passed_on else roundings.take_from(op, part, _kernel(part))
+        if op.role is Role.OUTPUT and not value.inputs:
+            # Nothing says how it was made, so it may have been in any of that side's formats.
+            kernel = replace(kernel, precision=_coarsest(first.candidates.position))
         name = roundings.results.get(op.name, op.name)
         trace.kernels[name], trace.counterparts[name] = kernel, part
     trace.counterparts = roundings.places | trace.counterparts
@@ -206,16 +217,20 @@ def _describe_sites(walks: list[Walk], ends: dict[Op, RawValue], trace: Trace) -
 
 
 def _kernel(part: Counterpart) -> Kernel:
-    precisions = {step.precision for step in part.steps}
     shown = (step for step in part.computing if step.tensor is not None and not step.only_rounds)
     names = [step.op for step in shown if step.op and not traits.selects(step.op)]
     return Kernel(
         chain_label(names, "operators") if names else part.steps[-1].name,
-        precision=next((name for name in ("bfloat16", "float16") if name in precisions), None),
+        precision=_coarsest(part.steps),
         opaque=any(step.is_closed for step in part.steps),
         sums_widely=all(step.sums_widely for step in part.steps),
         operands=next(filter(None, (step.operands for step in part.steps)), None),
     )
+
+
+def _coarsest(values: Iterable[RawValue]) -> str | None:
+    precisions = {value.precision for value in values}
+    return next((name for name in ("bfloat16", "float16") if name in precisions), None)
 
 
 def _no_common_output(own: list[Tensor], other: list[Any]) -> InputError:

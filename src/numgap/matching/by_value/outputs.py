@@ -38,18 +38,29 @@ def last_position(tensor: Tensor) -> Tensor:
     return tensor.select(-2, -1)
 
 
-def pair_outputs(own: Sequence[Tensor], other: Sequence[Tensor]) -> list[OutputPair]:
-    """Returns the pairs in the reference's order. Position decides unless the values are clear."""
-    options = [
-        option
+def pair_outputs(
+    own: Sequence[Tensor], other: Sequence[Tensor], names: tuple[Sequence[str], Sequence[str]]
+) -> list[OutputPair]:
+    """Returns the pairs in the reference's order. `names` are empty texts for unnamed outputs.
+
+    Equal names decide. So does the position, if the model's outputs have no names and all sizes
+    fit. Only the rest goes by value, since that would pass two outputs that are swapped.
+    """
+    options = {
+        (first[0], second[0]): option
         for first, second in itertools.product(enumerate(own), enumerate(other))
         if (option := _option(*first, *second))
-    ]
+    }
+    meant = {(a, b) for a, b in options if b < len(names[1]) and names[0][a] == names[1][b] != ""}
+    in_order = {(at, at) for at in range(len(own)) if own[at].numel()}
+    if not any(names[0]) and len(own) == len(other) and in_order <= options.keys():
+        meant = in_order
     pairs: list[OutputPair] = []
-    for _, pair in sorted(options, key=lambda option: option[0]):
+    for places in sorted(options, key=lambda places: (places not in meant, options[places][0])):
+        pair = options[places][1]
         if all(pair.own != known.own and pair.other != known.other for known in pairs):
             pairs.append(pair)
-    if len(own) == len(other):
+    if pairs and len(own) == len(other):
         # What is left on both sides was meant to be the same.
         firsts = sorted({*range(len(own))} - {pair.own for pair in pairs})
         seconds = sorted({*range(len(own))} - {pair.other for pair in pairs})

@@ -27,7 +27,7 @@ from numgap.traversal import reachable
 
 _SHORTEST_PATIENCE, _MOST_EARLIER, _MOST_UNRELATED, _MOST_TOGETHER = 32, 12, 6, 4
 _MOST_EXTRA_STEPS, _MOST_LAYOUTS, _LAST_FEW = 2, 3, 6
-_CLEARLY_OFF, _UNRELATED = 2e-5, 1.0
+_CLEARLY_OFF, _CLOSE, _UNRELATED = 2e-5, 0.02, 1.0
 _NEAR, _CLEARLY_NEAR = 0.8, 0.6
 """Fractions of the distance that an unrelated tensor has."""
 
@@ -82,7 +82,9 @@ class Resync:
                 if self._is_confirmed(matches):
                     self._fruitless.update(map(_line_of, self._leading_to(matches)))
                     matches = dict(
-                        itertools.starmap(self._past_clamp, self._fewest(matches).items())
+                        itertools.starmap(
+                            self._past_clamp, self._earliest(self._fewest(matches)).items()
+                        )
                     )
                     self._accept(self._doubtful_before(matches) | matches)
                     return
@@ -200,6 +202,7 @@ class Resync:
         after, left = max(map(walk.candidates.place_of, supposed)), self._patience * 3 // 4
         is_blind = any(match.distance == _UNRELATED for match in matches.values())
         is_extended = any(op.name in walk.matches for op in matches)
+        is_scaled = is_extended and any(self._is_scaled(*pair) for pair in matches.items())
         # The supposed tensors must not confirm themselves.
         added = [value for value in supposed if value not in walk.taken]
         walk.taken.update(added)
@@ -208,13 +211,13 @@ class Resync:
                 if not left:
                     break
                 if op.name in walk.matches:
-                    if self._comes_nearer(op, values):
+                    if not is_extended and self._comes_nearer(op, values):
                         return True
                     continue
                 values[op.name] = walk.compute(op, values)
                 changed.add(op.name)
                 # A product passes a factor on, which the model may apply later.
-                is_silent = is_extended and traits.is_product(op)
+                is_silent = is_scaled and traits.is_product(op)
                 if (
                     not is_silent
                     and self._can_confirm(op, values[op.name], is_blind)
@@ -223,7 +226,8 @@ class Resync:
                     left -= 1
                     start = max(after, walk.start_of(op))
                     found = walk.find(op, wanted, values, start, is_quick=True)
-                    if found and self._needs_supposition(op, found, wanted.tensor):
+                    is_close = found and not (is_extended and found.distance > _CLOSE)
+                    if found and is_close and self._needs_supposition(op, found, wanted.tensor):
                         return True
             return False
         finally:
@@ -275,6 +279,21 @@ class Resync:
             matches = fewer if len(fewer) > 1 and self._is_confirmed(fewer) else matches
         return matches
 
+    def _earliest(self, matches: dict[Op, Match]) -> dict[Op, Match]:
+        """A norm confirms its input shifted or scaled too, which the other side may also hold."""
+        walk, (op, match) = self._walk, next(iter(matches.items()))
+        if len(matches) > 1 or op.name in walk.matches or match.value.original in walk.taken:
+            return matches
+        for source in (
+            each for each in match.value.original.inputs if each.original not in walk.taken
+        ):
+            is_alike = walk.candidates.forms(source.original) and source.tensor is not None
+            if is_alike and source.tensor.shape == match.value.tensor.shape:  # type: ignore[union-attr]
+                earlier = {op: replace(match, value=source)}
+                if self._is_confirmed(earlier):
+                    return self._earliest(earlier)
+        return matches
+
     def _past_clamp(self, op: Op, match: Match) -> tuple[Op, Match]:
         """A tensor that the next operator would leave as it is has been through that one."""
         walk, users = self._walk, self._walk.graph.users[op.name]
@@ -297,20 +316,23 @@ class Resync:
         for op in sorted(self._mutual(computed), key=self._position, reverse=True):
             near = self._near[op]
             assert near is not None
-            if op not in covered and near.value.original not in used and not self._is_scaled(op):
+            if (
+                op not in covered
+                and near.value.original not in used
+                and not self._is_scaled(op, near)
+            ):
                 # Where only each block's result is dumped, nothing else tells the blocks apart.
                 is_block = not walk.candidates.has_flow and walk.layers_before(op) > 2
                 found[op] = replace(near, is_doubtful=not is_block)
                 covered.update(() if is_block else walk.unmatched_before(op))
         return found
 
-    def _is_scaled(self, op: Op) -> bool:
+    def _is_scaled(self, op: Op, match: Match) -> bool:
         """A factor is often applied at another step, which is no mistake."""
-        own, near = self._walk.values[op.name], self._near[op]
-        assert near is not None
-        seen = near.read(own)
+        own = self._walk.values[op.name]
+        seen = match.read(own)
         gain = (seen * own).sum() / own.square().sum()
-        return Wanted(own * gain).distance(seen) < near.distance / 3
+        return Wanted(own * gain).distance(seen) < Wanted(own).distance(seen) / 3
 
     def _leading_to(self, matches: dict[Op, Match]) -> set[Op]:
         before = {each for op in matches for each in self._walk.unmatched_before(op)}

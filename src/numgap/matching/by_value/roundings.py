@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,9 @@ from numgap.matching.by_value.weights import MOST_LOST, largest_error, stored_fo
 from numgap.numerics.metrics import rms
 from numgap.numerics.qparams import QParams
 from numgap.traversal import reachable
+
+_USUAL_ERROR = 0.02
+"""What 8 bits take from an activation whose range is unknown."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,12 @@ class Roundings:
                 f"{f' and {len(inner) - 1} more' * (len(inner) > 1)}, so a fault here could not be "
                 "told from that."
             )
-            kernel = replace(kernel, is_trusted=True, caveat=text, rounds_inside=True)
+            kernel = replace(
+                kernel,
+                is_trusted=True,
+                caveat=text,
+                inner_error=math.hypot(*map(_relative_error, inner)),
+            )
         return kernel
 
     def _site(self, op: Op) -> Iterator[Op]:
@@ -126,6 +135,13 @@ class Roundings:
             makers = part.starts if not qdq.is_dynamic else ()
             self.places[new.name] = Counterpart((*makers, *part.steps, *readers))
         return new.name
+
+
+def _relative_error(step: RawValue) -> float:
+    qparams = step.rounding.qparams if step.rounding else None
+    if qparams is None or step.tensor is None or not (size := rms(step.tensor)):
+        return _USUAL_ERROR
+    return rms(qparams.scale) / math.sqrt(12) / size
 
 
 def _copies_before(value: RawValue) -> Iterator[RawValue]:

@@ -18,8 +18,9 @@ from numgap.ir.graph import Op, ReferenceGraph, Role, Values
 from numgap.ir.raw_trace import Counterpart, RawTrace, RawValue
 from numgap.ir.store import keep
 from numgap.matching.by_value.candidates import Candidates, Moments, is_comparable
-from numgap.matching.by_value.layouts import Layout, Wanted
+from numgap.matching.by_value.layouts import LEAST_MASK, Layout, Wanted
 from numgap.matching.by_value.weights import pair_weights
+from numgap.numerics.closeness import MASK
 from numgap.traversal import reachable
 
 SAME = 1e-6
@@ -48,7 +49,14 @@ class Match:
         if self.rows is None:
             seen = self.layout.apply(self.value.tensor, like.shape)
             is_alike = seen.dtype == like.dtype and seen.stride() == like.stride()
-            return seen if is_alike else torch.empty_like(like).copy_(seen)
+            seen = seen if is_alike else torch.empty_like(like).copy_(seen)
+            if like.is_floating_point() and like.min() <= MASK:
+                # Each side has a value of its own for what is masked.
+                return like.where(
+                    (like <= MASK) & (seen <= LEAST_MASK) & ((like * 2 < seen) | (seen * 2 < like)),
+                    seen,
+                )
+            return seen
         whole = like.clone()
         by_position = _by_position(whole, self.rows)
         assert by_position is not None

@@ -179,7 +179,8 @@ def _merged(parts: list[Diagnosis]) -> Diagnosis:
         whole.unmatched += part.unmatched
         whole.notes += part.notes
         whole.unchecked += part.unchecked
-    whole.findings = by_urgency(whole.findings)
+    if any(part.findings for part in parts[:-1]):
+        whole.findings = by_urgency(whole.findings)
     return whole
 
 

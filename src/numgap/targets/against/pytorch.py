@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
@@ -75,7 +76,7 @@ class PyTorchSide(OpenTarget):
                 calls = list(traced_calls(model, given, keeps_results=True, joins_subclasses=joins))
         for outputs, call in zip(plain, calls, strict=True):
             values, probed = self._values.of(call)
-            yield RawTrace(outputs, values, probed, notes=notes)
+            yield RawTrace(outputs, values, probed, call.output_names, notes=notes)
 
     @property
     def float_model(self) -> torch.nn.Module | None:
@@ -93,7 +94,10 @@ class PyTorchSide(OpenTarget):
             with buffers_restored(self._model):
                 yield self._model
         else:
-            yield copy_model(self._model, share_parameters=True)
+            private = copy_model(self._model, share_parameters=True)
+            if not isinstance(private, torch.jit.ScriptModule):
+                private.register_forward_hook(lambda _, given, result: _with_tensors(result))
+            yield private
 
     def _as_it_takes(self, sample: Inputs, notes: list[str]) -> Inputs:
         """Where its parameters have other names, the inputs go by position."""
@@ -134,9 +138,21 @@ class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
+        self.register_forward_hook(lambda _, given, result: _with_tensors(result))
         for name, value in _used_by(function).items():
             if isinstance(value, torch.nn.Module) and not hasattr(self, name):
                 self.add_module(name, value)
+
+
+def _with_tensors(result: Any) -> Any:
+    """A port may return the arrays of NumPy, JAX or MLX."""
+
+    def is_array(leaf: Any) -> bool:
+        return hasattr(leaf, "__array__") and not isinstance(leaf, Tensor)
+
+    if not pytree.tree_any(is_array, result):
+        return result
+    return pytree.tree_map_only(is_array, lambda each: torch.from_numpy(numpy.array(each)), result)
 
 
 def _used_by(function: Any) -> dict[str, Any]:

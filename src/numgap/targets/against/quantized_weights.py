@@ -17,6 +17,8 @@ from numgap.numerics.float_formats import LOW_PRECISION, format_name
 from numgap.op_traits import CASTS
 from numgap.traversal import reachable
 
+_INT8 = Rounding("int8", 8)
+
 
 def quantized_weight(name: str, weight: Any) -> RawValue | None:
     if not bool(is_traceable_wrapper_subclass(weight)):
@@ -32,50 +34,60 @@ def quantized_weight(name: str, weight: Any) -> RawValue | None:
 
 def describe_integers(op: Op, value: RawValue, tensors: Mapping[str, Any]) -> None:
     """Marks what an operator makes of stored integers, or what it rounds to integers itself."""
-    stored, result = _stored_integers(value), value.tensor
-    is_float = result is not None and result.is_floating_point()
-    if stored is not None and value.is_constant:
-        is_scaled = not (value.only_moves or value.op in CASTS)
-        if result is not None and is_float and is_scaled and result.numel() >= stored.numel():
-            # The steps before it, such as the integers less their zero point, are no weights.
-            for earlier in reachable(value.inputs, lambda each: each.inputs):
-                earlier.rounding = None
-            value.rounding, value.only_moves = _of_integers(stored, result), False
-    elif stored is not None and "embedding" in value.op:
-        [rows] = [
-            name for name, each in zip(op.inputs, value.inputs, strict=True) if not each.is_constant
-        ]
-        table = keep(op.apply({**tensors, rows: torch.arange(len(stored))}))
-        rounding = _of_integers(stored, table) if table.is_floating_point() else Rounding("int8", 8)
-        if table.is_floating_point():
-            weight = RawValue(value.inputs[0].name, table, is_constant=True, rounding=rounding)
-            value.inputs = (weight, *(each for each in value.inputs if not each.is_constant))
-        else:
-            value.rounding = rounding
-    elif not value.is_constant and "quantize_per_token" in value.op:
+    stored = _stored_integers(value)
+    if value.is_constant:
+        if stored is not None:
+            _mark_dequantized(value, stored)
+    elif op.operator.op == "quantized.linear_dynamic":
+        weight = torch.ops.quantized.linear_unpack(op.args[1])[0].dequantize()
+        packed = RawValue("a packed weight", keep(weight), is_constant=True, rounding=_INT8)
+        value.op, value.inputs, value.operands = "linear", (*value.inputs, packed), TENSOR_INT8
+    elif "quantize_per_token" in value.op:
         value.operands = ROWS_INT8
-    elif not value.is_constant and (stored is not None or "quantize" in value.op):
-        value.rounding = Rounding("int8", 8)
+    elif "quantize" in op.operator.op and stored is None:
+        value.rounding = _INT8
+    elif stored is not None and not any(each.original.rounding for each in value.inputs):
+        _mark_reader(op, value, stored, tensors)
 
 
-def _stored_integers(value: RawValue) -> Tensor | None:
+def _mark_dequantized(value: RawValue, stored: RawValue) -> None:
+    """The last float form of the integers is the weight. Its scale may also come later."""
+    result, is_cast = value.tensor, value.op in CASTS
+    assert stored.tensor is not None
+    if result is None or not result.is_floating_point() or result.numel() < stored.tensor.numel():
+        return
+    if is_cast or not value.only_moves:
+        for earlier in reachable(value.inputs, lambda each: each.inputs):
+            earlier.rounding = None
+        value.rounding, value.only_moves = _of_integers(stored.tensor, result), False
+
+
+def _mark_reader(op: Op, value: RawValue, stored: RawValue, tensors: Mapping[str, Any]) -> None:
+    """For a kernel that takes the integers themselves."""
+    assert stored.tensor is not None
+    varying = [
+        name for name, each in zip(op.inputs, value.inputs, strict=False) if not each.is_constant
+    ]
+    is_float = value.tensor is not None and value.tensor.is_floating_point()
+    if "embedding" in value.op and is_float and len(varying) == 1:
+        table = keep(op.apply({**tensors, varying[0]: torch.arange(len(stored.tensor))}))
+        weight = RawValue(stored.name, table, is_constant=True)
+        weight.rounding = _of_integers(stored.tensor, table)
+        value.inputs = (weight, *(each for each in value.inputs if not each.is_constant))
+    else:
+        value.rounding = _INT8
+
+
+def _stored_integers(value: RawValue) -> RawValue | None:
     """Finds a matrix of bytes that the value is computed from, through constants alone."""
     for each in reachable([value], lambda v: (source for source in v.inputs if source.is_constant)):
         tensor = each.tensor if each.is_constant and not each.inputs else None
-        is_bytes = tensor is not None and tensor.dtype in (torch.int8, torch.uint8)
-        if (
-            tensor is not None
-            and is_bytes
-            and tensor.dim() > 1
-            and int(tensor.max()) - int(tensor.min()) > 1
-        ):
-            # Those that were dequantized already are that value's.
-            return None if not value.is_constant and _is_dequantized(value) else tensor
+        if tensor is None or tensor.dtype not in (torch.int8, torch.uint8) or tensor.dim() < 2:
+            continue
+        # A mask has two values.
+        if int(tensor.max()) - int(tensor.min()) > 1:
+            return each
     return None
-
-
-def _is_dequantized(value: RawValue) -> bool:
-    return any(each.is_constant and each.original.rounding for each in value.inputs)
 
 
 def _of_integers(stored: Tensor, dense: Tensor) -> Rounding:

@@ -49,7 +49,9 @@ class TracedValues:
         return [value for value in ordered if value and not value.is_constant], outputs
 
     def _held(self, op: Op, tensor: Tensor, is_computed: bool) -> RawValue:
-        name = op.attribute or op.name
+        name = op.attribute or (
+            "an array from outside PyTorch" if is_computed else "unnamed tensor"
+        )
         if op.role is Role.STATE_READ:
             return _value(name, None)
         if name not in self._quantized and (weight := quantized_weight(name, tensor)):

@@ -18,6 +18,7 @@ from numgap.analysis.measurement import Measurement
 from numgap.analysis.subgraphs import counterpart_of, evaluate, plain_step
 from numgap.ir import traits
 from numgap.ir.graph import Op, Values
+from numgap.numerics.closeness import MASK
 
 Guess = Callable[[], Tensor]
 Guesses = Iterator[tuple[Explanation, Guess]]
@@ -71,7 +72,11 @@ class FaultSimulator:
     def miss(self, guess: Guess) -> float:
         """Returns the distance from the target's tensor, in multiples of the tolerance."""
         try:
-            return self.tolerance.excess(guess(), self.seen) / self._leeway
+            result = guess()
+            # The noise of a mask's huge values would let anything pass in their place.
+            if self.other and self._has_mask and not (result <= MASK).equal(self.seen <= MASK):
+                return math.inf
+            return self.tolerance.excess(result, self.seen) / self._leeway
         except REFUSALS:
             return math.inf
 
@@ -81,6 +86,10 @@ class FaultSimulator:
         return not isinstance(guess, Replacement) or all(
             other.reproduces(other.guess(guess.op, guess.instead)) for other in self._others
         )
+
+    @functools.cached_property
+    def _has_mask(self) -> bool:
+        return self.expected.is_floating_point() and bool((self.expected <= MASK).any())
 
     @functools.cached_property
     def _leeway(self) -> float:

@@ -20,6 +20,7 @@ from numgap.analysis.explain.hypotheses.simulation import (
 from numgap.analysis.explain.ports import attention, formulas, weights
 from numgap.analysis.measurement import Measurement
 from numgap.ir import traits
+from numgap.ir.raw_trace import Counterpart
 
 _Hypothesis = Callable[[FaultSimulator], Guesses]
 # The more a hypothesis can be fitted, the later it comes.
@@ -44,6 +45,7 @@ _HYPOTHESES: tuple[_Hypothesis, ...] = (
     attention.other_base,
     attention.other_scale,
     formulas.other_gain,
+    formulas.whole_activation,
     formulas.added_activation,
     weights.replaced,
     weights.permuted_rows,
@@ -83,7 +85,9 @@ def known_mistake(site: FaultSimulator) -> Explanation | None:
     for hypothesis in dict.fromkeys([known.get(line, _HYPOTHESES[0]), *_HYPOTHESES]):
         for explanation, guess in hypothesis(site):
             if (miss := site.miss(guess)) < min(least / 1.5, fitting) and site.reproduces(guess):
-                best, least, known[line] = explanation, miss, hypothesis
+                mistake = (hypothesis.__name__, *(explanation.mistake or ()))
+                best = dataclasses.replace(explanation, mistake=mistake)
+                least, known[line] = miss, hypothesis
             if least <= close:
                 assert best is not None
                 return best
@@ -117,20 +121,26 @@ def _unplaced(site: FaultSimulator) -> Explanation:
     if len(site.computing) == len(theirs) == 1 and theirs != names and end.source and not is_layer:
         return Explanation("kernel", f"The other side has {theirs[0]} in place of {names[0]}.")
     if len(site.computing) <= 1:
-        text = f"The other side does not compute the {''.join(names) or 'result'} of its inputs."
-        return Explanation("unknown", f"{text} No known mistake gives its {end.name}.")
+        text = f"The other side does not compute the {''.join(names) or 'result'} of its inputs"
+        return Explanation("unknown", f"{text}, and no known mistake gives its tensor.")
     observed = [name for name in site.subgraph.inputs if name in site.measurement.observed]
     last = max(observed, key=graph.position.__getitem__, default=None)
     start = "the inputs"
     if last is not None and graph.ops[last].inputs:
-        written = graph.ops[last].operator
-        start = f"the {traits.short_name(graph.ops[last])} in {written.module or 'the root'}"
-        parts = site.measurement.trace.counterparts
-        start += f" ({parts[last].steps[-1].name} there)" if last in parts else ""
+        start = formulas.called(graph, graph.ops[last]) + _there(
+            site.measurement.trace.counterparts.get(last)
+        )
     stop = site.computing[-1]
     text = (
-        f"The two sides agree at {start}, and differ at the {traits.short_name(stop)} in "
-        f"{stop.operator.module or 'the root'} ({end.name} there). The mistake lies in the "
-        f"{len(site.computing)} operators between, of which none could be matched."
+        f"The two sides part between {start} and "
+        f"{formulas.called(graph, stop)}{_there(site.other)}. "
+        f"None of the {len(site.computing)} operators there could be matched."
     )
     return Explanation("unknown", text, culprit=stop)
+
+
+def _there(part: Counterpart | None) -> str:
+    """The other side's own name for a tensor. The names in a trace of its code say nothing."""
+    end = part.steps[-1] if part else None
+    is_traced = end is not None and (end.source or end.is_joined)
+    return f" ({end.name} there)" if end and not is_traced else ""

@@ -16,7 +16,7 @@ from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.explain.hypotheses.arguments import fitted, with_arguments
 from numgap.analysis.explain.hypotheses.simulation import FaultSimulator, Guess, Guesses
 from numgap.ir import traits
-from numgap.ir.graph import Op, Role, Values
+from numgap.ir.graph import Op, ReferenceGraph, Role, Values
 from numgap.ir.store import is_dense
 from numgap.numerics.metrics import energy
 from numgap.traversal import reachable
@@ -35,6 +35,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "mish": F.mish,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "hardtanh": F.hardtanh,
     "softplus": F.softplus,
     "squared relu": lambda x: F.relu(x).square(),
 }
@@ -47,7 +48,7 @@ def other_activation(site: FaultSimulator) -> Guesses:
     """All operators of one line change together, as those of several experts do."""
     lines: dict[object, list[Op]] = defaultdict(list)
     for op in site.computing:
-        if traits.short_name(op) in (*_ACTIVATIONS, "hardtanh", "softmax"):
+        if traits.short_name(op) in (*_ACTIVATIONS, "softmax"):
             lines[op.operator.op, op.operator.source].append(op)
     groups = [*lines.values(), *([op] for ops in lines.values() if ops[1:] for op in ops[:4])]
     for ops, (name, function) in itertools.product(groups, _ACTIVATIONS.items()):
@@ -64,6 +65,24 @@ def _applied(function: Callable[[Tensor], Tensor], op: Op, values: Values) -> Te
     return function(values[op.inputs[0]])
 
 
+def whole_activation(site: FaultSimulator) -> Guesses:
+    """The model may spell its activation out in several operators, of which some were matched."""
+    graph, end = site.measurement.graph, site.subgraph.end
+
+    def sources(op: Op) -> list[Op]:
+        return [graph.ops[name] for name in op.inputs] if traits.is_pointwise(op) else []
+
+    start = [op for op in reachable([end], sources) if not sources(op) and not op.is_constant]
+    if len(start) == 1 and start[0] is not end and _is_float(given := site.values[start[0].name]):
+        for name, function in _ACTIVATIONS.items():
+            text = f"The other side has {name} in place of this activation."
+            named = (name.split()[0],)
+            yield (
+                Explanation("kernel", text, culprit=end, other_operators=named),
+                functools.partial(function, given),
+            )
+
+
 def added_activation(site: FaultSimulator) -> Guesses:
     for op in site.computing[-1:] if site.seen.is_floating_point() else ():
         for name, function in _ACTIVATIONS.items():
@@ -75,12 +94,13 @@ def added_activation(site: FaultSimulator) -> Guesses:
 
 
 def swapped_inputs(site: FaultSimulator) -> Guesses:
-    ops = (site.measurement.graph.ops[name] for name in site.subgraph.inputs)
+    graph = site.measurement.graph
+    ops = (graph.ops[name] for name in site.subgraph.inputs)
     given = [op for op in ops if not op.is_constant and is_dense(site.actual[op.name])]
     for first, second in itertools.combinations(given[:_MOST_INPUTS], 2):
         one, other = site.actual[first.name], site.actual[second.name]
         if one.shape == other.shape and one.dtype == other.dtype and site.computing:
-            text = f"The other side has {_called(first)} and {_called(second)} swapped."
+            text = f"The other side has {called(graph, first)} and {called(graph, second)} swapped."
             named = ("chunk", "split", "split_with_sizes", "unbind", "cat")
             explanation = Explanation(
                 "layout", text, culprit=_first_reader(site, first, second), other_operators=named
@@ -93,7 +113,7 @@ def dropped_addend(site: FaultSimulator) -> Guesses:
     for op in (op for op in site.suspects if traits.short_name(op) == "add" and op.inputs[1:]):
         for kept, lost in itertools.permutations(op.inputs):
             if site.actual[kept].shape == site.actual[op.name].shape:
-                text = f"The other side does not add {_called(graph.ops[lost])} here."
+                text = f"The other side does not add {called(graph, graph.ops[lost])} here."
                 guess = site.guess(op, lambda values, kept=kept: values[kept])  # type: ignore[misc]
                 yield Explanation("kernel", text, culprit=op), guess
 
@@ -210,15 +230,14 @@ def other_gain(site: FaultSimulator) -> Guesses:
             yield explanation, guess(gain)
 
 
-def _called(op: Op) -> str:
-    if op.role is Role.CONSTANT:
-        return op.attribute or "a constant"
-    place = op.operator.module
-    return (
-        "the input"
-        if op.role is Role.INPUT
-        else f"the {traits.short_name(op)}" + f" in {place}" * bool(place)
-    )
+def called(graph: ReferenceGraph, op: Op) -> str:
+    """Names an operator's result in a sentence."""
+    if op.role in (Role.CONSTANT, Role.INPUT):
+        return "the input" if op.role is Role.INPUT else op.attribute or "a constant"
+    name, place = traits.short_name(op), op.operator.module
+    if name == "getitem":
+        name = f"part {op.args[1]} of the {traits.short_name(graph.ops[op.inputs[0]])}"
+    return f"{'the ' * (' ' not in name)}{name}" + f" in {place}" * bool(place)
 
 
 def _is_float(value: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,11 +25,20 @@ _MOST_WEIGHTS, _MOST_OTHERS, _MOST_FUSED, _MOST_CHANNELS = 24, 96, 4, 8192
 _FEW_LAYERS, _MOST_UNSEEN = 3, 12
 _SAME, _QUANTIZED = 0.005, 0.5
 """The relative difference between two copies of a weight: in a 16-bit format, and in any."""
+_UNRELATED = "has nothing of {}. Check that it is loaded"
+
+
+class _Other(NamedTuple):
+    """What the other side may have in place of a weight."""
+
+    kind: str
+    text: str
+    tensor: Tensor
 
 
 def rearranged(site: FaultSimulator) -> Guesses:
     for op in _suspects(site):
-        yield from (_blaming(site, op, *pair) for pair in _rearrangements(site, op))
+        yield from (_blaming(site, op, other) for other in _rearrangements(site, op))
 
 
 def exchanged(site: FaultSimulator) -> Guesses:
@@ -38,27 +48,28 @@ def exchanged(site: FaultSimulator) -> Guesses:
         one, other = site.actual[first.name], site.actual[second.name]
         if one.shape == other.shape:
             text = f"The other side has {_name(site, first)} and {_name(site, second)} swapped."
-            explanation = _blaming(site, first, text, other)[0]
+            explanation = _blaming(site, first, _Other("swapped", text, other))[0]
             yield explanation, site.guess(inputs={first.name: other, second.name: one})
     for op in own:
         offered = [_sampled(form) for _, form in _offered(site, site.actual[op.name])]
-        for text, weight in _substitutes(site, op):
-            if not offered or any(_is_near(_sampled(weight), form) for form in offered):
-                yield _blaming(site, op, text, weight)
+        for substitute in _substitutes(site, op):
+            if not offered or any(_is_near(_sampled(substitute.tensor), form) for form in offered):
+                yield _blaming(site, op, substitute)
 
 
-def _rearrangements(site: FaultSimulator, op: Op) -> Iterator[tuple[str, Tensor]]:
+def _rearrangements(site: FaultSimulator, op: Op) -> Iterator[_Other]:
     for how, tensor in _variants(site.actual[op.name]):
-        yield f"On the other side, {_name(site, op)} {how}.", tensor
+        yield _Other(how, f"On the other side, {_name(site, op)} {how}.", tensor)
 
 
-def _substitutes(site: FaultSimulator, op: Op) -> Iterator[tuple[str, Tensor]]:
+def _substitutes(site: FaultSimulator, op: Op) -> Iterator[_Other]:
     graph, like = site.measurement.graph, site.actual[op.name]
     held = (o for o in graph.with_role(Role.CONSTANT) if o.attribute and is_dense(o.value))
     alike = [o for o in held if o.value.shape == like.shape and o.value.dtype == like.dtype]
     alike.sort(key=lambda other: abs(graph.position[other.name] - graph.position[op.name]))
     for other in (o for o in alike[:_MOST_OTHERS] if o.attribute != _name(site, op)):
-        yield f"The other side uses {other.attribute} in place of {_name(site, op)}.", other.value
+        text = f"The other side uses {other.attribute} in place of {_name(site, op)}."
+        yield _Other("another weight", text, other.value)
 
 
 def replaced(site: FaultSimulator) -> Guesses:
@@ -70,19 +81,28 @@ def replaced(site: FaultSimulator) -> Guesses:
         # One that is nearly the same may differ in a few values.
         near = [pair for pair in offered if _is_same(like, pair[1])]
         for value, tensor in near or offered:
-            text = f"The other side's {value.name} {_relation(like, tensor, _name(site, op))}."
+            how = _relation(like, tensor)
+            other = _Other(
+                how, f"The other side's {value.name} {how.format(_name(site, op))}.", tensor
+            )
             if value.rounding and like.dim() > 1:
                 # Once rounded, it fits better than the weight that it was made of.
                 known = itertools.chain(_rearrangements(site, op), _substitutes(site, op))
-                text = next((t for t, w in known if _is_near(_sampled(w), _sampled(tensor))), text)
-            yield _blaming(site, op, text, tensor, value)
+                alike = (
+                    each for each in known if _is_near(_sampled(each.tensor), _sampled(tensor))
+                )
+                other = next(alike, other)._replace(tensor=tensor)
+            yield _blaming(site, op, other, value)
             is_used = any(tensor.data_ptr() == used.data_ptr() for used in lacking.values())
             lacking |= {} if op.name in lacking or is_used or near else {op.name: tensor}
     if len(lacking) > 1:
         first = site.measurement.graph.ops[next(iter(lacking))]
         listed = " and ".join(_name(site, site.measurement.graph.ops[name]) for name in lacking)
         text = f"The other side has other values for {listed}. Check that they are loaded."
-        yield _blaming(site, first, text, lacking[first.name])[0], site.guess(inputs=lacking)
+        yield (
+            _blaming(site, first, _Other(_UNRELATED, text, lacking[first.name]))[0],
+            site.guess(inputs=lacking),
+        )
 
 
 def permuted_rows(site: FaultSimulator) -> Guesses:
@@ -148,21 +168,22 @@ def _variants(weight: Tensor) -> Iterator[tuple[str, Tensor]]:
         yield "is smaller by 1", weight - 1
 
 
-def _relation(own: Tensor, other: Tensor, name: str) -> str:
+def _relation(own: Tensor, other: Tensor) -> str:
+    """Returns a phrase with a gap for the weight's name."""
     if 0 < (count := int((own != other).sum())) < own.numel() / 4:
-        return f"differs from {name} in {count:,} of its {own.numel():,} values"
+        return f"differs from {{}} in {count:,} of its {own.numel():,} values"
     if _is_same(own.flatten().sort()[0], other.flatten().sort()[0]):
         if own.dim() > 1 and _is_same(own.flatten(1).sort(0)[0], other.flatten(1).sort(0)[0]):
-            return f"is {name} with its rows in another order"
+            return "is {} with its rows in another order"
         if own.dim() > 1 and _is_same(own.sort(1)[0], other.sort(1)[0]):
-            return f"is {name} with its columns in another order"
-        return f"has the values of {name} in another order"
+            return "is {} with its columns in another order"
+        return "has the values of {} in another order"
     gain = (own * other).sum().item() / max(own.square().sum().item(), 1e-30)
     if _is_same(own * gain, other) and abs(gain - 1) > 1e-3:
-        return f"is {name} times {gain:.4g}"
+        return f"is {{}} times {gain:.4g}"
     if (apart := rms(other - own) / (rms(own) or 1)) < 0.5:
-        return f"differs from {name} by {apart:.2%}, as that of another checkpoint would"
-    return f"has nothing of {name}. Check that it is loaded"
+        return f"differs from {{}} by {apart:.2%}, as that of another checkpoint would"
+    return _UNRELATED
 
 
 def _weights(site: FaultSimulator) -> list[Op]:
@@ -262,8 +283,10 @@ def _sampled(tensor: Tensor) -> Tensor:
 
 
 def _blaming(
-    site: FaultSimulator, weight: Op, text: str, tensor: Tensor, value: RawValue | None = None
+    site: FaultSimulator, weight: Op, other: _Other, value: RawValue | None = None
 ) -> tuple[Explanation, Guess]:
-    explanation = Explanation("weights", text, culprit=_reader(site, weight))
-    guess = site.guess(inputs={weight.name: tensor})
-    return dataclasses.replace(explanation, other_weight=value or _holder(site, tensor)), guess
+    culprit, value = _reader(site, weight), value or _holder(site, other.tensor)
+    explanation = Explanation(
+        "weights", other.text, culprit=culprit, mistake=(other.kind,), other_weight=value
+    )
+    return explanation, site.guess(inputs={weight.name: other.tensor})

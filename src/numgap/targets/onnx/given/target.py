@@ -75,7 +75,7 @@ class OnnxFile(OpenTarget):
             tensors |= {name: torch.from_numpy(array) for name, array in feed.items()}
             probed = [tensors[name] for name in outputs]
             values = self._values.of(tensors)
-            yield RawTrace(shipped, values, probed, notes=notes, departure=_OPTIMIZED)
+            yield RawTrace(shipped, values, probed, outputs, notes=notes, departure=_OPTIMIZED)
 
     def _in_passes(self, names: list[str], files: list[str]) -> list[dict[str, Any]]:
         """Sizes are often unknown, so each pass takes as many tensors as the last one suggests."""

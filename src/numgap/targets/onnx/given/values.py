@@ -33,6 +33,8 @@ _DYNAMIC = Rounding("uint8", 8, is_dynamic=True)
 class FileValues:
     def __init__(self, model: ModelGraph) -> None:
         self._model, self._varying = model, set(model.fed)
+        # Converters append their casts, wherever those belong.
+        model.graph.sort()
         self._constants: dict[str, RawValue] = {}
         self._nodes: list[Any] = []
         for name, value in model.graph.initializers.items():
