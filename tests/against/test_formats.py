@@ -238,3 +238,12 @@ def test_a_baseline_notices_a_coarser_format(tmp_path):
 def test_what_cannot_be_compared_is_refused(options, error, message):
     with pytest.raises(error, match=message):
         numgap.compare(copy.deepcopy(perceptron()), torch.randn(5, 8), **options)
+
+
+@pytest.mark.parametrize(("right", "wrong"), [(nn.GELU, nn.ReLU), (nn.Tanh, nn.Hardtanh)])
+def test_the_next_layer_of_the_same_size_is_not_taken_for_an_added_one(right, wrong):
+    torch.manual_seed(0)
+    first, second, last = nn.Linear(8, 16), nn.Linear(16, 16), nn.Linear(16, 4)
+    model, other = (nn.Sequential(first, kind(), second, right(), last) for kind in (right, wrong))
+    [finding] = numgap.compare(model.eval(), torch.randn(32, 8) * 2, against=other).findings
+    assert (finding.module, finding.cause) == ("1", "kernel")

@@ -124,9 +124,9 @@ class Resync:
         walk = self._walk
         if self._assumed[op] > 1 or _line_of(op) in self._fruitless:
             return
-        for source in self._matched_sources(op):
-            if not self._assumed[source]:
-                yield from ({source: match} for match in self._extended(source))
+        sources = [source for source in self._matched_sources(op) if not self._assumed[source]]
+        for source in sources:
+            yield from ({source: match} for match in self._extended(source, by_layers=False))
         if near := self._near[op]:
             yield {op: near}
             # Two branches may be wrong alike, as the rotated queries and keys are.
@@ -141,6 +141,9 @@ class Resync:
         most = _MOST_UNRELATED if walk.candidates.is_ordered else 4 * _MOST_UNRELATED
         for candidate in itertools.islice(free, most):
             yield from ({op: match} for match in self._by_shape(op, candidate))
+        # The next layer's result confirms itself, so an added layer is the last resort.
+        for source in sources:
+            yield from ({source: match} for match in self._extended(source, by_layers=True))
 
     def _matched_sources(self, op: Op) -> list[Op]:
         """The matched operators that it reads, directly or rearranged."""
@@ -155,10 +158,10 @@ class Resync:
         matched = (each for each in reachable([op], sources) if each.name in walk.matches)
         return [each for each in matched if each.role is Role.CALL]
 
-    def _extended(self, op: Op) -> Iterator[Match]:
+    def _extended(self, op: Op, *, by_layers: bool) -> Iterator[Match]:
         """The other side may do more to a right tensor, before anything else reads it."""
         walk, match = self._walk, self._walk.matches[op.name]
-        value = match.value
+        value, has_layer = match.value, False
         for _ in range(_MOST_EXTRA_STEPS):
             readers = walk.candidates.readers[value.original]
             if len(readers) != 1 or readers[0] in walk.taken or readers[0].tensor is None:
@@ -167,7 +170,10 @@ class Resync:
             if len(read) != 1 or value.tensor.shape != readers[0].tensor.shape:  # type: ignore[union-attr]
                 return
             value = readers[0]
-            yield Match(value, match.layout, match.distance, match.rows)
+            held = (each.tensor for each in value.inputs if each.is_constant)
+            has_layer |= any(t is not None and t.squeeze().dim() > 1 for t in held)
+            if has_layer == by_layers:
+                yield Match(value, match.layout, match.distance, match.rows)
 
     def _beside(self, op: Op) -> dict[Op, Match]:
         """The last resembling tensor of each other branch that is unexplained."""

@@ -72,7 +72,10 @@ _failures = weakref.WeakKeyDictionary[Measurement, Counter[_Line]]()
 
 
 def explain_difference(site: FaultSimulator) -> Explanation:
-    return known_mistake(site) or _closest_pair(site) or weights.missing(site) or _unplaced(site)
+    if len(site.computing) > _LONG and (unloaded := weights.unrelated(site)):
+        return unloaded
+    known = known_mistake(site) or _closest_pair(site) or weights.missing(site)
+    return known or weights.unrelated(site) or _unplaced(site)
 
 
 def known_mistake(site: FaultSimulator) -> Explanation | None:

@@ -25,6 +25,8 @@ _MOST_WEIGHTS, _MOST_OTHERS, _MOST_FUSED, _MOST_CHANNELS = 24, 96, 4, 8192
 _FEW_LAYERS, _MOST_UNSEEN = 3, 12
 _SAME, _QUANTIZED = 0.005, 0.5
 """The relative difference between two copies of a weight: in a 16-bit format, and in any."""
+_ALIKE = 0.4
+"""The cosine that unrelated weights stay below."""
 _UNRELATED = "has nothing of {}. Check that it is loaded"
 
 
@@ -77,7 +79,7 @@ def replaced(site: FaultSimulator) -> Guesses:
     lacking: dict[str, Tensor] = {}
     for op in _suspects(site):
         like = site.actual[op.name]
-        offered = list(_offered(site, like))
+        offered = sorted(_offered(site, like), key=lambda pair: not _is_whole(pair[0], like))
         # One that is nearly the same may differ in a few values.
         near = [pair for pair in offered if _is_same(like, pair[1])]
         for value, tensor in near or offered:
@@ -145,6 +147,25 @@ def missing(site: FaultSimulator) -> Explanation | None:
         f"{_name(site, lacking[0])}."
     )
     return Explanation("weights", text, culprit=_reader(site, lacking[0]))
+
+
+def unrelated(site: FaultSimulator) -> Explanation | None:
+    """Finds several layers whose weights the other side has in shape, but not in value."""
+    own = [op for op in _weights(site) if site.actual[op.name].dim() > 1]
+    for op in own:
+        weight = _sampled(site.actual[op.name])
+        forms = [_sampled(form) for _, form in _offered(site, site.actual[op.name])]
+        if not forms or any(F.cosine_similarity(weight, form, 0).abs() > _ALIKE for form in forms):
+            return None
+    if len(own) < 2:
+        return None
+    graph = site.measurement.graph
+    first = min(own, key=lambda op: graph.position[_reader(site, op).name])
+    text = (
+        f"From {_name(site, first)} on, none of the other side's weights resembles one of the "
+        "model's. Check that they are loaded."
+    )
+    return Explanation("weights", text, culprit=_reader(site, first))
 
 
 def _variants(weight: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -254,6 +275,10 @@ def _offered(site: FaultSimulator, like: Tensor) -> Iterator[tuple[RawValue, Ten
             orders = ((3, 2, 0, 1), (0, 3, 1, 2))
             forms = (given.permute(order) for order in orders)
             yield from ((value, form) for form in forms if form.shape == like.shape)
+
+
+def _is_whole(value: RawValue, like: Tensor) -> bool:
+    return value.tensor is not None and value.tensor.numel() == like.numel()
 
 
 def _is_part(tensor: Tensor | None, like: Tensor) -> bool:
