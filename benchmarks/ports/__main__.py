@@ -14,7 +14,7 @@ _ABOVE_ROUNDING_DB = 10
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=list(FAMILIES))
-    parser.add_argument("--seed", type=int, default=1000, help="numgap was tuned on lower ones")
+    parser.add_argument("--seed", type=int, default=2000, help="numgap was tuned on lower ones")
     parser.add_argument("--mistakes", type=int, default=40, help="for each family and format")
     parser.add_argument("--right", type=int, default=13, help="for each family and format")
     parser.add_argument("--formats", nargs="+", default=["float32", "bfloat16"])

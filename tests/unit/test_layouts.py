@@ -49,3 +49,10 @@ def test_an_unrelated_tensor_is_far_in_every_layout(shape):
     wanted = Wanted(drawn(shape))
     other = torch.randn(shape, generator=torch.Generator().manual_seed(99))
     assert wanted.fit(other, good_enough=0).distance > 0.7 * wanted.chance
+
+
+def test_a_mask_is_not_found_in_the_scores_that_it_masks():
+    mask = torch.zeros(2, 1, 8, 8)
+    mask[..., 2:] = torch.finfo(torch.float32).min
+    scores = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    assert Wanted(mask).fit_block(scores.masked_fill(mask < 0, -1e9)).distance > 0.2

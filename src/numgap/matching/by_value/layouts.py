@@ -63,7 +63,8 @@ class Wanted:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.shape = tensor, tuple(tensor.shape)
         self._sample = _taken(tensor, _positions(tensor.numel()))
-        sizes = numpy.sort(abs(self._sample[numpy.isfinite(self._sample) & (self._sample != 0)]))
+        is_ordinary = numpy.isfinite(self._sample) & (self._sample != 0) & (self._sample > MASK)
+        sizes = numpy.sort(abs(self._sample[is_ordinary]))
         # Relative to each element, or a mask's huge values would hide all others.
         self._sizes = abs(self._sample) + (sizes[len(sizes) // 4] if len(sizes) else 1e-30)
         self._is_float = tensor.is_floating_point()

@@ -81,11 +81,8 @@ class Resync:
             for matches in self._suppositions(suspect):
                 if self._is_confirmed(matches):
                     self._fruitless.update(map(_line_of, self._leading_to(matches)))
-                    matches = dict(
-                        itertools.starmap(
-                            self._past_clamp, self._earliest(self._fewest(matches)).items()
-                        )
-                    )
+                    matches = self._in_addend(self._earliest(self._fewest(matches)))
+                    matches = dict(itertools.starmap(self._past_clamp, matches.items()))
                     self._accept(self._doubtful_before(matches) | matches)
                     return
             self._tried.append(suspect)
@@ -298,6 +295,25 @@ class Resync:
                 earlier = {op: replace(match, value=source)}
                 if self._is_confirmed(earlier):
                     return self._earliest(earlier)
+        return matches
+
+    def _in_addend(self, matches: dict[Op, Match]) -> dict[Op, Match]:
+        """A sum is right if the other side's own addend gives it. Then that one is wrong."""
+        walk, (op, match) = self._walk, next(iter(matches.items()))
+        addends = [walk.graph.ops[name] for name in op.inputs if name not in walk.matches]
+        addends = list(filter(self._may_be_wrong, addends))
+        if len(matches) > 1 or not traits.can_cancel(op) or len(addends) != 1:
+            return matches
+        [addend], seen = addends, match.read(walk.values[op.name])
+        like, apart = walk.values[addend.name], Wanted(walk.values[op.name]).distance(seen)
+        for source in (each.original for each in match.value.original.inputs):
+            forms = walk.candidates.forms(source)
+            if source in walk.taken or not forms or forms[0].tensor.numel() != like.numel():  # type: ignore[union-attr]
+                continue
+            for option in self._by_shape(addend, source):
+                result = walk.compute(op, ChainMap({addend.name: option.read(like)}, walk.values))
+                if is_dense(result) and Wanted(result).distance(seen) < min(_CLOSE, apart / 10):
+                    return {addend: option}
         return matches
 
     def _past_clamp(self, op: Op, match: Match) -> tuple[Op, Match]:

@@ -99,7 +99,8 @@ def replaced(site: FaultSimulator) -> Guesses:
             lacking |= {} if op.name in lacking or is_used or near else {op.name: tensor}
     if len(lacking) > 1:
         first = site.measurement.graph.ops[next(iter(lacking))]
-        listed = " and ".join(_name(site, site.measurement.graph.ops[name]) for name in lacking)
+        *most, last = (_name(site, site.measurement.graph.ops[name]) for name in lacking)
+        listed = f"{', '.join(most)} and {last}"
         text = f"The other side has other values for {listed}. Check that they are loaded."
         yield (
             _blaming(site, first, _Other(_UNRELATED, text, lacking[first.name]))[0],
