@@ -15,6 +15,7 @@ from repair_workloads import WORKLOADS
 
 import numgap
 from numgap.api.request import Request, quiet
+from numgap.repair.bar import Bar, Budget
 from numgap.repair.search.moves import with_moves
 from numgap.repair.search.simulation import Simulation
 from numgap.repair.trials import Trials
@@ -33,7 +34,7 @@ def greedy(model, samples, how, layers):
         request.opened(target) as spec,
         tempfile.TemporaryDirectory() as folder,
     ):
-        trials = Trials(spec, target, request.options, Path(folder))
+        trials = Trials(spec, target, request.options, Path(folder), Bar(min_snr=0), Budget())
         run = trials.first.run
         simulation, plan = Simulation(run, recipe.seen(run.samples), ["keep_float"], "size"), {}
         for _ in range(layers):

@@ -35,6 +35,19 @@ SELECTING = _names(
 CLAMPS = _names("clamp clamp_max clamp_min clip hardtanh relu relu6")
 WEIGHTED = _names("addmm conv1d conv2d conv3d convolution linear matmul mm")
 """The layers that take a weight, into which a batch norm can be folded."""
+LAYERS = _names("conv1d conv2d conv3d linear")
+"""Their second operand is a weight with a row for each output channel."""
+SATURATION = {
+    "gelu": (-4.0, None),
+    "hardsigmoid": (-3.0, 3.0),
+    "hardswish": (-3.0, None),
+    "relu": (0.0, None),
+    "relu6": (0.0, 6.0),
+    "sigmoid": (-8.0, 8.0),
+    "silu": (-10.0, None),
+    "tanh": (-4.0, 4.0),
+}
+"""The inputs beyond which an activation's result changes by less than 0.001."""
 BATCH_NORMS = _names("native_batch_norm _native_batch_norm_legit_no_training")
 STEPPING = _names(
     "ceil eq floor floor_divide fmod frac ge gt hardshrink heaviside isclose le lt ne remainder "

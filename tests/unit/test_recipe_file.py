@@ -8,7 +8,7 @@ from support import ROOT, Composed
 
 import numgap
 from numgap.results.recipe import Address, Change, Recipe
-from numgap.results.stored.recipe_file import as_recipe, dumps
+from numgap.results.stored.recipe_file import as_recipe, files_of
 
 STORED = ROOT / "tests" / "stored" / "recipe-format-1"
 TEXT = (STORED / "recipe.yaml").read_text()
@@ -36,7 +36,7 @@ def changes(draw):
 def test_a_recipe_reads_back_the_same(tmp_path_factory, listed, autocast, parameters):
     recipe = Recipe("xnnpack", tuple(listed), "custom", autocast, parameters)
     path = tmp_path_factory.getbasetemp() / "recipe.yaml"
-    path.write_text(dumps(recipe), encoding="utf-8")
+    path.write_bytes(files_of(recipe)["recipe.yaml"])
     assert as_recipe(path) == recipe
     assert [change.reason for change in as_recipe(path).changes] == [c.reason for c in listed]
 
@@ -52,7 +52,7 @@ def test_a_damaged_recipe_is_read_or_refused(tmp_path_factory, data):
     except numgap.InputError as error:
         assert str(path) in str(error)
     else:
-        path.write_text(dumps(recipe))
+        path.write_bytes(files_of(recipe)["recipe.yaml"])
         assert as_recipe(path) == recipe
 
 

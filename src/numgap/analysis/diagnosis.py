@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from numgap.analysis.aggregate.accumulator import Accumulator
+from numgap.analysis.attribute.alone import Harm, Judge, are_absurd, attribute_alone
 from numgap.analysis.attribute.control_flow import follow_python_reads, python_read_behind
 from numgap.analysis.attribute.output_error import OutputError
 from numgap.analysis.attribute.replay import ElementMask, Replay
 from numgap.analysis.attribute.shares import MOST_INTERVENTIONS, attribute_error
 from numgap.analysis.attribute.stages import EarlierRuns, earlier_stage_faults
-from numgap.analysis.attribute.verification import verify
+from numgap.analysis.attribute.verification import verify, verify_hidden
 from numgap.analysis.detect.checks import check_all
 from numgap.analysis.detect.control_flow import way_through
 from numgap.analysis.explain.amplifiers import Amplifiers
@@ -51,10 +52,11 @@ from numgap.analysis.site_records import (
 from numgap.analysis.sources import Source, find_sources
 from numgap.ir import traits
 from numgap.ir.trace import Trace
-from numgap.numerics.levels import FLOAT32_DB, MATCH_DB
+from numgap.numerics.levels import FLOAT32_DB, MATCH_DB, RUINED_DB
 from numgap.passes.program import Reference
 from numgap.results.comparison import Attribution, Finding, Site, SiteTensors, StageName
 from numgap.results.report.graph_summary import Placement
+from numgap.results.workload import Task
 
 _SMALLEST_SHARE, _MOST_LOSSES, _MOST_FOLLOWED = 0.02, 10, 3
 _ESTIMATED = (
@@ -85,10 +87,12 @@ def diagnose(
     earlier: EarlierRuns = (),
     urgent_only: bool = False,
     totals: Accumulator | None = None,
+    task: Task | None = None,
 ) -> Diagnosis:
     """`stage` made the trace. The shares are of `error`, to which other stages may add.
 
     If the samples are a few of many, the figures and the shares come from the `totals` of all.
+    The `task` ranks the sites where errors hide one another.
     """
     measurement = Measurement(program.graph, samples, trace)
     checks = check_all(measurement)
@@ -150,13 +154,24 @@ def diagnose(
             del explanations[source]
 
     names = [source.name for source in sources]
-    if totals is not None and not feeding and (pooled := totals.shares_of(names)):
+    pooled = totals.shares_of(names) if totals is not None and not feeding else None
+    if totals is not None and pooled:
         shares, diagnosis.attribution = pooled, Attribution("gradient", totals.points)
+    judge, harms = Judge(error, task), dict[int, Harm]()
+    is_ruined = (totals or error).snr_db < RUINED_DB and not explanations and not feeding
+    if (is_ruined or are_absurd(shares)) and error.is_finite and error.is_comparable:
+        if found_alone := attribute_alone(replay, judge, shares):
+            (shares, harms), pooled = found_alone, None
+            diagnosis.attribution = Attribution("alone", of="metric" if judge.task else "output")
+    if are_absurd(shares):
+        # Undoing any of many sites removes a NaN or a wrong choice.
+        shares = [share / sum(map(abs, shares)) for share in shares]
+    if totals is not None and pooled:
         diagnosis.notes += [_ESTIMATED] * totals.is_estimated
-        for source, share in zip(sources, shares, strict=True):
-            sites[source].share = share
     elif totals is not None and not is_match:
         diagnosis.notes.append("The shares are those of the examined samples alone.")
+    for source, share in zip(sources, shares, strict=True):
+        sites[source].share = share
 
     losses = sorted((s for s in sources if s not in explanations), key=lambda s: -sites[s].share)
     amplifiers = Amplifiers(measurement, replay, error)
@@ -192,6 +207,8 @@ def diagnose(
         diagnosis.placements[source.name].node = (why.culprit or source.owner).name
     found = {named[finding.site]: finding for finding in diagnosis.findings}
     start_db = verify(replay, measurement, error, sources, found)
+    if harms:
+        verify_hidden(replay, judge, found, {sources[index]: own for index, own in harms.items()})
     for finding in diagnosis.findings if totals else ():
         finding.evidence["examined_snr_db"] = start_db
     return diagnosis

@@ -15,7 +15,7 @@ from numgap.errors import InputError
 from numgap.pipeline.data.selection import held
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
 from numgap.pipeline.recipe_check import parameter_count
-from numgap.repair.bar import Bar
+from numgap.repair.bar import Bar, Budget
 from numgap.results.recipe import Recipe
 from numgap.results.stored import recipe_file
 from numgap.storage.output_folder import OutputFolder
@@ -40,6 +40,11 @@ def fix(
     min_snr: float | None = None,
     min_metric: float | None = None,
     max_metric: float | None = None,
+    min_top1: float | None = None,
+    max_kl: float | None = None,
+    task: str | None = None,
+    stay_quantized: bool = False,
+    max_growth: float | None = None,
     optimize: str = "size",
     out: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
@@ -71,6 +76,10 @@ def fix(
         min_snr: The SNR of the output to reach, in dB.
         min_metric: The value of `metric` to reach, if higher is better.
         max_metric: The same, if lower is better.
+        min_top1: The fraction of predictions that must agree with the float model's.
+        max_kl: The largest mean KL divergence from the float model, in nats.
+        stay_quantized: Keep every layer in its scheme, or give it wider integers.
+        max_growth: The most that the artefact may grow, in percent.
         optimize: What a change costs: `"size"` or `"latency"`.
         out: A folder for the artefact, `recipe.yaml` and `report.html`.
 
@@ -81,23 +90,22 @@ def fix(
     return quietly(run_fix, **locals())
 
 
-def run_fix(
-    min_snr: float | None,
-    min_metric: float | None,
-    max_metric: float | None,
-    optimize: Any,
-    **arguments: Any,
-) -> Repair:
-    request, bar = Request.of(**arguments), Bar(min_snr, min_metric, max_metric)
+def run_fix(**arguments: Any) -> Repair:
+    bar, budget = (
+        kind(**{field.name: arguments.pop(field.name) for field in dataclasses.fields(kind)})
+        for kind in (Bar, Budget)
+    )
+    assert isinstance(bar, Bar) and isinstance(budget, Budget)
+    request = Request.of(**arguments)
     options = request.options
-    if optimize not in ("size", "latency"):
-        raise InputError(f"--optimize is {optimize!r}. Choose size or latency.")
     target = request.one_target(
         "A repair is for one target. Name one, and run fix again for the next."
     )
+    if budget.max_growth is not None and not target.exports:
+        raise InputError(f"The target {target.name} writes no file. Leave out --max-growth.")
     out = options.out and OutputFolder(options.out, "fix", has_report=True)
     if out:
-        out.check([recipe_file.NAME, *target.ships_as])
+        out.check([recipe_file.NAME, recipe_file.TENSORS, *target.ships_as])
     with (
         request.opened(target) as spec,
         scratch_folder() as builds,
@@ -111,17 +119,36 @@ def run_fix(
                 "The bar is for a metric, and the model has none. Define "
                 "metric(reference, output) in the model file, or give --min-snr."
             )
+        if bar.needs_task:
+            spec = _with_logits(spec, options)
+        if budget.stay_quantized and (
+            options.quantize == "none" or not (options.quantize or spec.quantizer)
+        ):
+            raise InputError(
+                "--stay-quantized is for a model that numgap quantizes. Give the float model, with "
+                "--quantize or a quantizer()."
+            )
         blank = _blank_recipe(spec, target, options)
-        options = dataclasses.replace(options, recipe=blank, urgent_only=bar.is_set)
-        fixing = fix_on_all_data(spec, target, options, builds, bar, optimize)
-        trials = fixing.trials
-        recipe = recipe_file.dumps(fixing.best.recipe).encode()
-        files: dict[str, bytes | Path] = {**trials.files(fixing.best), recipe_file.NAME: recipe}
+        is_asked = bar.is_set or budget.is_set
+        options = dataclasses.replace(options, recipe=blank, urgent_only=is_asked)
+        fixing = fix_on_all_data(spec, target, options, builds, bar, budget)
+        recipe = recipe_file.files_of(fixing.best.recipe) if out else {}
+        files: dict[str, bytes | Path] = {**fixing.trials.files(fixing.best), **recipe}
         result = report(fixing, list(files) if out else [])
         if out:
             names = [] if options.source else data_names_in(result, options.workload)
             store_command(result, out, files, source=options.source, data_names=names)
     return result
+
+
+def _with_logits(spec: ModelSpec, options: Options) -> ModelSpec:
+    """A bar on predictions implies the task `classify`, unless another is named."""
+    if spec.task == "embed" or options.workload.task == "none":
+        raise InputError(
+            "--min-top1 and --max-kl are for logits. Give --task classify or generate if the "
+            "first output holds them, and else --min-snr."
+        )
+    return dataclasses.replace(spec, task=spec.task or "classify")
 
 
 def _blank_recipe(spec: ModelSpec, target: Target, options: Options) -> Recipe:

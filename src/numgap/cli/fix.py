@@ -9,7 +9,7 @@ from numgap.cli.options import DATA, SETTINGS, Json, Model, Verbose, with_option
 from numgap.cli.running import running, show, show_report
 
 
-@with_options(*DATA, *SETTINGS, "source")
+@with_options(*DATA, "task", *SETTINGS, "source")
 def fix(
     model: Model,
     target: Annotated[str, typer.Option(metavar="NAME", help="One of compare's targets.")],
@@ -22,6 +22,19 @@ def fix(
     ] = None,
     max_metric: Annotated[
         float | None, typer.Option(metavar="X", help="The highest value of metric() to accept.")
+    ] = None,
+    min_top1: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="The fraction of predictions that must stay the same."),
+    ] = None,
+    max_kl: Annotated[
+        float | None, typer.Option(metavar="X", help="The highest KL divergence to accept.")
+    ] = None,
+    stay_quantized: Annotated[
+        bool, typer.Option("--stay-quantized", help="Keep every layer in its scheme.")
+    ] = False,
+    max_growth: Annotated[
+        float | None, typer.Option(metavar="PERCENT", help="The most that the file may grow.")
     ] = None,
     optimize: Annotated[
         str, typer.Option(metavar="COST", help="What to keep low: size or latency.")
@@ -36,7 +49,9 @@ def fix(
         from numgap.api.fix import run_fix
 
         shared |= {"model": model, "target": target, "out": out, "announce": announce}
-        result = run_fix(min_snr, min_metric, max_metric, optimize, **shared)
+        shared |= {"min_snr": min_snr, "min_metric": min_metric, "max_metric": max_metric}
+        shared |= {"min_top1": min_top1, "max_kl": max_kl, "optimize": optimize}
+        result = run_fix(stay_quantized=stay_quantized, max_growth=max_growth, **shared)
     if as_json:
         print(result.to_json())
     else:

@@ -50,6 +50,10 @@ class QDQ(abc.ABC):
     @abc.abstractmethod
     def qparams(self, tensor: Tensor) -> QParams: ...
 
+    def block(self, tensor: Tensor) -> list[int] | None:
+        """The shape of the part of the tensor that one scale serves, if that is known."""
+        return None
+
     def shares_range_with(self, other: QDQ) -> bool:
         return False
 
@@ -68,9 +72,7 @@ class _ExportedQDQ(QDQ):
         return _evaluate(self._dequantize, tensor.detach(), {}) if tensor.numel() else tensor
 
     def qparams(self, tensor: Tensor) -> QParams:
-        args, kwargs = _evaluate((self._quantize.args, self._quantize.kwargs), tensor.detach(), {})
-        names = [argument.name for argument in self._quantize.function._schema.arguments]
-        given = dict(zip(names, args, strict=False)) | dict(kwargs)
+        given = self._arguments(tensor)
         step = given.get("scale", given.get("scales"))
         zero_point = given.get("zero_point", given.get("zero_points"))
         codes = torch.iinfo(given.get("dtype") or given["output_dtype"])
@@ -82,6 +84,9 @@ class _ExportedQDQ(QDQ):
             codes.max if highest is None else int(highest),
         )
 
+    def block(self, tensor: Tensor) -> list[int]:
+        return self._block(tensor, self._arguments(tensor))
+
     def shares_range_with(self, other: QDQ) -> bool:
         if not isinstance(other, _ExportedQDQ):
             return False
@@ -89,17 +94,27 @@ class _ExportedQDQ(QDQ):
         is_plain = not any(isinstance(item, Tensor | _Expression) for item in (*mine, *theirs))
         return is_plain and mine == theirs
 
+    def _arguments(self, tensor: Tensor) -> dict[str, Any]:
+        args, kwargs = _evaluate((self._quantize.args, self._quantize.kwargs), tensor.detach(), {})
+        names = [argument.name for argument in self._quantize.function._schema.arguments]
+        return dict(zip(names, args, strict=False)) | dict(kwargs)
+
+    def _block(self, tensor: Tensor, given: dict[str, Any]) -> list[int]:
+        if self.kind == "affine":
+            return list(given["block_size"])
+        block = list(tensor.shape)
+        if self.kind == "per_channel":
+            block[given["axis"]] = 1
+        elif self.kind != "per_tensor":
+            block = [*[1] * (tensor.dim() - 1), min(given.get("group_size", block[-1]), block[-1])]
+        return block
+
     def _spread(self, parameter: Any, tensor: Tensor, given: dict[str, Any]) -> Tensor:
         """Shapes a scale or zero point to broadcast against the tensor."""
         values = torch.as_tensor(parameter).float()
         if values.numel() == 1:
             return values.reshape(())
-        block = list(given.get("block_size", [1] * tensor.dim()))
-        if self.kind == "per_channel":
-            block = list(tensor.shape)
-            block[given["axis"]] = 1
-        elif self.kind != "affine":
-            block[-1] = min(given.get("group_size", tensor.shape[-1]), tensor.shape[-1])
+        block = self._block(tensor, given)
         values = values.reshape([size // n for size, n in zip(tensor.shape, block, strict=True)])
         for dim, size in enumerate(block):
             if 1 < size < tensor.shape[dim]:

@@ -33,6 +33,8 @@ class ModelSpec:
     """From a text, an image or a sound to the inputs of a call."""
     unroll: Callable[[Inputs], list[Inputs]] | None = None
     """From a prompt to all the calls that decode it."""
+    own_texts: Callable[[], list[Inputs]] | None = None
+    """Lets a language model sample texts. Each is a call from its first state."""
     task: Task | None = None
     data: Dataset | None = None
     """Samples that are read as they are needed, in place of `samples`."""

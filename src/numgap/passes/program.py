@@ -21,6 +21,7 @@ from numgap.ir.graph import ReferenceGraph, Role
 from numgap.ir.inputs import Inputs
 from numgap.ir.store import keep
 from numgap.passes.quantization.annotations import QuantizedLayer
+from numgap.passes.quantization.fitted_layers import FittedLayers
 from numgap.passes.quantization.pt2e import Pt2eQuantization, without_idle_patterns
 from numgap.passes.quantization.scheme import Quantization, restore_original_weights
 from numgap.results.recipe import Address, Change
@@ -105,6 +106,8 @@ class Exported:
         module = self._apply(scheme)
         # Only now: the user's quantizer does not see inside wrappers either.
         inline_wrappers(module)
+        fitted = FittedLayers(changes or ())
+        module = fitted(module)
         graph = build_graph(module, mark_origins(module), self._export_again)
 
         # Folding is slow and can wait for a build, unless there is state that it may freeze.
@@ -124,7 +127,7 @@ class Exported:
             for origin, norm in scheme.folded.items()
             for result in graph.results.get(origin, ())
         }
-        restore_original_weights(graph, self.float_program.graph, norms)
+        restore_original_weights(graph, self.float_program.graph, norms, fitted.originals)
         return Program(
             graph, module, export, scheme.notes, folded=norms, frozen=frozen, layers=scheme.layers
         )

@@ -19,6 +19,7 @@ from numgap.ir.functional_ops import written_by
 from numgap.ir.inputs import Inputs
 from numgap.passes.base import Contract, Pass
 from numgap.passes.decompositions import decomposed
+from numgap.passes.migration import ScaleMigration
 from numgap.results.recipe import REWRITING, Recipe, misfit
 
 aten = torch.ops.aten
@@ -32,13 +33,17 @@ def with_recipe(
     It marks `exported` too, so give it a copy.
     """
     mark(exported.graph_module, recipe.changes)
-    if not recipe.with_action(REWRITING):
+    passes: list[Pass[GraphModule]] = []
+    passes += [ScaleMigration(recipe.changes)] if recipe.with_action(["migrate_scales"]) else []
+    passes += [Rewrites()] if recipe.with_action(REWRITING) else []
+    if not passes:
         return exported
     module = unlift(exported)
     nodes = [node for part in _graph_modules(module) for node in part.graph.nodes]
     # A call must leave no state behind, and a Q/DQ pair would magnify harmless differences.
     is_plain = not any(writes(node) or "quantize_" in op_name(node) for node in nodes)
-    module = Rewrites()(module, check_on=[example] if is_plain else [])
+    for each in passes:
+        module = each(module, check_on=[example] if is_plain else [])
     return export_again(module, exported, example, dynamic_shapes)
 
 

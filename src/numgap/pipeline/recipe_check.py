@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
@@ -27,6 +28,8 @@ def following_recipe(spec: ModelSpec, target: Target, options: Options) -> Optio
         raise misfit("it is for the cast model, not for autocast")
     if recipe.parameters not in (None, count := parameter_count(spec.model)):
         raise misfit(f"it is for {recipe.parameters:,} parameters, and this model has {count:,}")
+    if recipe.weights not in (None, recipe.weights and weights_hash(spec.model)):
+        raise misfit("its tensors were fitted to other weights")
     return dataclasses.replace(
         options,
         quantize=_scheme(recipe, spec, target, options.quantize),
@@ -37,6 +40,15 @@ def following_recipe(spec: ModelSpec, target: Target, options: Options) -> Optio
 def parameter_count(model: Any) -> int:
     """An exported program lists a tied weight under each of its names."""
     return sum({(p.data_ptr(), p.shape): p.numel() for p in model.parameters()}.values())
+
+
+def weights_hash(model: Any) -> str:
+    """It is the same for a module and for its exported program."""
+    import torch
+
+    plain = (p.detach() for p in model.parameters() if type(p) is torch.nn.Parameter)
+    hashes = {hashlib.sha256(p.flatten().view(torch.uint8).numpy().data).digest() for p in plain}
+    return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()
 
 
 def _scheme(recipe: Recipe, spec: ModelSpec, target: Target, given: str | None) -> str | None:

@@ -12,16 +12,21 @@ from rich.table import Table
 from rich.text import Text
 
 from numgap.render.text import columns, counted, facts, in_decibels, place, plain, short_place
-from numgap.results.repair import AppliedChange, Repair, Unresolved
+from numgap.results.recipe import FITTING
+from numgap.results.repair import AppliedChange, Repair, TaskScore, Unresolved
 
 _MOST_CHANGES, _MOST_TRADE_OFFS = 20, 12
 
 
 def repair(result: Repair, out: Path = Path()) -> RenderableType:
-    parts: list[RenderableType] = [_headline(result), "", _figures(result)]
-    if result.changes:
-        parts += ["", _changes(result.changes[:_MOST_CHANGES])]
-    if (hidden := len(result.changes) - _MOST_CHANGES) > 0:
+    parts: list[RenderableType] = [_headline(result)]
+    parts += [*([plain(result.limit, "red")] if result.limit else []), "", _figures(result)]
+    listed = [change for change in result.changes if change.action not in FITTING]
+    if fitted := [change for change in result.changes if change.action in FITTING]:
+        parts += ["", _fitted(fitted)]
+    if listed:
+        parts += ["", _changes(listed[:_MOST_CHANGES])]
+    if (hidden := len(listed) - _MOST_CHANGES) > 0:
         parts.append(Text(f"and {hidden} more, listed in the recipe", "dim"))
     for left in result.unresolved:
         parts += ["", *_unresolved(left)]
@@ -50,6 +55,30 @@ def _figures(result: Repair) -> Table:
         rows.insert(1, ("metric", "{:.6g}".format, result.before_metric, result.after_metric))
     for label, written, *pair in rows:
         table.add_row(label, *("not measured" if x is None else written(x) for x in pair))
+    if (before := result.before_task) and (after := result.after_task):
+        table.add_row("top-1", _top1(before), _top1(after))
+        table.add_row("KL", _divergence(before), _divergence(after))
+    return table
+
+
+def _top1(score: TaskScore) -> str:
+    low, high = score.top1_interval
+    return f"{score.top1_agreement:.1%} ({low:.0%} to {high:.0%})"
+
+
+def _divergence(score: TaskScore) -> str:
+    low, high = score.kl_interval
+    return f"{score.kl_divergence:.3g} ({low:.2g} to {high:.2g})"
+
+
+def _fitted(changes: list[AppliedChange]) -> Table:
+    """There is one for nearly every layer, so they are counted."""
+    table = columns("within the scheme", ">operators", "in")
+    for action in dict.fromkeys(change.action for change in changes):
+        own = [change.module or "(root)" for change in changes if change.action == action]
+        modules = list(dict.fromkeys(own))
+        more = f" and {len(modules) - 1} more" * (len(modules) > 1)
+        table.add_row(action, str(len(own)), plain(modules[0] + more))
     return table
 
 
@@ -75,11 +104,13 @@ def _unresolved(left: Unresolved) -> Iterator[RenderableType]:
 
 def _trade_offs(result: Repair) -> Table:
     metric = () if result.before_metric is None else (">metric",)
-    table = columns("on the way", ">changes", ">SNR", *metric, ">size")
     steps = result.trade_offs
+    task = (">KL",) if all(step.kl_divergence is not None for step in steps) else ()
+    table = columns("on the way", ">changes", ">SNR", *metric, *task, ">size")
     stride = math.ceil(sum(not step.built for step in steps) / _MOST_TRADE_OFFS) or 1
     for step in (s for index, s in enumerate(steps) if s.built or index % stride == 0):
-        score = () if step.metric is None else (f"{step.metric:.6g}",)
+        score: tuple[str, ...] = () if step.metric is None else (f"{step.metric:.6g}",)
+        score += (f"{step.kl_divergence:.3g}",) if task else ()
         size = "" if step.added_bytes is None else _bytes(step.added_bytes, "+")
         label = "built" if step.built else "simulated"
         cells = (label, str(step.changes), in_decibels(step.snr_db), *score, size)
@@ -96,6 +127,9 @@ def _facts(result: Repair, out: Path) -> Iterator[tuple[str, str]]:
         )
     else:
         yield "judged", f"on the {samples} that the search saw"
+    if task := result.after_task:
+        unseen = counted(task.predictions, "prediction")
+        yield "task", f"on {unseen} that the search did not see, with 95% intervals"
     simulated = f", {counted(result.evaluations, 'simulated evaluation')}"
     yield "search", counted(result.builds, "build") + simulated * bool(result.evaluations)
     yield from (("note", note) for note in result.notes)

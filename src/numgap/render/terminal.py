@@ -35,6 +35,7 @@ CAUSES = {
     "underflow": "small values round to zero",
     "clipping": "the range cuts values off",
     "outliers": "outliers set the range",
+    "unequal_channels": "unequal channels",
     "weight_rounding": "weight rounding",
     "rounding": "rounding",
     "conversion": "wrong conversion",
@@ -218,6 +219,10 @@ def explanation(number: int, finding: Finding) -> list[Text]:
         body.append(
             Text(f"On {call} it is off by {error:.2g} (RMS); rounding explains {floor:.2g}.")
         )
+    if (alone := finding.evidence.get("alone_snr_db")) is not None:
+        divergence = finding.evidence.get("alone_kl")
+        task = "" if divergence is None else f", and a KL divergence of {divergence:.2g}"
+        body.append(Text(f"Alone, it gives {_stage_figure(alone)}{task} (simulated)."))
     return [*body, Text(_verification(number, finding), "dim")]
 
 
@@ -230,12 +235,15 @@ def _verification(number: int, finding: Finding) -> str:
         )
     if finding.replayed_snr_db is None:
         return "Not verified."
+    label = "Verified" if finding.verified else "Not verified"
+    if "left_snr_db" in finding.evidence:
+        left, mended = (_stage_figure(finding.evidence[f"{k}_snr_db"]) for k in ("left", "mended"))
+        return f"{label}: with the other findings undone, undoing it takes {left} to {mended} (simulated)."
     undone = "it" if number == 1 else "it and those above"
     snr = finding.replayed_snr_db
     outcome = "an exact output" if snr == math.inf else f"{snr:.1f} dB"
     if (start := finding.evidence.get("examined_snr_db")) is not None:
         outcome += f" on the examined samples, which had {start:.1f} dB"
-    label = "Verified" if finding.verified else "Not verified"
     return f"{label}: undoing {undone} gives {outcome} (simulated)."
 
 
@@ -322,6 +330,9 @@ def _attribution(result: Comparison) -> str:
     method, left = result.attribution.method, result.attribution.unexplained
     if method == "none":
         return "the output error could not be divided among the sites"
+    if method == "alone":
+        loss = "KL divergence" if result.attribution.of == "metric" else "error"
+        return f"of the {loss} that each site gives alone, since errors hide or cause one another"
     how = "by gradient" if method == "gradient" else "by undoing one site at a time"
     how = f"of the metric, {how}" if result.attribution.of == "metric" else how
     text = f"{how}, summing to {1 - left:.0%}"

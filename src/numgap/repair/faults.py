@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -67,7 +67,7 @@ class FaultRepair:
                     calls = calls or trial.run.program.graph.run(
                         [s.flat for s in trial.run.samples]
                     )
-                remedies = remedies_for(finding, trial, self._trials.target, calls)
+                remedies = remedies_for(finding, trial, self._trials.remedies, calls)
                 self._problems.append(problem := _Problem(finding, places, remedies))
             problem.finding = finding
             found.append(problem)
@@ -116,10 +116,10 @@ def merged(remedies: Iterable[Remedy]) -> tuple[Change, ...]:
     """Joins remedies into one change for each module and action."""
     changes: dict[object, Change] = {}
     for change in (change for remedy in remedies for change in remedy):
-        key = (change.module, change.action, change.tensor, change.percentile)
+        own = change.ops if change.tensors else None
+        key = (change.module, change.action, change.tensor, change.percentile, own)
         first = changes.get(key, change)
-        ops = tuple(dict.fromkeys([*first.ops, *change.ops]))
-        changes[key] = Change(*key[:2], ops, *key[2:], first.reason)
+        changes[key] = replace(first, ops=tuple(dict.fromkeys([*first.ops, *change.ops])))
     return tuple(changes.values())
 
 

@@ -7,11 +7,13 @@ import itertools
 import math
 from typing import Literal
 
+from numgap.ir import traits
 from numgap.numerics.closeness import comparable
 from numgap.repair.bar import Bar
 from numgap.repair.faults import merged
+from numgap.repair.quality import trade_off
 from numgap.repair.search.edges import Edge
-from numgap.repair.search.moves import CastMode, Move, Objective, Plan
+from numgap.repair.search.moves import CastMode, Move, Plan
 from numgap.repair.search.planner import Planner, Station
 from numgap.repair.search.simulation import Simulation
 from numgap.repair.trials import Trial, Trials
@@ -30,7 +32,7 @@ _SMALLEST_GAIN_DB = 0.1
 
 
 class PrecisionRepair:
-    def __init__(self, trials: Trials, start: Trial, objective: Objective) -> None:
+    def __init__(self, trials: Trials, start: Trial) -> None:
         """`start` has no fault or overflow."""
         self._trials, self._start = trials, start
         self.best = start
@@ -43,7 +45,9 @@ class PrecisionRepair:
         cast_mode: CastMode = "converted"
         if not target.exports:
             cast_mode = "autocast" if start.recipe.autocast else "cast"
-        self._simulation = Simulation(run, seen, target.remedies, objective, cast_mode=cast_mode)
+        objective = trials.budget.optimize
+        self._simulation = Simulation(run, seen, trials.remedies, objective, cast_mode=cast_mode)
+        self._simulation.moves.room = trials.most_bytes - (start.size or 0)
         self._planner = Planner(self._simulation)
         self._reported = 1
 
@@ -51,12 +55,26 @@ class PrecisionRepair:
     def evaluations(self) -> int:
         return self._simulation.evaluations
 
+    @property
+    def limit(self) -> str | None:
+        """Names the tensor with the largest share that the last plan leaves."""
+        shares = next(
+            (s.outcome.shares for s in self._planner.stations[::-1] if s.outcome.shares), {}
+        )
+        if not shares or not shares[edge := max(shares, key=shares.__getitem__)] > 0:
+            return None
+        tensor, place = "weight" if edge.is_weight else "input", edge.reader.operator
+        return (
+            f"The largest loss that is left is in the {tensor} of the "
+            f"{traits.short_name(edge.reader)} in {place.module or 'the root'} (simulated)."
+        )
+
     def reach(self, bar: Bar) -> Trial:
         """Returns the first build that meets the bar or shows a fault, or else the best."""
         built, aim = [self._planner.stations[0].plan], bar
         for _ in range(_MOST_BUILDS):
             station = self._planner.reach(aim)
-            is_final = not aim.is_met(station.outcome.snr_db, station.outcome.metric)
+            is_final = not aim.is_met(station.outcome.quality)
             trial = self._start if station.plan in built else self._build(station.plan)
             built.append(station.plan)
             if trial is None:
@@ -112,7 +130,15 @@ class PrecisionRepair:
         graph = self._start.run.program.graph
         order = {op.address: index for index, op in reversed(list(enumerate(graph.ops.values())))}
         moves = sorted(plan.values(), key=lambda move: order.get(move.address, 0))
-        return merged([self._start.recipe.changes, *map(self._remedy, moves)])
+        # What was fitted to a layer's old format does not suit its new one.
+        requantized = {move.address for move in moves if move.action != "set_range"}
+        kept = tuple(
+            change
+            for change in self._start.recipe.changes
+            if change.action not in ("fit_weights", "correct_bias")
+            or requantized.isdisjoint(change.ops)
+        )
+        return merged([kept, *map(self._remedy, moves)])
 
     def _remedy(self, move: Move) -> tuple[Change, ...]:
         shares = self._planner.stations[0].outcome.shares
@@ -129,7 +155,7 @@ class PrecisionRepair:
         plan, outcome = station
         earlier = (self._start.size or 0) - (self._trials.first.size or 0)
         added = earlier + sum(move.added_bytes for move in plan.values())
-        return TradeOff(len(self._changes(plan)), outcome.snr_db, outcome.metric, added, False)
+        return trade_off(len(self._changes(plan)), outcome.quality, added, built=False)
 
 
 def _raised(bar: Bar, min_snr: float | None) -> Bar:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from numgap.repair.fp32_regions import regions_around
 from numgap.repair.trials import Trial
 from numgap.results.comparison import Cause, Finding
 from numgap.results.recipe import Action, Address, Change
-from numgap.targets.base import Target
 
 Remedy = tuple[Change, ...]
 
@@ -37,12 +36,12 @@ _OTHERWISE: tuple[Action, ...] = (
 
 
 def remedies_for(
-    finding: Finding, trial: Trial, target: Target, calls: list[Values]
+    finding: Finding, trial: Trial, actions: Collection[Action], calls: list[Values]
 ) -> list[Remedy]:
     """`calls` are the float model's values for the trial's samples."""
     if finding.stage == "exported":
         return []
-    if "run_eagerly" in target.remedies:
+    if "run_eagerly" in actions:
         return [(Change(m, "run_eagerly", reason=finding.explanation),) for m in _outward(finding)]
     site = _FaultySite(finding, trial, calls)
     # The quantizer's own mistake is made before any kernel is chosen.
@@ -52,7 +51,7 @@ def remedies_for(
     found = (
         as_changes(action, addresses, finding.explanation)
         for action in order
-        if action in target.remedies
+        if action in actions
         for addresses in site.places_for(action)
     )
     return list(filter(None, dict.fromkeys(found)))

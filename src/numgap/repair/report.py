@@ -9,9 +9,9 @@ from numgap.errors import TargetError
 from numgap.ir.graph import Role
 from numgap.repair.fixing import Fixing
 from numgap.repair.source_advice import advice_for
-from numgap.repair.summary import achievement_of, problem_of, remarks_on
+from numgap.repair.summary import achievement_of, limit_of, problem_of, remarks_on
 from numgap.repair.trials import Trial, Trials, held_out
-from numgap.results.recipe import Change
+from numgap.results.recipe import FITTING, Change
 from numgap.results.repair import FORMAT, AppliedChange, Repair, Unresolved
 
 _TIMINGS = 3
@@ -28,7 +28,11 @@ def report(fixing: Fixing, files: list[str]) -> Repair:
     except TargetError as error:
         latencies = [None, None]
         notes.append(f"Nothing was timed. {str(error).splitlines()[0]}")
-    problem = problem_of(fixing)
+    problem, runs = problem_of(fixing), best.examined.runs
+    was, now, unseen = first.judged, best.judged, held_out(runs, best.recipe)
+    if not fixing.saw_samples and best.recipe.with_action(FITTING):
+        was, now = first.overall, best.overall
+        unseen = sorted(sample.number for run in runs for sample in run.samples)
     repair = Repair(
         format=FORMAT,
         model=after.model,
@@ -39,16 +43,16 @@ def report(fixing: Fixing, files: list[str]) -> Repair:
         simulated=after.simulated,
         before_verdict=before.verdict,
         after_verdict=after.verdict,
-        before_snr_db=first.judged.snr_db,
-        after_snr_db=best.judged.snr_db,
-        before_metric=first.judged.metric,
-        after_metric=best.judged.metric,
+        before_snr_db=was.snr_db,
+        after_snr_db=now.snr_db,
+        before_metric=was.metric,
+        after_metric=now.metric,
         before_bytes=first.size,
         after_bytes=best.size,
         before_latency_ms=latencies[0],
         after_latency_ms=latencies[1],
         samples=sum(len(run.samples) for run in best.examined.runs),
-        held_out=held_out(best.examined.runs, best.recipe),
+        held_out=unseen,
         builds=trials.builds,
         evaluations=fixing.evaluations,
         changes=[_applied(change, first) for change in best.recipe.changes],
@@ -57,6 +61,9 @@ def report(fixing: Fixing, files: list[str]) -> Repair:
         files=files,
         notes=notes,
         versions=after.versions,
+        before_task=fixing.scores[0],
+        after_task=fixing.scores[1],
+        limit=limit_of(fixing),
     )
     repair._recipe = best.recipe
     return repair

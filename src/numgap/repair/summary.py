@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 
 from numgap.numerics.levels import MATCH_DB
-from numgap.repair.bar import Bar
+from numgap.repair.bar import Bar, Quality
 from numgap.repair.faults import has_gained
 from numgap.repair.fixing import Fixing
 from numgap.repair.precision import Stop
-from numgap.repair.trials import Quality, Trial
+from numgap.repair.quality import quality_in
+from numgap.repair.trials import Trial
 from numgap.results.comparison import Comparison
 from numgap.results.verdict import Objection, objections, unchecked_by_bar
 
@@ -31,18 +32,30 @@ def problem_of(fixing: Fixing) -> str | None:
         needs = "1 place needs" if count == 1 else f"{count} places need"
         return f"{needs} a change to the source"
     obstacle = _why_no_action_applies(best)
-    if not best.meets(fixing.bar):
+    first, budget = fixing.trials.first, fixing.trials.budget
+    if best.is_too_large and best.size and first.size:
+        return f"the repair grows the file by {best.size / first.size - 1:.1%}, above --max-growth"
+    whole = fixing.on_all_data
+    # A task's bar is judged on all unseen samples, of which the search's own are too few.
+    is_judged_here = not (whole and fixing.bar.needs_task and not misses_bar(fixing))
+    if is_judged_here and not fixing.meets(best):
         why = f"is out of reach: {obstacle}" if obstacle else _STOPS[fixing.stop]
         return f"{_named(fixing.bar)} {why}"
     if fixing.only and best is fixing.trials.first:
         if obstacle:
             return f"no action applies to the first finding: {obstacle}"
         return "no change was found for the first finding that improves the output"
-    if problem := problem_in(result, fixing.bar, best.overall):
+    is_open = budget.is_set and not (fixing.bar.is_set or first.urgent)
+    if is_open and best is first and result.verdict != "match":
+        return f"no change helps: {obstacle}" if obstacle else "no change within the limits helps"
+    if is_judged_here and (problem := problem_in(result, fixing.bar, best.overall)):
         return problem
-    if (whole := fixing.on_all_data) and (problem := problem_in(whole, fixing.bar)):
+    if whole and (problem := problem_in(whole, fixing.bar)):
         return f"on all {whole.samples} samples, {problem}"
-    first = fixing.trials.first
+    if whole and misses_bar(fixing):
+        return f"on the samples that the search did not see, {_named(fixing.bar)} is missed"
+    if is_open:
+        return None
     if not (fixing.bar.is_set or has_gained(first, best, sum(f.share for f in first.urgent))):
         figures = f"{first.overall.snr_db:.1f} dB before, and {best.overall.snr_db:.1f} dB after"
         return f"the findings are gone, but their error is not: {figures}"
@@ -50,6 +63,25 @@ def problem_of(fixing: Fixing) -> str | None:
     if not (fixing.bar.is_set or result.snr_db >= MATCH_DB or is_explained):
         return "the output is off, and no site explains it"
     return None
+
+
+def misses_bar(fixing: Fixing) -> bool:
+    if (whole := fixing.on_all_data) is None:
+        return not fixing.meets(fixing.best)
+    return not all(fixing.bar.is_met(quality_in(whole, s)) for s in (None, fixing.scores[1]))
+
+
+def limit_of(fixing: Fixing) -> str | None:
+    """Says what keeps the best build from the bar."""
+    if fixing.best.urgent or not (fixing.bar.is_set and misses_bar(fixing)):
+        return None
+    budget, can_leave = fixing.trials.budget, bool(fixing.best.run.program.layers)
+    sentences = [fixing.limit] if fixing.limit else []
+    if budget.stay_quantized and can_leave:
+        sentences.append("--stay-quantized rules out float and dynamic layers.")
+    elif budget.max_growth is not None and can_leave:
+        sentences.append(f"--max-growth {budget.max_growth:g} limits the layers in float.")
+    return " ".join(sentences) or None
 
 
 def problem_in(result: Comparison, bar: Bar, quality: Quality | None = None) -> str | None:
@@ -61,7 +93,7 @@ def problem_in(result: Comparison, bar: Bar, quality: Quality | None = None) -> 
         return "too little was checked to call it repaired"
     if not result.snr_db > -math.inf:
         return "the output is not finite, or has another shape than the float model's"
-    if not bar.is_met(*(quality or (result.snr_db, result.metric))):
+    if not bar.is_met(quality or quality_in(result)):
         return f"{_named(bar)} is missed"
     if Objection.RUINED in found and not bar.is_set:
         return f"the output is still ruined, at {result.snr_db:.1f} dB"
@@ -79,6 +111,16 @@ def achievement_of(fixing: Fixing) -> str:
         parts.append(f"{_named(fixing.bar)} is met{' already' * (fixing.best is first)}")
     if fixing.only:
         parts.append(f"the first finding, in {fixing.only.module or 'the root'}, is mended")
+    if not parts and fixing.best is not first:
+        gain = 1 - 10 ** ((first.closeness - fixing.best.closeness) / 10)
+        loss = "KL divergence" if fixing.trials.by_kl else "squared error"
+        if (
+            None not in fixing.scores
+            and (before := fixing.scores[0])
+            and (after := fixing.scores[1])
+        ):
+            gain = 1 - after.kl_divergence / (before.kl_divergence or math.nan)
+        parts.append(f"{gain:.0%} of the {loss} is gone")
     if parts:
         return " and ".join(parts)
     if first.examined.result.verdict == "match":
@@ -89,7 +131,14 @@ def achievement_of(fixing: Fixing) -> str:
 def remarks_on(fixing: Fixing) -> list[str]:
     bar, best, whole = fixing.bar, fixing.best, fixing.on_all_data
     result = whole or best.examined.result
-    notes = [*result.unchecked, *unchecked_by_bar(result, bar.min_snr)]
+    notes = [*result.unchecked, *unchecked_by_bar(result, bar.min_snr), *fixing.notes]
+    if bar.needs_task and (score := fixing.scores[1]) is None:
+        notes.append("The search saw every sample, so the task was not judged on unseen ones.")
+    elif bar.needs_task and score:
+        edges = Quality(math.inf, None, score.top1_interval[0], score.kl_interval[1])
+        task_bar = Bar(min_top1=bar.min_top1, max_kl=bar.max_kl)
+        if not misses_bar(fixing) and not task_bar.is_met(edges):
+            notes.append("The bar lies within the interval. More samples would narrow that.")
     if whole:
         notes.append(f"On all {whole.samples} samples, the output is at {whole.snr_db:.1f} dB.")
     is_cast = not fixing.trials.target.exports and not best.recipe.autocast
@@ -97,11 +146,11 @@ def remarks_on(fixing: Fixing) -> list[str]:
         notes.append("A cast model's inputs, outputs and state stay narrow. Try --autocast.")
     # The figures are those of the held-out samples, so they can seem to contradict the rest.
     for trial, when in {fixing.trials.first: "unchanged", fixing.best: "written"}.items():
-        if bar.is_met(*trial.judged) and not bar.is_met(*trial.overall):
-            snr_db, metric = trial.overall
-            score = f" and a metric of {metric:.6g}" if bar.needs_metric else ""
+        if bar.is_met(trial.judged) and not bar.is_met(trial.overall) and not bar.needs_task:
+            snr_db, metric = trial.overall[:2]
+            scored = f" and a metric of {metric:.6g}" if bar.needs_metric else ""
             notes.append(
-                f"On all samples, the {when} model misses the bar: {snr_db:.1f} dB{score}."
+                f"On all samples, the {when} model misses the bar: {snr_db:.1f} dB{scored}."
             )
     return notes
 
@@ -125,4 +174,6 @@ def _named(bar: Bar) -> str:
     parts = [] if bar.min_snr is None else [f"{bar.min_snr:g} dB"]
     parts += [] if bar.min_metric is None else [f"a metric of at least {bar.min_metric:g}"]
     parts += [] if bar.max_metric is None else [f"a metric of at most {bar.max_metric:g}"]
+    parts += [] if bar.min_top1 is None else [f"a top-1 agreement of {bar.min_top1:g}"]
+    parts += [] if bar.max_kl is None else [f"a KL divergence of {bar.max_kl:g}"]
     return "the bar of " + " and ".join(parts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -15,7 +15,7 @@ from numgap.results.baseline import Baseline
 from numgap.results.report.graph_summary import GraphSummary
 from numgap.results.source.provenance import Operator, SourceLine
 from numgap.results.verdict import Verdict, objections
-from numgap.results.workload import DataSummary, DecodeStep, TaskDamage
+from numgap.results.workload import DataSummary, DecodeStep, ScoredCall, TaskDamage
 
 if TYPE_CHECKING:
     import pandas
@@ -32,6 +32,7 @@ Cause = Literal[
     "underflow",
     "clipping",
     "outliers",
+    "unequal_channels",
     "weight_rounding",
     "rounding",
     "conversion",
@@ -149,7 +150,7 @@ class Stage:
 class Attribution:
     """How the output error was divided among the sites."""
 
-    method: Literal["none", "gradient", "intervention"]
+    method: Literal["none", "gradient", "intervention", "alone"]
     points: int = 0
     unexplained: float = 0.0
     """One minus the sum of the shares."""
@@ -218,6 +219,7 @@ class Comparison(Document, Displayed):
     _tensors: Mapping[tuple[str, int], SiteTensors] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
+    _scored_calls: Sequence[ScoredCall] = field(default=(), init=False, repr=False, compare=False)
     _outline: GraphSummary | None = field(default=None, init=False, repr=False, compare=False)
 
     def __repr__(self) -> str:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from numgap.errors import InputError
 
 T = TypeVar("T")
 
-FORMAT = 1
-
 Action = Literal[
+    "migrate_scales",
+    "fit_ranges",
+    "fit_weights",
+    "correct_bias",
     "set_range",
     "quantize_dynamically",
     "widen_weights",
@@ -27,9 +29,20 @@ Action = Literal[
 # Where each action acts. The docstring of `numgap.passes` names the pass of each group.
 REWRITING: tuple[Action, ...] = ("break_fusion", "make_contiguous", "decompose")
 REQUANTIZING: tuple[Action, ...] = ("quantize_dynamically", "widen_weights")
-QUANTIZING: tuple[Action, ...] = ("set_range", *REQUANTIZING, "keep_float")
+FITTING: tuple[Action, ...] = ("migrate_scales", "fit_ranges", "fit_weights", "correct_bias")
+QUANTIZING: tuple[Action, ...] = (*FITTING, "set_range", *REQUANTIZING, "keep_float")
 ON_MODULE: tuple[Action, ...] = ("keep_fp32", "run_eagerly")
 LOWERING: tuple[Action, ...] = ("undelegate", "keep_fp32")
+
+LEAVING_SCHEME: tuple[Action, ...] = ("quantize_dynamically", "keep_float")
+"""What `--stay-quantized` rules out."""
+CARRIED: dict[Action, tuple[str, ...]] = {
+    "migrate_scales": ("input", "other", "output"),
+    "fit_ranges": ("input", "other", "output"),
+    "fit_weights": ("scales", "integers"),
+    "correct_bias": ("shift",),
+}
+"""The tensors that a change may carry."""
 
 Side = Literal["input", "other", "output"]
 """An operator's first operand, its second, or its result."""
@@ -60,6 +73,8 @@ class Change:
     percentile: float | None = None
     """With `tensor`, for `set_range`."""
     reason: str = field(default="", compare=False)
+    tensors: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """NumPy arrays, by the names in `CARRIED`. A change that has any is for one operator."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +90,8 @@ class Recipe:
     """Every sample of this rank is kept from calibration."""
     samples: int | None = None
     """How many it was made with. None stands for the example inputs alone."""
+    weights: str | None = None
+    """A hash of the weights that its tensors were fitted to."""
 
     def with_action(self, actions: Collection[str]) -> list[Change]:
         return [change for change in self.changes if change.action in actions]
@@ -84,6 +101,11 @@ class Recipe:
 
     def seen(self, samples: Sequence[T]) -> list[T]:
         return [sample for number, sample in enumerate(samples) if not self.is_held_out(number)]
+
+
+def carried(changes: Iterable[Change], action: Action) -> dict[Address | None, Mapping[str, Any]]:
+    """The tensors of one action, by operator."""
+    return {change.ops[0]: change.tensors for change in changes if change.action == action}
 
 
 def misfit(problem: str) -> InputError:

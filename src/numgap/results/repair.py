@@ -34,6 +34,19 @@ class TradeOff:
     added_bytes: int | None
     built: bool
     """If false, the figures are simulated or estimated."""
+    top1_agreement: float | None = None
+    kl_divergence: float | None = None
+
+
+@dataclass
+class TaskScore:
+    """The task on samples that the search did not see. The intervals are of 95%."""
+
+    predictions: int
+    top1_agreement: float
+    top1_interval: tuple[float, float]
+    kl_divergence: float
+    kl_interval: tuple[float, float]
 
 
 @dataclass
@@ -80,6 +93,10 @@ class Repair(Document, Displayed):
     files: list[str]
     notes: list[str]
     versions: dict[str, str]
+    before_task: TaskScore | None = None
+    after_task: TaskScore | None = None
+    limit: str | None = None
+    """If the bar was not reached: what stands in the way."""
     _recipe: Recipe = field(init=False, repr=False, compare=False)
 
     def __repr__(self) -> str:

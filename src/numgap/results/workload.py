@@ -20,6 +20,16 @@ class Disagreement:
     """The class or the token that each chose."""
 
 
+@dataclass(frozen=True)
+class ScoredCall:
+    sample: int
+    step: int
+    predictions: int
+    agreeing: int
+    loss: float
+    """The sum over its predictions."""
+
+
 @dataclass
 class TaskDamage:
     kind: Task

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from numgap.analysis.padding import is_padded
 from numgap.errors import InputError
 from numgap.numerics.closeness import comparable
-from numgap.results.workload import Disagreement, Task, TaskDamage
+from numgap.results.workload import Disagreement, ScoredCall, Task, TaskDamage
 
 
 @dataclass
@@ -22,6 +22,7 @@ class TaskSums:
     """The sum of the KL divergences, or of the cosines' distances from 1."""
     worst_loss: float = 0.0
     first_difference: Disagreement | None = None
+    calls: list[ScoredCall] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -30,7 +31,9 @@ class TaskSums:
         """`at` is the call's sample and step."""
         right = _rows(task, reference, mask)
         if reference.shape != target.shape:
-            return cls(len(right), 0, math.nan, math.nan)
+            return cls(
+                len(right), 0, math.nan, math.nan, None, [ScoredCall(*at, len(right), 0, math.nan)]
+            )
         each = losses(task, reference, target, mask)
         sums = cls(len(right), 0, each.sum().item(), each.max().item() if len(each) else 0.0)
         if task != "embed":
@@ -40,6 +43,7 @@ class TaskSums:
             sums.agreeing = int(agrees.sum())
             for row in (~agrees).nonzero()[:1]:
                 sums.first_difference = Disagreement(at[1], at[0], *(int(c[row]) for c in chosen))
+        sums.calls = [ScoredCall(*at, sums.predictions, sums.agreeing, sums.loss)]
         return sums
 
     def __add__(self, other: TaskSums) -> TaskSums:
@@ -49,6 +53,7 @@ class TaskSums:
             self.loss + other.loss,
             min(self.worst_loss, other.worst_loss, key=lambda loss: comparable(-loss)),
             min(filter(None, (self.first_difference, other.first_difference)), default=None),
+            self.calls + other.calls,
         )
 
     def damage(self, task: Task) -> TaskDamage:

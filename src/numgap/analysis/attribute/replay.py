@@ -172,6 +172,24 @@ class Replay:
 
         return self._outputs(adjust, None)
 
+    def afresh(self, weights: Sequence[Any], calls: range | None = None) -> list[Tensor]:
+        """As `scaled`, but a Q/DQ pair rounds the tensor that it gets here, not the target's."""
+        rounding = {op: index for index, own in enumerate(self._sources) for op in own.qdqs}
+
+        def adjust(call: int, op: Op, value: Any, _: Values) -> Any:
+            if op in rounding and not op.is_constant:
+                weight = weights[rounding[op]]
+                if isinstance(weight, Tensor) or weight:
+                    exact = value.detach()
+                    delta = (self._measurement.round(op, exact) - exact).nan_to_num_(0, 0, 0)
+                    return value + weight * delta
+                return value
+            for error in self._errors_at(call, op):
+                value = error.add_to(value, weights[error.source])
+            return value
+
+        return self._outputs(adjust, calls)
+
     def mending(self, source: int, where: ElementMask) -> list[Tensor]:
         """The target's outputs, without one source's error in some elements."""
 

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
+from numgap.analysis.attribute.alone import Harm, Judge
 from numgap.analysis.attribute.output_error import OutputError
 from numgap.analysis.attribute.replay import Replay
 from numgap.analysis.measurement import Measurement
@@ -17,6 +18,8 @@ from numgap.results.comparison import Finding
 
 _MOST_VERIFIED = 8
 _SMALLEST_GAIN_DB = 0.1
+_MATTERS = 0.75
+"""In a ruined output, undoing a finding must leave at most this part of the loss."""
 
 
 def verify(
@@ -57,3 +60,23 @@ def verify(
             finding.verified = is_better(quality(others | {source}), quality(others))
         before = after
     return start[1]
+
+
+def verify_hidden(
+    replay: Replay, judge: Judge, findings: Mapping[Source, Finding], harms: Mapping[Source, Harm]
+) -> None:
+    """Where losses hide one another, one is verified if it matters with the others undone."""
+    listed = list(findings)[:_MOST_VERIFIED]
+    try:
+        mended = judge.harm(replay.without(listed))
+        for source in listed:
+            finding, left = findings[source], judge.harm(replay.without({*listed} - {source}))
+            if source in harms:
+                finding.evidence["alone_snr_db"] = harms[source].snr_db
+                finding.evidence |= {"alone_kl": harms[source].loss} if judge.task else {}
+            if not finding.is_urgent:
+                finding.verified = mended.loss < _MATTERS * left.loss
+                finding.evidence |= {"left_snr_db": left.snr_db, "mended_snr_db": mended.snr_db}
+    except (RuntimeError, IndexError, ValueError):
+        for finding in (each for each in findings.values() if not each.is_urgent):
+            finding.verified = False

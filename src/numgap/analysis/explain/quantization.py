@@ -13,6 +13,7 @@ from numgap.analysis.detect.conditioning import cancellation, summed_terms
 from numgap.analysis.detect.low_precision import first_excess, largest_in
 from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.explain.range_fit import RangeFit, fraction_of_range, is_bulk
+from numgap.analysis.explain.unequal_channels import explain_channels
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.sources import Source
 from numgap.analysis.subgraphs import Subgraph, evaluate
@@ -74,13 +75,21 @@ def explain_rounding(
     largest = max(each.largest for each in fits.values())
     is_range_used = largest > max(-evidence["range_low"], evidence["range_high"]) / 4
     bulk = torch.cat([t[is_bulk(fraction_of_range(t, qparams))] for t, qparams in all_qparams])
+    floats = [values[op.name] for values in measurement.reference if values[op.name].numel()]
+    levels = all_qparams[0][1].levels
+    channels = explain_channels(measurement.graph, op, floats, evidence["step"], levels)
+    evidence |= channels.evidence if channels else {}
     if is_range_used and bulk.numel() and fit.between <= 0.02 * fit.bulk:
         typical = bulk.abs().median().item()
         text = (
             f"Large values stretch the {name} range of its {source.operand} to {extent}, in "
             f"{steps}, while a typical value is {typical:.3g}."
         )
+        text += f" {channels.text}" if channels else ""
         return Explanation("outliers", text, evidence | {"typical_abs": typical})
+    if channels:
+        text = f"Its {source.operand} is rounded to {name}, in {steps}. {channels.text}"
+        return Explanation(channels.cause, text, evidence)
     if fit.flushed > fit.nonzero / 2 and fit.lost_by_flushing > fit.lost / 4:
         part = fit.flushed / fit.count
         text = f"{part:.0%} of its {source.operand} is too small for {name} {steps} and becomes 0."

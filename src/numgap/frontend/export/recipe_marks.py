@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from torch.fx import GraphModule, Node
 
 from numgap.frontend.export.node_provenance import describe
-from numgap.results.recipe import Address, Change, require_addresses
+from numgap.results.recipe import Action, Address, Change, require_addresses
 
 _ADDRESS, _ACTIONS = "numgap_address", "numgap_actions"
 
@@ -32,6 +32,12 @@ def mark(module: GraphModule, changes: Sequence[Change]) -> None:
             _ACTIONS: [change.action for change in changes if address in change.ops],
         }
         node.meta["custom"] = (node.meta.get("custom") or {}) | own
+
+
+def mark_added(node: Node, beside: Node, *actions: Action) -> None:
+    """Gives a node that a pass adds the source line of its neighbour, and no address."""
+    custom = {k: v for k, v in (beside.meta.get("custom") or {}).items() if k != _ADDRESS}
+    node.meta = beside.meta | {"custom": custom | {_ACTIONS: list(actions)}}
 
 
 def address_of(node: Node) -> Address | None:

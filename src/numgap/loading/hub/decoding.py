@@ -24,6 +24,7 @@ from numgap.loading.model_spec import ModelSpec
 # Of the logits' spread. Float32 sums in another order stay well below it.
 _TOLERANCE = 1e-3
 _KEPT_TEXTS = 1024
+_OWN_TOKENS, _MOST_OWN_TEXTS = 2560, 128
 _BUFFERS = {"keys": "key_cache", "values": "value_cache", "cumulative_length": "cumulative_length"}
 
 
@@ -102,6 +103,10 @@ def language_model(
             model,
             Inputs((), {"input_ids": text, "attention_mask": torch.ones_like(text)}),
             preprocess=lambda prompt: continued(prompt if isinstance(prompt, str) else None),
+            own_texts=lambda: [
+                Inputs((), {"input_ids": own, "attention_mask": torch.ones_like(own)})
+                for own in _sampled(model, tokenizer, length + steps)
+            ],
             task="classify",
             notes=tuple(notes),
         )
@@ -112,6 +117,10 @@ def language_model(
         dynamic_shapes=({1: torch.export.Dim("tokens", min=1, max=length)}, None),
         preprocess=lambda prompt: (prompt_of(prompt), torch.tensor([0])),
         unroll=functools.partial(_decoded, decoder, steps),
+        own_texts=lambda: [
+            Inputs((own, torch.tensor([0])), {})
+            for own in _sampled(model, tokenizer, length + steps)
+        ],
         task="generate",
         notes=tuple(notes),
     )
@@ -165,6 +174,24 @@ def _decoded(decoder: CachedDecoder, steps: int, prompt: Inputs) -> list[Inputs]
         token = private(*calls[-1].args)[:, -1:].argmax(-1)
         calls.append(Inputs((token, torch.tensor([prompt.args[0].shape[1] + step])), {}))
     return calls
+
+
+@torch.no_grad()
+def _sampled(model: Any, tokenizer: Any, length: int) -> tuple[Tensor, ...]:
+    """Returns texts of the model's own, each a batch of one. Each starts at a random word."""
+    count = min(max(_OWN_TOKENS // length, 8), _MOST_OWN_TEXTS)
+    # Frequent words come early in a vocabulary, after its bytes and special tokens.
+    first = torch.randint(len(tokenizer) // 64, len(tokenizer) // 4, (count, 1))
+    special = tokenizer("").input_ids[:1] if tokenizer.bos_token_id is not None else []
+    tokens = torch.cat([torch.tensor(special, dtype=torch.long).expand(count, -1), first], 1)
+    fresh, cache = tokens, None
+    while tokens.shape[1] < length:
+        output = model(input_ids=fresh, past_key_values=cache, use_cache=True)
+        cache = getattr(output, "past_key_values", None)
+        drawn = torch.multinomial(output.logits[:, -1].softmax(-1), 1)
+        tokens = torch.cat([tokens, drawn], 1)
+        fresh = tokens if cache is None else drawn
+    return tokens.split(1)
 
 
 @torch.no_grad()

@@ -15,16 +15,19 @@ from torch.fx.node import map_arg
 from numgap.errors import require
 from numgap.frontend.export.grad_mode_blocks import inline_wrappers
 from numgap.frontend.export.graph_builder import attribute
+from numgap.frontend.export.recipe_marks import actions_of
 from numgap.passes.quantization.scheme import Quantization
 
 _TOKEN_RANGE, _WEIGHT_RANGE = (torch.int8, -128, 127), (torch.int8, -8, 7)
-
-
+_WIDE_RANGE = (torch.int8, -127, 127)
 _GROUP_SIZE = 32
 
 
 class Int4Weights(Quantization):
-    """Quantizes weights to 4 bits in groups, and activations to 8 bits for each token."""
+    """Quantizes weights to 4 bits in groups, and activations to 8 bits for each token.
+
+    A layer that a recipe widens gets int8 weights by channel.
+    """
 
     def apply(self, module: GraphModule) -> GraphModule:
         require("torchao", extra="executorch", purpose="Quantization")
@@ -41,9 +44,13 @@ class Int4Weights(Quantization):
             if weight.op != "get_attr" or weight.meta["val"].shape[-1] % _GROUP_SIZE:
                 left += 1
                 continue
+            if "keep_float" in (actions := actions_of(layer)):
+                continue
             with module.graph.inserting_before(layer):
                 layer.update_arg(0, _qdq_by_token(module, activation))
-                layer.update_arg(1, self._qdq_by_group(module, weight, layer.name))
+                layer.update_arg(
+                    1, _weight_qdq(module, weight, layer.name, "widen_weights" in actions)
+                )
         module.recompile()
         reason = f"they have no weights in groups of {_GROUP_SIZE}"
         self.notes += [f"{left} linear layers stay in float: {reason}."] * bool(left)
@@ -52,16 +59,19 @@ class Int4Weights(Quantization):
     def fold_weights(self, module: GraphModule) -> None:
         fold_affine_weights(module)
 
-    def _qdq_by_group(self, module: GraphModule, weight: Node, name: str) -> Node:
-        block, value = [1, _GROUP_SIZE], attribute(module, str(weight.target)).detach()
-        chosen = torch.ops.torchao.choose_qparams_affine.default(
-            value, "SYMMETRIC", block, *_WEIGHT_RANGE, None, None, torch.int8
-        )
-        constants = []
-        for kind, tensor in zip(("scale", "zero_point"), chosen, strict=True):
-            module.register_buffer(f"_{name}_{kind}", tensor.reshape(len(value), -1))
-            constants.append(module.graph.get_attr(f"_{name}_{kind}"))
-        return _qdq(module, weight, block, *constants, *_WEIGHT_RANGE)
+
+def _weight_qdq(module: GraphModule, weight: Node, name: str, is_wide: bool) -> Node:
+    value = attribute(module, str(weight.target)).detach()
+    block = [1, value.shape[1] if is_wide else _GROUP_SIZE]
+    range_ = _WIDE_RANGE if is_wide else _WEIGHT_RANGE
+    chosen = torch.ops.torchao.choose_qparams_affine.default(
+        value, "SYMMETRIC", block, *range_, None, None, torch.int8
+    )
+    constants = []
+    for kind, tensor in zip(("scale", "zero_point"), chosen, strict=True):
+        module.register_buffer(f"_{name}_{kind}", tensor.reshape(len(value), -1))
+        constants.append(module.graph.get_attr(f"_{name}_{kind}"))
+    return _qdq(module, weight, block, *constants, *range_)
 
 
 def fold_affine_weights(module: GraphModule) -> None:

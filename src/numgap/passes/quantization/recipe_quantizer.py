@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from numgap.passes.quantization.annotations import (
     side_of,
     specs_of,
 )
-from numgap.results.recipe import REQUANTIZING, Address, Change, misfit
+from numgap.results.recipe import REQUANTIZING, Address, Change, carried, misfit
 
 _SMALLEST_SCALE = torch.finfo(torch.float32).eps
 _INT8_WEIGHTS = QuantizationSpec(
@@ -70,6 +70,7 @@ class ChangedQuantizer(Quantizer):  # type: ignore[misc]
 
     def prepare_obs_or_fq_callback(self, model: GraphModule, observers: dict[Any, Any]) -> None:
         self._inner.prepare_obs_or_fq_callback(model, observers)
+        _fix_ranges(observers, carried(self._changes, "fit_ranges"))
         for change in self._changes:
             if change.action == "set_range":
                 for address in change.ops:
@@ -150,21 +151,49 @@ def _mend_sharing(model: GraphModule, before: dict[Any, Any]) -> None:
             place[1].meta[ANNOTATION].input_qspec_map[place[0]] = own
 
 
+def _fix_ranges(
+    observers: dict[Any, Any], ranges: Mapping[Address | None, Mapping[str, Any]]
+) -> None:
+    """A tensor that another change has taken out of static quantization needs no range."""
+    fixed = {}
+    for place, old in observers.items():
+        address, side = side_of(place) or (None, "")
+        if side in ranges.get(address, ()) and _has_fixed_range(old):
+            fixed[id(old)] = new = _like(old, _FixedObserver)
+            pt2e.MinMaxObserver.forward(new, torch.tensor(ranges[address][side]))
+    observers |= {place: fixed[id(old)] for place, old in observers.items() if id(old) in fixed}
+
+
 def _set_range(observers: dict[Any, Any], address: Address, change: Change) -> None:
     old = next((observers[p] for p in observers if side_of(p) == (address, change.tensor)), None)
-    scheme = getattr(old, "qscheme", None)
-    is_plain = scheme in (torch.per_tensor_affine, torch.per_tensor_symmetric)
-    if old is None or not is_plain or getattr(old, "is_dynamic", False):
+    if not _has_fixed_range(old):
         raise misfit(f"the quantizer gives the {change.tensor} of {_named(address)} no fixed range")
-    new = _PercentileObserver(
+    new = _like(old, _PercentileObserver)
+    new.percentile = change.percentile or 100.0
+    observers |= {place: new for place, observer in observers.items() if observer is old}
+
+
+def _has_fixed_range(observer: Any) -> bool:
+    """Whether it calibrates one range for the whole tensor."""
+    schemes = (torch.per_tensor_affine, torch.per_tensor_symmetric)
+    is_preset = isinstance(observer, pt2e.FixedQParamsObserver)
+    is_dynamic = getattr(observer, "is_dynamic", False)
+    return getattr(observer, "qscheme", None) in schemes and not (is_preset or is_dynamic)
+
+
+def _like(old: Any, kind: Any) -> Any:
+    return kind(
         dtype=old.dtype,
-        qscheme=scheme,
+        qscheme=old.qscheme,
         quant_min=old.quant_min,
         quant_max=old.quant_max,
         eps=_SMALLEST_SCALE,
     )
-    new.percentile = change.percentile or 100.0
-    observers |= {place: new for place, observer in observers.items() if observer is old}
+
+
+class _FixedObserver(pt2e.MinMaxObserver):  # type: ignore[misc]
+    def forward(self, tensor: Tensor) -> Tensor:
+        return tensor
 
 
 class _PercentileObserver(pt2e.MinMaxObserver):  # type: ignore[misc]

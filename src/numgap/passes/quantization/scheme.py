@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
+from torch import Tensor
 from torch.fx import GraphModule
 
-from numgap.ir.graph import ReferenceGraph, Role
+from numgap.ir.graph import Op, ReferenceGraph, Role
 from numgap.numerics.metrics import identical, rms
 from numgap.passes.base import Contract, Pass
 from numgap.passes.quantization.annotations import QuantizedLayer
@@ -36,21 +37,28 @@ class Quantization(Pass[GraphModule]):
 
 
 def restore_original_weights(
-    quantized: ReferenceGraph, floating: ReferenceGraph, folded: Container[str]
+    quantized: ReferenceGraph,
+    floating: ReferenceGraph,
+    folded: Container[str],
+    known: Mapping[str, Tensor],
 ) -> None:
     """Undoes a quantizer's refitting of weights, such as GPTQ's, in the reference.
 
     The move becomes a part of each weight's Q/DQ pair, so that its site has the whole error.
     A weight that has moved by much more than its scale was rescaled, as were the tensors after it.
     Then all stay as the quantizer left them. `folded` are the layers that took in a batch norm.
+    `known` has the originals of the weights that a recipe refitted, by path.
     """
     originals = {op.attribute: op.value for op in floating.with_role(Role.CONSTANT)}
+    weights = {op: quantized.ops[op.inputs[0]] for op in quantized.ops.values() if op.is_weight_qdq}
+    for op, weight in weights.items():
+        if weight.attribute in known:
+            _restore(op, weight, known[weight.attribute])
     moved = []
-    for op in quantized.ops.values():
-        if not op.is_weight_qdq or any(u.name in folded for u in quantized.users[op.name]):
+    for op, weight in weights.items():
+        if weight.attribute in known or any(u.name in folded for u in quantized.users[op.name]):
             continue
         assert op.qdq is not None
-        weight = quantized.ops[op.inputs[0]]
         original = originals.get(weight.attribute)
         if (
             original is None
@@ -62,7 +70,12 @@ def restore_original_weights(
             return
         if not rms((weight.value - original) / op.qdq.qparams(original).scale) <= _MOST_SCALES:
             return
-        moved.append((op, op.qdq, weight, original))
-    for op, qdq, weight, original in moved:
-        op.qdq = dataclasses.replace(qdq, refitted=weight.value)
-        weight.value = original
+        moved.append((op, weight, original))
+    for op, weight, original in moved:
+        _restore(op, weight, original)
+
+
+def _restore(op: Op, weight: Op, original: Tensor) -> None:
+    assert op.qdq is not None
+    op.qdq = dataclasses.replace(op.qdq, refitted=weight.value)
+    weight.value = original

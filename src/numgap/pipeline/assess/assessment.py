@@ -97,7 +97,7 @@ def assess(run: Capture, options: Options, whole_data: Accumulator | None = None
                 outputs[stage] = traced_outputs(trace)
             yield stage, trace
 
-    how = (comparator, earlier(), options.urgent_only, whole_data)
+    how = (comparator, earlier(), options.urgent_only, whole_data, run.spec.task)
     parts += [diagnose_shipped(run, comparator), diagnose_input_writes(run, comparator)]
     parts.append(diagnose(run.program, flat, run.trace, error, "target", *how))
     outputs["target"] = results
@@ -105,7 +105,7 @@ def assess(run: Capture, options: Options, whole_data: Accumulator | None = None
     unchecked = [*run.unchecked, *run.trace.unchecked, *whole.unchecked, *_hidden_by_nan(totals)]
     if verdict_of(whole.findings, snr_db) != "match":
         whole.attribution.unexplained = 1 - sum(site.share for site in whole.sites)
-    if of_metric := options.shares == "metric":
+    if (of_metric := options.shares == "metric") and whole.attribution.method != "alone":
         whole.attribution.of = "metric"
 
     per_output = zip(zip(*reference, strict=True), zip(*results, strict=True), strict=True)
@@ -137,7 +137,7 @@ def assess(run: Capture, options: Options, whole_data: Accumulator | None = None
         unchecked=unchecked,
         prequantized=run.scheme is None and is_prequantized(run.spec.model, graph),
     )
-    result._tensors = whole.tensors
+    result._tensors, result._scored_calls = whole.tensors, totals.task.calls
     result._outline = GraphSummary(nodes_of(graph, whole.placements), whole.placements)
     if task == "generate":
         result.steps = steps_of(result, reference, results, run.masks, [s.number for s in samples])

@@ -72,6 +72,7 @@ class DataRun:
         # The calls of one prompt may take several control-flow paths.
         result.samples = len(self._data) if self._data.unroll else outputs.samples
         result.task = result.task and outputs.task.damage(result.task.kind)
+        result._scored_calls = outputs.task.calls
         worst = [WorstSample(n, self._data.names[n], snr_db) for snr_db, n in outputs.worst]
         examined = sorted({sample for sample, _ in numbering.places(runs[0])})
         result.data = DataSummary(worst, examined)

@@ -17,6 +17,7 @@ from torch import Tensor
 from numgap.analysis.sources import qdq_sources
 from numgap.ir import traits
 from numgap.ir.graph import Op, Ref, Role, Values
+from numgap.ir.trace import Trace
 from numgap.numerics.qparams import round_dynamically
 from numgap.passes.quantization.annotations import QuantizedLayer
 from numgap.pipeline.capture import Capture
@@ -69,6 +70,14 @@ def find_edges(run: Capture, values: Values, *, is_cast: bool) -> list[Edge]:
     If the model `is_cast`, its outputs are in low precision whatever the operators before them are.
     """
     return list(_Finder(run, values, is_cast).edges())
+
+
+def rounder_of(op: Op, trace: Trace) -> Callable[[Tensor], Tensor]:
+    """How the target rounds at a Q/DQ pair. It may pick a dynamic range for each row."""
+    assert op.qdq is not None
+    if op.name in trace.range_dims:
+        return functools.partial(round_dynamically, trace.range_dims[op.name])
+    return op.qdq.apply
 
 
 class _Finder:
@@ -125,15 +134,11 @@ class _Finder:
                     observers += _observers(reader, taker, side) if operand == Ref(op.name) else []
             askers = frozenset(owners or [None])
             steps.append(
-                EdgeRounding(self._sites[op], self._rounder(op), askers, op, tuple(observers))
+                EdgeRounding(
+                    self._sites[op], rounder_of(op, self._trace), askers, op, tuple(observers)
+                )
             )
         return source, steps
-
-    def _rounder(self, op: Op) -> Callable[[Tensor], Tensor]:
-        assert op.qdq is not None
-        if op.name in self._trace.range_dims:
-            return functools.partial(round_dynamically, self._trace.range_dims[op.name])
-        return op.qdq.apply
 
     def _format_of(self, op: Op) -> torch.dtype | None:
         """A kernel that was not observed works like those before it."""

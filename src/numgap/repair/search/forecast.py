@@ -85,6 +85,8 @@ class Forecast:
         """The gain for each unit of cost."""
         if (gain := self.gain(plan, bundle)) <= _NEGLIGIBLE:
             return 0.0
+        if not self._moves.has_room(with_moves(plan, bundle)):
+            return 0.0
         return min(gain, needed) / self._cost(plan, bundle)
 
     def _cost(self, plan: Plan, bundle: Sequence[Move]) -> float:

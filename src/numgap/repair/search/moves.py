@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -16,10 +17,10 @@ from numgap.ir import traits
 from numgap.ir.graph import Op, Role, Values
 from numgap.ir.trace import Trace
 from numgap.numerics.qparams import QParams, percentile_range, round_dynamically
+from numgap.repair.bar import Objective
 from numgap.repair.search.edges import Edge, EdgeRounding
 from numgap.results.recipe import REQUANTIZING, Action, Address, Side
 
-Objective = Literal["size", "latency"]
 CastMode = Literal["converted", "cast", "autocast"]
 """How a model comes to be in a low-precision float format."""
 
@@ -64,6 +65,8 @@ class Moves:
         """`calls` are the float model's values, for each sample that calibrates."""
         self.edges = [edge for edge in edges if edge.steps]
         self._trace, self._objective, self._cast_mode = trace, objective, cast_mode
+        self.room = math.inf
+        """The bytes that a plan may add."""
         self._ranges: dict[tuple[str, float], tuple[float, float]] = {}
         self._rounders: dict[tuple[Edge, str], Rounder] = {}
         self._into: dict[Address | None, list[Edge]] = defaultdict(list)
@@ -87,6 +90,9 @@ class Moves:
 
     def cost(self, moves: Iterable[Move]) -> float:
         return sum(self._price(move) + self._overhead for move in moves)
+
+    def has_room(self, plan: Plan) -> bool:
+        return math.isinf(self.room) or sum(m.added_bytes for m in plan.values()) <= self.room
 
     def ban(self, action: Action, op: str) -> None:
         self.all = [move for move in self.all if (move.action, move.address.op) != (action, op)]

@@ -151,7 +151,7 @@ class Planner:
 
 
 def _meets(station: Station, bar: Bar) -> bool:
-    return bar.is_met(station.outcome.snr_db, station.outcome.metric)
+    return bar.is_met(station.outcome.quality)
 
 
 def _fraction(gain_db: float) -> float:

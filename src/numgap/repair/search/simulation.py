@@ -23,11 +23,12 @@ from numgap.ir.graph import Op, Ref, ReferenceGraph, Role, Values
 from numgap.ir.store import keep, saving_for_backward
 from numgap.numerics.closeness import output_sums
 from numgap.numerics.metrics import difference, energy
-from numgap.pipeline.assess.scoring import metric_of, unpadded_snr
 from numgap.pipeline.capture import Capture
 from numgap.pipeline.export.check import CallOutputs, Sample
+from numgap.repair.bar import Objective, Quality
+from numgap.repair.quality import quality_of
 from numgap.repair.search.edges import Edge, find_edges
-from numgap.repair.search.moves import CastMode, Moves, Objective, Plan
+from numgap.repair.search.moves import CastMode, Moves, Plan
 from numgap.results.recipe import Action
 
 _SAMPLES_AT_ONCE = 4
@@ -35,8 +36,7 @@ _SAMPLES_AT_ONCE = 4
 
 @dataclass
 class Outcome:
-    snr_db: float = math.nan
-    metric: float | None = None
+    quality: Quality = Quality(math.nan)  # noqa: RUF009
     outputs: int = 0
     """The number of values that were compared."""
     shares: dict[Edge, float] = field(default_factory=lambda: defaultdict(float))
@@ -45,6 +45,10 @@ class Outcome:
     """For each rounding that an edge may get: its squared error, weighted by the gradient."""
     noise: dict[tuple[Edge, str], float] = field(default_factory=lambda: defaultdict(float))
     """That squared error as a fraction of the tensor, for edges that no gradient reaches."""
+
+    @property
+    def snr_db(self) -> float:
+        return self.quality.snr_db
 
 
 class Simulation:
@@ -85,9 +89,7 @@ class Simulation:
                 _pull_back(pairs, anchor)
             results += [[output.detach() for output in own] for own in outputs]
         self.evaluations += 2 if explains else 1
-        reference = [sample.reference for sample in self._samples]
-        outcome.snr_db = unpadded_snr(self._samples, results)
-        outcome.metric = metric_of(self._run, reference, results)
+        outcome.quality = quality_of(self._run, self._samples, results)
         for edge in outcome.shares:
             outcome.shares[edge] /= lost or 1
         return outcome
@@ -188,6 +190,17 @@ def _pull_back(pairs: list[tuple[Tensor, Tensor]], anchor: Tensor) -> None:
         return  # Not every operator has a derivative. The edges before it are ranked by noise.
 
 
+def differentiable(graph: ReferenceGraph) -> ReferenceGraph:
+    """The same graph, which runs whichever of its tensors require gradients."""
+    ops = [
+        dataclasses.replace(op, function=functools.partial(_call_anyway, op.function))
+        if op.function
+        else op
+        for op in graph.ops.values()
+    ]
+    return ReferenceGraph(ops, {})
+
+
 def _call_anyway(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Retries with detached operands, since some, such as a batch norm's statistics, must be."""
     with contextlib.suppress(RuntimeError):
@@ -222,6 +235,5 @@ def _with_edges(
 
         args, kwargs = map_aggregate((op.args, dict(op.kwargs)), renamed)
         inputs = tuple(names.get(name, name) for name in op.inputs)
-        call = op.function and functools.partial(_call_anyway, op.function)
-        ops.append(dataclasses.replace(op, function=call, args=args, kwargs=kwargs, inputs=inputs))
-    return ReferenceGraph(ops, {}), named
+        ops.append(dataclasses.replace(op, args=args, kwargs=kwargs, inputs=inputs))
+    return differentiable(ReferenceGraph(ops, {})), named

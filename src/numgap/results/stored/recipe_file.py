@@ -1,7 +1,8 @@
-"""Reads and writes `recipe.yaml`."""
+"""Reads and writes `recipe.yaml`, and the file of tensors beside it."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from pathlib import Path
@@ -9,16 +10,19 @@ from typing import Any, get_args
 
 import yaml
 
-from numgap.errors import InputError
-from numgap.results.recipe import FORMAT, Action, Address, Change, Recipe, Side
+from numgap.errors import InputError, summarize
+from numgap.results.recipe import CARRIED, Action, Address, Change, Recipe, Side
 from numgap.results.strict_json import other_format
 from numgap.storage.yaml_document import ConfigError, Word, choice, keyed, listed, read_file
 
-NAME = "recipe.yaml"
+NAME, TENSORS = "recipe.yaml", "recipe.safetensors"
 
+# A recipe without tensors keeps format 1, which every release reads.
+_FORMATS = (1, 2)
 _HEADER = "# Apply this recipe with numgap.apply_recipe, or with numgap compare --recipe.\n"
-_KEYS = ("format", "target", "quantize", "autocast", "parameters", "samples", "hold_out", "changes")
-_CHANGE_KEYS = ("module", "action", "ops", "tensor", "percentile", "reason")
+_HEAD_KEYS = ("target", "quantize", "autocast", "parameters", "samples", "hold_out", "weights")
+_KEYS = ("format", *_HEAD_KEYS, "checksum", "changes")
+_CHANGE_KEYS = ("module", "action", "ops", "tensor", "percentile", "tensors", "reason")
 _LABEL = re.compile(r"(?:aten\.)?([^\s/]+)(?:\s+(\d{1,9})\s*/\s*(\d{1,9}))?")
 
 
@@ -35,22 +39,43 @@ def as_recipe(given: object) -> Recipe | None:
     return _read(path / NAME if path.is_dir() else path)
 
 
-def dumps(recipe: Recipe) -> str:
-    def text(fields: dict[str, Any]) -> str:
-        given = {k: v for k, v in fields.items() if v is not None and v is not False}
-        return yaml.dump(given, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+def files_of(recipe: Recipe) -> dict[str, bytes]:
+    """Returns the recipe's files, by name."""
+    arrays = {
+        _tensor_key(change.ops[0], change.action, name): array
+        for change in recipe.changes
+        for name, array in change.tensors.items()
+    }
+    files = {}
+    head = {"format": _FORMATS[bool(arrays)]} | {key: getattr(recipe, key) for key in _HEAD_KEYS}
+    if arrays:
+        import safetensors.numpy
 
-    head = {"format": FORMAT} | {key: getattr(recipe, key) for key in _KEYS[1:-1]}
+        files[TENSORS] = safetensors.numpy.save(arrays)
+        head["checksum"] = hashlib.sha256(files[TENSORS]).hexdigest()
     changes = [
         {key: value for key, value in _fields(change).items() if value or key == "module"}
         for change in recipe.changes
     ]
-    return _HEADER + text(head | {"changes": changes})
+    given = {key: value for key, value in head.items() if value is not None and value is not False}
+    text = yaml.dump(
+        given | {"changes": changes},
+        Dumper=_Dumper,
+        sort_keys=False,
+        allow_unicode=True,
+        width=1000,
+    )
+    return {NAME: (_HEADER + text).encode(), **files}
 
 
 def _fields(change: Change) -> dict[str, Any]:
     labels = tuple(address.label for address in change.ops)
-    return {key: getattr(change, key) for key in _CHANGE_KEYS} | {"ops": labels}
+    named = {"ops": labels, "tensors": tuple(change.tensors)}
+    return {key: getattr(change, key) for key in _CHANGE_KEYS} | named
+
+
+def _tensor_key(address: Address, action: Action, name: str) -> str:
+    return f"{address.module}:{address.label}:{action}:{name}"
 
 
 class _Dumper(yaml.SafeDumper):
@@ -73,23 +98,40 @@ def _read(path: Path) -> Recipe:
     document = read_file(path, "recipe", f"Give the {NAME} that numgap fix wrote.")
     if not isinstance(document, dict) or "format" not in document:
         raise InputError(f"{path} is no recipe: it has no format. Give one that numgap fix wrote.")
-    if str(document["format"]) != str(FORMAT):
-        raise other_format(path, document["format"], FORMAT)
+    if str(document["format"]) not in map(str, _FORMATS):
+        raise other_format(path, document["format"], _FORMATS[-1])
     start = next(iter(document))
     fields = _Fields(document, _KEYS, start)
     key, changes = fields.entry("changes")
+    checksum = fields.optional("checksum", str)
+    arrays = _read_tensors(path.with_name(TENSORS), checksum) if checksum else {}
+    entries = listed(changes, key) if changes else ()
     return Recipe(
         target=str(fields.required("target", str)),
-        changes=tuple(_change(entry, key) for entry in (listed(changes, key) if changes else ())),
+        changes=tuple(_change(entry, key, arrays) for entry in entries),
         quantize=(scheme := fields.optional("quantize", str)) and str(scheme),
         autocast=bool(fields.optional("autocast", bool)),
         parameters=fields.number("parameters", int, 0, 2**63),
         hold_out=fields.number("hold_out", int, 2, 2**63),
         samples=fields.number("samples", int, 1, 2**63),
+        weights=(weights := fields.optional("weights", str)) and str(weights),
     )
 
 
-def _change(entry: Any, parent: Word) -> Change:
+def _read_tensors(path: Path, checksum: str) -> dict[str, Any]:
+    import safetensors.numpy
+
+    advice = f"Keep the {TENSORS} that numgap fix wrote beside its recipe."
+    try:
+        data = path.read_bytes()
+        if hashlib.sha256(data).hexdigest() != checksum:
+            raise InputError(f"{path} is damaged, or belongs to another recipe. {advice}")
+        return safetensors.numpy.load(data)
+    except (OSError, KeyError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot read {path} ({summarize(error)}). {advice}") from error
+
+
+def _change(entry: Any, parent: Word, arrays: dict[str, Any]) -> Change:
     place = next(iter(keyed(entry, parent).values()), (parent,))[0]
     fields = _Fields(entry, _CHANGE_KEYS, place)
     key, given = fields.entry("module")
@@ -109,8 +151,24 @@ def _change(entry: Any, parent: Word) -> Change:
         key, labels = fields.entry("ops")
         ops = tuple(_address(module, label, key) for label in listed(labels, key))
     reason = str(fields.optional("reason", object) or "")
+    tensors = {}
+    if action in CARRIED:
+        key, names = fields.entry("tensors")
+        for name in (choice(each, CARRIED[action], "tensor") for each in _words(names, key)):
+            if len(ops) != 1 or (stored := _tensor_key(ops[0], action, name)) not in arrays:
+                raise ConfigError(
+                    key, f"{TENSORS} has no `{name}` for this change. Remove the change."
+                )
+            tensors[name] = arrays[stored]
     fields.refuse_unread(action)
-    return Change(module, action, ops, tensor, percentile, reason)
+    return Change(module, action, ops, tensor, percentile, reason, tensors)
+
+
+def _words(given: Any, key: Word) -> list[Word]:
+    words = listed(given, key)
+    if not words or not all(isinstance(word, Word) for word in words):
+        raise ConfigError(key, f"`{key}` is {given!r}. Give a list of names.")
+    return words
 
 
 def _address(module: str, label: Any, key: Word) -> Address:

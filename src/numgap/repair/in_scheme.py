@@ -1,0 +1,109 @@
+"""Builds the changes that keep the scheme, and widens as many layers as the bar needs."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from numgap.repair.bar import Bar, Quality
+from numgap.repair.fitting.calibration import calibration_for
+from numgap.repair.fitting.fit import Fit
+from numgap.repair.fitting.search import FitSearch
+from numgap.repair.fitting.weights import added_bytes, worth_widening
+from numgap.repair.quality import trade_off
+from numgap.repair.trials import Trial, Trials
+
+_MOST_BUILDS, _MOST_SIMULATIONS = 3, 5
+_ENOUGH_CALLS = 6
+_FEW = "The fitted tensors come from too few samples to suit others. Give more with --calibration."
+_SKIPPED = "Changes that keep the scheme were not tried. They need 8 samples, or --calibration."
+
+
+class SchemeRepair:
+    def __init__(self, trials: Trials, start: Trial) -> None:
+        """`start` has no fault or overflow, and is quantized by numgap."""
+        self._trials, self._start = trials, start
+        self.evaluations, self.sees_samples = 0, False
+        self.notes: list[str] = []
+        self.limit: str | None = None
+        """What keeps the best build from being better."""
+
+    @torch.no_grad()
+    def reach(self, bar: Bar) -> Trial:
+        """Returns the best build, which is the start if no change helps. It may show a fault."""
+        trials, start = self._trials, self._start
+        trials.announce("Calibrating")
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            calibration = calibration_for(start.run, start.recipe)
+            if sum(map(len, calibration.learning)) < _ENOUGH_CALLS:
+                # So few samples would be fitted exactly, and other actions are safer.
+                if start.run.program.layers and not trials.budget.stay_quantized:
+                    self.notes.append(_SKIPPED)
+                    return start
+                self.notes.append(_FEW)
+            trials.announce("Fitting scales, ranges and weights")
+            room = trials.most_bytes - (start.size or 0)
+            self._search = FitSearch(start.run, calibration, by_kl=trials.by_kl)
+            self._search.run(room)
+        self.sees_samples = calibration.sees_samples
+        for step in self._search.steps[1:]:
+            self._passed(*step)
+        best = self._build(bar, room - self._search.fit.added_bytes)
+        self.evaluations = self._search.evaluations
+        self.notes += [calibration.note] * (best is not start)
+        return best
+
+    def _build(self, bar: Bar, room: float) -> Trial:
+        trials, best, aim, tried = self._trials, self._start, bar, list[object]()
+        for _ in range(_MOST_BUILDS):
+            fit, expected = self._widened_for(aim, room)
+            changes = self._search.changes(fit)
+            if fit.widened in tried or not changes:
+                break
+            tried.append(fit.widened)
+            if (trial := trials.attempt([*self._start.recipe.changes, *changes])) is None:
+                break
+            if trial.urgent:
+                return trial
+            room -= max((trial.size or 0) - trials.most_bytes, 0) * 2
+            worse, best = sorted([best, trial], key=Trial.rank)
+            if worse is not self._start:
+                trials.discard(worse)
+            if not trial.is_too_large:
+                if bar.is_met(trial.overall):
+                    break
+                aim = bar.tightened(expected, trial.overall)
+        return best
+
+    def _widened_for(self, aim: Bar, room: float) -> tuple[Fit, Quality]:
+        """Without a bar, it spends all of the room that it was given."""
+        search = self._search
+        fit, quality = search.steps[-1]
+        order = list(worth_widening(search.losses, room))
+        if not aim.is_set and math.isinf(room):
+            order = []
+        count, left = 0, 1.0
+        for _ in range(_MOST_SIMULATIONS):
+            if count == len(order) or (aim.is_set and aim.is_met(quality)):
+                break
+            allowed = left * aim.allowed_part(quality) if aim.is_set else -1.0
+            while count < len(order) and left > allowed:
+                left, count = left - search.losses[order[count]], count + 1
+            fit = search.widened(order[:count])
+            self._passed(fit, quality := search.simulate(fit))
+        narrow = [e for e in search.losses if e.format.bits < 8 and e not in fit.widened]
+        self.limit = search.largest_loss(fit)
+        if narrow and count == len(order) and not math.isinf(room):
+            nearest = min(map(added_bytes, narrow))
+            self.limit = (
+                f"--max-growth leaves no room for another layer in int8, which takes {nearest:,} "
+                f"bytes or more. {self.limit or ''}"
+            ).strip()
+        return fit, quality
+
+    def _passed(self, fit: Fit, quality: Quality) -> None:
+        count = len(self._start.recipe.changes) + len(self._search.changes(fit))
+        added = fit.added_bytes + sum(map(added_bytes, fit.widened))
+        self._trials.passed.append(trade_off(count, quality, added, built=False))
