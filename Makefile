@@ -54,6 +54,7 @@ benchmarks: .venv/llama-cpp
 	.venv/bin/python benchmarks/targets.py
 	.venv/bin/python benchmarks/coreml_interpreter.py
 	.venv/bin/python benchmarks/repair.py
+	.venv/bin/python benchmarks/stay_quantized
 	.venv/bin/python benchmarks/report.py
 	.venv/bin/python benchmarks/hub.py
 	.venv/bin/python benchmarks/data.py

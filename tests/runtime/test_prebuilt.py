@@ -128,7 +128,7 @@ def test_a_fault_at_any_site_would_be_passed_on(files, kind, monkeypatch):
         ("int8", "rows", "mix", "weights", "rows in another order"),
         ("xnnpack", "statistics", "norm", "weights", "an offset of 0.1"),
         ("xnnpack", "factor", "", "kernel", "multiplies by 2.0, not 2.1"),
-        ("xnnpack", "dilation", "norm", "unknown", "part between the inputs and"),
+        ("xnnpack", "dilation", "conv", "unknown", "part between the inputs and"),
         ("portable", "epsilon", "scale", "kernel", "eps=1e-05, where the model has 0.001"),
         ("xnnpack", "operands", "", "kernel", "sub is -1 times"),
         ("xnnpack", "operator", "", "kernel", "gelu in place of silu"),

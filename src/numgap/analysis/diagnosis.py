@@ -159,10 +159,10 @@ def diagnose(
         shares, diagnosis.attribution = pooled, Attribution("gradient", totals.points)
     judge, harms = Judge(error, task), dict[int, Harm]()
     is_ruined = (totals or error).snr_db < RUINED_DB and not explanations and not feeding
-    if (is_ruined or are_absurd(shares)) and error.is_finite and error.is_comparable:
-        if found_alone := attribute_alone(replay, judge, shares):
-            (shares, harms), pooled = found_alone, None
-            diagnosis.attribution = Attribution("alone", of="metric" if judge.task else "output")
+    is_doubtful = (is_ruined or are_absurd(shares)) and error.is_finite and error.is_comparable
+    if is_doubtful and (found_alone := attribute_alone(replay, judge, shares)):
+        (shares, harms), pooled = found_alone, None
+        diagnosis.attribution = Attribution("alone", of="metric" if judge.task else "output")
     if are_absurd(shares):
         # Undoing any of many sites removes a NaN or a wrong choice.
         shares = [share / sum(map(abs, shares)) for share in shares]

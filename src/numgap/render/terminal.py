@@ -237,8 +237,11 @@ def _verification(number: int, finding: Finding) -> str:
         return "Not verified."
     label = "Verified" if finding.verified else "Not verified"
     if "left_snr_db" in finding.evidence:
-        left, mended = (_stage_figure(finding.evidence[f"{k}_snr_db"]) for k in ("left", "mended"))
-        return f"{label}: with the other findings undone, undoing it takes {left} to {mended} (simulated)."
+        given = finding.evidence
+        step = f"{_stage_figure(given['left_snr_db'])} to {_stage_figure(given['mended_snr_db'])}"
+        if "left_kl" in given:
+            step = f"the KL divergence from {given['left_kl']:.2g} to {given['mended_kl']:.2g}"
+        return f"{label}: with the other findings undone, undoing it takes {step} (simulated)."
     undone = "it" if number == 1 else "it and those above"
     snr = finding.replayed_snr_db
     outcome = "an exact output" if snr == math.inf else f"{snr:.1f} dB"

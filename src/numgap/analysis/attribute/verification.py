@@ -77,6 +77,9 @@ def verify_hidden(
             if not finding.is_urgent:
                 finding.verified = mended.loss < _MATTERS * left.loss
                 finding.evidence |= {"left_snr_db": left.snr_db, "mended_snr_db": mended.snr_db}
+                finding.evidence |= (
+                    {"left_kl": left.loss, "mended_kl": mended.loss} if judge.task else {}
+                )
     except (RuntimeError, IndexError, ValueError):
         for finding in (each for each in findings.values() if not each.is_urgent):
             finding.verified = False

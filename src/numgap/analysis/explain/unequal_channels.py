@@ -12,7 +12,7 @@ from numgap.ir import traits
 from numgap.ir.graph import Op, ReferenceGraph
 
 _FEWEST_CHANNELS, _FEWEST_POSITIONS = 4, 8
-_FEW_STEPS, _STEADY = 1 / 12, 8
+_FEW_STEPS, _UNEQUAL, _MOST_POSITIONS = 1 / 12, 6, 2048
 
 
 def explain_channels(
@@ -29,13 +29,14 @@ def explain_channels(
     widths = (high - low)[high > low] / step
     if len(widths) < _FEWEST_CHANNELS or channels.shape[1] < _FEWEST_POSITIONS:
         return None
+    widest, narrow = int(channels.abs().amax(1).argmax()), widths.quantile(0.25).item()
+    if narrow > _FEW_STEPS * levels or channels[widest].abs().max() < step * levels / 4:
+        return None
     # A few large values in one channel are outliers, and say nothing of the channel.
-    largest = channels[channels.abs().amax(1).argmax()]
-    is_steady = largest.abs().max() < _STEADY * largest.square().mean().sqrt()
-    narrow = widths.quantile(0.25).item()
-    if not (
-        is_steady and narrow <= _FEW_STEPS * levels and largest.abs().max() > step * levels / 4
-    ):
+    some = channels[:, :: 1 + channels.shape[1] // _MOST_POSITIONS | 1].float()
+    first, last = some.quantile(torch.tensor([0.1, 0.9]), 1, interpolation="nearest")
+    usual = (last - first, last.abs().maximum(first.abs()))
+    if not any(own[widest] > _UNEQUAL * own[high > low].quantile(0.25) for own in usual):
         return None
     text = (
         f"Its {len(channels)} channels are unequal: the largest sets the range, and a quarter of "

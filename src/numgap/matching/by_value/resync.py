@@ -382,7 +382,18 @@ class Resync:
         return [op for _, op in best.values()]
 
     def _accept(self, matches: dict[Op, Match]) -> None:
+        walk = self._walk
         self._assumed.update(matches.keys())
+        # A guess at a fused kernel's tensor was made too early if a later operator needs it too.
+        again = {
+            name
+            for op, match in matches.items()
+            for name in op.inputs
+            if (own := walk.matches.get(name)) and own.distance == _UNRELATED
+            if own.value.original is match.value.original
+        }
+        if again:
+            walk.keep_only(walk.matches.keys() - again)
         for op in self._walk.assume(matches):
             self._near.pop(op, None)
         # Another branch may have failed only for want of this one.

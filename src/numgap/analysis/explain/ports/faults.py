@@ -139,7 +139,8 @@ def _unplaced(site: FaultSimulator) -> Explanation:
         f"{formulas.called(graph, stop)}{_there(site.other)}. "
         f"None of the {len(site.computing)} operators there could be matched."
     )
-    return Explanation("unknown", text, culprit=stop)
+    layers = list(filter(traits.has_weights, site.computing))
+    return Explanation("unknown", text, culprit=layers[0] if len(layers) == 1 else stop)
 
 
 def _there(part: Counterpart | None) -> str:
