@@ -1,4 +1,4 @@
-"""NNCF and torchao's HQQ, each as its documentation advises. Each returns a function of a sample."""
+"""NNCF and torchao's HQQ, as their documentation advises. Each returns a function of a sample."""
 
 import copy
 
@@ -34,7 +34,7 @@ def nncf_int8(model, calibration, *, is_transformer=False, max_drop=None):
 
         checking = nncf.Dataset(labelled, lambda item: item[0])
         quantized = nncf.quantize_with_accuracy_control(
-            converted, data, checking, agreement, max_drop, **options
+            converted, data, checking, agreement, max_drop=max_drop, **options
         )
     compiled = openvino.compile_model(quantized, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     layers = [op for op in quantized.get_ops() if op.get_type_name() in _LAYERS]

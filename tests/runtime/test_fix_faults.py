@@ -142,3 +142,26 @@ def test_an_epsilon_that_underflows_is_kept():
 def test_an_output_beyond_the_format_needs_a_source_change():
     result = numgap.fix(Composed(lambda model, x: x * x), 900 * torch.randn(64), target="fp16")
     assert not result.repaired and "output is too large" in result.unresolved[0].advice
+
+
+def test_layers_on_the_same_line_get_the_repair_unless_they_stay_far_within_the_format():
+    class Norm(torch.nn.Module):
+        def __init__(self, gain):
+            super().__init__()
+            self.gain = gain
+
+        def forward(self, x):
+            x = x * self.gain
+            return x * x.pow(2).mean(-1, keepdim=True).rsqrt()
+
+    model = Composed(
+        lambda m, x: m.near(x) + m.beyond(x) + m.far(x),
+        near=Norm(100),
+        beyond=Norm(400),
+        far=Norm(1),
+    )
+    mild = torch.rand(4, 64, generator=torch.Generator().manual_seed(0))
+    result = numgap.fix(model, mild, target="fp16")
+    assert result.repaired and {change.module for change in result.changes} == {"near", "beyond"}
+    repaired = numgap.apply_recipe(result.recipe, model, mild).half()
+    assert torch.allclose(repaired(5 * mild.half()).float(), model(5 * mild), atol=0.01)

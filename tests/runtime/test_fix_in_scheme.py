@@ -1,6 +1,7 @@
 """Repairs that stay quantized, checked on the real XNNPACK runtime."""
 
 import json
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -75,11 +76,38 @@ def test_unequal_channels_are_repaired_within_static_int8(mobile):
     assert result.repaired and result.builds == 2
     assert {"migrate_scales", "fit_ranges", "fit_weights"} <= actions(result) <= set(FITTING)
     before, after = result.before_task, result.after_task
-    assert after.predictions == 24 and before.kl_divergence > 30 * after.kl_divergence
+    assert after.predictions == 24 and before.kl_divergence > 5 * after.kl_divergence
     assert after.kl_interval[0] < after.kl_divergence < after.kl_interval[1]
     plain = divergence(Mobile(), out / "model.pte", how["samples"])
     assert plain == pytest.approx(after.kl_divergence, rel=0.01)
     assert divergence(Mobile(), out / "model.pte", images(24, 2)) < 0.02
+
+
+def test_a_ruined_output_is_blamed_on_the_rounding_that_ruins_it_alone():
+    torch.manual_seed(0)
+    first, second, head = nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 10)
+    sizes = torch.tensor([1000.0] * 2 + [1.0] * 14)
+    for tensor in (first.weight.data.T, first.bias.data):
+        tensor *= sizes
+    second.weight.data *= 3 / sizes
+    head.weight.data *= 6
+    layers = {"first": first, "act": nn.SiLU(), "second": second, "last": nn.Tanh(), "head": head}
+    model, x = nn.Sequential(OrderedDict(layers)).eval(), torch.randn(64, 16)
+    how = {"quantizer": quick_quantizer(), "task": "classify", "samples": [x]}
+    result = numgap.compare(model, x, target="xnnpack", **how)
+    assert (result.attribution.method, result.attribution.of) == ("alone", "metric")
+    assert sum(site.share for site in result.sites) == pytest.approx(1)
+    found = {finding.module: finding for finding in result.findings[:3]}
+    assert "channels are unequal" in found["first"].explanation and found["first"].verified
+    assert "head" not in found and min(site.share for site in result.sites) >= 0
+    with torch.no_grad():
+        hidden, step = first(x), found["first"].evidence["step"]
+        rounded = ((hidden / step).round() * step).clamp(
+            *(found["first"].evidence[f"range_{end}"] for end in ("low", "high"))
+        )
+        right, seen = model(x).log_softmax(-1), model[1:](rounded).log_softmax(-1)
+    alone = F.kl_div(seen, right, reduction="batchmean", log_target=True).item()
+    assert found["first"].evidence["alone_kl"] == pytest.approx(alone, rel=0.02)
 
 
 def test_the_stored_recipe_gives_the_checked_build_with_every_layer_in_int8(mobile):

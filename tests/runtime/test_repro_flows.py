@@ -215,3 +215,27 @@ class Levelled(Stored):
 def test_a_target_is_not_remade_with_other_arguments():
     result = numgap.repro(Composed(lambda _, x: x.tanh() * 3), torch.randn(8), target=Levelled(2))
     assert result.status == "not_found" and "the argument `level`" in result.reason
+
+
+def lower_with_seven_levels(exported):
+    """A lowering whose 4-bit weights lose their lowest integers."""
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    module = exported.module()
+    for node in module.graph.find_nodes(op="get_attr"):
+        weight = module.state_dict().get(node.target)
+        if weight is not None and hasattr(weight, "qdata"):
+            weight.qdata.clamp_(min=-2)
+        elif weight is not None and weight.dtype is torch.int8:
+            weight.clamp_(min=-2)
+    return to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])
+
+
+def test_a_fault_that_needs_int4_gets_a_script(tmp_path):
+    model = Composed(lambda m, x: m.layer(x.tanh()).sigmoid(), layer=nn.Linear(32, 4))
+    how = {"quantize": "int4", "lower": lower_with_seven_levels, "out": tmp_path}
+    result = numgap.repro(model, torch.randn(2, 32), target="xnnpack", **how)
+    assert (result.status, result.operators) == ("reproduced", ["aten.linear"]), result.reason
+    assert "int4 quantization" in result.needs
+    assert run(tmp_path, "min=-2", "min=-8").returncode == 0

@@ -80,7 +80,7 @@ def test_other_encodings_and_line_ends_give_the_same(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format: 1", "format: 2", "Upgrade numgap"),
+        ("format: 1", "format: 3", "Upgrade numgap"),
         ("format: 1\n", "", "is no recipe"),
         ("break_fusion", "break_fuson", r"recipe.yaml:9: .*Did you mean 'break_fusion'"),
         ("hold_out", "holdout", "Did you mean 'hold_out'"),
@@ -95,3 +95,40 @@ def test_a_mistake_is_named(tmp_path, old, new, message):
     (tmp_path / "recipe.yaml").write_text(TEXT.replace(old, new))
     with pytest.raises(numgap.InputError, match=message):
         as_recipe(tmp_path / "recipe.yaml")
+
+
+@pytest.fixture
+def with_tensors(tmp_path):
+    tensors = {"scales": torch.ones(2, 1).numpy(), "integers": torch.eye(2).char().numpy()}
+    change = Change("a: b", "fit_weights", (Address("a: b", "linear"),), tensors=tensors)
+    recipe = Recipe("xnnpack", (change,), "int4", weights="0123")
+    for name, data in files_of(recipe).items():
+        (tmp_path / name).write_bytes(data)
+    return recipe
+
+
+def test_only_a_recipe_with_tensors_has_format_2(with_tensors, tmp_path):
+    read = as_recipe(tmp_path)
+    assert read == with_tensors and "format: 2\n" in (tmp_path / "recipe.yaml").read_text()
+    assert read.changes[0].tensors["integers"].tolist() == [[1, 0], [0, 1]]
+    [text] = files_of(as_recipe(STORED)).values()
+    assert b"format: 1\n" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("recipe.safetensors", None, "Keep the recipe.safetensors"),
+        ("recipe.safetensors", lambda data: data[:-1] + b"\x07", "belongs to another recipe"),
+        ("recipe.yaml", lambda data: data.replace(b"[linear]", b"[conv2d]"), "Remove the change"),
+        ("recipe.yaml", lambda data: data.replace(b"scales,", b"scale,"), "Unknown tensor"),
+        ("recipe.yaml", lambda data: data.replace(b"scales,", b"7,"), "a list of names"),
+    ],
+)
+def test_tensors_that_are_missing_or_of_another_recipe_are_refused(
+    with_tensors, tmp_path, name, damage, message
+):
+    path = tmp_path / name
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    with pytest.raises(numgap.InputError, match=message):
+        as_recipe(tmp_path)

@@ -11,6 +11,7 @@ import torch
 from numgap.numerics.closeness import comparable
 from numgap.numerics.levels import MATCH_DB
 from numgap.repair.remedies import Remedy, remedies_for
+from numgap.repair.siblings import sibling_changes
 from numgap.repair.trials import Trial, Trials
 from numgap.results.comparison import Finding
 from numgap.results.recipe import Action, Change
@@ -34,6 +35,7 @@ class FaultRepair:
         self._trials = trials
         self._problems: list[_Problem] = []
         self._cures: list[Remedy] = []
+        self._overflow_cures: list[Remedy] = []
         self._doubtful: list[Remedy] = []
         """The remedies after which something new went wrong. They may only have moved the fault."""
 
@@ -47,7 +49,7 @@ class FaultRepair:
                 break
             alone = [problem for problem in waiting if problem.needs_own_build]
             trial = self._try(alone[:1] or waiting, trial)
-        return self._pruned(trial)
+        return self._generalized(self._pruned(trial))
 
     def tried_for(self, finding: Finding, trial: Trial) -> list[Action]:
         problem = self._known(_places(finding, trial))
@@ -92,6 +94,7 @@ class FaultRepair:
             self._trials.discard(after)
             return before
         self._cures += [remedies[problem] for problem in cured]
+        self._overflow_cures += [remedies[p] for p in cured if p.finding.cause == "overflow"]
         has_news = any(self._known(_places(finding, after)) is None for finding in after.urgent)
         self._doubtful += [remedies[problem] for problem in cured] if has_news else []
         self._trials.discard(before)
@@ -110,6 +113,18 @@ class FaultRepair:
             elif lesser is not None:
                 self._trials.discard(lesser)
         return trial
+
+    def _generalized(self, trial: Trial) -> Trial:
+        cures = [cure for cure in self._overflow_cures if cure in self._cures]
+        self._overflow_cures = []
+        if trial.urgent or not (more := sibling_changes(trial.run, merged(cures))):
+            return trial
+        wider = self._trials.attempt(merged([trial.recipe.changes, more]))
+        if wider is None:
+            return trial
+        is_better = _is_no_worse(wider, trial) and not wider.is_too_large
+        self._trials.discard(trial if is_better else wider)
+        return wider if is_better else trial
 
 
 def merged(remedies: Iterable[Remedy]) -> tuple[Change, ...]:

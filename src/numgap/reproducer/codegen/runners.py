@@ -93,6 +93,27 @@ def quantize(model, calls):
     for inputs in calls:
         prepared(*inputs)
 {restore}    return convert_pt2e(prepared{options})"""
+QUANTIZE_INT4 = '''\
+def quantize(model, calls):
+    """As torchao's Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(32))."""
+    from torchao.quantization import Int8DynamicActivationIntxWeightConfig as Config
+    from torchao.quantization import PerGroup, quantize_
+
+    module = export(model, calls).module()
+    linear = torch.ops.aten.linear.default
+    for node in module.graph.find_nodes(op="call_function", target=linear):
+        weight = node.args[1]
+        if weight.op != "get_attr" or weight.meta["val"].shape[1] % 32:
+            continue
+        layer = nn.Linear(1, 1, bias=False)
+        layer.weight = nn.Parameter(module.state_dict()[weight.target])
+        quantize_(layer, Config(torch.int4, PerGroup(32)))
+        module.register_parameter(f"{node.name}_int4", layer.weight)
+        with module.graph.inserting_before(node):
+            node.update_arg(1, module.graph.get_attr(f"{node.name}_int4"))
+        node.target = nn.functional.linear
+    module.recompile()
+    return module'''
 REMEMBER = "    initial = {name: buffer.clone() for name, buffer in model.named_buffers()}\n"
 RESTORE = "    prepared.load_state_dict(initial, strict=False)\n"
 

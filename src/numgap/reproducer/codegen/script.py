@@ -160,6 +160,9 @@ class ScriptWriter:
         scheme, name = showing.setup.scheme, "quantizer"
         if scheme is None:
             return
+        if scheme == "int4" and self._stock == "xnnpack":
+            yield from (runners.QUANTIZE_INT4, _BUILD_QUANTIZED)
+            return
         if scheme == CUSTOM:
             name = self._extract("quantizer", extracted)
         elif text := runners.stock_quantizer(self._stock or "", scheme):
