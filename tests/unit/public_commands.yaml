@@ -5,9 +5,10 @@ flags:
     --feature-dir --json --memory --method --min-snr --no-cache --no-source --out --pte --quantize
     --recipe --recorded --shares --sites --source --steps --strict --target --task --timeout
     --verbose --watch -v model
-  fix: --autocast --cache --calibration --column --compute-units --data --device --json --max-metric
-    --method --min-metric --min-snr --no-cache --no-source --optimize --out --quantize --source
-    --steps --strict --target --timeout --verbose -v model
+  fix: --autocast --cache --calibration --column --compute-units --data --device --json --max-growth
+    --max-kl --max-metric --method --min-metric --min-snr --min-top1 --no-cache --no-source
+    --optimize --out --quantize --source --stay-quantized --steps --strict --target --task --timeout
+    --verbose -v model
   repro: --autocast --cache --calibration --column --compute-units --data --device --finding --json
     --method --no-cache --out --quantize --steps --strict --target --timeout --verbose -v model
   delegation: --cache --etdump --graph --json --method --no-cache --no-source --out --quantize
@@ -26,7 +27,7 @@ keys:
     samples metric findings stages attribution outputs sites unmatched notes cached versions
     probe_snr_db statistics baseline task steps data unchecked prequantized against matched
     nodes_to_exclude
-  compare.attribution: method=none|gradient|intervention points unexplained of=output|metric
+  compare.attribution: method=none|gradient|intervention|alone points unexplained of=output|metric
   compare.baseline: folder snr_db output_worse worse matched added removed notes worse_outputs
     stored_in
   compare.baseline.worse: site module kind ops lines before_snr_db after_snr_db
@@ -35,7 +36,7 @@ keys:
   compare.data: worst examined
   compare.data.worst: sample name snr_db
   compare.findings: site module lines ops stage=exported|quantized|converted|optimized|target
-    cause=overflow|underflow|clipping|outliers|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|weights|unknown
+    cause=overflow|underflow|clipping|outliers|unequal_channels|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|weights|unknown
     fault share explanation evidence verified replayed_snr_db other repeats
   compare.findings.lines: file line
   compare.findings.other: module lines names
@@ -75,15 +76,16 @@ keys:
   fix: format model target quantize repaired summary simulated before_verdict=match|precision|fault|inconclusive
     after_verdict=match|precision|fault|inconclusive before_snr_db after_snr_db before_metric after_metric
     before_bytes after_bytes before_latency_ms after_latency_ms samples held_out builds evaluations
-    changes trade_offs unresolved files notes versions
+    changes trade_offs unresolved files notes versions before_task after_task limit
+  fix.before_task: predictions top1_agreement top1_interval kl_divergence kl_interval
   fix.changes: module
-    action=set_range|quantize_dynamically|widen_weights|keep_float|keep_fp32|break_fusion|make_contiguous|decompose|undelegate|run_eagerly
+    action=migrate_scales|fit_ranges|fit_weights|correct_bias|set_range|quantize_dynamically|widen_weights|keep_float|keep_fp32|break_fusion|make_contiguous|decompose|undelegate|run_eagerly
     ops lines reason tensor=input|other|output percentile
-  fix.trade_offs: changes snr_db metric added_bytes built
+  fix.trade_offs: changes snr_db metric added_bytes built top1_agreement kl_divergence
   fix.unresolved: module lines
-    cause=overflow|underflow|clipping|outliers|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|weights|unknown
+    cause=overflow|underflow|clipping|outliers|unequal_channels|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|weights|unknown
     explanation
-    tried=set_range|quantize_dynamically|widen_weights|keep_float|keep_fp32|break_fusion|make_contiguous|decompose|undelegate|run_eagerly
+    tried=migrate_scales|fit_ranges|fit_weights|correct_bias|set_range|quantize_dynamically|widen_weights|keep_float|keep_fp32|break_fusion|make_contiguous|decompose|undelegate|run_eagerly
     advice
   inspect: format etdump baseline unit=ms|cycles loading methods comparison notes
   inspect.loading: name calls share delegated time

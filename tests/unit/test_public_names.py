@@ -66,7 +66,8 @@ def test_compare_takes_these_arguments():
 
 def test_repairing_takes_these_arguments():
     assert " ".join(inspect.signature(numgap.fix).parameters) == (
-        "model inputs target min_snr min_metric max_metric optimize out quantize samples "
+        "model inputs target min_snr min_metric max_metric min_top1 max_kl task stay_quantized "
+        "max_growth optimize out quantize samples "
         "dynamic_shapes quantizer lower metric strict cache timeout verbose autocast device "
         "compute_units data calibration column preprocess steps method"
     )
