@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import torch
 
 from numgap.repair.bar import Bar, Quality
-from numgap.repair.fitting.calibration import calibration_for
+from numgap.repair.fitting.calibration import Calibration, calibration_for
 from numgap.repair.fitting.fit import Fit
 from numgap.repair.fitting.search import FitSearch
 from numgap.repair.fitting.weights import added_bytes, worth_widening
@@ -34,25 +36,35 @@ class SchemeRepair:
         """Returns the best build, which is the start if no change helps. It may show a fault."""
         trials, start = self._trials, self._start
         trials.announce("Calibrating")
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with _seeded():
             calibration = calibration_for(start.run, start.recipe)
-            if sum(map(len, calibration.learning)) < _ENOUGH_CALLS:
-                # So few samples would be fitted exactly, and other actions are safer.
-                if start.run.program.layers and not trials.budget.stay_quantized:
-                    self.notes.append(_SKIPPED)
-                    return start
-                self.notes.append(_FEW)
-            trials.announce("Fitting scales, ranges and weights")
-            room = trials.most_bytes - (start.size or 0)
-            self._search = FitSearch(start.run, calibration, by_kl=trials.by_kl)
-            self._search.run(room)
+        if sum(map(len, calibration.learning)) < _ENOUGH_CALLS:
+            # So few samples would be fitted exactly, and other actions are safer.
+            if start.run.program.layers and not trials.budget.stay_quantized:
+                self.notes.append(_SKIPPED)
+                return start
+            self.notes.append(_FEW)
         self.sees_samples = calibration.sees_samples
-        for step in self._search.steps[1:]:
-            self._passed(*step)
-        best = self._build(bar, room - self._search.fit.added_bytes)
-        self.evaluations = self._search.evaluations
+        best = self._fitted(calibration, bar, with_scales=True)
+        # Scales rewrite the graph, which a target may refuse or get wrong.
+        if (best is start or best.urgent) and self._search.fit.scales:
+            plainer = self._fitted(calibration, bar, with_scales=False)
+            best = max(best, plainer, key=Trial.rank)
         self.notes += [calibration.note] * (best is not start)
+        return best
+
+    def _fitted(self, calibration: Calibration, bar: Bar, *, with_scales: bool) -> Trial:
+        self._trials.announce("Fitting scales, ranges and weights")
+        room = self._trials.most_bytes - (self._start.size or 0)
+        with _seeded():
+            self._search = search = FitSearch(
+                self._start.run, calibration, by_kl=self._trials.by_kl
+            )
+            search.run(room if with_scales else -1)
+        for step in search.steps[1:]:
+            self._passed(*step)
+        best = self._build(bar, room - search.fit.added_bytes)
+        self.evaluations += search.evaluations
         return best
 
     def _build(self, bar: Bar, room: float) -> Trial:
@@ -107,3 +119,11 @@ class SchemeRepair:
         count = len(self._start.recipe.changes) + len(self._search.changes(fit))
         added = fit.added_bytes + sum(map(added_bytes, fit.widened))
         self._trials.passed.append(trade_off(count, quality, added, built=False))
+
+
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
+    """The same model and samples give the same recipe."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield

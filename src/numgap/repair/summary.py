@@ -9,7 +9,7 @@ from numgap.repair.bar import Bar, Quality
 from numgap.repair.faults import has_gained
 from numgap.repair.fixing import Fixing
 from numgap.repair.precision import Stop
-from numgap.repair.quality import quality_in
+from numgap.repair.quality import closeness, quality_in
 from numgap.repair.trials import Trial
 from numgap.results.comparison import Comparison
 from numgap.results.verdict import Objection, objections, unchecked_by_bar
@@ -55,7 +55,12 @@ def problem_of(fixing: Fixing) -> str | None:
     if whole and misses_bar(fixing):
         return f"on the samples that the search did not see, {_named(fixing.bar)} is missed"
     if is_open:
-        return None
+        is_worse = best is not first and not _gain(fixing) > 0
+        return (
+            "the changes do not help on the samples that the search did not see"
+            if is_worse
+            else None
+        )
     if not (fixing.bar.is_set or has_gained(first, best, sum(f.share for f in first.urgent))):
         figures = f"{first.overall.snr_db:.1f} dB before, and {best.overall.snr_db:.1f} dB after"
         return f"the findings are gone, but their error is not: {figures}"
@@ -111,16 +116,9 @@ def achievement_of(fixing: Fixing) -> str:
         parts.append(f"{_named(fixing.bar)} is met{' already' * (fixing.best is first)}")
     if fixing.only:
         parts.append(f"the first finding, in {fixing.only.module or 'the root'}, is mended")
-    if not parts and fixing.best is not first:
-        gain = 1 - 10 ** ((first.closeness - fixing.best.closeness) / 10)
+    if not parts and fixing.best is not first and math.isfinite(_gain(fixing)):
         loss = "KL divergence" if fixing.trials.by_kl else "squared error"
-        if (
-            None not in fixing.scores
-            and (before := fixing.scores[0])
-            and (after := fixing.scores[1])
-        ):
-            gain = 1 - after.kl_divergence / (before.kl_divergence or math.nan)
-        parts.append(f"{gain:.0%} of the {loss} is gone")
+        parts.append(f"{math.floor(100 * _gain(fixing))}% of the {loss} is gone")
     if parts:
         return " and ".join(parts)
     if first.examined.result.verdict == "match":
@@ -153,6 +151,17 @@ def remarks_on(fixing: Fixing) -> list[str]:
                 f"On all samples, the {when} model misses the bar: {snr_db:.1f} dB{scored}."
             )
     return notes
+
+
+def _gain(fixing: Fixing) -> float:
+    """The part of the loss that the repair removes, on unseen samples if there are any."""
+    before, after = fixing.scores
+    if before and after:
+        return 1 - after.kl_divergence / (before.kl_divergence or math.nan)
+    trials = fixing.trials.first, fixing.best
+    figures = (trial.judged if fixing.saw_samples else trial.overall for trial in trials)
+    was, now = (closeness(each, fixing.trials.by_kl) for each in figures)
+    return 1 - 10 ** min((was - now) / 10, 30)
 
 
 def _why_no_action_applies(trial: Trial) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,7 +40,8 @@ def calibration_for(run: Capture, recipe: Recipe) -> Calibration:
         note = f"{len(calls)} texts that the model sampled itself"
     samples = [check.sample(number, inputs) for number, inputs in enumerate(calls)]
     if not calls:
-        samples = [s for s in run.samples if not recipe.is_held_out(s.number)] or run.samples
+        seen = [s for s in run.samples if not recipe.is_held_out(s.number)] or run.samples
+        samples = list(map(copy.copy, seen))
         note = f"{len(samples)} of the samples"
     graph = run.program.graph
     is_one_run = graph.with_role(Role.STATE_WRITE) and not (calls and spec.unroll)
@@ -51,7 +53,8 @@ def calibration_for(run: Capture, recipe: Recipe) -> Calibration:
     if is_sequence and len(learning) * first[..., 0].numel() >= _MANY_PREDICTIONS:
         trying = learning[_KEPT_APART - 1 :: _KEPT_APART] or trying
         learning = [each for each in learning if not any(each is own for own in trying)] or learning
-    for own in trying if calls else ():
+    # A model with state gives other outputs once the held-out calls are missing.
+    for own in trying:
         for sample, outputs in zip(own, outputs_of(graph, own), strict=True):
             sample.reference = outputs
     return Calibration(learning, trying, not calls, f"The search was calibrated on {note}.")

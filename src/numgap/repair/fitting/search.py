@@ -58,7 +58,7 @@ class FitSearch:
         return self.steps[-1][0]
 
     def run(self, room: float) -> None:
-        """`room` is the bytes that multiplications may add."""
+        """`room` is the bytes that multiplications may add. Below 0, nothing gets scales."""
         # One pass serves narrow weights, which all need feedback.
         narrow = Grams([layer for layer in self._layers if layer.format.bits < 8])
         for rounded, results in self._sensitivity.calls(self._calibration.learning):
@@ -119,7 +119,7 @@ class FitSearch:
 
     def _worth_scaling(self, room: float) -> Iterator[ChannelGroup]:
         for group, choice in sorted(self._choices.items(), key=lambda c: c[1].after - c[1].before):
-            if self._pays(choice.before, choice.after) and group.added_bytes <= max(room, 0):
+            if self._pays(choice.before, choice.after) and group.added_bytes <= room:
                 room -= group.added_bytes
                 self._explain(group, "migrate_scales", choice.before, choice.after)
                 yield group
