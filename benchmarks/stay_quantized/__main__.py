@@ -173,8 +173,20 @@ def smollm(options):
     return holds and wider[2] <= 0.25 * stock[2]
 
 
+def efficientnet(options):
+    """Neither this model nor the next was run while numgap was developed."""
+    *_, stock, ours, holds = vision("efficientnet_b0.ra_in1k", options.seed)
+    return holds and ours[2] <= stock[2] / 2
+
+
+def pythia(options):
+    table, model, calibration, how = language("EleutherAI/pythia-70m")
+    stock, ours, _ = table.fixed("numgap", model, calibration[:1], **how)
+    return ours[2] <= stock[2] / 2
+
+
 def main():
-    parts = {"mobilenet": mobilenet, "minilm": minilm, "smollm": smollm}
+    parts = {part.__name__: part for part in (mobilenet, minilm, smollm, efficientnet, pythia)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seed", type=int, default=100, help="numgap was tuned on lower ones")

@@ -19,6 +19,8 @@ from numgap.results.recipe import Action, Change
 _MOST_BUILDS, _MOST_PRUNINGS = 16, 4
 # Smaller shares are lost in the changes of other errors.
 _NOTICEABLE_SHARE = 0.3
+# Two equally good builds round differently, which moves the SNR of few samples this far.
+_CHANCE_DB = 6.0
 
 
 @dataclass(eq=False)
@@ -122,7 +124,7 @@ class FaultRepair:
         wider = self._trials.attempt(merged([trial.recipe.changes, more]))
         if wider is None:
             return trial
-        is_better = _is_no_worse(wider, trial) and not wider.is_too_large
+        is_better = _is_no_worse(wider, trial, _CHANCE_DB) and not wider.is_too_large
         self._trials.discard(trial if is_better else wider)
         return wider if is_better else trial
 
@@ -164,8 +166,9 @@ def has_gained(before: Trial, after: Trial, share: float) -> bool:
     return now >= was - 10 * math.log10(1 - min(share, 1) / 2)
 
 
-def _is_no_worse(trial: Trial, other: Trial) -> bool:
+def _is_no_worse(trial: Trial, other: Trial, slack_db: float = 1.0) -> bool:
     ceiling = min(comparable(other.overall.snr_db), 100)
     return (
-        len(trial.urgent) <= len(other.urgent) and comparable(trial.overall.snr_db) >= ceiling - 1
+        len(trial.urgent) <= len(other.urgent)
+        and comparable(trial.overall.snr_db) >= ceiling - slack_db
     )

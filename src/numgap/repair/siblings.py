@@ -19,7 +19,7 @@ from numgap.repair.remedies import Remedy, as_changes
 from numgap.results.recipe import Change
 
 _LARGEST = torch.finfo(torch.float16).max
-_MANY_SAMPLES, _HEADROOM_OF_FEW, _HEADROOM_OF_MANY = 8, 256, 16
+_MANY_SAMPLES, _HEADROOM_OF_FEW, _HEADROOM_OF_MANY = 8, 64, 16
 _REASON = "It runs the same line as a layer that overflows, and other inputs may overflow here."
 
 
