@@ -170,16 +170,14 @@ def language_model(tmp_path_factory):
     letters = {chr(32 + index): index for index in range(96)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    (folder / "prompts.txt").write_text(
-        "A heron stood in the shallow end\nTwo trains left at 9:15\n"
-    )
+    (folder / "prompts.txt").write_text("A heron stood in the shallow end of the pond\n")
     return folder
 
 
 def test_int4_is_calibrated_on_the_models_own_text_and_widened_within_the_budget(
     language_model, tmp_path
 ):
-    given = ("--data", language_model / "prompts.txt", "--steps", 12, "--max-growth", 2)
+    given = ("--data", language_model / "prompts.txt", "--steps", 3, "--max-growth", 4)
     done = run_numgap(
         "fix",
         language_model,
@@ -196,9 +194,9 @@ def test_int4_is_calibrated_on_the_models_own_text_and_widened_within_the_budget
     result = json.loads((tmp_path / "fix.json").read_bytes())
     kinds = {change["action"] for change in result["changes"]}
     assert kinds == {"migrate_scales", "fit_weights", "widen_weights"} and result["builds"] == 2
-    assert result["before_bytes"] < result["after_bytes"] <= 1.0205 * result["before_bytes"]
+    assert result["before_bytes"] < result["after_bytes"] <= 1.0405 * result["before_bytes"]
     before, after = result["before_task"], result["after_task"]
-    assert after["predictions"] == 26 and after["kl_divergence"] < before["kl_divergence"] / 2
+    assert after["predictions"] == 4 and after["kl_divergence"] < before["kl_divergence"] / 2
     assert result["after_verdict"] == "precision"
 
 

@@ -13,11 +13,11 @@ from numgap.repair.fitting.calibration import Calibration, calibration_for
 from numgap.repair.fitting.fit import Fit
 from numgap.repair.fitting.search import FitSearch
 from numgap.repair.fitting.weights import added_bytes, worth_widening
-from numgap.repair.quality import trade_off
+from numgap.repair.quality import closeness, trade_off
 from numgap.repair.trials import Trial, Trials
 
 _MOST_BUILDS, _MOST_SIMULATIONS = 3, 5
-_ENOUGH_CALLS = 6
+_ENOUGH_CALLS, _WORTH_TENSORS_DB = 6, 3.0
 _FEW = "The fitted tensors come from too few samples to suit others. Give more with --calibration."
 _SKIPPED = "Changes that keep the scheme were not tried. They need 8 samples, or --calibration."
 
@@ -26,6 +26,7 @@ class SchemeRepair:
     def __init__(self, trials: Trials, start: Trial) -> None:
         """`start` has no fault or overflow, and is quantized by numgap."""
         self._trials, self._start = trials, start
+        self._may_leave = bool(start.run.program.layers) and not trials.budget.stay_quantized
         self.evaluations, self.sees_samples = 0, False
         self.notes: list[str] = []
         self.limit: str | None = None
@@ -40,7 +41,7 @@ class SchemeRepair:
             calibration = calibration_for(start.run, start.recipe)
         if sum(map(len, calibration.learning)) < _ENOUGH_CALLS:
             # So few samples would be fitted exactly, and other actions are safer.
-            if start.run.program.layers and not trials.budget.stay_quantized:
+            if self._may_leave:
                 self.notes.append(_SKIPPED)
                 return start
             self.notes.append(_FEW)
@@ -61,11 +62,16 @@ class SchemeRepair:
                 self._start.run, calibration, by_kl=self._trials.by_kl
             )
             search.run(room if with_scales else -1)
+        self.evaluations += search.evaluations
+        (_, before), (_, after), by_kl = search.steps[0], search.steps[-1], self._trials.by_kl
+        is_small = closeness(after, by_kl) < closeness(before, by_kl) + _WORTH_TENSORS_DB
+        # Other changes are needed anyway, and a recipe without tensors is easier to keep.
+        if self._may_leave and is_small and not bar.is_met(after):
+            search.steps[1:] = []
+            return self._start
         for step in search.steps[1:]:
             self._passed(*step)
-        best = self._build(bar, room - search.fit.added_bytes)
-        self.evaluations += search.evaluations
-        return best
+        return self._build(bar, room - search.fit.added_bytes)
 
     def _build(self, bar: Bar, room: float) -> Trial:
         trials, best, aim, tried = self._trials, self._start, bar, list[object]()
@@ -105,6 +111,7 @@ class SchemeRepair:
                 left, count = left - search.losses[order[count]], count + 1
             fit = search.widened(order[:count])
             self._passed(fit, quality := search.simulate(fit))
+            self.evaluations += 1
         narrow = [e for e in search.losses if e.format.bits < 8 and e not in fit.widened]
         self.limit = search.largest_loss(fit)
         if narrow and count == len(order) and not math.isinf(room):

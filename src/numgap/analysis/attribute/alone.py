@@ -53,7 +53,7 @@ class Judge:
 
     def directions(self, outputs: Sequence[Tensor], calls: range) -> list[tuple[Tensor, Tensor]]:
         chosen = [0] if self.task else self.error.worst
-        pairs = []
+        pairs: list[tuple[Tensor, Tensor]] = []
         for call, own in zip(calls, self.error.by_call(outputs), strict=True):
             floats = [own[index] for index in chosen if own[index].requires_grad]
             drawn = [random_direction(y.detach(), by_kl=bool(self.task)) for y in floats]
@@ -94,9 +94,9 @@ def attribute_alone(
     if not any(estimates) and not are_absurd(shares):
         return None
     suspects = by_share[: _MOST_SUSPECTS if any(estimates) else _MOST_MEASURED]
-    felt = (index for index in by_estimate[:_MOST_MEASURED] if estimates[index])
+    largest = (index for index in by_estimate[:_MOST_MEASURED] if estimates[index])
     try:
-        harms = {i: judge.harm(replay.afresh(_only(i, len(shares)))) for i in {*felt, *suspects}}
+        harms = {i: judge.harm(replay.afresh(_only(i, len(shares)))) for i in {*largest, *suspects}}
         together = judge.harm(replay.scaled([1] * len(shares))).loss
     except (RuntimeError, IndexError):
         return None

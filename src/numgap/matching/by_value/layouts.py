@@ -48,13 +48,13 @@ class Layout:
         return tensor.reshape(like)
 
 
-class Fit(NamedTuple):
+class LayoutFit(NamedTuple):
     layout: Layout
     distance: float
     """The mean relative difference of an element, each counted as 1 at most."""
 
 
-NO_FIT = Fit(Layout(), math.inf)
+NO_FIT = LayoutFit(Layout(), math.inf)
 
 
 class Wanted:
@@ -80,7 +80,7 @@ class Wanted:
         indices = _indices(layout or Layout(), self.shape, tuple(tensor.shape))
         return float(self._distances(_taken(tensor, indices)))
 
-    def fit(self, tensor: Tensor, good_enough: float) -> Fit:
+    def fit(self, tensor: Tensor, good_enough: float) -> LayoutFit:
         """Finds the nearest layout of a tensor with as many elements. Simpler ones go first."""
         best = NO_FIT
         for stage in range(3):
@@ -94,10 +94,10 @@ class Wanted:
             distances = self._distances(_taken(tensor, indices))
             # Among many layouts, one is a little nearer by chance.
             if distances.min() < 0.9 * best.distance:
-                best = Fit(layouts[distances.argmin()], float(distances.min()))
+                best = LayoutFit(layouts[distances.argmin()], float(distances.min()))
         return best
 
-    def fit_block(self, tensor: Tensor) -> Fit:
+    def fit_block(self, tensor: Tensor) -> LayoutFit:
         """Finds the nearest block of a larger tensor."""
         rank = max(len(self.shape), tensor.dim())
         own, whole = _padded(self.shape, rank), _padded(tensor.shape, rank)
@@ -115,7 +115,7 @@ class Wanted:
         chosen = numpy.argsort(rough, kind="stable")[:_SHORT_LIST]
         distances = self._distances(_taken(tensor, offsets[chosen] + first))
         start = tuple(starts[:, chosen[distances.argmin()]].tolist())
-        return Fit(Layout(start), float(distances.min()))
+        return LayoutFit(Layout(start), float(distances.min()))
 
     def _distances(self, seen: Any) -> Any:
         right, sizes = self._sample[: seen.shape[-1]], self._sizes[: seen.shape[-1]]

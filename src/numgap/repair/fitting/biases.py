@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from numgap.ir.graph import Adjust, Op, ReferenceGraph, Values
-from numgap.repair.fitting.layers import Layer
-from numgap.repair.fitting.sensitivity import Run
+from numgap.repair.fitting.layers import WeightedLayer
+from numgap.repair.fitting.sensitivity import CallSequence
 from numgap.repair.fitting.statistics import as_rows
 
 _FEWEST_CALLS = 4
@@ -19,11 +19,14 @@ _FEWEST_CALLS = 4
 
 @torch.no_grad()
 def bias_shifts(
-    graph: ReferenceGraph, layers: Sequence[Layer], runs: Sequence[Run], rounding: Adjust
-) -> dict[Layer, Tensor]:
+    graph: ReferenceGraph,
+    layers: Sequence[WeightedLayer],
+    runs: Sequence[CallSequence],
+    rounding: Adjust,
+) -> dict[WeightedLayer, Tensor]:
     """Each layer runs on the float model's input, so its error is its own."""
     by_op = {layer.op: layer for layer in layers}
-    means: dict[Layer, list[Tensor]] = defaultdict(list)
+    means: dict[WeightedLayer, list[Tensor]] = defaultdict(list)
 
     def adjust(call: int, op: Op, value: Any, values: Values) -> Any:
         if op in by_op and value.numel():

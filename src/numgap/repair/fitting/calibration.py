@@ -10,7 +10,7 @@ from numgap.ir.graph import Role
 from numgap.ir.inputs import Inputs
 from numgap.pipeline.capture import Capture
 from numgap.pipeline.export.check import outputs_of
-from numgap.repair.fitting.sensitivity import Run
+from numgap.repair.fitting.sensitivity import CallSequence
 from numgap.results.recipe import Recipe
 
 _MOST_CALLS, _MOST_TRIED = 128, 32
@@ -18,8 +18,8 @@ _MANY_PREDICTIONS, _KEPT_APART = 2048, 8
 
 
 class Calibration(NamedTuple):
-    learning: Sequence[Run]
-    trying: Sequence[Run]
+    learning: Sequence[CallSequence]
+    trying: Sequence[CallSequence]
     """They have the float model's outputs."""
     sees_samples: bool
     """It took the samples that the builds run, but for those that are held out."""
@@ -45,7 +45,7 @@ def calibration_for(run: Capture, recipe: Recipe) -> Calibration:
         note = f"{len(samples)} of the samples"
     graph = run.program.graph
     is_one_run = graph.with_role(Role.STATE_WRITE) and not (calls and spec.unroll)
-    learning: list[Run] = [samples] if is_one_run else [[sample] for sample in samples]
+    learning: list[CallSequence] = [samples] if is_one_run else [[sample] for sample in samples]
     trying = learning[:: -(-len(learning) // _MOST_TRIED)]
     # With many tokens, a few calls say enough, and can be spared from learning.
     first = outputs_of(graph, samples[:1])[0][0]

@@ -14,13 +14,13 @@ from numgap.ir import traits
 from numgap.ir.graph import Op, Ref, Role, Values
 from numgap.ir.store import is_dense
 from numgap.passes.program import Reference
-from numgap.repair.fitting.layers import Layer
+from numgap.repair.fitting.layers import WeightedLayer
 from numgap.traversal import reachable
 
 _OPERATOR_BYTES = 400
 
 
-class Way(NamedTuple):
+class ScalePath(NamedTuple):
     """How scales pass through an operator. Dimensions are counted from the end."""
 
     operands: Mapping[str, int]
@@ -32,9 +32,9 @@ class ChannelGroup:
     count: int
     dims: dict[str, int] = field(default_factory=dict)
     """The scaled tensors, each with the dimension of its channels."""
-    writers: list[Layer] = field(default_factory=list)
-    readers: list[Layer] = field(default_factory=list)
-    passing: dict[Op, Way] = field(default_factory=dict)
+    writers: list[WeightedLayer] = field(default_factory=list)
+    readers: list[WeightedLayer] = field(default_factory=list)
+    passing: dict[Op, ScalePath] = field(default_factory=dict)
     freed: set[str] = field(default_factory=set)
     """The Q/DQ pairs after views that lead to float operators. Scales take them away."""
     borders: set[str] = field(default_factory=set)
@@ -49,9 +49,11 @@ class _Pinned(Exception):
     """A quantized operator needs the tensor as it is."""
 
 
-def find_groups(program: Reference, layers: Sequence[Layer], values: Values) -> list[ChannelGroup]:
+def find_groups(
+    program: Reference, layers: Sequence[WeightedLayer], values: Values
+) -> list[ChannelGroup]:
     """`values` are those of one call. A group reaches from layers or float operators to others."""
-    finder, groups, taken = _Finder(program, layers, values), [], set[str]()
+    finder, groups, taken = _GroupFinder(program, layers, values), [], set[str]()
     inputs = [(layer.op.inputs[0], layer.dim) for layer in layers]
     for name, dim in [*inputs, *((layer.op.name, layer.dim) for layer in layers)]:
         if name in taken:
@@ -67,11 +69,11 @@ def find_groups(program: Reference, layers: Sequence[Layer], values: Values) -> 
     return groups
 
 
-class _Finder:
-    def __init__(self, program: Reference, layers: Sequence[Layer], values: Values) -> None:
+class _GroupFinder:
+    def __init__(self, program: Reference, layers: Sequence[WeightedLayer], values: Values) -> None:
         self._graph, self._annotated, self._values = program.graph, program.layers, values
         self._layers = {layer.op: layer for layer in layers}
-        self._ways = functools.cache(self._find_ways)
+        self._paths = functools.cache(self._find_paths)
 
     def group_around(self, name: str, dim: int) -> ChannelGroup:
         group, pending = ChannelGroup(self._values[name].shape[dim]), [(name, dim)]
@@ -95,10 +97,10 @@ class _Finder:
         elif op in self._layers and self._layers[op].dim == dim:
             group.writers.append(self._layers[op])
         elif self._is_quantized(op) or self._comes_from_layer(op, group.count, dim):
-            way = next((way for way in self._ways(op, group.count) if way.dim == dim), None)
-            if way is None or group.passing.setdefault(op, way) != way:
+            path = next((path for path in self._paths(op, group.count) if path.dim == dim), None)
+            if path is None or group.passing.setdefault(op, path) != path:
                 raise _Pinned
-            yield from way.operands.items()
+            yield from path.operands.items()
         elif not self._has_gain(op, dim):
             group.borders.add(op.name)
 
@@ -111,14 +113,16 @@ class _Finder:
         elif reader in self._layers and self._layers[reader].dim == dim:
             group.readers.append(self._layers[reader])
         elif self._is_quantized(reader):
-            ways = (
-                way for way in self._ways(reader, group.count) if way.operands.get(op.name) == dim
+            paths = (
+                path
+                for path in self._paths(reader, group.count)
+                if path.operands.get(op.name) == dim
             )
-            if (way := next(ways, None)) is None:
+            if (path := next(paths, None)) is None:
                 group.freed.update(self._views_to_float(reader))
                 group.borders.add(op.name)
-            elif group.passing.setdefault(reader, way) == way:
-                yield reader.name, way.dim
+            elif group.passing.setdefault(reader, path) == path:
+                yield reader.name, path.dim
             else:
                 raise _Pinned
         elif not (reader.is_size or reader in group.passing):
@@ -150,10 +154,10 @@ class _Finder:
             return False
         if op in self._layers:
             return self._layers[op].dim == dim
-        way = next((way for way in self._ways(op, count) if way.dim == dim), None)
-        return way is not None and all(
+        path = next((path for path in self._paths(op, count) if path.dim == dim), None)
+        return path is not None and all(
             self._comes_from_layer(self._graph.ops[name], count, own)
-            for name, own in way.operands.items()
+            for name, own in path.operands.items()
         )
 
     def _floats(self, op: Op) -> list[str]:
@@ -161,7 +165,7 @@ class _Finder:
         names = (each.name for each in op.args[:2] if isinstance(each, Ref))
         return [n for n in names if is_dense(t := self._values[n]) and t.is_floating_point()]
 
-    def _find_ways(self, op: Op, count: int) -> list[Way]:
+    def _find_paths(self, op: Op, count: int) -> list[ScalePath]:
         """Tries the operator on random values, which needs no table of operators."""
         result, names = self._values[op.name], self._floats(op)
         if not (op.address and names and is_dense(result)) or traits.has_weights(op):
@@ -178,14 +182,14 @@ class _Finder:
 
         # A product takes its scales from the larger operand, or else from a layer's.
         first = max(names, key=lambda n: (self._values[n].numel(), self._is_layers_result(n)))
-        ways = []
+        paths = []
         for scaled in dict.fromkeys([tuple(names), (first,)]):
             for dim in (d for d in dims(given[first]) if all(d in dims(given[n]) for n in scaled)):
                 seen = op.apply(given | {n: given[n] * along(scales, dim) for n in scaled})
                 # Powers of two leave every rounding as it was.
                 kept = (own for own in dims(result) if seen.equal(plain * along(scales, own)))
-                ways += [Way(dict.fromkeys(scaled, dim), own) for own in kept]
-        return ways
+                paths += [ScalePath(dict.fromkeys(scaled, dim), own) for own in kept]
+        return paths
 
     def _is_layers_result(self, name: str) -> bool:
         op = self._graph.ops[name]

@@ -14,8 +14,8 @@ from numgap.ir.graph import Adjust, Op, Ref, Values
 from numgap.ir.store import keep
 from numgap.numerics.layer_weights import RoundedWeight, migrated
 from numgap.repair.fitting.channels import ChannelGroup, along
-from numgap.repair.fitting.layers import Layer
-from numgap.repair.fitting.tensors import Rounded, SharedRange
+from numgap.repair.fitting.layers import WeightedLayer
+from numgap.repair.fitting.tensors import RoundedActivation, SharedRange
 from numgap.results.recipe import Action, Address, Change
 
 
@@ -24,11 +24,11 @@ class Fit:
     scales: Mapping[ChannelGroup, Tensor] = field(default_factory=dict)
     ranges: Mapping[SharedRange, tuple[float, float]] = field(default_factory=dict)
     """Of the tensors after their division by the scales, as are `weights`."""
-    weights: Mapping[Layer, RoundedWeight] = field(default_factory=dict)
-    with_feedback: frozenset[Layer] = frozenset()
+    weights: Mapping[WeightedLayer, RoundedWeight] = field(default_factory=dict)
+    with_feedback: frozenset[WeightedLayer] = frozenset()
     """The layers whose integers are not the nearest ones, and must be stored."""
-    widened: frozenset[Layer] = frozenset()
-    shifts: Mapping[Layer, Tensor] = field(default_factory=dict)
+    widened: frozenset[WeightedLayer] = frozenset()
+    shifts: Mapping[WeightedLayer, Tensor] = field(default_factory=dict)
     """What is added to each layer's bias, before the division."""
 
     @property
@@ -36,19 +36,19 @@ class Fit:
         """An estimate, for the multiplications that the scales need."""
         return sum(group.added_bytes for group in self.scales)
 
-    def scales_of(self, layer: Layer) -> tuple[Tensor | None, Tensor | None]:
+    def scales_of(self, layer: WeightedLayer) -> tuple[Tensor | None, Tensor | None]:
         """The scales of its input and of its result."""
         inputs = next((s for group, s in self.scales.items() if layer in group.readers), None)
         outputs = next((s for group, s in self.scales.items() if layer in group.writers), None)
         return inputs, outputs
 
-    def divided(self, tensor: Rounded) -> Tensor:
+    def divided(self, tensor: RoundedActivation) -> Tensor:
         """What the tensor is divided by, shaped to broadcast."""
         if tensor.group is None or tensor.group not in self.scales:
             return torch.ones(())
         return along(self.scales[tensor.group], tensor.group.dims[tensor.name])
 
-    def simulated(self, tensors: Mapping[str, Rounded]) -> Adjust:
+    def simulated(self, tensors: Mapping[str, RoundedActivation]) -> Adjust:
         """The adjustment under which the unchanged graph gives the repaired model's values."""
         fitted = {layer.weight_qdq: layer for layer in self.weights}
         shifts = {layer.op: along(shift, layer.dim) for layer, shift in self.shifts.items()}
@@ -72,7 +72,7 @@ class Fit:
 
         return adjust
 
-    def _weight(self, layer: Layer) -> Tensor:
+    def _weight(self, layer: WeightedLayer) -> Tensor:
         inverse = (None if scales is None else 1 / scales for scales in self.scales_of(layer))
         return migrated(self.weights[layer].dequantized(), *inverse)
 
@@ -114,8 +114,8 @@ class Fit:
 def _ports(group: ChannelGroup) -> Iterator[tuple[Op, str, int]]:
     yield from ((layer.op, "output", layer.dim) for layer in group.writers)
     yield from ((layer.op, "input", layer.dim) for layer in group.readers)
-    for op, way in group.passing.items():
+    for op, path in group.passing.items():
         for side, operand in zip(("input", "other"), op.args, strict=False):
-            if isinstance(operand, Ref) and operand.name in way.operands:
-                yield op, side, way.operands[operand.name]
-        yield op, "output", way.dim
+            if isinstance(operand, Ref) and operand.name in path.operands:
+                yield op, side, path.operands[operand.name]
+        yield op, "output", path.dim

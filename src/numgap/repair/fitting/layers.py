@@ -18,7 +18,7 @@ _MOST_PATCHES = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class WeightedLayer:
     op: Op
     weight_qdq: Op
     weight: Tensor
@@ -64,7 +64,7 @@ class Layer:
         return columns[:, kept].unflatten(0, (self.groups, -1)).mT
 
 
-def find_layers(graph: ReferenceGraph) -> list[Layer]:
+def find_layers(graph: ReferenceGraph) -> list[WeightedLayer]:
     """Leaves out layers that share a quantized weight, since each would need its own copy."""
     found = (_layer(graph, op) for op in graph.ops.values() if traits.short_name(op) in LAYERS)
     layers = list(filter(None, found))
@@ -74,7 +74,7 @@ def find_layers(graph: ReferenceGraph) -> list[Layer]:
     return [layer for layer in layers if readers[layer.weight.data_ptr()] == 1]
 
 
-def _layer(graph: ReferenceGraph, op: Op) -> Layer | None:
+def _layer(graph: ReferenceGraph, op: Op) -> WeightedLayer | None:
     given = op.named_arguments()
     operands = (given.get(name) for name in ("input", "weight", "bias"))
     source, pair, bias = (graph.ops[o.name] if isinstance(o, Ref) else None for o in operands)
@@ -88,7 +88,7 @@ def _layer(graph: ReferenceGraph, op: Op) -> Layer | None:
     if (format_ := _format(pair, stored.value)) is None:
         return None
     name = source.inputs[0] if source.qdq else source.name
-    return Layer(
+    return WeightedLayer(
         op, pair, stored.value, format_, getattr(bias, "value", None), given.get("groups", 1), name
     )
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from numgap.repair.fitting.fit import Fit
-from numgap.repair.fitting.sensitivity import Felt
+from numgap.repair.fitting.sensitivity import WithGradient
 from numgap.repair.fitting.statistics import ChannelSums, Statistics
-from numgap.repair.fitting.tensors import Rounded, SharedRange
+from numgap.repair.fitting.tensors import RoundedActivation, SharedRange
 
 _BINS = 1024
 _FRACTIONS = tuple(0.9**step for step in range(36))
@@ -21,17 +21,19 @@ class RangeChoice:
 
     def __init__(self, ranges: Sequence[SharedRange], fit: Fit, statistics: Statistics) -> None:
         self._fit = fit
-        self._histograms: dict[SharedRange, tuple[Histogram, list[Rounded]]] = {}
+        self._histograms: dict[
+            SharedRange, tuple[SensitivityHistogram, list[RoundedActivation]]
+        ] = {}
         freed = {name for group in fit.scales for name in group.freed}
         for shared in ranges:
             kept = {op.inputs[0] for op in shared.pairs if op.name not in freed}
             if kept and kept <= statistics.channels.keys():
                 own = [tensor for tensor in shared.tensors if tensor.name in kept]
                 sums = [(statistics.channels[t.name], fit.divided(t).flatten()) for t in own]
-                histogram = Histogram(sums, shared.present.levels)
+                histogram = SensitivityHistogram(sums, shared.present.levels)
                 self._histograms |= {shared: (histogram, own)} if histogram.width > 0 else {}
 
-    def add(self, rounded: Mapping[str, Felt]) -> None:
+    def add(self, rounded: Mapping[str, WithGradient]) -> None:
         for histogram, own in self._histograms.values():
             for tensor in (tensor for tensor in own if tensor.name in rounded):
                 (value, gradient), scales = rounded[tensor.name], self._fit.divided(tensor)
@@ -46,27 +48,31 @@ class RangeChoice:
             yield shared, *histogram.best_range(caution)
 
 
-class Histogram:
+class SensitivityHistogram:
     def __init__(self, sums: Sequence[tuple[ChannelSums, Tensor]], levels: int) -> None:
         """`sums` are those of the tensors in one range, each with its scales."""
         self._sums, self._levels = sums, levels
         reach = torch.cat([each.peaks.reach(levels) / scales for each, scales in sums], 1).amax(1)
         self._low, self._high = -reach[1].item(), reach[0].item()
         self.width = self._high - self._low
-        self._felt = torch.zeros(_BINS, dtype=torch.float64)
+        self._sensitivity = torch.zeros(_BINS, dtype=torch.float64)
 
     def add(self, values: Tensor, squared_gradients: Tensor) -> None:
         bins = ((values - self._low) * (_BINS / self.width)).clamp_(0, _BINS - 1)
-        self._felt += bins.int().flatten().bincount(squared_gradients.flatten(), minlength=_BINS)
+        self._sensitivity += (
+            bins.int().flatten().bincount(squared_gradients.flatten(), minlength=_BINS)
+        )
 
     def best_range(self, caution: float) -> tuple[tuple[float, float], float]:
         """Returns the range at which rounding and clipping together cost least, and that loss."""
         edges = torch.linspace(self._low, self._high, _BINS + 1, dtype=torch.float64)
         highs, lows = (torch.tensor(_FRACTIONS).double() * edges[end] for end in (-1, 0))
         # From each bin's far edge, so that the range is never cut for nothing.
-        above = (edges[1:] - highs[:, None]).clamp(min=0).square() @ self._felt
-        below = (lows[:, None] - edges[:-1]).clamp(min=0).square() @ self._felt
-        noise = ((highs[:, None] - lows) / (self._levels - 1)).square() / 12 * self._felt.sum()
+        above = (edges[1:] - highs[:, None]).clamp(min=0).square() @ self._sensitivity
+        below = (lows[:, None] - edges[:-1]).clamp(min=0).square() @ self._sensitivity
+        noise = (
+            ((highs[:, None] - lows) / (self._levels - 1)).square() / 12 * self._sensitivity.sum()
+        )
         rest = noise + self._unseen(highs, 0)[:, None] + self._unseen(-lows, 1)
         clipping = above[:, None] + below
         best = divmod(int((rest + caution * clipping).argmin()), len(_FRACTIONS))

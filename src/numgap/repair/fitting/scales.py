@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from numgap.repair.fitting.channels import ChannelGroup
-from numgap.repair.fitting.layers import Layer
+from numgap.repair.fitting.layers import WeightedLayer
 from numgap.repair.fitting.statistics import ChannelSums, Statistics
-from numgap.repair.fitting.tensors import Rounded
+from numgap.repair.fitting.tensors import RoundedActivation
 
 _POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _LEFT_BY_FEEDBACK = 0.5
@@ -26,7 +26,7 @@ class ScaleChoice:
     """Losses are in the units of `sensitivity`: rounding noise, weighted by squared gradients."""
 
     def __init__(
-        self, group: ChannelGroup, tensors: Mapping[str, Rounded], statistics: Statistics
+        self, group: ChannelGroup, tensors: Mapping[str, RoundedActivation], statistics: Statistics
     ) -> None:
         self._group, self._statistics = group, statistics
         own = (tensor for tensor in tensors.values() if tensor.group is group)
@@ -81,8 +81,8 @@ class ScaleChoice:
 
     def _with_headroom(self, scales: Tensor) -> Tensor:
         """A channel that costs little gets a larger scale, since other samples may fill it more."""
-        felt = [sums.sensitivity for tensor, sums in self._sums.items() if tensor.is_static]
-        if not felt or not (sensitivity := torch.stack(felt).sum(0)).any():
+        sensitive = [sums.sensitivity for tensor, sums in self._sums.items() if tensor.is_static]
+        if not sensitive or not (sensitivity := torch.stack(sensitive).sum(0)).any():
             return scales
         spare = _HEADROOM * (sensitivity * scales.square()).mean() / sensitivity
         return (
@@ -92,7 +92,7 @@ class ScaleChoice:
             .clamp(max=scales.max())
         )
 
-    def _columns(self, layer: Layer) -> Tensor:
+    def _columns(self, layer: WeightedLayer) -> Tensor:
         """Each input channel's squared weights, weighted by their rows' sensitivity."""
         squares = layer.weight.square().flatten(2).mean(2) if layer.dim < -1 else layer.weight**2
         rows = self._statistics.rows[layer].view(layer.groups, 1, -1)
@@ -115,7 +115,9 @@ class ScaleChoice:
     def _activations_loss(self, scales: Tensor) -> float:
         return sum(self._activation_loss(*pair, scales) for pair in self._sums.items())
 
-    def _activation_loss(self, tensor: Rounded, sums: ChannelSums, scales: Tensor) -> float:
+    def _activation_loss(
+        self, tensor: RoundedActivation, sums: ChannelSums, scales: Tensor
+    ) -> float:
         width = (self._reach[tensor] / scales).amax(1).sum().square()
         if tensor in self._rows:
             rows, weights = self._rows[tensor]
@@ -125,20 +127,26 @@ class ScaleChoice:
 
 
 def weight_loss(
-    layer: Layer, statistics: Statistics, inputs: Tensor | None, outputs: Tensor | None = None
+    layer: WeightedLayer,
+    statistics: Statistics,
+    inputs: Tensor | None,
+    outputs: Tensor | None = None,
 ) -> float:
     """What rounding the weight to the nearest values would cost, under these scales."""
     if layer.source not in statistics.channels or layer not in statistics.rows:
         return 0.0
-    squares, felt = statistics.channels[layer.source].mean_squares, statistics.rows[layer]
+    squares, sensitive = statistics.channels[layer.source].mean_squares, statistics.rows[layer]
     squares = squares.expand(layer.weight.shape[1] * layer.groups)
-    stride = 1 + len(felt) // _MOST_ROWS if layer.groups == 1 and layer.format.block else 1
-    weight, part = layer.weight[::stride], felt.sum() / felt[::stride].sum().clamp(min=1e-30)
+    stride = 1 + len(sensitive) // _MOST_ROWS if layer.groups == 1 and layer.format.block else 1
+    weight, part = (
+        layer.weight[::stride],
+        sensitive.sum() / sensitive[::stride].sum().clamp(min=1e-30),
+    )
     if inputs is not None:
         weight, squares = weight * layer.by_column(inputs), squares / inputs.square()
     if outputs is not None:
-        weight, felt = weight / layer.by_row(outputs[::stride]), felt * outputs.square()
-    counts = layer.by_row(felt[::stride]) * layer.by_column(squares).expand(weight.shape)
+        weight, sensitive = weight / layer.by_row(outputs[::stride]), sensitive * outputs.square()
+    counts = layer.by_row(sensitive[::stride]) * layer.by_column(squares).expand(weight.shape)
     steps = layer.format.widest_scales(weight)
     return float(part * (steps.square() * layer.format.blocks(counts).sum(-1)).sum() / 12)
 

@@ -14,7 +14,7 @@ from numgap.repair.fitting.biases import bias_shifts
 from numgap.repair.fitting.calibration import Calibration
 from numgap.repair.fitting.channels import ChannelGroup, find_groups
 from numgap.repair.fitting.fit import Fit
-from numgap.repair.fitting.layers import Layer, find_layers
+from numgap.repair.fitting.layers import WeightedLayer, find_layers
 from numgap.repair.fitting.ranges import RangeChoice
 from numgap.repair.fitting.scales import ScaleChoice, weight_loss
 from numgap.repair.fitting.sensitivity import Sensitivity
@@ -50,7 +50,7 @@ class FitSearch:
         self.evaluations = 0
         self.steps: list[tuple[Fit, Quality]] = []
         """The unchanged model, and each fit that was better than the one before."""
-        self.losses: dict[Layer, float] = {}
+        self.losses: dict[WeightedLayer, float] = {}
         """What each layer's weight still costs, as a part of the whole loss."""
 
     @property
@@ -86,7 +86,7 @@ class FitSearch:
         samples = [sample for run in runs for sample in run]
         return quality_of(self._run, samples, results, at_every_position=True)
 
-    def widened(self, layers: Iterable[Layer]) -> Fit:
+    def widened(self, layers: Iterable[WeightedLayer]) -> Fit:
         """The best fit, with int8 weights in these layers."""
         fit, wide = self.fit, {}
         for layer in layers:
@@ -162,7 +162,9 @@ class FitSearch:
             losses[shared.tensors[0].name] = after if shared in ranges else before
         return replace(fit, ranges=ranges), losses
 
-    def _with_weights(self, fit: Fit, grams: Iterable[Grams], losses: dict[Layer, float]) -> Fit:
+    def _with_weights(
+        self, fit: Fit, grams: Iterable[Grams], losses: dict[WeightedLayer, float]
+    ) -> Fit:
         """It updates the `losses` of the layers that get feedback."""
         weights, fed_back = {}, set()
         for layer in self._layers:

@@ -19,11 +19,11 @@ from numgap.ir.store import saving_for_backward
 from numgap.pipeline.export.check import Sample
 from numgap.repair.search.simulation import differentiable
 
-Run = Sequence[Sample]
+CallSequence = Sequence[Sample]
 """Calls that follow one another, from the model's first state."""
 
 
-class Felt(NamedTuple):
+class WithGradient(NamedTuple):
     value: Tensor
     gradient: Tensor
 
@@ -36,12 +36,16 @@ class Sensitivity:
         self._graph, self._by_kl = differentiable(graph), by_kl
         self._rounded, self._results = set(rounded), set(results)
 
-    def calls(self, runs: Sequence[Run]) -> Iterator[tuple[dict[str, Felt], dict[str, Felt]]]:
+    def calls(
+        self, runs: Sequence[CallSequence]
+    ) -> Iterator[tuple[dict[str, WithGradient], dict[str, WithGradient]]]:
         """Yields for each call the rounded tensors and the results, by name."""
         for run in runs:
             yield from self._calls_of(run)
 
-    def _calls_of(self, run: Run) -> list[tuple[dict[str, Felt], dict[str, Felt]]]:
+    def _calls_of(
+        self, run: CallSequence
+    ) -> list[tuple[dict[str, WithGradient], dict[str, WithGradient]]]:
         watched: dict[tuple[int, int, str], Tensor] = {}
 
         def adjust(call: int, op: Op, value: Any, _: Values) -> Any:
@@ -66,16 +70,20 @@ class Sensitivity:
                 gradients = torch.autograd.grad(ends, inputs, directions, allow_unused=True)
             except RuntimeError:
                 pass  # Not every operator has a derivative.
-        found: list[tuple[dict[str, Felt], dict[str, Felt]]] = [({}, {}) for _ in run]
+        found: list[tuple[dict[str, WithGradient], dict[str, WithGradient]]] = [
+            ({}, {}) for _ in run
+        ]
         for ((call, kind, name), tensor), gradient in zip(watched.items(), gradients, strict=True):
             value = tensor.detach()
             if gradient is None:
                 # Then each tensor counts by its own relative error.
                 gradient = torch.full_like(value, 1 / (value.norm().item() or 1))
-            found[call][kind][name] = Felt(value, gradient.nan_to_num(0, 0, 0))
+            found[call][kind][name] = WithGradient(value, gradient.nan_to_num(0, 0, 0))
         return found
 
-    def _directions(self, run: Run, calls: list[list[Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _directions(
+        self, run: CallSequence, calls: list[list[Tensor]]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         for sample, outputs in zip(run, calls, strict=True):
             floats = [y for y in (outputs[:1] if self._by_kl else outputs) if y.is_floating_point()]
             drawn = [random_direction(y.detach(), by_kl=self._by_kl) for y in floats]

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from numgap.ir.store import keep
-from numgap.repair.fitting.layers import Layer
+from numgap.repair.fitting.layers import WeightedLayer
 from numgap.repair.fitting.peaks import Peaks
-from numgap.repair.fitting.sensitivity import Felt
-from numgap.repair.fitting.tensors import Rounded
+from numgap.repair.fitting.sensitivity import WithGradient
+from numgap.repair.fitting.tensors import RoundedActivation
 
 # Smooth inputs are rounded alike at neighbouring positions, and those errors add up in step.
 _COHERENCE = 0.1
@@ -40,24 +40,26 @@ class ChannelSums:
 
 
 class Statistics:
-    def __init__(self, tensors: Mapping[str, Rounded], layers: Sequence[Layer], calls: int) -> None:
+    def __init__(
+        self, tensors: Mapping[str, RoundedActivation], layers: Sequence[WeightedLayer], calls: int
+    ) -> None:
         self._tensors, self._layers = tensors, layers
         self._rows_in_call = math.ceil(_MOST_ROWS / calls)
         self.channels: dict[str, ChannelSums] = {}
-        self.rows: dict[Layer, Tensor] = {}
+        self.rows: dict[WeightedLayer, Tensor] = {}
         """The sensitivity of each layer's output channels."""
 
-    def add(self, rounded: Mapping[str, Felt], results: Mapping[str, Felt]) -> None:
-        for name, felt in rounded.items():
-            if felt.value.numel():
-                self._add_tensor(self._tensors[name], felt)
+    def add(self, rounded: Mapping[str, WithGradient], results: Mapping[str, WithGradient]) -> None:
+        for name, watched in rounded.items():
+            if watched.value.numel():
+                self._add_tensor(self._tensors[name], watched)
         for layer in (layer for layer in self._layers if layer.op.name in results):
             squares = as_rows(results[layer.op.name].gradient, layer.dim).square().sum(0)
             self.rows[layer] = self.rows.get(layer, 0) + squares
 
-    def _add_tensor(self, tensor: Rounded, felt: Felt) -> None:
-        values = as_rows(tensor.kept(felt.value), tensor.dim)
-        gradients = as_rows(felt.gradient, tensor.dim)
+    def _add_tensor(self, tensor: RoundedActivation, watched: WithGradient) -> None:
+        values = as_rows(tensor.kept(watched.value), tensor.dim)
+        gradients = as_rows(watched.gradient, tensor.dim)
         squares = gradients.square()
         if (sums := self.channels.get(tensor.name)) is None:
             sums = self.channels[tensor.name] = ChannelSums(
@@ -70,8 +72,8 @@ class Statistics:
         sums.squares += weights @ values.square()
         sums.weight += weights.sum().item()
         if tensor.is_static:
-            error = tensor.round(felt.value) - tensor.kept(felt.value)
-            sums.loss += (error * felt.gradient).square().sum().item()
+            error = tensor.round(watched.value) - tensor.kept(watched.value)
+            sums.loss += (error * watched.gradient).square().sum().item()
         elif tensor.dim == -1:
             chosen = torch.randperm(len(values))[: self._rows_in_call]
             sums.rows.append((values[chosen], by_row[chosen]))
@@ -80,7 +82,7 @@ class Statistics:
 class Grams:
     """The mean products of layers' inputs."""
 
-    def __init__(self, layers: Collection[Layer]) -> None:
+    def __init__(self, layers: Collection[WeightedLayer]) -> None:
         self._members = {e for e in layers if e.weight[0].numel() <= _WIDEST_GRAM}
         self._layers = {layer.gram_key: layer for layer in layers if layer in self._members}
         self._sums: dict[str, Tensor] = {}
@@ -89,17 +91,17 @@ class Grams:
     def __len__(self) -> int:
         return len(self._members)
 
-    def __contains__(self, layer: Layer) -> bool:
+    def __contains__(self, layer: WeightedLayer) -> bool:
         return layer in self._members
 
-    def add(self, rounded: Mapping[str, Felt]) -> None:
+    def add(self, rounded: Mapping[str, WithGradient]) -> None:
         for key, layer in self._layers.items():
-            if (felt := rounded.get(layer.source)) is None:
+            if (watched := rounded.get(layer.source)) is None:
                 continue
             if layer.dim == -1:
-                weights = position_weights(as_rows(felt.gradient, -1).square().sum(1))
-                vectors = (as_rows(felt.value, -1) * weights.sqrt()[:, None])[None]
-            elif (patches := layer.patches(felt.value)) is not None:
+                weights = position_weights(as_rows(watched.gradient, -1).square().sum(1))
+                vectors = (as_rows(watched.value, -1) * weights.sqrt()[:, None])[None]
+            elif (patches := layer.patches(watched.value)) is not None:
                 vectors, weights = patches, torch.ones(patches.shape[1])
             else:
                 continue
@@ -108,7 +110,7 @@ class Grams:
             self._sums[key].baddbmm_(vectors.mT, vectors)
             self._weights[key] += weights.sum().item()
 
-    def of(self, layer: Layer) -> Tensor | None:
+    def of(self, layer: WeightedLayer) -> Tensor | None:
         if not self._weights.get(layer.gram_key):
             return None
         gram = self._sums[layer.gram_key] / self._weights[layer.gram_key]

@@ -22,7 +22,7 @@ _ACTIVATION_LEVELS = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Rounded:
+class RoundedActivation:
     name: str
     round: Callable[[Tensor], Tensor]
     is_static: bool
@@ -43,7 +43,7 @@ class Rounded:
 @dataclass(frozen=True, eq=False)
 class SharedRange:
     pairs: tuple[Op, ...]
-    tensors: tuple[Rounded, ...]
+    tensors: tuple[RoundedActivation, ...]
     ports: tuple[tuple[Address, Side], ...]
     """The names that a recipe has for it."""
     present: QParams
@@ -53,7 +53,7 @@ class SharedRange:
         return QParams.from_min_max(ends, 1, self.present.qmin, self.present.qmax)
 
 
-def find_rounded(run: Capture, groups: Sequence[ChannelGroup]) -> dict[str, Rounded]:
+def find_rounded(run: Capture, groups: Sequence[ChannelGroup]) -> dict[str, RoundedActivation]:
     graph = run.program.graph
     group_of = {name: group for group in groups for name in group.dims}
     found = {}
@@ -63,11 +63,13 @@ def find_rounded(run: Capture, groups: Sequence[ChannelGroup]) -> dict[str, Roun
         levels = op.qdq.qparams(torch.zeros(1)).levels if is_static else _ACTIVATION_LEVELS
         limits = _limits(graph, name) if is_static else (None, None)
         rounder = rounder_of(op, run.trace)
-        found[name] = Rounded(name, rounder, is_static, levels, group_of.get(name), limits)
+        found[name] = RoundedActivation(
+            name, rounder, is_static, levels, group_of.get(name), limits
+        )
     return found
 
 
-def find_ranges(run: Capture, tensors: dict[str, Rounded]) -> list[SharedRange]:
+def find_ranges(run: Capture, tensors: dict[str, RoundedActivation]) -> list[SharedRange]:
     ranges = []
     for source in (s for s in qdq_sources(run.program.graph) if s.kind == "activation"):
         own = tuple(dict.fromkeys(tensors[op.inputs[0]] for op in source.qdqs))

@@ -18,7 +18,7 @@ from numgap.numerics.layer_weights import (
     round_with_feedback,
 )
 from numgap.repair.fitting.fit import Fit
-from numgap.repair.fitting.layers import Layer
+from numgap.repair.fitting.layers import WeightedLayer
 from numgap.repair.fitting.statistics import Statistics
 
 _SMALLEST_SCALE = 2.0**-40
@@ -33,7 +33,7 @@ class FittedWeight(NamedTuple):
 
 
 def fit_weight(
-    layer: Layer,
+    layer: WeightedLayer,
     fit: Fit,
     statistics: Statistics,
     gram: Tensor | None = None,
@@ -59,19 +59,19 @@ def fit_weight(
         columns = inputs.view(layer.groups, -1).repeat_interleave(weight[0, 0].numel(), 1)
         gram = gram / columns[:, None] / columns[:, :, None]
     rounded, lost = round_with_feedback(weight, scales, format_, gram)
-    felt = statistics.rows[layer] * (1 if outputs is None else outputs.square())
-    return FittedWeight(_kept(rounded), float(felt @ lost))
+    sensitive = statistics.rows[layer] * (1 if outputs is None else outputs.square())
+    return FittedWeight(_kept(rounded), float(sensitive @ lost))
 
 
-def wide_format(layer: Layer) -> WeightFormat:
+def wide_format(layer: WeightedLayer) -> WeightFormat:
     return WeightFormat(-127, 127, layer.weight[0].numel())
 
 
-def added_bytes(layer: Layer) -> int:
+def added_bytes(layer: WeightedLayer) -> int:
     return wide_format(layer).bytes_of(layer.weight) - layer.format.bytes_of(layer.weight)
 
 
-def worth_widening(losses: Mapping[Layer, float], budget: float) -> Iterator[Layer]:
+def worth_widening(losses: Mapping[WeightedLayer, float], budget: float) -> Iterator[WeightedLayer]:
     """Yields the layers that fit into so many more bytes, those that gain most for theirs first."""
     narrow = [layer for layer in losses if layer.format.bits < 8]
     for layer in sorted(narrow, key=lambda each: -losses[each] / max(added_bytes(each), 1)):
