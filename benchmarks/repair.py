@@ -10,12 +10,14 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 from repair_workloads import WORKLOADS
 
 import numgap
 from numgap.api.request import Request, quiet
 from numgap.repair.bar import Bar, Budget
+from numgap.repair.fitting.search import FitSearch
 from numgap.repair.search.moves import with_moves
 from numgap.repair.search.simulation import Simulation
 from numgap.repair.trials import Trials
@@ -48,20 +50,23 @@ def greedy(model, samples, how, layers):
 
 @contextlib.contextmanager
 def search_timed():
-    """Adds up the processor time of the simulated evaluations."""
-    seconds, evaluate = [], Simulation.evaluate
+    """Adds up the processor time of the simulated evaluations, and of fitting."""
+    seconds = []
 
-    def timed(*args, **kwargs):
-        start = time.process_time()
-        outcome = evaluate(*args, **kwargs)
-        seconds.append(time.process_time() - start)
-        return outcome
+    def timed(function):
+        def wrapper(*args, **kwargs):
+            start = time.process_time()
+            outcome = function(*args, **kwargs)
+            seconds.append(time.process_time() - start)
+            return outcome
 
-    Simulation.evaluate = timed
-    try:
+        return wrapper
+
+    with (
+        patch.object(Simulation, "evaluate", timed(Simulation.evaluate)),
+        patch.object(FitSearch, "run", timed(FitSearch.run)),
+    ):
         yield seconds
-    finally:
-        Simulation.evaluate = evaluate
 
 
 def row(name, search, snr_db, size, *rest):

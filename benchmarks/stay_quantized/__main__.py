@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import peers
 import timm
@@ -70,7 +71,7 @@ class Table:
 
         with (
             tempfile.TemporaryDirectory() as out,
-            replaced(Trials, "attempt", after_judging_stock),
+            patch.object(Trials, "attempt", after_judging_stock),
             timed(Trials, "attempt") as building,
             timed(SchemeRepair, "reach") as reaching,
         ):
@@ -81,16 +82,6 @@ class Table:
         note = f"search {self.seconds:.0f} s, {repair.builds} builds"
         rows.append(self.row(method, peers.on_executorch(program), len(program), note))
         return *rows, repair
-
-
-@contextlib.contextmanager
-def replaced(owner, name, function):
-    original = getattr(owner, name)
-    setattr(owner, name, function)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 @contextlib.contextmanager
@@ -105,7 +96,7 @@ def timed(owner, name):
         finally:
             seconds.append(time.process_time() - start)
 
-    with replaced(owner, name, wrapper):
+    with patch.object(owner, name, wrapper):
         yield seconds
 
 

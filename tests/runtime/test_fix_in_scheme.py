@@ -90,8 +90,11 @@ def test_a_ruined_output_is_blamed_on_the_rounding_that_ruins_it_alone():
     for tensor in (first.weight.data.T, first.bias.data):
         tensor *= sizes
     second.weight.data *= 3 / sizes
+    # The small channels' offset is rounded away, which drives `second` far beyond its range.
+    first.bias.data[2:] += 6
+    second.bias.data -= 6 * second.weight.data[:, 2:].sum(1)
     head.weight.data *= 6
-    layers = {"first": first, "act": nn.SiLU(), "second": second, "last": nn.Tanh(), "head": head}
+    layers = {"first": first, "second": second, "act": nn.SiLU(), "head": head}
     model, x = nn.Sequential(OrderedDict(layers)).eval(), torch.randn(64, 16)
     how = {"quantizer": quick_quantizer(), "task": "classify", "samples": [x]}
     result = numgap.compare(model, x, target="xnnpack", **how)
@@ -99,7 +102,7 @@ def test_a_ruined_output_is_blamed_on_the_rounding_that_ruins_it_alone():
     assert sum(site.share for site in result.sites) == pytest.approx(1)
     found = {finding.module: finding for finding in result.findings[:3]}
     assert "channels are unequal" in found["first"].explanation and found["first"].verified
-    assert "head" not in found and min(site.share for site in result.sites) >= 0
+    assert list(found) == ["first"] and min(site.share for site in result.sites) >= 0
     with torch.no_grad():
         hidden, step = first(x), found["first"].evidence["step"]
         rounded = ((hidden / step).round() * step).clamp(

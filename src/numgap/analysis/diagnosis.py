@@ -59,6 +59,7 @@ from numgap.results.report.graph_summary import Placement
 from numgap.results.workload import Task
 
 _SMALLEST_SHARE, _MOST_LOSSES, _MOST_FOLLOWED = 0.02, 10, 3
+_BY_SIZE = "The sites' effects overlap or cancel, so the shares compare their sizes."
 _ESTIMATED = (
     "The shares are estimated from a random part of the samples, and all with a large error."
 )
@@ -158,14 +159,17 @@ def diagnose(
     if totals is not None and pooled:
         shares, diagnosis.attribution = pooled, Attribution("gradient", totals.points)
     judge, harms = Judge(error, task), dict[int, Harm]()
-    is_ruined = (totals or error).snr_db < RUINED_DB and not explanations and not feeding
-    is_doubtful = (is_ruined or are_absurd(shares)) and error.is_finite and error.is_comparable
+    # Only a Q/DQ pair can be run again on the float model's tensor.
+    is_quantized = sum(share for own, share in zip(sources, shares, strict=True) if own.qdqs) > 0.5
+    is_ruined = (totals or error).snr_db < RUINED_DB and is_quantized and not explanations
+    can_replay = error.is_finite and error.is_comparable and not feeding
+    is_doubtful = can_replay and (is_ruined or are_absurd(shares))
     if is_doubtful and (found_alone := attribute_alone(replay, judge, shares)):
         (shares, harms), pooled = found_alone, None
         diagnosis.attribution = Attribution("alone", of="metric" if judge.task else "output")
     if are_absurd(shares):
-        # Undoing any of many sites removes a NaN or a wrong choice.
-        shares = [share / sum(map(abs, shares)) for share in shares]
+        shares = [abs(share) / sum(map(abs, shares)) for share in shares]
+        diagnosis.notes.append(_BY_SIZE)
     if totals is not None and pooled:
         diagnosis.notes += [_ESTIMATED] * totals.is_estimated
     elif totals is not None and not is_match:

@@ -25,6 +25,7 @@ from numgap.results.workload import Task
 
 _PROBES, _MOST_MEASURED, _MOST_SUSPECTS = 8, 10, 4
 _OVERLAPPING, _LARGEST_SHARE, _LARGEST_SUM = 1.5, 1.5, 2.0
+_LARGE, _APART, _NEARLY = 0.2, 4, 0.7
 _WORST_DB = -20.0
 
 
@@ -86,7 +87,7 @@ def attribute_alone(
 ) -> tuple[list[float], dict[int, Harm]] | None:
     """Returns new shares, and the harm of the sources that were measured and not only estimated.
 
-    None if the errors add up about as independent ones do, and `shares` can stand.
+    None if `shares` can stand: the errors add up as independent ones do, or rank alike.
     """
     estimates = _estimates(replay, judge, len(shares))
     by_estimate = sorted(replay.active, key=lambda index: -estimates[index])
@@ -108,8 +109,17 @@ def attribute_alone(
     alone = [harms[i].loss if i in harms else unit * own for i, own in enumerate(estimates)]
     if not 0 < (whole := sum(alone)) < math.inf:
         return None
+    parts = [each / whole for each in alone]
     is_additive = together / _OVERLAPPING**3 < whole < _OVERLAPPING * together
-    return None if is_additive and not are_absurd(shares) else ([a / whole for a in alone], harms)
+    can_stand = (is_additive or _rank_alike(shares, parts)) and not are_absurd(shares)
+    return None if can_stand else (parts, harms)
+
+
+def _rank_alike(shares: Sequence[float], parts: Sequence[float]) -> bool:
+    """The leading source is about the worst alone, and no large share is harmless alone."""
+    pairs = list(zip(shares, parts, strict=True))
+    is_backed = all(share < _LARGE or share < _APART * part for share, part in pairs)
+    return is_backed and max(pairs)[1] >= _NEARLY * max(parts)
 
 
 def _only(index: int, count: int) -> list[int]:

@@ -29,14 +29,14 @@ def explain_channels(
     widths = (high - low)[high > low] / step
     if len(widths) < _FEWEST_CHANNELS or channels.shape[1] < _FEWEST_POSITIONS:
         return None
-    widest, narrow = int(channels.abs().amax(1).argmax()), widths.quantile(0.25).item()
-    if narrow > _FEW_STEPS * levels or channels[widest].abs().max() < step * levels / 4:
+    is_wide, narrow = channels.abs().amax(1) > step * levels / 4, widths.quantile(0.25).item()
+    if narrow > _FEW_STEPS * levels or not is_wide.any():
         return None
     # A few large values in one channel are outliers, and say nothing of the channel.
     some = channels[:, :: 1 + channels.shape[1] // _MOST_POSITIONS | 1].float()
     first, last = some.quantile(torch.tensor([0.1, 0.9]), 1, interpolation="nearest")
     usual = (last - first, last.abs().maximum(first.abs()))
-    if not any(own[widest] > _UNEQUAL * own[high > low].quantile(0.25) for own in usual):
+    if not any(own[is_wide].max() > _UNEQUAL * own[high > low].quantile(0.25) for own in usual):
         return None
     text = (
         f"Its {len(channels)} channels are unequal: the largest sets the range, and a quarter of "

@@ -174,7 +174,11 @@ class _GroupFinder:
         for name in names:
             shape = self._values[name].shape
             given[name] = torch.randn(shape) * 10 ** (4 * torch.rand(shape) - 2)
-        plain, scales = op.apply(given), 2.0 ** torch.randint(-4, 5, (count,))
+        try:
+            plain = op.apply(given)
+        except (RuntimeError, IndexError):
+            return []  # It has a domain, as a Cholesky factorization has.
+        scales = 2.0 ** torch.randint(-4, 5, (count,))
         scales[:2] = torch.tensor([0.5, 4.0])[:count]
 
         def dims(tensor: Tensor) -> list[int]:

@@ -15,11 +15,13 @@ from numgap.repair.fitting.tensors import RoundedActivation
 
 _POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _LEFT_BY_FEEDBACK = 0.5
+"""The part of a weight's loss that is expected to remain once its integers are fitted."""
 _FILLED = (0.5, 0.8, 0.95)
+"""The parts of the channels that a candidate leaves as the weights would have them."""
 _BELOW_ZERO = (0.5, 0.02, 0.05, 0.15, 0.3, 0.7, 0.85)
 _WIDEST_SPREAD, _MOST_ROWS = 1024, 256
-_MOST_HEADROOM, _HEADROOM = 2, 0.1
-"""The part of a tensor's loss that may go into room for values beyond those that were seen."""
+_HEADROOM, _MOST_HEADROOM = 0.1, 2
+"""The part of a tensor's loss that may buy room for unseen values, and the most for one channel."""
 
 
 class ScaleChoice:
@@ -85,12 +87,8 @@ class ScaleChoice:
         if not sensitive or not (sensitivity := torch.stack(sensitive).sum(0)).any():
             return scales
         spare = _HEADROOM * (sensitivity * scales.square()).mean() / sensitivity
-        return (
-            (scales.square() + spare)
-            .sqrt()
-            .minimum(_MOST_HEADROOM * scales)
-            .clamp(max=scales.max())
-        )
+        most = (_MOST_HEADROOM * scales).clamp(max=scales.max())
+        return (scales.square() + spare).sqrt().minimum(most)
 
     def _columns(self, layer: WeightedLayer) -> Tensor:
         """Each input channel's squared weights, weighted by their rows' sensitivity."""
