@@ -1,6 +1,5 @@
 """Repairs that stay quantized, checked on the real XNNPACK runtime."""
 
-import json
 from collections import OrderedDict
 
 import pytest
@@ -10,7 +9,7 @@ import transformers
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 from executorch.runtime import Runtime
-from support import quick_quantizer, run_numgap
+from support import quick_quantizer
 from torch import nn
 
 import numgap
@@ -173,34 +172,19 @@ def language_model(tmp_path_factory):
     letters = {chr(32 + index): index for index in range(96)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    (folder / "prompts.txt").write_text("A heron stood in the shallow end of the pond\n")
     return folder
 
 
-def test_int4_is_calibrated_on_the_models_own_text_and_widened_within_the_budget(
-    language_model, tmp_path
-):
-    given = ("--data", language_model / "prompts.txt", "--steps", 3, "--max-growth", 4)
-    done = run_numgap(
-        "fix",
-        language_model,
-        "--target",
-        "xnnpack",
-        "--quantize",
-        "int4",
-        "--out",
-        tmp_path,
-        *given,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "of the KL divergence is gone" in done.stdout and "sampled itself" in done.stdout
-    result = json.loads((tmp_path / "fix.json").read_bytes())
-    kinds = {change["action"] for change in result["changes"]}
-    assert kinds == {"migrate_scales", "fit_weights", "widen_weights"} and result["builds"] == 2
-    assert result["before_bytes"] < result["after_bytes"] <= 1.0405 * result["before_bytes"]
-    before, after = result["before_task"], result["after_task"]
-    assert after["predictions"] == 4 and after["kl_divergence"] < before["kl_divergence"] / 2
-    assert result["after_verdict"] == "precision"
+def test_int4_is_calibrated_on_the_models_own_text_and_widened_within_the_budget(language_model):
+    given = {"data": ["A heron stood in the shallow end of the pond"], "steps": 3, "max_growth": 4}
+    result = numgap.fix(language_model, target="xnnpack", quantize="int4", **given)
+    assert result.repaired and result.summary.endswith("of the KL divergence is gone")
+    assert any("sampled itself" in note for note in result.notes)
+    assert actions(result) == {"migrate_scales", "fit_weights", "widen_weights"}
+    assert result.before_bytes < result.after_bytes <= 1.0405 * result.before_bytes
+    before, after = result.before_task, result.after_task
+    assert after.predictions == 4 and after.kl_divergence < before.kl_divergence / 2
+    assert (result.after_verdict, result.builds) == ("precision", 2)
 
 
 @pytest.mark.parametrize(

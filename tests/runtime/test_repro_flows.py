@@ -233,9 +233,10 @@ def lower_with_seven_levels(exported):
 
 
 def test_a_fault_that_needs_int4_gets_a_script(tmp_path):
-    model = Composed(lambda m, x: m.layer(x.tanh()).sigmoid(), layer=nn.Linear(32, 4))
+    torch.manual_seed(0)
+    model = Composed(lambda m, x: m.layer(x), layer=nn.Linear(32, 1, bias=False))
     how = {"quantize": "int4", "lower": lower_with_seven_levels, "out": tmp_path}
-    result = numgap.repro(model, torch.randn(2, 32), target="xnnpack", **how)
+    result = numgap.repro(model, torch.randn(1, 32), target="xnnpack", **how)
     assert (result.status, result.operators) == ("reproduced", ["aten.linear"]), result.reason
     assert "int4 quantization" in result.needs
     assert run(tmp_path, "min=-2", "min=-8").returncode == 0

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ _WORST_DB = -20.0
 class Harm(NamedTuple):
     snr_db: float
     loss: float
-    """The task's mean KL divergence, or else the relative squared error."""
+    """The task's mean KL divergence, or else the calls' mean relative squared error."""
 
 
 class Judge:
@@ -45,7 +46,9 @@ class Judge:
         error = self.error
         calls = unpadded(error.by_call(outputs), error.masks)
         snr_db = output_snr(error.reference_calls, calls)
-        loss = 10 ** (-max(comparable(snr_db), _WORST_DB) / 10)
+        # Each call counts alike, or one with large outputs would decide alone.
+        each = (output_snr([a], [b]) for a, b in zip(error.reference_calls, calls, strict=True))
+        loss = statistics.fmean(10 ** (-max(comparable(own), _WORST_DB) / 10) for own in each)
         if self.task and math.isfinite(snr_db):
             masks = error.masks or [None] * len(calls)
             pairs = zip(error.reference_calls, calls, masks, strict=True)
