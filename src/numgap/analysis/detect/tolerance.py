@@ -62,9 +62,10 @@ def judge(measurement: Measurement, subgraph: Subgraph, call: int) -> Judgement:
     seen = measurement.actual[call][subgraph.end.name]
     # Two implementations share most kernels, and the same bits need no estimate of the noise.
     is_plain = seen.dtype is torch.float32 and not measurement.format_of(subgraph.ops)
-    own = measurement.expected[call].get(subgraph.end.name)
-    if measurement.trace.counterparts and is_plain and own is not None and identical(own, seen):
-        return Judgement(rms(seen.nan_to_num(0, 0, 0)) * torch.finfo(seen.dtype).eps, 0.0)
+    if measurement.trace.counterparts and is_plain:
+        own = evaluate(measurement, subgraph, call)[subgraph.end.name]
+        if identical(own, seen):
+            return Judgement(rms(seen.nan_to_num(0, 0, 0)) * torch.finfo(seen.dtype).eps, 0.0)
     # float64 is slow, and is needed only where the answer is close.
     for is_rough in (False,) if subgraph.end.qdq else (True, False):
         tolerance = Tolerance(measurement, subgraph, call, draws=1, is_rough=is_rough)
