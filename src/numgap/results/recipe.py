@@ -108,6 +108,12 @@ def carried(changes: Iterable[Change], action: Action) -> dict[Address | None, M
     return {change.ops[0]: change.tensors for change in changes if change.action == action}
 
 
+def named(address: Address | None) -> str:
+    if address is None:
+        return "an operator that the quantizer adds"
+    return f"{address.label} in {address.module or 'the root module'}"
+
+
 def misfit(problem: str) -> InputError:
     return InputError(f"The recipe does not fit: {problem}. Run numgap fix again.")
 

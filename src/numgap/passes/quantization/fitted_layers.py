@@ -15,7 +15,7 @@ from numgap.numerics.layer_weights import RoundedWeight
 from numgap.op_traits import LAYERS, base_name
 from numgap.passes.base import Contract, Pass
 from numgap.passes.constants import constant_of, set_operand
-from numgap.results.recipe import Change, carried, misfit
+from numgap.results.recipe import Change, carried, misfit, named
 
 
 class FittedLayers(Pass[GraphModule]):
@@ -68,6 +68,4 @@ class FittedLayers(Pass[GraphModule]):
 
 
 def _misfit(layer: Node, problem: str) -> Exception:
-    address = address_of(layer)
-    assert address is not None
-    return misfit(f"{address.label} in {address.module or 'the root module'} {problem}")
+    return misfit(f"{named(address_of(layer))} {problem}")

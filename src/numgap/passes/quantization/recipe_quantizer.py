@@ -27,7 +27,7 @@ from numgap.passes.quantization.annotations import (
     side_of,
     specs_of,
 )
-from numgap.results.recipe import REQUANTIZING, Address, Change, carried, misfit
+from numgap.results.recipe import REQUANTIZING, Address, Change, carried, misfit, named
 
 _SMALLEST_SCALE = torch.finfo(torch.float32).eps
 _INT8_WEIGHTS = QuantizationSpec(
@@ -76,8 +76,8 @@ class ChangedQuantizer(Quantizer):  # type: ignore[misc]
                 for address in change.ops:
                     _set_range(observers, address, change)
         for place, observer in observers.items():
-            if (named := side_of(place)) and named[0] and named[0] in self.layers:
-                self.layers[named[0]].observers[named[1]] = id(observer)
+            if (port := side_of(place)) and port[0] and port[0] in self.layers:
+                self.layers[port[0]].observers[port[1]] = id(observer)
 
 
 def _change_annotations(model: GraphModule) -> None:
@@ -115,10 +115,10 @@ def _require_effect(model: GraphModule, layers: dict[Node, Node], weighted: list
         if "keep_float" in actions:
             leader = layers.get(node)
             if leader and address not in leading and "keep_float" not in actions_of(leader):
-                layer = _named(address_of(leader))
-                raise misfit(f"{_named(address)} is quantized with {layer}, so name that one")
+                layer = named(address_of(leader))
+                raise misfit(f"{named(address)} is quantized with {layer}, so name that one")
         elif set(actions).intersection(REQUANTIZING) and address not in with_weights:
-            raise misfit(f"{_named(address)} is no linear or convolution with quantized weights")
+            raise misfit(f"{named(address)} is no linear or convolution with quantized weights")
 
 
 def _all_specs(model: GraphModule) -> dict[Any, Any]:
@@ -167,7 +167,7 @@ def _fix_ranges(
 def _set_range(observers: dict[Any, Any], address: Address, change: Change) -> None:
     old = next((observers[p] for p in observers if side_of(p) == (address, change.tensor)), None)
     if not _has_fixed_range(old):
-        raise misfit(f"the quantizer gives the {change.tensor} of {_named(address)} no fixed range")
+        raise misfit(f"the quantizer gives the {change.tensor} of {named(address)} no fixed range")
     new = _like(old, _PercentileObserver)
     new.percentile = change.percentile or 100.0
     observers |= {place: new for place, observer in observers.items() if observer is old}
@@ -202,9 +202,3 @@ class _PercentileObserver(pt2e.MinMaxObserver):  # type: ignore[misc]
     def forward(self, tensor: Tensor) -> Tensor:
         super().forward(torch.tensor(percentile_range(tensor, self.percentile)))
         return tensor
-
-
-def _named(address: Address | None) -> str:
-    if address is None:
-        return "an operator that the quantizer adds"
-    return f"{address.label} in {address.module or 'the root module'}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,9 +69,7 @@ def find_layers(graph: ReferenceGraph) -> list[WeightedLayer]:
     """Leaves out layers that share a quantized weight, since each would need its own copy."""
     found = (_layer(graph, op) for op in graph.ops.values() if traits.short_name(op) in LAYERS)
     layers = list(filter(None, found))
-    readers: dict[int, int] = {}
-    for layer in layers:
-        readers[layer.weight.data_ptr()] = readers.get(layer.weight.data_ptr(), 0) + 1
+    readers = Counter(layer.weight.data_ptr() for layer in layers)
     return [layer for layer in layers if readers[layer.weight.data_ptr()] == 1]
 
 
