@@ -61,7 +61,9 @@ class Fixing:
             # An error that no rounding causes would be blamed on the roundings.
             if trial.urgent or not is_wanted:
                 return trial
-            if not trial.rounds or (trial.run.scheme and not trial.run.program.layers):
+            # Moves act on a quantizer's annotated layers, or on low-precision floats.
+            has_moves = trial.run.program.layers or "keep_fp32" in self.trials.remedies
+            if not trial.rounds or (trial.run.scheme and not has_moves):
                 self.stop = "exhausted"
                 return best
             search, start = PrecisionRepair(self.trials, trial), trial
