@@ -73,7 +73,7 @@ node_modules/installed: package.json
 .venv/installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python '>=3.11,<3.14' .venv
 	$(INSTALL) --python .venv --editable '.[all]' executorch==1.6.0 'torch==2.15.*' \
-		--group test --group pretrained --group lint
+		--group test --group pretrained --group trainers --group lint
 	touch $@
 
 # It compiles llama.cpp. Without its tools, and with fewer optimizations, that takes half as long.
