@@ -30,7 +30,7 @@ CASTS = _names("to _to_copy type_as")
 REARRANGING = RESHAPES | TRANSPOSES | CASTS
 SELECTING = _names(
     "cat chunk copy embedding flip gather index index_select narrow repeat roll select slice split "
-    "split_with_sizes stack unbind"
+    "split_with_sizes stack unbind unsafe_split unsafe_split_with_sizes"
 )
 CLAMPS = _names("clamp clamp_max clamp_min clip hardtanh relu relu6")
 WEIGHTED = _names("addmm conv1d conv2d conv3d convolution linear matmul mm")
@@ -64,4 +64,9 @@ SQUARING = _names(
 )
 PRODUCTS = _names("addmm baddbmm bmm einsum linear matmul mm scaled_dot_product_attention")
 CHOOSING = _names("argmax argmin argsort kthvalue max median min sort topk")
+KINK_BACKWARDS = _names(
+    "hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward "
+    "leaky_relu_backward softshrink_backward threshold_backward"
+)
+"""The second operand of each decides, with a jump, how much of the gradient passes."""
 POLES = _names("div log log10 log2 pow reciprocal rsqrt true_divide xlogy")

@@ -39,6 +39,7 @@ from numgap.analysis.explain.quantization import (
 from numgap.analysis.explain.ties import explain_ties
 from numgap.analysis.graph_summary import placement_of
 from numgap.analysis.measurement import Measurement
+from numgap.analysis.repeats import without_repeats
 from numgap.analysis.second_side import across_sides, confirmed, is_unrelated, near_the_bar
 from numgap.analysis.site_records import (
     Comparator,
@@ -184,7 +185,9 @@ def diagnose(
         is_first = rank == 0 and not explanations and sum(shares) > 0.5
         if is_first or sites[source].share >= _SMALLEST_SHARE:
             owned = functools.partial(owned_by, source)
-            why = _explain_loss(measurement, source, sites[source], owned, totals)
+            why = _explain_kink(replay, sources.index(source)) or _explain_loss(
+                measurement, source, sites[source], owned, totals
+            )
             sentences = [why.text]
             if rank < _MOST_FOLLOWED:
                 later = feeding[source].amplifiers if source in feeding else amplifiers
@@ -200,6 +203,8 @@ def diagnose(
     if trace.counterparts:
         found = across_sides(measurement, replay, error, found, explanations, sites)
         diagnosis.unchecked = list(near_the_bar(measurement, sites))
+    elif measurement.graph.gradients:
+        found = without_repeats(replay, found, explanations)
     diagnosis.findings = by_urgency(
         list(found.values()), keeps_faults_in_order=is_unrelated(trace, error)
     )
@@ -231,6 +236,17 @@ def _assign_stages(
         seen_later = explanations[source].evidence if source in explanations else {}
         explanations[source] = dataclasses.replace(fault, evidence=seen_later | fault.evidence)
         sites[source].stage, sites[source].fault = fault.stage or sites[source].stage, True
+
+
+def _explain_kink(replay: Replay, index: int) -> Explanation | None:
+    if (switched := replay.switched(index)) is None:
+        return None
+    op, fraction = switched
+    text = (
+        "Earlier rounding has moved some of its inputs across a kink, or changed a choice. So "
+        f"{100 * fraction:.2g}% of the gradient's values take another way here."
+    )
+    return Explanation("rounding", text, {"switched_fraction": fraction}, culprit=op)
 
 
 def _explain_loss(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
@@ -18,6 +17,7 @@ from numgap.analysis.explain.hypotheses.simulation import FaultSimulator
 from numgap.analysis.explain.ports.faults import known_mistake
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.padding import unpadded
+from numgap.analysis.repeats import merge_repeats
 from numgap.analysis.sources import Source
 from numgap.analysis.subgraphs import Subgraph, counterpart_of, next_observed, subgraph_ending_at
 from numgap.ir import traits
@@ -28,7 +28,7 @@ from numgap.ir.trace import Trace
 from numgap.numerics.closeness import output_snr
 from numgap.numerics.float_formats import LOW_PRECISION, format_name, rounded_to
 from numgap.numerics.levels import FLOAT32_DB
-from numgap.results.comparison import Finding, OtherPlace, Repeat, Site
+from numgap.results.comparison import Finding, OtherPlace, Site
 
 _MOST_LINES, _MOST_NAMES = 6, 12
 _SMALLEST_SHARE = 0.01
@@ -51,7 +51,8 @@ def confirmed(
     graph, parts, observed = measurement.graph, measurement.trace.counterparts, measurement.observed
     doubtful = {name for name in checks if name in parts and parts[name].is_doubtful}
 
-    faulty = {name for name, check in checks.items() if check.faulty_calls}
+    forward = (name for name in checks if not graph.ops[name].is_backward)
+    faulty = {name for name in forward if checks[name].faulty_calls}
 
     @functools.cache
     def is_known(subgraph: Subgraph) -> bool:
@@ -62,7 +63,8 @@ def confirmed(
 
     # Two mistakes in a row are assumed only where no single one does as well.
     wrong = {name for name in doubtful if not is_known(checks[name].subgraph)}
-    for name in next_observed(graph, doubtful, observed) | faulty:
+    readers = next_observed(graph, doubtful, observed)
+    for name in {name for name in readers if not graph.ops[name].is_backward} | faulty:
         inputs = set(checks[name].subgraph.inputs)
         # A fault of the same line in the layer before is a repeat, not a second mistake.
         others = {n for n in faulty & inputs if not _is_same_line(graph.ops[n], graph.ops[name])}
@@ -110,6 +112,7 @@ def _with_small_mistake(measurement: Measurement, check: Check) -> Check:
     is_excused = any(judgement.is_excused for judgement in check.judgements)
     if (
         is_excused
+        or check.subgraph.end.is_backward
         or not SUSPECT < check.excess <= 1
         or not measurement.format_of(check.subgraph.ops)
     ):
@@ -131,12 +134,15 @@ def across_sides(
     for source, finding in findings.items():
         if source.qdqs:
             part = measurement.trace.counterparts.get(source.qdqs[0].name)
+        elif finding.direction == "backward":
+            finding.other = _gradient_place(measurement, source, explanations[source])
+            continue
         else:
             part = counterpart_of(measurement, source.checks[0].subgraph)
         if part:
             finding.other = _other_place(part, source, explanations[source])
     kept, order = {}, list(sites)
-    for source, repeats in _merged(findings, explanations).items():
+    for source, repeats in merge_repeats(findings, explanations).items():
         finding, members = findings[source], {source, *repeats}
         replay.followers[source] += repeats
         if (
@@ -205,43 +211,22 @@ def _other_place(part: Counterpart, source: Source, why: Explanation) -> OtherPl
     return OtherPlace(module, list(lines)[:_MOST_LINES], list(names)[:_MOST_NAMES])
 
 
-def _merged(
-    findings: Mapping[Source, Finding], explanations: Mapping[Source, Explanation]
-) -> dict[Source, list[Source]]:
-    """Folds later faults into the first with the same mistake, and returns each one's repeats.
-
-    `findings` are in execution order.
-    """
-    repeats: dict[Source, list[Source]] = {}
-    firsts: dict[object, Source] = {}
-    for source, finding in findings.items():
-        keys = _keys(finding, explanations[source]) if finding.fault else []
-        first = next((firsts[key] for key in keys if key in firsts), None)
-        if first is None:
-            repeats[source] = []
-            firsts |= {key: source for key in (*keys, *_place(finding)) if key not in firsts}
-        else:
-            repeats[first].append(source)
-            findings[first].share += finding.share
-            findings[first].repeats.append(Repeat(finding.site, finding.module))
-    return repeats
-
-
-def _keys(finding: Finding, why: Explanation) -> list[object]:
-    """A fault without an explanation, which may be too small for one, goes by its place alone."""
-    if why.mistake is None:
-        return _place(finding)
-    lines = [*(finding.other.lines[:1] if finding.other else ()), *finding.lines[:1]]
-    places = [*lines, re.sub(r"\d+", "", finding.module)]
-    number = why.number and f"{why.number:.2g}"
-    keys: list[object] = [(why.mistake, number, why.other_operators, place) for place in places]
-    # Two lines of code are wrong in one way, but the weights that they read need not be.
-    return keys + [(finding.cause, *lines)] * (finding.cause != "weights" and len(lines) == 2)
-
-
-def _place(finding: Finding) -> list[object]:
-    module = re.sub(r"\d+", "", finding.module)
-    return [(module, *finding.lines[:1])] if finding.fault else []
+def _gradient_place(measurement: Measurement, source: Source, why: Explanation) -> OtherPlace:
+    """The other side's own rules for this gradient come first, and then its forward lines."""
+    graph, parts = measurement.graph, measurement.trace.counterparts
+    own = parts.get(source.checks[0].subgraph.end.name, Counterpart(())).steps
+    blamed = why.culprit or source.owner
+    origin = {blamed.forward if blamed.is_backward else blamed.name} & graph.ops.keys()
+    ends = origin & parts.keys() or next_observed(graph, origin, set(parts))
+    names = sorted(
+        (n for n in ends if not graph.ops[n].is_backward), key=graph.position.__getitem__
+    )
+    forward = [step for name in names[:1] for step in parts[name].computing[::-1]]
+    steps = [*own[:-1], *forward, *own[-1:]] if source.is_fault else [*forward, *own[-1:]]
+    lines = dict.fromkeys(line for s in steps for line in (s.backward_source, s.source) if line)
+    module = next((step.module for step in steps if step.module), "")
+    listed = list(dict.fromkeys(step.name for step in steps))
+    return OtherPlace(module, list(lines)[:_MOST_LINES], listed[:_MOST_NAMES])
 
 
 def _reads(step: RawValue, weight: RawValue | None) -> bool:

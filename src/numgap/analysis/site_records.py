@@ -14,6 +14,7 @@ from numgap.analysis.sources import Source, quantized_reader
 from numgap.ir import traits
 from numgap.ir.graph import Op, ReferenceGraph, Role
 from numgap.numerics.metrics import ErrorMetrics, measure
+from numgap.op_traits import REARRANGING, base_name
 from numgap.results.comparison import Finding, Site, SiteTensors, StageName
 from numgap.results.source.provenance import Operator, SourceLine
 
@@ -133,6 +134,7 @@ def site_of(
         fault=source.is_fault,
         range=use,
         quantized_nodes=_quantized_nodes(measurement, end),
+        direction="backward" if end.is_backward else "forward",
     )
 
 
@@ -146,15 +148,20 @@ def _quantized_nodes(measurement: Measurement, end: Op) -> list[str]:
 
 
 def finding_of(site: Site, blamed: Op, explanation: Explanation) -> Finding:
+    ops = site.ops
+    if site.direction == "backward" and blamed.operator.op in ops:
+        others = (op for op in ops if base_name(op) not in REARRANGING)
+        ops = list(dict.fromkeys([blamed.operator.op, *others]))
     return Finding(
         site=site.name,
         module=blamed.operator.module,
-        lines=list(dict.fromkeys([*lines_of([blamed.operator]), *site.lines])),
-        ops=site.ops,
+        lines=list(dict.fromkeys([*lines_of([blamed.operator]), *explanation.lines, *site.lines])),
+        ops=ops,
         stage=site.stage,
         cause=explanation.cause,
         fault=site.fault,
         share=site.share,
         explanation=explanation.text,
         evidence=explanation.evidence,
+        direction=site.direction,
     )

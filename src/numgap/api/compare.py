@@ -87,6 +87,8 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
     pte: str | os.PathLike[str] | None = None,
     recorded: str | os.PathLike[str] | None = None,
     min_snr: float | None = None,
+    backward: bool = False,
+    loss: Callable[[Any], Tensor] | None = None,
 ) -> Comparison | SideBySide:
     """Run `model` on `target`, and find where and why its numbers part from eager PyTorch's.
 
@@ -112,8 +114,9 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
         cache: Reuse and keep builds.
         timeout: Seconds that the runtime may take to load the program or to run one sample.
         verbose: Let other libraries' warnings and logs through.
-        autocast: For `fp16` and `bf16`: run under `torch.autocast`, and do not cast the model.
-        device: For those and `inductor`: `"cpu"`, `"cuda"` or `"cuda:N"`.
+        autocast: For `fp16`, `bf16` and `inductor`: run under `torch.autocast`, and do not cast
+            the model.
+        device: For those and `eager`: `"cpu"`, `"cuda"` or `"cuda:N"`.
         compute_units: For `coreml` on macOS: `"all"`, `"cpu"`, `"cpu-gpu"` or `"cpu-ne"`.
         watch: A config of `numgap.watch`, whose inspecting features fill `statistics`.
         feature_dirs: Folders or files with features of your own.
@@ -127,11 +130,16 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
         steps: The tokens that an `hf:` language model or encoder-decoder decodes.
         shares: `"metric"` divides the change in `metric`, or in the task's loss, among the sites.
         memory: The most megabytes that activations may take. The rest go to disk.
-        group: A `torch.distributed` group, whose ranks all make this call and divide the data.
+        group: A `torch.distributed` group, whose ranks all make this call and divide the data,
+            or run the parallel model that `against` is.
         method: The module's method to compare, and that of `pte`.
         pte: A built program to probe. Nothing is lowered.
         recorded: The folder of `numgap.probe`, with what a device wrote into it.
         min_snr: The bar that the report shows. A run below it does not replace its baseline.
+        backward: Also compare every parameter's gradient. For `eager`, `fp16`, `bf16`, `inductor`
+            and a PyTorch model as `against`.
+        loss: What the backward pass starts from, as `loss(output)`. By default it is a seeded
+            random projection of the outputs.
 
     Raises:
         InputError: The model, an input or an option cannot be used.
@@ -164,7 +172,7 @@ def run_compare(**arguments: Any) -> Comparison | SideBySide:
                 together.failures.append(failure)
     result = together if is_several else together.comparisons[0]
     # Only now is it known whether the run may replace its baseline.
-    if store:
+    if store and not any(each._is_follower for each in together.comparisons):
         store.store(result, passes=result.passes(options.min_snr), source=options.source)
     return result
 
@@ -232,6 +240,9 @@ def _next_commands(
     min_snr = options.min_snr
     has_accepted_loss = min_snr is not None or options.recipe or options.baseline
     if result.matched or not result.findings or (has_accepted_loss and result.passes(min_snr)):
+        return
+    # `fix` and `repro` run no backward pass, and have no reference in float64.
+    if options.backward or target.widens_reference:
         return
     recipe, settings = options.recipe, options.settings
     scheme = options.quantize or (recipe and recipe.quantize)

@@ -68,6 +68,12 @@ class Request:
             raise InputError(
                 f"The timeout is {options.timeout}. Give a positive number of seconds."
             )
+        if self.hooks.loss is not None and not options.backward:
+            raise InputError("`loss` starts a backward pass. Add backward=True, or leave it out.")
+        if options.backward and options.recipe is not None:
+            raise InputError("A recipe is for inference. Leave out --recipe or --backward.")
+        if options.backward and options.shares == "metric":
+            raise InputError("--backward divides the gradients' error. Leave out --shares metric.")
         if options.feature_dirs and options.watch is None:
             raise InputError("Features run only where a config names them. Give one to watch.")
 
@@ -129,7 +135,7 @@ class Request:
         exports = any(target.exports for target in targets)
         workload = self.options.workload
         # What is exported needs inputs of its shapes, and a second implementation has no cache.
-        is_whole = any(isinstance(target, OpenTarget) for target in targets)
+        is_whole = self.options.backward or any(isinstance(t, OpenTarget) for t in targets)
         exports |= any(getattr(target, "is_built_here", False) for target in targets)
         how = {"exports": exports, "is_whole": is_whole}
         return open_workload(self.model, self.inputs, workload, self.hooks, **how)
@@ -137,6 +143,12 @@ class Request:
     def _check_fit(self, targets: Sequence[Target]) -> None:
         scheme = self.options.quantize
         for target in targets:
+            if self.options.backward and not target.differentiates:
+                raise InputError(
+                    f"{getattr(target, 'label', '') or f'The target {target.name}'} runs no "
+                    "backward pass. Leave out --backward, or choose eager, fp16, bf16, inductor, "
+                    "or a PyTorch model for --against."
+                )
             if scheme not in (None, "none", *target.schemes):
                 raise InputError(
                     f"The target {target.name} has no quantization named {scheme!r}. "

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import datetime
-import os
-from collections.abc import Iterator
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from numgap.cli.launching import is_follower, launched_group, wait_for_report
 from numgap.cli.options import DATA, SETTINGS, Json, MinSnr, Model, Out, Verbose, with_options
 from numgap.cli.running import running, show, show_report
 from numgap.results.verdict import exit_status
 
-_OWN = ("against", "pte", "recorded", "baseline", "recipe", "watch", "feature_dirs")
-# A rank that finds its build in the cache waits for those that must make it.
-_PATIENCE = datetime.timedelta(hours=12)
+_OWN = ("against", "pte", "recorded", "baseline", "recipe", "watch", "feature_dirs", "backward")
 
 
 @with_options(*DATA, *SETTINGS, "source", *_OWN, "task", "shares", "memory")
@@ -27,7 +23,7 @@ def compare(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="portable, xnnpack, coreml, openvino, onnxruntime, inductor, fp16 or bf16. "
+            help="portable, xnnpack, coreml, openvino, onnxruntime, inductor, fp16, bf16 or eager. "
             "Several, as in fp16,bf16, are shown side by side.",
         ),
     ] = None,
@@ -41,17 +37,23 @@ def compare(
     """Run a model on a target, and show where and why it parts from eager PyTorch."""
     names = [name.strip() for given in target or () for name in given.split(",") if name.strip()]
     shared |= {"model": model, "target": names if len(names) > 1 else next(iter(names), None)}
-    if is_follower():
-        # It takes a part of the data. The first rank reports, and gives the exit status.
-        if shared["data"] is not None:
-            _run(verbose, min_snr=min_snr, **shared)
+    is_parallel = shared["data"] is None and str(shared["against"]).endswith(".py")
+    if is_follower() and not is_parallel and shared["data"] is None:
         return
-    result = _run(verbose, min_snr=min_snr, out=out, **shared)
-    _show(result, as_json, min_snr, sites, out)
-    results = getattr(result, "comparisons", [result])
-    if not as_json:
-        _suggest(results)
-    raise typer.Exit(exit_status(results, min_snr, getattr(result, "failures", ())))
+    with launched_group(is_wanted=is_parallel or shared["data"] is not None) as group:
+        # A later rank takes its part of the data, or of a parallel model. The first one reports.
+        result = _run(
+            verbose, min_snr=min_snr, out=None if is_follower() else out, group=group, **shared
+        )
+        results = getattr(result, "comparisons", [result])
+        if not is_follower():
+            _show(result, as_json, min_snr, sites, out)
+            if not as_json:
+                _suggest(results)
+            sys.stdout.flush()
+        wait_for_report(group if is_parallel else None)
+    if is_parallel or not is_follower():
+        raise typer.Exit(exit_status(results, min_snr, getattr(result, "failures", ())))
 
 
 def demo(out: Out = None, as_json: Json = False, verbose: Verbose = False) -> None:
@@ -64,8 +66,8 @@ def _run(verbose: bool, **arguments: Any) -> Any:
     with running(verbose) as announce:
         from numgap.api.compare import run_compare
 
-        with launched_group(is_wanted=arguments.get("data") is not None) as group:
-            return run_compare(announce=announce, group=group, **arguments)
+        steps = {} if is_follower() else {"announce": announce}
+        return run_compare(**steps, **arguments)
 
 
 def _suggest(results: list[Any]) -> None:
@@ -89,35 +91,10 @@ def _show(result: Any, as_json: bool, min_snr: float | None, sites: bool, out: P
     tables = [part for each in results if sites for part in (terminal.sites(each), "")]
     for each in results:
         tables += [terminal.steps(each), ""] if sites and each.steps else []
+        tables += [terminal.gradients(each), ""] if sites and each.gradients else []
         tables += [terminal.statistics(each), ""] if each.statistics else []
     screen = terminal.comparison if several is None else side_by_side
     show(*tables, screen(result, min_snr), has_paths=True)
     if results:
         elsewhere = results[0].baseline and results[0].baseline.stored_in
         show_report(Path(elsewhere) if elsewhere else out)
-
-
-def is_follower() -> bool:
-    return _is_launched() and os.environ.get("RANK", "0") != "0"
-
-
-@contextlib.contextmanager
-def launched_group(*, is_wanted: bool) -> Iterator[Any]:
-    if not (is_wanted and _is_launched()):
-        yield None
-        return
-    import torch.distributed
-
-    torch.distributed.init_process_group("gloo", timeout=_PATIENCE)
-    try:
-        yield torch.distributed.group.WORLD
-    finally:
-        torch.distributed.destroy_process_group()
-
-
-def _is_launched() -> bool:
-    """Returns whether `torchrun` started this process.
-
-    A cluster may set RANK for jobs that have nothing to do with each other.
-    """
-    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"

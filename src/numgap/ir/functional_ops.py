@@ -76,12 +76,10 @@ class Zeroed:
 
 
 @dataclass(frozen=True)
-class OnCopies:
-    """An operator that is given copies of the tensors that it writes to."""
+class Wrapped:
+    """A function that stands for an operator, and has its tags and its schema."""
 
     function: Any
-    returns_copies: bool
-    """Its results are then what the operator returns, followed by those copies."""
 
     @property
     def tags(self) -> Any:
@@ -90,6 +88,14 @@ class OnCopies:
     @property
     def _schema(self) -> Any:
         return self.function._schema
+
+
+@dataclass(frozen=True)
+class OnCopies(Wrapped):
+    """An operator that is given copies of the tensors that it writes to."""
+
+    returns_copies: bool
+    """Its results are then what the operator returns, followed by those copies."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         parameters = self._schema.arguments

@@ -23,7 +23,8 @@ Values = dict[str, Any]
 
 # `numpy()` and `tolist()` show as the last.
 _PYTHON_READS = {
-    f"aten.{name}" for name in ("allclose", "equal", "is_nonzero", "item", "resolve_neg")
+    f"aten.{name}"
+    for name in ("_local_scalar_dense", "allclose", "equal", "is_nonzero", "item", "resolve_neg")
 }
 
 
@@ -62,6 +63,14 @@ class Op:
     qdq: QDQ | None = None
     address: Address | None = None
     """How a recipe names it. Set only in a run that has a recipe."""
+    is_backward: bool = False
+    """It belongs to the backward pass. An output is then the gradient of `attribute`."""
+    forward: str = ""
+    """In the backward pass: the operator whose gradient it computes, or holds."""
+    is_drawn: bool = False
+    """A constant of seeded random numbers, which every run gets."""
+    stops_gradient: bool = False
+    """It detaches a tensor, or runs without gradients."""
 
     @property
     def is_weight_qdq(self) -> bool:
@@ -149,6 +158,15 @@ class ReferenceGraph:
     @property
     def output_count(self) -> int:
         return len(self.with_role(Role.OUTPUT))
+
+    @property
+    def gradients(self) -> list[Op]:
+        """The outputs that are gradients. They come after the model's own."""
+        return [op for op in self.with_role(Role.OUTPUT) if op.is_backward]
+
+    def output_name(self, index: int) -> str:
+        op = self.with_role(Role.OUTPUT)[index]
+        return f"the gradient of {op.attribute}" if op.is_backward else f"output {index}"
 
     def outputs(self, values: Values) -> list[Any]:
         return [values[op.name] for op in self.with_role(Role.OUTPUT)]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from numgap.ir.containers import tensors_in
+from numgap.ir.containers import opened, tensors_in
 
 
 class Inputs(NamedTuple):
@@ -43,6 +43,10 @@ class Inputs(NamedTuple):
             return copy.deepcopy(leaf, held) if held else leaf
 
         return Inputs(*pytree.tree_map(mapped, (self.args, self.kwargs)))
+
+
+def flat_inputs(sample: Inputs) -> list[Any]:
+    return pytree.tree_leaves(opened((sample.args, dict(sorted(sample.kwargs.items())))))
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

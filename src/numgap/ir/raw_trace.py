@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +66,16 @@ class RawValue:
     """A back end made it that does not say what it runs, or in which format."""
     is_joined: bool = False
     """It is its inputs one after another: what the same line gave in successive steps."""
+    gradients: tuple[Tensor, ...] = ()
+    """After a backward pass: the loss's gradient by this value, if it could be seen. There are
+    several if ranks that hold the same value have different ones."""
+    first_term: Tensor | None = None
+    """If it is the sum of what the ranks hold: the first rank's tensor."""
+    stops_gradient: bool = False
+    is_untracked: bool = False
+    """It comes after such a value, and so autograd does not follow it."""
+    backward_source: SourceLine | None = None
+    """If a custom Function made it: where that Function's backward ends."""
 
     def __repr__(self) -> str:
         return f"<RawValue {self.name}>"
@@ -99,6 +109,10 @@ class RawTrace:
     notes: list[str] = field(default_factory=list)
     departure: str = ""
     """What to say if the outputs of those two runs differ."""
+    leaves: list[RawValue] = field(default_factory=list)
+    """After a backward pass: its parameters, and the inputs that count, with their gradients."""
+    plain_gradients: list[Tensor] = field(default_factory=list)
+    """Their gradients as a user gets them, if those come from another run."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +125,10 @@ class Counterpart:
     """The matched values that it begins from."""
     is_doubtful: bool = False
     """Its result only resembles the site's, so the match holds only if a known mistake gives it."""
+    rank_means: Mapping[int, Tensor] = field(default_factory=dict, compare=False)
+    """For a gradient on which the ranks disagree: the mean of theirs, by the call's number."""
+    first_terms: Mapping[int, Tensor] = field(default_factory=dict, compare=False)
+    """For a sum of what the ranks hold: the first rank's term, by the call's number."""
 
     @property
     def computing(self) -> list[RawValue]:

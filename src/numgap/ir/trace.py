@@ -99,6 +99,8 @@ class Trace:
     """If the target is a second implementation: where it computes each observed tensor."""
     unchecked: list[str] = field(default_factory=list)
     """What this run could not check. Any entry makes the verdict inconclusive."""
+    ranks: int = 1
+    """The number of processes that ran the target together."""
 
     def mark_unrepeatable(self, snr_db: float) -> None:
         """Records that two runs of the plain program were this far apart."""

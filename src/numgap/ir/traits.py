@@ -54,6 +54,14 @@ def has_steps(op: Op) -> bool:
     return short_name(op) in op_traits.STEPPING or op.kwargs.get("rounding_mode") is not None
 
 
+def kink_input(op: Op) -> str | None:
+    """In the backward pass: the input at whose smallest change the gradient can jump."""
+    name = short_name(op)
+    if name in op_traits.KINK_BACKWARDS:
+        return op.args[1].name
+    return op.inputs[0] if op.is_backward and name in ("sgn", "sign") else None
+
+
 def samples_grid(op: Op) -> bool:
     return short_name(op).startswith("grid_sampler")
 

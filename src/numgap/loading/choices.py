@@ -23,6 +23,7 @@ class Hooks:
     lower: Any = None
     metric: Any = None
     preprocess: Any = None
+    loss: Any = None
 
 
 @dataclass(frozen=True)

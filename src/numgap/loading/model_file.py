@@ -111,6 +111,7 @@ def _load_python(path: Path) -> ModelSpec:
         else None,
         lower=hook("lower"),
         metric=hook("metric"),
+        loss=getattr(module, "loss", None),
         preprocess=preprocess if callable(preprocess) else None,
     )
 

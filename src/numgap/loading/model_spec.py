@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from numgap.errors import InputError
 from numgap.frontend.export.exporter import buffers_restored
-from numgap.ir.inputs import Inputs
+from numgap.ir.inputs import Inputs, flat_inputs
 from numgap.loading.data.dataset import Dataset
 from numgap.results.workload import Task
 from numgap.storage.limits import DEEPEST_MODULES, check_nesting
@@ -42,6 +42,19 @@ class ModelSpec:
     """The data that `samples` are a part of. It calibrates as if it were `data`."""
     calibration: Dataset | None = None
     notes: tuple[str, ...] = ()
+    loss: Any = None
+    """What a backward pass starts from: a function of the model's output."""
+    tracked_inputs: tuple[int, ...] = ()
+    """The positions of the flattened example inputs that required a gradient."""
+
+    def loss_function(self) -> Callable[[Any], Any] | None:
+        """Only a backward pass needs it, so until then another use of the name is no mistake."""
+        if self.loss is not None and not callable(self.loss):
+            raise InputError(
+                f"The `loss` of {self.name} is of type {type(self.loss).__name__}. Make it a "
+                "function of the model's output, or rename it if it means something else."
+            )
+        return self.loss
 
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:
@@ -71,18 +84,28 @@ def spec_of(model: object, inputs: object, name: str | None = None) -> ModelSpec
             f"The model's modules are nested more than {DEEPEST_MODULES} deep. Put those that "
             "follow each other into one Sequential."
         )
-    return ModelSpec(name or type(model).__name__, model, as_inputs(inputs))
+    example, name = as_inputs(inputs), name or type(model).__name__
+    return ModelSpec(name, model, example, tracked_inputs=tracked_inputs(inputs))
+
+
+def tracked_inputs(given: object) -> tuple[int, ...]:
+    leaves = flat_inputs(_arguments(given))
+    return tuple(at for at, leaf in enumerate(leaves) if getattr(leaf, "requires_grad", False))
 
 
 def as_inputs(given: object) -> Inputs:
     """Returns a private copy of positional arguments, keyword arguments or a lone tensor."""
     check_nesting(given, "An input")
+    return _arguments(given).copy()
+
+
+def _arguments(given: object) -> Inputs:
     if isinstance(given, torch.Tensor):
-        return Inputs((given,), {}).copy()
+        return Inputs((given,), {})
     if isinstance(given, tuple | list):
-        return Inputs(tuple(given), {}).copy()
+        return Inputs(tuple(given), {})
     if isinstance(given, Mapping):
-        return Inputs((), dict(given)).copy()
+        return Inputs((), dict(given))
     raise InputError(
         f"Inputs of type {type(given).__name__} cannot be used. Give a tuple of positional "
         "arguments, a dict of keyword arguments or one tensor."

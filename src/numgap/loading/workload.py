@@ -24,7 +24,7 @@ from numgap.loading.data.folders import SUFFIXES
 from numgap.loading.data.records import Arrays, DataKind, DataRecord, Raw
 from numgap.loading.data.sources import DataSource, check_exists, open_source
 from numgap.loading.model_file import open_model
-from numgap.loading.model_spec import ModelSpec, as_inputs, as_samples, spec_of
+from numgap.loading.model_spec import ModelSpec, as_inputs, as_samples, spec_of, tracked_inputs
 
 
 @contextlib.contextmanager
@@ -122,6 +122,7 @@ def _calling(spec: ModelSpec, workload: Workload) -> ModelSpec:
 def _with_hooks(spec: ModelSpec, inputs: object, hooks: Hooks) -> ModelSpec:
     given: dict[str, Any] = vars(hooks) | {
         "example": None if inputs is None else as_inputs(inputs),
+        "tracked_inputs": None if inputs is None else tracked_inputs(inputs),
         "samples": None if hooks.samples is None else as_samples(hooks.samples),
         "quantizer": None if hooks.quantizer is None else lambda: hooks.quantizer,
     }

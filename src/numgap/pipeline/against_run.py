@@ -12,6 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from numgap.analysis.coverage import coverage_of, nodes_to_exclude
+from numgap.analysis.padding import unpadded
 from numgap.errors import InputError
 from numgap.frontend.eager.subclass_calls import subclass_weights
 from numgap.ir.graph import Role
@@ -19,6 +20,7 @@ from numgap.ir.inputs import Inputs
 from numgap.ir.trace import LineFault
 from numgap.loading.data.fitting import padding_of
 from numgap.matching.by_value.matcher import ReferenceCall, match_by_value
+from numgap.matching.by_value.projection import SharedProjection
 from numgap.numerics.levels import FLOAT32_DB, MATCH_DB
 from numgap.passes.program import Reference
 from numgap.pipeline.cache.builder import Builder
@@ -26,6 +28,7 @@ from numgap.pipeline.capture import Capture
 from numgap.pipeline.coarse_reference import CoarseReference
 from numgap.pipeline.eager_run import EagerRun
 from numgap.pipeline.export.check import Sample
+from numgap.pipeline.gradients import reference_gradients
 from numgap.pipeline.samples.generated import GeneratedSamples
 from numgap.results.comparison import Comparison
 from numgap.targets.against.pytorch import PyTorchSide
@@ -49,15 +52,24 @@ class AgainstRun(EagerRun):
         self._for_reference: Callable[[Inputs], Inputs] = lambda sample: sample
         with super().started(folder):
             self._options.announce(f"Loading {self._label}")
-            samples = [self._spec.example, *self._calibration()] if target.is_built_here else []
+            samples = [self._spec.example, *(self._calibration() if target.is_built_here else ())]
+            if isinstance(target, PyTorchSide) and self._spec.data is None:
+                target.group = self._options.group
             source = TracedModel(given, samples, [], dynamic_shapes=self._spec.dynamic_shapes)
             job = self._job(source, Builder(None, []))
             self._scheme = self._options.quantize if target.is_built_here else None
             target.build(job)
+            self._ranks = target.ranks if isinstance(target, PyTorchSide) else None
+            if self._ranks and self._spec.data is not None:
+                raise InputError(
+                    "A parallel model takes each batch on all its ranks. Give the batches in "
+                    "samples(), and leave out --data."
+                )
             reference: torch.nn.Module = given
             self._is_swapped = False
             if (
                 subclass_weights(given)
+                and not (self._options.backward or self._ranks)
                 and isinstance(target, PyTorchSide)
                 and target.float_model is not None
             ):
@@ -66,6 +78,8 @@ class AgainstRun(EagerRun):
                 self._for_reference = functools.partial(target.inputs_for, notes=self._notes)
                 reference, self._target = target.float_model, PyTorchSide(given)
                 self._target.build(job)
+            if self._options.backward:
+                self._backward_pass()
             self._coarse = CoarseReference(reference)
             self._spec = dataclasses.replace(self._spec, model=self._coarse.model)
             yield
@@ -85,25 +99,40 @@ class AgainstRun(EagerRun):
         notes = self._coarse.notes
         announce = self._options.announce if is_final else lambda step: None
         announce("Running in eager mode")
-        self._trace(list(map(self._for_reference, inputs)), notes)
+        masks = [padding_of(self._model, sample) for sample in inputs]
+        projection = SharedProjection(lambda at, own: unpadded([own], [masks[at]])[0])
+        if self._backward is not None:
+            self._backward.cotangents = projection.for_model
+        with self._ranks.together() if self._ranks else contextlib.nullcontext():
+            self._trace(list(map(self._for_reference, inputs)), notes)
         notes += dict.fromkeys(self._notes)
         announce(f"Running {self._label}")
-        traced, raws, captures = self.job.traced, list(self._target.observe(inputs)), []
+        if isinstance(self._target, PyTorchSide):
+            self._target.follow(self.job.traced, projection.for_other)
+        raws, captures = list(self._target.observe(inputs)), []
+        if self._backward and self._backward.loss is None and projection.is_partial:
+            self._backward.offsets = None
+            self._trace(inputs, [])
+        traced = self.job.traced
         for raw in raws:
             self._coarse.allow_for(raw)
         announce("Matching the tensors")
         for flow in traced.flows:
-            masks = [padding_of(self._model, inputs[number]) for number in flow.numbers]
-            outputs = [call.outputs for call in flow.calls]
-            names = [flow.calls[0].output_names] * len(masks)
-            calls = list(map(ReferenceCall, flow.inputs, outputs, names, masks))
+            outputs = [call.outputs[: call.nesting.num_leaves] for call in flow.calls]
+            names = [flow.calls[0].output_names] * len(outputs)
+            own_masks = [masks[number] for number in flow.numbers]
+            calls = list(map(ReferenceCall, flow.inputs, outputs, names, own_masks))
             matched = match_by_value(
                 flow.graph,
                 calls,
                 [raws[n] for n in flow.numbers],
                 refuses_strangers=self._target.is_file,
+                gradients=reference_gradients(traced, flow),
             )
             trace, references = matched.trace, matched.references
+            if self._ranks:
+                # Each way of joining the ranks' parts was offered, and only one can be right.
+                trace.ranks, trace.unmatched = self._ranks.count, []
             plain = [call.outputs for call in trace.calls]
             for call in trace.calls:
                 call.outputs, call.probed_outputs = call.probed_outputs or call.outputs, None
@@ -117,9 +146,9 @@ class AgainstRun(EagerRun):
                 for number, call, own in zip(flow.numbers, calls, references, strict=True)
             ]
             nesting = flow.calls[0].nesting
-            if (count := len(references[0])) != nesting.num_leaves:
+            if (count := len(references[0]) - len(matched.graph.gradients)) != nesting.num_leaves:
                 nesting = pytree.tree_structure(0 if count == 1 else (0,) * count)
-            rest = {"check": None, "nesting": nesting}
+            rest = {"check": None, "nesting": nesting, "unchecked": self._unchecked}
             captures.append(self._captured(Reference(matched.graph), samples, trace, notes, **rest))
         return captures
 
@@ -128,5 +157,6 @@ class AgainstRun(EagerRun):
         for finding in () if result.against else result.findings:
             finding.other = None
         result.matched = coverage_of(capture.program.graph, result.sites, capture.trace)
+        result._is_follower = bool(self._ranks and self._ranks.rank)
         if self._target.excludes_nodes:
             result.nodes_to_exclude = nodes_to_exclude(result)

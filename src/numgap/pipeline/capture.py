@@ -75,6 +75,11 @@ class Capture:
         }
 
     @property
+    def own_outputs(self) -> int:
+        """How many of the outputs are the model's. The rest are gradients."""
+        return self.program.graph.output_count - len(self.program.graph.gradients)
+
+    @property
     def rounds(self) -> bool:
         """Whether anything is quantized or in a low-precision format."""
         is_low_precision = any(kernel.precision for kernel in self.trace.kernels.values())

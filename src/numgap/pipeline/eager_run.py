@@ -9,16 +9,19 @@ import functools
 import torch
 from torch import Tensor
 
+from numgap.analysis.derivatives.reference import with_true_derivatives
 from numgap.analysis.detect.export_faults import agree
 from numgap.errors import InputError, summarize
+from numgap.frontend.backward.step import BackwardPass
 from numgap.frontend.eager.control_flow import ControlFlowPath, find_flows, leave_parameters
 from numgap.frontend.eager.fast_path import attention_layers
-from numgap.frontend.eager.mixed_precision import mixture_of, widened
-from numgap.frontend.eager.runner import plain_attention, run_eager, uncompiled
-from numgap.frontend.eager.traced_calls import flat_inputs, traced_calls
+from numgap.frontend.eager.float64 import widened_path
+from numgap.frontend.eager.mixed_precision import mixture_of, under_autocast, widened
+from numgap.frontend.eager.runner import plain_attention, run_eager, run_steps, uncompiled
+from numgap.frontend.eager.traced_calls import traced_calls
 from numgap.frontend.export.exporter import copy_model, place_of
 from numgap.ir.graph import Role, traced_outputs
-from numgap.ir.inputs import Inputs
+from numgap.ir.inputs import Inputs, flat_inputs
 from numgap.ir.trace import Kernel, LineFault
 from numgap.loading.data.fitting import padding_of
 from numgap.numerics.closeness import comparable, output_snr
@@ -32,7 +35,13 @@ from numgap.pipeline.capture import Capture
 from numgap.pipeline.export.causes import fast_path_fault
 from numgap.pipeline.export.check import Sample
 from numgap.pipeline.export.compile_branches import as_if_compiling, compile_branch_fault
-from numgap.pipeline.samples.generated import GeneratedSamples
+from numgap.pipeline.gradients import (
+    backward_pass,
+    function_notes,
+    shift_vanishing,
+    unchecked_gradients,
+)
+from numgap.pipeline.samples.generated import GeneratedSamples, RunFloat
 from numgap.pipeline.stages import Stages
 from numgap.targets.base import TracedModel
 
@@ -40,13 +49,18 @@ _WAS_HALF = "The model was in a narrow format already, so the reference is its f
 
 
 class EagerRun(Stages):
+    _backward: BackwardPass | None = None
+
     def generated_samples(self) -> GeneratedSamples:
         generated, model = GeneratedSamples(), self._spec.model
         is_wanted = self._options.adds_samples and self._spec.data is None
         if is_wanted and isinstance(model, torch.nn.Module):
             # Another mask often takes another path through the code, which Inductor compiles anew.
             with uncompiled():
-                run = functools.partial(run_eager, model)
+                run: RunFloat = functools.partial(run_eager, model)
+                if self._options.backward:
+                    backward = backward_pass(self._spec, checks_functions=False)
+                    run = functools.partial(run_steps, model, backward=backward)
                 generated.add_values(self.given, run, varies_masks=False)
         return generated
 
@@ -72,9 +86,10 @@ class EagerRun(Stages):
             for op in flow.graph.with_role(Role.STATE_READ) if flow.numbers[0] else ():
                 kernel = trace.kernels.get(op.name, Kernel(target.name))
                 trace.kernels[op.name] = dataclasses.replace(kernel, is_trusted=True)
-            rest = {"check": None, "nesting": flow.calls[0].nesting}
+            rest = {"check": None, "nesting": flow.calls[0].nesting, "unchecked": self._unchecked}
             captures.append(self._captured(Reference(flow.graph), samples, trace, notes, **rest))
-        if departure or attention_layers(traced.model):
+        # A layer that needs gradients takes no fast path.
+        if departure or (attention_layers(traced.model) and not traced.backward):
             self._add_real_outputs(captures, departure)
         return captures
 
@@ -83,7 +98,7 @@ class EagerRun(Stages):
         path = "along the compiled path" if fault else "without the attention layers' fast path"
         model, samples = self.job.traced.model, self.job.traced.samples
         with uncompiled():
-            eager, graph = run_eager(model, samples), captures[0].program.graph
+            eager, graph = run_eager(self._reference(model), samples), captures[0].program.graph
             fault = fault or fast_path_fault(model, samples, graph, self._target.name)
         shipped = self._target.outputs(self.job)
         for run in captures:
@@ -126,33 +141,77 @@ class EagerRun(Stages):
             samples = [
                 s.map(lambda t: t.float() if t.dtype in LOW_PRECISION else t) for s in samples
             ]
-        fault = compile_branch_fault(model, samples) if target.compiles else None
+        self._autocast = None
+        if target.compiles and settings.autocast:
+            self._autocast = torch.get_autocast_dtype((settings.device or "cpu").partition(":")[0])
+        reference, backward = self._reference(model), self._backward_pass()
+        is_forked = target.compiles and backward is None
+        fault = compile_branch_fault(reference, samples) if is_forked else None
         with as_if_compiling() if fault else contextlib.nullcontext():
-            flows = _flows(model, samples, addresses=self._options.recipe is not None)
+            flows = _flows(reference, samples, backward, self._options.recipe is not None)
+        self._unchecked = [s for f in flows if backward for s in unchecked_gradients(backward, f)]
+        if target.widens_reference:
+            flows = [self._in_float64(flow, notes) for flow in flows]
+        else:
+            notes += function_notes(flows[0])
         for flow in flows:
             self.memory.fit(flow.graph, flow.inputs)
-        job = self._job(TracedModel(model, samples, flows, mixture, compiled), Builder(None, notes))
-        self.job = dataclasses.replace(job, settings=settings)
+        traced = TracedModel(model, samples, flows, mixture, compiled, backward=backward)
+        self.job = dataclasses.replace(self._job(traced, Builder(None, notes)), settings=settings)
         return fault
+
+    def _reference(self, model: torch.nn.Module) -> torch.nn.Module:
+        """A compiled model under autocast is held to the eager one under autocast."""
+        return under_autocast(model, self._autocast) if self._autocast else model
+
+    def _backward_pass(self) -> BackwardPass | None:
+        """All windows of a data set share one, and so shift the same gradients."""
+        if self._options.backward and self._backward is None:
+            self._backward = backward_pass(
+                self._spec, checks_functions=self._target.widens_reference
+            )
+        return self._backward
+
+    @torch.no_grad()
+    def _in_float64(self, flow: ControlFlowPath, notes: list[str]) -> ControlFlowPath:
+        flow = widened_path(flow)
+        if self._backward is not None:
+            checks = with_true_derivatives(flow)
+            flow, self._unchecked = checks.flow, [*self._unchecked, *checks.unchecked]
+            notes += [note for note in checks.notes if note not in notes]
+        for call, outputs in zip(flow.calls, flow.graph.outputs_for(flow.inputs), strict=True):
+            call.outputs = outputs
+        return flow
 
 
 def _flows(
-    model: torch.nn.Module, samples: list[Inputs], *, addresses: bool
+    model: torch.nn.Module, samples: list[Inputs], backward: BackwardPass | None, addresses: bool
 ) -> list[ControlFlowPath]:
     """Every figure rests on the traced operators giving what the model gives untraced."""
     try:
-        flows, replayed = _traced_and_replayed(model, samples, addresses)
+        flows, replayed = _traced_and_replayed(model, samples, backward, addresses)
     except Exception:
         # This blames the model if it is at fault, and loads what cannot load while traced.
-        run_eager(model, samples)
+        _ = run_steps(model, samples, backward) if backward else run_eager(model, samples)
         try:
-            flows, replayed = _traced_and_replayed(model, samples, addresses)
+            flows, replayed = _traced_and_replayed(model, samples, backward, addresses)
+        except InputError:
+            raise
         except Exception as error:
             raise _cannot_follow(f"fail{place_of(error)} with {summarize(error)}") from error
     if not any(output.numel() for outputs in replayed.values() for output in outputs):
         raise InputError(
             "The model returns no numbers to compare. Make forward() return tensors with elements."
         )
+    if backward is not None:
+        # The target's plain run shows whether tracing has changed anything.
+        for flow in flows:
+            for number, call in zip(flow.numbers, flow.calls, strict=True):
+                if not agree(call.outputs, replayed.pop(number)):
+                    raise _cannot_follow("give other outputs or gradients")
+        if backward.offsets is None:
+            shift_vanishing(backward, flows)
+        return flows
     with uncompiled(), plain_attention():
         eager = run_eager(model, samples, share_parameters=leave_parameters(model, flows))
     if not all(agree(eager[number], outputs) for number, outputs in replayed.items()):
@@ -162,10 +221,12 @@ def _flows(
 
 @torch.no_grad()
 def _traced_and_replayed(
-    model: torch.nn.Module, samples: list[Inputs], addresses: bool
+    model: torch.nn.Module, samples: list[Inputs], backward: BackwardPass | None, addresses: bool
 ) -> tuple[list[ControlFlowPath], dict[int, list[Tensor]]]:
     private = copy_model(model, share_parameters=False)
-    calls = list(traced_calls(private, samples, keeps_results=False, addresses=addresses))
+    calls = list(
+        traced_calls(private, samples, keeps_results=False, addresses=addresses, backward=backward)
+    )
     # The copy's weights are let go wherever the calls have left them as they were.
     own, copies = dict(model.named_parameters()), dict(private.named_parameters())
     same = {n: p.detach() for n, p in own.items() if _is_unchanged(p, copies.get(n))}

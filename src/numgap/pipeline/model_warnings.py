@@ -16,7 +16,7 @@ from numgap.targets.base import Target
 
 
 def examine_with_warnings(spec: ModelSpec, target: Target, options: Options) -> Comparison:
-    training = _training_note(spec.model)
+    training = [] if options.backward else _training_note(spec.model)
     try:
         examined = examine(spec, target, options)
     except TargetError as error:
@@ -25,7 +25,12 @@ def examine_with_warnings(spec: ModelSpec, target: Target, options: Options) -> 
     result = examined.result
     result.notes += training
     add_unchecked(result, unchecked_by_bar(result, options.min_snr))
-    outputs = [each for run in examined.runs for sample in run.samples for each in sample.reference]
+    outputs = [
+        each
+        for run in examined.runs
+        for sample in run.samples
+        for each in sample.reference[: run.own_outputs]
+    ]
     nans = sum(int(output.isnan().sum()) for output in outputs)
     count = sum(output.numel() for output in outputs)
     if nans == count and not result.findings and result.snr_db == math.inf:

@@ -45,4 +45,6 @@ class Options:
     memory: float | None = None
     """The most megabytes that activations may take."""
     group: Any = None
-    """The processes that divide the data among them."""
+    """The processes that divide the data among them, or that run a parallel model together."""
+    backward: bool = False
+    """Gradients are compared too."""

@@ -74,7 +74,8 @@ def _share(result: Comparison, place: _ModuleLine) -> Text:
     if not own:
         return Text("-", "dim")
     share = round(sum(finding.share for finding in own) * 100)
-    return Text(f"{own[0].cause.replace('_', ' ')} {share}%", "red" * own[0].is_urgent)
+    direction = "backward " * (own[0].direction == "backward")
+    return Text(f"{direction}{own[0].cause.replace('_', ' ')} {share}%", "red" * own[0].is_urgent)
 
 
 def _remarks(results: SideBySide, min_snr: float | None) -> Iterator[tuple[str, str]]:

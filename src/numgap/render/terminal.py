@@ -12,8 +12,16 @@ from rich.text import Text
 
 from numgap.numerics.levels import RUINED_DB
 from numgap.render.baseline import since_baseline
-from numgap.render.text import columns, counted, facts, place, plain, short_place
-from numgap.results.comparison import RECORDED, Comparison, Finding, OtherPlace, Site
+from numgap.render.text import columns, counted, facts, in_decibels, place, plain, short_place
+from numgap.results.comparison import (
+    IN_FLOAT32,
+    RECORDED,
+    Comparison,
+    Finding,
+    Gradient,
+    OtherPlace,
+    Site,
+)
 from numgap.results.verdict import Objection, objections, verdict_of
 from numgap.results.workload import DecodeStep, TaskDamage
 
@@ -46,10 +54,13 @@ CAUSES = {
     "frozen_branch": "branch frozen at export",
     "ties": "ties broken another way",
     "weights": "other weights",
+    "gradient": "wrong gradient",
+    "reduction": "wrong reduction",
+    "nonfinite": "NaN or infinity",
     "unknown": "unknown",
 }
 _CAUSES_OF_PORTS = {"kernel": "another formula", "layout": "another order"}
-_MOST_LOSSES, _MOST_EXPLAINED = 5, 3
+_MOST_LOSSES, _MOST_EXPLAINED, _MOST_GRADIENTS = 5, 3, 5
 _MOST_NAMED, _MOST_LAYERS = 3, 8
 
 
@@ -63,6 +74,8 @@ def comparison(result: Comparison, min_snr: float | None = None) -> RenderableTy
         parts.append(Text(f"and {hidden} smaller, listed by --json", "dim"))
     for number, finding in enumerate(findings[: max(len(urgent), _MOST_EXPLAINED)], start=1):
         parts += ["", *_details(number, finding)]
+    if result.gradients and result.verdict != "match":
+        parts += ["", gradients(result, _MOST_GRADIENTS)]
     parts += ["", facts(run_facts(result))]
     if result.baseline is not None:
         since = since_baseline(result, result.baseline)
@@ -73,7 +86,10 @@ def comparison(result: Comparison, min_snr: float | None = None) -> RenderableTy
 
 def sites(result: Comparison) -> RenderableType:
     ranges = (">headroom", ">underflow") if any(site.range for site in result.sites) else ()
-    table = columns("site", "module", "kernel", ">local dB", ">total dB", ">share", *ranges)
+    passes = ["pass"] * bool(result.gradients)
+    table = columns(
+        "site", "module", *passes, "kernel", ">local dB", ">total dB", ">share", *ranges
+    )
     for site in result.sites:
         use = (_times(site.range.headroom), f"{site.range.underflow:.2%}") if site.range else ()
         figures = (
@@ -81,9 +97,54 @@ def sites(result: Comparison) -> RenderableType:
             f"{site.accumulated.snr_db:.1f}",
             f"{site.share:.1%}",
         )
-        cells = (site.name, _module(site), site.kernel or site.kind, *figures, *use)
+        direction = (site.direction for _ in passes)
+        cells = (site.name, _module(site), *direction, site.kernel or site.kind, *figures, *use)
         table.add_row(*map(plain, cells), style="red" if site.fault else None)
     return table
+
+
+def gradients(result: Comparison, most: int | None = None) -> RenderableType:
+    """Lists the `most` worst gradients, or else all of them in the model's order."""
+    shown = _worst_gradients(result)[:most] if most else result.gradients
+    table = columns("gradient", ">SNR", ">cosine", ">norm", ">reference")
+    for each in shown:
+        norms = (
+            f"{each.target_norm:.4g}",
+            "0 but for rounding" if each.vanishes else f"{each.norm:.4g}",
+        )
+        cosine = "-" if math.isnan(each.cosine) or each.vanishes else f"{each.cosine:.4f}"
+        snr = (
+            "-"
+            if each.snr_db == -math.inf and not each.target_nonfinite
+            else in_decibels(each.snr_db)
+        )
+        snr = "not finite" if each.target_nonfinite else snr
+        table.add_row(*map(plain, (each.name, snr, cosine, *norms)))
+    hidden = len(result.gradients) - len(shown)
+    return Group(table, Text(f"and {hidden:,} more, listed by --sites", "dim")) if hidden else table
+
+
+def _worst_gradients(result: Comparison) -> list[Gradient]:
+    def rank(each: Gradient) -> tuple[bool, bool, float]:
+        return not each.target_nonfinite, not math.isnan(each.snr_db), each.snr_db
+
+    return sorted(result.gradients, key=rank)
+
+
+def _gradient_distance(result: Comparison, model: str) -> str | None:
+    """Returns the headline's words if a gradient is worse than every output."""
+    if any(
+        not output.snr_db > result.snr_db for output in result.outputs if output.snr_db != math.inf
+    ):
+        return None
+    worst = _worst_gradients(result)[0]
+    if worst.target_nonfinite:
+        return f"the gradient of {worst.name} holds infinities or NaN"
+    if worst.snr_db == math.inf:
+        return f"the output and the gradients equal {model}'s"
+    if not math.isfinite(worst.snr_db):
+        return f"the gradient of {worst.name} differs from {model}'s beyond measure"
+    return f"the worst gradient, of {worst.name}, is {worst.snr_db:.1f} dB from {model}"
 
 
 def statistics(result: Comparison) -> RenderableType:
@@ -109,7 +170,9 @@ def reasons_to_fail(result: Comparison, min_snr: float | None) -> Iterator[str]:
     if Objection.BELOW_BAR in raised:
         yield f"That is below --min-snr {min_snr:g}."
     elif Objection.RUINED in raised and result.verdict != "fault" and result.snr_db > -math.inf:
-        yield f"The output is ruined: it is below {RUINED_DB:g} dB. --min-snr sets another bar."
+        is_output = any(not output.snr_db >= RUINED_DB for output in result.outputs)
+        what = "The output" if is_output or not result.gradients else "A gradient"
+        yield f"{what} is ruined: it is below {RUINED_DB:g} dB. --min-snr sets another bar."
     yield from result.unchecked
 
 
@@ -125,7 +188,10 @@ def _headline(result: Comparison) -> Text:
     label, style = _HEADLINES[result.verdict], VERDICT_STYLES[result.verdict]
     model = "the given quantized model" if result.prequantized else "the float model"
     model = "the reference" if result.against else model
-    if result.snr_db == math.inf:
+    model = "float64" if result.target == IN_FLOAT32 else model
+    if result.gradients and (of_gradient := _gradient_distance(result, model)):
+        distance = of_gradient
+    elif result.snr_db == math.inf:
         distance = f"the output equals {model}'s"
     elif math.isfinite(result.snr_db):
         distance = f"{_worst_output(result)} is {result.snr_db:.1f} dB from {model}"
@@ -170,13 +236,15 @@ def _worst_output(result: Comparison) -> str:
 
 def _findings_table(findings: list[Finding]) -> Table:
     against = ["against"] * any(finding.other for finding in findings)
-    table = columns(">", ">share", "module", "cause", "line", *against)
+    passes = ["pass"] * any(finding.direction == "backward" for finding in findings)
+    table = columns(">", ">share", "module", *passes, "cause", "line", *against)
     for number, finding in enumerate(findings, start=1):
         line = short_place(finding.lines[0]) if finding.lines else ""
         table.add_row(
             str(number),
             percentage(finding.share),
             plain(_module(finding), "bold"),
+            *(finding.direction for _ in passes),
             Text(cause_of(finding), "red" if finding.fault else ""),
             plain(line),
             *(plain(_other_place(finding.other)) for _ in against),
@@ -194,6 +262,8 @@ def _details(number: int, finding: Finding) -> Iterator[RenderableType]:
     names = list(dict.fromkeys(finding.ops))
     # Two implementations may part for many steps, which the sentence says more of.
     ops = f" ({', '.join(names)})" if names and not (finding.other and names[_MOST_NAMED:]) else ""
+    if finding.direction == "backward":
+        ops = f" (backward{': ' * bool(names)}{', '.join(names[:_MOST_NAMED])})"
     yield Text.assemble(f"{number}. ", plain(_module(finding), "bold"), plain(ops))
     lines = [plain(place(line), "cyan") for line in finding.lines[: 2 if finding.other else 4]]
     if other := finding.other:
@@ -269,6 +339,12 @@ def run_facts(result: Comparison, *, lists_unmatched: bool = False) -> list[tupl
         rows[1] = ("matched", f"{layers}, by {counted(matched.tensors, 'tensor')}")
     if result.nodes_to_exclude:
         rows.append(("quantize with", f"nodes_to_exclude={result.nodes_to_exclude!r}"))
+    if result.gradients:
+        forward = min((each.snr_db for each in result.outputs), default=math.inf)
+        figures = sorted(each.snr_db for each in result.gradients if not math.isnan(each.snr_db))
+        median = in_decibels(figures[len(figures) // 2] if figures else math.nan)
+        text = f"{len(result.gradients):,}, whose median is {median}; the output is "
+        rows.append(("gradients", text + in_decibels(forward)))
     rows += workload_facts(result)
     if result.metric is not None:
         rows.append(("metric", f"{result.metric:.6g}"))
@@ -297,7 +373,7 @@ def _probing(result: Comparison) -> str:
 
 
 def _ranges(result: Comparison) -> Iterator[tuple[str, str]]:
-    uses = [(site.range, site) for site in result.sites if site.range]
+    uses = [(s.range, s) for s in result.sites if s.range and s.range.format != "float32"]
     # Four-bit kernels keep only their scales in bfloat16, which has float32's range.
     if not uses or (result.quantize and all(use.format == "bfloat16" for use, _ in uses)):
         return

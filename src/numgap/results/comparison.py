@@ -24,8 +24,11 @@ if TYPE_CHECKING:
 FORMAT = 1
 RECORDED = "recorded"
 """The target of a comparison that was made from a runtime's own log."""
+IN_FLOAT32 = "eager"
+"""The target whose reference is in float64."""
 
 StageName = Literal["exported", "quantized", "converted", "optimized", "target"]
+Direction = Literal["forward", "backward"]
 SiteKind = Literal["kernel", "weight", "activation", "state", "input", "output", "export"]
 Cause = Literal[
     "overflow",
@@ -43,6 +46,9 @@ Cause = Literal[
     "frozen_branch",
     "ties",
     "weights",
+    "gradient",
+    "reduction",
+    "nonfinite",
     "unknown",
 ]
 
@@ -84,6 +90,7 @@ class Site:
     range: RangeUse | None = None
     quantized_nodes: list[str] = field(default_factory=list)
     """In a given file: the nodes for whose sake this is rounded."""
+    direction: Direction = "forward"
 
 
 @dataclass(frozen=True)
@@ -131,11 +138,31 @@ class Finding:
     other: OtherPlace | None = None
     repeats: list[Repeat] = field(default_factory=list)
     """The later sites with the same mistake. `share` includes theirs."""
+    direction: Direction = "forward"
+    """The pass that its site lies in."""
 
     @property
     def is_urgent(self) -> bool:
         """Whether it fails a run whatever the bar: it is a fault, an overflow or a new NaN."""
         return self.fault or self.cause == "overflow" or "nonfinite" in self.evidence
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """How far one parameter's gradient is from the reference's, over all samples."""
+
+    name: str
+    """Its path in `named_parameters()`, or `input N`."""
+    snr_db: float
+    cosine: float
+    norm: float
+    target_norm: float
+    max_abs: float
+    """The largest error."""
+    reference_nonfinite: int
+    target_nonfinite: int
+    vanishes: bool = False
+    """It is zero but for rounding, so its figures are against the values that cancel in it."""
 
 
 @dataclass
@@ -216,10 +243,14 @@ class Comparison(Document, Displayed):
     matched: Coverage | None = None
     nodes_to_exclude: list[str] = field(default_factory=list)
     """For a quantized ONNX file: what to pass to its quantizer under this name."""
+    gradients: list[Gradient] = field(default_factory=list)
+    """Empty unless a backward pass was compared."""
     _tensors: Mapping[tuple[str, int], SiteTensors] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
     _scored_calls: Sequence[ScoredCall] = field(default=(), init=False, repr=False, compare=False)
+    _is_follower: bool = field(default=False, init=False, repr=False, compare=False)
+    """All ranks of a parallel model have this result, and only the first stores it."""
     _outline: GraphSummary | None = field(default=None, init=False, repr=False, compare=False)
 
     def __repr__(self) -> str:
@@ -260,6 +291,7 @@ def _row(site: Site, cause: Cause | None) -> dict[str, Any]:
         "site": site.name,
         "kind": site.kind,
         "stage": site.stage,
+        "direction": site.direction,
         "module": site.module,
         "ops": ", ".join(site.ops),
         "lines": ", ".join(f"{source.file}:{source.line}" for source in site.lines),

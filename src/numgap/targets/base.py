@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.nn import Module
 
+    from numgap.frontend.backward.step import BackwardPass
     from numgap.frontend.eager.control_flow import ControlFlowPath
     from numgap.frontend.eager.mixed_precision import Mixture
     from numgap.ir.inputs import Inputs
@@ -46,6 +47,8 @@ class TracedModel:
     compiled_as: Module | None = None
     """What `torch.compile` returned, if the user gave that. It holds their options."""
     dynamic_shapes: Any = None
+    backward: BackwardPass | None = None
+    """Set if each call goes on through a backward pass, whose gradients follow its outputs."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,10 @@ class Target:
     """The model can tell, by `torch.compiler.is_compiling()`."""
     lowers_precision = False
     """It casts the module, so the reference must be in float32."""
+    widens_reference = False
+    """It runs the module as it is, so the reference is the traced graph in float64."""
+    differentiates = False
+    """It can run a backward pass."""
     folds_weights = True
     """It takes a quantized model's weights as integers, and not as floats to be rounded."""
     is_prebuilt = False

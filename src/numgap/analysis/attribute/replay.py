@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from typing import Any
@@ -12,13 +13,14 @@ import torch
 from torch import Tensor
 
 from numgap.analysis.attention_masks import holds_mask
+from numgap.analysis.attribute.kinks import switched_inputs, switching_ops
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.sources import Source
 from numgap.ir.graph import Adjust, Op, Ref, Role, Values
 from numgap.ir.store import active_store, keep
 from numgap.ir.traits import short_name
 from numgap.numerics.closeness import MASK
-from numgap.numerics.metrics import all_finite, identical, same_elements
+from numgap.numerics.metrics import all_finite, energy, identical, same_elements
 from numgap.op_traits import WEIGHTED
 
 ElementMask = Callable[[Tensor, Tensor], Tensor]
@@ -108,6 +110,14 @@ class Replay:
         self.followers: dict[Source, list[Source]] = defaultdict(list)
         """For a source, the sites that only bring its error back from Python."""
         calls = range(len(measurement.samples))
+        self.switching = switching_ops(measurement, sources)
+        """The backward operators that keep the float model's decisions, each with its source."""
+        self._decisions: dict[tuple[int, str], Values] = {}
+        for (op, index), call in itertools.product(self.switching.items(), calls):
+            actual = measurement.actual[call]
+            self._decisions[call, op.name] = decisions = switched_inputs(measurement, op, call)
+            after = measurement.expected[call].get(op.name, actual[op.name])
+            self._record(index, call, op, keep(op.apply(actual | decisions)), after, False)
         for index, source in enumerate(sources):
             for op in source.qdqs:
                 for call in calls[:1] if op.is_constant else calls:
@@ -131,6 +141,21 @@ class Replay:
         other = copy.copy(self)
         other._ends = [name]
         return other
+
+    def switched(self, source: int) -> tuple[Op, float] | None:
+        """Returns the operator at a kink that makes most of a source's error, if one does, and the
+        fraction of its values that go another way.
+        """
+        if source not in self.switching.values():
+            return None
+        errors = ((name, e) for (_, name), own in self._errors.items() for e in own)
+        own = [(n, e) for n, e in errors if e.source == source and e.after.is_floating_point()]
+        name, error = max(own, key=lambda pair: energy(pair[1].delta), default=("", None))
+        op = self._measurement.graph.ops.get(name)
+        if op is None or error is None or op not in self.switching:
+            return None
+        is_far = ~torch.isclose(error.before, error.after, rtol=0.1, atol=0)
+        return (op, is_far.double().mean().item()) if is_far.any() else None
 
     def batches(self) -> Iterator[range]:
         """Yields groups of calls that do not depend on each other."""
@@ -263,6 +288,8 @@ class Replay:
         for batch in self.batches() if calls is None else [calls]:
 
             def shifted(call: int, op: Op, value: Any, live: Values, batch: range = batch) -> Any:
+                if decisions := self._decisions.get((batch[call], op.name)):
+                    value = op.apply(ChainMap(decisions, live))
                 return adjust(batch[call], op, value, live)
 
             for values in graph.run([samples[call] for call in batch], shifted, only=self._ends):

@@ -26,7 +26,9 @@ def find_hidden_formats(measurement: Measurement, wrong: Sequence[tuple[Subgraph
     unknown: dict[str, list[tuple[Subgraph, int]]] = {}
     for subgraph, call in wrong:
         kernel = measurement.kernel(subgraph.end.name)
-        if kernel and kernel.opaque and not kernel.precision and not subgraph.end.qdq:
+        # Nobody chooses a format for the backward pass alone.
+        is_chosen = not (subgraph.end.qdq or subgraph.end.is_backward)
+        if kernel and kernel.opaque and not kernel.precision and is_chosen:
             unknown.setdefault(kernel.name, []).append((subgraph, call))
     is_found = False
     for name, suspects in unknown.items():

@@ -75,6 +75,7 @@ def judge(measurement: Measurement, subgraph: Subgraph, call: int) -> Judgement:
     # One draw can come out small by chance, where few elements count, and it looks at no ties.
     has_few = seen.numel() < 256 or not (seen.is_floating_point() and seen.all())
     has_integer_weights = any(measurement.graph.ops[name].is_weight_qdq for name in subgraph.inputs)
+    has_few |= _has_hidden_kink(subgraph)
     if excess > 1 and (excess < 4 or has_few or has_integer_weights or tolerance.is_peak_only):
         tolerance = Tolerance(measurement, subgraph, call)
         excess = tolerance.excess(tolerance.expected, seen)
@@ -129,7 +130,7 @@ class Tolerance:
         if self._sums_widely and not has_roundings:
             self._factor, self._peak_margin = _STEPWISE_FAULT_FACTOR, _STEPWISE_PEAK_MARGIN
         # Where a step or a rounding can fall the other way, single elements may be far off.
-        self._is_smooth = not any(
+        self._is_smooth = not _has_hidden_kink(subgraph) and not any(
             op.qdq or traits.has_steps(op) or traits.chooses(op) or _samples_nearest(op)
             for op in subgraph.ops
         )
@@ -264,6 +265,11 @@ class Tolerance:
         if traits.samples_grid(op) and (qparams := op.inputs[-1]) in shaken:
             # The kernel adds 1 to each coordinate, which rounds a small one by as much as 1.
             shaken[qparams] = self._shake(shaken[qparams], 0.0, unit)
+        if (kink := traits.kink_input(op)) in tensors:
+            # The target decided by the same tensor, or by one that has the noise already. A zero
+            # that a ReLU has made is exact.
+            is_zero = (self._native[kink] == 0) & (tensors[kink].abs() < 4 * self._flushed + 1e-30)
+            shaken[kink] = tensors[kink].masked_fill(is_zero, 0)
         if traits.reads_sign_of_zero(op):
             shaken = {
                 name: t.where(tensors[name] != 0, tensors[name]) for name, t in shaken.items()
@@ -313,6 +319,12 @@ class Tolerance:
         inner = self._format or tensor.dtype
         # Exporters keep a float64 model's Python numbers in float32.
         return max(torch.finfo(dtype).eps for dtype in (tensor.dtype, inner, torch.float32)) / 2
+
+
+def _has_hidden_kink(subgraph: Subgraph) -> bool:
+    """Whether a gradient's way is decided by a tensor that was computed, and not observed."""
+    kinks = filter(None, map(traits.kink_input, subgraph.ops))
+    return any(kinks) and any(not (op.is_backward or traits.is_exact(op)) for op in subgraph.ops)
 
 
 def _samples_nearest(op: Op) -> bool:

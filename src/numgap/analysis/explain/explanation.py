@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from numgap.ir.graph import Op
 from numgap.ir.raw_trace import RawValue
 from numgap.results.comparison import Cause, StageName
+from numgap.results.source.provenance import SourceLine
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,5 @@ class Explanation:
     other_operators: tuple[str, ...] = ()
     other_weight: RawValue | None = None
     """In a second implementation: what would make this mistake, and the weight that has it."""
+    lines: tuple[SourceLine, ...] = ()
+    """Further lines to show after the culprit's."""

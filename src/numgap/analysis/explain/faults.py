@@ -10,6 +10,7 @@ from torch import Tensor
 
 from numgap.analysis.detect.checks import Check
 from numgap.analysis.explain.explanation import Explanation
+from numgap.analysis.explain.gradients import explain_gradient, explain_partial_sum
 from numgap.analysis.explain.hypotheses import arguments, channels, layout, state
 from numgap.analysis.explain.hypotheses.sensitivity import most_sensitive
 from numgap.analysis.explain.hypotheses.simulation import CLOSE_FIT, FaultSimulator, Guesses
@@ -51,7 +52,9 @@ def explain_fault(measurement: Measurement, check: Check) -> Explanation:
         return Explanation("unknown", text, evidence)
     evidence |= {"rms_error": rms(difference(expected, seen)), "noise_floor": site.tolerance.floor}
     explanation = (
-        (site.other and explain_difference(site))
+        (check.subgraph.end.is_backward and explain_gradient(site))
+        or explain_partial_sum(site)
+        or (site.other and explain_difference(site))
         or _first(site, _KNOWN)
         or state.explain_by_state(site)
         or _closest(site, _OF_ANOTHER_MODEL)

@@ -88,7 +88,8 @@ def _flow(numbers: list[int], calls: list[TracedCall]) -> ControlFlowPath:
         twins = [call.tracer.ops[name] for call in calls]
         if first.role is Role.CONSTANT and not all(_same(first.value, t.value) for t in twins):
             add_input(name, first, [_trainable(twin.value) for twin in twins])
-            borrowed.add(name)
+            ops[name].is_drawn, ops[name].is_backward = first.is_drawn, first.is_backward
+            borrowed |= set() if first.is_drawn else {name}
             continue
         arguments = [
             values[0]
@@ -97,9 +98,9 @@ def _flow(numbers: list[int], calls: list[TracedCall]) -> ControlFlowPath:
             for index, values in enumerate(zip(*map(plain_arguments, twins), strict=True))
         ]
         ops[name] = op = _with_arguments(first, arguments)
-        op.is_constant = op.role in (Role.CONSTANT, Role.CALL) and all(
-            ops[source].is_constant for source in op.inputs
-        )
+        # The backward pass starts from a constant, and is no work that a target could fold.
+        is_foldable = op.role in (Role.CONSTANT, Role.CALL) and not op.is_backward
+        op.is_constant = is_foldable and all(ops[source].is_constant for source in op.inputs)
     graph = ReferenceGraph(list(ops.values()), {})
     place_passive_ops(graph)
     return ControlFlowPath(graph, numbers, calls, inputs, borrowed & ops.keys())

@@ -45,6 +45,20 @@ def widened(model: torch.nn.Module) -> torch.nn.Module:
     return wide
 
 
+def under_autocast(model: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
+    """A copy whose forward runs under the CPU's autocast."""
+    private = copy_model(model, share_parameters=True)
+    wrap_forward(private, autocast_call, "cpu", dtype)
+    return private
+
+
+def autocast_call(
+    device: str, dtype: torch.dtype, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with torch.autocast(device, dtype, cache_enabled=False):
+        return forward(*args, **kwargs)
+
+
 def cast_down(model: torch.nn.Module, dtype: torch.dtype, wide: frozenset[str]) -> torch.nn.Module:
     """Cast the model in place, but for the tensors at the paths in `wide`."""
     kept = {path: tensor.data for path, tensor in _tensors(model) if path in wide}

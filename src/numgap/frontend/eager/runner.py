@@ -14,11 +14,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, summarize
+from numgap.frontend.backward.step import BackwardPass
 from numgap.frontend.eager.line_tracing import watching
 from numgap.frontend.export.exporter import copy_model, place_of
 from numgap.ir.containers import opened
 from numgap.ir.graph import as_output
 from numgap.ir.inputs import Inputs
+from numgap.ir.store import keep
 from numgap.numerics.metrics import identical
 
 
@@ -34,6 +36,19 @@ def run_eager(
         if not all(map(identical, itertools.chain(*outputs), itertools.chain(*again))):
             raise _random_error(model, samples, _other_generators)
     return outputs
+
+
+def run_steps(
+    model: torch.nn.Module, samples: Sequence[Inputs], backward: BackwardPass
+) -> list[list[Any]]:
+    """The flattened outputs of each call, and then its gradients. Random numbers are seeded."""
+    private, calls = copy_model(model, share_parameters=False), []
+    for index, sample in enumerate(samples):
+        with _failing_on(index):
+            result, gradients = backward.run(private, sample.copy(), index)
+        leaves = pytree.tree_leaves(opened(result))
+        calls.append([keep(as_output(x).detach(), copy=True) for x in (*leaves, *gradients)])
+    return calls
 
 
 def _other_generators() -> object:
@@ -97,16 +112,23 @@ def uncompiled() -> contextlib.AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if is_in_use else contextlib.nullcontext()
 
 
-def call_model(model: torch.nn.Module, sample: Inputs, index: int) -> list[Any]:
-    """The flattened outputs of one call of the model itself, so give it a copy."""
-    args, kwargs = sample.copy()
+@contextlib.contextmanager
+def _failing_on(index: int) -> Iterator[None]:
     try:
-        with torch.no_grad():
-            result = model(*args, **kwargs)
+        yield
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(
             f"The model fails in eager mode on sample {index}{place_of(error)}: "
             f"{summarize(error)}\nCheck that the inputs fit the model."
         ) from error
+
+
+def call_model(model: torch.nn.Module, sample: Inputs, index: int) -> list[Any]:
+    """The flattened outputs of one call of the model itself, so give it a copy."""
+    args, kwargs = sample.copy()
+    with _failing_on(index), torch.no_grad():
+        result = model(*args, **kwargs)
     # A result may be a view of a buffer that the next call changes.
     return [as_output(leaf).clone() for leaf in pytree.tree_leaves(opened(result))]

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from numgap.frontend.backward.step import BackwardPass
+from numgap.frontend.backward.tracer import JointTracer
 from numgap.frontend.eager.module_calls import CallCounter, FunctionCall, followed, wrap_forward
 from numgap.frontend.eager.module_tensors import slots_of
 from numgap.frontend.eager.runner import plain_attention, uncompiled
@@ -25,7 +27,8 @@ from numgap.frontend.export.graph_builder import input_slot
 from numgap.ir.containers import opened
 from numgap.ir.functional_ops import read_view
 from numgap.ir.graph import Op, Ref, Role, as_output
-from numgap.ir.inputs import Inputs
+from numgap.ir.inputs import Inputs, flat_inputs
+from numgap.ir.store import keep
 from numgap.results.source.provenance import SourceLine
 from numgap.results.source.stack_frames import is_users_file
 
@@ -36,6 +39,7 @@ class TracedCall:
     inputs: list[Any]
     """The flattened inputs as they were before the call."""
     outputs: list[Tensor]
+    """The model's, and then any gradients."""
     nesting: pytree.TreeSpec
     entries: list[int]
     """For each operator, a number for the call of a module that ran it."""
@@ -44,7 +48,7 @@ class TracedCall:
     def output_names(self) -> list[str]:
         """The key or field that holds each output, or an empty text."""
         try:
-            nested = pytree.tree_unflatten(self.outputs, self.nesting)
+            nested = pytree.tree_unflatten(self.outputs[: self.nesting.num_leaves], self.nesting)
             keys = (path[-1:] for path, _ in pytree.tree_flatten_with_path(nested)[0])
             return [
                 "".join(str(getattr(k, "key", getattr(k, "name", ""))) for k in key) for key in keys
@@ -61,11 +65,13 @@ def traced_calls(
     keeps_results: bool,
     addresses: bool = False,
     joins_subclasses: bool = False,
+    backward: BackwardPass | None = None,
 ) -> Iterator[TracedCall]:
     """It runs the model itself, so give it a copy.
 
     With `addresses`, each operator gets that of the torch function that ran it. With
-    `joins_subclasses`, a call on a tensor subclass is one operator.
+    `joins_subclasses`, a call on a tensor subclass is one operator. With `backward`, the trace
+    goes on through that pass.
     """
     running, numbers = [("", 0)], itertools.count(1)
 
@@ -82,10 +88,26 @@ def traced_calls(
                 hooks.enter_context(module.register_forward_hook(leave, always_call=True))
                 if addresses:
                     wrap_forward(module, followed, path)
-        for sample in samples:
-            yield _trace_call(
-                model, sample, lambda: running[-1], keeps_results, addresses, joins_subclasses
-            )
+                if backward and isinstance(module, torch.nn.RNNBase):
+                    hooks.enter_context(_unfused(module))
+        how = (keeps_results, addresses, joins_subclasses, backward)
+        for number, sample in enumerate(samples):
+            yield _trace_call(model, sample, number, lambda: running[-1], *how)
+
+
+@contextlib.contextmanager
+def _unfused(layer: torch.nn.Module) -> Iterator[None]:
+    """oneDNN's recurrent kernel hands its backward pass a block of bytes, which no replay can."""
+    was_enabled = torch.backends.mkldnn.enabled
+
+    def switch(is_enabled: bool, *_: object) -> None:
+        torch._C._set_mkldnn_enabled(is_enabled)
+
+    with (
+        layer.register_forward_pre_hook(partial(switch, False)),
+        layer.register_forward_hook(partial(switch, was_enabled), always_call=True),
+    ):
+        yield
 
 
 class _Addressing(CallCounter):
@@ -109,17 +131,15 @@ class _Addressing(CallCounter):
                 op.address = self._ops[op.inputs[0]].address
 
 
-def flat_inputs(sample: Inputs) -> list[Any]:
-    return pytree.tree_leaves(opened((sample.args, dict(sorted(sample.kwargs.items())))))
-
-
 def _trace_call(
     model: torch.nn.Module,
     sample: Inputs,
+    number: int,
     module: Callable[[], tuple[str, int]],
     keeps_results: bool,
     addresses: bool,
     joins_subclasses: bool,
+    backward: BackwardPass | None,
 ) -> TracedCall:
     entries: list[int] = []
 
@@ -129,15 +149,18 @@ def _trace_call(
         return path, tuple(_users_lines(sys._getframe()))
 
     before, given = slots_of(model), sample.copy()
-    tracer = EagerTracer(place, before, keeps_results=keeps_results)
+    joint = backward and JointTracer(place, before, backward, keeps_results=keeps_results)
+    tracer = joint or EagerTracer(place, before, keeps_results=keeps_results)
     inputs = flat_inputs(given)
     for position, value in enumerate(inputs):
         tracer.add_input(value, position)
     addressing = _Addressing(tracer)
     counting = addressing.opened() if addresses else contextlib.nullcontext()
     whole = SubclassCalls(tracer) if joins_subclasses else contextlib.nullcontext()
-    with plain_attention(), uncompiled(), tracer.running(), counting, whole:
+    step: Any = backward.opened(model, given) if backward else contextlib.nullcontext()
+    with plain_attention(), uncompiled(), step as trained, tracer.running(), counting, whole:
         result = model(*given.args, **given.kwargs)
+        gradients = joint.run_backward(result, number, trained) if joint else []
     leaves, nesting = pytree.tree_flatten(opened(result))
     for position, value in enumerate(inputs):
         if isinstance(value, Tensor) and tracer.ops[tracer.name_of(value)].role is Role.CALL:
@@ -146,7 +169,10 @@ def _trace_call(
     for leaf in leaves:
         is_number = isinstance(leaf, Tensor | int | float)
         tracer.add("output", Role.OUTPUT, (leaf if is_number else None,), function=as_output)
-    outputs = [as_output(leaf).to("cpu", copy=True) for leaf in leaves]
+    outputs = [as_output(leaf).detach().to("cpu", copy=True) for leaf in leaves]
+    if joint and backward:
+        joint.add_gradients(trained, gradients)
+        outputs += [keep(each.detach().cpu()) for each in backward.shifted(gradients)]
     addressing.assign()
     return TracedCall(tracer, flat_inputs(sample), outputs, nesting, entries)
 

@@ -119,6 +119,7 @@ class EagerTracer(TorchDispatchMode):
         args, kwargs = map_aggregate((args, dict(kwargs or {})), refer)
         short = label.rpartition(".")[2]
         stem = f"{short}({rest['attribute']})" if rest.get("attribute") else short
+        stem = rest.pop("stem", stem)
         name = f"{stem}_{self._counts[stem]}" if self._counts[stem] else stem
         self._counts[stem] += 1
         module, lines = self._place()
@@ -223,7 +224,7 @@ class EagerTracer(TorchDispatchMode):
         if is_defined and _geometry(tensor) is not None and not tensor.is_complex():
             self.fresh.add(name)
             if self._keeps_results and not self._is_aside:
-                self.results[name] = keep(tensor.cpu(), copy=tensor.is_cpu)
+                self.results[name] = keep(tensor.detach().cpu(), copy=tensor.is_cpu)
 
 
 def running_tracer() -> EagerTracer | None:

@@ -59,6 +59,11 @@ def _twin(parameter: torch.nn.Parameter, shares: bool) -> torch.nn.Parameter:
     data = parameter.data if shares else keep(parameter.data, copy=True)
     twin = torch.nn.Parameter(data, parameter.requires_grad)
     vars(twin).update(vars(parameter))
+    for hook in (parameter._backward_hooks or {}).values() if parameter.requires_grad else ():
+        twin.register_hook(hook)
+    after: Any = parameter._post_accumulate_grad_hooks or {}
+    for hook in after.values() if parameter.requires_grad else ():
+        twin.register_post_accumulate_grad_hook(hook)
     return twin
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from numgap.ir import traits
 from numgap.ir.graph import Op, Ref, ReferenceGraph, Role, Values, as_output
 from numgap.ir.raw_trace import Counterpart, RawTrace, RawValue
 from numgap.ir.trace import Call, Kernel, Trace
+from numgap.matching.by_value.gradients import GradientMatcher, ReferenceGradients
 from numgap.matching.by_value.graph_edits import with_biases_apart, with_outputs, with_qdqs
 from numgap.matching.by_value.layouts import Layout, Wanted
 from numgap.matching.by_value.outputs import OutputPair, last_position, pair_outputs
@@ -55,8 +56,17 @@ def match_by_value(
     raws: Sequence[RawTrace],
     *,
     refuses_strangers: bool,
+    gradients: ReferenceGradients | None = None,
 ) -> Matched:
-    """With `refuses_strangers`, a side in which nothing resembles the model is an error."""
+    """With `refuses_strangers`, a side in which nothing resembles the model is an error.
+
+    If the graph has a backward pass, the calls' outputs are those of the forward pass alone.
+    """
+    joint = graph
+    if gradients is not None:
+        graph = with_outputs(
+            graph, [op for op in graph.with_role(Role.OUTPUT) if not op.is_backward]
+        )
     if any(value.rounding and value.rounding.qparams for value in raws[0].values):
         graph = with_biases_apart(graph)
     names = calls[0].output_names, raws[0].output_names
@@ -83,6 +93,13 @@ def match_by_value(
     if not walks[0].candidates.has_flow:
         left = (value for value in raws[0].values if value not in walks[0].taken)
         trace.unmatched = [f"{value.name}: it holds no operator's result" for value in left]
+    if gradients is not None:
+        steps = [*raws[0].values, *raws[0].leaves]
+        is_stepwise = all(step.sums_widely for step in steps)
+        kernel = Kernel("backward", precision=_coarsest(steps), sums_widely=is_stepwise)
+        backward = GradientMatcher(joint, gradients, walks, raws, kernel)
+        backward.add_inner(trace)
+        graph, outputs = joint, [*outputs, *backward.add_outputs(trace, references)]
     graph = with_qdqs(with_outputs(graph, outputs), roundings.added)
     return Matched(graph, trace, references)
 
@@ -206,6 +223,8 @@ def _describe_sites(walks: list[Walk], ends: dict[Op, RawValue], trace: Trace) -
         part = part or first.counterpart(value)
         if any(op.name in walk.matches and walk.matches[op.name].is_doubtful for walk in walks):
             part = replace(part, is_doubtful=True)
+        if value.first_term is not None and op.name in first.matches:
+            part = replace(part, first_terms=dict(_first_terms(walks, op.name)))
         kernel = _kernel(part) if is_passed_on else roundings.take_from(op, part, _kernel(part))
         if op.role is Role.OUTPUT and not value.inputs:
             # Nothing says how it was made, so it may have been in any of that side's formats.
@@ -214,6 +233,13 @@ def _describe_sites(walks: list[Walk], ends: dict[Op, RawValue], trace: Trace) -
         trace.kernels[name], trace.counterparts[name] = kernel, part
     trace.counterparts = roundings.places | trace.counterparts
     return roundings
+
+
+def _first_terms(walks: list[Walk], name: str) -> Iterator[tuple[int, Tensor]]:
+    for call, walk in enumerate(walks):
+        match, like = walk.matches[name], walk.values[name]
+        if (term := match.value.first_term) is not None and match.rows is None:
+            yield call, match.layout.apply(term, like.shape).to(like.dtype)
 
 
 def _kernel(part: Counterpart) -> Kernel:

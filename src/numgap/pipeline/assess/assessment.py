@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -19,6 +20,7 @@ from numgap.ir.graph import Role, rounded, traced_outputs
 from numgap.ir.trace import Trace
 from numgap.numerics.closeness import output_snr, worst_outputs
 from numgap.numerics.levels import MATCH_DB
+from numgap.pipeline.assess.gradient_figures import diagnose_nonfinite, gradients_of, notes_on
 from numgap.pipeline.assess.input_writes import diagnose_input_writes
 from numgap.pipeline.assess.output_kinds import rescale_vanishing
 from numgap.pipeline.assess.quantizer_stage import diagnose_quantizer
@@ -72,7 +74,7 @@ def assess(run: Capture, options: Options, whole_data: Accumulator | None = None
     reference = [sample.reference for sample in samples]
     results = traced_outputs(run.trace)
     totals = whole_data or output_totals(run, places_of(run))
-    vanishing = rescale_vanishing(totals, graph, flat)
+    vanishing = rescale_vanishing(totals, graph, flat, run.own_outputs)
     snr_db = totals.snr_db
     error = output_error(run, options.shares, totals.outputs if whole_data or vanishing else ())
     error.snr_db = snr_db if vanishing else error.snr_db
@@ -99,19 +101,27 @@ def assess(run: Capture, options: Options, whole_data: Accumulator | None = None
 
     how = (comparator, earlier(), options.urgent_only, whole_data, run.spec.task)
     parts += [diagnose_shipped(run, comparator), diagnose_input_writes(run, comparator)]
+    parts.append(diagnose_nonfinite(run))
     parts.append(diagnose(run.program, flat, run.trace, error, "target", *how))
     outputs["target"] = results
     whole = _merged(parts)
-    unchecked = [*run.unchecked, *run.trace.unchecked, *whole.unchecked, *_hidden_by_nan(totals)]
+    unchecked = [
+        *run.unchecked,
+        *run.trace.unchecked,
+        *whole.unchecked,
+        *_hidden_by_nan(run, totals),
+    ]
     if verdict_of(whole.findings, snr_db) != "match":
         whole.attribution.unexplained = 1 - sum(site.share for site in whole.sites)
     if (of_metric := options.shares == "metric") and whole.attribution.method != "alone":
         whole.attribution.of = "metric"
 
     per_output = zip(zip(*reference, strict=True), zip(*results, strict=True), strict=True)
-    customs = [compared(list(zip(a, b, strict=True)), comparator) for a, b in per_output]
+    own_outputs = itertools.islice(per_output, run.own_outputs)
+    customs = [compared(list(zip(a, b, strict=True)), comparator) for a, b in own_outputs]
     stages = {name: unpadded(own, run.masks) for name, own in outputs.items()}
     task = run.spec.task
+    gradients = gradients_of(graph, totals.outputs[run.own_outputs :])
     result = Comparison(
         format=FORMAT,
         model=run.spec.name,
@@ -126,16 +136,22 @@ def assess(run: Capture, options: Options, whole_data: Accumulator | None = None
         findings=whole.findings,
         stages=list(_stages(error.reference_calls, stages, whole.findings)),
         attribution=whole.attribution,
-        outputs=[own.metrics(x) for own, x in zip(totals.outputs, customs, strict=True)],
+        outputs=[own.metrics(x) for own, x in zip(totals.outputs, customs, strict=False)],
         sites=whole.sites,
         unmatched=whole.unmatched,
-        notes=[*notes, *whole.notes, *_remarks(run, error, totals, of_metric)],
+        notes=[
+            *notes,
+            *whole.notes,
+            *_remarks(run, error, totals, of_metric),
+            *notes_on(gradients),
+        ],
         cached=run.cached,
         versions=run.versions,
         probe_snr_db=run.trace.probe_snr_db,
         task=task and totals.task.damage(task),
         unchecked=unchecked,
         prequantized=run.scheme is None and is_prequantized(run.spec.model, graph),
+        gradients=gradients,
     )
     result._tensors, result._scored_calls = whole.tensors, totals.task.calls
     result._outline = GraphSummary(nodes_of(graph, whole.placements), whole.placements)
@@ -150,8 +166,9 @@ def _remarks(
     if not error.is_comparable:
         yield "An output has another shape than the float model's, so it has no SNR or shares."
     for index in (i for i in worst_outputs(totals.outputs) if totals.outputs[i].is_drowned):
+        name = run.program.graph.output_name(index)
         yield (
-            f"Output {index} has huge values, such as a mask's, which were measured apart. Over "
+            f"{name[0].upper()}{name[1:]} has huge values, such as a mask's, which were measured apart. Over "
             f"all its values the SNR is {totals.outputs[index].whole.snr_db:.1f} dB."
         )
     if any(is_padded(output, s.mask) for s in run.samples for output in s.reference):
@@ -160,8 +177,8 @@ def _remarks(
         yield "The metric has not moved, so there are no shares of it."
 
 
-def _hidden_by_nan(totals: Accumulator) -> Iterator[str]:
-    for index, output in enumerate(totals.outputs):
+def _hidden_by_nan(run: Capture, totals: Accumulator) -> Iterator[str]:
+    for index, output in enumerate(totals.outputs[: run.own_outputs]):
         if output.nans > output.whole.count / 2:
             yield (
                 f"The float model gives NaN in {output.nans:,} of the {output.whole.count:,} "

@@ -34,15 +34,15 @@ def index_outputs(graph: ReferenceGraph) -> Iterator[int]:
 
 
 def rescale_vanishing(
-    totals: Accumulator, graph: ReferenceGraph, samples: Sequence[Sequence[Any]]
+    totals: Accumulator, graph: ReferenceGraph, samples: Sequence[Sequence[Any]], count: int
 ) -> list[int]:
     """Hold each output that is only float32's noise to the size of the values that cancel in it.
 
-    Returns the positions of those outputs, such as the mean of a normalized tensor.
+    Returns the positions of those among the first `count`, such as the mean of a normalized tensor.
     """
     small = [
         index
-        for index, sums in enumerate(totals.outputs)
+        for index, sums in enumerate(totals.outputs[:count])
         if sums.snr_db < MATCH_DB and sums.ordinary.signal < _SMALL**2 * sums.ordinary.count
     ]
     if not small:
@@ -50,10 +50,11 @@ def rescale_vanishing(
     random = torch.Generator().manual_seed(0)
 
     def shaken(call: int, op: Op, value: Any, values: Values) -> Any:
-        is_float = isinstance(value, Tensor) and value.dtype is torch.float32
+        is_float = isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64)
         if not (is_float and traits.computes(op)) or traits.is_exact(op):
             return value
-        return value * (1 + 4 * _UNIT * (torch.rand(value.shape, generator=random) - 0.5))
+        noise = torch.rand(value.shape, generator=random).to(value.dtype)
+        return value * (1 + 4 * _UNIT * (noise - 0.5))
 
     try:
         runs = [graph.outputs_for(samples, adjust) for adjust in (None, shaken)]

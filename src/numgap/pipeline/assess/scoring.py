@@ -111,5 +111,5 @@ def _nested(run: Capture, outputs: Sequence[Tensor]) -> Any:
     nesting = run.check.programs.exported.call_spec.out_spec if run.check else run.nesting
     assert nesting is not None
     fixed = [op.args[0] for op in run.program.graph.with_role(Role.OUTPUT)]
-    leaves = zip(fixed, outputs, strict=True)
+    leaves = zip(fixed[: run.own_outputs], outputs, strict=False)
     return pytree.tree_unflatten([t if isinstance(f, Ref) else f for f, t in leaves], nesting)

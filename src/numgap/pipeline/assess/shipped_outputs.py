@@ -37,7 +37,7 @@ def diagnose_shipped(run: Capture, comparator: Comparator | None) -> Diagnosis:
     graph = run.program.graph
     maker = graph.with_role(Role.OUTPUT)[index].operator
     text = (
-        f"Without probes, output {index} is {plain_db:.1f} dB from the float model, and with them "
+        f"Without probes, {graph.output_name(index)} is {plain_db:.1f} dB from the float model, and with them "
         f"{probed_db:.1f} dB. The probes hide a fault, which lies at or before this line."
     )
     fault = run.trace.hidden_fault or LineFault.at(maker, "unknown", text)
@@ -46,6 +46,8 @@ def diagnose_shipped(run: Capture, comparator: Comparator | None) -> Diagnosis:
     metrics = measure_with([(t.reference, t.target) for t in tensors], comparator)
     evidence = {"plain_snr_db": plain_db, "probed_snr_db": probed_db}
     add_fault(diagnosis, "plain run", "target", fault, metrics, 1.0, evidence, tensors)
+    if min(worse) >= run.own_outputs:
+        diagnosis.sites[0].direction = diagnosis.findings[0].direction = "backward"
     return diagnosis
 
 

@@ -112,6 +112,8 @@ def _sections(run: ReportRun) -> Iterator[tuple[str, str, RenderableType]]:
         yield "profile", "Profile", profile_screen.profile(run.profile, (*GROUPINGS, "event"), None)
     if run.comparison and len(run.comparison.steps) > 1:
         yield "steps", "Steps", terminal.steps(run.comparison, None)
+    if run.comparison and run.comparison.gradients:
+        yield "gradients", "Gradients", terminal.gradients(run.comparison)
     if run.comparison and run.comparison.statistics:
         yield "statistics", "Statistics", terminal.statistics(run.comparison)
 

@@ -17,7 +17,7 @@ def findings_data(result: Comparison, lines: Lines) -> list[dict[str, Any]]:
         {
             "site": finding.site,
             "share": terminal.percentage(finding.share),
-            "cause": terminal.cause_of(finding),
+            "cause": terminal.cause_of(finding) + " (backward)" * (finding.direction == "backward"),
             "isUrgent": finding.is_urgent,
             "ops": list(dict.fromkeys(finding.ops)),
             "text": blocks_of(terminal.explanation(number, finding), lines),

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from numgap.errors import InputError
-from numgap.frontend.eager.traced_calls import flat_inputs
-from numgap.ir.inputs import Inputs
+from numgap.ir.inputs import Inputs, flat_inputs
 from numgap.ir.raw_trace import RawTrace, RawValue
 from numgap.ir.store import keep
 from numgap.loading.data.folders import files_in

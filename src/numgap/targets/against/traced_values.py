@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numgap.frontend.backward.tracer import JointTracer
 from numgap.frontend.eager.control_flow import made_outside, plain_arguments
 from numgap.frontend.eager.traced_calls import TracedCall
 from numgap.ir import traits
@@ -17,6 +18,7 @@ from numgap.ir.raw_trace import RawValue
 from numgap.ir.store import is_dense, keep
 from numgap.numerics.float_formats import LOW_PRECISION, format_name
 from numgap.targets.against.quantized_weights import describe_integers, quantized_weight
+from numgap.targets.against.traced_gradients import add_gradients
 
 
 class TracedValues:
@@ -24,8 +26,10 @@ class TracedValues:
         self._quantized: dict[str, RawValue] = {}
         """The weights that were dequantized for an earlier call."""
 
-    def of(self, call: TracedCall) -> tuple[list[RawValue], list[Tensor]]:
-        """Returns the values that depend on the inputs, and the outputs as those hold them."""
+    def of(self, call: TracedCall) -> tuple[list[RawValue], list[Tensor], dict[str, RawValue]]:
+        """Returns the values that depend on the inputs, the outputs as those hold them, and the
+        weights and inputs by their names.
+        """
         tracer, outside = call.tracer, made_outside(call.tracer.ops)
         values: dict[str, RawValue] = {}
         tensors: dict[str, Any] = {}
@@ -39,19 +43,25 @@ class TracedValues:
             elif op.role in (Role.CONSTANT, Role.STATE_READ):
                 tensors[op.name] = _on_cpu(op.value)
                 values[op.name] = self._held(op, tensors[op.name], op.name in outside)
-        outputs = list(call.outputs)
-        for index, op in enumerate(op for op in tracer.ops.values() if op.role is Role.OUTPUT):
+        if isinstance(tracer, JointTracer):
+            add_gradients(tracer, values)
+        outputs = call.outputs[: call.nesting.num_leaves]
+        ends = (op for op in tracer.ops.values() if op.role is Role.OUTPUT and not op.is_backward)
+        for index, op in enumerate(ends):
             own = values[op.inputs[0]].tensor if op.inputs else None
             is_same = own is not None and own.shape == outputs[index].shape
             outputs[index] = own if own is not None and is_same else outputs[index]
         joins = dict(_joins(call, values))
         ordered = (each for value in values.values() for each in (value, joins.get(value)))
-        return [value for value in ordered if value and not value.is_constant], outputs
+        leaves = {value.name: value for value in values.values() if not value.op}
+        return [value for value in ordered if value and not value.is_constant], outputs, leaves
 
     def _held(self, op: Op, tensor: Tensor, is_computed: bool) -> RawValue:
         name = op.attribute or (
             "an array from outside PyTorch" if is_computed else "unnamed tensor"
         )
+        if op.is_drawn:
+            return _value(op.name, tensor, is_constant=True)
         if op.role is Role.STATE_READ:
             return _value(name, None)
         if name not in self._quantized and (weight := quantized_weight(name, tensor)):

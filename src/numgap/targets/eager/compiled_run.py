@@ -5,22 +5,25 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch._inductor import config as inductor_config
 
+from numgap.frontend.backward.tracer import JointTracer
 from numgap.frontend.eager.control_flow import ControlFlowPath, plain_arguments
+from numgap.frontend.eager.mixed_precision import autocast_call
 from numgap.frontend.eager.module_tensors import slots_of
 from numgap.frontend.eager.runner import plain_attention
+from numgap.frontend.eager.tracer import EagerTracer
 from numgap.ir.graph import Op, Ref
 from numgap.ir.trace import TF32, Call, Kernel, LineFault, Trace
-from numgap.matching.by_sequence import TracedOp, match_by_sequence, steps_of
+from numgap.matching.by_sequence import match_by_sequence, steps_of
 from numgap.targets.base import Job
 from numgap.targets.eager.costs import seconds_a_call
-from numgap.targets.eager.dynamo_graphs import GraphCall, Probing
+from numgap.targets.eager.dynamo_graphs import GRADIENT, GraphCall, Probing
 from numgap.targets.eager.placing import (
     chosen_device,
     device_notes,
@@ -47,7 +50,10 @@ class CompiledRun:
         self._samples = [s.map(lambda tensor: tensor.to(self._device)) for s in job.traced.samples]
         context: Any = getattr(job.traced.compiled_as, "dynamo_ctx", None)
         self._config: dict[str, Any] = getattr(context, "compiler_config", None) or {}
-        self._compile = functools.partial(torch.compile, dynamic=context and context._dynamic)
+        self._dynamic, self._is_autocast = context and context._dynamic, job.settings.autocast
+        if (backward := self._given.backward) and backward.draws.shapes:
+            # Inductor's own generator cannot give eager mode's numbers.
+            self._config = self._config | {"fallback_random": True}
         self._copied: set[tuple[int, int]] = set()
 
     def traces(self) -> list[Trace]:
@@ -68,7 +74,7 @@ class CompiledRun:
     def outputs(self) -> list[list[Any]]:
         model = placed_copy(self._given, self._device)
         with _compiling(self._config):
-            calls = plain_calls(model, self._samples, self._given.flows, self._compile(model))
+            calls = plain_calls(model, self._samples, self._given, self._compile(model))
             return [call.outputs for call in calls]
 
     def latency(self) -> float | None:
@@ -76,13 +82,19 @@ class CompiledRun:
             compiled = self._compile(placed_copy(self._given, self._device))
             return seconds_a_call(compiled, self._samples[0], self._device)
 
+    def _compile(self, model: torch.nn.Module, **options: Any) -> Callable[..., Any]:
+        compiled, device = torch.compile(model, dynamic=self._dynamic, **options), self._device.type
+        if not self._is_autocast:
+            return compiled
+        return functools.partial(autocast_call, device, torch.get_autocast_dtype(device), compiled)
+
     def _run(self, probing: Probing) -> tuple[list[Call], list[list[GraphCall]]]:
         model = placed_copy(self._given, self._device)
-        probing.slots = lambda: slots_of(model)
+        probing.slots, probing.backward = lambda: slots_of(model), self._given.backward
         calls, graph_calls = [], []
         with _compiling(self._config), plain_attention():
             compiled = self._compile(model, backend=probing.compile)
-            for call in plain_calls(model, self._samples, self._given.flows, compiled):
+            for call in plain_calls(model, self._samples, self._given, compiled):
                 calls.append(call)
                 graph_calls.append(probing.take_calls())
         return calls, graph_calls
@@ -92,7 +104,7 @@ class CompiledRun:
         kernels = {name: _kernel_for(op, self._device) for name, op in graph.ops.items()}
         # For each sample and each call of a graph in it: the nodes' names in the reference.
         names = [
-            self._names(flow, steps_of(call.tracer), self._graph_calls[number], kernels)
+            self._names(flow, call.tracer, self._graph_calls[number], kernels)
             for number, call in zip(flow.numbers, flow.calls, strict=True)
         ]
         for name in flow.borrowed:
@@ -138,16 +150,21 @@ class CompiledRun:
     def _names(
         self,
         flow: ControlFlowPath,
-        steps: list[TracedOp],
+        tracer: EagerTracer,
         calls: list[GraphCall],
         kernels: dict[str, Kernel],
     ) -> list[dict[str, str]]:
+        steps = [step for step in steps_of(tracer) if not step.op.is_backward]
         own = [step for call in calls if call.tracer for step in steps_of(call.tracer)]
         twins = dict(match_by_sequence(steps, own, by_module=False).probes.values())
         names = []
         for call in calls:
             tied = {node: twins[op] for node, op in call.results.items() if op in twins}
-            names.append({n: op.name for n, op in tied.items() if op.name in flow.graph.ops})
+            found = {node: op.name for node, op in tied.items()}
+            if isinstance(tracer, JointTracer):
+                ends = {n: tracer.gradient_ops.get(name, "") for n, name in found.items()}
+                found |= {GRADIENT + n: name for n, name in ends.items() if n in call.tappable}
+            names.append({node: name for node, name in found.items() if name in flow.graph.ops})
         for op, twin in twins.items():
             # A number that Python took out of a tensor has the error of all that came before.
             if _numbers(op) != _numbers(twin) and twin.name in flow.graph.ops:
@@ -157,6 +174,9 @@ class CompiledRun:
     def _notes(self, flow: ControlFlowPath) -> list[str]:
         count = max(len(self._graph_calls[number]) for number in flow.numbers)
         notes = device_notes(self._device)
+        notes += ["The model ran under autocast, and so did the reference."] * self._is_autocast
+        if (backward := self._given.backward) and backward.draws.shapes:
+            notes.append("Inductor drew eager mode's random numbers, and not its own.")
         if count == 0:
             notes.append("torch.compile compiled nothing, so the model ran in eager mode.")
         elif count > 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +12,18 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
+from numgap.frontend.backward.step import BackwardPass
+from numgap.frontend.backward.tracer import JointTracer
 from numgap.frontend.eager.tracer import CallPlace, EagerTracer
+from numgap.ir import traits
 from numgap.ir.graph import Op
 from numgap.ir.store import keep
 from numgap.passes.keep_fp32.unrounded_values import storage_of
 from numgap.results.source.stack_frames import users_lines
+from numgap.targets.eager.gradient_taps import GradientTaps, detached_copy
+
+GRADIENT = "gradient of "
+"""With a node's name, it names the probe of that node's gradient."""
 
 
 @dataclass
@@ -27,6 +35,8 @@ class GraphCall:
     tracer: EagerTracer | None = None
     results: dict[str, Op] = field(default_factory=dict)
     """The traced operator that gives each node's value."""
+    tappable: set[str] = field(default_factory=set)
+    """The nodes that give a new tensor with a gradient."""
     aliased: dict[int, str] = field(default_factory=dict)
     """By position, the outputs that share memory with another tensor, and do not in eager mode."""
 
@@ -45,6 +55,7 @@ class Probing:
         """
         self._copied = copied
         self.slots: Callable[[], Mapping[str, Tensor]] = dict
+        self.backward: BackwardPass | None = None
         self._wanted, self._is_traced = wanted, is_traced
         self._calls: list[GraphCall] = []
         self._count = 0
@@ -58,14 +69,17 @@ class Probing:
 
         number = self._count
         eager = GraphModule(module, copy.deepcopy(module.graph)) if self._is_traced else None
-        exposed = _expose(module, self._wanted.get(number, ()))
+        wanted = self._wanted.get(number, ())
+        exposed = _expose(module, wanted, detaches=self.backward is not None)
+        tapped = [node for node in module.graph.nodes if GRADIENT + node.name in wanted]
+        taps = GradientTaps(module, tapped)
         compiled: Any = compile_fx(module, example)
         # Only now, since Dynamo may start over on the same code if compiling raises.
         self._count += 1
 
         def run(*inputs: Any) -> Any:
             call = GraphCall(number)
-            right = eager and _TracedRun(eager, call).trace(inputs, self.slots())
+            right = eager and _TracedRun(eager, call).trace(inputs, self.slots(), self.backward)
             outputs = compiled(*inputs)
             if eager is not None and right:
                 call.aliased = _newly_aliased(eager, right, _memory_of([*inputs, *outputs]))
@@ -73,7 +87,8 @@ class Probing:
                 t.clone() if (number, i) in self._copied else t for i, t in enumerate(outputs)
             ]
             own = len(outputs) - len(exposed)
-            call.tensors = {n: keep(t.cpu()) for n, t in zip(exposed, outputs[own:], strict=True)}
+            call.tensors |= {n: keep(t.cpu()) for n, t in zip(exposed, outputs[own:], strict=True)}
+            taps.send_to(lambda node, t: call.tensors.update({GRADIENT + node: t}), outputs)
             self._calls.append(call)
             return tuple(outputs[:own])
 
@@ -100,19 +115,24 @@ def _newly_aliased(module: GraphModule, right: list[int], seen: list[int]) -> di
     return aliased
 
 
-def _expose(module: GraphModule, wanted: Collection[str]) -> list[str]:
+def _expose(module: GraphModule, wanted: Collection[str], *, detaches: bool) -> list[str]:
     graph, output = module.graph, module.graph.output_node()
     nodes = [node for node in graph.nodes if node.name in wanted]
     copies = []
     for node in nodes:
         # A later operator may write to it.
         with graph.inserting_after(node):
-            copies.append(graph.call_function(torch.clone, (node,)))
+            copies.append(graph.call_function(detached_copy if detaches else torch.clone, (node,)))
     if nodes:
         results: Any = output.args[0]
         output.args = ((*results, *copies),)
         module.recompile()
     return [node.name for node in nodes]
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    """With gradients, some functions take other operators than without."""
+    return tensor.detach().requires_grad_(tensor.requires_grad).clone()
 
 
 class _TracedRun(Interpreter):
@@ -121,19 +141,24 @@ class _TracedRun(Interpreter):
         self._call = call
         self._place: CallPlace = ("", ())
 
-    def trace(self, inputs: Sequence[Any], slots: Mapping[str, Tensor]) -> list[int] | None:
+    def trace(
+        self, inputs: Sequence[Any], slots: Mapping[str, Tensor], backward: BackwardPass | None
+    ) -> list[int] | None:
         """Returns which of the inputs and outputs share memory, as `_memory_of` does."""
         # The graph may write to any of its inputs but a weight.
         copies = {
-            id(x): x if isinstance(x, torch.nn.Parameter) else x.detach().clone()
+            id(x): x if isinstance(x, torch.nn.Parameter) else _copy_of(x)
             for x in inputs
             if isinstance(x, Tensor)
         }
         named = {path: copies[id(x)] for path, x in slots.items() if id(x) in copies}
-        self._tracer = EagerTracer(lambda: self._place, named, keeps_results=False)
+        self._tracer: EagerTracer = EagerTracer(lambda: self._place, named, keeps_results=False)
+        self._has_gradients = backward is not None
+        if backward is not None:
+            self._tracer = JointTracer(lambda: self._place, named, backward, keeps_results=False)
         own = [copies.get(id(x), x) for x in inputs]
         try:
-            with self._tracer.running():
+            with torch.random.fork_rng(devices=[]), self._tracer.running():
                 outputs = self.run(*own)
         except Exception:
             # The graph's inside then stays unobserved.
@@ -145,6 +170,7 @@ class _TracedRun(Interpreter):
 
     def run_node(self, node: Node) -> Any:
         self._place = ("", users_lines(node.meta.get("stack_trace")))
+        last = next(reversed(self._tracer.ops), "")
         result = super().run_node(node)
         if (
             node.op.startswith("call_")
@@ -152,6 +178,18 @@ class _TracedRun(Interpreter):
             and self._tracer.knows(result)
         ):
             op = self._tracer.ops[self._tracer.name_of(result)]
-            if op.name in self._tracer.fresh and op not in self._call.results.values():
+            is_new = op.name in self._tracer.fresh or self._is_new_view(op, last)
+            if is_new and op not in self._call.results.values():
                 self._call.results[node.name] = op
+                given = (self.env[source] for source in node.all_input_nodes)
+                if result.requires_grad and not any(result is each for each in given):
+                    self._call.tappable.add(node.name)
         return result
+
+    def _is_new_view(self, op: Op, last: str) -> bool:
+        """With gradients, a function such as `linear` ends in a view of the tensor that it made."""
+        ops = self._tracer.ops
+        made = set(itertools.takewhile(lambda name: name != last, reversed(ops)))
+        while op.name in made and op.name not in self._tracer.fresh and traits.only_rearranges(op):
+            op = ops[op.inputs[0]]
+        return self._has_gradients and op.name in made and op.name in self._tracer.fresh

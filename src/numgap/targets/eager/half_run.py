@@ -1,4 +1,6 @@
-"""Runs the model in half precision, plainly and traced, and matches the traced tensors."""
+"""Runs the model in a format narrower than the reference's, plainly and traced, and matches
+the traced tensors.
+"""
 
 from __future__ import annotations
 
@@ -45,13 +47,15 @@ class HalfRun:
     def __init__(self, job: Job, format: str) -> None:
         self._given, self._format, self._dtype = with_changes(job), format, getattr(torch, format)
         self._device, self._autocast = chosen_device(job.settings.device), job.settings.autocast
+        self._is_as_given = self._dtype is torch.float32
+        self._autocast &= not self._is_as_given
 
     def traces(self) -> list[Trace]:
         given = self._given
         samples = self._samples()
         with self._running(), plain_attention():
-            plain = list(plain_calls(self._model(), samples, given.flows))
-            traced = list(traced_calls(self._model(), samples, keeps_results=True))
+            plain = list(plain_calls(self._model(), samples, given))
+            traced = self._traced_calls()
         traces = [
             self._trace(flow, [(plain[number], traced[number]) for number in flow.numbers])
             for flow in given.flows
@@ -61,13 +65,19 @@ class HalfRun:
                 trace.hidden_fault = self._first_unrepeatable(flow, traced)
         return traces
 
+    def _traced_calls(self) -> list[TracedCall]:
+        backward = self._given.backward
+        return list(
+            traced_calls(self._model(), self._samples(), keeps_results=True, backward=backward)
+        )
+
     def _first_unrepeatable(
         self, flow: ControlFlowPath, traced: list[TracedCall]
     ) -> LineFault | None:
         """A kernel that reads stray memory may be wrong in the plain run alone."""
         for _ in range(_MOST_REPEATS):
             with self._running(), plain_attention():
-                again = list(traced_calls(self._model(), self._samples(), keeps_results=True))
+                again = self._traced_calls()
             for number, reference in zip(flow.numbers, flow.calls, strict=True):
                 first, second = traced[number].tracer, again[number].tracer
                 for op, twin in match_by_sequence(
@@ -81,7 +91,7 @@ class HalfRun:
 
     def outputs(self) -> list[list[Any]]:
         with self._running():
-            calls = plain_calls(self._model(), self._samples(), self._given.flows)
+            calls = plain_calls(self._model(), self._samples(), self._given)
             return [call.outputs for call in calls]
 
     def size(self) -> int:
@@ -95,7 +105,7 @@ class HalfRun:
 
     def _model(self) -> torch.nn.Module:
         model, mixture = placed_copy(self._given, self._device), self._given.mixture
-        if self._autocast and mixture is None:
+        if (self._autocast and mixture is None) or self._is_as_given:
             return model
         return cast_down(model, self._dtype, mixture.wide if mixture else frozenset())
 
@@ -107,6 +117,7 @@ class HalfRun:
             is_cast = tensor.dtype in LOW_PRECISION or (
                 tensor.is_floating_point() and not keeps_wide
             )
+            is_cast &= not self._is_as_given
             return tensor.to(self._device, self._dtype if is_cast else tensor.dtype)
 
         return [sample.map(placed) for sample in (mixture or self._given).samples]
@@ -115,12 +126,12 @@ class HalfRun:
     def _running(self) -> Iterator[None]:
         activity = f"under {self._format} autocast" if self._autocast else f"in {self._format}"
         advice = "Mend the model, or try --autocast, which casts each operator's inputs."
+        advice = "Check that it runs under torch.autocast." if self._autocast else advice
+        dtype = None if self._is_as_given else self._dtype
         with (
-            failures_placed(
-                activity, "Check that it runs under torch.autocast." if self._autocast else advice
-            ),
+            failures_placed(activity, "Mend the model." if self._is_as_given else advice),
             uncompiled(),
-            torch.autocast(self._device.type, self._dtype, self._autocast, cache_enabled=False),
+            torch.autocast(self._device.type, dtype, self._autocast, cache_enabled=False),
         ):
             yield
 
@@ -135,7 +146,7 @@ class HalfRun:
                 if twin.name in flow.graph.ops and op.name in traced.tracer.results:
                     plain.tensors[twin.name] = traced.tracer.results[op.name]
                     known = trace.kernels.get(twin.name)
-                    is_same = op in same and not (known and known.is_trusted)
+                    is_same = (op in same or self._is_as_given) and not (known and known.is_trusted)
                     kernel = self._kernel(traced.tracer, op, is_same)
                     extra = None if is_same else _extra_before(traced.tracer, op, twins)
                     trace.kernels[twin.name] = dataclasses.replace(kernel, extra=extra)
@@ -168,14 +179,19 @@ class HalfRun:
         sources = rounded if result.is_floating_point else made.inputs
         dtypes = [result, *(tracer.dtypes.get(name) for name in sources)]
         precision = next((format_name(dtype) for dtype in dtypes if dtype in LOW_PRECISION), None)
+        precision = precision or self._own_precision(result)
         name = f"{made.operator.function} in {precision or format_name(result)}"
         # In float32, one of PyTorch's own kernels is the reference itself.
         is_reference = precision is None and made.operator.op.startswith("aten.")
         return Kernel(name, precision=precision, is_trusted=is_reference or not is_same_call)
 
     def _storage(self, dtype: torch.dtype) -> Kernel:
-        precision = format_name(dtype) if dtype in LOW_PRECISION else None
+        precision = format_name(dtype) if dtype in LOW_PRECISION else self._own_precision(dtype)
         return Kernel(f"{format_name(dtype)} tensor", precision=precision, is_trusted=True)
+
+    def _own_precision(self, dtype: torch.dtype) -> str | None:
+        """Against a reference in float64, float32 is a narrow format too."""
+        return "float32" if self._is_as_given and dtype is not torch.float64 else None
 
     def _parting(
         self, steps: list[TracedOp], own: list[TracedOp], twins: dict[Op, Op]

@@ -15,7 +15,8 @@ class InductorTarget(Target):
     name = "inductor"
     compiles = True
     exports = False
-    takes = ("device",)
+    differentiates = True
+    takes = ("autocast", "device")
     remedies = ("run_eagerly",)
 
     def traces(self, job: Job) -> list[Trace]:

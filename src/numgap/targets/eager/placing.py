@@ -12,14 +12,13 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, NumgapError, TargetError, summarize
-from numgap.frontend.eager.control_flow import ControlFlowPath, leave_parameters
+from numgap.frontend.eager.control_flow import leave_parameters
 from numgap.frontend.eager.module_tensors import slots_of
-from numgap.frontend.eager.traced_calls import flat_inputs
 from numgap.frontend.export.exporter import copy_model, place_of
 from numgap.frontend.export.graph_builder import input_slot
 from numgap.ir.containers import opened
 from numgap.ir.graph import Role, as_output
-from numgap.ir.inputs import Inputs
+from numgap.ir.inputs import Inputs, flat_inputs
 from numgap.ir.store import keep
 from numgap.ir.trace import Call
 from numgap.targets.base import Job, TracedModel
@@ -72,11 +71,11 @@ def failures_placed(activity: str, advice: str) -> Iterator[None]:
 def plain_calls(
     model: torch.nn.Module,
     samples: Sequence[Inputs],
-    flows: Sequence[ControlFlowPath],
+    traced: TracedModel,
     forward: Callable[..., Any] | None = None,
 ) -> Iterator[Call]:
     """Each call's outputs, with what can be seen from outside: inputs and state."""
-    taken = {number: flow for flow in flows for number in flow.numbers}
+    taken = {number: flow for flow in traced.flows for number in flow.numbers}
     for number, sample in enumerate(samples):
         graph, given = taken[number].graph, sample.copy()
         inputs = flat_inputs(given)
@@ -87,8 +86,12 @@ def plain_calls(
         slots = slots_of(model) if has_state else {}
         seen |= {op.name: slots.get(op.attribute) for op in graph.with_role(Role.STATE_READ)}
         tensors = _copies(seen)
-        with torch.no_grad():
-            result = (model if forward is None else forward)(*given.args, **given.kwargs)
+        if traced.backward is not None:
+            result, gradients = traced.backward.run(model, given, number, forward)
+        else:
+            with torch.no_grad():
+                result = (model if forward is None else forward)(*given.args, **given.kwargs)
+            gradients = []
         slots = slots_of(model) if has_state else {}
         slots |= {input_slot(position): value for position, value in enumerate(inputs)}
         for op in graph.with_role(Role.STATE_WRITE):
@@ -96,7 +99,8 @@ def plain_calls(
             made = op.inputs if graph.ops[op.inputs[0]].role is Role.CALL else ()
             tensors |= _copies(dict.fromkeys([op.name, *made], slots.get(op.attribute)))
         leaves = pytree.tree_leaves(opened(result))
-        outputs = [as_output(leaf).to("cpu", copy=True) for leaf in leaves]
+        outputs = [as_output(leaf).detach().to("cpu", copy=True) for leaf in leaves]
+        outputs += [keep(gradient.detach().cpu()) for gradient in gradients]
         if len(outputs) != graph.output_count:
             raise TargetError(
                 f"On sample {number} the model returns {len(outputs)} values, and "

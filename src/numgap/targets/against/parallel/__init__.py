@@ -1,0 +1,1 @@
+"""A second implementation that several ranks run together: DDP, FSDP2 or tensor parallelism."""
