@@ -22,6 +22,9 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 from transformers.pytorch_utils import Conv1D
 
 import numgap
+from numgap.training.loop import hooks
+from numgap.training.loop.monitor import LoopMonitor
+from numgap.training.nan.backward import BackwardPass
 from numgap.training.taps import autograd_graph
 from numgap.training.taps.module_tap import ModuleTap
 
@@ -44,9 +47,33 @@ class Clock:
         return wrapper
 
 
+class TimedNodeHook:
+    """The hook looks for the user's line, and passes over frames of this name."""
+
+    def __init__(self, hook):
+        self.hook = hook
+
+    def __call__(self, node):
+        start = time.perf_counter()
+        self.hook(node)
+        Clock.inside += time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def timed_passes(begin, *args):
+    passes = begin(*args)
+    yield
+    Clock.timed(passes.close)()
+
+
 def time_numgaps_hooks():
     for name in ("first", "before", "after"):
         setattr(ModuleTap, name, Clock.timed(getattr(ModuleTap, name)))
+    for name in ("before_update", "after_update"):
+        setattr(LoopMonitor, name, Clock.timed(getattr(LoopMonitor, name)))
+    BackwardPass._after_node = Clock.timed(BackwardPass._after_node)
+    hooks._note_line = TimedNodeHook(hooks._note_line)
+    hooks._passes = functools.partial(timed_passes, Clock.timed(hooks._passes))
     for name in ("on_gradient", "on_term"):
         register = getattr(autograd_graph, name)
         timed = lambda *args, register=register: register(*args[:-1], Clock.timed(args[-1]))  # noqa: E731
@@ -63,11 +90,10 @@ def unwatched(model, folder):
     yield lambda: None
 
 
-def watched(first_nan=True, **schedule):
+def watched(settings, **options):
     @contextlib.contextmanager
     def variant(model, folder):
-        settings = config(EIGHT, **schedule)
-        with numgap.watch(model, settings, folder, first_nan=first_nan) as watcher:
+        with numgap.watch(model, settings, folder, **options) as watcher:
             yield watcher.step
         assert watcher.first_nan is None
 
@@ -116,13 +142,16 @@ def with_torch(model, folder):
         yield lambda: torch.stack(values).tolist()
 
 
+IDLE = config(EIGHT, start_step=10**9)
 VARIANTS = {
     "unwatched": unwatched,
     "unwatched again (the noise)": unwatched,
-    "numgap, 8 statistics": watched(),
-    "numgap, idle": watched(start_step=10**9),
-    "numgap, idle with first_nan=every_layer": watched("every_layer", start_step=10**9),
-    "numgap, idle with first_nan=False": watched(first_nan=False, start_step=10**9),
+    "numgap, 8 statistics": watched(config(EIGHT)),
+    "numgap, idle": watched(IDLE),
+    "numgap, no config": watched(None),
+    "numgap, no config, idle": watched(None, start_step=101),
+    "numgap, idle with first_nan=every_layer": watched(IDLE, first_nan="every_layer"),
+    "numgap, idle with first_nan=False": watched(IDLE, first_nan=False),
     "nvdlfw-inspect, its 6 statistics": with_peer,
     "separate torch calls, 8 statistics": with_torch,
 }
@@ -173,6 +202,9 @@ def main():
             tokens = torch.randint(model.config.vocab_size, shape, device=device)
             for name in random.sample(list(VARIANTS), len(VARIANTS)):
                 with VARIANTS[name](model, tempfile.mkdtemp(dir=folder)) as end_step:
+                    # A run's first steps also scan the weights, and note them in the log.
+                    for _ in range(2 * name.startswith("numgap")):
+                        timed_step(model, optimizer, tokens[:1, :8], end_step)
                     taken = timed_step(model, optimizer, tokens, end_step)
                 # The first round warms up.
                 seconds[name] += [taken] * bool(number)

@@ -53,6 +53,24 @@ def watch(model, config=None, **options):
     return numgap.watch(model, config, **{"log_dir": None} | options)
 
 
+def train(
+    model, steps=5, plant=lambda step: None, batch=None, loss=None, optimizer=None, **options
+):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), 1e-4)
+    with watch(model, **options) as watcher:
+        for step in range(steps):
+            plant(step)
+            optimizer.zero_grad()
+            (loss or loss_of)(model(batch(step) if batch else torch.randn(4, 32))).backward()
+            optimizer.step()
+            watcher.step()
+    return watcher
+
+
+def events_of(watcher):
+    return [(event.kind, event.step, event.layer, event.tensor) for event in watcher.events]
+
+
 def table(rows):
     found = {(row.layer, row.tensor, row.stat): row.value for row in rows}
     assert len(found) == len(rows)

@@ -1,5 +1,6 @@
 # The public names. `__init__.py` reads this file, and imports each name on its first use.
 
+from numgap import callbacks as callbacks
 from numgap import compat as compat
 from numgap import targets as targets
 from numgap import testing as testing
@@ -11,6 +12,7 @@ from numgap.api.inspect import inspect as inspect
 from numgap.api.probe import probe as probe
 from numgap.api.report import report as report
 from numgap.api.repro import repro as repro
+from numgap.api.watch import replay as replay
 from numgap.api.watch import watch as watch
 from numgap.errors import InputError as InputError
 from numgap.errors import NumgapError as NumgapError
@@ -34,6 +36,7 @@ from numgap.results.training.log import load_log as load_log
 from numgap.results.training.log_diff import LogDiff as LogDiff
 from numgap.results.training.rows import FirstNan as FirstNan
 from numgap.results.training.rows import Row as Row
+from numgap.results.training.rows import TrainingEvent as TrainingEvent
 from numgap.training.logs.diff import diff_logs as diff_logs
 from numgap.training.plan import Feature as Feature
 from numgap.training.plan import FeatureContext as FeatureContext

@@ -1,7 +1,6 @@
 """The first-NaN report names the right place, and keeps quiet when nothing is wrong."""
 
 import copy
-import gc
 import inspect
 import math
 import random
@@ -12,12 +11,12 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from watching import Block, Net, logging, loss_of, watch
+from watching import Block, Net, logging, loss_of, train, watch
 
 import numgap
 from numgap.numerics.statistics.pending import OnDevice
 from numgap.numerics.statistics.summary import Summary
-from numgap.training.nan import guard
+from numgap.training.nan import backward, guard
 
 
 def line_with(function, text):
@@ -30,18 +29,6 @@ def place(report):
     return report.step, report.layer, report.tensor, report.direction, report.origin
 
 
-def train(model, steps=5, plant=lambda step: None, batch=None, loss=loss_of, **options):
-    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-    with watch(model, **options) as watcher:
-        for step in range(steps):
-            plant(step)
-            optimizer.zero_grad()
-            loss(model(batch(step) if batch else torch.randn(4, 32))).backward()
-            optimizer.step()
-            watcher.step()
-    return watcher
-
-
 def at(step, action):
     return lambda now: action() if now == step else None
 
@@ -50,7 +37,7 @@ def at(step, action):
 def results_known(request, monkeypatch):
     """On an accelerator the guard learns nothing before the step ends."""
     if request.param == "at once":
-        return
+        return True
     start, note = guard.start_extremes, guard.Guard._note_parameters
 
     def deferred(tensor):
@@ -58,11 +45,14 @@ def results_known(request, monkeypatch):
         return OnDevice(torch.zeros(1), lambda _: summary)
 
     monkeypatch.setattr(guard, "start_extremes", deferred)
+    monkeypatch.setattr(backward, "start_extremes", deferred)
+    monkeypatch.setattr(backward, "_is_at_hand", lambda tensor: False)
     monkeypatch.setattr(guard, "ready", lambda pending: None)
     monkeypatch.setattr(
         guard.Guard, "_note_parameters", lambda self, call, on_cpu: note(self, call, on_cpu=True)
     )
     assert not isinstance(deferred(torch.ones(1)), Summary)
+    return False
 
 
 def test_a_healthy_run_has_no_report(results_known):
@@ -99,19 +89,46 @@ def test_on_an_idle_step_the_block_is_run_again_to_find_the_layer():
     assert {row.step for row in report.history if row.layer == "blocks.1"} == {0, 1, 2, 3}
 
 
-@pytest.mark.parametrize("direction", ["forward", "backward"])
-def test_where_that_cannot_be_done_only_the_block_is_named(results_known, direction):
+def test_where_that_cannot_be_done_the_block_is_named_with_the_first_layer_to_show_it(
+    results_known,
+):
+    model = Net()
+    plant = at(2, lambda: model.blocks[0].fc1.register_forward_hook(lambda m, x, y: y * math.inf))
+    report = train(model, plant=plant, config=IDLE).first_nan
+    assert (report.step, report.layer, report.direction) == (2, "blocks.0", "forward")
+    assert "first_nan='every_layer'" in report.explanation
+    assert "blocks.0.fc2" in report.explanation
+
+
+class Rooted(nn.GELU):
+    offset = 1.0
+
+    def forward(self, x):
+        return x + (x * 0 + self.offset).sqrt()
+
+
+def test_a_backward_nan_inside_a_block_on_an_idle_step(results_known):
+    model = Net()
+    model.blocks[0].act = Rooted()
+    plant = at(2, lambda: setattr(model.blocks[0].act, "offset", 0.0))
+    report = train(model, plant=plant, config=IDLE).first_nan
+    found = report.step, report.layer, report.direction, report.op
+    if results_known:
+        assert found == (2, "blocks.0.act", "backward", "SqrtBackward0")
+    else:
+        assert found == (2, "blocks.0", "backward", None)
+        assert "first_nan='every_layer'" in report.explanation
+
+
+def test_a_gradient_hook_is_not_taken_for_the_operator_after_it():
     def spoil(module, args, output):
-        if direction == "forward":
-            return output * math.inf
         output.register_hook(lambda gradient: gradient * math.inf)
-        return None
 
     model = Net()
     plant = at(2, lambda: model.blocks[0].fc1.register_forward_hook(spoil))
     report = train(model, plant=plant, config=IDLE).first_nan
-    assert (report.step, report.layer, report.direction) == (2, "blocks.0", direction)
-    assert "first_nan='every_layer'" in report.explanation
+    assert (report.step, report.layer, report.op) == (2, "blocks.0.fc1", None)
+    assert "gradient hooks" in report.explanation
 
 
 def test_a_bad_weight_inside_a_block_on_an_idle_step():
@@ -214,6 +231,7 @@ def test_a_nan_in_the_backward_pass(results_known, middle, origin):
     model = nn.Sequential(Block(32), middle(), Block(32))
     report = train(model).first_nan
     assert place(report) == (0, "1", "dgrad", "backward", origin)
+    assert (report.op, report.source.line) == ("SqrtBackward0", line_with(middle.forward, "sqrt"))
 
 
 class Recomputed(nn.Sequential):
@@ -229,6 +247,7 @@ def test_a_nan_in_a_checkpointed_backward_pass(is_reentrant):
     inner.is_reentrant = is_reentrant
     report = train(nn.Sequential(nn.Linear(32, 32), inner)).first_nan
     assert place(report) == (0, "1.1", "dgrad", "backward", "code")
+    assert (report.op, report.source.line) == ("SqrtBackward0", line_with(Distance.forward, "sqrt"))
 
 
 def test_a_nan_from_the_loss(results_known):
@@ -320,8 +339,7 @@ def test_a_gradient_penalty_is_not_blamed_on_a_layer():
     with watch(model) as watcher:
         [slope] = torch.autograd.grad(model(x).sum(), x, create_graph=True)
         (0 * slope).square().sum().sqrt().backward()
-    assert watcher.first_nan.origin == "loss"
-    assert "create_graph" in watcher.first_nan.explanation
+    assert (watcher.first_nan.origin, watcher.first_nan.op) == ("loss", "SqrtBackward0")
 
 
 def test_harmless_gaps_in_the_same_step_do_not_take_the_blame(results_known):
@@ -399,10 +417,11 @@ def test_of_two_updates_in_a_step_the_first_takes_the_blame():
     model = nn.Sequential(nn.Linear(32, 32), Norm())
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with watch(model) as watcher:
+        watcher.step()
         for _ in range(2):
             loss_of(model(torch.randn(4, 32))).backward()
             optimizer.step()
-    assert place(watcher.first_nan) == (0, "1", "dgrad", "backward", "layer")
+    assert place(watcher.first_nan) == (1, "1", "dgrad", "backward", "layer")
 
 
 def test_a_disabled_scaler_is_none():
@@ -462,11 +481,6 @@ def scaled_training(model, scaler, steps, dtype=torch.float16, plant=lambda step
     return watcher, skipped
 
 
-@pytest.fixture(autouse=True)
-def no_earlier_scaler():
-    gc.collect()
-
-
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.float16, 2**22), (torch.bfloat16, 2.0**127)])
 def test_a_loss_scalers_overflows_are_routine(results_known, dtype, scale):
     scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=3)
@@ -487,8 +501,10 @@ def test_a_forward_overflow_is_not_routine_under_a_scaler():
 
 def test_a_nan_that_no_scale_cures_is_reported():
     model, scaler = nn.Sequential(Block(32), Norm()), torch.amp.GradScaler("cpu")
-    report = scaled_training(model, scaler, 25)[0].first_nan
-    assert (report.layer, report.direction) == ("1", "backward")
+    watcher, _ = scaled_training(model, scaler, 3)
+    report = watcher.first_nan
+    assert (report.layer, report.direction, report.op) == ("1", "backward", "SqrtBackward0")
+    assert report.step not in watcher.overflow_steps
     assert "no loss scale helps" in report.explanation
 
 

@@ -286,6 +286,9 @@ def test_a_subclass_has_only_its_own_product_simulated():
         expected = fp8(x) @ fp8(layer.weight).T + layer.bias + x @ layer.extra.T
         assert_equal([layer(x).detach()], [expected.detach()])
     other = ByOperator(8, 8)
+    with watch(other, recipe=CURRENT):
+        assert_equal([other(x).detach()], [fp8(x) @ fp8(other.weight).T])
+    other.forward = lambda x: (x[:, None] * other.weight).sum(-1)
     with watch(other, recipe=CURRENT), pytest.warns(UserWarning, match="NOT simulated"):
         other(x)
 

@@ -359,5 +359,14 @@ def test_the_defaults_log_every_step_at_first_and_then_fewer(tmp_path, monkeypat
             loss_of(model(torch.randn(2, 32))).backward()
             watcher.step()
     log = numgap.load_log("numgap-logs")
-    assert {row.tensor for row in log.rows} == {"activation", "weight", "gradient"}
+    assert {row.tensor for row in log.rows} == {
+        "activation",
+        "weight",
+        "gradient",
+        "loss",
+        "grad",
+        "grad.bias",
+        "backward",
+    }
+    assert list(log.series("", "loss", "value")) == list(range(125))
     assert list(log.series("head", "gradient", "cur_amax")) == [*range(101), 120]

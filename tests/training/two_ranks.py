@@ -241,6 +241,41 @@ def resumed(folder):
     return watcher.current_step
 
 
+def optimized(mode, folder, fault=None):
+    """The two ranks share a batch, except under tensor parallelism. `single` takes all of it."""
+    inner, rank = new_model(), dist.get_rank()
+    model = inner if mode in ("single", "by hand") else parallel(mode, inner)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    options = (
+        {"group": False, "log_dir": folder / str(rank)} if mode == "single" else {"log_dir": folder}
+    )
+    with watch(model, **options) as watcher:
+        for step in range(3):
+            x = torch.randn(8, 32, generator=torch.Generator().manual_seed(step))
+            is_bad = step == 1 and fault
+            optimizer.zero_grad()
+            with model.no_sync() if is_bad == "no_sync" else contextlib.nullcontext():
+                output = model(x if mode in ("single", "tp") else x.chunk(2)[rank])
+                loss = output.square().mean()
+                ((loss * 0).sqrt() if is_bad == "nan" and rank else loss).backward()
+            for name, parameter in model.named_parameters() if mode == "by hand" else ():
+                if not (is_bad and name == "head.weight"):
+                    dist.all_reduce(parameter.grad.div_(2))
+            if is_bad == "one rank" and rank:
+                inner.blocks[1].norm.weight.grad.zero_()
+            optimizer.step()
+            watcher.step()
+    report = watcher.first_nan
+    return [[e.kind, e.step, e.layer, e.tensor] for e in watcher.events], report and [
+        report.op,
+        report.rank,
+    ]
+
+
+def faulty(mode, fault, folder):
+    return optimized(mode, folder, fault)
+
+
 def main(folder):
     dist.init_process_group(timeout=timedelta(seconds=60))
     modes = ["ddp", "fsdp", "tp"]
@@ -261,6 +296,9 @@ def main(folder):
         )
     ]
     scenarios += [(experts,), (data_parallel_group,)]
+    scenarios += [(optimized, mode) for mode in (*modes, "single", "by hand")]
+    faults = [("ddp", "no_sync"), ("by hand", "skip"), ("tp", "one rank"), ("ddp", "nan")]
+    scenarios += [(faulty, *pair) for pair in faults]
     results = {}
     for function, *arguments in scenarios:
         name = "-".join([function.__name__, *arguments])

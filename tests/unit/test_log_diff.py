@@ -14,7 +14,7 @@ from support import ROOT, run_numgap
 from numgap import InputError
 from numgap.render.training_log import first_nan_text
 from numgap.results.training.log import TrainingLog, load_log
-from numgap.results.training.log_folder import LogWriter
+from numgap.results.training.log_writer import LogWriter
 from numgap.results.training.rows import Row
 from numgap.training.logs.diff import diff_logs
 
@@ -178,7 +178,7 @@ def test_the_command_log_shows_the_report_and_exits_with_1():
     document = strict(run_numgap("log", STORED, "--json"))
     assert " ".join(document) == (
         "format path first_step last_step logged_steps layers rows nonfinite_rows stats simulated "
-        "other_groups first_nan superseded_nan_steps largest growing"
+        "other_groups first_nan superseded_nan_steps largest growing events coverage earlier_runs"
     )
     [grown] = document["growing"]
     assert (grown["tensor"], grown["growth"], grown["peak_step"]) == ("output", 9000 / 12.5, 2)

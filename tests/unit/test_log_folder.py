@@ -17,14 +17,14 @@ from support import ROOT
 from numgap import InputError
 from numgap.results.source.provenance import SourceLine
 from numgap.results.training.log import load_log
-from numgap.results.training.log_folder import LogWriter
+from numgap.results.training.log_writer import LogWriter
 from numgap.results.training.rows import FirstNan, Row
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX calls")
 PRELUDE = """
 import os, sys
 from pathlib import Path
-from numgap.results.training.log_folder import LogWriter
+from numgap.results.training.log_writer import LogWriter
 from numgap.results.training.rows import Row
 writer = LogWriter(Path(sys.argv[1]))
 writer.begin(0, [], {})

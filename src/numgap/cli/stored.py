@@ -8,7 +8,6 @@ import typer
 
 from numgap.cli.options import Json, SourceFlag, Verbose
 from numgap.cli.running import running, show
-from numgap.results.training.log_diff import DEFAULT_RTOL
 
 _FOLDER = "What numgap.watch(log_dir=...) wrote, or one stats.jsonl."
 
@@ -17,7 +16,7 @@ def log(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help=_FOLDER)],
     as_json: Json = False,
 ) -> None:
-    """Summarize a training log: its first NaN, and the tensors that are largest or grow most."""
+    """Summarize a training log: its NaN, spikes and other events, and the tensors that grow."""
     with running(verbose=False):
         from numgap.results.training.log import load_log, summary_of
 
@@ -35,8 +34,12 @@ def diff(
     first: Annotated[Path, typer.Argument(metavar="A", help=_FOLDER)],
     second: Annotated[Path, typer.Argument(metavar="B", help="Another run's.")],
     rtol: Annotated[
-        float, typer.Option(metavar="X", help="The gap allowed, relative to the tensor's scale.")
-    ] = DEFAULT_RTOL,
+        float | None,
+        typer.Option(
+            metavar="X",
+            help="The gap allowed, relative to the tensor's scale. Default: by the runs' dtype.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Name the step, layer and tensor at which two training runs part."""

@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import logging
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numgap.api.watch import WatchOptions, start_watcher
+import torch
+from torch import nn
+
+from numgap.api.watch import WatchOptions, catalogue_of, start_watcher
 from numgap.errors import InputError
+from numgap.storage.yaml_document import advice
+from numgap.training.config.parameters import settings_of
+from numgap.training.features.catalogue import Catalogue
 from numgap.training.features.engine_modules import log_message
+from numgap.training.layers import layers_of
 from numgap.training.ranks import Ranks
 from numgap.training.watcher import Watcher
 
 __all__ = [
     "base",
     "end_debug",
+    "explain_features",
     "get_tensor_reduction_group",
     "infer_and_assign_layer_names",
     "initialize",
     "initialize_training_step",
+    "list_features",
     "log_message",
     "set_tensor_reduction_group",
     "set_weight_tensor_tp_group_reduce",
@@ -37,6 +48,7 @@ class _DebugState:
     earlier_level: int
     model: Any = None
     watcher: Watcher | None = None
+    stop_waiting: Callable[[], None] = lambda: None
 
     def change(self, **changes: Any) -> None:
         """Changes the options. A watcher's settings are fixed, so a new one takes over."""
@@ -63,7 +75,10 @@ def initialize(
     recipe: Any = None,
     tp_group: Any = None,
 ) -> None:
-    """Watching begins with `infer_and_assign_layer_names`. The last two are `numgap.watch`'s."""
+    """Watches the model that `infer_and_assign_layer_names` gets, or else the first to be called.
+
+    The last two arguments are `numgap.watch`'s.
+    """
     global _state
     if _state is not None:
         raise InputError("The debug API is initialized already. Call end_debug() first.")
@@ -72,15 +87,35 @@ def initialize(
     options = WatchOptions(
         config_file or None, log_dir, recipe, feature_dirs, sinks, init_training_step
     )
-    options = dataclasses.replace(options, tp_group=tp_group, has_engine_names=True)
+    options = dataclasses.replace(
+        options, tp_group=tp_group, has_engine_names=True, may_follow_optimizer=False
+    )
     _state = _DebugState(options, _message_file(Path(log_dir).expanduser()), _log.level)
     _log.setLevel(logging.INFO)
+    _wait_for_model(_state)
 
 
 def infer_and_assign_layer_names(model: Any) -> None:
     state = _initialized()
+    state.stop_waiting()
     state.model = model
-    state.change()
+    state.change(takes_given_names=False)
+
+
+def list_features() -> None:
+    print(_catalogue().names())
+
+
+def explain_features(features: str | list[str] | None = None) -> None:
+    """Prints what each of the features does, and its settings. The default is "all"."""
+    catalogue = _catalogue()
+    names = [features] if isinstance(features, str) else features
+    for name in catalogue.names() if features in (None, "all") else names or ():
+        # Transformer Engine lists a feature with its namespace.
+        if (kind := catalogue.find(name.rpartition(".")[2])) is None:
+            raise InputError(f"There is no feature {name!r}. {advice(name, catalogue.names())}")
+        settings = ", ".join(settings_of(kind)) or "none"
+        print(f"{name}: {inspect.cleandoc(kind.__doc__ or '')}\nIts own settings: {settings}.\n")
 
 
 def step() -> None:
@@ -93,6 +128,7 @@ def end_debug() -> None:
     state, _state = _state, None
     if state is None:
         return
+    state.stop_waiting()
     try:
         if state.watcher is not None:
             state.watcher.close()
@@ -109,7 +145,8 @@ def initialize_training_step(train_step: int) -> None:
         _state.change(start_step=train_step)
 
 
-def set_tensor_reduction_group(group: Any) -> None:
+def set_tensor_reduction_group(group: Any, layer_name: str | None = None) -> None:
+    """As in `nvdlfw_inspect`, the group is that of all layers, whatever `layer_name` says."""
     _initialized().change(group=group)
 
 
@@ -128,6 +165,30 @@ def _log_tensor_stats(layer_name: str, *, tensor_name: str, tensor: Any, **_: An
 base = types.SimpleNamespace(log_tensor_stats=_log_tensor_stats)
 
 
+def _wait_for_model(state: _DebugState) -> None:
+    """A hook would come too late for the first call, so `Module.__call__` is wrapped until then."""
+    kind: Any = nn.Module
+    call = kind.__call__
+
+    def first_call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        is_waiting = not torch.compiler.is_compiling() and _state is state and state.model is None
+        if is_waiting and any(layer.has_gemms for layer in layers_of([module])):
+            state.stop_waiting()
+            state.model = module
+            state.change()
+        return call(module, *args, **kwargs)
+
+    def stop() -> None:
+        if kind.__call__ is first_call:
+            kind.__call__ = call
+
+    kind.__call__, state.stop_waiting = first_call, stop
+
+
+def _catalogue() -> Catalogue:
+    return catalogue_of(_initialized().options.feature_dirs)
+
+
 def _initialized() -> _DebugState:
     if _state is None:
         raise InputError("The debug API is not initialized. Call initialize() first.")
@@ -137,7 +198,7 @@ def _initialized() -> _DebugState:
 def _watcher() -> Watcher:
     watcher = _initialized().watcher
     if watcher is None:
-        raise InputError("No model is watched. Call infer_and_assign_layer_names(model) first.")
+        raise InputError("No model has run yet. Call it, or infer_and_assign_layer_names(model).")
     return watcher
 
 

@@ -1,4 +1,4 @@
-"""A training log, its first-NaN report and the diff of two logs, each on one screen."""
+"""A training log, its events and the diff of two logs, each on one screen."""
 
 from __future__ import annotations
 
@@ -11,22 +11,37 @@ from rich.text import Text
 from numgap.render.text import columns, counted, facts, offscreen, place, plain
 from numgap.results.training.log import LogSummary, Trend, histogram_of
 from numgap.results.training.log_diff import Difference, DiffSide, LogDiff
-from numgap.results.training.rows import FirstNan, Row
+from numgap.results.training.rows import LOSS, VALUE_NAMES, FirstNan, Row, TrainingEvent
 
 _MOST_HISTORY_STEPS, _MOST_HISTORY_STATS = 6, 6
 _MOST_LISTED = 3
-_VALUE_NAMES = {"nan": "NaN", "inf": "infinity", "-inf": "negative infinity"}
+_MOST_EVENTS = 10
+_HEADLINES = {
+    "nonfinite": "NAN",
+    "spike": "SPIKE",
+    "lost_updates": "LOST UPDATES",
+    "replicas_differ": "REPLICAS DIFFER",
+}
 
 
-def first_nan_text(report: FirstNan, simulated: Sequence[str] = ()) -> str:
-    return offscreen(*_first_nan(report, simulated))
+def first_nan_text(report: FirstNan, simulated: Sequence[str] = (), is_first: bool = True) -> str:
+    return offscreen(*_first_nan(report, simulated, is_first))
+
+
+def event_text(event: TrainingEvent, simulated: Sequence[str] = ()) -> str:
+    return offscreen(*_event(event, simulated))
 
 
 def summary(log: LogSummary) -> RenderableType:
+    """Leads with the first NaN, or else with the first event. The other events follow."""
     parts: list[RenderableType] = []
     mark = _mark(log.simulated)
     if log.first_nan is not None:
         parts += [*_first_nan(log.first_nan, log.simulated), ""]
+    elif log.events:
+        parts += [*_event(log.events[0], log.simulated), ""]
+    if len(log.events) > 1:
+        parts += [Text("Events" + mark, "bold"), *_events(log.events), ""]
     parts.append(facts((label, text) for label, text in _log_facts(log) if text))
     for title, trends in (("Largest", log.largest), ("Grown most", log.growing)):
         if trends:
@@ -63,10 +78,32 @@ def _log_facts(log: LogSummary) -> Iterator[tuple[str, str]]:
     yield "rows", f"{log.rows:,} of {counted(log.layers, 'layer')}{nonfinite}"
     yield "statistics", _listed(log.stats, 12)
     yield "simulated", ", ".join(log.simulated)
+    yield "coverage", log.coverage or ""
     yield "first NaN", "" if log.first_nan else "none reported"
     if steps := _listed(log.superseded_nan_steps):
         yield "superseded", f"a NaN at step {steps}, which a later start went over again"
     yield "other groups", _listed(log.other_groups)
+    yield "earlier runs", _listed(log.earlier_runs[::-1])
+
+
+def _event(event: TrainingEvent, simulated: Sequence[str]) -> Iterator[RenderableType]:
+    of_layer = "" if event.tensor == LOSS else f" of {_layer(event.layer)}"
+    where = f"   at step {event.step}, in the {_one_line(event.tensor)}{of_layer}{_mark(simulated)}"
+    yield Text.assemble((_HEADLINES[event.kind], "bold red"), plain(where))
+    yield plain(event.explanation)
+
+
+def _events(events: list[TrainingEvent]) -> Iterator[RenderableType]:
+    # How a run ended matters as much as how its trouble began.
+    half = _MOST_EVENTS // 2
+    shown = events if len(events) <= _MOST_EVENTS else [*events[:half], *events[-half:]]
+    table = columns(">step", "kind", "layer", "tensor", "what happened")
+    for event in shown:
+        cells = event.kind, _layer(event.layer), _one_line(event.tensor), event.explanation
+        table.add_row(str(event.step), *map(plain, cells))
+    yield table
+    if hidden := len(events) - len(shown):
+        yield Text(f"and {hidden:,} more between these; --json has them all", "dim")
 
 
 def _trends(trends: list[Trend]) -> Table:
@@ -117,15 +154,18 @@ def _listed(items: Sequence[object], most: int = _MOST_LISTED) -> str:
     return _one_line(", ".join(map(str, items[:most]))) + more
 
 
-def _first_nan(report: FirstNan, simulated: Sequence[str]) -> Iterator[RenderableType]:
+def _first_nan(
+    report: FirstNan, simulated: Sequence[str], is_first: bool = True
+) -> Iterator[RenderableType]:
     rank = "" if report.rank is None else f" on rank {report.rank}"
-    where = f"   at step {report.step}{rank}, in the {report.direction} pass{_mark(simulated)}"
-    yield Text.assemble(("FIRST NAN", "bold red"), where)
+    phase = "update" if report.direction == "update" else f"{report.direction} pass"
+    where = f"   at step {report.step}{rank}, in the {phase}{_mark(simulated)}"
+    yield Text.assemble(("FIRST NAN" if is_first else "ANOTHER NAN", "bold red"), where)
     yield plain(report.explanation)
     known = [
         ("layer", _layer(report.layer)),
         ("tensor", f"{_one_line(report.tensor)} ({report.dtype})"),
-        ("value", _VALUE_NAMES[report.value]),
+        ("value", VALUE_NAMES[report.value]),
         ("op", report.op or ""),
         ("line", place(report.source) if report.source else ""),
     ]

@@ -75,7 +75,7 @@ def _measured(
     plan: LayerPlan, sample: int, tensor: Tensor, is_weight: bool
 ) -> Iterator[tuple[tuple[str, str], float]]:
     run = plan.run
-    run.step, run.readings = sample, Readings()
+    run.step, run.first_step, run.readings = sample, sample, Readings()
     plan.begin_step()
     name = "weight" if is_weight else "output" if "output" in plan.due else "activation"
     if tensor.is_floating_point():

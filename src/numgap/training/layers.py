@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,9 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from numgap.training.vocabulary import role_of
+from numgap.results.training.rows import role_of
+from numgap.training.vocabulary import OF_OPTIMIZER
 
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_ATTENTION = re.compile("Attention|Attn|MHA")
+_NO_PRODUCTS, _HAS_PRODUCTS = re.compile("Embed|Norm"), re.compile("Linear|MLP")
+_NO_WEIGHT = re.compile("bias|embed|token|table|(^|_)pos")
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -27,7 +34,7 @@ class GemmAxes:
         """Returns the tensor as a linear layer's [rows, features] matrix, and the inverse
         function.
         """
-        is_weight = role_of(name) in ("weight", "wgrad")
+        is_weight = role_of(name) in ("weight", "wgrad", *OF_OPTIMIZER)
         axis = self.weight_axis if is_weight else self.data_axis
         moved = torch.atleast_1d(tensor).movedim(axis, -1)
         shape = (len(moved), -1) if is_weight and moved.dim() > 1 else (-1, moved.shape[-1])
@@ -45,21 +52,49 @@ class Layer:
     module: nn.Module
     classes: Sequence[type]
     layout: GemmAxes | None = None
-    host: nn.MultiheadAttention | None = None
-    """The attention module that runs this projection without calling a module for it."""
+    host: nn.Module | None = None
+    """The module that runs this product in its own code, without calling a module for it."""
     weight_name: str = "weight"
+    expert: int | None = None
+    """Its place in a weight that holds one matrix for each expert."""
 
     @property
     def has_gemms(self) -> bool:
         return self.layout is not None
+
+    @functools.cached_property
+    def is_standard(self) -> bool:
+        """Whether it is a linear layer or a convolution of a known class, and so nothing else."""
+        return self.has_gemms and _layout(self.module) is not None
+
+    @property
+    def is_attention(self) -> bool:
+        kind = type(self.module)
+        names = getattr(getattr(inspect.unwrap(kind.forward), "__code__", None), "co_names", ())
+        is_named = any(_ATTENTION.search(each.__name__) for each in kind.__mro__)
+        calls_one = bool({"scaled_dot_product_attention", "softmax"} & {*names})
+        return self.host is None and not self.is_standard and (is_named or calls_one)
+
+    def weight(self) -> Tensor | None:
+        """Returns the weight of its GEMMs as it is now, unless reading it would compute it."""
+        held = self.module._parameters.get(
+            self.weight_name, vars(self.module).get(self.weight_name)
+        )
+        return held if isinstance(held, Tensor) else None
+
+    def gemm_weights(self) -> list[Tensor]:
+        """Returns the parameters that this weight is, or is computed from."""
+        if self.weight_name in self.module._parameters or not self.has_gemms:
+            return [weight] if self.has_gemms and (weight := self.weight()) is not None else []
+        own = self.state(of_children=False)
+        return [x for name, x in own if "weight" in name and x.dim() > 1 and x[0].numel() > 1]
 
     def weights(self) -> dict[str, Tensor]:
         """Returns the weights as they are now.
 
         It reads no parametrized one, since that would compute it.
         """
-        held = vars(self.module) | self.module._parameters
-        if isinstance(weight := held.get(self.weight_name), Tensor):
+        if (weight := self.weight()) is not None:
             return {"weight": weight}
         if self.has_gemms:
             return {}
@@ -71,15 +106,31 @@ class Layer:
         yield from _own_state(self.module)
         for key, child in self.module._modules.items():
             is_data = isinstance(child, nn.ParameterList | nn.ParameterDict)
-            is_used = key == "parametrizations" or _hides_projections(self.module)
+            is_used = key == "parametrizations" or hides_projections(self.module)
             if child is not None and (of_children or is_data or is_used):
                 yield from child.named_parameters(key)
                 yield from child.named_buffers(key)
 
 
-def layers_of(models: Sequence[nn.Module]) -> list[Layer]:
+def layers_of(models: Sequence[nn.Module], *, takes_given_names: bool = True) -> list[Layer]:
+    """Transformer Engine's layers can be given a `name`, which then is their `engine_name`."""
     seen: set[int] = set()
-    return [layer for model in models for layer in _descend(model, "", "model", seen)]
+    found = (_descend(model, "", "model", seen, takes_given_names) for model in models)
+    return [layer for layers in found for layer in layers]
+
+
+def matrices_of(module: nn.Module) -> dict[str, Tensor]:
+    """Returns those of the module's own parameters that look like the weights of products."""
+    kinds = " ".join(kind.__name__ for kind in type(module).__mro__)
+    if _NO_PRODUCTS.search(kinds) and not _HAS_PRODUCTS.search(kinds):
+        return {}
+    return {
+        name: weight
+        for name, weight in module._parameters.items()
+        if weight is not None and not nn.parameter.is_lazy(weight) and not _NO_WEIGHT.search(name)
+        if weight.is_floating_point() and weight.dim() >= 2
+        if weight.dim() == 2 or len(weight) > 1
+    }
 
 
 def blocks_of(models: Sequence[nn.Module]) -> dict[nn.Module, bool]:
@@ -97,6 +148,13 @@ def blocks_of(models: Sequence[nn.Module]) -> dict[nn.Module, bool]:
     return found
 
 
+def plain_path(model: nn.Module, parameter: str) -> tuple[str, str]:
+    """Splits a parameter's path into its module's and its own name, without wrappers' parts."""
+    *parts, name = parameter.split(".")
+    parts = parts[isinstance(model, _DATA_PARALLEL) :]
+    return ".".join(part for part in parts if part not in _WRAPPED), name
+
+
 def _own_state(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     held = (*module._parameters.items(), *module._buffers.items())
     return ((name, tensor) for name, tensor in held if tensor is not None)
@@ -111,22 +169,72 @@ def _is_callable(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
-def _descend(module: nn.Module, name: str, engine_name: str, seen: set[int]) -> Iterator[Layer]:
+def _descend(
+    module: nn.Module, name: str, engine_name: str, seen: set[int], takes_given_names: bool
+) -> Iterator[Layer]:
     module = _unwrapped(module)
     if id(module) in seen or isinstance(module, torch.jit.ScriptModule):
         return
     seen.add(id(module))
     children = dict(module.named_children())
     if _is_callable(module):
-        yield Layer(name, engine_name, module, type(module).__mro__, _layout(module))
-    if _hides_projections(module):
+        given, layout = vars(module).get("name"), _layout(module)
+        # The products of torch's other modules, such as an LSTM's, are inside one operator.
+        is_open = not layout and not str(
+            getattr(type(module).forward, "__module__", "")
+        ).startswith("torch.")
+        matrices = _product_weights(module) if is_open else {}
+        if takes_given_names and matrices and given and isinstance(given, str):
+            engine_name = given
+        if [*matrices] == ["weight"] and matrices["weight"][1].dim() == 2 and not children:
+            layout, matrices = GemmAxes(), {}
+        yield Layer(name, engine_name, module, type(module).__mro__, layout)
+        yield from _hosted(module, matrices, name, engine_name)
+    if hides_projections(module):
         yield from _projections(module, name, engine_name)  # type: ignore[arg-type]
         del children["out_proj"]
     children.pop("parametrizations", None)
     for key, child in children.items():
         # Under pipeline parallelism each rank numbers its list from 0.
         number = getattr(child, "layer_number", key) if isinstance(module, nn.ModuleList) else key
-        yield from _descend(child, _joined(name, key), f"{engine_name}.{number}", seen)
+        yield from _descend(
+            child, _joined(name, key), f"{engine_name}.{number}", seen, takes_given_names
+        )
+
+
+def _product_weights(module: nn.Module) -> dict[str, tuple[nn.Module, Tensor]]:
+    """Returns the weights that the module's own code may multiply by, each with its holder."""
+    lists = (nn.ParameterList, nn.ParameterDict)
+    holders = {"": module} | {k: m for k, m in module.named_children() if isinstance(m, lists)}
+    highest = 2 if "Conv" in type(module).__name__ or hasattr(module, "kernel_size") else 3
+    return {
+        _joined(key, name): (holder, weight)
+        for key, holder in holders.items()
+        for name, weight in matrices_of(holder).items()
+        if weight.dim() <= highest
+    }
+
+
+def _hosted(
+    host: nn.Module, matrices: dict[str, tuple[nn.Module, Tensor]], name: str, engine_name: str
+) -> Iterator[Layer]:
+    """Names them as Transformer Engine does: `fc1` for `fc1_weight`, `gemm_0` for expert 0."""
+    for path, (holder, weight) in matrices.items():
+        key = re.sub(r"^weight(?=\d+$)", "gemm_", path) if hasattr(host, "num_gemms") else path
+        key = key if key.removesuffix("_weight") in host._modules else key.removesuffix("_weight")
+        experts = [None] if weight.dim() == 2 else range(len(weight))
+        for expert in experts:
+            own = key if expert is None else f"{key}.gemm_{expert}".removeprefix("weight.")
+            yield Layer(
+                _joined(name, own),
+                f"{engine_name}.{own}",
+                holder,
+                nn.Linear.__mro__,
+                GemmAxes(),
+                host,
+                path.rpartition(".")[2],
+                expert,
+            )
 
 
 def _layout(module: nn.Module) -> GemmAxes | None:
@@ -140,7 +248,7 @@ def _layout(module: nn.Module) -> GemmAxes | None:
     return None
 
 
-def _hides_projections(module: nn.Module) -> bool:
+def hides_projections(module: nn.Module) -> bool:
     return type(module).forward is nn.MultiheadAttention.forward
 
 

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -23,11 +23,15 @@ from numgap.numerics.casts.scaled import Quantized
 from numgap.storage.yaml_document import Word
 from numgap.training.config.schedule import Schedule
 from numgap.training.layers import GemmAxes, Layer
+from numgap.training.products import float8
 from numgap.training.ranks import Ranks
 from numgap.training.readings import Readings
 from numgap.training.recipes import Caster, stateless_cast
 from numgap.training.taps.values import version_of
-from numgap.training.vocabulary import GEMMS, TENSORS, is_columnwise
+from numgap.training.vocabulary import GEMMS, INSPECTED, is_columnwise
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 Pooling = Literal["mean", "sum", "min", "max"]
 POOLINGS = get_args(Pooling)
@@ -41,7 +45,7 @@ class FeatureContext:
     step: int
     layer: str
     tensor: str
-    """`activation`, `weight`, `output`, `gradient`, `dgrad` or `wgrad`."""
+    """`activation`, `weight`, `output`, `gradient`, `dgrad`, `wgrad`, or another of a config's."""
     gemm: str | None = None
     """For `modify`: `fprop`, `dgrad` or `wgrad`."""
     _plan: LayerPlan = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
@@ -58,7 +62,7 @@ class Feature:
     pooling: ClassVar[Mapping[str, Pooling]] = {}
     """How each statistic pools over micro-batches and ranks; by default, a mean by size."""
 
-    _tensors: ClassVar[tuple[str, ...]] = TENSORS
+    _tensors: ClassVar[tuple[str, ...]] = INSPECTED
     _is_scheduled: ClassVar[bool] = True
     _takes_gemms: ClassVar[bool] = True
     _stands_for: ClassVar[str | None] = None
@@ -130,11 +134,29 @@ class SharedState:
     has_dumped: bool = False
     is_quiet: bool = False
     warnings: dict[str, None] = field(default_factory=dict)
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    """The formats that the model has been seen to compute in."""
+    changed: set[Layer] = field(default_factory=set)
+    """The layers of which a simulation has changed a tensor."""
+    shown: set[str] = field(default_factory=set)
+    """The tensors, by their names in the config, that a feature has been given."""
 
     def warn(self, message: str) -> None:
         if message not in self.warnings and not self.is_quiet:
             warnings.warn(f"numgap: {message}", stacklevel=2)
         self.warnings[message] = None
+
+    def shielded(self, function: Callable[P, T]) -> Callable[P, T | None]:
+        """Returns the function, with a warning in place of any error: the training must go on."""
+
+        def shield(*args: P.args, **kwargs: P.kwargs) -> T | None:
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                self.warn(f"Part of a step went unwatched, because of {summarize(error)}.")
+                return None
+
+        return shield
 
 
 @dataclass(frozen=True)
@@ -156,6 +178,11 @@ class LayerPlan:
         self.autocast_dtype: torch.dtype | None = None
         self.is_tapped = False
         """Whether a feature or the NaN guard wants its tensors in this step."""
+        self.may_wrap_product = layer.has_gemms and layer.host is None and not layer.is_standard
+        self.is_seen_inside = False
+        """Whether its tensors are taken at its product, and not from its inputs and outputs."""
+        self.is_inner = False
+        """Whether it lies in a block that the guard scans as one layer in this step."""
 
     @property
     def is_simulated(self) -> bool:
@@ -190,6 +217,8 @@ class LayerPlan:
 
     def recipe_of(self, role: str) -> str | None:
         """Returns the recipe whose cast of the operand a GEMM takes in this step."""
+        if float8.casts(self.layer.module, role):
+            return float8.TORCHAO
         for name, gemm in GEMMS.items():
             if self.caster and role in gemm.operands and self.is_quantized(name):
                 own = [b.feature for b in self._modifiers(name) if b.use.tensor == role]
@@ -204,9 +233,14 @@ class LayerPlan:
 
         Changes no state.
         """
-        if role != "gradient" and self.autocast_dtype and tensor.dtype != torch.float64:
+        is_own = recipe == float8.TORCHAO
+        # torchao follows autocast only for its input, and only on CUDA.
+        is_cast = (role == "activation" and tensor.is_cuda) if is_own else role != "gradient"
+        if is_cast and self.autocast_dtype and tensor.dtype != torch.float64:
             tensor = tensor.to(self.autocast_dtype)
         matrix, restore = self.oriented(role, tensor, columnwise)
+        if is_own:
+            return matrix, float8.float8_cast(self.layer.module, role, matrix, columnwise), restore
         caster = self.caster
         if caster and recipe == caster.recipe.name:
             return matrix, caster.cast(role, matrix), restore
@@ -222,11 +256,12 @@ class LayerPlan:
         if self.caster and role in GEMMS[gemm].operands and tensor.numel():
             self.caster.record(role, tensor)
         modifiers = [bound for bound in self._modifiers(gemm) if bound.use.tensor == role]
+        if not modifiers and not (role in GEMMS[gemm].operands and self.is_quantized(gemm)):
+            return tensor
+        self.run.changed.add(self.layer)
         if modifiers:
             return self._modified(modifiers[0], tensor)
-        if role in GEMMS[gemm].operands and self.is_quantized(gemm):
-            return self.recipe_cast(gemm, role, tensor)
-        return tensor
+        return self.recipe_cast(gemm, role, tensor)
 
     def recipe_cast(self, gemm: str | None, role: str, tensor: Tensor) -> Tensor:
         if self.caster is None or not tensor.numel():

@@ -10,6 +10,9 @@ import torch.distributed as dist
 
 from numgap.errors import InputError
 
+# Room for an idle step's loss and learning rates.
+_SHORT = 632
+
 
 class Ranks:
     def __init__(self, group: Any = None, tp_group: Any = None, pools_weights: bool = True) -> None:
@@ -35,26 +38,27 @@ class Ranks:
         return self.rank == self.members[0]
 
     def gathered(self, message: Any) -> list[Any]:
-        """Returns each member's message, in two collectives, or in one if every message is None.
+        """Returns each member's message, in two collectives, or in one if all of them are short.
 
         Messages travel as JSON, whatever they hold, so no rank needs to know the others' layers.
         """
         if len(self.members) == 1:
             return [message]
-        data = b"" if message is None else json.dumps(message).encode()
-        sizes = self._all_gather(torch.tensor([len(data)])).flatten().tolist()
-        if not any(sizes):
-            return [None] * len(sizes)
-        padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
-        received = zip(self._all_gather(padded).numpy(), sizes, strict=True)
-        return [json.loads(row[:size].tobytes()) if size else None for row, size in received]
+        data = json.dumps(message).encode()
+        heads = self._all_gather(len(data).to_bytes(8) + data[:_SHORT].ljust(_SHORT))
+        sizes = [int.from_bytes(head[:8]) for head in heads]
+        texts = [head[8:] for head in heads]
+        if max(sizes) > _SHORT:
+            texts = self._all_gather(data.ljust(max(sizes)))
+        return [json.loads(text) for text in texts]
 
-    def _all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _all_gather(self, data: bytes) -> list[bytes]:
         on_cpu = "cpu:" in dist.get_backend_config(self.group)
-        mine = tensor.to("cpu" if on_cpu else torch.accelerator.current_accelerator())
+        mine = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        mine = mine.to("cpu" if on_cpu else torch.accelerator.current_accelerator())
         parts = [torch.empty_like(mine) for _ in self.members]
         dist.all_gather(parts, mine, group=self.group)
-        return torch.stack(parts).cpu()
+        return [row.tobytes() for row in torch.stack(parts).cpu().numpy()]
 
 
 def _members(group: Any, option: str) -> list[int]:

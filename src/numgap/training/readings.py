@@ -14,8 +14,8 @@ from torch import Tensor
 
 from numgap.numerics.statistics.passes import Pending, finish
 from numgap.numerics.statistics.summary import HISTOGRAM, Summary, merged
-from numgap.results.training.rows import Row
-from numgap.training.vocabulary import role_of
+from numgap.results.training.rows import Row, role_of
+from numgap.training.vocabulary import OF_OPTIMIZER
 
 Scalar = Tensor | float
 _RankPart = list[Any]
@@ -30,6 +30,8 @@ class TensorReading:
     tensor: str
     is_own: bool = False
     """Known to be no copy of another rank's."""
+    first_peer: int | None = None
+    """The first rank of those that hold its parts, if they are not the tensor-parallel group."""
     stats: list[str] = field(default_factory=list)
     summaries: list[Pending] = field(default_factory=list)
     scalars: dict[str, tuple[str, list[tuple[Scalar, int]]]] = field(default_factory=dict)
@@ -54,12 +56,22 @@ class Readings:
     def add_unpooled(self, step: int, layer: str, tensor: str, stat: str, value: Scalar) -> None:
         self._unpooled.append((step, layer, tensor, stat, value))
 
+    def fold(self) -> None:
+        """Merges the micro-batches so far, for a step that has very many."""
+        for reading in self._readings.values():
+            reading.summaries = [merged(finish(reading.summaries))] if reading.summaries else []
+            for how, values in reading.scalars.values():
+                numbers = as_floats(value for value, _ in values)
+                values[:] = [
+                    _pooled(how, [(x, n) for x, (_, n) in zip(numbers, values, strict=True)])
+                ]
+
     def settle(self) -> dict[str, Any]:
         """Returns this rank's part of the step, as JSON data."""
         readings = self._readings.values()
         summaries = iter(finish([pending for r in readings for pending in r.summaries]))
         scalars = [v for r in readings for _, values in r.scalars.values() for v, _ in values]
-        numbers = iter(_as_floats(scalars + [row[-1] for row in self._unpooled]))
+        numbers = iter(as_floats(scalars + [row[-1] for row in self._unpooled]))
         settled = []
         for r in readings:
             parts = [next(summaries) for _ in r.summaries]
@@ -68,7 +80,7 @@ class Readings:
                 for name, (how, values) in r.scalars.items()
             }
             summary = merged(parts).to_list() if parts else None
-            settled.append([r.layer, r.tensor, r.is_own, r.stats, summary, pooled])
+            settled.append([r.layer, r.tensor, r.first_peer, r.is_own, r.stats, summary, pooled])
         unpooled = [[*row[:-1], next(numbers)] for row in self._unpooled]
         return {"readings": settled, "unpooled": unpooled}
 
@@ -89,9 +101,10 @@ def pooled_rows(step: int, ranks: Sequence[RankReadings], pools_weights: bool = 
     """Returns the step's rows, in the order in which the tensors were first seen."""
     by_tensor: dict[tuple[str, str], dict[int | None, list[_RankPart]]] = defaultdict(dict)
     for rank in ranks:
-        for layer, tensor, *part in rank.settled["readings"]:
+        for layer, tensor, first_peer, *part in rank.settled["readings"]:
             is_apart = role_of(tensor) == "weight" and not pools_weights
-            group = rank.rank if is_apart else rank.first_peer
+            first_peer = rank.first_peer if first_peer is None else first_peer
+            group = rank.rank if is_apart else first_peer
             peers = by_tensor[layer, tensor].setdefault(group, [])
             # Unless it is known to be a shard, a part that equals a peer's is a copy of it.
             if part[0] or all(repr(part) != repr(other) for other in peers):
@@ -99,7 +112,7 @@ def pooled_rows(step: int, ranks: Sequence[RankReadings], pools_weights: bool = 
     rows = [
         Row(step, layer, tensor, stat, float(value), owner)
         for (layer, tensor), groups in by_tensor.items()
-        for owner, parts in _wholes(groups, role_of(tensor) == "weight", pools_weights).items()
+        for owner, parts in _wholes(groups, role_of(tensor), pools_weights).items()
         for stat, value in _statistics(parts)
     ]
     own = ((Row(*row), rank.rank) for rank in ranks for row in rank.settled["unpooled"])
@@ -107,15 +120,17 @@ def pooled_rows(step: int, ranks: Sequence[RankReadings], pools_weights: bool = 
 
 
 def _wholes(
-    groups: dict[int | None, list[_RankPart]], is_weight: bool, pools_weights: bool
+    groups: dict[int | None, list[_RankPart]], role: str, pools_weights: bool
 ) -> dict[int | None, list[_RankPart]]:
     """Returns the parts that pool into each row.
 
-    Data pools over all groups. A weight counts once, unless it differs, as experts do.
+    Data pools over all groups. A weight, and what the optimizer has of it, counts once unless it
+    differs, as experts do.
     """
-    if not is_weight:
+    if role != "weight" and role not in OF_OPTIMIZER:
         return {None: [part for parts in groups.values() for part in parts]}
-    if not pools_weights or (len(groups) > 1 and len(set(map(repr, groups.values()))) > 1):
+    is_apart = role == "weight" and not pools_weights
+    if is_apart or (len(groups) > 1 and len(set(map(repr, groups.values()))) > 1):
         return groups
     return {None: next(iter(groups.values()))}
 
@@ -142,6 +157,8 @@ def _pooled(how: str, parts: list[tuple[float, int]]) -> tuple[float, int]:
         return parts[0]
     if how == "mean":
         return sum(value * (count / size) for value, count in parts), size
+    if how == "rms":
+        return math.sqrt(sum(value * value * (count / size) for value, count in parts)), size
     if how == "sum":
         return sum(values), size
     if how == "min_nonzero":
@@ -151,7 +168,7 @@ def _pooled(how: str, parts: list[tuple[float, int]]) -> tuple[float, int]:
     return math.nan if has_nan else (min if how == "min" else max)(values), size
 
 
-def _as_floats(values: Iterable[Scalar]) -> list[float]:
+def as_floats(values: Iterable[Scalar]) -> list[float]:
     """Reads the values with one transfer for each device and dtype."""
     numbers: list[Any] = list(values)
     places = defaultdict(list)

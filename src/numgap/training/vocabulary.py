@@ -1,6 +1,8 @@
-"""The six tensors and three GEMMs of a linear layer, Y = X Wᵀ + b."""
+"""The three GEMMs of a linear layer, Y = X Wᵀ + b, and the tensors that a config can name."""
 
 from typing import NamedTuple
+
+from numgap.results.training.rows import GRAD, STATES, UPDATE
 
 
 class Gemm(NamedTuple):
@@ -20,6 +22,9 @@ GEMMS = {
 OPERANDS = ("activation", "weight", "gradient")
 FORWARD = ("activation", "weight", "output")
 TENSORS = (*FORWARD, "gradient", "dgrad", "wgrad")
+OF_OPTIMIZER = (GRAD, UPDATE, *STATES)
+ATTENTION_LOGITS = "attention_logits"
+INSPECTED = (*TENSORS, *OF_OPTIMIZER, ATTENTION_LOGITS)
 
 
 def is_columnwise(gemm: str | None, tensor: str) -> bool:
@@ -27,14 +32,6 @@ def is_columnwise(gemm: str | None, tensor: str) -> bool:
     way.
     """
     return (gemm == "wgrad" and tensor != "wgrad") or (gemm == "dgrad" and tensor == "weight")
-
-
-def role_of(tensor: str) -> str:
-    """Returns a tensor's name without its suffix.
-
-    A module's further tensors have names such as `output.1` and `weight.bias_k`.
-    """
-    return tensor.partition(".")[0]
 
 
 def numbered(role: str, index: int) -> str:

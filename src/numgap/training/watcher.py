@@ -3,52 +3,77 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from numgap.errors import InputError
-from numgap.results import strict_json
-from numgap.results.training.rows import FirstNan, Row
+from numgap.results.training.rows import FirstNan, Row, TrainingEvent
 from numgap.storage.yaml_document import advice
+from numgap.training.binding import unshown_tensors
 from numgap.training.config.sections import Config
 from numgap.training.inspection import inspect
+from numgap.training.loop import hooks
+from numgap.training.loop.following import StepFollower
+from numgap.training.loop.kept_steps import StepKeeper
+from numgap.training.loop.monitor import LoopMonitor, Message
 from numgap.training.nan.guard import Guard
-from numgap.training.nan.verdict import NanJudge, Suspicion
+from numgap.training.outputs import LogOutputs
 from numgap.training.plan import LayerPlan, SharedState
 from numgap.training.readings import RankReadings, Readings, pooled_rows, weights_in
-from numgap.training.sinks import LogOutputs
-from numgap.training.taps.eager import EagerTaps
+from numgap.training.taps.autograd_graph import is_in_backward
+from numgap.training.taps.eager import Arguments, EagerTaps
 from numgap.training.taps.installation import Installation
+
+_MOST_ANNOUNCED, _MOST_KEPT = 3, 100
+_PASSES_BETWEEN_FOLDS, _MOST_PASSES = 100, 2000
+
+
+@dataclass
+class WatcherParts:
+    config: Config
+    plans: Sequence[LayerPlan]
+    run: SharedState
+    guard: Guard
+    monitor: LoopMonitor
+    follower: StepFollower | None
+    """None where a trainer is known to end the steps."""
+    keeper: StepKeeper | None
+    open_outputs: Callable[[], LogOutputs]
+    announce: Callable[[FirstNan | TrainingEvent], None]
 
 
 class Watcher:
     """Made by `numgap.watch`. It watches until it is closed, or its `with` block ends."""
 
     first_nan: FirstNan | None
-    """The report, once there is one."""
+    """The report on the first NaN or infinity, once there is one."""
+    events: list[TrainingEvent]
+    """Each spike, NaN or other failure so far."""
 
-    def __init__(
-        self,
-        config: Config,
-        plans: Sequence[LayerPlan],
-        run: SharedState,
-        guard: Guard,
-        verdict: NanJudge,
-        open_outputs: Callable[[], LogOutputs],
-        announce: Callable[[FirstNan], None],
-    ) -> None:
-        self.first_nan = None
-        self._config, self._plans, self._run = config, plans, run
-        self._verdict, self._announce = verdict, announce
-        self._guard = guard
+    def __init__(self, parts: WatcherParts) -> None:
+        self.first_nan, self.events = None, []
+        self._config, self._plans, self._run = parts.config, parts.plans, parts.run
+        self._guard, self._monitor, self._announce = parts.guard, parts.monitor, parts.announce
+        self._follower, self._keeper = parts.follower, parts.keeper
         self._eager = EagerTaps(self._guard)
-        self._installation = Installation(plans, self._eager)
-        self._outputs = open_outputs()
-        self._is_closed = False
-        self._begin_step(run.step)
+        self._installation = Installation(self._plans, self._eager)
+        self._outputs = parts.open_outputs()
+        self._counts: Counter[str] = Counter()
+        self._is_closed = self._is_following = self._was_shown_tensor = False
+        self._passes = 0
+        self._followed_rows: list[Row] | None = None
+        """The rows of a first step that was ended for a loop which then did call `step()`."""
+        self._eager.on_outermost_call = self._run.shielded(self._begin_call)
+        self._monitor.on_pass, self._monitor.on_update = self._begin_backward, self._note_update
+        if self._keeper:
+            self._eager.on_outermost_result = self._run.shielded(self._keeper.end_call)
+        self._begin_step(self._run.step)
         self._installation.attach()
+        hooks.listen(self._monitor)
 
     def __enter__(self) -> Watcher:
         return self
@@ -66,28 +91,28 @@ class Watcher:
     @property
     def layers(self) -> list[str]:
         """The layers that a feature or the recipe applies to."""
-        return [plan.layer.name for plan in self._plans if plan.inspectors or plan.is_simulated]
+        plans = (plan for plan in self._plans if plan.inspectors or plan.is_simulated)
+        return list(dict.fromkeys(plan.layer.name for plan in plans))
 
     @property
     def overflow_steps(self) -> list[int]:
         """The steps whose lost gradients were put down to a loss scaler."""
-        return list(self._verdict.overflow_steps)
+        return list(self._monitor.judge.overflow_steps)
 
     def step(self) -> list[Row]:
         """End the step: pool its statistics, log them and return them. Every rank must call it."""
         if self._is_closed:
             raise InputError("This watcher is closed. Call step() inside its `with` block.")
-        is_logged = self._config.inspects_at(self._run.step)
-        try:
-            return self._end_step(is_logged, is_shared=is_logged or self._guard.is_on)
-        finally:
-            self._begin_step(self._run.step + 1)
+        rows, self._followed_rows = self._followed_rows, None
+        self._follower = self._eager.before_next_pass = None
+        return self._step() if rows is None or self._monitor.has_begun else rows
 
     def inspect(self, layer: str, name: str, tensor: Tensor) -> None:
         """Show the layer's features a tensor that no hook sees, under a name from the config."""
         plans = {key: p for p in self._plans for key in (p.layer.engine_name, p.layer.name)}
         if layer not in plans:
             raise InputError(f"No layer is named {layer!r}. {advice(layer, plans)}")
+        self._was_shown_tensor = True
         inspect(plans[layer], name, tensor)
 
     @contextlib.contextmanager
@@ -97,59 +122,135 @@ class Watcher:
         try:
             yield
         finally:
-            self._run.is_paused = was_paused
+            self._run.is_paused = was_paused or self._is_closed
 
     def close(self) -> None:
         """Remove every hook. A step that was begun is ended, without waiting for other ranks."""
         if self._is_closed:
             return
         self._is_closed = True
+        hooks.stop_listening(self._monitor)
         self._installation.detach()
         is_alone = len(self._run.ranks.members) == 1
-        was_begun = bool(self._run.readings)
+        was_begun = bool(self._run.readings) or self._monitor.has_begun
         try:
             self._end_step(is_logged=is_alone, is_shared=False)
-            if self._guard.is_on and (report := self._verdict.last_word()):
+            if self.first_nan is None and (report := self._monitor.judge.last_word()):
                 self._report(report, is_shared=True)
         finally:
             self._guard.is_on, self._run.is_paused = False, True
             self._outputs.close(self._run.step + (was_begun and is_alone))
+        if self._run.step > self._run.first_step and is_alone:
+            for complaint in unshown_tensors(self._plans, self._run, self._run.step - 1):
+                self._run.warn(complaint)
 
     def _move_to(self, step: int) -> None:
         """Jumps to a step, for the stand-in for Transformer Engine. The recipe keeps its state."""
         if step != self._run.step:
             self._outputs.begin(step)
+            if self._run.step == self._run.first_step:
+                self._run.first_step = step
             self._begin_step(step)
 
+    def _step(self) -> list[Row]:
+        run = self._run
+        is_logged, had_run = self._config.inspects_at(run.step), self._passes or bool(run.readings)
+        try:
+            rows = self._end_step(is_logged, is_shared=is_logged or self._guard.is_on)
+        finally:
+            self._begin_step(run.step + 1)
+        if run.step == run.first_step + 1 and had_run and not self._was_shown_tensor:
+            for complaint in unshown_tensors(self._plans, run, run.first_step, only_unknown=True):
+                # One rank that stopped alone would leave the others waiting.
+                if not run.ranks.is_one_of_many:
+                    raise InputError(complaint)
+                run.warn(complaint)
+        return rows
+
+    def _begin_call(self, plan: LayerPlan, arguments: Arguments) -> None:
+        self._passes += 1
+        if self._keeper:
+            self._keeper.begin_call(plan.layer, *arguments)
+        if self._passes % _PASSES_BETWEEN_FOLDS == 0:
+            self._run.readings.fold()
+            self._monitor.forget_if_finite()
+        if self._passes == _MOST_PASSES:
+            self._run.warn(
+                f"{_MOST_PASSES} passes have pooled into one step. Call the watcher's step() after "
+                "each update, and put validation in its paused()."
+            )
+
+    def _begin_backward(self, roots: Sequence[Any]) -> None:
+        if self._eager.before_next_pass:
+            self._follow()
+        if self._keeper:
+            self._run.shielded(self._keeper.begin_backward)(roots)
+
+    def _note_update(self, optimizer: Any) -> None:
+        if (follower := self._follower) is None:
+            return
+        if optimizer is None:
+            follower.note_scaler_update()
+        else:
+            follower.note_update(optimizer)
+        if self._is_following and not is_in_backward():
+            self._follow()
+        else:
+            # Only the next pass shows that the loop has not called step().
+            self._eager.before_next_pass = self._follow
+
+    def _follow(self) -> None:
+        if self._run.is_paused or is_in_backward():
+            return
+        self._eager.before_next_pass = None
+        if self._follower and self._follower.is_step_over():
+            was_following, self._is_following = self._is_following, True
+            rows = self._step()
+            self._followed_rows = None if was_following else rows
+            if was_following:
+                self._run.warn(
+                    "The watcher's step() is not being called, so its steps follow the optimizer's."
+                )
+
     def _begin_step(self, step: int) -> None:
-        self._run.step, self._run.readings = step, Readings()
+        run, guard, is_logged = self._run, self._guard, self._config.inspects_at(step)
+        run.step, run.readings, self._passes = step, Readings(), 0
         self._eager.reset()
-        self._guard.begin_step(self._config.inspects_at(step) or self._verdict.is_wary)
+        guard.begin_step(is_logged or self._monitor.judge.is_wary)
+        self._monitor.begin_step(is_logged)
+        for part in filter(None, [self._follower, self._keeper]):
+            part.begin_step()
         for plan in self._plans:
             plan.begin_step()
-            plan.is_tapped = bool(plan.due) or self._guard.covers(plan.layer)
+            plan.is_tapped = bool(plan.due) or guard.covers(plan.layer)
+            plan.is_inner = guard.is_on and not plan.is_tapped
 
     def _end_step(self, is_logged: bool, is_shared: bool) -> list[Row]:
-        run, ranks, verdict = self._run, self._run.ranks, self._verdict
-        rank = ranks.rank if ranks.is_one_of_many else None
-        events = self._guard.take_events()
-        suspicion = verdict.examine(run.step, events, rank)
-        message: dict[str, Any] = {"suspicion": suspicion.to_data()} if suspicion else {}
+        run, ranks = self._run, self._run.ranks
+        message: Message = run.shielded(self._monitor.message)() or {}
         if is_logged:
-            message |= {"rank": rank, "peer": ranks.first_peer, "settled": self._settled(is_shared)}
-        messages = [m for m in (ranks.gathered(message or None) if is_shared else [message]) if m]
-        parts = [RankReadings(m["rank"], m["peer"], m["settled"]) for m in messages if "peer" in m]
-        rows = pooled_rows(run.step, parts, ranks.pools_weights)
-        suspicions = [
-            strict_json.structure(m["suspicion"], Suspicion) for m in messages if "suspicion" in m
+            message["features"] = [ranks.first_peer, self._settled(is_shared)]
+        messages = {ranks.rank: message}
+        if is_shared:
+            messages = dict(zip(ranks.members, ranks.gathered(message), strict=True))
+        parts = [
+            RankReadings(rank if ranks.is_one_of_many else None, *each["features"])
+            for rank, each in messages.items()
+            if "features" in each
         ]
-        # A step in which nothing ran says nothing about a scaler's recovery.
-        has_run = events or suspicions or (is_shared and len(ranks.members) > 1)
-        is_open = self._guard.is_on and has_run
-        if is_open and (report := verdict.conclude(suspicions, rows)):
-            self._report(report, is_shared)
-        self._outputs.write(rows)
-        return rows
+        rows = pooled_rows(run.step, parts, ranks.pools_weights)
+        outcome = run.shielded(self._monitor.conclude)(messages, rows)
+        if outcome and outcome.report:
+            self._report(outcome.report, is_shared)
+        for event in outcome.events if outcome else ():
+            if self._admits(event):
+                self._outputs.write_event(event)
+        # One rank's part of a step would pass for the whole.
+        of_loop = outcome.rows if outcome and len(messages) == len(ranks.members) else []
+        returned = [*rows, *of_loop] if self._config.is_default else rows
+        self._outputs.write(returned, [] if self._config.is_default else of_loop)
+        self._outputs.end_step(run.step)
+        return returned
 
     def _settled(self, is_shared: bool) -> dict[str, Any]:
         ranks, settled = self._run.ranks, self._run.readings.settle()
@@ -162,7 +263,22 @@ class Watcher:
         return settled
 
     def _report(self, report: FirstNan, is_shared: bool) -> None:
-        self.first_nan, self._guard.is_on = report, False
-        if self._run.ranks.is_leader or not is_shared:
-            self._announce(report)
-        self._outputs.write_first_nan(report, is_shared=is_shared)
+        self.first_nan = self.first_nan or report
+        if self._admits(report.as_event(), report, is_own=not is_shared):
+            self._outputs.write_first_nan(report, is_shared=is_shared)
+
+    def _admits(
+        self, event: TrainingEvent, report: FirstNan | None = None, *, is_own: bool = False
+    ) -> bool:
+        """Notes an event, and returns whether to store it. A failing run must fill no disk."""
+        self._counts[event.kind] += 1
+        count = self._counts[event.kind]
+        if count > _MOST_KEPT:
+            self._run.warn(f"Only the first {_MOST_KEPT} events of the kind {event.kind} are kept.")
+            return False
+        self.events.append(event)
+        if count <= _MOST_ANNOUNCED and (self._run.ranks.is_leader or is_own):
+            self._announce(report or event)
+        if self._keeper and event.kind in ("nonfinite", "spike"):
+            self._run.shielded(self._keeper.save)(event.kind)
+        return True

@@ -10,15 +10,18 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from numgap.errors import InputError, require
 from numgap.results.base import Displayed, Document
 from numgap.results.training.log_folder import (
+    EARLIER_RUNS,
+    EVENTS,
     FORMAT,
     MANIFEST,
     REPORTS,
     STATS,
+    Events,
     LogManifest,
     Reports,
     Start,
@@ -28,7 +31,16 @@ from numgap.results.training.log_folder import (
     parse_row,
     read_document,
 )
-from numgap.results.training.rows import FirstNan, Row
+from numgap.results.training.rows import (
+    STATES,
+    UPDATE,
+    Direction,
+    FirstNan,
+    Row,
+    TrainingEvent,
+    role_of,
+)
+from numgap.results.training.spikes import spikes_in
 from numgap.storage.limits import LONGEST_ROW
 
 _COLUMNS = ("step", "layer", "tensor", "stat", "value")
@@ -71,6 +83,9 @@ class LogSummary(Document):
     superseded_nan_steps: list[int]
     largest: list[Trend]
     growing: list[Trend]
+    events: list[TrainingEvent]
+    coverage: str | None
+    earlier_runs: list[str]
 
 
 @dataclass(repr=False)
@@ -85,6 +100,14 @@ class TrainingLog(Displayed):
     other_groups: list[Path] = field(default_factory=list)
     """Other reduction groups' statistics files. Their rows are not among these."""
     format: int = FORMAT
+    events: list[TrainingEvent] = field(default_factory=list)
+    """By step."""
+    dtype: str | None = None
+    """The least precise format that the model computed in."""
+    coverage: str | None = None
+    """Which of the model's products were simulated."""
+    earlier_runs: list[Path] = field(default_factory=list)
+    """The logs of the runs that this one started again from the beginning, oldest first."""
 
     def __repr__(self) -> str:
         simulated = ", simulated" if self.simulated else ""
@@ -146,7 +169,7 @@ def summary_of(log: TrainingLog) -> LogSummary:
         trend
         for layer, tensors in log._series.items()
         for tensor, stats in tensors.items()
-        if (trend := _trend(layer, tensor, stats))
+        if role_of(tensor) not in (UPDATE, *STATES) and (trend := _trend(layer, tensor, stats))
     ]
     growing = [trend for trend in trends if (trend.growth or 0) > 1]
     return LogSummary(
@@ -165,6 +188,9 @@ def summary_of(log: TrainingLog) -> LogSummary:
         superseded_nan_steps=[report.step for report in log.superseded_nans],
         largest=sorted(trends, key=lambda trend: -trend.peak)[:_MOST_TRENDS],
         growing=sorted(growing, key=lambda trend: -(trend.growth or 0))[:_MOST_TRENDS],
+        events=log.events,
+        coverage=log.coverage,
+        earlier_runs=[str(path) for path in log.earlier_runs],
     )
 
 
@@ -180,7 +206,8 @@ def _load(named: Path) -> TrainingLog:
     rank = next((rank for rank, group in groups.items() if group == path), None)
     if rank is None:
         # A renamed copy, of which the files beside it say nothing.
-        return TrainingLog(path, _standing_rows(path, []))
+        rows = _standing_rows(path, [])
+        return TrainingLog(path, rows, events=spikes_in(rows))
     starts = read_document(file_of(folder, MANIFEST, rank), LogManifest).starts
     stored = [
         entry
@@ -188,22 +215,36 @@ def _load(named: Path) -> TrainingLog:
         for entry in read_document(reports, Reports).reports
     ]
     current = [entry.report for entry in stored if not entry.superseded]
+    current.sort(key=lambda report: (report.step, get_args(Direction).index(report.direction)))
+    rows, standing = _standing_rows(path, starts), _standing_starts(starts)
+    events = [
+        entry.event
+        for file in files_by_rank(folder, EVENTS).values()
+        for entry in read_document(file, Events).entries
+        if not entry.superseded
+    ]
+    scanned_from = min((start.step for start in standing if start.finds_events), default=math.inf)
+    events += spikes_in(row for row in rows if row.step < scanned_from)
+    earlier = (run for run in (folder / EARLIER_RUNS).glob("*") if run.name.isdecimal())
     return TrainingLog(
         path,
-        _standing_rows(path, starts),
-        # A NaN reaches the backward pass only after the forward pass.
-        min(current, key=lambda r: (r.step, r.direction == "backward"), default=None),
-        _simulated(starts),
+        rows,
+        next(iter(current), None),
+        list(dict.fromkeys(what for start in standing for what in start.simulated)),
         [entry.report for entry in stored if entry.superseded],
         [group for group in groups.values() if group != path],
+        events=sorted([*events, *(r.as_event() for r in current)], key=lambda event: event.step),
+        dtype=next((start.dtype for start in reversed(standing) if start.dtype), None),
+        coverage=next((start.coverage for start in reversed(standing) if start.coverage), None),
+        earlier_runs=sorted(earlier, key=lambda run: int(run.name)),
     )
 
 
-def _simulated(starts: list[Start]) -> list[str]:
+def _standing_starts(starts: list[Start]) -> list[Start]:
     standing: list[Start] = []
     for start in starts:
         standing = [*(earlier for earlier in standing if earlier.step < start.step), start]
-    return list(dict.fromkeys(what for start in standing for what in start.simulated))
+    return standing
 
 
 def _standing_rows(path: Path, starts: list[Start]) -> list[Row]:

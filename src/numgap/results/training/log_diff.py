@@ -8,6 +8,8 @@ from numgap.results.base import Displayed, Document
 
 FORMAT = 1
 DEFAULT_RTOL = 1e-3
+TOLERANCES = {"float16": 5e-3, "bfloat16": 3e-2}
+"""A few roundings of the format."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,11 @@ class Schedule:
     def __contains__(self, step: int) -> bool:
         return step % self.freq == 0 and any(first <= step <= last for first, last in self.windows)
 
+    def has_any(self, start: int, end: int) -> bool:
+        """Returns whether it has a step from `start` to `end`, inclusive."""
+        firsts = ((max(first, start), min(last, end)) for first, last in self.windows)
+        return any(math.ceil(first / self.freq) * self.freq <= last for first, last in firsts)
+
 
 def read_schedule(entries: Entries, *, lists_exclude_end: bool = False) -> Schedule:
     given = {name: entries[name] for name in KEYS if entries.get(name, (None, None))[1] is not None}

@@ -28,7 +28,7 @@ from numgap.training.features.catalogue import Catalogue
 from numgap.training.features.statistics import LogTensorStats
 from numgap.training.plan import POOLINGS, Feature, Use
 from numgap.training.recipes import CastRecipe, read_recipe
-from numgap.training.vocabulary import GEMMS, OPERANDS, TENSORS
+from numgap.training.vocabulary import GEMMS, INSPECTED, OPERANDS
 
 _NAMESPACE = "transformer_engine"
 _SELECTING = ("tensors", "tensors_struct", "gemms", "gemms_struct")
@@ -47,6 +47,7 @@ class Section:
 class Config:
     sections: list[Section] = field(default_factory=list)
     recipe: CastRecipe | None = None
+    is_default: bool = False
 
     def inspects_at(self, step: int) -> bool:
         """Depends on no layer, so that every rank gives the same answer."""
@@ -69,7 +70,7 @@ def read_config(source: object, catalogue: Catalogue) -> Config:
         if _is_enabled(entries, name):
             config.sections.append(_section(name, entries, catalogue))
     if not has_sections and (source is None or config.recipe):
-        return Config([_default_section()], config.recipe)
+        return Config([_default_section()], config.recipe, is_default=True)
     if not config.sections:
         origin = "The config" if isinstance(source, Mapping) else source
         raise InputError(f"{origin} has no enabled section. Set `enabled: true` in one.")
@@ -195,10 +196,10 @@ class _UseReader:
     def _name(self, what: str, key: Word, name: Any) -> str:
         if what == "gemm":
             return choice(name, GEMMS, "GEMM", key)
-        is_own_name = not difflib.get_close_matches(str(name).lower(), TENSORS, 1, 0.7)
+        is_own_name = not difflib.get_close_matches(str(name).lower(), INSPECTED, 1, 0.7)
         if self._is_base_logger and is_own_name:
             return str(name)
-        tensor = choice(name, TENSORS, "tensor", key)
+        tensor = choice(name, INSPECTED, "tensor", key)
         if tensor not in self._kind._tensors:
             valid = ", ".join(self._kind._tensors)
             raise ConfigError(name, f"{self._key} cannot take {tensor!r}. Choose from {valid}.")

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from numgap.results.training.rows import role_of
 from numgap.storage.atomic_file import write_whole
 from numgap.training.plan import Feature, FeatureContext
-from numgap.training.vocabulary import role_of
 
 FORMAT = 1
 _KIND = "numgap tensor dump"
@@ -23,6 +23,8 @@ _LONGEST_NAME = 200
 
 @dataclass
 class DumpTensors(Feature):
+    """Writes tensors to files in the log folder."""
+
     high_precision_tensor: bool = False
     quantized_tensor: bool = False
 
@@ -34,7 +36,7 @@ class DumpTensors(Feature):
             _, cast, restore = plan.shown_cast(role, tensor, recipe)
             tensors["quantized"] = restore(cast.dequantized())
             tensors |= {"codes": cast.codes.bfloat16(), "scale_inv": cast.scale_inv}
-            details["simulated"] = recipe
+            details |= {"simulated": recipe} if plan.caster else {}
         elif self.quantized_tensor:
             plan.run.warn("DumpTensors has no quantized form of a tensor that no recipe casts.")
         if tensors:

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from numgap.results.training.rows import role_of
 from numgap.training.features import engine_modules
 from numgap.training.features.engine_modules import QuantizedTensor, Quantizer
 from numgap.training.plan import Feature, FeatureContext
-from numgap.training.vocabulary import role_of
 
 _HOOKS = {
     "inspect": ("inspect_tensor", "inspect_tensor_postquantize"),
@@ -23,7 +23,8 @@ _HOOKS = {
 
 
 def adapted(kind: type) -> type[Feature]:
-    return type(kind.__name__, (_EngineFeature,), {"_shared": kind(), "__module__": __name__})
+    members = {"_shared": kind(), "__module__": __name__, "__doc__": kind.__doc__}
+    return type(kind.__name__, (_EngineFeature,), members)
 
 
 class _EngineFeature(Feature):

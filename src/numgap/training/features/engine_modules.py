@@ -13,9 +13,13 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from numgap.errors import InputError
+from numgap.storage.yaml_document import Word
+from numgap.training.config import schedule
 
 if TYPE_CHECKING:
     from numgap.training.plan import FeatureContext
@@ -41,6 +45,24 @@ class Registry:
 
 class TEConfigAPIMapper:
     """numgap reads the config itself."""
+
+
+class GenericConfigAPIMapper(TEConfigAPIMapper):
+    """The same, for features outside Transformer Engine's namespace."""
+
+
+class _BaseLogger(GenericConfigAPIMapper):
+    """`nvdlfw_inspect`'s `LogTensorStats`, from which features take their schedule and checks."""
+
+    def _check_log_frequency(self, config: dict[str, Any], **given: Any) -> bool:
+        schedule = (config.get(key) for key in ("freq", "start_step", "end_step", "start_end_list"))
+        return enable_logging_at_current_step(self._get_current_iteration(**given), *schedule)
+
+    def _get_current_iteration(self, iteration: int | None = None, **_: Any) -> int:
+        return _context("_get_current_iteration").step if iteration is None else iteration
+
+    def _check_params(self, config: dict[str, Any], layer_name: str, **given: Any) -> bool:
+        return self._check_log_frequency(config, **given)
 
 
 class MetricLogger:
@@ -87,6 +109,45 @@ def api_method(method: T) -> T:
     return method
 
 
+def append_parent_docstring(parent: type) -> Callable[[type], type]:
+    def append(kind: type) -> type:
+        kind.__doc__ = "\n\n".join(filter(None, [kind.__doc__, parent.__doc__]))
+        return kind
+
+    return append
+
+
+def enable_logging_at_current_step(
+    current_step: int,
+    freq: Any = 1,
+    start_step: Any = 0,
+    end_step: Any = -1,
+    start_end_list: Any = None,
+) -> bool:
+    values = freq, start_step, end_step, start_end_list
+    entries = {key: (Word(key), value) for key, value in zip(schedule.KEYS, values, strict=True)}
+    return current_step in schedule.read_schedule(entries, lists_exclude_end=True)
+
+
+def get_distributed_world_size(group: Any = None) -> int:
+    return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
+
+
+def get_distributed_rank(group: Any = None) -> int:
+    return dist.get_rank(group) if get_distributed_world_size(group) > 1 else 0
+
+
+def gather_along_first_dim(
+    input_: Tensor, process_group: Any, async_op: bool = False
+) -> tuple[Tensor, None]:
+    """It has always finished when it returns."""
+    parts = [torch.empty_like(input_) for _ in range(get_distributed_world_size(process_group))]
+    if len(parts) == 1:
+        return input_, None
+    dist.all_gather(parts, input_.contiguous(), process_group)
+    return torch.cat(parts), None
+
+
 def log_message(
     msg: str, layer_name: str | None = None, level: int = logging.INFO, **_: Any
 ) -> None:
@@ -104,8 +165,17 @@ def is_registered(kind: object) -> bool:
 _MODULES: dict[str, list[Any]] = {
     "nvdlfw_inspect": [],
     "nvdlfw_inspect.api": [log_message, get_tensor_reduction_group],
-    "nvdlfw_inspect.logging": [MetricLogger],
+    "nvdlfw_inspect.debug_features": [],
+    "nvdlfw_inspect.debug_features.generic_feature_api": [GenericConfigAPIMapper],
+    "nvdlfw_inspect.debug_features.log_tensor_stats": [type("LogTensorStats", (_BaseLogger,), {})],
+    "nvdlfw_inspect.logging": [MetricLogger, enable_logging_at_current_step],
     "nvdlfw_inspect.registry": [Registry, api_method],
+    "nvdlfw_inspect.utils": [
+        append_parent_docstring,
+        gather_along_first_dim,
+        get_distributed_rank,
+        get_distributed_world_size,
+    ],
     "transformer_engine": [],
     "transformer_engine.debug": [],
     "transformer_engine.debug.features": [],

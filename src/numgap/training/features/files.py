@@ -19,7 +19,7 @@ from numgap.training.plan import Feature
 MODULE_PREFIX = "numgap_feature_"
 _CLASS = re.compile(rb"^[ \t]*class\s+(\w+)\s*\(([^)]*)", re.M)
 _REGISTRATION = re.compile(rb"^[ \t]*@[\w.]*register_feature", re.M)
-_ENGINE_OWN = ("transformer_engine", "debug", "features")
+_ENGINE_OWN = ("/transformer_engine/debug/features", "/nvdlfw_inspect/debug_features")
 
 
 def features_in(places: Iterable[str | os.PathLike[str]]) -> Iterator[tuple[Path, type[Feature]]]:
@@ -35,7 +35,7 @@ def features_in(places: Iterable[str | os.PathLike[str]]) -> Iterator[tuple[Path
 
 def _files(place: Path) -> list[Path]:
     # Scripts for Transformer Engine name the folder of its own features, which are built in here.
-    if place.parts[-3:] == _ENGINE_OWN:
+    if f"/{place.as_posix()}".endswith(_ENGINE_OWN):
         return []
     place = place.expanduser().resolve()
     if place.is_file():

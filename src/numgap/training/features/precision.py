@@ -17,6 +17,8 @@ _RECIPES = {"FP8": CURRENT, "MXFP8": "mxfp8", "BLOCKFP8": BLOCK}
 
 @dataclass
 class FakeQuant(Feature):
+    """Quantizes and dequantizes tensors, and runs their GEMM without the recipe."""
+
     quant_format: Literal[
         "FP8E4M3",
         "FP8E5M2",
@@ -41,6 +43,8 @@ class FakeQuant(Feature):
 
 @dataclass
 class PerTensorScaling(Feature):
+    """Uses current scaling in place of delayed scaling."""
+
     _tensors = OPERANDS
     _stands_for = CURRENT
     _is_scheduled = False
@@ -64,6 +68,8 @@ class PerTensorScaling(Feature):
 
 @dataclass
 class DisableQuantizationGEMM(Feature):
+    """Runs GEMMs without the recipe."""
+
     _is_scheduled = False
 
     def _prepare(self, context: FeatureContext) -> None:
@@ -77,6 +83,8 @@ class DisableQuantizationGEMM(Feature):
 
 
 class DisableQuantizationLayer(DisableQuantizationGEMM):
+    """Runs a layer without the recipe."""
+
     _takes_gemms = False
 
 

@@ -12,14 +12,17 @@ from torch import Tensor
 from numgap.numerics.casts.losses import CAST_STATISTICS, cast_statistic
 from numgap.numerics.statistics.blockwise import BLOCKWISE, Blocks, blockwise_dynamic_range
 from numgap.numerics.statistics.summary import NAMES
+from numgap.results.training.rows import role_of
 from numgap.storage.yaml_document import ConfigError, Word, choice, keyed
 from numgap.training.config.parameters import arguments_for
 from numgap.training.plan import Feature, FeatureContext, LayerPlan
 from numgap.training.recipes import CURRENT, DELAYED, FP8_RECIPES
-from numgap.training.vocabulary import OPERANDS, role_of
+from numgap.training.vocabulary import OPERANDS
 
 
 class LogTensorStats(Feature):
+    """Logs statistics of tensors."""
+
     def __init__(self, stats: list[Any]) -> None:
         self._names: list[str] = []
         self._blocks: list[Blocks] = []
@@ -104,6 +107,8 @@ class _CastStatistics(Feature):
 
 
 class LogFp8TensorStats(_CastStatistics):
+    """Logs what a cast to FP8 loses."""
+
     _advice = "Give a `recipe`, or ask for a trial cast, as in 'mxfp8_underflows%'."
     _spellings: ClassVar = {
         "_".join(filter(None, [recipe, stat, "columnwise" * columnwise])): _CastStatistic(
@@ -132,10 +137,12 @@ class LogFp8TensorStats(_CastStatistics):
 
     def _recipe_for(self, plan: LayerPlan, role: str, named: str | None) -> str | None:
         used = plan.recipe_of(role)
-        return None if named == DELAYED and not used else named or used
+        return None if named == DELAYED != used else named or used
 
 
 class LogNvfp4TensorStats(_CastStatistics):
+    """Logs what the cast to NVFP4 loses."""
+
     _spellings: ClassVar = {stat: _CastStatistic(None, stat) for stat in ("underflows%", "mse")}
     _prefix = "nvfp4_"
     _advice = "Give `recipe='nvfp4'`."

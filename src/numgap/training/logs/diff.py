@@ -10,8 +10,16 @@ from dataclasses import dataclass, replace
 
 from numgap.errors import InputError
 from numgap.results.training.log import TrainingLog, histogram_of, load_log
-from numgap.results.training.log_diff import DEFAULT_RTOL, FORMAT, Difference, DiffSide, LogDiff
-from numgap.results.training.rows import Row
+from numgap.results.training.log_diff import (
+    DEFAULT_RTOL,
+    FORMAT,
+    TOLERANCES,
+    Difference,
+    DiffSide,
+    LogDiff,
+)
+from numgap.results.training.rows import GRAD, LOSS, Row, role_of
+from numgap.training.logs.set_aside import SetAside
 
 _MOST_FOLLOWING = 5
 # A tensor's size, best first.
@@ -37,27 +45,37 @@ def diff_logs(
     first: TrainingLog | str | os.PathLike[str],
     second: TrainingLog | str | os.PathLike[str],
     *,
-    rtol: float = DEFAULT_RTOL,
+    rtol: float | None = None,
 ) -> LogDiff:
-    """Name the first step, layer, tensor and statistic at which two logs differ by over `rtol`."""
-    if not 0 <= rtol < math.inf:
+    """Name the first step, layer, tensor and statistic at which two logs differ by over `rtol`.
+
+    By default `rtol` suits the less precise of the two runs' formats.
+    """
+    if rtol is not None and not 0 <= rtol < math.inf:
         raise InputError(f"The tolerance {rtol} cannot be used. Give 0 or more, such as 1e-3.")
     logs = [log if isinstance(log, TrainingLog) else load_log(log) for log in (first, second)]
+    if rtol is None:
+        rtol = max(TOLERANCES.get(log.dtype or "", DEFAULT_RTOL) for log in logs)
     ours, theirs = map(_by_step, logs)
+    apart = SetAside(rtol)
     steps: list[int] = []
     compared: Counter[_Series] = Counter()
     inexact: Difference | None = None
     excused: Difference | None = None
     partings: dict[_Tensor, _Judged] = {}
-    empty_bins = [0, 0]
+    unmatched, judged_rows = [len(log.rows) for log in logs], 0
     for step in sorted(ours.keys() & theirs.keys()):
         rows = _with_empty_bins(ours[step], theirs[step])
         others = _with_empty_bins(theirs[step], ours[step])
-        empty_bins[0] += len(rows) - len(ours[step])
-        empty_bins[1] += len(others) - len(theirs[step])
-        if pairs := _paired(rows, others):
+        unmatched[0] += len(rows) - len(ours[step])
+        unmatched[1] += len(others) - len(theirs[step])
+        paired = _paired(rows, others)
+        compared.update(_series(row) for row, _ in paired)
+        for side in (0, 1):
+            unmatched[side] -= len({id(pair[side]) for pair in paired})
+        if pairs := apart.comparable(paired, rows, others, has_parted=bool(partings)):
             steps.append(step)
-        compared.update(_series(row) for row, _ in pairs)
+        judged_rows += len(pairs)
         for tensor, judged in _differences(pairs, rtol) if len(partings) <= _MOST_FOLLOWING else ():
             inexact = inexact or judged.difference
             if judged.parts:
@@ -70,18 +88,25 @@ def diff_logs(
     found = list(partings.values())
     parting = found[0].difference if found else None
     agreeing = max((s for s in steps if parting is None or s < parting.step), default=None)
-    sides = [_side(log, steps, compared, n) for log, n in zip(logs, empty_bins, strict=True)]
+    sides = [_side(log, steps, compared, n) for log, n in zip(logs, unmatched, strict=True)]
     return LogDiff(
         format=FORMAT,
         rtol=rtol,
         parting=parting,
         following=[judged.difference for judged in found[1 : 1 + _MOST_FOLLOWING]],
         last_agreeing_step=agreeing,
-        first_inexact=inexact,
-        explanation=_explanation(parting, agreeing, inexact),
-        notes=list(_notes(logs, found[0].doubt if found else None, excused)),
+        first_inexact=inexact or apart.first_inexact,
+        explanation=" ".join(
+            [
+                _explanation(
+                    parting, agreeing, inexact or (None if parting else apart.first_inexact)
+                ),
+                *apart.causes(parting),
+            ]
+        ),
+        notes=[*_notes(logs, found[0].doubt if found else None, excused), *apart.notes(parting)],
         compared_steps=len(steps),
-        compared_rows=compared.total(),
+        compared_rows=judged_rows,
         first=sides[0],
         second=sides[1],
     )
@@ -122,7 +147,18 @@ def _paired(rows: list[Row], others: list[Row]) -> list[_RowPair]:
     waiting: dict[_Series, list[Row]] = {}
     for other in reversed(others):
         waiting.setdefault(_series(other), []).append(other)
-    return [(row, left.pop()) for row in rows if (left := waiting.get(_series(row)))]
+    # Where replicas have come apart, each rank has a row, to set against the other run's one.
+    of_ranks: dict[_Series, list[Row]] = {}
+    for other in (o for o in others if role_of(o.tensor) in ("weight", GRAD)):
+        of_ranks.setdefault((*_series(other)[:3], None), []).append(other)
+    pairs = []
+    for row in rows:
+        if left := waiting.get(_series(row)):
+            pairs.append((row, left.pop()))
+        else:
+            alike = of_ranks.get((*_series(row)[:3], None), ())
+            pairs += [(row, o) for o in alike if (o.rank is None) != (row.rank is None)]
+    return pairs
 
 
 def _differences(pairs: list[_RowPair], rtol: float) -> Iterator[tuple[_Tensor, _Judged]]:
@@ -139,19 +175,22 @@ def _differences(pairs: list[_RowPair], rtol: float) -> Iterator[tuple[_Tensor, 
                 stats[name] = stats.get(name, 0) + (row.value + other.value) / 2
             else:
                 stats[row.stat] = size
+    # A gradient that should be zero, such as a key bias's, is all rounding.
+    noise = sizes.get(("", GRAD, None), {}).get("total_norm", 0) * min(1, 10 * rtol)
     for row, other in unequal:
         tensor = row.layer, row.tensor, row.rank
-        yield tensor, _judge(row, other.value, sizes.get(tensor, {}), rtol)
+        floor = noise if role_of(row.tensor) == GRAD else 0
+        yield tensor, _judge(row, other.value, sizes.get(tensor, {}), rtol, floor)
 
 
-def _judge(row: Row, second: float, sizes: dict[str, float], rtol: float) -> _Judged:
+def _judge(row: Row, second: float, sizes: dict[str, float], rtol: float, noise: float) -> _Judged:
     """`sizes` holds the magnitude of each of the tensor's statistics, and histograms' totals."""
     distance = abs(row.value - second)
     floor = _scale(row.stat, sizes)
     if not (math.isfinite(row.value) and math.isfinite(second)):
         gap = math.inf
     else:
-        gap = distance and distance / max(abs(row.value), abs(second), floor or 0)
+        gap = distance and distance / max(abs(row.value), abs(second), floor or 0, noise)
     difference = Difference(
         row.step, row.layer, row.tensor, row.stat, row.rank, row.value, second, gap
     )
@@ -191,7 +230,7 @@ def _scale(stat: str, sizes: dict[str, float]) -> float | None:
 
 
 def _side(
-    log: TrainingLog, steps: list[int], compared: Counter[_Series], empty_bins: int
+    log: TrainingLog, steps: list[int], compared: Counter[_Series], unmatched: int
 ) -> DiffSide:
     matched = {(layer, tensor, histogram_of(stat) or stat) for layer, tensor, stat, _ in compared}
     logged = dict.fromkeys((r.layer, r.tensor, histogram_of(r.stat) or r.stat) for r in log.rows)
@@ -201,7 +240,7 @@ def _side(
         first_nan_step=log.first_nan.step if log.first_nan else None,
         unmatched_steps=sorted({row.step for row in log.rows}.difference(steps)),
         unmatched_series=[Row(0, *names, 0).metric for names in logged if names not in matched],
-        unmatched_rows=len(log.rows) + empty_bins - compared.total(),
+        unmatched_rows=unmatched,
     )
 
 
@@ -234,6 +273,13 @@ def _cause(parting: Difference) -> str:
         return (
             "The first thing to part is a weight, so the update of an earlier step did it, or "
             "a checkpoint did, and not this layer."
+        )
+    if parting.tensor == LOSS:
+        return "The first thing to part is the loss. Look at the labels, and at how it is averaged."
+    if role_of(parting.tensor) == GRAD:
+        return (
+            "The first thing to part is `.grad`, as the optimizer gets it. If the layers' own "
+            "gradients agree, look at zero_grad(), accumulation, clipping and the reduction."
         )
     if parting.tensor in ("activation", "gradient") and parting.stat in _OF_VALUES:
         return f"The {parting.tensor} is what the layer receives, so the cause lies before it."

@@ -24,23 +24,12 @@ class Culprit:
 def find_culprit(
     events: Sequence[GuardEvent], damage: Sequence[Damage], routine: Routine
 ) -> Culprit | None:
-    """Returns None if the damage reaches neither the model's output nor a weight's gradient."""
+    """Returns None if the damage reaches neither the model's output nor a compiled gradient."""
     trail = _Trail(events, damage, routine)
     spoiled = next((i for i in trail.serious if events[i].is_final), None)
-    lost = trail.first_lost_gradient()
     if spoiled is not None:
-        culprit = trail.back_from(spoiled, spoils_output=True)
-        # With two updates in a step, the first one's gradient can have spoilt the weight.
-        if lost is None or lost > culprit.index or events[culprit.index].role != "weight":
-            return culprit
-    if lost is None:
-        return None
-    # A backward pass makes a NaN of any that its own forward pass saw.
-    call = events[lost].call
-    seen = [
-        i for i in trail.serious if i < lost and call in (events[i].call, events[i].call.parent)
-    ]
-    return trail.back_from(seen[-1], spoils_output=False) if seen else Culprit(lost, False)
+        return trail.back_from(spoiled)
+    return None if (lost := trail.first_lost_gradient()) is None else Culprit(lost, False)
 
 
 class _Trail:
@@ -60,16 +49,10 @@ class _Trail:
                 )
 
     def first_lost_gradient(self) -> int | None:
-        """Returns the first damaged gradient, if the damage lasts.
+        """Returns the first damaged gradient that a linear layer in compiled code has shown."""
+        return next((i for i in self._new if self._events[i].is_backward), None)
 
-        The backward pass of a mask can still take a NaN out of a gradient.
-        """
-        events = self._events
-        lost = [i for i in self._new if events[i].is_backward]
-        last = max((i for i, event in enumerate(events) if event.is_backward), default=None)
-        return lost[0] if any(i == last or events[i].reaches_weights for i in lost) else None
-
-    def back_from(self, start: int, *, spoils_output: bool) -> Culprit:
+    def back_from(self, start: int) -> Culprit:
         visited, waiting, ends = {start}, [start], []
         while waiting:
             index = waiting.pop()
@@ -77,7 +60,7 @@ class _Trail:
             ends += [] if causes else [index]
             waiting += set(causes) - visited
             visited.update(causes)
-        return Culprit(min(ends), spoils_output, self._rival(min(ends), visited))
+        return Culprit(min(ends), True, self._rival(min(ends), visited))
 
     def _causes(self, index: int) -> list[int]:
         event = self._events[index]
@@ -99,7 +82,7 @@ class _Trail:
 
     def _is_serious(self, index: int) -> bool:
         event = self._events[index]
-        is_product = event.call.layer.has_gemms and event.tensor == "output"
+        is_product = event.call.layer.is_standard and event.tensor == "output"
         return not event.is_backward and (self._damage[index] > Damage.MINUS_INF or is_product)
 
     def _is_operand(self, index: int, result: GuardEvent) -> bool:

@@ -9,20 +9,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numgap.numerics.statistics.passes import Pending, ready, start_extremes
+from numgap.numerics.statistics.passes import Pending, finish, ready, start_extremes
+from numgap.numerics.statistics.summary import merged
 from numgap.training import shards
 from numgap.training.layers import Layer
 from numgap.training.nan.culprit import find_culprit
-from numgap.training.nan.records import Damage, GuardEvent, ModuleCall, call_site
+from numgap.training.nan.node_places import NodePlaces
+from numgap.training.nan.records import (
+    Damage,
+    GuardEvent,
+    Measure,
+    ModuleCall,
+    call_site,
+    edges_of_product,
+    is_alarming,
+)
 from numgap.training.nan.replay import ModuleReplay
 from numgap.training.taps.values import floats_in, version_of
+
+_LARGE = 1 << 20
 
 
 class Guard:
     def __init__(self, blocks: Mapping[nn.Module, bool], *, is_on: bool, may_replay: bool) -> None:
         self.is_on, self._may_replay, self._blocks = is_on, may_replay, blocks
         self.routine: dict[tuple[str, str], Damage] = {}
+        self.places = NodePlaces()
+        self.is_failing = False
+        """Whether the last step failed, so that this one's failure may be no news."""
         self._is_thorough = True
+        self._measures: list[Measure] = []
         self._events: list[GuardEvent] = []
         self._scanned: dict[int, tuple[weakref.ref[Tensor], int, GuardEvent]] = {}
         self._replays: dict[ModuleCall, ModuleReplay | None] = {}
@@ -32,6 +48,17 @@ class Guard:
     def begin_step(self, is_thorough: bool) -> None:
         """In a step that is not thorough, each block counts as one layer."""
         self._is_thorough = is_thorough
+        self.places.reset()
+
+    @property
+    def position(self) -> int:
+        """The number of scans in this step so far."""
+        return len(self._events)
+
+    @property
+    def is_alarmed(self) -> bool:
+        """Whether the step has shown a tensor so far that could spoil a gradient."""
+        return any(is_alarming(m.pending, is_signed=m.layer.has_gemms) for m in self._measures)
 
     def covers(self, layer: Layer) -> bool:
         is_outside = self._is_thorough or self._blocks.get(layer.host or layer.module, True)
@@ -44,7 +71,8 @@ class Guard:
         return call
 
     def close_call(self, call: ModuleCall, args: Any, kwargs: Any) -> None:
-        if call in self._replays and self._may_replay and not call.layer.has_gemms:
+        may_replay = self._may_replay and not self.is_failing
+        if call in self._replays and may_replay and not call.layer.is_standard:
             is_unchanged = call.versions == list(map(version_of, floats_in((args, kwargs))))
             self._replays[call] = (
                 ModuleReplay(call.layer.module, args, kwargs) if is_unchanged else None
@@ -61,12 +89,23 @@ class Guard:
         if not self.is_on or (event := self._event(call, name, tensor, pending)) is None:
             return
         known = ready(event.pending)
-        if event.is_backward:
-            event.is_differentiable = torch.is_grad_enabled()
-        elif known is not None and event.first is None and Damage.of(known) and event.maker:
-            self._note_parameters(event.maker, on_cpu=True)
-            self._replays.setdefault(event.maker)
+        if event.first is None and not event.is_backward:
+            if event.role == "output" or event.maker is None:
+                self._measures.append(
+                    Measure(call.layer, name, event.pending, event.maker is None, event.is_sample)
+                )
+            if known is not None and Damage.of(known) and event.maker:
+                self._note_parameters(event.maker, on_cpu=True)
+                self._replays.setdefault(event.maker)
         self._events.append(event)
+
+    def note_inner(self, layer: Layer, output: Any) -> None:
+        """Follows a linear layer's result in a closed block, whose norms could hide a spike."""
+        if isinstance(output, Tensor):
+            values = shards.readable(shards.local_part(output)[0])
+            if values is not None:
+                pending, is_sample = self._scan(layer, values)
+                self._measures.append(Measure(layer, "output", pending, is_sample=is_sample))
 
     def note_parameters(self, call: ModuleCall) -> None:
         """Scans the call's parameters that are not on the CPU.
@@ -77,12 +116,18 @@ class Guard:
         if self.is_on and not call.is_closed:
             self._note_parameters(call, on_cpu=False)
 
-    def take_events(self) -> list[GuardEvent]:
-        events, self._events = self._events, []
+    def take_events(self) -> tuple[list[GuardEvent], list[Measure]]:
+        taken, self._events, self._measures = (self._events, self._measures), [], []
         self._scanned.clear()
         self._replays.clear()
         self._is_output_spoilt = False
-        return events
+        return taken
+
+    def forget_if_finite(self) -> None:
+        """Bounds the memory of a step that has very many passes."""
+        if not any(map(Damage.of, finish([event.pending for event in self._events]))):
+            self.take_events()
+            self.places.reset()
 
     def _last_outermost(self) -> ModuleCall | None:
         """Returns the outermost call that ended last in the forward pass that is under way."""
@@ -105,6 +150,26 @@ class Guard:
             if event.role != "weight" and event.maker and (replay := replays.get(event.maker)):
                 event.maker.operator = replay.find_operator()
 
+    def _scan(self, maker: Layer | None, values: Tensor) -> tuple[Pending, bool]:
+        """Returns the extremes, and whether they are only those of a large product's edges."""
+        is_large = values.numel() > _LARGE and values.dtype is not torch.float16
+        is_idle = (
+            self._blocks and not self._is_thorough and values.is_cpu and values.is_contiguous()
+        )
+        if (
+            is_large
+            and is_idle
+            and maker
+            and maker.is_standard
+            and maker.layout
+            and maker.layout.data_axis == -1
+        ):
+            edges = edges_of_product(values.detach().view(-1, values.shape[-1]))
+            sample = merged(finish([start_extremes(edge) for edge in edges]))
+            if not is_alarming(sample):
+                return sample, True
+        return start_extremes(values), False
+
     def _note_parameters(self, call: ModuleCall, *, on_cpu: bool) -> None:
         for name, parameter in call.layer.state(of_children=call.is_closed):
             if parameter.is_cpu == on_cpu:
@@ -120,9 +185,11 @@ class Guard:
             return None
         version, earlier = version_of(values), self._scanned.get(id(values))
         if earlier and earlier[0]() is values and earlier[1] == version >= 0:
-            return GuardEvent(call, name, values.dtype, earlier[2].pending, earlier[2])
-        event = GuardEvent(
-            call, name, values.dtype, start_extremes(values) if pending is None else pending
-        )
+            first = earlier[2]
+            return GuardEvent(call, name, values.dtype, first.pending, first, first.is_sample)
+        is_sample = False
+        if pending is None:
+            pending, is_sample = self._scan(call.layer if name == "output" else None, values)
+        event = GuardEvent(call, name, values.dtype, pending, is_sample=is_sample)
         self._scanned[id(values)] = weakref.ref(values), version, event
         return event

@@ -10,17 +10,20 @@ from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
-from numgap.numerics.statistics.passes import Pending
+from numgap.numerics.statistics.passes import Pending, ready
 from numgap.numerics.statistics.summary import Summary
 from numgap.results.source.provenance import SourceLine
 from numgap.results.source.stack_frames import is_users_file
+from numgap.results.training.rows import role_of
 from numgap.training.layers import Layer
-from numgap.training.vocabulary import FORWARD, role_of
+from numgap.training.vocabulary import FORWARD
 
+_HUGE, _EDGE = 1e12, 8
 _OWN_FOLDER = str(Path(__file__).parent.parent / "_")[:-1]
 
 
@@ -30,6 +33,10 @@ class Damage(IntEnum):
     """Often meant, as in a mask."""
     INF = 2
     NAN = 3
+
+    @property
+    def value_name(self) -> Literal["nan", "inf", "-inf"]:
+        return "nan" if self is Damage.NAN else "inf" if self is Damage.INF else "-inf"
 
     @classmethod
     def of(cls, summary: Summary) -> Damage:
@@ -79,8 +86,8 @@ class GuardEvent:
     pending: Pending
     first: GuardEvent | None = None
     """Where the tensor was first noted, if not here."""
-    is_differentiable: bool = False
-    """A gradient under `create_graph`."""
+    is_sample: bool = False
+    """Whether only the edges of a large product were scanned."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -102,15 +109,35 @@ class GuardEvent:
         return is_outermost and self.role == "output"
 
     @property
-    def reaches_weights(self) -> bool:
-        """Whether this gradient flows into a weight's."""
-        has_crossed_block = self.call.is_closed and self.role == "dgrad"
-        return self.call.layer.has_gemms or has_crossed_block or self.role == "wgrad"
-
-    @property
     def maker(self) -> ModuleCall | None:
         """The call whose own code computed a forward tensor."""
         return self.call.parent if self.role == "activation" else self.call
+
+
+class Measure(NamedTuple):
+    """A forward tensor whose size is followed from step to step."""
+
+    layer: Layer
+    tensor: str
+    pending: Pending
+    is_input: bool = False
+    is_sample: bool = False
+
+
+def edges_of_product(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns a few rows and columns. A bad operand of a product spoils all that it enters."""
+    values = values.detach()
+    return values[:: max(1, len(values) // _EDGE)], values[:, :_EDGE]
+
+
+def is_alarming(pending: Pending, *, is_signed: bool = True) -> bool:
+    """Returns whether the tensor is known to be damaged, or so large that a product may overflow.
+
+    Unless it is signed, negative values are taken for a mask.
+    """
+    if (summary := ready(pending)) is None or not summary.count:
+        return False
+    return not max(summary.max, -summary.min if is_signed else 0) < _HUGE
 
 
 def call_site(below: CodeType | None = None) -> SourceLine | None:

@@ -113,7 +113,7 @@ class _Tracker(TorchDispatchMode):
 
     def _enter(self, layer: Layer, *_: object) -> None:
         # Of a linear layer, the line that calls it says more than the one inside it.
-        site = _line() if layer.has_gemms else None
+        site = _line() if layer.is_standard else None
         self._running.append(NanOperator("", site, layer.name, bool(layer.module._modules)))
 
     def _leave(self, *_: object) -> None:

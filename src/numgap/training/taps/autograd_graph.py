@@ -12,6 +12,16 @@ AutogradNode = Any
 GradientEdge = tuple[AutogradNode, int]
 """The node that receives a tensor's gradient, and at which input."""
 
+MOVERS = frozenset(
+    f"{name}Backward0"
+    for name in (
+        *("Alias", "Clone", "Embedding", "NllLoss", "Permute", "ReshapeAlias", "Select", "Slice"),
+        *("Split", "SplitWithSizes", "Squeeze", "T", "Transpose", "Unbind", "UnsafeView"),
+        *("Unsqueeze", "View"),
+    )
+)
+"""The nodes that have one input, and only move its gradient's elements about."""
+
 
 class Crossing(NamedTuple):
     """One term of a gradient, where it leaves a stretch of the graph."""
@@ -19,6 +29,20 @@ class Crossing(NamedTuple):
     node: AutogradNode
     result: int
     edge: GradientEdge
+
+
+class GradientSource(NamedTuple):
+    """A tensor whose gradient from one stretch of the graph is wanted."""
+
+    shape: torch.Size
+    edges: list[GradientEdge | Tensor]
+    receive: Callable[[Tensor], object]
+
+    def is_at(self, edge: GradientEdge) -> bool:
+        return any(
+            leaf_of(edge[0]) is end if isinstance(end, Tensor) else edge == end
+            for end in self.edges
+        )
 
 
 def next_node_number() -> int:
@@ -102,6 +126,19 @@ def on_sum(
     total = _Sum(len(terms), shape, receive)
     for term in terms:
         on_term(term, total.add)
+
+
+def on_sources(sources: Sequence[GradientSource], outputs: Sequence[Tensor], nodes: range) -> None:
+    """Hands each source the part of its gradient that comes from the outputs, through `nodes`."""
+    roots = [tensor.grad_fn for tensor in outputs]
+    terms = list(crossings(roots, lambda number: number in nodes)) if sources else []
+    for source in sources:
+        if own := [term for term in terms if source.is_at(term.edge)]:
+            on_sum(own, source.shape, source.receive)
+            continue
+        for tensor in outputs:
+            if tensor.grad_fn and source.is_at((tensor.grad_fn, tensor.output_nr)):
+                on_gradient(tensor, nodes.start, source.receive)
 
 
 class _Sum:

@@ -4,34 +4,25 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from numgap.results.training.rows import role_of
 from numgap.training.inspection import inspect
 from numgap.training.nan.guard import Guard
+from numgap.training.nan.node_places import Span
 from numgap.training.nan.records import ModuleCall
 from numgap.training.plan import LayerPlan
 from numgap.training.taps import autograd_graph as graph
-from numgap.training.taps.autograd_graph import Crossing, GradientEdge
-from numgap.training.taps.values import floats_in, floats_in_objects, version_of
-from numgap.training.vocabulary import numbered, role_of
+from numgap.training.taps.autograd_graph import GradientSource
+from numgap.training.taps.values import floats_in, floats_in_objects, has_dummy_gradient, version_of
+from numgap.training.vocabulary import numbered
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-_LARGE_PARAMETER = 1 << 16
-
-
-@dataclass(eq=False)
-class _GradientSource:
-    """A tensor whose gradient from this call is wanted."""
-
-    name: str
-    shape: torch.Size
-    edges: list[GradientEdge | Tensor]
 
 
 @dataclass(eq=False)
@@ -40,19 +31,13 @@ class _OpenCall:
     call: ModuleCall
     is_repeat: bool
     first_node: int
-    sources: list[_GradientSource] = field(default_factory=list)
-    entries: list[Any] = field(default_factory=list)
-    """The nodes of its inputs."""
-    child_entries: list[Any] = field(default_factory=list)
-    child_nodes: set[int] = field(default_factory=set)
-
-    def owns(self, number: int, nodes: range) -> bool:
-        return number in nodes and number not in self.child_nodes
+    sources: list[GradientSource] = field(default_factory=list)
 
 
 class _Stack(threading.local):
     def __init__(self) -> None:
         self.frames: list[_OpenCall] = []
+        self.inner_starts: dict[LayerPlan, int] = {}
 
 
 class EagerTaps:
@@ -61,6 +46,10 @@ class EagerTaps:
         self._stack = _Stack()
         self.compiled_weights: set[LayerPlan] = set()
         """The layers whose last call was a compiled one."""
+        self.before_next_pass: Callable[[], None] | None = None
+        """Called when the next forward pass of training reaches a hook."""
+        self.on_outermost_call: Callable[[LayerPlan, Arguments], None] = lambda *_: None
+        self.on_outermost_result: Callable[[Any], None] = lambda _: None
 
     @property
     def current_call(self) -> ModuleCall | None:
@@ -78,14 +67,15 @@ class EagerTaps:
         """Runs before the module's other hooks, so that a gradient is seen after they reduce it."""
         if not self._is_wanted(plan):
             return
-        frame, inputs = self._new_frame(plan), floats_in(arguments)
+        if not self._stack.frames and not graph.is_in_backward():
+            self.on_outermost_call(plan, arguments)
+        frame = self._new_frame(plan)
         self._stack.frames.append(frame)
         self.compiled_weights.discard(plan)
-        frame.entries = [tensor.grad_fn for tensor in inputs]
         if "dgrad" in plan.due:
-            for index, tensor in enumerate(inputs):
-                name = numbered("dgrad", index)
-                frame.sources.append(_GradientSource(name, tensor.shape, graph.edges_of(tensor)))
+            for index, tensor in enumerate(floats_in(arguments)):
+                receive = functools.partial(inspect, plan, numbered("dgrad", index))
+                frame.sources.append(GradientSource(tensor.shape, graph.edges_of(tensor), receive))
 
     @torch.compiler.disable
     def ready(self, plan: LayerPlan, arguments: Arguments, weight: Tensor | None = None) -> None:
@@ -95,16 +85,15 @@ class EagerTaps:
         weights: Mapping[str, Tensor] = plan.layer.weights() if plan.due else {}
         if "wgrad" in plan.due:
             for name, tensor in (weights if weight is None else {"weight": weight}).items():
-                gradient = name.replace("weight", "wgrad", 1)
-                frame.sources.append(
-                    _GradientSource(gradient, tensor.shape, graph.edges_of(tensor)[:1])
-                )
+                receive = functools.partial(inspect, plan, name.replace("weight", "wgrad", 1))
+                edges = [] if has_dummy_gradient(tensor) else graph.edges_of(tensor)[:1]
+                frame.sources.append(GradientSource(tensor.shape, edges, receive))
         if frame.is_repeat:
             return
         inputs = floats_in(arguments)
         frame.call.versions = list(map(version_of, inputs))
         for index, tensor in enumerate(inputs):
-            self._see(plan, frame.call, numbered("activation", index), tensor)
+            self._see(plan, frame.call, numbered("activation", index), tensor, not _may_wrap(plan))
         if frame.call.parent is None:
             held = floats_in_objects([*arguments[0], *arguments[1].values()])
             for index, tensor in enumerate(held, len(inputs)):
@@ -134,18 +123,40 @@ class EagerTaps:
         else:
             return
         nodes = range(frame.first_node, graph.next_node_number())
-        if frames:
-            frames[-1].child_entries += frame.entries
-            frames[-1].child_nodes.update(nodes)
+        is_shown = bool(plan.due) and not plan.is_seen_inside
+        if is_shown and _may_wrap(plan) and not frame.is_repeat:
+            for index, tensor in enumerate(floats_in(arguments)):
+                inspect(plan, numbered("activation", index), tensor)
         for index, tensor in enumerate(outputs):
             if not frame.is_repeat:
-                self._see(plan, frame.call, numbered("output", index), tensor)
-            self._tap_gradient(frame, numbered("gradient", index), tensor, nodes)
-        if frame.sources:
-            self._tap_sources(frame, outputs, nodes)
-        if nodes and self.guard.is_on:
-            self._guard_own_code(frame, outputs, nodes)
+                self._see(plan, frame.call, numbered("output", index), tensor, is_shown)
+            if is_shown and "gradient" in plan.due:
+                receive = functools.partial(inspect, plan, numbered("gradient", index))
+                graph.on_gradient(tensor, frame.first_node, receive)
+        if is_shown:
+            graph.on_sources(frame.sources, outputs, nodes)
+            if "wgrad" in plan.due and has_dummy_gradient(plan.layer.weight()):
+                _compute_wgrad(plan, floats_in(arguments), outputs, frame.first_node)
+        if self.guard.is_on:
+            call = frame.call
+            self.guard.places.note_call(Span(nodes, plan.layer, call.site, call.is_closed))
         self.guard.close_call(frame.call, *arguments)
+        if not frames and not frame.is_repeat:
+            self.on_outermost_result(output)
+
+    @torch.compiler.disable
+    def begin_inner(self, plan: LayerPlan) -> None:
+        self._stack.inner_starts[plan] = graph.next_node_number()
+
+    @torch.compiler.disable
+    def end_inner(self, plan: LayerPlan, output: Any) -> None:
+        """Of a module in a closed block, it only notes the nodes, and a linear layer's result."""
+        start = self._stack.inner_starts.pop(plan, None)
+        if start is None or plan.run.is_paused or torch._C._is_tracing():
+            return
+        self.guard.places.note_call(Span(range(start, graph.next_node_number()), plan.layer))
+        if plan.layer.has_gemms and not graph.is_in_backward():
+            self.guard.note_inner(plan.layer, output)
 
     def _new_frame(self, plan: LayerPlan) -> _OpenCall:
         call = self.guard.open_call(plan.layer, self.current_call)
@@ -154,53 +165,31 @@ class EagerTaps:
     def _frame_of(self, plan: LayerPlan) -> _OpenCall | None:
         return next((frame for frame in reversed(self._stack.frames) if frame.plan is plan), None)
 
-    def _see(self, plan: LayerPlan, call: ModuleCall, name: str, tensor: Tensor) -> None:
-        pending = inspect(plan, name, tensor) if role_of(name) in plan.due else None
+    def _see(
+        self, plan: LayerPlan, call: ModuleCall, name: str, tensor: Tensor, is_shown: bool
+    ) -> None:
+        pending = inspect(plan, name, tensor) if is_shown and role_of(name) in plan.due else None
         if not plan.run.is_paused:
             self.guard.note(call, name, tensor, pending)
 
-    def _tap_gradient(self, frame: _OpenCall, name: str, tensor: Tensor, nodes: range) -> None:
-        if tensor.grad_fn is None:
-            return
-        # What a child returned has its hook already.
-        is_own = frame.owns(tensor.grad_fn._sequence_nr(), nodes)
-        if "gradient" in frame.plan.due or (self.guard.is_on and is_own):
-            receive = functools.partial(self._see, frame.plan, frame.call, name)
-            graph.on_gradient(tensor, frame.first_node, receive)
 
-    def _tap_sources(self, frame: _OpenCall, outputs: Sequence[Tensor], nodes: range) -> None:
-        roots = [tensor.grad_fn for tensor in outputs]
-        terms = list(graph.crossings(roots, lambda number: number in nodes))
-        for source in frame.sources:
-            receive = functools.partial(inspect, frame.plan, source.name)
-            if own := [term for term in terms if _leads_to(term.edge, source)]:
-                graph.on_sum(own, source.shape, receive)
-                continue
-            for tensor in outputs:
-                if tensor.grad_fn and _leads_to((tensor.grad_fn, tensor.output_nr), source):
-                    graph.on_gradient(tensor, frame.first_node, receive)
-
-    def _guard_own_code(self, frame: _OpenCall, outputs: Sequence[Tensor], nodes: range) -> None:
-        """Scans each gradient that the module's own code, and not a child's, hands on."""
-        roots = [*(tensor.grad_fn for tensor in outputs), *frame.child_entries]
-        is_half = any(tensor.dtype == torch.float16 for tensor in outputs)
-        for term in graph.crossings(roots, lambda number: frame.owns(number, nodes)):
-            name = _guarded_name(term, is_half)
-            if name == "dgrad" or (name and not frame.call.is_closed):
-                graph.on_term(term, functools.partial(self.guard.note, frame.call, name))
+def _may_wrap(plan: LayerPlan) -> bool:
+    """Returns whether the layer may do more than its product. Only the call's end tells."""
+    return bool(plan.due) and plan.may_wrap_product
 
 
-def _leads_to(edge: GradientEdge, source: _GradientSource) -> bool:
-    return any(
-        graph.leaf_of(edge[0]) is end if isinstance(end, Tensor) else edge == end
-        for end in source.edges
-    )
+def _compute_wgrad(
+    plan: LayerPlan, inputs: Sequence[Tensor], outputs: Sequence[Tensor], first_node: int
+) -> None:
+    """For a layer that adds its `wgrad` to a buffer, and hands autograd a dummy."""
+    x = inputs[0].detach() if inputs and outputs else None
+    if x is None or x.shape[:-1] != outputs[0].shape[:-1]:
+        plan.run.warn(f"The wgrad of {plan.layer.name!r} is fused into main_grad, and is not seen.")
+        return
 
+    def receive(gradient: Tensor) -> None:
+        dy, rows = (t.detach().reshape(-1, t.shape[-1]).float() for t in (gradient, x))
+        with torch.autocast(x.device.type, enabled=False):
+            inspect(plan, "wgrad", dy.T @ rows)
 
-def _guarded_name(term: Crossing, is_half: bool) -> str | None:
-    leaf = graph.leaf_of(term.edge[0])
-    if not isinstance(leaf, torch.nn.Parameter):
-        return "dgrad"
-    # A matrix's gradient is a sum of products of scanned values. Only float16 is likely to
-    # overflow there, and scanning it would double the cost.
-    return "wgrad" if is_half or leaf.numel() < _LARGE_PARAMETER else None
+    graph.on_gradient(outputs[0], first_node, receive)

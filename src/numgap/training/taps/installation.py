@@ -12,10 +12,14 @@ from torch._dynamo import convert_frame
 from torch.utils.hooks import RemovableHandle
 
 from numgap.errors import InputError
+from numgap.training.layers import hides_projections
 from numgap.training.plan import LayerPlan
+from numgap.training.products.attention_logits import LogitsForward
+from numgap.training.products.hosted import HostedForward
+from numgap.training.products.interception import AttentionForward, Forward, SimulatedForward
 from numgap.training.taps.eager import EagerTaps
-from numgap.training.taps.interception import AttentionForward, Forward, SimulatedForward
 from numgap.training.taps.module_tap import ModuleTap
+from numgap.training.vocabulary import ATTENTION_LOGITS
 
 _simulated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -35,13 +39,20 @@ class Installation:
             if eager.guard.is_on or plan.inspectors:
                 self._taps.append(ModuleTap(plan, eager))
                 self._parts.append(self._taps[-1])
-            if plan.is_simulated:
+            if plan.may_wrap_product:
+                hosted[plan.layer.module].append(plan)
+            elif plan.is_simulated:
                 self._parts.append(SimulatedForward(plan))
         for host, own in hosted.items():
-            if any(plan.inspectors or plan.is_simulated for plan in own):
+            if not (used := [plan for plan in own if plan.inspectors or plan.is_simulated]):
+                continue
+            if hides_projections(host):
                 taps = [ModuleTap(plan, eager) for plan in own]
                 self._taps += taps
                 self._parts.append(AttentionForward(host, taps))
+            else:
+                self._parts.append(HostedForward(host, used))
+        self._parts += [LogitsForward(p) for p in plans if ATTENTION_LOGITS in p.inspectors]
 
     def attach(self) -> None:
         # Dynamo guards on hook ids. With the same ids on every module, blocks that are compiled
@@ -56,7 +67,7 @@ class Installation:
         _forget_compiled_code()
 
     def detach(self) -> None:
-        for part in [*self._parts, *self._taps]:
+        for part in [*reversed(self._parts), *self._taps]:
             part.detach()
         _simulated.difference_update(self._simulated)
         _forget_compiled_code()

@@ -11,6 +11,7 @@ from torch._dynamo.eval_frame import skip_code
 from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
+from numgap.results.training.rows import role_of
 from numgap.training.inspection import inspect
 from numgap.training.nan.records import ModuleCall
 from numgap.training.plan import LayerPlan
@@ -18,7 +19,7 @@ from numgap.training.taps import compiled
 from numgap.training.taps.autograd_graph import is_in_backward
 from numgap.training.taps.eager import Arguments, EagerTaps
 from numgap.training.taps.values import floats_in, with_floats
-from numgap.training.vocabulary import FORWARD, numbered, role_of
+from numgap.training.vocabulary import FORWARD, numbered
 
 _GUARDED = ("activation", "output", "gradient", "dgrad")
 
@@ -32,6 +33,10 @@ class ModuleTap:
         # A GEMM's tensors are in memory anyway. Guarding other modules would undo their fusion.
         if eager.guard.is_on and (layer.has_gemms or not layer.name):
             roles.update(_GUARDED if layer.has_gemms else ["output"])
+        # A fused norm's input is not that of its GEMM.
+        roles -= (
+            {"activation", "dgrad"} if "layer_norm_weight" in layer.module._parameters else set()
+        )
         self._traced = tuple(sorted(roles))
         self._handles: list[RemovableHandle] = []
         self._hooked_weights: dict[int, tuple[Tensor, RemovableHandle]] = {}
@@ -62,8 +67,14 @@ class ModuleTap:
 
     def first(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         if not torch.compiler.is_compiling():
-            if not self._is_copy and self.plan.is_tapped:
+            if self._is_copy:
+                return None
+            if self._eager.before_next_pass and torch.is_grad_enabled():
+                self._eager.before_next_pass()
+            if self.plan.is_tapped:
                 self._eager.begin(self.plan, (args, kwargs))
+            elif self.plan.is_inner:
+                self._eager.begin_inner(self.plan)
         elif self._traces("dgrad"):
             return self._with_gradients((args, kwargs), "dgrad")
         return None
@@ -85,6 +96,8 @@ class ModuleTap:
         if not torch.compiler.is_compiling():
             if not self._is_copy and self.plan.is_tapped:
                 self._eager.end(self.plan, (args, kwargs), output)
+            elif not self._is_copy and self.plan.is_inner:
+                self._eager.end_inner(self.plan, output)
             return None
         if self._traces("output"):
             self._show(output, "output")
@@ -102,6 +115,8 @@ class ModuleTap:
     def receive(self, name: str, tensor: Tensor, share: Any, place: str) -> None:
         """Takes a tensor from a compiled graph, as it runs."""
         plan, guard, role = self.plan, self._eager.guard, role_of(name)
+        if self._eager.before_next_pass and role in FORWARD:
+            self._eager.before_next_pass()
         if plan.run.is_paused or not (plan.due or guard.is_on):
             return
         is_repeat = role in FORWARD and is_in_backward()

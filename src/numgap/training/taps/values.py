@@ -40,6 +40,11 @@ def version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+def has_dummy_gradient(parameter: object) -> bool:
+    """Returns whether autograd gets unwritten memory for it, as under Megatron's fused `wgrad`."""
+    return hasattr(parameter, "grad_added_to_main_grad")
+
+
 def with_floats(value: Any, change: Callable[[Tensor, int], Tensor]) -> Any:
     """`change` gets each with its number. Only tuples, lists and dicts are rebuilt."""
     return _changed(value, change, 0, _DEPTH)[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from numgap.training.plan import LayerPlan
-from numgap.training.taps.gemms import Product, Simulator, linear, transposed_linear
+from numgap.training.products.forms import product_in
+from numgap.training.products.simulator import Product, Simulator, linear, transposed_linear
 from numgap.training.taps.module_tap import ModuleTap
 
 _CONVOLUTIONS = (
@@ -22,6 +23,7 @@ _CONVOLUTIONS = (
     *(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
 )
 _OPERANDS = ("input", "weight", "bias")
+_Gemm = tuple[Product, Tensor, Tensor, Tensor | None]
 _Projection = tuple[ModuleTap, Simulator | None]
 
 
@@ -30,7 +32,7 @@ class Forward:
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.original = module, module.forward
-        self._had_own = "forward" in vars(module)
+        self._had_own = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model gets its plain forward back."""
@@ -39,6 +41,9 @@ class Forward:
         return functools.partial, (type(self.module).forward, self.module)
 
     def attach(self) -> None:
+        self.original, self._had_own = self.module.forward, "forward" in vars(self.module)
+        # Trainers read the signature of `forward`.
+        self.__wrapped__ = self.original
         vars(self.module)["forward"] = self
 
     def detach(self) -> None:
@@ -55,21 +60,31 @@ class SimulatedForward(Forward):
         self._simulator = Simulator(plan)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._simulator.is_needed():
-            return self.original(*args, **kwargs)
-        mode = _Interception(self._simulator, self.module._parameters.get("weight"))
-        with mode:
-            output = self.original(*args, **kwargs)
-        if not mode.has_found:
-            _warn(self._simulator.plan)
-        return output
+        return simulate(self._simulator, self.original, args, kwargs)
+
+
+def simulate(simulator: Simulator, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if not simulator.is_needed():
+        return forward(*args, **kwargs)
+    mode = _Interception(simulator, simulator.plan.layer.module._parameters.get("weight"))
+    with mode:
+        output = forward(*args, **kwargs)
+    if not mode.has_found and simulator.plan.layer.is_standard:
+        _warn(simulator.plan)
+    return output
 
 
 @torch.compiler.disable
 def _warn(plan: LayerPlan) -> None:
     plan.run.warn(
-        f"{plan.layer.name!r} does not call F.linear, addmm or a convolution with its float "
+        f"{plan.layer.name!r} runs no matrix product or convolution of PyTorch's with its float "
         "weight, so its precision is NOT simulated."
+    )
+
+
+def warn_of_own_backward(plan: LayerPlan) -> None:
+    plan.run.warn(
+        f"{plan.layer.name!r} has its own backward pass, so only its forward GEMM is simulated."
     )
 
 
@@ -77,16 +92,39 @@ class _Interception(TorchFunctionMode):
     def __init__(self, simulator: Simulator, parameter: Tensor | None) -> None:
         super().__init__()
         self._simulator, self._parameter, self.has_found = simulator, parameter, False
+        self._has_gradients = torch.is_grad_enabled()
 
     def __torch_function__(
         self, func: Any, _: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         found = _gemm_in(func, args, kwargs)
-        if found is None or not self._is_own(found[2]):
+        found = found if found is not None and self._is_own(found[2]) else None
+        if not torch.compiler.is_compiling():
+            found = found or self._matmul_in(func, args, kwargs)
+            if found and self._has_gradients and not torch.is_grad_enabled():
+                warn_of_own_backward(self._simulator.plan)
+        if found is None:
             return func(*args, **kwargs)
         self.has_found = True
         return self._simulator.run(*found)
+
+    def _matmul_in(self, func: Any, args: Sequence[Any], kwargs: Any) -> _Gemm | None:
+        own = self._parameter
+        found = product_in(
+            func, args, kwargs, lambda x: own is not None and (x is own or x._base is own)
+        )
+        if (
+            found is None
+            or found.weight.dim() != 2
+            or found.x_axes.features != -1
+            or found.y_axes.features != -1
+        ):
+            return None
+        matrix = found.of_weight(found.weight, None)
+        if self._simulator.plan.layout.weight_axis == 0:
+            return transposed_linear, found.x, matrix.T, found.bias
+        return linear, found.x, matrix, found.bias
 
     def _is_own(self, weight: Tensor) -> bool:
         """Returns whether this is the layer's weight.
@@ -99,9 +137,7 @@ class _Interception(TorchFunctionMode):
         return not isinstance(weight, nn.Parameter) and weight.shape == own.shape
 
 
-def _gemm_in(
-    func: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Product, Tensor, Tensor, Tensor | None] | None:
+def _gemm_in(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Gemm | None:
     if func is torch.addmm and len(args) == 3 and not kwargs and args[0].dim() == 1:
         return transposed_linear, args[1], args[2], args[0]
     if func is not F.linear and not any(func is kind for kind in _CONVOLUTIONS):
@@ -126,13 +162,13 @@ def _opened_function() -> Any:
     return types.FunctionType(original.__code__, vars(home), argdefs=original.__defaults__)
 
 
-_opened = _opened_function()
+opened_attention = _opened_function()
 
 
 class AttentionForward(Forward):
     """Taps the projections of `nn.MultiheadAttention`, which no hook sees: they are functions."""
 
-    def __init__(self, host: nn.MultiheadAttention, taps: Sequence[ModuleTap]) -> None:
+    def __init__(self, host: nn.Module, taps: Sequence[ModuleTap]) -> None:
         super().__init__(host)
         self._layers = [
             (tap, Simulator(tap.plan) if tap.plan.is_simulated else None) for tap in taps
@@ -154,7 +190,7 @@ class _Projections(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.multi_head_attention_forward:
             with self:
-                return _opened(*args, **kwargs)
+                return opened_attention(*args, **kwargs)
         if func is F.linear and len(args) == 3:
             return self._project(*args)
         # Before torch 2.15, Dynamo cannot trace this method from inside a mode.

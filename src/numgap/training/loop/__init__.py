@@ -1,0 +1,1 @@
+"""Watches the training loop around the model: its losses, backward passes and optimizers."""
