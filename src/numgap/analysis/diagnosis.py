@@ -40,7 +40,13 @@ from numgap.analysis.explain.ties import explain_ties
 from numgap.analysis.graph_summary import placement_of
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.repeats import without_repeats
-from numgap.analysis.second_side import across_sides, confirmed, is_unrelated, near_the_bar
+from numgap.analysis.second_side import (
+    across_sides,
+    confirmed,
+    is_unrelated,
+    near_the_bar,
+    other_draws,
+)
 from numgap.analysis.site_records import (
     Comparator,
     by_urgency,
@@ -103,6 +109,15 @@ def diagnose(
     sources = find_sources(measurement, checks)
     unmatched = [*trace.unmatched, *measurement.unmatched]
     diagnosis = Diagnosis(unmatched=unmatched, notes=measurement.notes)
+    if turn := measurement.turn:
+        line = turn.operator.source
+        place = f" at {line.file}:{line.line}" if line else ""
+        text = (
+            f"The {traits.short_name(turn)}{place} picks another number of values on the other "
+            "run, so what follows it was not judged."
+        )
+        # A cast or a compiled model runs the same code, and a second implementation need not.
+        (diagnosis.unchecked if trace.counterparts else diagnosis.notes).append(text)
     explanations: dict[Source, Explanation] = {}
     sites: dict[Source, Site] = {}
     for source in sources:
@@ -202,9 +217,9 @@ def diagnose(
     found = {s: finding_of(sites[s], why.culprit or s.owner, why) for s, why in explained}
     if trace.counterparts:
         found = across_sides(measurement, replay, error, found, explanations, sites)
-        diagnosis.unchecked = list(near_the_bar(measurement, sites))
+        diagnosis.unchecked += [*near_the_bar(measurement, sites), *other_draws(found)]
     elif measurement.graph.gradients:
-        found = without_repeats(replay, found, explanations)
+        found = without_repeats(measurement, replay, found, explanations)
     diagnosis.findings = by_urgency(
         list(found.values()), keeps_faults_in_order=is_unrelated(trace, error)
     )

@@ -46,7 +46,7 @@ class Measurement:
         self.reference = reference or graph.run(samples)
         self.unmatched: list[str] = []
         self.notes: list[str] = []
-        self._kernels = dict(trace.kernels)
+        self._kernels, self._has_gradients = dict(trace.kernels), bool(graph.gradients)
         self._ranges: dict[tuple[Op, int], tuple[weakref.ref[Tensor], QParams]] = {}
         outputs = [op.name for op in graph.with_role(Role.OUTPUT)]
         self._seen = [
@@ -62,6 +62,12 @@ class Measurement:
     def discard(self, names: Sequence[str], reason: str) -> None:
         self._forget(names, reason)
         self._run()
+
+    def has_other_size(self, call: int, op: Op, result: Any) -> bool:
+        """A traced backward pass has the float model's sizes, and can follow no others."""
+        if not (self._has_gradients and isinstance(result, Tensor)) or op.role is not Role.CALL:
+            return False
+        return result.shape != self.reference[call][op.name].shape
 
     def kernel(self, name: str) -> Kernel | None:
         return self._kernels.get(name)
@@ -159,6 +165,8 @@ class Measurement:
         while True:
             self.expected: list[Values] = [{} for _ in self.samples]
             self._suspects: list[str] = []
+            self.turn: Op | None = None
+            """The first operator whose size the target's values change, as a router's can."""
             try:
                 self.actual = self.graph.run(self.samples, self._substitute)
                 return
@@ -174,6 +182,9 @@ class Measurement:
         return is_read and not result.signbit().equal(seen.signbit())
 
     def _substitute(self, call: int, op: Op, result: Any, values: Values) -> Any:
+        if self.has_other_size(call, op, result):
+            self.turn = self.turn or op
+            result = self.reference[call][op.name]
         unrounded = result
         if op.qdq is not None:
             result = self.round(op, unrounded)

@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping, Sequence
 
 from numgap.analysis.attribute.replay import Replay
 from numgap.analysis.explain.explanation import Explanation
+from numgap.analysis.measurement import Measurement
 from numgap.analysis.sources import Source
 from numgap.ir import traits
-from numgap.ir.graph import Op, Role
 from numgap.results.comparison import Finding, Repeat
+from numgap.traversal import reachable
 
 
 def without_repeats(
-    replay: Replay, findings: Mapping[Source, Finding], explanations: Mapping[Source, Explanation]
+    measurement: Measurement,
+    replay: Replay,
+    findings: Mapping[Source, Finding],
+    explanations: Mapping[Source, Explanation],
 ) -> dict[Source, Finding]:
     """Returns the first finding of each mistake. `replay` learns the repeats."""
-    merged = merge_repeats(findings, explanations)
+    merged = merge_repeats(measurement, findings, explanations)
     for source, repeats in merged.items():
         replay.followers[source] += repeats
     return {source: findings[source] for source in merged}
 
 
 def merge_repeats(
-    findings: Mapping[Source, Finding], explanations: Mapping[Source, Explanation]
+    measurement: Measurement,
+    findings: Mapping[Source, Finding],
+    explanations: Mapping[Source, Explanation],
 ) -> dict[Source, list[Source]]:
     """Folds later faults into the first with the same mistake, and returns each one's repeats.
 
@@ -32,32 +38,46 @@ def merge_repeats(
     """
     repeats: dict[Source, list[Source]] = {}
     firsts: dict[object, Source] = {}
-    wrong: dict[str, Source] = {}
+    causes = _consequences(measurement, [source for source in findings if findings[source].fault])
     for source, finding in findings.items():
-        ops = [op for check in source.checks for op in check.subgraph.ops] if finding.fault else []
-        if finding.direction == "forward":
-            wrong |= {op.name: source for op in ops if op.role is Role.CALL}
-        elif cause := next((wrong[op.forward] for op in ops if _derives(op, wrong)), None):
-            # The backward of a wrong operator is wrong with it.
-            first = next((own for own in repeats if cause in repeats[own]), cause)
-            repeats[first].append(source)
-            findings[first].share += finding.share
-            continue
         keys = _keys(finding, explanations[source]) if finding.fault else []
-        known = next((firsts[key] for key in keys if key in firsts), None)
-        if known is None:
+        first = next((firsts[key] for key in keys if key in firsts), None)
+        if cause := causes.get(source):
+            first = next((own for own in repeats if cause in repeats[own]), cause)
+        if first is None:
             repeats[source] = []
             firsts |= {key: source for key in (*keys, *_place(finding)) if key not in firsts}
         else:
-            repeats[known].append(source)
-            findings[known].share += finding.share
-            findings[known].repeats.append(Repeat(finding.site, finding.module))
+            repeats[first].append(source)
+            findings[first].share += finding.share
+            findings[first].repeats += [] if cause else [Repeat(finding.site, finding.module)]
     return repeats
 
 
-def _derives(op: Op, forward: Container[str]) -> bool:
-    """An alias only holds the gradient of an operator's result, which later ones have made."""
-    return op.forward in forward and op.role is Role.CALL and traits.short_name(op) != "alias"
+def _consequences(measurement: Measurement, faults: Sequence[Source]) -> dict[Source, Source]:
+    """Finds the faults of the backward pass that follow from an earlier one, each with that one.
+
+    The backward of a wrong operator is wrong with it. And once the ranks hold different gradients,
+    their parts of any later one make no whole.
+    """
+    graph, parts = measurement.graph, measurement.trace.counterparts
+    wrong: dict[str, Source] = {}
+    parted: dict[str, Source] = {}
+    causes = {}
+    for source in (source for source in faults if source.checks):
+        subgraph = source.checks[0].subgraph
+        end = subgraph.end
+        if not end.is_backward:
+            wrong |= {op.name: source for op in subgraph.calls}
+            continue
+        # An alias only holds the gradient of an operator's result, which later ones have made.
+        origins = (op.forward for op in subgraph.calls if traits.short_name(op) != "alias")
+        if cause := parted.get(end.name) or next(filter(None, map(wrong.get, origins)), None):
+            causes[source] = cause
+        elif end.name in parts and parts[end.name].rank_means:
+            later = reachable([end], lambda op: graph.users[op.name])
+            parted |= {op.name: source for op in later}
+    return causes
 
 
 def _keys(finding: Finding, why: Explanation) -> list[object]:

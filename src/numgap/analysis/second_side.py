@@ -142,7 +142,7 @@ def across_sides(
         if part:
             finding.other = _other_place(part, source, explanations[source])
     kept, order = {}, list(sites)
-    for source, repeats in merge_repeats(findings, explanations).items():
+    for source, repeats in merge_repeats(measurement, findings, explanations).items():
         finding, members = findings[source], {source, *repeats}
         replay.followers[source] += repeats
         if (
@@ -157,8 +157,31 @@ def across_sides(
                 for member in members:
                     sites[member].fault = False
                 continue
+        if finding.fault and _parts_at_draw(measurement, source, explanations[source]):
+            finding.fault, finding.cause = False, "unknown"
+            for member in members:
+                sites[member].fault = False
         kept[source] = finding
     return kept
+
+
+def _parts_at_draw(measurement: Measurement, source: Source, why: Explanation) -> bool:
+    """Whether a site's error may be only that the other side makes other use of random numbers."""
+    ops = measurement.graph.ops
+    if not source.checks or why.mistake or source.checks[0].subgraph.end.is_backward:
+        return False
+    return any(ops[name].is_drawn for name in source.checks[0].subgraph.inputs)
+
+
+def other_draws(findings: Mapping[Source, Finding]) -> Iterator[str]:
+    """Yields a sentence for each difference that `across_sides` could not call a fault."""
+    for source, finding in findings.items():
+        if source.is_fault and not finding.is_urgent and finding.cause == "unknown":
+            line = next((f" at {each.file}:{each.line}" for each in finding.lines), "")
+            yield (
+                f"The two sides part where they use random numbers{line}. They may only draw them "
+                "in another way, so compare them with that dropout at 0."
+            )
 
 
 def is_unrelated(trace: Trace, error: OutputError) -> bool:
@@ -175,7 +198,8 @@ def near_the_bar(measurement: Measurement, sites: Mapping[Source, Site]) -> Iter
             continue
         owner = f"{site.module or 'The root'} ({site.name}) makes {site.share:.0%} of the error."
         is_plain = kernel.precision and not (kernel.is_trusted or kernel.operands)
-        if is_plain and SUSPECT < check.excess <= 1:
+        is_excused = any(judgement.is_excused for judgement in check.judgements)
+        if is_plain and not is_excused and SUSPECT < check.excess <= 1:
             yield (
                 f"{owner} It loses more than {kernel.precision} usually does, but too little to be "
                 "sure of a fault. Compare the other side in float32."

@@ -106,6 +106,8 @@ def site_of(
     else:
         check = source.checks[0]
         members = check.subgraph.calls
+        # The backward pass reads forward results that were not observed, such as a norm's mean.
+        members = [op for op in members if op.is_backward] if end.is_backward else members
         members += [source.owner] if source.owner not in members else []
         floor = max(judgement.floor for judgement in check.judgements)
         kernel, use = measurement.kernel(end.name), range_use(measurement, check.subgraph)

@@ -85,7 +85,8 @@ def evaluate(
             return actual[op.name]
         if op.qdq is not None and op is subgraph.end:
             return op.apply(values)
-        return plain_step(measurement, op, values) if step is None else step(op, values)
+        result = plain_step(measurement, op, values) if step is None else step(op, values)
+        return actual[op.name] if measurement.has_other_size(call, op, result) else result
 
     return evaluate_ops(subgraph.ops, values, compute, measurement.graph.ops)
 

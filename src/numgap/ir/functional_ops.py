@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 ALLOCATING = frozenset(
-    f"aten::{name}" for name in ("empty", "empty_like", "empty_strided", "new_empty")
+    f"aten::{name}"
+    for name in ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 )
 # Their schemas do not say that they update these in training.
 _UNDECLARED = ("running_mean", "running_var")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -100,6 +100,19 @@ class Op:
         """The arguments that were given, by the names in the operator's schema."""
         names = (parameter.name for parameter in self.parameters)
         return dict(zip(names, self.args, strict=False)) | dict(self.kwargs)
+
+    def reading(self, renamed: Mapping[str, str]) -> Op:
+        """Returns the operator with other results in place of these inputs."""
+        if not any(name in renamed for name in self.inputs):
+            return self
+
+        def refer(argument: Any) -> Any:
+            is_renamed = isinstance(argument, Ref) and argument.name in renamed
+            return Ref(renamed[argument.name]) if is_renamed else argument
+
+        args, kwargs = map_aggregate((self.args, dict(self.kwargs)), refer)
+        inputs = tuple(dict.fromkeys(renamed.get(name, name) for name in self.inputs))
+        return replace(self, args=args, kwargs=kwargs, inputs=inputs)
 
     def apply(self, values: Mapping[str, Any]) -> Any:
         """Returns the result in the float model, where a Q/DQ pair passes its input on."""

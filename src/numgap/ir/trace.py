@@ -49,6 +49,8 @@ class Kernel:
     """The format, such as `TF32`, to which it rounds the operands of products."""
     is_portable: bool = False
     """It runs outside every delegate, so keeping it from one cannot change it."""
+    leeway: float = 0.0
+    """An error below this fraction of its result's RMS is no fault, whatever the noise floor."""
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,8 @@ def samples_grid(op: Op) -> bool:
 
 def is_approximated(op: Op) -> bool:
     """Fast kernels bound its absolute error, not its relative error."""
-    return short_name(op) in op_traits.APPROXIMATED or short_name(op) in op_traits.GATED
+    name = short_name(op).removesuffix("_backward")
+    return name in op_traits.APPROXIMATED or name in op_traits.GATED
 
 
 def draws_random_numbers(op: Op) -> bool:

@@ -62,6 +62,8 @@ def identical(reference: Tensor, target: Tensor) -> bool:
 
 
 def all_finite(tensor: Tensor) -> bool:
+    # Few operators take float8.
+    tensor = tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
     # A sum is much cheaper than a mask, and is finite for nearly every finite tensor.
     if not tensor.is_floating_point() or math.isfinite(tensor.sum().item()):
         return True

@@ -12,6 +12,7 @@ from torch import Tensor
 from numgap.analysis.derivatives.reference import with_true_derivatives
 from numgap.analysis.detect.export_faults import agree
 from numgap.errors import InputError, summarize
+from numgap.frontend.backward.recomputation import without_recomputation
 from numgap.frontend.backward.step import BackwardPass
 from numgap.frontend.eager.control_flow import ControlFlowPath, find_flows, leave_parameters
 from numgap.frontend.eager.fast_path import attention_layers
@@ -150,6 +151,8 @@ class EagerRun(Stages):
         with as_if_compiling() if fault else contextlib.nullcontext():
             flows = _flows(reference, samples, backward, self._options.recipe is not None)
         self._unchecked = [s for f in flows if backward for s in unchecked_gradients(backward, f)]
+        if backward and not target.traces_backward:
+            flows = list(map(without_recomputation, flows))
         if target.widens_reference:
             flows = [self._in_float64(flow, notes) for flow in flows]
         else:
@@ -204,13 +207,12 @@ def _flows(
             "The model returns no numbers to compare. Make forward() return tensors with elements."
         )
     if backward is not None:
-        # The target's plain run shows whether tracing has changed anything.
-        for flow in flows:
-            for number, call in zip(flow.numbers, flow.calls, strict=True):
-                if not agree(call.outputs, replayed.pop(number)):
-                    raise _cannot_follow("give other outputs or gradients")
         if backward.offsets is None:
-            shift_vanishing(backward, flows)
+            shift_vanishing(backward, flows, list(replayed.values()))
+        # The target's plain run shows whether tracing has changed anything.
+        traced = (pair for flow in flows for pair in zip(flow.numbers, flow.calls, strict=True))
+        if not all(agree(call.outputs, replayed[number]) for number, call in traced):
+            raise _cannot_follow("give other outputs or gradients")
         return flows
     with uncompiled(), plain_attention():
         eager = run_eager(model, samples, share_parameters=leave_parameters(model, flows))

@@ -45,17 +45,17 @@ def backward_pass(spec: ModelSpec, *, checks_functions: bool) -> BackwardPass:
     return BackwardPass(parameters, inputs, spec.loss_function(), checks_functions=checks_functions)
 
 
-def shift_vanishing(backward: BackwardPass, flows: Sequence[ControlFlowPath]) -> None:
-    """Sets the offsets of the pass, and gives them to the paths that were traced without."""
-    sizes = list(map(cancelling_sizes, flows))
+def shift_vanishing(
+    backward: BackwardPass, flows: Sequence[ControlFlowPath], replayed: list[list[Tensor]]
+) -> None:
+    """Sets the offsets of the pass, and adds them to the paths and outputs made so far."""
+    sizes, count = list(map(cancelling_sizes, flows)), len(backward.names)
     names = (name for name in sizes[0] if all(name in own for own in sizes))
     backward.offsets = {name: max(own[name] for own in sizes) for name in names}
-    for flow in flows:
-        gradients = flow.graph.gradients
-        for op in gradients:
-            op.function = backward.shift(op.attribute)
-        for call in flow.calls:
-            call.outputs[-len(gradients) :] = backward.shifted(call.outputs[-len(gradients) :])
+    for op in (op for flow in flows for op in flow.graph.gradients):
+        op.function = backward.shift(op.attribute)
+    for outputs in (*replayed, *(call.outputs for flow in flows for call in flow.calls)):
+        outputs[-count:] = backward.shifted(outputs[-count:])
 
 
 def reference_gradients(traced: TracedModel, flow: ControlFlowPath) -> ReferenceGradients | None:

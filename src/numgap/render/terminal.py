@@ -106,20 +106,13 @@ def sites(result: Comparison) -> RenderableType:
 def gradients(result: Comparison, most: int | None = None) -> RenderableType:
     """Lists the `most` worst gradients, or else all of them in the model's order."""
     shown = _worst_gradients(result)[:most] if most else result.gradients
-    table = columns("gradient", ">SNR", ">cosine", ">norm", ">reference")
+    table = columns("gradient", ">SNR", ">cosine", ">norm", ">should be")
     for each in shown:
-        norms = (
-            f"{each.target_norm:.4g}",
-            "0 but for rounding" if each.vanishes else f"{each.norm:.4g}",
-        )
+        snr = "-" if each.snr_db == -math.inf else in_decibels(each.snr_db)
         cosine = "-" if math.isnan(each.cosine) or each.vanishes else f"{each.cosine:.4f}"
-        snr = (
-            "-"
-            if each.snr_db == -math.inf and not each.target_nonfinite
-            else in_decibels(each.snr_db)
-        )
-        snr = "not finite" if each.target_nonfinite else snr
-        table.add_row(*map(plain, (each.name, snr, cosine, *norms)))
+        figures = ("not finite", "-") if each.target_nonfinite else (snr, cosine)
+        norms = (f"{norm:.4g}" for norm in (each.target_norm, each.norm))
+        table.add_row(*map(plain, (each.name, *figures, *norms)))
     hidden = len(result.gradients) - len(shown)
     return Group(table, Text(f"and {hidden:,} more, listed by --sites", "dim")) if hidden else table
 
@@ -133,11 +126,15 @@ def _worst_gradients(result: Comparison) -> list[Gradient]:
 
 def _gradient_distance(result: Comparison, model: str) -> str | None:
     """Returns the headline's words if a gradient is worse than every output."""
-    if any(
-        not output.snr_db > result.snr_db for output in result.outputs if output.snr_db != math.inf
+    worst = _worst_gradients(result)[0]
+    inexact = (output for output in result.outputs if output.snr_db != math.inf)
+    is_output_worst = any(not output.snr_db > result.snr_db for output in inexact)
+    if (
+        any(o.target_nonfinite for o in result.outputs)
+        if worst.target_nonfinite
+        else is_output_worst
     ):
         return None
-    worst = _worst_gradients(result)[0]
     if worst.target_nonfinite:
         return f"the gradient of {worst.name} holds infinities or NaN"
     if worst.snr_db == math.inf:

@@ -106,6 +106,8 @@ class Target:
     """It runs the module as it is, so the reference is the traced graph in float64."""
     differentiates = False
     """It can run a backward pass."""
+    traces_backward = False
+    """It shows that pass operator by operator, and not only the gradients of forward tensors."""
     folds_weights = True
     """It takes a quantized model's weights as integers, and not as floats to be rounded."""
     is_prebuilt = False

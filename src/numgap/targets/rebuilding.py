@@ -69,8 +69,13 @@ def observe_by_rebuilding(
     plain: Trace,
     names: Sequence[str],
     run_probed: Callable[[list[str]], Trace],
+    *,
+    is_coarse: bool = False,
 ) -> Trace:
-    """`run_probed` builds with outputs for some of `names`, which are in execution order."""
+    """`run_probed` builds with outputs for some of `names`, which are in execution order.
+
+    With `is_coarse`, the model is known to round inside, whatever formats its outputs have.
+    """
     failures: list[TargetError] = []
 
     def attempt(chosen: list[str]) -> Trace | None:
@@ -79,7 +84,7 @@ def observe_by_rebuilding(
         except TargetError as error:
             failures.append(error)
             return None
-        return _checked(graph, reference, plain, probed)
+        return _checked(graph, reference, plain, probed, is_coarse)
 
     def kind_of(name: str) -> object:
         operator = graph.ops[name].operator
@@ -102,7 +107,7 @@ def observe_by_rebuilding(
 
 
 def _checked(
-    graph: ReferenceGraph, reference: _BuildOutputs, plain: Trace, probed: Trace
+    graph: ReferenceGraph, reference: _BuildOutputs, plain: Trace, probed: Trace, is_coarse: bool
 ) -> Trace | None:
     """Return the probed run's tensors with the plain run's outputs, if the builds agree."""
     state = [op.name for op in graph.with_role(Role.STATE_WRITE)]
@@ -116,7 +121,8 @@ def _checked(
     if same_outputs(ships, seen):
         return probed
     loss, probed_loss = output_snr(reference, ships), output_snr(reference, seen)
-    is_alike, is_coarse = abs(loss - probed_loss) <= _ALIKE_DB, _rounds_coarsely(graph, seen)
+    is_alike = abs(loss - probed_loss) <= _ALIKE_DB
+    is_coarse = is_coarse or _rounds_coarsely(graph, seen)
     tolerance = MATCH_DB if is_alike else FLOAT32_DB
     tolerance = min(tolerance, max(loss, 0) + _NEGLIGIBLE_DB) if is_coarse else tolerance
     check_probes(probed, [call.outputs for call in plain.calls], tolerance)

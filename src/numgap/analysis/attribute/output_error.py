@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from numgap.numerics.metrics import all_finite, difference
 Outputs = Sequence[Tensor]
 Score = Callable[[int, Outputs], Tensor]
 """Takes a call's number and outputs, and returns one value."""
+
+_FEW_OUTPUTS = 8
+_ZERO = torch.zeros((), dtype=torch.float64)
 
 
 class OutputError:
@@ -45,10 +48,13 @@ class OutputError:
         target = list(itertools.chain(*target_calls))
         self.is_comparable = all(a.shape == b.shape for a, b in zip(reference, target, strict=True))
         self._discrete = list(map(is_discrete, reference))
-        self.deltas = self._deviations(target) if self.is_comparable else []
-        self.is_finite = all(map(all_finite, self.deltas))
         ranking = ranking if len(ranking) == len(sums) else sums
         self.worst = worst_outputs(ranking)
+        # A model's gradients are as large as its weights, and most of them decide nothing.
+        is_plain = len(sums) > _FEW_OUTPUTS and all(math.isfinite(s.whole.error) for s in sums)
+        self._idle = {*range(len(sums))} - {*self.worst} if is_plain else set()
+        self.deltas = list(self._deviations(target)) if self.is_comparable else []
+        self.is_finite = is_plain or all(map(all_finite, self.deltas))
         self.has_gradient = not any(self._discrete[i] and sums[i].wrong for i in self.worst)
         self._directions = self.deltas
         if self.is_finite and self.is_comparable:
@@ -79,21 +85,26 @@ class OutputError:
         pass.
         """
         deltas = self._directions[calls.start * self._width : calls.stop * self._width]
-        return [(y, delta / self.unit) for y, delta in zip(outputs, deltas, strict=True)]
+        pairs = zip(outputs, deltas, strict=True)
+        return [(y, delta / self.unit) for y, delta in pairs if not _is_zeros(delta)]
 
     def _reached(self, calls: Sequence[Outputs]) -> float:
         own = self._deviations(itertools.chain(*unpadded(calls, self.masks)))
         return sum(map(self._amount, own, self._directions))
 
-    def _deviations(self, outputs: Iterable[Tensor]) -> list[Tensor]:
+    def _deviations(self, outputs: Iterable[Tensor]) -> Iterator[Tensor]:
         """An index that is wrong counts as 1, however far off it is."""
-        deltas = zip(map(difference, self.reference, outputs), self._discrete, strict=True)
-        return [delta.ne(0).double() if counts else delta for delta, counts in deltas]
+        for position, (right, seen) in enumerate(zip(self.reference, outputs, strict=True)):
+            if position % self._width in self._idle:
+                yield _zeros(right)
+            else:
+                delta = difference(right, seen)
+                yield delta.ne(0).double() if self._discrete[position] else delta
 
     def _amount(self, own: Tensor, delta: Tensor) -> float:
         if not self.is_finite:
             return float((~own.isfinite() & ~delta.isfinite()).sum())
-        return (own * delta).sum().item()
+        return 0.0 if _is_zeros(own) else (own * delta).sum().item()
 
 
 def weighted_errors(
@@ -104,10 +115,22 @@ def weighted_errors(
     smallest, weighted = min(sizes.values(), default=1.0), []
     for position, (right, delta) in enumerate(zip(reference, deltas, strict=True)):
         index = position % len(ranking)
+        if _is_zeros(delta):
+            weighted.append(delta)
+            continue
         if _only_ordinary_count(ranking[index]):
             delta = delta * bands(right)[0]
         weighted.append(delta * (smallest / sizes[index] if index in sizes else 0.0))
     return weighted
+
+
+def _zeros(like: Tensor) -> Tensor:
+    """Returns zeros that take no memory."""
+    return _ZERO.expand(like.shape)
+
+
+def _is_zeros(tensor: Tensor) -> bool:
+    return tensor.data_ptr() == _ZERO.data_ptr()
 
 
 def _only_ordinary_count(sums: BandSums) -> bool:

@@ -290,6 +290,8 @@ class Replay:
             def shifted(call: int, op: Op, value: Any, live: Values, batch: range = batch) -> Any:
                 if decisions := self._decisions.get((batch[call], op.name)):
                     value = op.apply(ChainMap(decisions, live))
+                if self._measurement.has_other_size(batch[call], op, value):
+                    value = self._measurement.reference[batch[call]][op.name]
                 return adjust(batch[call], op, value, live)
 
             for values in graph.run([samples[call] for call in batch], shifted, only=self._ends):

@@ -12,7 +12,7 @@ from numgap.analysis.attribute.replay import Replay
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.padding import unpadded
 from numgap.analysis.sources import Source
-from numgap.numerics.closeness import output_snr
+from numgap.numerics.closeness import output_sums, snr_of
 from numgap.numerics.metrics import difference
 from numgap.results.comparison import Finding
 
@@ -40,10 +40,13 @@ def verify(
         try:
             calls = unpadded(error.by_call(replay.without(undone)), error.masks)
             flat = zip(itertools.chain(*reference), itertools.chain(*calls), strict=True)
-            nonfinite = sum(int((~difference(*pair).isfinite()).sum()) for pair in flat)
+            sums = output_sums(reference, calls)
+            is_finite = all(math.isfinite(own.whole.error) for own in sums)
+            pairs = () if is_finite else flat
+            nonfinite = sum(int((~difference(*pair).isfinite()).sum()) for pair in pairs)
         except (RuntimeError, IndexError, ValueError):
             return -math.inf, math.nan
-        return -nonfinite, output_snr(reference, calls)
+        return -nonfinite, snr_of(sums)
 
     def is_better(after: tuple[float, float], before: tuple[float, float]) -> bool:
         return after[0] > before[0] or after[1] > before[1] + _SMALLEST_GAIN_DB

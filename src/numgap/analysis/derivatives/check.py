@@ -84,7 +84,10 @@ class BackwardCheck:
         is_traced = is_traceable(self._graph, self._call, self._values)
         checked = (is_traced and self._by_autograd()) or self._by_differences()
         if checked.outcome in (Outcome.WRONG, Outcome.UNMEASURABLE):
-            outcome = self._purpose(is_traced=checked.free is not None) or checked.outcome
+            # In the trace, a sample no longer depends on the distribution that it came from.
+            draws = any(self._graph.ops[name].is_drawn for name in self.traced.inputs)
+            is_traced = checked.free is not None and not draws
+            outcome = self._purpose(is_traced=is_traced) or checked.outcome
             return Checked(outcome, checked.derivative, checked.free, checked.is_partial)
         return checked
 
@@ -95,7 +98,7 @@ class BackwardCheck:
             # A Function may exist because autograd gives NaN there.
             free = ~right.isfinite()
             if self._agrees(right, free) and not free.all():
-                return Checked(Outcome.RIGHT) if not free.any() else self._by_rest(free)
+                return self._by_rest(free)
             free |= self._kinks(right)
         except RuntimeError:
             return None
@@ -107,7 +110,19 @@ class BackwardCheck:
     def _by_rest(self, free: Tensor) -> Checked | None:
         """The elements that autograd could judge are right. They must be enough."""
         is_enough = free.double().mean() <= 0.75 and all_finite(self.given)
-        return Checked(Outcome.RIGHT) if is_enough else None
+        return Checked(Outcome.RIGHT) if is_enough and not self._is_doubted() else None
+
+    def _is_doubted(self) -> bool:
+        """A forward may take numbers out of PyTorch unseen, and its backward forget them too."""
+        value = self._values[self.name]
+        slopes = measure_slopes(
+            self._forwards[:1], value, self._incoming, self.given, is_quick=True
+        )
+        if slopes is None or not slopes.slopes.any():
+            return False
+        size = slopes.size(self.given)
+        limit = _MOST_NOISES * slopes.noise + self._bar * size
+        return slopes.noise < _SAME_IN_FLOAT32 * size and slopes.miss(self.given) > limit
 
     def _agrees(self, right: Tensor, free: Tensor) -> bool:
         given, right = (each.masked_fill(free, 0) for each in (self.given, right))
@@ -180,7 +195,7 @@ class BackwardCheck:
         forward, step = (traced, 1e-9) if is_traced else (self._forwards[-1], 1e-3)
         value = value if is_traced else value.to(self._dtypes[self.name]).double()
         try:
-            if self.given.any() and passes_on(forward, value):
+            if passes_on(forward, value):
                 return Outcome.PASSES_ON
             return Outcome.JUMPS if has_jumps(forward, value, step) else None
         except Exception:

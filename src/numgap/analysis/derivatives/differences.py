@@ -5,6 +5,7 @@ For a random direction u, ⟨g, Ju⟩ from the forward must equal ⟨Jᵀg, u⟩
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -105,15 +106,24 @@ class Slopes:
 
 
 def measure_slopes(
-    forwards: Sequence[Forward], value: Tensor, incoming: Sequence[Tensor], given: Tensor
+    forwards: Sequence[Forward],
+    value: Tensor,
+    incoming: Sequence[Tensor],
+    given: Tensor,
+    *,
+    is_quick: bool = False,
 ) -> Slopes | None:
-    """Uses the forward and the step that are least noisy. Returns None if none of them runs."""
+    """Uses the forward and the step that are least noisy. Returns None if none of them runs.
+
+    A quick measurement takes one direction, and the smallest step.
+    """
     random = torch.Generator().manual_seed(0)
     directions = [
-        torch.randn(value.shape, generator=random, dtype=torch.float64) for _ in range(_DIRECTIONS)
+        torch.randn(value.shape, generator=random, dtype=torch.float64)
+        for _ in range(1 if is_quick else _DIRECTIONS)
     ]
-    best, least = None, math.inf
-    for differences in _candidates(forwards, value, incoming):
+    best, least, first = None, math.inf, (math.nan, math.nan)
+    for differences in itertools.islice(_candidates(forwards, value, incoming), is_quick or None):
         try:
             slope, noise = differences.along(directions[0])
         except Exception:
@@ -122,12 +132,12 @@ def measure_slopes(
         # A step that the forward rounds away gives no slope and no noise either.
         ratio = noise / size if slope else 1.0
         if math.isfinite(slope) and ratio < least:
-            best, least = differences, ratio
+            best, least, first = differences, ratio, (slope, noise)
         if least <= _PRECISE:
             break
     if best is None:
         return None
-    measured = torch.tensor([best.along(each) for each in directions], dtype=torch.float64)
+    measured = torch.tensor([first, *map(best.along, directions[1:])], dtype=torch.float64)
     if not all_finite(measured):
         return None
     return Slopes(best, directions, measured[:, 0], rms(measured[:, 1]))

@@ -172,6 +172,8 @@ def _why(call: CustomCall, position: int, place: Operator, given: Tensor, found:
 def _measured(derivative: Tensor | None, given: Tensor) -> str:
     if derivative is None:
         return "a gradient that cannot be measured"
+    if not given.any():
+        return "no gradient"
     if not derivative.any():
         return "a gradient where the derivative is zero"
     cosine = measure([(derivative, given)]).cosine

@@ -10,6 +10,7 @@ from numgap.analysis.detect.tolerance import Judgement, judge
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.subgraphs import Subgraph, next_observed, subgraph_ending_at
 from numgap.ir.graph import Role
+from numgap.numerics.float_formats import LOW_PRECISION
 
 SUSPECT = 0.5
 """A right second implementation stays below this part of the bar for a fault."""
@@ -43,7 +44,7 @@ def check_all(measurement: Measurement) -> dict[str, Check]:
             for name in graph.ops
             if name in measurement.observed
         }
-        if measurement.trace.counterparts:
+        if measurement.trace.counterparts or graph.gradients:
             # A site that rounds inside is no sign that its tensor was misread.
             checks = _excused(measurement, checks)
         wrong = [(c.subgraph, c.faulty_calls[0]) for c in checks.values() if c.faulty_calls]
@@ -74,9 +75,18 @@ def _excused(measurement: Measurement, checks: dict[str, Check]) -> dict[str, Ch
     position, turn = measurement.graph.position, first_turn(measurement)
     for name, check in checks.items():
         kernel = measurement.kernel(name)
-        if (kernel and kernel.is_trusted) or (turn and position[name] > position[turn.name]):
+        is_after_turn = turn and position[name] > position[turn.name]
+        if (kernel and kernel.is_trusted) or is_after_turn or _is_borrowed(measurement, check):
             checks[name] = check.excused()
     return checks
+
+
+def _is_borrowed(measurement: Measurement, check: Check) -> bool:
+    """A gradient that the float run made outside PyTorch lacks a narrow run's earlier errors."""
+    inputs = map(measurement.graph.ops.__getitem__, check.subgraph.inputs)
+    return any(
+        op.is_backward and op.role is not Role.CALL and not op.is_drawn for op in inputs
+    ) and (measurement.format_of(check.subgraph.ops) in LOW_PRECISION)
 
 
 def _misread_run(

@@ -55,6 +55,11 @@ def approximation_units(
 ) -> Tensor | float:
     """The absolute error of a fast kernel, in rounding units. `sum_units` is that of a sum."""
     name, first = traits.short_name(op), values[op.inputs[0]]
+    if name.endswith("_backward"):
+        # The slope's error is absolute too, and the gradient multiplies it.
+        at = values[op.inputs[1]] if len(op.inputs) > 1 else first
+        power = at.abs().nan_to_num(0).clamp(1, _LARGEST_EXPONENT) ** 2
+        return first.abs().nan_to_num(0, 0, 0) * power if at.shape == first.shape else 0.0
     if name in _TAILS:
         side, power = _TAILS[name]
         return (first * side).nan_to_num(0).clamp(1, _LARGEST_EXPONENT) ** power

@@ -9,7 +9,9 @@ from numgap.numerics.metrics import identical
 
 def first_turn(measurement: Measurement) -> Op | None:
     """Returns the first branch that the target took differently. Later operators may differ."""
-    return next((op for op in differing_reads(measurement) if is_decision(measurement, op)), None)
+    reads = (op for op in differing_reads(measurement) if is_decision(measurement, op))
+    turns = filter(None, [next(reads, None), measurement.turn])
+    return min(turns, key=lambda op: measurement.graph.position[op.name], default=None)
 
 
 def way_through(measurement: Measurement, op: Op) -> str:

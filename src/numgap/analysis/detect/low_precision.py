@@ -189,5 +189,6 @@ def _on_floats(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def _is_plain_float(value: Any) -> bool:
-    """A packed weight, such as torchao's, supports few operators."""
-    return type(value) is Tensor and value.layout is torch.strided and value.is_floating_point()
+    """A packed weight, such as torchao's, supports few operators, and so does float8."""
+    is_plain = type(value) is Tensor and value.layout is torch.strided
+    return is_plain and value.is_floating_point() and value.itemsize > 1

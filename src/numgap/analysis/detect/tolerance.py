@@ -91,6 +91,10 @@ def judge(measurement: Measurement, subgraph: Subgraph, call: int) -> Judgement:
         if beyond.any():
             rest = tolerance.excess(tolerance.expected, tolerance.expected.where(beyond, seen))
             return Judgement(tolerance.floor, rest, is_beyond_range=True)
+    kernel = measurement.kernel(subgraph.end.name)
+    if 1 < excess < math.inf and kernel and kernel.leeway:
+        error = rms(difference(tolerance.expected, seen))
+        excess = 1.0 if error < kernel.leeway * rms(tolerance.expected) else excess
     return Judgement(tolerance.floor, excess)
 
 

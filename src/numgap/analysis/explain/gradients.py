@@ -14,7 +14,8 @@ from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.explain.hypotheses.simulation import REFUSALS, FaultSimulator
 from numgap.frontend.backward.functions import last_line_of_backward
 from numgap.ir import traits
-from numgap.ir.graph import Op, Role
+from numgap.ir.graph import Op
+from numgap.ir.raw_trace import Counterpart
 from numgap.numerics.float_formats import LOW_PRECISION, fits, format_name
 from numgap.numerics.metrics import all_finite, difference, measure, rms
 from numgap.results.comparison import Cause
@@ -106,9 +107,11 @@ def _scaled_path(site: FaultSimulator, seen: Tensor) -> tuple[Op, float] | None:
 
     A gradient is the sum of what each reader sends back, and is linear in each of those.
     """
-    own = [op for op in site.subgraph.calls if op.is_backward and _is_float(site.values[op.name])]
+    ops = site.measurement.graph.ops
+    given = [ops[name] for name in site.subgraph.inputs]
+    own = [op for op in (*given, *site.subgraph.calls) if op.is_backward]
     found = []
-    for op in own[::-1][:_MOST_TRIED]:
+    for op in [op for op in own if _is_float(site.values[op.name])][::-1][:_MOST_TRIED]:
         try:
             rest = site.guess_value(op, torch.zeros_like(site.values[op.name]))()
         except REFUSALS:
@@ -118,7 +121,16 @@ def _scaled_path(site: FaultSimulator, seen: Tensor) -> tuple[Op, float] | None:
             if site.tolerance.excess(rest + factor * part, seen) <= max(1.0, abs(factor)):
                 found.append((op, factor))
                 break
-    return next((pair for pair in found if traits.computes(pair[0])), next(iter(found), None))
+    if not found:
+        return None
+    makers = [
+        (ops[op.inputs[0]] if traits.short_name(op) == "getitem" else op, x) for op, x in found
+    ]
+    if made := next((p for p in makers if traits.computes(p[0]) and p[0] not in given), None):
+        return made
+    # A sum's backward has no operator: it passes on the gradient of its result.
+    op, factor = found[-1]
+    return ops.get(op.forward, op) if op in given else found[0][0], factor
 
 
 def _is_float(value: object) -> bool:
@@ -164,6 +176,7 @@ def _rescaled(site: FaultSimulator) -> Explanation | None:
     op, factor = path
     graph, end = site.measurement.graph, site.subgraph.end
     origin = graph.ops.get(op.forward) if traits.short_name(op) != "alias" else None
+    origin = origin if op.is_backward else op
     through = f"through this {traits.short_name(origin)}" if origin else "here"
     subject = f"the gradient of {end.attribute}" if end.attribute else f"the gradient {through}"
     is_whole = _is_near(site.expected * factor, site.seen, site.expected) or not site.seen.any()
@@ -224,7 +237,8 @@ def _elsewhere(site: FaultSimulator) -> Explanation:
     observed = (graph.ops[name] for name in site.measurement.observed)
     with_gradient = {op.forward for op in observed if op.is_backward}
     later = reachable([graph.ops[end.forward]], readers) if end.forward in graph.ops else ()
-    if stop := next((op for op in later if op.stops_gradient and op.role is Role.CALL), None):
+    # Autograd also detaches what it saves, but only the backward pass reads that.
+    if stop := next((op for op in later if op.stops_gradient and readers(op)), None):
         text = "The model stops the gradient here, and the other side lets it pass."
         return Explanation("gradient", text, culprit=stop, mistake=("passes",))
     if not site.expected.any():
@@ -234,6 +248,11 @@ def _elsewhere(site: FaultSimulator) -> Explanation:
         side = "model's" if all_finite(site.seen) else "other side's"
         return Explanation("nonfinite", f"The {side} gradient {_of(site)} is not finite.")
     text = f"The other side has another gradient {_of(site)}: {_distance(site)}."
+    rules = site.measurement.trace.counterparts.get(end.name, Counterpart(())).steps[:-1]
+    if any(step.stops_gradient for step in rules):
+        text += " It detaches a tensor there, or computes without gradients."
+    elif rules:
+        text += " It has a custom backward there."
     return Explanation("gradient", text, culprit=_most_alike(site))
 
 
@@ -248,7 +267,8 @@ def _most_alike(site: FaultSimulator) -> Op | None:
         return abs(measure([(value, error)]).cosine) if value.shape == error.shape else 0.0
 
     best = max(terms, key=likeness, default=None)
-    return best if best and likeness(best) > 0.2 else None
+    others = [op for op in site.computing if op.is_backward and op not in sums]
+    return best if best and likeness(best) > 0.2 else next(reversed(others), None)
 
 
 def _of(site: FaultSimulator) -> str:

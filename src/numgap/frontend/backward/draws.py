@@ -108,7 +108,7 @@ class SharedDraws(TorchDispatchMode):
         generator = kwargs.get("generator")
         device = generator.device if generator else "cpu"
         key = int(torch.randint(2**62, (), generator=generator, device=device))
-        kwargs = {name: value for name, value in kwargs.items() if value is not generator}
+        kwargs = kwargs | {"generator": None} if generator else kwargs
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(key)
             return self._draw(func, args, kwargs, key)
@@ -127,9 +127,9 @@ class SharedDraws(TorchDispatchMode):
                 args[0] if is_in_place else torch.empty_like(args[0], dtype=kwargs.get("dtype"))
             )
             return result.copy_(self._own_part(drawn, own))
-        if not tensors and func in (aten.rand.default, aten.randn.default):
+        if not tensors and func._schema.name in ("aten::rand", "aten::randn"):
             own = tuple(args[0])
-            drawn = func(self._shape_for(key, own), dtype=torch.float32)
+            drawn = func.overloadpacket(self._shape_for(key, own), dtype=torch.float32)
             dtype = kwargs.get("dtype") or torch.get_default_dtype()
             return self._own_part(drawn, own).to(kwargs.get("device"), dtype).contiguous()
         if func._schema.is_mutable or not tensors or not tensors[0].is_floating_point():

@@ -17,7 +17,7 @@ from numgap.errors import InputError, NumgapError, summarize
 from numgap.frontend.backward.draws import Draws, SharedDraws, seeded
 from numgap.frontend.eager.tracer import aside
 from numgap.ir.containers import opened
-from numgap.ir.graph import as_output
+from numgap.ir.graph import Op, as_output
 from numgap.ir.inputs import Inputs, flat_inputs
 from numgap.ir.store import keep
 from numgap.numerics.float_formats import LOW_PRECISION
@@ -123,6 +123,10 @@ class Shifted:
         if not self.offset:
             return gradient
         return gradient.to(torch.promote_types(gradient.dtype, torch.float32)) + self.offset
+
+
+def is_vanishing(gradient: Op) -> bool:
+    return isinstance(gradient.function, Shifted) and gradient.function.offset != 0
 
 
 def propagate(roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:

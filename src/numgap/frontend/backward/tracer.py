@@ -112,10 +112,17 @@ class JointTracer(EagerTracer):
 
     def add(self, label: str, role: Role, args: Any = (), kwargs: Any = None, **rest: Any) -> Op:
         op = super().add(label, role, args, kwargs, **rest)
+        if role is Role.CONSTANT and self._returning and not op.attribute:
+            # A custom backward has made it outside PyTorch, from the gradient that it got.
+            op.is_backward = op.value.is_floating_point() and op.value.numel() > 1
         if role is Role.CALL:
             op.is_backward = self._is_backward
             origin = self._origin() if self._is_backward else None
             op.forward = origin.name if origin else ""
+            if self._is_backward and not (origin or op.operator.source) and op.inputs:
+                # It stores a gradient in `.grad`.
+                maker = self.ops[op.inputs[0]]
+                op.operator, op.forward = _placed(op.operator, maker.operator), maker.forward
             if self._functions:
                 self.inside[op.name] = self._functions[0]
         return op

@@ -201,7 +201,8 @@ def _in_order(given: Any, order: Any) -> Any:
 
 def _from_first_forward(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:
     """The frames of the model's own call, without those that trace an operator."""
-    inside = itertools.dropwhile(lambda frame: frame.name not in ("forward", "_call_impl"), frames)
+    starts = ("forward", "_call_impl", "_engine_run_backward")
+    inside = itertools.dropwhile(lambda frame: frame.name not in starts, frames)
     return list(itertools.takewhile(lambda frame: not frame.name.startswith("__torch_"), inside))
 
 

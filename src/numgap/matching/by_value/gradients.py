@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from numgap.frontend.backward.step import is_vanishing
 from numgap.ir.graph import Op, ReferenceGraph, Role
 from numgap.ir.raw_trace import Counterpart, RawTrace, RawValue
 from numgap.ir.store import keep
@@ -71,7 +72,10 @@ class GradientMatcher:
         """Adds the parameters' gradients to both sides' outputs. Returns their operators."""
         ops, leaves = self._graph.gradients, self._raws[0].leaves
         firsts = zip(ops, self._reference.values[0], strict=True)
-        own = {op.attribute: (self._reference.leaves[op.attribute], g) for op, g in firsts}
+        own = {
+            op.attribute: (self._reference.leaves[op.attribute], g * 0 if is_vanishing(op) else g)
+            for op, g in firsts
+        }
         pairs = pair_parameters(own, leaves)
         for call, raw in zip(trace.calls, self._raws, strict=True):
             has_two_runs = call.probed_outputs is not None or bool(raw.plain_gradients)
@@ -99,7 +103,7 @@ class GradientMatcher:
             more = f" and {len(missing) - _MOST_NAMED} more" * (len(missing) > _MOST_NAMED)
             trace.unchecked.append(
                 f"No parameter of the other side holds {', '.join(missing[:_MOST_NAMED])}{more}, "
-                "so those gradients were not compared. Make each a parameter there."
+                "so those gradients were not compared. Keep each there with the same values."
             )
         return [op for op in ops if op.attribute in pairs]
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
-from torch.fx.node import map_aggregate
 
 from numgap.frontend.export.graph_builder import live_ops
 from numgap.ir import traits
@@ -40,7 +38,7 @@ def with_qdqs(graph: ReferenceGraph, added: Iterable[NewQDQ]) -> ReferenceGraph:
     if not after:
         return graph
     ops = (each for op in graph.ops.values() for each in (op, *after.get(op.name, ())))
-    return ReferenceGraph([_reading(op, renamed.get(op.name, {})) for op in ops], {})
+    return ReferenceGraph([op.reading(renamed.get(op.name, {})) for op in ops], {})
 
 
 def with_biases_apart(graph: ReferenceGraph) -> ReferenceGraph:
@@ -48,7 +46,7 @@ def with_biases_apart(graph: ReferenceGraph) -> ReferenceGraph:
     ops: list[Op] = []
     renamed: dict[str, str] = {}
     for op in graph.ops.values():
-        op = _reading(op, renamed)
+        op = op.reading(renamed)
         given = op.named_arguments()
         if traits.short_name(op) != "linear" or not isinstance(bias := given.get("bias"), Ref):
             ops.append(op)
@@ -69,16 +67,3 @@ def with_outputs(graph: ReferenceGraph, outputs: Sequence[Op]) -> ReferenceGraph
     inner = [op for op in graph.ops.values() if op.role is not Role.OUTPUT]
     ops = {op.name: op for op in (*inner, *outputs)}
     return ReferenceGraph(list(live_ops(ops, with_python_reads=True).values()), {})
-
-
-def _reading(op: Op, renamed: Mapping[str, str]) -> Op:
-    if not any(name in renamed for name in op.inputs):
-        return op
-
-    def refer(argument: Any) -> Any:
-        is_renamed = isinstance(argument, Ref) and argument.name in renamed
-        return Ref(renamed[argument.name]) if is_renamed else argument
-
-    args, kwargs = map_aggregate((op.args, dict(op.kwargs)), refer)
-    inputs = tuple(renamed.get(name, name) for name in op.inputs)
-    return replace(op, args=args, kwargs=kwargs, inputs=inputs)

@@ -1,7 +1,8 @@
-"""Pairs the other side's parameters with the model's, by name where that holds and else by value."""
+"""Pairs the other side's parameters with the model's, by name and else by value."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,10 +12,13 @@ from torch import Tensor
 from numgap.ir.raw_trace import RawValue
 from numgap.matching.by_value.candidates import Moments
 from numgap.matching.by_value.layouts import Layout, Wanted
-from numgap.numerics.metrics import measure
+from numgap.numerics.metrics import measure, rms
 
 _SAME = 0.01
 """The distance of a weight from itself in bfloat16, and some more."""
+_MOST_STACKED = 256
+
+_Cut = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -91,40 +95,68 @@ def _options(
             fit = wanted.fit(tensor, 1e-6) if wanted.chance else Wanted(gradient).fit(seen, _SAME)
             layout = fit.layout if wanted.chance or fit.distance < 0.1 else Layout()
             if wanted.distance(tensor, layout) <= _SAME:
-                cosine = abs(measure([(gradient, layout.apply(seen, value.shape))]).cosine)
-                yield (1 - cosine if cosine > 0.7 else 1.0), name, at, layout
+                yield _unlikeness(gradient, layout.apply(seen, value.shape)), name, at, layout
 
 
-def _block(
-    part: tuple[Tensor, Tensor], whole: tuple[Tensor, Tensor]
-) -> Callable[[Tensor], Tensor] | None:
-    """Returns what cuts the part out of the whole. Each is given by its values and gradient."""
-    for is_turned in (False, True)[: 1 + (whole[0].dim() == 2)]:
-        value, gradient = (each.T if is_turned else each for each in whole)
-        wanted = Wanted(part[0])
-        fit = wanted.fit_block(value) if wanted.chance else Wanted(part[1]).fit_block(gradient)
-        if fit.distance <= (_SAME if wanted.chance else 0.1):
+def _cuts(part: Tensor, whole: Tensor) -> Iterator[_Cut]:
+    """Yields the ways to cut out of the whole a tensor that holds the part's values."""
+    wanted, count = Wanted(part), whole.numel() // part.numel()
+    is_even = whole.numel() % part.numel() == 0 and 1 < count <= _MOST_STACKED
+    for at in range(count) if is_even else ():
+        # A stack's layers may each be laid out in another way.
+        shape = whole.shape[1:] if len(whole) == count else (-1,)
+        fit = wanted.fit(whole.reshape(count, *shape)[at], 1e-6)
+        if fit.distance <= _SAME:
+            yield lambda t, at=at, own=fit.layout: own.apply(t.reshape(count, -1)[at], part.shape)
+    if is_even and whole.dim() > 1 and whole.shape[-1] == count * part.shape[-1]:
+        for at in range(count):
+            if _holds(whole.chunk(count, -1)[at], part):
+                yield lambda t, at=at: t.chunk(count, -1)[at].reshape(part.shape)
+    for turns in (False, True)[: 1 + (whole.dim() == 2)] if wanted.chance else ():
+        fit = wanted.fit_block(whole.T if turns else whole)
+        if fit.distance <= _SAME:
+            yield lambda t, turns=turns, own=fit.layout: own.apply(t.T if turns else t, part.shape)
+    for at in _starts(part, whole) if not wanted.chance and part.dim() == whole.dim() == 1 else ():
+        if _holds(whole[at : at + len(part)], part):
+            yield lambda t, at=at: t[at : at + len(part)]
 
-            def cut(tensor: Tensor, layout: Layout = fit.layout, turns: bool = is_turned) -> Tensor:
-                return layout.apply(tensor.T if turns else tensor, part[0].shape)
 
-            if _holds(cut(whole[0]), part[0]):
-                return cut
-    return None
+def _starts(part: Tensor, whole: Tensor) -> range:
+    """Where a bias may begin in a fused one whose parts differ in size."""
+    step = math.gcd(len(part), len(whole))
+    return range(0, len(whole) - len(part) + 1, step)[:_MOST_STACKED]
+
+
+def _unlikeness(gradient: Tensor, seen: Tensor) -> float:
+    """Ranks related gradients first, whatever their scale, and then those of the nearest size."""
+    cosine = abs(measure([(gradient, seen)]).cosine)
+    if cosine > 0.7 and gradient.any():
+        return 1 - cosine
+    sizes = rms(gradient), rms(seen)
+    return 1 + math.atan(abs(sizes[0] - sizes[1])) if math.isfinite(sum(sizes)) else 3.0
 
 
 def _within(
     value: Tensor, gradient: Tensor, leaves: Sequence[RawValue], free: list[int]
 ) -> ParameterPair | None:
     """Finds the parameter in a fused one."""
-    for at in free:
-        whole = leaves[at].tensor
-        if whole is not None and (cut := _block((value, gradient), (whole, _gradient(leaves[at])))):
-            return _from_one(at, cut)
-    return None
+    wholes = {at: t for at in free if (t := leaves[at].tensor) is not None}
+    found = (
+        (at, cut)
+        for at, whole in wholes.items()
+        if whole.numel() > value.numel()
+        for cut in _cuts(value, whole)
+    )
+    if Wanted(value).chance:
+        best = next(found, None)
+    else:
+        best = min(
+            found, key=lambda o: _unlikeness(gradient, o[1](_gradient(leaves[o[0]]))), default=None
+        )
+    return best and _from_one(*best)
 
 
-def _from_one(at: int, cut: Callable[[Tensor], Tensor]) -> ParameterPair:
+def _from_one(at: int, cut: _Cut) -> ParameterPair:
     return ParameterPair((at,), lambda given: cut(given[0]))
 
 
@@ -134,12 +166,14 @@ def _of_blocks(
     """Puts the parameter together from several, such as separate projections or shards."""
     places = torch.arange(value.numel()).view(value.shape)
     is_covered, found = torch.zeros(value.numel(), dtype=torch.bool), dict[int, Tensor]()
-    for at in free:
-        part = leaves[at].tensor
-        if part is None or not 0 < part.numel() < value.numel():
-            continue
-        cut = _block((part, _gradient(leaves[at])), (value, gradient))
-        if cut and not is_covered[own := cut(places).flatten()].any():
+    options = [
+        (_unlikeness(cut(gradient), _gradient(leaves[at])), at, cut)
+        for at in free
+        if (part := leaves[at].tensor) is not None and 0 < part.numel() < value.numel()
+        for cut in _cuts(part, value)
+    ]
+    for _, at, cut in sorted(options, key=lambda option: option[0]):
+        if at not in found and not is_covered[own := cut(places).flatten()].any():
             found[at], is_covered[own] = own, True
     if not is_covered.all():
         return None

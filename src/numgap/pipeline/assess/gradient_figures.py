@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from numgap.analysis.diagnosis import Diagnosis
+from numgap.frontend.backward.step import is_vanishing
 from numgap.ir import traits
 from numgap.ir.graph import Op, ReferenceGraph, Values, traced_outputs
 from numgap.ir.trace import LineFault
@@ -24,7 +25,7 @@ _MOST_NAMED = 3
 
 def gradients_of(graph: ReferenceGraph, sums: Sequence[BandSums]) -> list[Gradient]:
     def figures(op: Op, own: BandSums) -> Gradient:
-        whole, vanishes = own.whole, bool(getattr(op.function, "offset", 0.0))
+        whole, vanishes = own.whole, is_vanishing(op)
         squares = (whole.signal, max(whole.signal + 2 * whole.overlap + whole.error, 0.0))
         norm, target_norm = map(math.sqrt, (0.0, whole.error) if vanishes else squares)
         counts = (whole.reference_nonfinite, whole.target_nonfinite)
@@ -64,10 +65,14 @@ def diagnose_nonfinite(run: Capture) -> Diagnosis:
         op, tensor = _origin(run, call, ends[0])
         made, kind = int((~tensor.isfinite()).sum()), "NaN" if tensor.isnan().any() else "infinite"
         forward = graph.ops.get(op.forward)
-        actor = f"The backward of the {traits.short_name(forward)}" if forward else "It"
+        actor = (
+            f"The backward of the {traits.short_name(forward)}"
+            if forward
+            else f"The {traits.short_name(op)}"
+        )
         text = (
-            f"{actor} makes {made:,} values {kind} in its {traits.short_name(op)}, in the "
-            f"reference too. They reach {len(ends)} of the {len(graph.gradients)} gradients."
+            f"{actor} makes {made:,} of its values {kind}, in the reference too. "
+            f"They reach {len(ends)} of the {len(graph.gradients)} gradients."
         )
         if op.is_backward:
             text += (
@@ -82,6 +87,8 @@ def diagnose_nonfinite(run: Capture) -> Diagnosis:
         for record in (diagnosis.sites[0], diagnosis.findings[0]):
             record.ops = [op.operator.op]
             record.direction = "backward" if op.is_backward else "forward"
+            # A model that gives NaN computes what it says. Its derivative is then no number.
+            record.fault = op.is_backward
         break
     return diagnosis
 
@@ -107,7 +114,11 @@ def _origin(run: Capture, call: int, end: Op) -> tuple[Op, Tensor]:
         own = (graph.ops[name] for name in op.inputs)
         return [each for each in own if each in spoiled and (is_forward or each.is_backward)]
 
-    op = min(reachable([end], sources), key=lambda op: graph.position[op.name])
+    # The backward pass reads what was saved through aliases, which make nothing.
+    op = min(
+        reachable([end], sources),
+        key=lambda op: (op.is_backward and traits.is_exact(op), graph.position[op.name]),
+    )
     value = graph.run(flat, only=[op.name])[call][op.name]
     parts = value if isinstance(value, tuple | list) else [value]
     return op, next((t for t in parts if isinstance(t, Tensor) and not all_finite(t)), parts[0])

@@ -21,6 +21,7 @@ from numgap.frontend.eager.tracer import EagerTracer
 from numgap.ir.graph import Op, Ref
 from numgap.ir.trace import TF32, Call, Kernel, LineFault, Trace
 from numgap.matching.by_sequence import match_by_sequence, steps_of
+from numgap.numerics.float_formats import LOW_PRECISION
 from numgap.targets.base import Job
 from numgap.targets.eager.costs import seconds_a_call
 from numgap.targets.eager.dynamo_graphs import GRADIENT, GraphCall, Probing
@@ -133,7 +134,11 @@ class CompiledRun:
         outside = plain[flow.numbers[0]].tensors
         probes = [name for name in graph.ops if name in found and name not in outside]
         reference = [call.outputs for call in flow.calls]
-        trace = observe_by_rebuilding(graph, reference, trace_of(plain), probes, run_probed)
+        is_narrow = not set(LOW_PRECISION).isdisjoint(flow.calls[0].tracer.dtypes.values())
+        is_coarse = is_narrow and (self._is_autocast or self._given.backward is not None)
+        trace = observe_by_rebuilding(
+            graph, reference, trace_of(plain), probes, run_probed, is_coarse=is_coarse
+        )
         aliased = (
             nodes[node]
             for number, named in zip(flow.numbers, names, strict=True)

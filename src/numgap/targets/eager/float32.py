@@ -14,7 +14,7 @@ class EagerTarget(Target):
     name = "eager"
     exports = False
     takes = ("device",)
-    differentiates = True
+    differentiates = traces_backward = True
     widens_reference = True
 
     def traces(self, job: Job) -> list[Trace]:

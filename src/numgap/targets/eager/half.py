@@ -17,7 +17,7 @@ class Float16Target(Target):
     takes = ("autocast", "device")
     remedies = ("keep_fp32",)
     lowers_precision = True
-    differentiates = True
+    differentiates = traces_backward = True
     _format = "float16"
 
     def traces(self, job: Job) -> list[Trace]:

@@ -40,6 +40,8 @@ from numgap.targets.eager.same_calls import same_calls
 from numgap.targets.probe_check import check_probes
 
 _MOST_REPEATS = 6
+# In float32, torch's kernels also round what is no operand, such as a resize's coordinates.
+_FLOAT32_LEEWAY = 0.01
 _UNREPEATABLE = "{} in {} gives other results from run to run, on the same inputs."
 
 
@@ -143,8 +145,13 @@ class HalfRun:
             twins = dict(match_by_sequence(steps, own).probes.values())
             same = same_calls(reference.tracer, traced.tracer, twins)
             for op, twin in twins.items():
-                if twin.name in flow.graph.ops and op.name in traced.tracer.results:
-                    plain.tensors[twin.name] = traced.tracer.results[op.name]
+                result = traced.tracer.results.get(op.name)
+                # Few operators take float8, so such a tensor stays inside the next site.
+                is_float8 = (
+                    result is not None and result.is_floating_point() and result.itemsize == 1
+                )
+                if twin.name in flow.graph.ops and result is not None and not is_float8:
+                    plain.tensors[twin.name] = result
                     known = trace.kernels.get(twin.name)
                     is_same = (op in same or self._is_as_given) and not (known and known.is_trusted)
                     kernel = self._kernel(traced.tracer, op, is_same)
@@ -183,7 +190,9 @@ class HalfRun:
         name = f"{made.operator.function} in {precision or format_name(result)}"
         # In float32, one of PyTorch's own kernels is the reference itself.
         is_reference = precision is None and made.operator.op.startswith("aten.")
-        return Kernel(name, precision=precision, is_trusted=is_reference or not is_same_call)
+        kernel = Kernel(name, precision=precision, is_trusted=is_reference or not is_same_call)
+        is_own = precision == "float32" and made.operator.op.startswith("aten.")
+        return dataclasses.replace(kernel, leeway=_FLOAT32_LEEWAY) if is_own else kernel
 
     def _storage(self, dtype: torch.dtype) -> Kernel:
         precision = format_name(dtype) if dtype in LOW_PRECISION else self._own_precision(dtype)

@@ -19,6 +19,7 @@ _PATIENCE = datetime.timedelta(hours=12)
 # The others may be inside one of the model's own collectives, and then never come.
 _AFTER_FAILURE = datetime.timedelta(seconds=10)
 _MESSAGE_BYTES = 2048
+_NO_TAG = 2**30
 
 
 class Ranks:
@@ -47,8 +48,10 @@ class Ranks:
             if not self._has_failed:
                 self._has_failed = True
                 text = str(error) if isinstance(error, NumgapError) else summarize(error)
-                with contextlib.suppress(RuntimeError):
+                try:
                     self._messages(text or "no message", _AFTER_FAILURE)
+                except RuntimeError:
+                    _release_others()
             raise
         for rank, text in enumerate(self._messages("", _PATIENCE)):
             if text:
@@ -86,3 +89,16 @@ class Ranks:
                 f"Another rank has stopped ({summarize(error)}). Look for its own message.", "run"
             ) from error
         return parts
+
+
+def _release_others() -> None:
+    """Ends the collectives in which other ranks wait for this one, even if this process lives on.
+
+    gloo closes all of a group's connections when a wait times out. After a collective that one
+    rank has missed, the group is of no further use anyway.
+    """
+    for group in list(torch.distributed.distributed_c10d._world.pg_map):
+        if group.size() > 1 and "gloo" in torch.distributed.get_backend(group):
+            with contextlib.suppress(RuntimeError):
+                waiting = group.recv([torch.zeros(1)], (group.rank() + 1) % group.size(), _NO_TAG)
+                waiting.wait(datetime.timedelta(milliseconds=10))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from numgap.errors import InputError
 from numgap.frontend.backward.draws import SharedDraws
@@ -22,6 +23,7 @@ from numgap.ir.graph import as_output
 from numgap.ir.inputs import Inputs, flat_inputs
 from numgap.ir.raw_trace import RawTrace, RawValue
 from numgap.numerics.float_formats import LOW_PRECISION, format_name
+from numgap.numerics.metrics import difference, rms
 from numgap.targets.against.parallel.joining import Join, Shape, distinct, joins
 from numgap.targets.against.parallel.module_outputs import ModuleOutput, recording
 from numgap.targets.against.parallel.ranks import Ranks
@@ -143,7 +145,7 @@ class ParallelRun:
                     sent[f"leaf {at}"] = local_or_whole(leaf)
                     sent[f"gradient of leaf {at}"] = local_or_whole(gradient_of(leaf))
         held = _by_name(self._ranks.gathered(sent), sent)
-        values = list(self._values(recorded, held, reference.tracer))
+        values = list(_without_terms(self._values(recorded, held, reference.tracer)))
         raw = RawTrace(wholes, values, notes=[self._note(backward, has_own_loss)])
         for at, (name, _) in enumerate(named):
             raw.leaves += self._whole_leaf(name, held[f"leaf {at}"], held[f"gradient of leaf {at}"])
@@ -165,7 +167,8 @@ class ParallelRun:
     ) -> Sequence[Tensor | None]:
         """The model's loss is that of the whole batch, so it gets the joined outputs."""
         if backward.loss is None:
-            return backward.cotangents(number, wholes)
+            with _disable_current_modes():
+                return backward.cotangents(number, wholes)
         leaves, nesting = pytree.tree_flatten(result)
         given = [y.clone().requires_grad_(y.is_floating_point()) for y in wholes]
         # An object that holds tensors and is no pytree, such as a cache, stays as it is.
@@ -263,6 +266,24 @@ def _joined_output(join: Join, parts: list[Tensor]) -> Tensor:
     if join.batch_dim is None and len(join.rows) > 1 and parts[0].is_floating_point():
         return torch.stack([parts[row[0]] for row in join.rows]).mean(0)
     return join.value(parts)
+
+
+def _without_terms(values: Iterable[RawValue]) -> Iterator[RawValue]:
+    """Drops a sum of the ranks' terms if the module around it returns that sum itself.
+
+    What the reduction does to the gradient then counts for the layer that it belongs to.
+    """
+    ordered = list(values)
+    for at, value in enumerate(ordered):
+        later = ordered[at + 1 : at + 2 * _MOST_FORMS] if value.first_term is not None else []
+        outer = (each.tensor for each in later if value.module.startswith(f"{each.module}."))
+        if not any(_is_same_sum(value.tensor, tensor) for tensor in outer):
+            yield value
+
+
+def _is_same_sum(first: Any, second: Any) -> bool:
+    rounding = 8 * torch.finfo(first.dtype).eps * rms(first)
+    return first.shape == second.shape and rms(difference(first, second)) <= rounding
 
 
 def _sent(recorded: Mapping[str, ModuleOutput]) -> dict[str, Tensor]:
