@@ -59,13 +59,6 @@ class TimedNodeHook:
         Clock.inside += time.perf_counter() - start
 
 
-@contextlib.contextmanager
-def timed_passes(begin, *args):
-    passes = begin(*args)
-    yield
-    Clock.timed(passes.close)()
-
-
 def time_numgaps_hooks():
     for name in ("first", "before", "after"):
         setattr(ModuleTap, name, Clock.timed(getattr(ModuleTap, name)))
@@ -73,7 +66,7 @@ def time_numgaps_hooks():
         setattr(LoopMonitor, name, Clock.timed(getattr(LoopMonitor, name)))
     BackwardPass._after_node = Clock.timed(BackwardPass._after_node)
     hooks._note_line = TimedNodeHook(hooks._note_line)
-    hooks._passes = functools.partial(timed_passes, Clock.timed(hooks._passes))
+    hooks._passes, hooks._end = Clock.timed(hooks._passes), Clock.timed(hooks._end)
     for name in ("on_gradient", "on_term"):
         register = getattr(autograd_graph, name)
         timed = lambda *args, register=register: register(*args[:-1], Clock.timed(args[-1]))  # noqa: E731

@@ -150,3 +150,22 @@ def test_an_exported_program_has_no_taps():
                     model, (torch.randn(2, 32),), strict=strict
                 ).graph_module.code
             )
+
+
+@pytest.mark.parametrize("compiles_autograd", [False, True])
+def test_a_training_step_that_is_compiled_whole(compiles_autograd, recwarn):
+    model = Net(depth=0)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with torch._dynamo.config.patch(compiled_autograd=compiles_autograd), watch(model) as watcher:
+
+        @torch.compile(backend="aot_eager")
+        def take_step(x, factor):
+            (loss_of(model(x)) * factor).sqrt().backward()
+            optimizer.step()
+
+        for factor in torch.tensor([1.0, 0.0]):
+            take_step(torch.ones(2, 32), factor)
+            rows = watcher.step()
+    assert (watcher.first_nan.step, watcher.first_nan.direction) == (1, "backward")
+    assert "loss" in {row.tensor for row in rows}
+    assert not [str(each.message) for each in recwarn if "Dynamo" in str(each.message)]

@@ -18,12 +18,7 @@ import failure_trials
 import healthy_runs
 from failure_kinds import FAILURES
 
-needs_lines = pytest.mark.skipif(
-    not hasattr(torch.autograd.graph, "node_creation_hook"), reason="This torch cannot give lines"
-)
 
-
-@needs_lines
 @pytest.mark.parametrize("start", [0, failure_trials.IDLE_START], ids=["logged", "idle"])
 @pytest.mark.parametrize("name", FAILURES)
 def test_the_step_the_layer_and_the_line(name, start):

@@ -370,6 +370,14 @@ def test_a_failing_step_is_kept_and_replays_bit_for_bit(tmp_path):
     assert not fresh.last.weight.grad.any()
 
 
+def test_a_compiled_models_step_is_kept_too(tmp_path):
+    model = torch.compile(Net(depth=0), backend="aot_eager", fullgraph=True)
+    batch = lambda step: torch.randn(4, 32) * (1e4 if step == 2 else 1)  # noqa: E731
+    train(model, 3, batch=batch, log_dir=tmp_path, keep_failing_steps=True)
+    numgap.replay(tmp_path, fresh := Net(depth=0))
+    torch.testing.assert_close(fresh.head.weight.grad, model.head.weight.grad)
+
+
 def test_what_cannot_be_replayed_is_refused_before_the_model_changes(tmp_path):
     model = Net()
     with pytest.raises(numgap.InputError, match="needs a log_dir"):

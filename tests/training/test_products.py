@@ -144,6 +144,32 @@ def test_a_routers_tensors_are_those_of_its_product():
     assert list(logged.values()) == [2 * x.max().item(), logits.max().item()]
 
 
+class Functional(nn.Module):
+    """It calls neither its linear layer nor a head, but takes their weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.mix, self.called = (
+            nn.Embedding(9, 32),
+            nn.Linear(32, 32),
+            nn.Linear(32, 32),
+        )
+
+    def forward(self, ids):
+        x = self.called(self.table(ids).to(self.called.weight.dtype))
+        return (self.mix.weight @ x.mT).mT @ self.table.weight.T
+
+
+def test_a_tied_head_and_a_childs_weight_are_products_too(tmp_path):
+    model, ids = Functional(), torch.randint(9, (2, 5))
+    logged = one_step(model, logging(["activation", "output"], ["l2_norm"]), ids)
+    assert [key[0] for key in logged][::2] == ["called", "mix", "table.gemm"]
+    assert logged["table.gemm", "output", "l2_norm"] == pytest.approx(model(ids).norm().item())
+    assert logged["mix", "activation", "l2_norm"] == logged["called", "output", "l2_norm"]
+    one_step(model, None, ids, recipe="int8", log_dir=tmp_path)
+    assert "3 of the model's 3 weight" in numgap.load_log(tmp_path).coverage
+
+
 class Opaque(torch.autograd.Function):
     """Hides a layer's insides as a fused kernel does, and may hand autograd a dummy `wgrad`."""
 

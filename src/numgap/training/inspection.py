@@ -22,6 +22,7 @@ from numgap.training.vocabulary import OF_OPTIMIZER
 _OF_DATA = ("activation", "output", "gradient", "dgrad")
 
 
+@torch.compiler.disable
 def inspect(
     plan: LayerPlan, name: str, tensor: Tensor, share: Share | None = None
 ) -> Pending | None:

@@ -14,12 +14,11 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from numgap.results.training.rows import role_of
+from numgap.training.matrices import HeldMatrix, product_weights
 from numgap.training.vocabulary import OF_OPTIMIZER
 
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _ATTENTION = re.compile("Attention|Attn|MHA")
-_NO_PRODUCTS, _HAS_PRODUCTS = re.compile("Embed|Norm"), re.compile("Linear|MLP")
-_NO_WEIGHT = re.compile("bias|embed|token|table|(^|_)pos")
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -119,20 +118,6 @@ def layers_of(models: Sequence[nn.Module], *, takes_given_names: bool = True) ->
     return [layer for layers in found for layer in layers]
 
 
-def matrices_of(module: nn.Module) -> dict[str, Tensor]:
-    """Returns those of the module's own parameters that look like the weights of products."""
-    kinds = " ".join(kind.__name__ for kind in type(module).__mro__)
-    if _NO_PRODUCTS.search(kinds) and not _HAS_PRODUCTS.search(kinds):
-        return {}
-    return {
-        name: weight
-        for name, weight in module._parameters.items()
-        if weight is not None and not nn.parameter.is_lazy(weight) and not _NO_WEIGHT.search(name)
-        if weight.is_floating_point() and weight.dim() >= 2
-        if weight.dim() == 2 or len(weight) > 1
-    }
-
-
 def blocks_of(models: Sequence[nn.Module]) -> dict[nn.Module, bool]:
     """Maps the repeated blocks, such as a transformer's, to True, and the modules in them
     to False.
@@ -179,14 +164,10 @@ def _descend(
     children = dict(module.named_children())
     if _is_callable(module):
         given, layout = vars(module).get("name"), _layout(module)
-        # The products of torch's other modules, such as an LSTM's, are inside one operator.
-        is_open = not layout and not str(
-            getattr(type(module).forward, "__module__", "")
-        ).startswith("torch.")
-        matrices = _product_weights(module) if is_open else {}
+        matrices = {} if layout else product_weights(module)
         if takes_given_names and matrices and given and isinstance(given, str):
             engine_name = given
-        if [*matrices] == ["weight"] and matrices["weight"][1].dim() == 2 and not children:
+        if [*matrices] == ["weight"] and matrices["weight"].weight.dim() == 2 and not children:
             layout, matrices = GemmAxes(), {}
         yield Layer(name, engine_name, module, type(module).__mro__, layout)
         yield from _hosted(module, matrices, name, engine_name)
@@ -202,39 +183,14 @@ def _descend(
         )
 
 
-def _product_weights(module: nn.Module) -> dict[str, tuple[nn.Module, Tensor]]:
-    """Returns the weights that the module's own code may multiply by, each with its holder."""
-    lists = (nn.ParameterList, nn.ParameterDict)
-    holders = {"": module} | {k: m for k, m in module.named_children() if isinstance(m, lists)}
-    highest = 2 if "Conv" in type(module).__name__ or hasattr(module, "kernel_size") else 3
-    return {
-        _joined(key, name): (holder, weight)
-        for key, holder in holders.items()
-        for name, weight in matrices_of(holder).items()
-        if weight.dim() <= highest
-    }
-
-
 def _hosted(
-    host: nn.Module, matrices: dict[str, tuple[nn.Module, Tensor]], name: str, engine_name: str
+    host: nn.Module, matrices: dict[str, HeldMatrix], name: str, engine_name: str
 ) -> Iterator[Layer]:
-    """Names them as Transformer Engine does: `fc1` for `fc1_weight`, `gemm_0` for expert 0."""
-    for path, (holder, weight) in matrices.items():
-        key = re.sub(r"^weight(?=\d+$)", "gemm_", path) if hasattr(host, "num_gemms") else path
-        key = key if key.removesuffix("_weight") in host._modules else key.removesuffix("_weight")
-        experts = [None] if weight.dim() == 2 else range(len(weight))
-        for expert in experts:
+    for key, (holder, weight_name, weight) in matrices.items():
+        for expert in [None] if weight.dim() == 2 else range(len(weight)):
             own = key if expert is None else f"{key}.gemm_{expert}".removeprefix("weight.")
-            yield Layer(
-                _joined(name, own),
-                f"{engine_name}.{own}",
-                holder,
-                nn.Linear.__mro__,
-                GemmAxes(),
-                host,
-                path.rpartition(".")[2],
-                expert,
-            )
+            names = _joined(name, own), f"{engine_name}.{own}"
+            yield Layer(*names, holder, nn.Linear.__mro__, GemmAxes(), host, weight_name, expert)
 
 
 def _layout(module: nn.Module) -> GemmAxes | None:

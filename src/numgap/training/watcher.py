@@ -69,11 +69,15 @@ class Watcher:
         """The rows of a first step that was ended for a loop which then did call `step()`."""
         self._eager.on_outermost_call = self._run.shielded(self._begin_call)
         self._monitor.on_pass, self._monitor.on_update = self._begin_backward, self._note_update
-        if self._keeper:
+        self._hooks = contextlib.ExitStack()
+        self._taps_keep = self._keeper is not None and not self._keeper.attach(self._hooks)
+        if self._keeper and self._taps_keep:
             self._eager.on_outermost_result = self._run.shielded(self._keeper.end_call)
         self._begin_step(self._run.step)
         self._installation.attach()
+        self._hooks.callback(self._installation.detach)
         hooks.listen(self._monitor)
+        self._hooks.callback(hooks.stop_listening, self._monitor)
 
     def __enter__(self) -> Watcher:
         return self
@@ -129,8 +133,7 @@ class Watcher:
         if self._is_closed:
             return
         self._is_closed = True
-        hooks.stop_listening(self._monitor)
-        self._installation.detach()
+        self._hooks.close()
         is_alone = len(self._run.ranks.members) == 1
         was_begun = bool(self._run.readings) or self._monitor.has_begun
         try:
@@ -169,7 +172,7 @@ class Watcher:
 
     def _begin_call(self, plan: LayerPlan, arguments: Arguments) -> None:
         self._passes += 1
-        if self._keeper:
+        if self._keeper and self._taps_keep:
             self._keeper.begin_call(plan.layer, *arguments)
         if self._passes % _PASSES_BETWEEN_FOLDS == 0:
             self._run.readings.fold()

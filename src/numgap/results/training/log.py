@@ -32,6 +32,9 @@ from numgap.results.training.log_folder import (
     read_document,
 )
 from numgap.results.training.rows import (
+    LOSS,
+    LOSS_SCALE,
+    RATE,
     STATES,
     UPDATE,
     Direction,
@@ -177,7 +180,7 @@ def summary_of(log: TrainingLog) -> LogSummary:
         path=str(log.path),
         first_step=min(steps, default=None),
         last_step=max(steps, default=None),
-        logged_steps=len(steps),
+        logged_steps=len(logged_steps(log)),
         layers=len(log._series),
         rows=len(log.rows),
         nonfinite_rows=sum(not math.isfinite(row.value) for row in log.rows),
@@ -192,6 +195,13 @@ def summary_of(log: TrainingLog) -> LogSummary:
         coverage=log.coverage,
         earlier_runs=[str(path) for path in log.earlier_runs],
     )
+
+
+def logged_steps(log: TrainingLog) -> set[int]:
+    """Returns the steps that have more than their loss and learning rate, if any has."""
+    every_step = (LOSS, LOSS_SCALE, RATE)
+    steps = {r.step for r in log.rows if r.stat != "value" or role_of(r.tensor) not in every_step}
+    return steps or {row.step for row in log.rows}
 
 
 def histogram_of(stat: str) -> str | None:

@@ -34,7 +34,9 @@ class Selector:
         pool = [layer for layer in layers if self._has_class(layer)]
         if self.exact is not None:
             by_name = {layer.engine_name: layer for layer in pool} | {x.name: x for x in pool}
-            picked = [by_name[name] for name in self.exact if name in by_name]
+            names = {by_name[name].name for name in self.exact if name in by_name}
+            # A layer whose parent takes its weight stands twice.
+            picked = [layer for layer in pool if layer.name in names]
         elif self.pattern is not None:
             picked = self._matching(pool, self.pattern.search, self.pattern.pattern)
         else:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 
 from numgap.results.report.pictures import LogGrid, layer_label, series_label
-from numgap.results.training.log import LogSummary, TrainingLog, histogram_of
+from numgap.results.training.log import LogSummary, TrainingLog, histogram_of, logged_steps
 
 _MOST_COLUMNS, _FEWEST_COLUMNS, _MOST_CELLS = 400, 20, 600_000
 
 
 def grid_of(log: TrainingLog, summary: LogSummary) -> LogGrid:
-    rows, nan = [row for row in log.rows if not histogram_of(row.stat)], log.first_nan
+    # An idle step's loss would give every other series a gap.
+    kept, nan = logged_steps(log) | {event.step for event in log.events}, log.first_nan
+    rows = [row for row in log.rows if row.step in kept and not histogram_of(row.stat)]
     steps = sorted({row.step for row in rows} | ({nan.step} if nan else set()))
     curves = len({(row.layer, row.rank, row.tensor, row.stat) for row in rows})
     most = min(_MOST_COLUMNS, max(_FEWEST_COLUMNS, _MOST_CELLS // max(curves, 1)))
@@ -32,6 +34,8 @@ def grid_of(log: TrainingLog, summary: LogSummary) -> LogGrid:
     # The tensor that blew up, or else the one that grew most.
     trends = [*summary.growing, *summary.largest]
     wanted = [(t.layer, series_label(t.tensor, t.stat)) for t in trends]
+    for event in log.events[:1]:
+        wanted[:0] = [(event.layer, f"{event.tensor} {s}") for s in ("cur_amax", *summary.stats)]
     if nan is not None:
         stats = [*(trend.stat for trend in trends), *summary.stats]
         wanted[:0] = [(nan.layer, f"{t} {s}") for t in (nan.tensor, "activation") for s in stats]

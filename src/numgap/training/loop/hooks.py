@@ -104,8 +104,11 @@ def _wrap(owner: object, name: str, wrapper: Callable[[Any], Any]) -> None:
 
 def _watched_engine(engine: Callable[..., Any]) -> Callable[..., Any]:
     def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        with _passes(roots, kwargs.get("accumulate_grad", False)):
+        passes = _passes(roots, kwargs.get("accumulate_grad", False))
+        try:
             return engine(roots, *args, **kwargs)
+        finally:
+            _end(passes)
 
     # Dynamo leaves this frame alone, and still compiles what the backward pass calls.
     skip_code(run_backward.__code__)
@@ -121,11 +124,16 @@ def _passes(roots: Sequence[Any], accumulates: bool) -> contextlib.ExitStack[Any
     return stack
 
 
+@torch.compiler.disable
+def _end(passes: contextlib.ExitStack[Any]) -> None:
+    passes.close()
+
+
 def _watched_scale(scale: Callable[..., Any]) -> Callable[..., Any]:
     def watched(scaler: Any, outputs: Tensor) -> Any:
         scaled = scale(scaler, outputs)
-        for listener in () if torch.compiler.is_compiling() else _living():
-            listener.loss_scaled(scaler, outputs, scaled)
+        if not torch.compiler.is_compiling():
+            _tell_of_scaling(scaler, outputs, scaled)
         return scaled
 
     return watched
@@ -134,11 +142,23 @@ def _watched_scale(scale: Callable[..., Any]) -> Callable[..., Any]:
 def _watched_update(update: Callable[..., Any]) -> Callable[..., Any]:
     def watched(scaler: Any, *args: Any, **kwargs: Any) -> Any:
         result = update(scaler, *args, **kwargs)
-        for listener in () if torch.compiler.is_compiling() else _living():
-            listener.scaler_updated(scaler)
+        if not torch.compiler.is_compiling():
+            _tell_of_update(scaler)
         return result
 
     return watched
+
+
+@torch.compiler.disable
+def _tell_of_scaling(scaler: Any, loss: Any, scaled: Any) -> None:
+    for listener in _living():
+        listener.loss_scaled(scaler, loss, scaled)
+
+
+@torch.compiler.disable
+def _tell_of_update(scaler: Any) -> None:
+    for listener in _living():
+        listener.scaler_updated(scaler)
 
 
 @torch.compiler.disable
@@ -149,6 +169,7 @@ def _before_step(
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     waiting = _living()
 
+    @torch.compiler.disable
     def tell() -> None:
         while waiting:
             waiting.pop(0).before_update(optimizer)

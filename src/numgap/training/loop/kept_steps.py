@@ -53,6 +53,24 @@ class StepKeeper:
         self._calls: list[_KeptCall] = []
         self._kept: Counter[str] = Counter()
 
+    def attach(self, stack: contextlib.ExitStack[Any]) -> bool:
+        """Hooks compiled models' wrappers, whose calls no tap sees. Returns whether any is."""
+        wrappers = [model for model in self._models if hasattr(model, "_orig_mod")]
+        for wrapper in wrappers:
+            root, shielded = layers_of([wrapper])[0], self._run.shielded
+
+            def before(_: object, args: Any, kwargs: Any, root: Layer = root) -> None:
+                if not self._run.is_paused:
+                    self.begin_call(root, args, kwargs)
+
+            stack.enter_context(
+                wrapper.register_forward_pre_hook(shielded(before), with_kwargs=True)
+            )
+            stack.enter_context(
+                wrapper.register_forward_hook(shielded(lambda *x: self.end_call(x[2])))
+            )
+        return bool(wrappers)
+
     def begin_step(self) -> None:
         self._tensors, self._calls = {}, []
 
@@ -109,7 +127,8 @@ class StepKeeper:
             return
         if not self._calls:
             run.warn(
-                f"Step {run.step} is not kept: its call was compiled. Watch the compiled model."
+                f"Step {run.step} is not kept, since its call was compiled. Give watch() the "
+                "module that torch.compile returns."
             )
             return
         folder = run.folder / KEPT_STEPS

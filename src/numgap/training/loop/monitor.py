@@ -40,6 +40,7 @@ from numgap.training.nan.verdict import NanJudge
 from numgap.training.plan import LayerPlan, SharedState
 from numgap.training.readings import RankReadings, as_floats, pooled_rows
 from numgap.training.taps.autograd_graph import is_in_backward
+from numgap.training.taps.compiled import has_compiled_autograd
 from numgap.training.vocabulary import numbered
 
 Message = dict[str, Any]
@@ -190,7 +191,9 @@ class LoopMonitor:
         if accumulates and not is_inner and not self._updates.is_updating:
             self._updates.note_backward()
             self._losses.read(tensors, scan.places, may_wait=self._may_wait or is_wary)
-        if guard.is_on:
+        if has_compiled_autograd():
+            self._run.warn("Compiled autograd hides the backward pass, so only `.grad` is watched.")
+        elif guard.is_on:
             (self._running[-1].unplaced if is_inner else self._passes).append(scan)
             stack.enter_context(
                 scan.scanning(self._run.shielded, is_wary=is_wary, is_alert=guard.is_alarmed)

@@ -46,7 +46,11 @@ class ModelParameters:
         for layer in self._layers:
             for name, tensor in () if layer.host else layer.state(of_children=False):
                 names.setdefault(id(tensor), (layer.name, name))
-            if layer.host and layer.expert is None:
+            # `fc1_weight` is the weight of the layer `fc1`.
+            has_own_name = "weight" in layer.weight_name and not isinstance(
+                layer.module, nn.Embedding
+            )
+            if layer.host and layer.expert is None and has_own_name:
                 names[id(layer.module._parameters.get(layer.weight_name))] = layer.name, "weight"
         self._known = {
             id(p): NamedParameter(*(names.get(id(p)) or plain_path(model, path)), p)

@@ -103,7 +103,8 @@ class BackwardPass:
         """An alert pass scans every result at once. A wary one also looks into closed blocks."""
         self._is_alert, self._is_wary = is_alert or is_wary, is_wary
         self._blocks = [span.numbers for span in self.places.spans if span.is_closed]
-        hook = shield(self._after_node)
+        # Inside a compiled training step, Dynamo would compile the hook.
+        hook = torch.compiler.disable(shield(self._after_node))
         handles = [
             node.register_hook(functools.partial(hook, node._sequence_nr(), type(node), readers))
             for node, readers in self.nodes.items()

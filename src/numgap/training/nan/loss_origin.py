@@ -79,7 +79,7 @@ def _explanation(name: str, saved: dict[str, Any]) -> str | None:
             label = f"Its {_OPERANDS.get(key, key)} was not finite already"
             if operand.requires_grad:
                 return f"{label}. Look at what made that: a target, a sum or a constant."
-            return f"{label}, and is no result of the model. Check the data."
+            return f"{label}, and the model did not make it. Check the data."
     if name.startswith("nll_loss") and (saved["target"] == saved["ignore_index"]).all():
         return "Every label of the batch is ignored, so their mean is 0 / 0."
     if "self" in operands:

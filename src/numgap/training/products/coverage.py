@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from numgap.training.layers import matrices_of
 from numgap.training.loop.parameters import ModelParameters
+from numgap.training.matrices import matrices_of
 from numgap.training.plan import LayerPlan, SharedState
 from numgap.training.products.float8 import is_float8
 

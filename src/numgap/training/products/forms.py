@@ -83,7 +83,7 @@ def product_in(
         x, weight = given["input"], given["weight"]
         found = MatrixProduct(x, weight, False, given.get("bias")) if weight.dim() == 2 else None
     elif name in _MATMULS and len(args) == 2 and not kwargs:
-        found = _matmul(*args)
+        found = _from_left(*args) if is_weight(args[0]) else _matmul(*args)
     elif name == "addmm" and len(args) == 3 and not kwargs and args[0].dim() == 1:
         found = MatrixProduct(args[1], args[2], True, args[0])
     elif name in _GROUPED and len(args) >= 2:
@@ -104,6 +104,13 @@ def _matmul(x: Tensor, weight: Any) -> MatrixProduct | None:
         return None
     x_axes = DataAxes(-1, -3 if x.dim() > 2 else None)
     return MatrixProduct(x, weight, True, None, x_axes, DataAxes(-1, -3))
+
+
+def _from_left(weight: Tensor, x: Any) -> MatrixProduct | None:
+    if weight.dim() != 2 or not isinstance(x, Tensor):
+        return None
+    axes = DataAxes(-2 if x.dim() > 1 else -1)
+    return MatrixProduct(x, weight, False, None, axes, axes)
 
 
 def _grouped(args: Sequence[Any], kwargs: Mapping[str, Any]) -> MatrixProduct | None:

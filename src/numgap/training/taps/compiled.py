@@ -7,6 +7,7 @@ whether anything is due, and so one compilation serves all steps.
 from __future__ import annotations
 
 import itertools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -70,6 +71,14 @@ def traced_place() -> str:
 def is_exporting() -> bool:
     """Asks outside Dynamo, which in torch 2.11 answers yes for every compilation."""
     return torch.compiler.is_exporting()
+
+
+@torch.compiler.assume_constant_result
+def has_compiled_autograd() -> bool:
+    """It can run neither an operator with a side effect nor a hook that holds tensors."""
+    autograd = sys.modules.get("torch._dynamo.compiled_autograd")
+    is_enabled = getattr(autograd, "compiled_autograd_enabled", False)
+    return bool(is_enabled or torch._dynamo.config.compiled_autograd)
 
 
 def show(tensor: Tensor, key: Tensor, name: str, place: str) -> None:

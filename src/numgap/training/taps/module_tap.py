@@ -148,7 +148,8 @@ class ModuleTap:
             inspect(self.plan, name, gradient)
 
     def _traces(self, role: str) -> bool:
-        return role in self._traced and not compiled.is_exporting()
+        is_left_out = role not in FORWARD and compiled.has_compiled_autograd()
+        return role in self._traced and not is_left_out and not compiled.is_exporting()
 
     def _show(self, value: Any, role: str) -> None:
         place = compiled.traced_place()
