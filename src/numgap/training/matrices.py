@@ -6,7 +6,7 @@ import dis
 import functools
 import inspect
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -50,15 +50,16 @@ def product_weights(module: nn.Module) -> dict[str, HeldMatrix]:
         key = re.sub(r"^weight(?=\d+$)", "gemm_", name) if hasattr(module, "num_gemms") else name
         short = key.removesuffix("_weight")
         found[key if short in module._modules else short] = HeldMatrix(module, name, weight)
-    reads, calls = _uses_of_children(type(module))
+    kind: Any = type(module)
+    reads, calls = _uses_of_children(kind)
     for key, child in module.named_children():
         if isinstance(child, nn.ParameterList | nn.ParameterDict):
             found |= {f"{key}.{n}": HeldMatrix(child, n, x) for n, x in matrices_of(child).items()}
-        elif key in reads and (weight := child._parameters.get("weight")) is not None:
+        elif key in reads and (taken := child._parameters.get("weight")) is not None:
             if isinstance(child, nn.Embedding) and not _POSITIONS.search(key):
-                found[f"{key}.gemm"] = HeldMatrix(child, "weight", weight)
+                found[f"{key}.gemm"] = HeldMatrix(child, "weight", taken)
             elif isinstance(child, nn.Linear) and key not in calls:
-                found[key] = HeldMatrix(child, "weight", weight)
+                found[key] = HeldMatrix(child, "weight", taken)
     return {
         key: held
         for key, held in found.items()
