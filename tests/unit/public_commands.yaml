@@ -1,7 +1,7 @@
 # What test_public_commands.py pins.
 flags:
   numgap: --version
-  compare: --against --autocast --baseline --cache --calibration --column --compute-units --data --device
+  compare: --against --autocast --backward --baseline --cache --calibration --column --compute-units --data --device
     --feature-dir --json --memory --method --min-snr --no-cache --no-source --out --pte --quantize
     --recipe --recorded --shares --sites --source --steps --strict --target --task --timeout
     --verbose --watch -v model
@@ -26,7 +26,7 @@ keys:
   compare: format model target quantize verdict=match|precision|fault|inconclusive snr_db faithful simulated
     samples metric findings stages attribution outputs sites unmatched notes cached versions
     probe_snr_db statistics baseline task steps data unchecked prequantized against matched
-    nodes_to_exclude
+    nodes_to_exclude gradients
   compare.attribution: method=none|gradient|intervention|alone points unexplained of=output|metric
   compare.baseline: folder snr_db output_worse worse matched added removed notes worse_outputs
     stored_in
@@ -36,17 +36,19 @@ keys:
   compare.data: worst examined
   compare.data.worst: sample name snr_db
   compare.findings: site module lines ops stage=exported|quantized|converted|optimized|target
-    cause=overflow|underflow|clipping|outliers|unequal_channels|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|weights|unknown
-    fault share explanation evidence verified replayed_snr_db other repeats
+    cause=overflow|underflow|clipping|outliers|unequal_channels|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|weights|gradient|reduction|nonfinite|unknown
+    fault share explanation evidence verified replayed_snr_db other repeats direction=forward|backward
   compare.findings.lines: file line
   compare.findings.other: module lines names
   compare.findings.repeats: site module
+  compare.gradients: name snr_db cosine norm target_norm max_abs reference_nonfinite
+    target_nonfinite vanishes
   compare.matched: layers all_layers tensors
   compare.outputs: snr_db max_abs mse l1 cosine max_ulp reference_nonfinite target_nonfinite custom
     count wrong
   compare.sites: name kind=kernel|weight|activation|state|input|output|export
     stage=exported|quantized|converted|optimized|target module ops lines operators kernel local
-    accumulated noise_floor fault share range quantized_nodes
+    accumulated noise_floor fault share range quantized_nodes direction=forward|backward
   compare.sites.local: snr_db max_abs mse l1 cosine max_ulp reference_nonfinite target_nonfinite
     custom
   compare.sites.operators: name op module function source
@@ -83,7 +85,7 @@ keys:
     ops lines reason tensor=input|other|output percentile
   fix.trade_offs: changes snr_db metric added_bytes built top1_agreement kl_divergence
   fix.unresolved: module lines
-    cause=overflow|underflow|clipping|outliers|unequal_channels|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|weights|unknown
+    cause=overflow|underflow|clipping|outliers|unequal_channels|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|weights|gradient|reduction|nonfinite|unknown
     explanation
     tried=migrate_scales|fit_ranges|fit_weights|correct_bias|set_range|quantize_dynamically|widen_weights|keep_float|keep_fp32|break_fusion|make_contiguous|decompose|undelegate|run_eagerly
     advice

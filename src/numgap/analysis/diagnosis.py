@@ -16,7 +16,7 @@ from numgap.analysis.attribute.alone import Harm, Judge, are_absurd, attribute_a
 from numgap.analysis.attribute.control_flow import follow_python_reads, python_read_behind
 from numgap.analysis.attribute.output_error import OutputError
 from numgap.analysis.attribute.replay import ElementMask, Replay
-from numgap.analysis.attribute.shares import MOST_INTERVENTIONS, attribute_error
+from numgap.analysis.attribute.shares import attribute_error, most_interventions
 from numgap.analysis.attribute.stages import EarlierRuns, earlier_stage_faults
 from numgap.analysis.attribute.verification import verify, verify_hidden
 from numgap.analysis.detect.checks import check_all
@@ -151,7 +151,9 @@ def diagnose(
     coarse = [i for i, s in enumerate(sources) if not sites[s].local.snr_db > FLOAT32_DB]
     suspects = replay.active.intersection(coarse) if coarse else replay.active
     shares, diagnosis.attribution = attribute_error(replay, error, len(sources), suspects)
-    if diagnosis.attribution.method == "intervention" and len(suspects) > MOST_INTERVENTIONS:
+    if diagnosis.attribution.method == "intervention" and len(suspects) > most_interventions(
+        replay
+    ):
         diagnosis.notes.append(
             f"The output has no gradient, so the {len(suspects):,} sites that add an error were "
             "searched by halves. A site that the search did not reach has a share of 0."

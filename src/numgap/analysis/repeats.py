@@ -69,6 +69,8 @@ def _consequences(measurement: Measurement, faults: Sequence[Source]) -> dict[So
         end = subgraph.end
         if not end.is_backward:
             wrong |= {op.name: source for op in subgraph.calls}
+            if any(name in parts and parts[name].first_terms for name in subgraph.inputs):
+                parted = dict.fromkeys(graph.ops, source) | parted
             continue
         # An alias only holds the gradient of an operator's result, which later ones have made.
         origins = (op.forward for op in subgraph.calls if traits.short_name(op) != "alias")

@@ -21,7 +21,7 @@ from numgap.analysis.repeats import merge_repeats
 from numgap.analysis.sources import Source
 from numgap.analysis.subgraphs import Subgraph, counterpart_of, next_observed, subgraph_ending_at
 from numgap.ir import traits
-from numgap.ir.graph import Op
+from numgap.ir.graph import Op, Role
 from numgap.ir.raw_trace import Counterpart, RawValue
 from numgap.ir.store import is_dense
 from numgap.ir.trace import Trace
@@ -46,6 +46,9 @@ def confirmed(
     # Two implementations may differ inside in any way that leaves the outputs alone.
     if snr_db >= FLOAT32_DB:
         return {name: check.excused() for name, check in checks.items()}
+    if _has_same_outputs(measurement):
+        ops = measurement.graph.ops
+        return {n: check if ops[n].is_backward else check.excused() for n, check in checks.items()}
     if [name for name, check in checks.items() if _has_rounded_weights(measurement, check)]:
         checks = check_all(measurement)
     graph, parts, observed = measurement.graph, measurement.trace.counterparts, measurement.observed
@@ -81,6 +84,15 @@ def confirmed(
         measurement.discard(sorted(wrong), "it only resembles the other side's tensor")
         checks = check_all(measurement)
     return {name: _with_small_mistake(measurement, check) for name, check in checks.items()}
+
+
+def _has_same_outputs(measurement: Measurement) -> bool:
+    """Whether it is the gradients alone that differ."""
+    graph = measurement.graph
+    names = [op.name for op in graph.with_role(Role.OUTPUT) if not op.is_backward]
+    runs = (measurement.reference, measurement.actual)
+    outputs = ([[values[name] for name in names] for values in run] for run in runs)
+    return bool(graph.gradients) and output_snr(*outputs) >= FLOAT32_DB
 
 
 def _is_same_line(one: Op, other: Op) -> bool:

@@ -107,6 +107,7 @@ class Replay:
         self._measurement, self._sources = measurement, sources
         self._errors: dict[tuple[int, str], list[_Error]] = defaultdict(list)
         self._ends = [op.name for op in measurement.graph.with_role(Role.OUTPUT)]
+        self.has_gradients = bool(measurement.graph.gradients)
         self.followers: dict[Source, list[Source]] = defaultdict(list)
         """For a source, the sites that only bring its error back from Python."""
         calls = range(len(measurement.samples))
@@ -116,7 +117,7 @@ class Replay:
         for (op, index), call in itertools.product(self.switching.items(), calls):
             actual = measurement.actual[call]
             self._decisions[call, op.name] = decisions = switched_inputs(measurement, op, call)
-            after = measurement.expected[call].get(op.name, actual[op.name])
+            after: Any = measurement.expected[call].get(op.name, actual[op.name])
             self._record(index, call, op, keep(op.apply(actual | decisions)), after, False)
         for index, source in enumerate(sources):
             for op in source.qdqs:

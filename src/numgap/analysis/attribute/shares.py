@@ -27,6 +27,8 @@ TOLERANCE = 0.05
 MOST_INTERVENTIONS = 400
 """Each one replays the whole graph, so without a limit the time would be quadratic."""
 _MOST_POINTS = 40
+# A replay of a backward pass makes tensors of the weights' size, and so gets fewer tries.
+_MOST_JOINT_INTERVENTIONS, _MOST_JOINT_POINTS, _LARGEST_JOINT_MISS = 64, 10, 0.3
 _LARGEST_REPLAY_MISS = 2.0
 # In the replay, nan_to_num turns an infinity into the largest float32.
 _NEARLY_INFINITE = 1e12
@@ -52,6 +54,10 @@ def attribute_error(
     return by_intervention(replay, error, count, suspects), Attribution("intervention")
 
 
+def most_interventions(replay: Replay) -> int:
+    return _MOST_JOINT_INTERVENTIONS if replay.has_gradients else MOST_INTERVENTIONS
+
+
 def by_intervention(
     replay: Replay, error: OutputError, count: int, suspects: Iterable[int]
 ) -> list[float]:
@@ -74,10 +80,10 @@ def by_intervention(
 
     chosen = sorted(replay.active.intersection(suspects) if error.is_finite else replay.active)
     # Few sources bear on a count of infinities, so whole groups can be ruled out at once.
-    one_by_one = (error.is_finite and len(chosen) <= MOST_INTERVENTIONS) or not chosen
+    one_by_one = (error.is_finite and len(chosen) <= most_interventions(replay)) or not chosen
     groups = [[index] for index in chosen] if one_by_one else [chosen]
     pending = [(0.0, group) for group in groups]
-    for _ in range(MOST_INTERVENTIONS):
+    for _ in range(most_interventions(replay)):
         if not pending:
             break
         group = heapq.heappop(pending)[1]
@@ -124,6 +130,10 @@ def _by_gradient(
     if stretches[0].miss > TOLERANCE / 5:
         stretches = [integrate(0, 1, 2)]
     while (miss := sum(stretch.miss for stretch in stretches)) > TOLERANCE:
+        if replay.has_gradients and points >= _MOST_JOINT_POINTS:
+            if miss > _LARGEST_JOINT_MISS:
+                return None
+            break
         if points >= _MOST_POINTS:
             return None
         stretches.sort(key=lambda stretch: stretch.miss)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import ChainMap
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from numgap import op_traits
 from numgap.analysis.derivatives.reference import Derivative
 from numgap.analysis.detect.low_precision import with_rounded_steps
 from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.explain.hypotheses.simulation import REFUSALS, FaultSimulator
 from numgap.frontend.backward.functions import last_line_of_backward
 from numgap.ir import traits
-from numgap.ir.graph import Op
+from numgap.ir.graph import Op, Values
 from numgap.ir.raw_trace import Counterpart
 from numgap.numerics.float_formats import LOW_PRECISION, fits, format_name
 from numgap.numerics.metrics import all_finite, difference, measure, rms
@@ -154,14 +157,29 @@ def _unreduced(site: FaultSimulator) -> Explanation | None:
 
 
 def explain_partial_sum(site: FaultSimulator) -> Explanation | None:
-    """Explains a result for which a rank took its own term in place of the sum of all."""
+    """Explains a forward result for which each rank took its own term, or its own rows."""
     graph, parts = site.measurement.graph, site.measurement.trace.counterparts
     for op in (graph.ops[name] for name in site.subgraph.inputs if name in parts):
         term = parts[op.name].first_terms.get(site.call)
         if term is not None and site.miss(site.guess_value(op, term)) <= 1:
             text = "Each rank goes on with its own term of this result: an all-reduce is missing."
             return Explanation("reduction", text, culprit=op, mistake=("partial",))
+    ranks = site.measurement.trace.ranks
+    for op in (op for op in site.computing if traits.short_name(op) in op_traits.BATCH_NORMS):
+        for count in (count for count in range(2, ranks + 1) if ranks % count == 0):
+            if site.miss(site.guess(op, functools.partial(_by_parts, op, count))) <= 1:
+                text = (
+                    "Each rank normalizes by the statistics of its own rows, and the model by "
+                    "those of the whole batch. SyncBatchNorm reduces them over the ranks."
+                )
+                return Explanation("reduction", text, culprit=op, mistake=("statistics",))
     return None
+
+
+def _by_parts(op: Op, count: int, values: Values) -> tuple[Tensor, ...]:
+    name = op.inputs[0]
+    parts = [op.apply(ChainMap({name: rows}, values)) for rows in values[name].chunk(count)]
+    return torch.cat([own[0] for own in parts]), *parts[0][1:]
 
 
 def _is_count(factor: float, site: FaultSimulator) -> bool:
@@ -184,15 +202,17 @@ def _rescaled(site: FaultSimulator) -> Explanation | None:
     if factor == 0:
         text = f"{site.actor} loses {subject}."
         part = site.measurement.trace.counterparts.get(end.name)
-        if part and any(step.stops_gradient for step in part.steps):
+        if part and end.attribute and part.steps[-1].stops_gradient:
+            text += " That parameter is frozen there."
+        elif part and any(step.stops_gradient for step in part.steps):
             text += " It detaches the tensor, or computes without gradients."
             is_untracked = part.steps[-1].is_untracked and end.forward in graph.ops
             op = graph.ops[end.forward] if is_untracked else op
-        elif end.attribute and site.other:
-            text += " Look for a parameter that is frozen or not tied"
-            text += (
-                ", or a reduction that is switched off." * (site.measurement.trace.ranks > 1) or "."
-            )
+        elif end.attribute and is_whole and site.measurement.trace.ranks > 1:
+            text += " Look for a reduction that is switched off, or else for a detach()."
+            return Explanation("reduction", text, culprit=op, mistake=("lost",))
+        elif end.attribute and site.other and not is_whole:
+            text += " Look for weights that the model ties, and the other side does not."
         return Explanation("gradient", text, culprit=op, mistake=("lost",))
     text = f"{site.actor} makes {subject} {factor:.4g} times as large."
     is_more, is_less = _is_count(factor, site), _is_count(1 / factor, site)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,17 +28,30 @@ class Differentiable(Wrapped):
             return self.function(*args, **kwargs)
         if self.function in _FORMULAS:
             return _FORMULAS[self.function](*args, **kwargs)
-        names = (parameter.name for parameter in self._schema.arguments)
-        args = tuple(
-            value.detach() if name in _SAVED_STATISTICS and _is_tracked(value) else value
-            for name, value in zip(names, args, strict=False)
-        )
-        result = self.function(*args, **kwargs)
-        if pytree.tree_any(_lacks_derivative, result):
-            from torch._decomp import decomposition_table
+        from torch._decomp import decomposition_table
 
-            return decomposition_table.get(self.function, self.function)(*args, **kwargs)
-        return result
+        spelled_out = decomposition_table.get(self.function, self.function)
+        names = (parameter.name for parameter in self._schema.arguments)
+        saved = {at for at, name in enumerate(names) if name in _SAVED_STATISTICS}
+        saved = {at for at in saved if at < len(args) and _is_tracked(args[at])}
+        result = self.function(*_detached(args, saved), **kwargs)
+        if pytree.tree_any(_lacks_derivative, result):
+            return spelled_out(*args, **kwargs)
+        if not saved or spelled_out is self.function:
+            return result
+        # What the statistics were rounded by has an effect of its own.
+        moved = spelled_out(*_detached(args, {*range(len(args))} - saved), **kwargs)
+        return pytree.tree_map(_with_gradient_of, result, moved)
+
+
+def _detached(args: Sequence[Any], positions: set[int]) -> list[Any]:
+    return [x.detach() if at in positions and _is_tracked(x) else x for at, x in enumerate(args)]
+
+
+def _with_gradient_of(result: Any, other: Any) -> Any:
+    return (
+        result + (other - other.detach()) if result is not None and _is_tracked(other) else result
+    )
 
 
 def _is_tracked(value: Any) -> bool:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import math
 import random
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,6 +79,15 @@ def seeded() -> Iterator[None]:
         finally:
             random.setstate(python)
             numpy.random.set_state(arrays)
+
+
+def eager_generator(draws: Draws) -> contextlib.AbstractContextManager[Any]:
+    """Makes what Inductor compiles meanwhile draw through torch's operators."""
+    if not (draws.shapes and "torch._dynamo" in sys.modules):
+        return contextlib.nullcontext()
+    from torch._inductor import config
+
+    return config.patch(fallback_random=True)
 
 
 class SharedDraws(TorchDispatchMode):

@@ -61,8 +61,11 @@ class BackwardPass:
     def opened(self, model: torch.nn.Module, given: Inputs) -> Iterator[list[Tensor]]:
         """Yields the tensors to differentiate, without gradients. They get theirs back after."""
         weights, inputs = dict(model.named_parameters(remove_duplicate=False)), flat_inputs(given)
-        leaves = [weights[path] for path in self.parameters]
+        leaves: list[Tensor] = [weights[path] for path in self.parameters]
         leaves += [inputs[position].requires_grad_() for position in self.inputs]
+        for weight in (weight for weight in leaves if not weight.is_leaf):
+            # A copy of a TorchScript module has weights that are computed from the original's.
+            weight.detach_().requires_grad_()
         earlier = [(weight, weight.grad) for weight in model.parameters()]
         model.zero_grad()
         try:

@@ -78,7 +78,7 @@ class JointTracer(EagerTracer):
         self._readers: dict[str, Op] = {}
         self._blank: dict[str, Tensor] = {}
         self._is_backward = False
-        self._first_number = torch.autograd._get_sequence_nr()
+        self._first_number = torch._C._autograd._get_sequence_nr()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -151,7 +151,7 @@ class JointTracer(EagerTracer):
         if func is aten.native_dropout.default and is_random(func, args, kwargs):
             with self:
                 return dropout_by_mask(*args, **kwargs)
-        number = torch.autograd._get_sequence_nr() - 1
+        number = torch._C._autograd._get_sequence_nr() - 1
         if is_random(func, args, kwargs):
             return self._draw(func, args, kwargs)
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
@@ -272,7 +272,10 @@ class JointTracer(EagerTracer):
         return self._custom_backward(call, function, args)
 
     def _forward(self, kind: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        number, given = torch.autograd._get_sequence_nr() - 1, args[not has_setup_context(kind) :]
+        number, given = (
+            torch._C._autograd._get_sequence_nr() - 1,
+            args[not has_setup_context(kind) :],
+        )
         with _disable_current_modes():
             arguments = [Ref(self.name_of(x)) if isinstance(x, Tensor) else x for x in given]
             # It stands for the call, which may run no operator of its own.

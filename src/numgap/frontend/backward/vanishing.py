@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from numgap.frontend.eager.control_flow import ControlFlowPath
 from numgap.frontend.eager.float64 import widened_path
 from numgap.ir import traits
 from numgap.ir.graph import Op, Values
+from numgap.ir.store import is_dense
 from numgap.numerics.float_formats import LOW_PRECISION
 from numgap.numerics.metrics import difference, rms
 
@@ -27,7 +27,7 @@ def cancelling_sizes(flow: ControlFlowPath) -> dict[str, float]:
     graph, random = flow.graph, torch.Generator().manual_seed(0)
 
     def shaken(call: int, op: Op, value: Any, values: Values) -> Any:
-        if not (op.is_backward and isinstance(value, Tensor) and value.is_floating_point()):
+        if not (op.is_backward and is_dense(value) and value.is_floating_point()):
             return value
         if op.inputs and traits.is_exact(op) and traits.short_name(op) != "getitem":
             return value

@@ -32,6 +32,8 @@ from numgap.ir.store import keep
 from numgap.results.source.provenance import SourceLine
 from numgap.results.source.stack_frames import is_users_file
 
+_EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+
 
 @dataclass
 class TracedCall:
@@ -90,6 +92,10 @@ def traced_calls(
                     wrap_forward(module, followed, path)
                 if backward and isinstance(module, torch.nn.RNNBase):
                     hooks.enter_context(_unfused(module))
+                if backward and isinstance(module, _EMBEDDINGS) and module.sparse:
+                    # The gradient is the same, in a form that all operators take.
+                    hooks.callback(setattr, module, "sparse", True)
+                    module.sparse = False
         how = (keeps_results, addresses, joins_subclasses, backward)
         for number, sample in enumerate(samples):
             yield _trace_call(model, sample, number, lambda: running[-1], *how)
@@ -98,7 +104,7 @@ def traced_calls(
 @contextlib.contextmanager
 def _unfused(layer: torch.nn.Module) -> Iterator[None]:
     """oneDNN's recurrent kernel hands its backward pass a block of bytes, which no replay can."""
-    was_enabled = torch.backends.mkldnn.enabled
+    was_enabled = torch._C._get_mkldnn_enabled()
 
     def switch(is_enabled: bool, *_: object) -> None:
         torch._C._set_mkldnn_enabled(is_enabled)

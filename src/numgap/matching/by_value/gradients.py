@@ -85,7 +85,7 @@ class GradientMatcher:
         for index, op in enumerate(ops):
             if (pair := pairs.get(op.attribute)) is None:
                 continue
-            means = {}
+            means: dict[int, Tensor] = {}
             for number, (call, raw) in enumerate(zip(trace.calls, self._raws, strict=True)):
                 right = self._reference.values[number][index]
                 replicas = [_as_output(op, own, right) for own in _replicas(pair, raw)]

@@ -20,11 +20,13 @@ from numgap.matching.by_value.layouts import Layout, Wanted
 from numgap.matching.by_value.outputs import OutputPair, last_position, pair_outputs
 from numgap.matching.by_value.resync import Resync
 from numgap.matching.by_value.roundings import Roundings
-from numgap.matching.by_value.walk import Walk
+from numgap.matching.by_value.walk import Match, Walk
 from numgap.matching.result import chain_label
 from numgap.numerics.closeness import output_snr
 from numgap.numerics.levels import FLOAT32_DB
 
+# In float32, and in half precision.
+_SUM_DISTANCES = (2e-5, 0.012)
 _NOTHING_IN_COMMON = (
     "None of the other side's tensors resembles one of the model's. Check that it is the same "
     "model, with the same weights and inputs."
@@ -73,7 +75,7 @@ def match_by_value(
     pairs = pair_outputs(calls[0].outputs, list(map(as_output, raws[0].outputs)), names)
     if raws[0].outputs and not pairs:
         raise _no_common_output(calls[0].outputs, raws[0].outputs)
-    walks = _walks(graph, calls, raws, pairs)
+    walks = _walks(graph, calls, raws, pairs, has_gradients=gradients is not None)
     trace = Trace([], notes=list(dict.fromkeys(note for raw in raws for note in raw.notes)))
     if raws[0].outputs:
         outputs = _paired_outputs(graph, pairs, names, trace)
@@ -89,7 +91,7 @@ def match_by_value(
     ends = _ends(raws[0], pairs, outputs)
     roundings = _describe_sites(walks, ends, trace)
     for walk, call in zip(walks, trace.calls, strict=True):
-        call.tensors = {roundings.results.get(n, n): walk.values[n] for n in walk.matches}
+        call.tensors = {roundings.results.get(n, n): walk.values[n] for n in walks[0].matches}
     if not walks[0].candidates.has_flow:
         left = (value for value in raws[0].values if value not in walks[0].taken)
         trace.unmatched = [f"{value.name}: it holds no operator's result" for value in left]
@@ -109,6 +111,8 @@ def _walks(
     calls: Sequence[ReferenceCall],
     raws: Sequence[RawTrace],
     pairs: list[OutputPair],
+    *,
+    has_gradients: bool,
 ) -> list[Walk]:
     walks, fruitless = [], set[Hashable]()
     state: Values = {}
@@ -117,6 +121,9 @@ def _walks(
         own = [pair.reference(call.outputs[pair.own]) for pair in pairs]
         seen = _arranged(pairs, raw.probed_outputs or raw.outputs, own)
         is_equal = bool(pairs) and output_snr([own], [seen]) >= FLOAT32_DB
+        if is_equal and has_gradients:
+            # A tensor that is only nearly the same one has another gradient.
+            walk.be_exact()
         resync = None if is_equal else Resync(walk, fruitless)
         for op in (op for op in graph.ops.values() if op.name not in walk.fixed):
             walk.visit(op)
@@ -214,6 +221,8 @@ def _describe_sites(walks: list[Walk], ends: dict[Op, RawValue], trace: Trace) -
     """Adds each site's kernel and counterpart, as the first call shows them."""
     first = walks[0]
     common = [name for name in first.matches if all(name in walk.matches for walk in walks)]
+    # A sum of the ranks' tensors is only a guess, and cannot be the wrong result of any of them.
+    common = [name for name in common if not _is_wrong_sum(first.matches[name])]
     first.keep_only(common)
     roundings = Roundings(first)
     ends = {first.graph.ops[name]: first.matches[name].value for name in common} | ends
@@ -233,6 +242,11 @@ def _describe_sites(walks: list[Walk], ends: dict[Op, RawValue], trace: Trace) -
         trace.kernels[name], trace.counterparts[name] = kernel, part
     trace.counterparts = roundings.places | trace.counterparts
     return roundings
+
+
+def _is_wrong_sum(match: Match) -> bool:
+    limit = _SUM_DISTANCES[match.value.precision is not None]
+    return match.value.first_term is not None and match.distance > limit
 
 
 def _first_terms(walks: list[Walk], name: str) -> Iterator[tuple[int, Tensor]]:

@@ -104,6 +104,10 @@ class Walk:
         self.has_blocks = not self.candidates.has_flow
         """A match has been a block of a larger tensor, or nothing shows a fused one's parts."""
 
+    def be_exact(self) -> None:
+        """From now on it takes only tensors that differ by no more than float32's rounding."""
+        self._loosest = _FLOAT32[1]
+
     def visit(self, op: Op) -> None:
         self._release(op)
         self._reached[op.name] = self.start_of(op)
@@ -362,6 +366,8 @@ class Walk:
             if traits.short_name(op) == "batch_norm" and match.distance > _BFLOAT16[1]:
                 return True
             values[op.name] = result = self.compute(op, values)
+            # With gradients, a norm also returns its statistics.
+            result = result[0] if isinstance(result, tuple) and result else result
             if not is_comparable(result) or result.shape != like.shape:
                 return False
             assert match.value.tensor is not None

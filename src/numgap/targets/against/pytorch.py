@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, require
-from numgap.frontend.backward.draws import Draws
+from numgap.frontend.backward.draws import Draws, eager_generator
 from numgap.frontend.backward.step import BackwardPass, Cotangents
 from numgap.frontend.eager.runner import uncompiled
 from numgap.frontend.eager.subclass_calls import subclass_weights
@@ -135,12 +135,12 @@ class PyTorchSide(OpenTarget):
                 f"{self.label} has quantized weights, which get no gradient. Leave out --backward."
             )
         plain = []
-        with failures_placed("on the other side", _ADVICE), self._drawing_alike():
-            with self._from_first_state() as model:
+        with failures_placed("on the other side", _ADVICE):
+            with self._drawing_alike(), self._from_first_state() as model:
                 for number, sample in enumerate(given):
                     result, gradients = backward.run(model, sample.copy(), number)
                     plain.append((_flat(result), [keep(g.detach().cpu()) for g in gradients]))
-            with self._from_first_state() as model, uncompiled():
+            with self._drawing_alike(), self._from_first_state() as model, uncompiled():
                 calls = list(traced_calls(model, given, keeps_results=True, backward=backward))
         weights = dict(self._model.named_parameters())
         for (outputs, gradients), call in zip(plain, calls, strict=True):
@@ -150,6 +150,7 @@ class PyTorchSide(OpenTarget):
                 # One that the forward pass never reads is in no trace.
                 leaf = known.get(name) or RawValue(name, weights[name].detach().cpu())
                 leaf.module, leaf.gradients = name.rpartition(".")[0], (gradient,)
+                leaf.stops_gradient = name in weights and not weights[name].requires_grad
                 raw.leaves.append(leaf)
             raw.plain_gradients = gradients
             yield raw
@@ -157,11 +158,12 @@ class PyTorchSide(OpenTarget):
     @contextlib.contextmanager
     def _drawing_alike(self) -> Iterator[None]:
         """Refuses a side that draws other random numbers than the model."""
-        with torch.random.fork_rng(devices=[]):
+        draws = self._backward.draws if self._backward else Draws()
+        draws.followed.clear()
+        with torch.random.fork_rng(devices=[]), eager_generator(draws):
             before = torch.get_rng_state()
             yield
             is_random = not before.equal(torch.get_rng_state())
-        draws = self._backward.draws if self._backward else Draws()
         if is_random or draws.strays or draws.shapes.keys() - draws.followed:
             other = " other" if self._backward else ""
             raise InputError(

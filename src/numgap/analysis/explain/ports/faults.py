@@ -121,7 +121,13 @@ def _unplaced(site: FaultSimulator) -> Explanation:
     end, graph = site.other.steps[-1], site.measurement.graph
     is_layer = any(map(traits.is_product, site.computing))
     theirs = list(dict.fromkeys(s.op for s in site.other.computing if not traits.selects(s.op)))
-    if len(site.computing) == len(theirs) == 1 and theirs != names and end.source and not is_layer:
+    if (
+        len(site.computing) == len(theirs) == 1
+        and theirs != names
+        and end.source
+        and end.op
+        and not is_layer
+    ):
         return Explanation("kernel", f"The other side has {theirs[0]} in place of {names[0]}.")
     if len(site.computing) <= 1:
         text = f"The other side does not compute the {''.join(names) or 'result'} of its inputs"

@@ -77,7 +77,7 @@ class Ranks:
 
     def _all(self, tensor: Tensor, timeout: datetime.timedelta) -> Sequence[Tensor]:
         parts = [torch.empty_like(tensor) for _ in range(self.count)]
-        options = torch.distributed.distributed_c10d.AllgatherOptions()
+        options = torch._C._distributed_c10d.AllgatherOptions()
         options.timeout = timeout
         try:
             self._group.allgather([parts], [tensor], options).wait()

@@ -149,6 +149,11 @@ class ParallelRun:
         raw = RawTrace(wholes, values, notes=[self._note(backward, has_own_loss)])
         for at, (name, _) in enumerate(named):
             raw.leaves += self._whole_leaf(name, held[f"leaf {at}"], held[f"gradient of leaf {at}"])
+        frozen = {name for name, leaf in named if not leaf.requires_grad}
+        for whole in raw.leaves:
+            whole.stops_gradient = whole.name in frozen
+        if any(hasattr(module, "_orig_mod") for module in model.modules()):
+            raw.notes.append("Its compiled parts ran in eager mode.")
         return raw
 
     def _leaves(self, backward: BackwardPass | None, given: Inputs) -> list[tuple[str, Tensor]]:
