@@ -162,3 +162,30 @@ def test_a_nan_in_lightnings_training_step_has_its_line(tmp_path):
     lightning_run(tmp_path, [callback], 1, bad_batch=3, precision="bf16-mixed")
     report = callback.watcher.first_nan
     assert (report.step, report.op, report.source.file) == (1, "aten.mse_loss", __file__)
+
+
+def test_lightning_resumes_at_its_batch_where_optimizers_step_unequally_often(tmp_path):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.automatic_optimization = Net(depth=0), False
+
+        def training_step(self, batch, index):
+            for optimizer in self.optimizers()[: 1 + (index == 3)]:
+                optimizer.zero_grad()
+                self.manual_backward(self.net(batch).square().mean())
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(part.parameters()) for part in (self.net.stem, self.net.head)]
+
+    data = torch.utils.data.DataLoader(torch.randn(16, 32), batch_size=4)
+    for epochs, resume in ((1, None), (2, tmp_path / "last.ckpt")):
+        callbacks = [numgap.callbacks.LightningCallback(log_dir=tmp_path / "log")]
+        options = {"default_root_dir": tmp_path, "accelerator": "cpu", "logger": False}
+        trainer = lightning.Trainer(max_epochs=epochs, callbacks=callbacks, **options)
+        trainer.fit(Module(), data, ckpt_path=resume)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+    assert list(numgap.load_log(tmp_path / "log").series("", "loss", "value")) == list(range(8))

@@ -145,6 +145,13 @@ def test_all_ranks_learn_of_the_leaders_folder(folder):
     assert agreed(folder, "resumed") == 2
 
 
+@pytest.mark.parametrize("mode", ["calls", "follows"])
+def test_a_pass_of_one_rank_after_the_first_update_waits_for_no_other(folder, mode):
+    assert agreed(folder, f"pass_alone-{mode}") == 3
+    means = numgap.load_log(folder / f"pass_alone-{mode}").series("stem", "activation", "mean")
+    assert means == {0: 0, 1: 1, 2: 2}
+
+
 def test_weights_can_stay_apart(folder):
     agreed(folder, "weights_apart")
     rows = numgap.load_log(folder / "weights_apart").rows

@@ -250,3 +250,31 @@ def test_a_warm_up_in_bfloat16_loses_nothing_that_counts():
     warm = lambda step: optimizer.param_groups[0].update(lr=1e-2 * min(1, (step / 40) ** 3))  # noqa: E731
     batch = lambda step: torch.randn(4, 32).bfloat16()  # noqa: E731
     assert train(model, 60, warm, batch, optimizer=optimizer).events == []
+
+
+def test_a_step_of_an_unrolled_cell_keeps_its_line_however_long_the_sequence():
+    class Cell(nn.Linear):
+        def forward(self, h, floor):
+            return super().forward(h).tanh() + (h * 0 + floor).sqrt()
+
+    model, h = nn.ModuleDict({"cell": Cell(4, 4)}), torch.ones(1, 4)
+    with watch(model) as watcher:
+        for position in range(250):
+            h = model.cell(h, float(position != 30))
+        h.sum().backward()
+        watcher.step()
+    report = watcher.first_nan
+    assert (report.layer, report.op) == ("cell", "SqrtBackward0")
+    assert report.source.line == Cell.forward.__code__.co_firstlineno + 1
+
+
+def test_a_batch_that_had_no_backward_pass_is_not_blamed_for_the_weights():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watch(model) as watcher:
+        model(torch.full((1, 32), math.nan))
+        (model(torch.randn(4, 32)) * 0).sum().sqrt().backward()
+        optimizer.step()
+        watcher.step()
+    assert watcher.first_nan.op == "SqrtBackward0"
+    assert "earlier batch" in watcher.first_nan.explanation

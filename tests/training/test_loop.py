@@ -131,7 +131,7 @@ def losses_in(folder):
 
 def test_without_step_the_steps_follow_the_optimizer(tmp_path):
     model = Net()
-    with pytest.warns(UserWarning, match="follow the optimizer"), watch(model, log_dir=tmp_path):
+    with pytest.warns(UserWarning, match="followed the optimizer"), watch(model, log_dir=tmp_path):
         loop(model, [torch.optim.SGD(model.head.parameters(), 1e-3)], 4)
     assert list(numgap.load_log(tmp_path).series("stem", "activation", "max")) == [0, 1, 2, 3]
 
@@ -172,6 +172,36 @@ def test_a_step_that_the_scaler_skips_is_followed_too():
     assert skipped[:2] == [0, 1]
 
 
+def test_a_loop_that_calls_step_after_several_updates_keeps_its_own_count(tmp_path):
+    model = Net()
+    optimizer = adam(model)
+    with pytest.warns(UserWarning, match="several"), watch(model, log_dir=tmp_path) as watcher:
+        for step in range(3):
+            loop(model, [optimizer], 5)
+            if step == 0:
+                model(torch.full((1, 32), math.nan))
+            watcher.step()
+            assert watcher.current_step == step + 1
+    log = numgap.load_log(tmp_path)
+    assert log.series("", "backward", "passes") == {0: 1, 1: 5, 2: 5}
+    assert (log.first_nan.step, [event.step for event in watcher.events]) == (0, [0])
+
+
+@pytest.mark.filterwarnings("ignore:numgap. The watcher's step")
+def test_steps_follow_master_weights_and_wait_for_no_optimizer_that_is_left_over(tmp_path):
+    model = Net()
+    with watch(model, log_dir=tmp_path / "master"):
+        loop(model, [torch.optim.SGD([torch.zeros(1, requires_grad=True)])], 3)
+    assert losses_in(tmp_path / "master") == [0, 1, 2]
+
+    for name, steps in (("", range(10)), ("stem", [0, 8, 9])):
+        model = Net()
+        optimizers = adam(model.get_submodule(name)), adam(model.head)
+        with watch(model, log_dir=tmp_path / f"old{name}"):
+            loop(model, optimizers[1:], 10)
+        assert losses_in(tmp_path / f"old{name}") == list(steps)
+
+
 def test_without_steps_or_an_optimizer_nothing_piles_up():
     model = nn.Linear(2, 2)
     with pytest.warns(UserWarning, match="pooled into one step"), watch(model) as watcher:
@@ -179,6 +209,11 @@ def test_without_steps_or_an_optimizer_nothing_piles_up():
             model(torch.full((1, 2), float(number))).sum().backward()
         assert watcher._guard.position < 200
         assert table(watcher.step())["", "activation", "mean"] == pytest.approx(1024.5)
+        for number in range(600):
+            model(torch.full((1, 2), math.nan if number % 50 == 7 else 1.0)).sum().backward()
+        assert watcher._guard.position < 500
+        watcher.step()
+    assert watcher.first_nan.origin == "input"
 
 
 def rerun(folder, seed, steps=3, weights=None, **options):
@@ -326,6 +361,49 @@ def test_a_loss_scale_is_no_difference_and_a_learning_rate_explains_one(tmp_path
     diff = numgap.diff_logs(plain, accumulated(tmp_path / "fast", 1, rate=0.3))
     assert diff.parting.step == 1
     assert "learning rate differed at step 0: 0.1 against 0.3" in diff.explanation
+
+
+def test_a_learning_rate_that_differs_is_the_explanation_where_a_gradient_parts_first(tmp_path):
+    slow, fast = (accumulated(tmp_path / str(x), 1, torch.bfloat16, rate=x) for x in (0.01, 0.03))
+    explanation = numgap.diff_logs(slow, fast).explanation
+    assert "learning rate differed at step 0" in explanation
+    assert "zero_grad" not in explanation
+
+
+@pytest.mark.parametrize("start_step", [0, 2])
+def test_accumulation_agrees_on_idle_steps_and_on_a_tensor_without_a_batch(tmp_path, start_step):
+    for parts in (1, 4):
+        torch.manual_seed(0)
+        model = nn.ModuleList([nn.Linear(4, 2), nn.Linear(1, 2)])
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        config = logging(["activation"], ["max", "std", "l2_norm"], start_step=start_step)
+        with watch(model, config, log_dir=tmp_path / str(parts)) as watcher:
+            for _ in range(4):
+                optimizer.zero_grad()
+                for x in torch.randn(8, 1, 4).chunk(parts):
+                    position = model[1](torch.tensor([[0.0], [1.0]]))
+                    (model[0](x) + position).square().mean().backward()
+                for parameter in model.parameters():
+                    parameter.grad /= parts
+                optimizer.step()
+                watcher.step()
+    assert numgap.diff_logs(tmp_path / "1", tmp_path / "4").parting is None
+
+
+def test_a_model_with_lazy_weights_is_a_new_run(tmp_path):
+    for _ in range(2):
+        watcher = train(nn.LazyLinear(4), 2, log_dir=tmp_path)
+    assert (watcher.current_step, len(numgap.load_log(tmp_path).earlier_runs)) == (2, 1)
+
+
+def test_a_replay_has_the_gradient_of_a_penalty_on_the_weights(tmp_path):
+    model = nn.Linear(32, 4)
+    loss = lambda y: loss_of(y) + (model.bias * 0).sum().sqrt() + model.weight.square().sum()  # noqa: E731
+    train(model, 1, loss=loss, log_dir=tmp_path, keep_failing_steps=True)
+    fresh = nn.Linear(32, 4)
+    numgap.replay(tmp_path, fresh)
+    torch.testing.assert_close(fresh.weight.grad, model.weight.grad)
+    assert fresh.bias.grad.isnan().all()
 
 
 class Noisy(nn.Module):

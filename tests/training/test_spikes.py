@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import run_numgap
 from torch import nn
 from torch.nn import functional as F
-from watching import Net, events_of, logging, train
+from watching import Net, events_of, logging, loss_of, train, watch
 
 import numgap
 from numgap.results.training.spikes import Size, SpikeFinder
@@ -69,6 +69,57 @@ def test_a_spike_of_the_backward_pass_alone_names_the_last_layer_that_has_it():
     model.blocks[0].register_full_backward_pre_hook(lambda _, grads: (grads[0] * next(factors),))
     watcher = train(model, 22, optimizer=still(model))
     assert [event[:3] for event in events_of(watcher)] == [("spike", 20, "blocks.0.fc2")]
+
+
+def test_clipping_does_not_hide_a_spike_of_the_gradients():
+    model, factors = Net(), iter([1] * 20 + [1e4, 1])
+    model.blocks[0].register_full_backward_pre_hook(lambda _, grads: (grads[0] * next(factors),))
+    optimizer = still(model)
+    with watch(model) as watcher:
+        for _ in range(22):
+            optimizer.zero_grad()
+            loss_of(model(torch.randn(4, 32))).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            watcher.step()
+    assert [event[:3] for event in events_of(watcher)] == [("spike", 20, "blocks.0.fc2")]
+
+
+def test_a_spike_in_one_of_very_many_micro_batches_is_kept():
+    model = nn.Sequential(nn.Linear(32, 4))
+    with watch(model) as watcher:
+        for step in range(3):
+            for part in range(230):
+                model(torch.randn(2, 32) * (1e4 if (step, part) == (2, 3) else 1)).sum().backward()
+            watcher.step()
+    assert events_of(watcher) == [("spike", 2, "0", "activation")]
+
+
+def test_an_exponential_behind_a_spike_does_not_take_the_blame():
+    finder = SpikeFinder()
+    for step in range(21):
+        values = (200, 1e16) if step == 20 else (2, 3)
+        found = finder.observe(step, [*map(Size, ["encoder", "decoder"], ["output"] * 2, values)])
+    assert found[0].layer == "encoder"
+
+
+def test_steps_with_another_backward_pass_and_a_scaler_of_ones_own_are_no_spikes():
+    model = nn.Linear(32, 4)
+    for scaler in (None, True):
+        with watch(model, scaler=scaler) as watcher:
+            for step in range(25):
+                model.zero_grad()
+                for _ in range(3 if step == 20 and not scaler else 1):
+                    scale = 4 if step >= 20 and scaler else 1
+                    (model(torch.randn(256, 32)).square().mean() * scale).backward()
+                watcher.step()
+        assert watcher.events == []
+
+
+def test_results_that_grow_towards_large_targets_are_no_spike():
+    finder = SpikeFinder()
+    for step, size in enumerate(1.3**n for n in range(46)):
+        assert not finder.observe(step, [Size("head", "output", size)], (2e5 - size) ** 2)
 
 
 def test_a_mask_that_comes_now_and_then_is_no_spike():

@@ -272,6 +272,22 @@ def optimized(mode, folder, fault=None):
     ]
 
 
+def pass_alone(mode, folder):
+    """Rank 0 runs a pass of its own after the first update, while the other waits for it."""
+    model = parallel("ddp", new_model(0))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with watch(model, log_dir=folder) as watcher:
+        for step in range(3):
+            optimizer.zero_grad()
+            loss_of(model(torch.full((1, 32), float(step)))).backward()
+            optimizer.step()
+            if dist.get_rank() == step == 0:
+                model.module(torch.ones(1, 32))
+            dist.barrier()
+            watcher.step() if mode == "calls" else None
+    return watcher.current_step
+
+
 def faulty(mode, fault, folder):
     return optimized(mode, folder, fault)
 
@@ -296,6 +312,7 @@ def main(folder):
         )
     ]
     scenarios += [(experts,), (data_parallel_group,)]
+    scenarios += [(pass_alone, "calls"), (pass_alone, "follows")]
     scenarios += [(optimized, mode) for mode in (*modes, "single", "by hand")]
     faults = [("ddp", "no_sync"), ("by hand", "skip"), ("tp", "one rank"), ("ddp", "nan")]
     scenarios += [(faulty, *pair) for pair in faults]

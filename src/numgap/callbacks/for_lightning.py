@@ -24,17 +24,28 @@ class LightningCallback(TrainerWatch, *_bases):  # type: ignore[misc]
     A step ends with each batch in which an optimizer has stepped.
     """
 
+    _updates = _step = 0
+    """The trainer's `global_step`, in which each optimizer's step counts, and the step after it."""
+
+    def state_dict(self) -> dict[str, int]:
+        return {"updates": self._updates, "step": self._step}
+
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        self._updates, self._step = state_dict["updates"], state_dict["step"]
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        # Each optimizer's step counts in `global_step`.
-        self._updates = trainer.global_step
-        self._begin(pl_module, trainer.global_step // max(len(trainer.optimizers), 1))
+        if self._updates != trainer.global_step:
+            self._updates = trainer.global_step
+            self._step = trainer.global_step // max(len(trainer.optimizers), 1)
+        self._begin(pl_module, self._step)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         self._enter_batch()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        self._leave_batch(ends_step=trainer.global_step != self._updates)
-        self._updates = trainer.global_step
+        ends_step = trainer.global_step != self._updates
+        self._updates, self._step = trainer.global_step, self._step + ends_step
+        self._leave_batch(ends_step=ends_step)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._end()

@@ -77,7 +77,7 @@ def unshown_tensors(
         else:
             why = (
                 f"Choose from {', '.join(INSPECTED)}. For a tensor of your own, call "
-                "watcher.inspect() in the first step that logs it."
+                "watcher.inspect() in the first step that logs it, or give it a later start_step."
             )
         yield f"{use.key} has never seen the tensor {name!r}. {why}"
 

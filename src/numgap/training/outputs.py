@@ -153,7 +153,9 @@ class LogOutputs:
         if not writer.has_run or start_step:
             return
         now = sketches_of(self._parameters)
-        if start_step is None and is_resumed(now, *writer.weights, is_same_model):
+        # A checkpoint would have given a lazy module its weights.
+        is_lazy = any(nn.parameter.is_lazy(p.tensor) for p in self._parameters.current())
+        if start_step is None and not is_lazy and is_resumed(now, *writer.weights, is_same_model):
             self.first_step = writer.next_step
             _log.warning(
                 "numgap: %s holds a log, so this run goes on from step %d. Give start_step, or "

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from numgap.errors import InputError
@@ -29,7 +31,7 @@ from numgap.training.taps.eager import Arguments, EagerTaps
 from numgap.training.taps.installation import Installation
 
 _MOST_ANNOUNCED, _MOST_KEPT = 3, 100
-_PASSES_BETWEEN_FOLDS, _MOST_PASSES = 100, 2000
+_PASSES_BETWEEN_FOLDS, _MOST_PASSES, _LONGEST_GRAPH = 100, 2000, 20_000
 
 
 @dataclass
@@ -44,6 +46,15 @@ class WatcherParts:
     keeper: StepKeeper | None
     open_outputs: Callable[[], LogOutputs]
     announce: Callable[[FirstNan | TrainingEvent], None]
+
+
+class _EndedStep(NamedTuple):
+    """This rank's part of a step, before the ranks pool it."""
+
+    step: int
+    is_logged: bool
+    is_shared: bool
+    message: Message
 
 
 class Watcher:
@@ -63,10 +74,10 @@ class Watcher:
         self._installation = Installation(self._plans, self._eager)
         self._outputs = parts.open_outputs()
         self._counts: Counter[str] = Counter()
-        self._is_closed = self._is_following = self._was_shown_tensor = False
-        self._passes = 0
-        self._followed_rows: list[Row] | None = None
-        """The rows of a first step that was ended for a loop which then did call `step()`."""
+        self._is_closed = self._was_shown_tensor = self._awaits_backward = False
+        self._passes = self._folded_at = 0
+        self._followed: list[Row] | _EndedStep | None = None
+        """The first step, once it has been ended for a loop that had not called `step()` yet."""
         self._eager.on_outermost_call = self._run.shielded(self._begin_call)
         self._monitor.on_pass, self._monitor.on_update = self._begin_backward, self._note_update
         self._hooks = contextlib.ExitStack()
@@ -107,9 +118,13 @@ class Watcher:
         """End the step: pool its statistics, log them and return them. Every rank must call it."""
         if self._is_closed:
             raise InputError("This watcher is closed. Call step() inside its `with` block.")
-        rows, self._followed_rows = self._followed_rows, None
         self._follower = self._eager.before_next_pass = None
-        return self._step() if rows is None or self._monitor.has_begun else rows
+        if self._followed is None:
+            return self._step()
+        rows, self._followed = self._first_rows(), None
+        if self._run.step > self._run.first_step + 1:
+            self._stop_following()
+        return rows
 
     def inspect(self, layer: str, name: str, tensor: Tensor) -> None:
         """Show the layer's features a tensor that no hook sees, under a name from the config."""
@@ -137,12 +152,16 @@ class Watcher:
         is_alone = len(self._run.ranks.members) == 1
         was_begun = bool(self._run.readings) or self._monitor.has_begun
         try:
-            self._end_step(is_logged=is_alone, is_shared=False)
+            if isinstance(self._followed, _EndedStep):
+                self._conclude(self._followed._replace(is_logged=False, is_shared=False))
+            self._conclude(self._end_step(is_logged=is_alone, is_shared=False))
             if self.first_nan is None and (report := self._monitor.judge.last_word()):
                 self._report(report, is_shared=True)
         finally:
             self._guard.is_on, self._run.is_paused = False, True
             self._outputs.close(self._run.step + (was_begun and is_alone))
+        if self._follower and self._run.step > self._run.first_step + 1:
+            self._run.warn("The watcher's step() was never called, so it followed the optimizer.")
         if self._run.step > self._run.first_step and is_alone:
             for complaint in unshown_tensors(self._plans, self._run, self._run.step - 1):
                 self._run.warn(complaint)
@@ -157,11 +176,11 @@ class Watcher:
 
     def _step(self) -> list[Row]:
         run = self._run
-        is_logged, had_run = self._config.inspects_at(run.step), self._passes or bool(run.readings)
+        had_run = self._passes or bool(run.readings)
         try:
-            rows = self._end_step(is_logged, is_shared=is_logged or self._guard.is_on)
+            rows = self._conclude(self._end_whole_step())
         finally:
-            self._begin_step(run.step + 1)
+            self._begin_step(run.step + (self._follower.steps_taken if self._follower else 1))
         if run.step == run.first_step + 1 and had_run and not self._was_shown_tensor:
             for complaint in unshown_tensors(self._plans, run, run.first_step, only_unknown=True):
                 # One rank that stopped alone would leave the others waiting.
@@ -174,9 +193,14 @@ class Watcher:
         self._passes += 1
         if self._keeper and self._taps_keep:
             self._keeper.begin_call(plan.layer, *arguments)
+        # The calls of a long forward pass, as of an unrolled RNN, are needed in its backward pass.
+        unfolded = self._passes - self._folded_at
+        if unfolded >= (_LONGEST_GRAPH if self._awaits_backward else _PASSES_BETWEEN_FOLDS):
+            self._folded_at = self._passes
+            self._monitor.fold()
+        self._awaits_backward |= torch.is_grad_enabled()
         if self._passes % _PASSES_BETWEEN_FOLDS == 0:
             self._run.readings.fold()
-            self._monitor.forget_if_finite()
         if self._passes == _MOST_PASSES:
             self._run.warn(
                 f"{_MOST_PASSES} passes have pooled into one step. Call the watcher's step() after "
@@ -186,38 +210,61 @@ class Watcher:
     def _begin_backward(self, roots: Sequence[Any]) -> None:
         if self._eager.before_next_pass:
             self._follow()
+        self._awaits_backward = False
         if self._keeper:
             self._run.shielded(self._keeper.begin_backward)(roots)
 
     def _note_update(self, optimizer: Any) -> None:
         if (follower := self._follower) is None:
             return
-        if optimizer is None:
-            follower.note_scaler_update()
-        else:
-            follower.note_update(optimizer)
-        if self._is_following and not is_in_backward():
+        if not follower.note_update(optimizer):
+            return
+        if self._followed is not None and not is_in_backward():
             self._follow()
         else:
             # Only the next pass shows that the loop has not called step().
             self._eager.before_next_pass = self._follow
 
     def _follow(self) -> None:
-        if self._run.is_paused or is_in_backward():
+        run, follower = self._run, self._follower
+        if run.is_paused or is_in_backward():
             return
         self._eager.before_next_pass = None
-        if self._follower and self._follower.is_step_over():
-            was_following, self._is_following = self._is_following, True
-            rows = self._step()
-            self._followed_rows = None if was_following else rows
-            if was_following:
-                self._run.warn(
-                    "The watcher's step() is not being called, so its steps follow the optimizer's."
-                )
+        if follower is None or not follower.is_step_over():
+            return
+        if self._followed is not None:
+            self._followed = self._first_rows()
+            self._step()
+        elif run.ranks.is_one_of_many:
+            # This rank may run the pass alone, so the ranks meet only at the next update.
+            self._followed = self._end_whole_step()
+            self._begin_step(run.step + follower.steps_taken)
+        else:
+            self._followed = self._step()
+
+    def _first_rows(self) -> list[Row]:
+        first = self._followed
+        return self._conclude(first) if isinstance(first, _EndedStep) else first or []
+
+    def _stop_following(self) -> None:
+        """The loop calls `step()` once for several updates, so those so far were its first step."""
+        run, first = self._run, self._run.first_step
+        self._step()
+        self._outputs.begin(first + 1)
+        self._begin_step(first + 1)
+        for index, event in enumerate(self.events):
+            self.events[index] = dataclasses.replace(event, step=first)
+            if event.step > first and event.kind != "nonfinite":
+                self._outputs.write_event(self.events[index])
+        if self.first_nan and self.first_nan.step > first:
+            self.first_nan = dataclasses.replace(self.first_nan, step=first)
+            self._outputs.write_first_nan(self.first_nan, is_shared=True)
+        run.warn(f"The first step() came after several updates. Step {first} shows only the first.")
 
     def _begin_step(self, step: int) -> None:
         run, guard, is_logged = self._run, self._guard, self._config.inspects_at(step)
-        run.step, run.readings, self._passes = step, Readings(), 0
+        run.step, run.readings, self._passes, self._folded_at = step, Readings(), 0, 0
+        self._awaits_backward = False
         self._eager.reset()
         guard.begin_step(is_logged or self._monitor.judge.is_wary)
         self._monitor.begin_step(is_logged)
@@ -228,11 +275,22 @@ class Watcher:
             plan.is_tapped = bool(plan.due) or guard.covers(plan.layer)
             plan.is_inner = guard.is_on and not plan.is_tapped
 
-    def _end_step(self, is_logged: bool, is_shared: bool) -> list[Row]:
-        run, ranks = self._run, self._run.ranks
+    def _end_whole_step(self) -> _EndedStep:
+        is_logged = self._config.inspects_at(self._run.step)
+        return self._end_step(is_logged, is_shared=is_logged or self._guard.is_on)
+
+    def _end_step(self, is_logged: bool, is_shared: bool) -> _EndedStep:
+        run = self._run
         message: Message = run.shielded(self._monitor.message)() or {}
         if is_logged:
-            message["features"] = [ranks.first_peer, self._settled(is_shared)]
+            message["features"] = [run.ranks.first_peer, run.readings.settle()]
+        return _EndedStep(run.step, is_logged, is_shared, message)
+
+    def _conclude(self, ended: _EndedStep) -> list[Row]:
+        run, ranks = self._run, self._run.ranks
+        step, is_logged, is_shared, message = ended
+        if is_logged and is_shared:
+            self._add_outside_shards(message["features"][1])
         messages = {ranks.rank: message}
         if is_shared:
             messages = dict(zip(ranks.members, ranks.gathered(message), strict=True))
@@ -241,8 +299,8 @@ class Watcher:
             for rank, each in messages.items()
             if "features" in each
         ]
-        rows = pooled_rows(run.step, parts, ranks.pools_weights)
-        outcome = run.shielded(self._monitor.conclude)(messages, rows)
+        rows = pooled_rows(step, parts, ranks.pools_weights)
+        outcome = run.shielded(self._monitor.conclude)(step, messages, rows)
         if outcome and outcome.report:
             self._report(outcome.report, is_shared)
         for event in outcome.events if outcome else ():
@@ -252,18 +310,16 @@ class Watcher:
         of_loop = outcome.rows if outcome and len(messages) == len(ranks.members) else []
         returned = [*rows, *of_loop] if self._config.is_default else rows
         self._outputs.write(returned, [] if self._config.is_default else of_loop)
-        self._outputs.end_step(run.step)
+        self._outputs.end_step(step)
         return returned
 
-    def _settled(self, is_shared: bool) -> dict[str, Any]:
-        ranks, settled = self._run.ranks, self._run.readings.settle()
-        if ranks.outside_peers is not None and is_shared:
-            peers = ranks.outside_peers
+    def _add_outside_shards(self, settled: dict[str, Any]) -> None:
+        ranks = self._run.ranks
+        if (peers := ranks.outside_peers) is not None:
             shards = dict(zip(peers.members, peers.gathered(weights_in(settled)), strict=True))
             inside = [rank for rank in shards if rank in ranks.members]
             if ranks.rank == inside[0]:
                 settled["readings"] += [x for r in shards if r not in inside for x in shards[r]]
-        return settled
 
     def _report(self, report: FirstNan, is_shared: bool) -> None:
         self.first_nan = self.first_nan or report
@@ -282,6 +338,7 @@ class Watcher:
         self.events.append(event)
         if count <= _MOST_ANNOUNCED and (self._run.ranks.is_leader or is_own):
             self._announce(report or event)
-        if self._keeper and event.kind in ("nonfinite", "spike"):
+        is_late = isinstance(self._followed, _EndedStep)
+        if self._keeper and event.kind in ("nonfinite", "spike") and not is_late:
             self._run.shielded(self._keeper.save)(event.kind)
         return True

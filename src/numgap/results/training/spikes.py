@@ -104,6 +104,7 @@ class SpikeFinder:
     def __init__(self) -> None:
         self._series: dict[tuple[str, str, bool], _Series] = {}
         self._loss, self._gradient = _Series(_LOSS_WINDOW), _Series()
+        self._losses: dict[int, _Series] = {}
         self._last_jump = -math.inf
         self._has_grown = False
 
@@ -113,11 +114,15 @@ class SpikeFinder:
         forward: Sequence[Size],
         loss: float | None = None,
         gradients: Sequence[Size] = (),
+        passes: int = 1,
     ) -> tuple[TrainingEvent, list[Size]] | None:
         """Returns the step's event, with the forward tensors that show it.
 
-        Both kinds of sizes come in the order of the forward pass, one for each tensor.
+        Both kinds of sizes come in the order of the forward pass, one for each tensor. The loss is
+        the sum over the step's backward passes, so it compares only with steps that have as many.
         """
+        if loss is not None:
+            self._loss = self._losses.setdefault(passes, _Series(_LOSS_WINDOW))
         is_learning = loss is not None and loss < self._loss.first
         jumped = [size for size in forward if self._jumps(step, size, _FORWARD_JUMP, 1)]
         # In its first steps, a model's results rush towards the size of its targets.
@@ -129,7 +134,8 @@ class SpikeFinder:
             is_new = step > self._last_jump + _CALM_STEPS
             self._last_jump = step
             if is_new:
-                risen = _leading(forward, [self._of(size).rise for size in forward])
+                rises = [self._of(size).rise for size in forward]
+                risen = _leading(forward, rises, enough=_FORWARD_JUMP)
                 return self._jump_event(step, risen, loss_text, gradient, bool(forward)), risen
         if self._has_grown:
             return None
@@ -168,7 +174,7 @@ class SpikeFinder:
             elif jumped:
                 cause = "No tensor before it in the forward pass jumped."
             else:
-                cause = "The forward pass was ordinary, so it arose in the backward pass."
+                cause = "That is before any clipping. The forward pass was ordinary."
             text = f"{_largest(first)} {rose}. {cause} {loss}"
             return TrainingEvent("spike", step, first.layer, first.tensor, text.rstrip())
         hint = " No activation jumped. Look at this batch's labels, and at the last update."
@@ -176,7 +182,9 @@ class SpikeFinder:
 
     def _growth(self, step: int, sizes: list[Size]) -> tuple[TrainingEvent, list[Size]] | None:
         is_learning = self._loss.is_falling
-        if not any(self._of(size).has_grown(step, is_slow_only=is_learning) for size in sizes):
+        # A model that learns may need results as large as its targets, which its first loss bounds.
+        large = [size for size in sizes if not (is_learning and size.value < self._loss.first)]
+        if not any(self._of(size).has_grown(step, is_slow_only=is_learning) for size in large):
             return None
         self._has_grown = True
         factors = [size.value / self._of(size).first for size in sizes]
@@ -206,10 +214,12 @@ def spikes_in(rows: Iterable[Row]) -> list[TrainingEvent]:
     return events
 
 
-def _leading(sizes: Sequence[Size], factors: Sequence[float]) -> list[Size]:
+def _leading(
+    sizes: Sequence[Size], factors: Sequence[float], enough: float = math.inf
+) -> list[Size]:
     """Returns those that have risen too. It may begin, less steeply, before the steepest."""
     steepest = max((factor for factor in factors if factor < math.inf), default=0)
-    least = max(_LEAST_RISE, steepest ** (1 / 3))
+    least = max(_LEAST_RISE, min(steepest ** (1 / 3), enough))
     return [size for size, factor in zip(sizes, factors, strict=True) if factor > least]
 
 

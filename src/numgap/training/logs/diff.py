@@ -22,6 +22,11 @@ from numgap.results.training.rows import GRAD, LOSS, Row, role_of
 from numgap.training.logs.set_aside import SetAside
 
 _MOST_FOLLOWING = 5
+_SMALL_GAP, _DRIFTING_STEPS = 10, 10
+_ROUNDING = (
+    "The gap is small. Rounding grows this far in any two runs that are not the same in every bit, "
+    "so it need be no mistake."
+)
 # A tensor's size, best first.
 _SIZES = (("std", "rms"), ("cur_amax", "max", "min"))
 _SIGNED = ("mean", "min", "max")
@@ -89,6 +94,19 @@ def diff_logs(
     parting = found[0].difference if found else None
     agreeing = max((s for s in steps if parting is None or s < parting.step), default=None)
     sides = [_side(log, steps, compared, n) for log, n in zip(logs, unmatched, strict=True)]
+    explanation = [
+        _explanation(parting, agreeing, inexact or (None if parting else apart.first_inexact))
+    ]
+    if parting and inexact:
+        drift = sum(inexact.step <= step < parting.step for step in steps)
+        dtypes = {log.dtype for log in logs if log.dtype}
+        may_be_rounding = parting.gap < _SMALL_GAP * rtol and (
+            drift >= _DRIFTING_STEPS or (drift > 0 and len(dtypes) > 1)
+        )
+        if earlier := apart.optimizer_before(parting):
+            explanation += [_cause(parting) * (role_of(parting.tensor) != GRAD), earlier]
+        else:
+            explanation.append(_ROUNDING if may_be_rounding else _cause(parting))
     return LogDiff(
         format=FORMAT,
         rtol=rtol,
@@ -96,14 +114,7 @@ def diff_logs(
         following=[judged.difference for judged in found[1 : 1 + _MOST_FOLLOWING]],
         last_agreeing_step=agreeing,
         first_inexact=inexact or apart.first_inexact,
-        explanation=" ".join(
-            [
-                _explanation(
-                    parting, agreeing, inexact or (None if parting else apart.first_inexact)
-                ),
-                *apart.causes(parting),
-            ]
-        ),
+        explanation=" ".join(filter(None, explanation)),
         notes=[*_notes(logs, found[0].doubt if found else None, excused), *apart.notes(parting)],
         compared_steps=len(steps),
         compared_rows=judged_rows,
@@ -262,7 +273,7 @@ def _explanation(
         )
     if len({(d.step, d.layer, d.tensor) for d in (inexact or parting, parting)}) > 1:
         when += " Smaller differences came first, and this one may have grown from them."
-    return f"{when} {_cause(parting)}".rstrip()
+    return when
 
 
 def _cause(parting: Difference) -> str:

@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from numgap.results.training.log_diff import Difference
 from numgap.results.training.rows import (
     BACKWARD,
-    GRAD,
     LOSS,
     LOSS_SCALE,
     RATE,
@@ -26,13 +25,16 @@ RowPair = tuple[Row, Row]
 
 _PER_PASS = ("gradient", "dgrad", "wgrad")
 _OF_OPTIMIZER = (RATE, UPDATE, *STATES)
+# These stay the same when a tensor that does not depend on the batch comes once in each pass.
+_FREE_OF_COUNT = ("min", "max", "mean", "cur_amax", "rms")
 
 
 class SetAside:
     def __init__(self, rtol: float) -> None:
         self._rtol = rtol
         self._splits: tuple[str, str] | None = None
-        self._were_split_alike = True
+        self._passes = ["", ""]
+        """Each run's latest, since an idle step has them only where they change."""
         self._differences: dict[str, RowPair] = {}
         """The first of each kind, before the runs parted."""
         self.first_inexact: Difference | None = None
@@ -41,23 +43,24 @@ class SetAside:
         self, pairs: list[RowPair], rows: Sequence[Row], others: Sequence[Row], *, has_parted: bool
     ) -> list[RowPair]:
         """Takes one step's pairs, and all its rows in each log."""
-        splits = _split(rows), _split(others)
-        # An idle step does not say how it was split.
-        if all(splits):
-            self._were_split_alike = splits[0] == splits[1]
-            self._splits = self._splits or (None if self._were_split_alike else splits)
+        self._passes = [
+            _passes(own) or last for own, last in zip((rows, others), self._passes, strict=True)
+        ]
+        splits = self._passes[0] + _scale(rows), self._passes[1] + _scale(others)
+        are_alike = splits[0] == splits[1] or not all(self._passes)
+        self._splits = self._splits or (None if are_alike else splits)
         aside = {BACKWARD, LOSS_SCALE, *_OF_OPTIMIZER}
-        aside |= set() if self._were_split_alike else {LOSS, *_PER_PASS}
+        aside |= set() if are_alike else {LOSS, *_PER_PASS}
         for row, other in () if has_parted else pairs:
             if (role := role_of(row.tensor)) in (LOSS, RATE, UPDATE) and role in aside:
                 self._note(role, row, other)
-        return [pair for pair in pairs if role_of(pair[0].tensor) not in aside]
+        kept = [pair for pair in pairs if role_of(pair[0].tensor) not in aside]
+        return kept if are_alike else _without_counted(kept)
 
-    def causes(self, parting: Difference | None) -> Iterator[str]:
-        is_weights = parting and role_of(parting.tensor) not in (GRAD, *_PER_PASS)
-        pair = self._differences.get(RATE) or self._differences.get(UPDATE)
-        if parting and is_weights and pair and pair[0].step < parting.step:
-            yield _sentence(*pair)
+    def optimizer_before(self, parting: Difference) -> str:
+        """Returns a sentence if the learning rate or an update differed before the runs parted."""
+        pairs = filter(None, map(self._differences.get, (RATE, UPDATE)))
+        return next((_sentence(*pair) for pair in pairs if pair[0].step < parting.step), "")
 
     def notes(self, parting: Difference | None) -> Iterator[str]:
         if self._splits:
@@ -82,16 +85,33 @@ class SetAside:
             self._differences.setdefault(role, (row, other))
 
 
-def _split(rows: Sequence[Row]) -> str:
-    values = {(row.tensor, row.stat): row.value for row in rows if not row.layer}
-    if (passes := values.get((BACKWARD, "passes"))) is None:
+def _passes(rows: Sequence[Row]) -> str:
+    values = {row.stat: row.value for row in rows if (row.layer, row.tensor) == ("", BACKWARD)}
+    if (passes := values.get("passes")) is None:
         return ""
-    replicas, scale = values.get((BACKWARD, "replicas"), 1), values.get((LOSS_SCALE, "value"))
-    return (
-        f"{passes:g} backward pass{'es' * (passes != 1)}"
-        + f" on each of {replicas:g} replicas" * (replicas != 1)
-        + (f" with the loss scale {scale:g}" if scale else "")
+    replicas = values.get("replicas", 1)
+    return f"{passes:g} backward pass{'es' * (passes != 1)}" + (
+        f" on each of {replicas:g} replicas" * (replicas != 1)
     )
+
+
+def _scale(rows: Sequence[Row]) -> str:
+    scales = (row.value for row in rows if (row.layer, row.tensor) == ("", LOSS_SCALE))
+    return next((f" with the loss scale {scale:g}" for scale in scales), "")
+
+
+def _without_counted(pairs: list[RowPair]) -> list[RowPair]:
+    """Leaves out a forward tensor's norms and `std`, where it has other statistics."""
+    judged = {
+        (row.layer, row.tensor)
+        for row, _ in pairs
+        if row.stat in _FREE_OF_COUNT and role_of(row.tensor) in ("activation", "output")
+    }
+    return [
+        (row, other)
+        for row, other in pairs
+        if row.stat in _FREE_OF_COUNT or (row.layer, row.tensor) not in judged
+    ]
 
 
 def _sentence(row: Row, other: Row) -> str:

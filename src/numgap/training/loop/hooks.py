@@ -1,7 +1,7 @@
 """The hooks that are set for the whole process while any watcher is open.
 
-PyTorch has hooks for optimizers. It has none for a backward pass or a loss scaler, so the function
-that starts the autograd engine and two methods of `GradScaler` are wrapped.
+PyTorch has hooks for optimizers. It has none for a backward pass, clipping or a loss scaler, so
+their functions are wrapped.
 """
 
 from __future__ import annotations
@@ -42,6 +42,8 @@ class LoopListener(Protocol):
 
     def after_update(self, optimizer: Optimizer) -> None: ...
 
+    def gradients_clipped(self, parameters: Sequence[Tensor], limit: float, norm: Any) -> None: ...
+
     def loss_scaled(self, scaler: Any, loss: Any, scaled: Any) -> None: ...
 
     def scaler_updated(self, scaler: Any) -> None: ...
@@ -77,6 +79,8 @@ def _install() -> None:
     _undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
     _undo.callback(register_optimizer_step_post_hook(_after_step).remove)
     _wrap(torch.autograd, "_engine_run_backward", _watched_engine)
+    _wrap(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", _watched_clipping)
+    _wrap(torch.nn.utils, "clip_grads_with_norm_", _watched_clipping)
     for kind in _with_subclasses(torch.amp.GradScaler):
         for name, wrapper in (("scale", _watched_scale), ("update", _watched_update)):
             if name in vars(kind):
@@ -127,6 +131,22 @@ def _passes(roots: Sequence[Any], accumulates: bool) -> contextlib.ExitStack[Any
 @torch.compiler.disable
 def _end(passes: contextlib.ExitStack[Any]) -> None:
     passes.close()
+
+
+def _watched_clipping(clip: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(parameters: Any, max_norm: float, total_norm: Any, *rest: Any, **named: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            _tell_of_clipping(parameters, max_norm, total_norm)
+        return clip(parameters, max_norm, total_norm, *rest, **named)
+
+    return watched
+
+
+@torch.compiler.disable
+def _tell_of_clipping(parameters: Sequence[Tensor], limit: float, norm: Any) -> None:
+    for listener in _living():
+        listener.gradients_clipped(parameters, limit, norm)
 
 
 def _watched_scale(scale: Callable[..., Any]) -> Callable[..., Any]:

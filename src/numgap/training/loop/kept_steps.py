@@ -32,6 +32,8 @@ FORMAT = 1
 _KIND = "numgap kept step"
 _MOST_OF_A_KIND = 3
 _WEIGHT = "weight/"
+# The gradient that a weight gets from the loss directly, as from a regularizer.
+_PENALTY = "penalty/"
 
 
 @dataclass
@@ -115,9 +117,12 @@ class StepKeeper:
         def is_outside(number: int) -> bool:
             return not any(number in call.nodes for call in self._calls)
 
+        names = {id(tensor): name for name, tensor in _named_tensors(self._models)}
         for term in graph.crossings([root.grad_fn for root in roots], is_outside):
             if term.edge in outputs:
                 graph.on_term(term, outputs[term.edge])
+            elif name := names.get(id(graph.leaf_of(term.edge[0]))):
+                graph.on_term(term, functools.partial(self._add_penalty, _PENALTY + name))
 
     def save(self, kind: str) -> None:
         """Writes the step, if it is among the first three with an event of this kind."""
@@ -149,6 +154,9 @@ class StepKeeper:
             self._tensors[key["tensor"]] += _host_copy(gradient)
         else:
             call.data["gradients"][str(index)] = self._encoded(gradient)
+
+    def _add_penalty(self, key: str, gradient: Tensor) -> None:
+        self._tensors[key] = self._tensors.get(key, 0) + _host_copy(gradient)
 
     def _encoded(self, value: Any) -> Any:
         """Returns JSON data, in which a tensor is its key in the file."""
@@ -206,6 +214,9 @@ def replay_step(
             results = floats_in(outputs[-1])
             given = _decoded(list(gradients.values()), tensors, module)
             torch.autograd.backward([results[int(index)] for index in gradients], given)
+    for name, tensor in () if loss else _named_tensors(models):
+        if (penalty := tensors.get(_PENALTY + name)) is not None and tensor.requires_grad:
+            shards.local_part(tensor)[0].backward(penalty.to(tensor.device, tensor.dtype))
     return outputs
 
 
@@ -306,12 +317,16 @@ def _set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
-def _state_of(models: Sequence[nn.Module]) -> Iterator[tuple[str, Tensor]]:
+def _named_tensors(models: Sequence[nn.Module]) -> Iterator[tuple[str, Tensor]]:
     for number, model in enumerate(models):
         for path, tensor in (*model.named_parameters(), *model.named_buffers()):
             if not nn.parameter.is_lazy(tensor):
                 name = ".".join(filter(None, plain_path(model, path)))
-                yield f"{number}/{name}" if number else name, shards.local_part(tensor)[0].detach()
+                yield f"{number}/{name}" if number else name, tensor
+
+
+def _state_of(models: Sequence[nn.Module]) -> Iterator[tuple[str, Tensor]]:
+    return ((name, shards.local_part(x)[0].detach()) for name, x in _named_tensors(models))
 
 
 def _device_of(module: nn.Module) -> torch.device:

@@ -64,10 +64,11 @@ class LossReader:
                 self._read_one(root, places, may_wait)
 
     def fold(self) -> None:
-        """Adds up the losses so far, unless one of them has to be reported."""
+        """Adds up the losses so far. Once one is not finite, that one is all that matters."""
         losses = self.step.losses
-        if losses and math.isfinite(total := sum(as_floats(loss.value for loss in losses))):
-            losses[:] = [dataclasses.replace(losses[0], value=total)]
+        values = as_floats(loss.value for loss in losses)
+        bad = [loss for loss, x in zip(losses, values, strict=True) if not math.isfinite(x)]
+        losses[:] = bad[:1] or [dataclasses.replace(x, value=sum(values)) for x in losses[:1]]
 
     def take(self) -> StepLosses:
         """Ends the step, and returns its values as floats."""

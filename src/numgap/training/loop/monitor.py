@@ -13,7 +13,6 @@ from typing import Any
 
 from torch import Tensor
 
-from numgap.numerics.statistics.passes import finish
 from numgap.results import strict_json
 from numgap.results.training.rows import (
     BACKWARD,
@@ -34,7 +33,7 @@ from numgap.training.loop.updates import Update, UpdateWatch, update_rows
 from numgap.training.nan.backward import BackwardPass
 from numgap.training.nan.guard import Guard
 from numgap.training.nan.history import History
-from numgap.training.nan.records import GuardEvent, Measure
+from numgap.training.nan.records import GuardEvent, Measure, largest_measures
 from numgap.training.nan.suspicion import StepExaminer, StepRecords, Suspicion
 from numgap.training.nan.verdict import NanJudge
 from numgap.training.plan import LayerPlan, SharedState
@@ -69,7 +68,7 @@ class LoopMonitor:
     ) -> None:
         """`may_wait` lets it wait for a device before each backward pass, to look at the loss."""
         self._parameters, self._run, self._guard = parameters, run, guard
-        self._may_wait, self._is_logged = may_wait, False
+        self._may_wait, self._is_logged, self._last_passes = may_wait, False, 0
         self.places = guard.places if guard.is_on else None
         self._history = History()
         self.judge = NanJudge(scaler, self._history)
@@ -106,8 +105,15 @@ class LoopMonitor:
             self._run.shielded(self._before_update)(optimizer)
 
     def after_update(self, optimizer: Any) -> None:
-        if not self._run.is_paused and self._run.shielded(self._updates.after)(optimizer):
+        if self._run.is_paused:
+            return
+        is_own = self._run.shielded(self._updates.after)(optimizer)
+        if is_own or (self._losses.step.passes and not self._updates.is_updating):
             self.on_update(optimizer)
+
+    def gradients_clipped(self, parameters: Sequence[Tensor], limit: float, norm: Any) -> None:
+        if self._guard.is_on and not self._run.is_paused:
+            self._run.shielded(self._updates.note_clipping)(parameters, limit, norm)
 
     def loss_scaled(self, scaler: Any, loss: Any, scaled: Any) -> None:
         self.judge.seen_scalers.add(scaler)
@@ -118,9 +124,9 @@ class LoopMonitor:
         if self._losses.step.passes and scaler.is_enabled():
             self.on_update(None)
 
-    def forget_if_finite(self) -> None:
+    def fold(self) -> None:
         """Bounds the memory of a step that has very many passes."""
-        self._guard.forget_if_finite()
+        self._guard.fold()
         self._passes = [each for each in self._passes if each.culprit()][:1]
         self._losses.fold()
 
@@ -132,7 +138,10 @@ class LoopMonitor:
         self._passes = []
         message: Message = {}
         if losses.passes or step.rates:
-            loop = [losses.passes, losses.total, losses.scale, as_floats(step.rates)]
+            # The log has the split of each logged step, and each change in it.
+            is_news = self._is_logged or losses.passes != self._last_passes
+            self._last_passes = losses.passes
+            loop = [losses.passes * is_news, losses.total, losses.scale, as_floats(step.rates)]
             message["loop"] = [run.ranks.first_peer, *loop]
         if step.readings:
             message["optimizer"] = [run.ranks.first_peer, step.readings.settle()]
@@ -142,16 +151,17 @@ class LoopMonitor:
             message |= self._findings(seen)
         return message
 
-    def conclude(self, messages: dict[int, Message], logged: Sequence[Row]) -> StepOutcome:
+    def conclude(
+        self, step: int, messages: dict[int, Message], logged: Sequence[Row]
+    ) -> StepOutcome:
         """Takes each rank's message, and the rows that the features have logged."""
-        run, outcome = self._run, StepOutcome()
-        step, has_ranks = run.step, run.ranks.is_one_of_many
+        outcome, has_ranks = StepOutcome(), self._run.ranks.is_one_of_many
         parts = [
             RankReadings(rank if has_ranks else None, *message["optimizer"])
             for rank, message in messages.items()
             if "optimizer" in message
         ]
-        rows = [*self._loop_rows(messages), *update_rows(pooled_rows(step, parts))]
+        rows = [*_loop_rows(step, messages), *update_rows(pooled_rows(step, parts))]
         for rank, message in messages.items():
             for layer, tensor, value in message.get("sizes", ()):
                 rows.append(
@@ -224,8 +234,10 @@ class LoopMonitor:
         events = [self._lost.event(run.step, update) for update in seen.updates]
         # Where no optimizer has run, the gradients may still carry a loss scale.
         updates = [u for u in seen.updates if u.optimizer is not None or not seen.losses.scale]
-        sizes = _sizes(seen.measures), seen.losses.total, _gradient_sizes(updates)
-        if spike := self._spikes.observe(run.step, *sizes):
+        # A scaler of the user's own is in the loss, and its changes are no spikes.
+        loss = None if judge.has_own_scaler else seen.losses.total
+        sizes = _sizes(seen.measures), loss, _gradient_sizes(updates)
+        if spike := self._spikes.observe(run.step, *sizes, passes=seen.losses.passes):
             events.append(_at_first_layer(spike[0], spike[1], seen.events))
             message["sizes"] = [[s.layer, s.tensor, s.value] for s in spike[1] if not s.is_sample]
         if any(events):
@@ -234,39 +246,39 @@ class LoopMonitor:
             message["replicas"] = replicas
         return message
 
-    def _loop_rows(self, messages: dict[int, Message]) -> Iterator[Row]:
-        """Tensor-parallel peers have the same loss, and data-parallel ranks' losses average."""
-        step = self._run.step
-        loops = {m["loop"][0]: m["loop"][1:] for m in reversed(messages.values()) if "loop" in m}
-        if not loops:
-            return
-        passes, _, scale, rates = loops[min(loops)]
-        if losses := [loss for _, loss, _, _ in loops.values() if loss is not None]:
-            mean = statistics.fmean(losses) if all(map(math.isfinite, losses)) else sum(losses)
-            yield Row(step, "", LOSS, "value", mean)
-        yield from [Row(step, "", LOSS_SCALE, "value", scale)] if scale else ()
-        yield from (Row(step, "", numbered(RATE, n), "value", x) for n, x in enumerate(rates))
-        if self._is_logged and passes:
-            yield Row(step, "", BACKWARD, "passes", float(passes))
-            yield Row(step, "", BACKWARD, "replicas", float(len(loops)))
+
+def _loop_rows(step: int, messages: dict[int, Message]) -> Iterator[Row]:
+    """Tensor-parallel peers have the same loss, and data-parallel ranks' losses average."""
+    loops = {m["loop"][0]: m["loop"][1:] for m in reversed(messages.values()) if "loop" in m}
+    if not loops:
+        return
+    passes, _, scale, rates = loops[min(loops)]
+    if losses := [loss for _, loss, _, _ in loops.values() if loss is not None]:
+        mean = statistics.fmean(losses) if all(map(math.isfinite, losses)) else sum(losses)
+        yield Row(step, "", LOSS, "value", mean)
+    yield from [Row(step, "", LOSS_SCALE, "value", scale)] if scale else ()
+    yield from (Row(step, "", numbered(RATE, n), "value", x) for n, x in enumerate(rates))
+    if passes:
+        yield Row(step, "", BACKWARD, "passes", float(passes))
+        yield Row(step, "", BACKWARD, "replicas", float(len(loops)))
 
 
 def _sizes(measures: Sequence[Measure]) -> list[Size]:
-    sizes: dict[tuple[str, str, bool], Size] = {}
-    for measure, summary in zip(measures, finish([m.pending for m in measures]), strict=True):
-        # Large negative values that no product has made are most often a mask.
-        has_sign = measure.layer.has_gemms or measure.is_input
-        value = max(summary.max, -summary.min) if has_sign else summary.max
-        key = measure.layer.name, measure.tensor, measure.is_sample
-        if key not in sizes or value > sizes[key].value:
-            sizes[key] = Size(*key[:2], value, measure.is_input, measure.is_sample)
-    return list(sizes.values())
+    return [
+        Size(m.layer.name, m.tensor, value, m.is_input, m.is_sample)
+        for m, value in largest_measures(measures)
+    ]
 
 
 def _gradient_sizes(updates: Sequence[Update]) -> list[Size]:
-    summaries = finished({p: x for update in updates for p, x in update.gradients.items()})
-    sizes = [Size(p.layer, p.label(GRAD), max(s.max, -s.min)) for p, s in summaries.items()]
-    return sizes if all(math.isfinite(size.value) for size in sizes) else []
+    """Returns them as they were before clipping, which would hide every spike."""
+    sizes = {}
+    for update in updates:
+        shrunk = update.clipping()
+        for p, summary in finished(update.gradients).items():
+            value = max(summary.max, -summary.min) * shrunk.get(id(p.tensor), 1)
+            sizes[p] = Size(p.layer, p.label(GRAD), value)
+    return [*sizes.values()] if all(math.isfinite(s.value) for s in sizes.values()) else []
 
 
 def _at_first_layer(

@@ -24,7 +24,7 @@ from numgap.training.loop.parameters import (
     sample_of,
 )
 from numgap.training.plan import LayerPlan, SharedState
-from numgap.training.readings import Readings, Scalar
+from numgap.training.readings import Readings, Scalar, as_floats
 from numgap.training.taps.values import has_dummy_gradient
 
 _GRADIENT_STATS = ["l2_norm", "cur_amax"]
@@ -46,6 +46,14 @@ class Update:
     samples: dict[NamedParameter, Tensor] = field(default_factory=dict)
     copies: dict[NamedParameter, Tensor] = field(default_factory=dict)
     """The weights before it: samples for the log, and whole ones for the features."""
+    clips: list[tuple[set[int], Scalar]] = field(default_factory=list)
+    """Each clipping before it: the parameters' ids, and their norm over its limit."""
+
+    def clipping(self) -> dict[int, float]:
+        """Returns how many times each parameter's gradient was shrunk, by its id."""
+        factors = as_floats(factor for _, factor in self.clips)
+        pairs = zip(self.clips, factors, strict=True)
+        return {key: factor for (keys, _), factor in pairs if factor > 1 for key in keys}
 
     def group_of(self, parameter: NamedParameter) -> Mapping[str, Any]:
         groups = self.optimizer.param_groups
@@ -63,6 +71,7 @@ class StepUpdates:
     updates: list[Update] = field(default_factory=list)
     rates: list[Scalar] = field(default_factory=list)
     readings: Readings = field(default_factory=Readings)
+    clips: list[tuple[set[int], Scalar]] = field(default_factory=list)
 
 
 class UpdateWatch:
@@ -84,13 +93,20 @@ class UpdateWatch:
 
     def note_backward(self) -> None:
         self._gradients_were_read = False
+        self.step.clips = []
+
+    def note_clipping(self, parameters: Sequence[Tensor], limit: float, norm: Any) -> None:
+        # A sharded norm is whole only after a collective, which the clipping has yet to run.
+        is_whole = all(place.is_replicate() for place in getattr(norm, "placements", ()))
+        if is_whole and limit > 0 and (value := local_values(norm)) is not None:
+            self.step.clips.append((set(map(id, parameters)), value.reshape(()).float() / limit))
 
     def before(self, optimizer: Any) -> Update | None:
         """Returns None for another model's optimizer, and for one that the running one calls."""
         is_inner = self._running is not None and self._running.optimizer is not optimizer
         if is_inner or not (parameters := self._parameters.of_optimizer(optimizer)):
             return None
-        update = self._running = Update(optimizer, parameters)
+        update = self._running = Update(optimizer, parameters, clips=self.step.clips)
         # A fused optimizer takes the loss scale off the gradients itself.
         if getattr(optimizer, "grad_scale", None) is None:
             self._read_gradients(update)
@@ -125,7 +141,8 @@ class UpdateWatch:
     def take(self, had_backward: bool) -> StepUpdates:
         """Ends the step. If no optimizer has run, the gradients are read as they are now."""
         if had_backward and not self.step.updates:
-            self.step.updates.append(update := Update(None, self._parameters.current()))
+            update = Update(None, self._parameters.current(), clips=self.step.clips)
+            self.step.updates.append(update)
             self._read_gradients(update)
             self._gradients_were_read = True
         step, self.step, self._running = self.step, StepUpdates(), None

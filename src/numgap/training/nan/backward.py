@@ -92,6 +92,8 @@ class BackwardPass:
         self.unplaced: list[BackwardPass] = []
         """Passes that the running node has started, as reentrant checkpointing does."""
         self._walk(roots)
+        self.first_node = min((node._sequence_nr() for node in self.nodes), default=0)
+        """It reaches nothing that was computed before this node."""
 
     def leaves(self) -> Iterator[Tensor]:
         return (end for ends in self.nodes.values() for end in ends if isinstance(end, Tensor))

@@ -23,6 +23,7 @@ from numgap.training.nan.records import (
     call_site,
     edges_of_product,
     is_alarming,
+    largest_measures,
 )
 from numgap.training.nan.replay import ModuleReplay
 from numgap.training.taps.values import floats_in, version_of
@@ -44,6 +45,8 @@ class Guard:
         self._replays: dict[ModuleCall, ModuleReplay | None] = {}
         """For the calls of this pass whose own code is known to have handed on damage."""
         self._is_output_spoilt = False
+        self._folded: tuple[int, set[tuple[tuple[str, str], Damage]]] = 0, set()
+        """How many scans the last fold has kept, and their damage."""
 
     def begin_step(self, is_thorough: bool) -> None:
         """In a step that is not thorough, each block counts as one layer."""
@@ -120,14 +123,25 @@ class Guard:
         taken, self._events, self._measures = (self._events, self._measures), [], []
         self._scanned.clear()
         self._replays.clear()
-        self._is_output_spoilt = False
+        self._is_output_spoilt, self._folded = False, (0, set())
         return taken
 
-    def forget_if_finite(self) -> None:
-        """Bounds the memory of a step that has very many passes."""
-        if not any(map(Damage.of, finish([event.pending for event in self._events]))):
-            self.take_events()
-            self.places.reset()
+    def fold(self) -> None:
+        """Bounds the memory of a step that has very many passes.
+
+        It keeps each tensor's largest size, and the scans since the last fold if they show damage
+        of a new kind.
+        """
+        events, measures = self._events, self._measures
+        kept, kinds = self._folded
+        new = events[kept:]
+        levels = map(Damage.of, finish([event.pending for event in new]))
+        found = {(event.key, level) for event, level in zip(new, levels, strict=True) if level}
+        self.take_events()
+        self._events = events[:kept] if found <= kinds else events
+        self._measures = [measure for measure, _ in largest_measures(measures)]
+        self._folded = len(self._events), kinds | found
+        self.places.reset()
 
     def _last_outermost(self) -> ModuleCall | None:
         """Returns the outermost call that ended last in the forward pass that is under way."""

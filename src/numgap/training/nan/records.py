@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from numgap.numerics.statistics.passes import Pending, ready
+from numgap.numerics.statistics.passes import Pending, finish, ready
 from numgap.numerics.statistics.summary import Summary
 from numgap.results.source.provenance import SourceLine
 from numgap.results.source.stack_frames import is_users_file
@@ -69,6 +69,8 @@ class ModuleCall:
     """A block whose children are not scanned in this step."""
     versions: list[int] | None = None
     """The versions of its inputs when it began."""
+    end_node: int = 0
+    """The autograd nodes that it made have lower numbers."""
     operator: NanOperator | None = None
     """Where in its own code the damage arose, if that was found."""
 
@@ -122,6 +124,19 @@ class Measure(NamedTuple):
     pending: Pending
     is_input: bool = False
     is_sample: bool = False
+
+
+def largest_measures(measures: Sequence[Measure]) -> list[tuple[Measure, float]]:
+    """Returns each tensor's largest, with its size."""
+    largest: dict[tuple[str, str, bool], tuple[Measure, float]] = {}
+    for measure, summary in zip(measures, finish([m.pending for m in measures]), strict=True):
+        # Large negative values that no product has made are most often a mask.
+        has_sign = measure.layer.has_gemms or measure.is_input
+        value = max(summary.max, -summary.min) if has_sign else summary.max
+        key = measure.layer.name, measure.tensor, measure.is_sample
+        if key not in largest or value > largest[key][1]:
+            largest[key] = measure, value
+    return list(largest.values())
 
 
 def edges_of_product(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -74,6 +74,28 @@ class StepExaminer:
         summaries = finish([event.pending for event in events])
         self._history.add_scans(step, events, summaries)
         damage = [Damage.of(summary) for summary in summaries]
+        found, blamed = self._first_damage(step, seen, damage, has_own_scaler)
+        if found is None:
+            for event, level in zip(events, damage, strict=True):
+                if level:
+                    self._routine[event.key] = max(level, self._routine.get(event.key, level))
+            return None
+        spoils_weights = self._has_damaged_weights()
+        if spoils_weights and blamed and found.report.origin != "weight":
+            found, blamed = self._past_skipped_batch(step, seen, damage, blamed) or (found, blamed)
+        assert found is not None
+        found.report.history = self._history.scanned(found.report.layer, blamed)
+        found.spoils_weights = spoils_weights
+        found.is_half = any(each.is_half for each in seen.passes) or any(
+            event.is_backward and event.dtype is torch.float16 for event in events
+        )
+        return found
+
+    def _first_damage(
+        self, step: int, seen: StepRecords, damage: Sequence[Damage], has_own_scaler: bool
+    ) -> tuple[Suspicion | None, GuardEvent | None]:
+        """Also returns the scan that it blames, if any."""
+        events = seen.events
         culprit = find_culprit(events, damage, self._routine) if any(damage) else None
         scanned = self._of_scans(step, seen, damage, culprit) if culprit else None
         found = scanned if scanned and scanned.phase is Phase.FORWARD else None
@@ -87,18 +109,26 @@ class StepExaminer:
                 or scanned
                 or _of_updates(step, seen.updates)
             )
-        if found is None:
-            for event, level in zip(events, damage, strict=True):
-                if level:
-                    self._routine[event.key] = max(level, self._routine.get(event.key, level))
+        return found, events[culprit.index] if culprit and found is scanned else None
+
+    def _past_skipped_batch(
+        self, step: int, seen: StepRecords, damage: Sequence[Damage], blamed: GuardEvent
+    ) -> tuple[Suspicion, GuardEvent | None] | None:
+        """Returns what spoilt the weights, if no backward pass went through the blamed batch."""
+        events, start = seen.events, seen.events.index(blamed)
+        later = [each.first_node for each in seen.passes if each.position > start]
+        ends = [i for i, e in enumerate(events) if e.is_final and not e.call.is_compiled]
+        end = max((i for i in ends if events[i].call.end_node <= min(later, default=0)), default=-1)
+        if end < start:
             return None
-        blamed = events[culprit.index] if culprit and found is scanned else None
-        found.report.history = self._history.scanned(found.report.layer, blamed)
-        found.spoils_weights = self._has_damaged_weights()
-        found.is_half = any(each.is_half for each in seen.passes) or any(
-            event.is_backward and event.dtype is torch.float16 for event in events
-        )
-        return found
+        rest = [Damage.NONE] * (end + 1) + [*damage[end + 1 :]]
+        found, other = self._first_damage(step, seen, rest, False)
+        # A result without gradients, such as a teacher's, can still be a target or an input.
+        if found is None or found.phase is Phase.LOSS or found.report.origin == "input":
+            return None
+        text = "An earlier batch of this step was not finite either, but had no backward pass."
+        found.report.explanation += f" {text}"
+        return found, other
 
     def _of_scans(
         self, step: int, seen: StepRecords, damage: Sequence[Damage], culprit: Culprit

@@ -139,6 +139,7 @@ class EagerTaps:
                 _compute_wgrad(plan, floats_in(arguments), outputs, frame.first_node)
         if self.guard.is_on:
             call = frame.call
+            call.end_node = nodes.stop
             self.guard.places.note_call(Span(nodes, plan.layer, call.site, call.is_closed))
         self.guard.close_call(frame.call, *arguments)
         if not frames and not frame.is_repeat:
