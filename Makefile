@@ -46,6 +46,7 @@ benchmarks: .venv/llama-cpp
 	.venv/bin/python benchmarks/location
 	.venv/bin/python benchmarks/ports
 	.venv/bin/python benchmarks/against.py
+	.venv/bin/python benchmarks/gradients
 	.venv/bin/python benchmarks/sweep
 	.venv/bin/python benchmarks/cost.py
 	.venv/bin/python benchmarks/memory.py

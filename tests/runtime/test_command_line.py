@@ -88,7 +88,7 @@ def test_an_abort_of_the_runtime_gives_status_3_with_its_message(tmp_path):
     ("arguments", "message"),
     [
         (["missing.py", "--target", "xnnpack"], "There is no file"),
-        (["missing.py", "--target", "tpu"], "Choose from: bf16, coreml, fp16"),
+        (["missing.py", "--target", "tpu"], "Choose from: bf16, coreml, eager, fp16"),
         (["missing.py"], "--target"),
         (["missing.py", "--target", "xnnpack", "--min-snr", "nan"], "not a number"),
     ],

@@ -36,6 +36,8 @@ def merge_repeats(
 
     `findings` are in execution order.
     """
+    # The model's own outputs come after the backward pass in the graph.
+    findings = dict(sorted(findings.items(), key=lambda pair: pair[1].direction == "backward"))
     repeats: dict[Source, list[Source]] = {}
     firsts: dict[object, Source] = {}
     causes = _consequences(measurement, [source for source in findings if findings[source].fault])

@@ -13,7 +13,7 @@ from numgap.analysis.derivatives.reference import with_true_derivatives
 from numgap.analysis.detect.export_faults import agree
 from numgap.errors import InputError, summarize
 from numgap.frontend.backward.recomputation import without_recomputation
-from numgap.frontend.backward.step import BackwardPass
+from numgap.frontend.backward.step import GradientPass
 from numgap.frontend.eager.control_flow import ControlFlowPath, find_flows, leave_parameters
 from numgap.frontend.eager.fast_path import attention_layers
 from numgap.frontend.eager.float64 import widened_path
@@ -50,7 +50,7 @@ _WAS_HALF = "The model was in a narrow format already, so the reference is its f
 
 
 class EagerRun(Stages):
-    _backward: BackwardPass | None = None
+    _backward: GradientPass | None = None
 
     def generated_samples(self) -> GeneratedSamples:
         generated, model = GeneratedSamples(), self._spec.model
@@ -167,7 +167,7 @@ class EagerRun(Stages):
         """A compiled model under autocast is held to the eager one under autocast."""
         return under_autocast(model, self._autocast) if self._autocast else model
 
-    def _backward_pass(self) -> BackwardPass | None:
+    def _backward_pass(self) -> GradientPass | None:
         """All windows of a data set share one, and so shift the same gradients."""
         if self._options.backward and self._backward is None:
             self._backward = backward_pass(
@@ -188,7 +188,7 @@ class EagerRun(Stages):
 
 
 def _flows(
-    model: torch.nn.Module, samples: list[Inputs], backward: BackwardPass | None, addresses: bool
+    model: torch.nn.Module, samples: list[Inputs], backward: GradientPass | None, addresses: bool
 ) -> list[ControlFlowPath]:
     """Every figure rests on the traced operators giving what the model gives untraced."""
     try:
@@ -223,7 +223,7 @@ def _flows(
 
 @torch.no_grad()
 def _traced_and_replayed(
-    model: torch.nn.Module, samples: list[Inputs], backward: BackwardPass | None, addresses: bool
+    model: torch.nn.Module, samples: list[Inputs], backward: GradientPass | None, addresses: bool
 ) -> tuple[list[ControlFlowPath], dict[int, list[Tensor]]]:
     private = copy_model(model, share_parameters=False)
     calls = list(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from numgap.errors import InputError
 from numgap.frontend.backward.functions import function_name, is_users_function
-from numgap.frontend.backward.step import BackwardPass
+from numgap.frontend.backward.step import GradientPass
 from numgap.frontend.backward.tracer import JointTracer
 from numgap.frontend.backward.vanishing import cancelling_sizes
 from numgap.frontend.eager.control_flow import ControlFlowPath
@@ -25,7 +25,7 @@ _NO_GRADIENT = (
 )
 
 
-def backward_pass(spec: ModelSpec, *, checks_functions: bool) -> BackwardPass:
+def backward_pass(spec: ModelSpec, *, checks_functions: bool) -> GradientPass:
     """An input counts if it asks for a gradient, or if the model has nothing else to train."""
     assert isinstance(spec.model, torch.nn.Module)
     if subclass_weights(spec.model):
@@ -42,11 +42,11 @@ def backward_pass(spec: ModelSpec, *, checks_functions: bool) -> BackwardPass:
             "The model has no parameter that requires a gradient, and no float input. Call "
             "model.requires_grad_(), or leave out --backward."
         )
-    return BackwardPass(parameters, inputs, spec.loss_function(), checks_functions=checks_functions)
+    return GradientPass(parameters, inputs, spec.loss_function(), checks_functions=checks_functions)
 
 
 def shift_vanishing(
-    backward: BackwardPass, flows: Sequence[ControlFlowPath], replayed: list[list[Tensor]]
+    backward: GradientPass, flows: Sequence[ControlFlowPath], replayed: list[list[Tensor]]
 ) -> None:
     """Sets the offsets of the pass, and adds them to the paths and outputs made so far."""
     sizes, count = list(map(cancelling_sizes, flows)), len(backward.names)
@@ -79,7 +79,7 @@ def function_notes(flow: ControlFlowPath) -> Iterator[str]:
         )
 
 
-def unchecked_gradients(backward: BackwardPass, flow: ControlFlowPath) -> Iterator[str]:
+def unchecked_gradients(backward: GradientPass, flow: ControlFlowPath) -> Iterator[str]:
     count = len(backward.names)
     pairs = (p for c in flow.calls for p in zip(backward.names, c.outputs[-count:], strict=True))
     if not any(gradient.any() for name, gradient in pairs if not backward.shift(name).offset):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.nn import Module
 
-    from numgap.frontend.backward.step import BackwardPass
+    from numgap.frontend.backward.step import GradientPass
     from numgap.frontend.eager.control_flow import ControlFlowPath
     from numgap.frontend.eager.mixed_precision import Mixture
     from numgap.ir.inputs import Inputs
@@ -47,7 +47,7 @@ class TracedModel:
     compiled_as: Module | None = None
     """What `torch.compile` returned, if the user gave that. It holds their options."""
     dynamic_shapes: Any = None
-    backward: BackwardPass | None = None
+    backward: GradientPass | None = None
     """Set if each call goes on through a backward pass, whose gradients follow its outputs."""
 
 

@@ -34,7 +34,7 @@ _NUDGE, _NUDGES = 1e-6, 4
 _MOST_NOISES, _TOO_NOISY = 5, 0.02
 
 
-class Outcome(enum.Enum):
+class CheckOutcome(enum.Enum):
     RIGHT = enum.auto()
     WRONG = enum.auto()
     IDLE = enum.auto()
@@ -46,7 +46,7 @@ class Outcome(enum.Enum):
 
 @dataclass(frozen=True)
 class Checked:
-    outcome: Outcome
+    outcome: CheckOutcome
     derivative: Tensor | None = None
     """What the backward should have returned."""
     free: Tensor | None = None
@@ -76,14 +76,14 @@ class BackwardCheck:
 
     def run(self) -> Checked:
         if any(self._dtypes[name].is_complex for name in (self.name, *self.traced.outputs) if name):
-            return Checked(Outcome.UNMEASURABLE)
+            return Checked(CheckOutcome.UNMEASURABLE)
         if not all(map(all_finite, self._incoming)):
-            return Checked(Outcome.UNMEASURABLE)
+            return Checked(CheckOutcome.UNMEASURABLE)
         if not any(gradient.any() for gradient in self._incoming) and not self.given.any():
-            return Checked(Outcome.IDLE)
+            return Checked(CheckOutcome.IDLE)
         is_traced = is_traceable(self._graph, self._call, self._values)
         checked = (is_traced and self._by_autograd()) or self._by_differences()
-        if checked.outcome in (Outcome.WRONG, Outcome.UNMEASURABLE):
+        if checked.outcome in (CheckOutcome.WRONG, CheckOutcome.UNMEASURABLE):
             # In the trace, a sample no longer depends on the distribution that it came from.
             draws = any(self._graph.ops[name].is_drawn for name in self.traced.inputs)
             is_traced = checked.free is not None and not draws
@@ -105,12 +105,12 @@ class BackwardCheck:
         if self._agrees(right, free):
             return self._by_rest(free)
         right = self.given.where(free, right)
-        return None if self._is_refuted(right) else Checked(Outcome.WRONG, right, free)
+        return None if self._is_refuted(right) else Checked(CheckOutcome.WRONG, right, free)
 
     def _by_rest(self, free: Tensor) -> Checked | None:
         """The elements that autograd could judge are right. They must be enough."""
         is_enough = free.double().mean() <= 0.75 and all_finite(self.given)
-        return Checked(Outcome.RIGHT) if is_enough and not self._is_doubted() else None
+        return Checked(CheckOutcome.RIGHT) if is_enough and not self._is_doubted() else None
 
     def _is_doubted(self) -> bool:
         """A forward may take numbers out of PyTorch unseen, and its backward forget them too."""
@@ -164,18 +164,18 @@ class BackwardCheck:
 
     def _by_differences(self) -> Checked:
         if (slopes := self._slopes) is None:
-            return Checked(Outcome.UNMEASURABLE)
+            return Checked(CheckOutcome.UNMEASURABLE)
         size = slopes.size(self.given)
         limit = _MOST_NOISES * slopes.noise + self._bar * size
         if slopes.miss(self.given) <= limit:
             is_sure = slopes.noise <= _TOO_NOISY * size
-            return Checked(Outcome.RIGHT if is_sure else Outcome.UNMEASURABLE)
+            return Checked(CheckOutcome.RIGHT if is_sure else CheckOutcome.UNMEASURABLE)
         if slopes.noise > _TOO_NOISY * 5 * size:
-            return Checked(Outcome.UNMEASURABLE)
+            return Checked(CheckOutcome.UNMEASURABLE)
         for whole in slopes.differences.whole():
             if slopes.miss(whole) <= min(2 * limit, slopes.miss(self.given.nan_to_num()) / 2):
-                return Checked(Outcome.WRONG, whole)
-        return Checked(Outcome.WRONG, slopes.nearest(self.given), is_partial=True)
+                return Checked(CheckOutcome.WRONG, whole)
+        return Checked(CheckOutcome.WRONG, slopes.nearest(self.given), is_partial=True)
 
     @functools.cached_property
     def _slopes(self) -> Slopes | None:
@@ -186,7 +186,7 @@ class BackwardCheck:
         formats = (None, self._dtypes)
         return [real_forward(self._call, self._values, f, self.name, self._kept) for f in formats]
 
-    def _purpose(self, *, is_traced: bool) -> Outcome | None:
+    def _purpose(self, *, is_traced: bool) -> CheckOutcome | None:
         value = self._values[self.name]
 
         def traced(own: Tensor) -> list[Tensor]:
@@ -196,7 +196,7 @@ class BackwardCheck:
         value = value if is_traced else value.to(self._dtypes[self.name]).double()
         try:
             if passes_on(forward, value):
-                return Outcome.PASSES_ON
-            return Outcome.JUMPS if has_jumps(forward, value, step) else None
+                return CheckOutcome.PASSES_ON
+            return CheckOutcome.JUMPS if has_jumps(forward, value, step) else None
         except Exception:
             return None  # The user's code refuses other values, which no estimator would.

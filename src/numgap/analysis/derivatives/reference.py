@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numgap.analysis.derivatives.check import BackwardCheck, Checked, Outcome
+from numgap.analysis.derivatives.check import BackwardCheck, Checked, CheckOutcome
 from numgap.analysis.derivatives.forward_pass import TracedForward
 from numgap.frontend.backward.functions import CustomCall
 from numgap.frontend.backward.tracer import JointTracer
@@ -81,9 +81,11 @@ def with_true_derivatives(flow: ControlFlowPath) -> FunctionChecks:
         ]
         found = [check.run() for check in checks]
         outcomes, op = {each.outcome for each in found}, ops[call.results[position]]
-        holds = outcomes - {Outcome.IDLE} == {Outcome.RIGHT}
+        holds = outcomes - {CheckOutcome.IDLE} == {CheckOutcome.RIGHT}
         is_right[call.name] = is_right.get(call.name, True) and holds
-        if Outcome.WRONG in outcomes and outcomes.isdisjoint((Outcome.JUMPS, Outcome.PASSES_ON)):
+        if CheckOutcome.WRONG in outcomes and outcomes.isdisjoint(
+            (CheckOutcome.JUMPS, CheckOutcome.PASSES_ON)
+        ):
             extra = extras[op.name] = _extra_input(op, len(inputs[0]))
             ops[op.name], tensors = _corrected(op, extra, call, position, checks, found)
             for own, tensor in zip(inputs, tensors, strict=True):
@@ -127,10 +129,10 @@ def _corrected(
     found: list[Checked],
 ) -> tuple[Op, list[Tensor]]:
     """Returns the operator with the true derivative, and each sample's `extra` for it."""
-    is_traced = all(each.free is not None for each in found if each.outcome is Outcome.WRONG)
+    is_traced = all(each.free is not None for each in found if each.outcome is CheckOutcome.WRONG)
     tensors = []
     for check, each in zip(checks, found, strict=True):
-        is_wrong = each.outcome is Outcome.WRONG and each.derivative is not None
+        is_wrong = each.outcome is CheckOutcome.WRONG and each.derivative is not None
         if is_traced:
             everything = torch.ones_like(check.given, dtype=torch.bool)
             tensors.append(each.free if is_wrong and each.free is not None else everything)
@@ -147,18 +149,18 @@ def _corrected(
 
 def _why(call: CustomCall, position: int, place: Operator, given: Tensor, found: Checked) -> str:
     subject, name = f"The backward of {call.name}{_at(place)}", call.argument_name(position)
-    if found.outcome is Outcome.IDLE:
+    if found.outcome is CheckOutcome.IDLE:
         return (
             f"{subject} got a gradient of zeros, so it was not checked. Give the layers after it "
             "weights that are not zero, or another loss."
         )
-    if found.outcome is Outcome.UNMEASURABLE:
+    if found.outcome is CheckOutcome.UNMEASURABLE:
         return (
             f"{subject} could not be checked for {name}: its forward has no derivative here that "
             f"autograd or finite differences can measure. {_AGAINST}"
         )
     measured = _measured(found.derivative, given)
-    if found.outcome is Outcome.PASSES_ON:
+    if found.outcome is CheckOutcome.PASSES_ON:
         return (
             f"{subject} returns {measured}. Its forward passes {name} on unchanged, so that is "
             f"taken as meant, as in gradient reversal. {_AGAINST}"

@@ -44,7 +44,7 @@ def check_all(measurement: Measurement) -> dict[str, Check]:
             for name in graph.ops
             if name in measurement.observed
         }
-        if measurement.trace.counterparts or graph.gradients:
+        if measurement.trace.counterparts:
             # A site that rounds inside is no sign that its tensor was misread.
             checks = _excused(measurement, checks)
         wrong = [(c.subgraph, c.faulty_calls[0]) for c in checks.values() if c.faulty_calls]

@@ -38,7 +38,7 @@ def random_projection(number: int, outputs: list[Tensor]) -> list[Tensor | None]
 
 
 @dataclass
-class BackwardPass:
+class GradientPass:
     parameters: list[str]
     """The paths of the parameters that train."""
     inputs: list[int]

@@ -29,7 +29,7 @@ from numgap.frontend.backward.functions import (
     is_users_function,
     last_line_of_backward,
 )
-from numgap.frontend.backward.step import BackwardPass, gradient_of, propagate
+from numgap.frontend.backward.step import GradientPass, gradient_of, propagate
 from numgap.frontend.eager.tracer import CallPlace, EagerTracer, running_tracer
 from numgap.ir.functional_ops import Zeroed, written_by
 from numgap.ir.graph import Op, Ref, Role
@@ -52,7 +52,7 @@ class JointTracer(EagerTracer):
         self,
         place: Callable[[], CallPlace],
         slots: Mapping[str, Tensor],
-        backward: BackwardPass,
+        backward: GradientPass,
         *,
         keeps_results: bool,
     ) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, summarize
-from numgap.frontend.backward.step import BackwardPass
+from numgap.frontend.backward.step import GradientPass
 from numgap.frontend.eager.line_tracing import watching
 from numgap.frontend.export.exporter import copy_model, place_of
 from numgap.ir.containers import opened
@@ -39,7 +39,7 @@ def run_eager(
 
 
 def run_steps(
-    model: torch.nn.Module, samples: Sequence[Inputs], backward: BackwardPass
+    model: torch.nn.Module, samples: Sequence[Inputs], backward: GradientPass
 ) -> list[list[Any]]:
     """The flattened outputs of each call, and then its gradients. Random numbers are seeded."""
     private, calls = copy_model(model, share_parameters=False), []

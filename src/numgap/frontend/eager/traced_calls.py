@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from numgap.frontend.backward.step import BackwardPass
+from numgap.frontend.backward.step import GradientPass
 from numgap.frontend.backward.tracer import JointTracer
 from numgap.frontend.eager.module_calls import CallCounter, FunctionCall, followed, wrap_forward
 from numgap.frontend.eager.module_tensors import slots_of
@@ -67,7 +67,7 @@ def traced_calls(
     keeps_results: bool,
     addresses: bool = False,
     joins_subclasses: bool = False,
-    backward: BackwardPass | None = None,
+    backward: GradientPass | None = None,
 ) -> Iterator[TracedCall]:
     """It runs the model itself, so give it a copy.
 
@@ -145,7 +145,7 @@ def _trace_call(
     keeps_results: bool,
     addresses: bool,
     joins_subclasses: bool,
-    backward: BackwardPass | None,
+    backward: GradientPass | None,
 ) -> TracedCall:
     entries: list[int] = []
 

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from numgap.errors import InputError, require
 from numgap.frontend.backward.draws import Draws, eager_generator
-from numgap.frontend.backward.step import BackwardPass, Cotangents
+from numgap.frontend.backward.step import Cotangents, GradientPass
 from numgap.frontend.eager.runner import uncompiled
 from numgap.frontend.eager.subclass_calls import subclass_weights
 from numgap.frontend.eager.traced_calls import traced_calls
@@ -30,7 +30,7 @@ from numgap.ir.raw_trace import RawTrace, RawValue
 from numgap.ir.store import keep
 from numgap.loading.choices import hub_name
 from numgap.loading.model_file import open_model
-from numgap.targets.against.parallel.ranks import Ranks
+from numgap.targets.against.parallel.ranks import RankGroup
 from numgap.targets.against.parallel.wrappers import has_several_ranks, is_wrapped, uses_collectives
 from numgap.targets.against.traced_values import TracedValues
 from numgap.targets.base import Job, TracedModel
@@ -50,10 +50,10 @@ class PyTorchSide(OpenTarget):
         self._example: Inputs | None = None
         self._values = TracedValues()
         self._loss: Any = None
-        self._backward: BackwardPass | None = None
+        self._backward: GradientPass | None = None
         self.group: Any = None
         """The ranks that run it together, if the user has named them."""
-        self.ranks: Ranks | None = None
+        self.ranks: RankGroup | None = None
         """Set by `build` if it is a parallel model."""
 
     def __exit__(self, *exception: object) -> None:
@@ -68,7 +68,7 @@ class PyTorchSide(OpenTarget):
             self._join(torch.distributed.group.WORLD)
 
     def _join(self, group: Any) -> None:
-        self.ranks = self._stack.enter_context(contextlib.closing(Ranks(group)))
+        self.ranks = self._stack.enter_context(contextlib.closing(RankGroup(group)))
 
     def _is_parallel(self, sample: Inputs) -> bool:
         def run() -> None:
@@ -96,7 +96,7 @@ class PyTorchSide(OpenTarget):
         """Learns of the model's run, whose random numbers and backward pass it must repeat."""
         self._traced = traced
         if (backward := traced.backward) is not None:
-            self._backward = BackwardPass(
+            self._backward = GradientPass(
                 [path for path, _ in self._model.named_parameters()],
                 backward.inputs,
                 self._loss if self._has_own_loss else backward.loss,
@@ -128,7 +128,7 @@ class PyTorchSide(OpenTarget):
         return self._forward_only(given, notes)
 
     def _with_gradients(
-        self, given: list[Inputs], backward: BackwardPass, notes: list[str]
+        self, given: list[Inputs], backward: GradientPass, notes: list[str]
     ) -> Iterator[RawTrace]:
         if subclass_weights(self._model):
             raise InputError(

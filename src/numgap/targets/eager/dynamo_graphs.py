@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from numgap.frontend.backward.step import BackwardPass
+from numgap.frontend.backward.step import GradientPass
 from numgap.frontend.backward.tracer import JointTracer
 from numgap.frontend.eager.tracer import CallPlace, EagerTracer
 from numgap.ir import traits
@@ -55,7 +55,7 @@ class Probing:
         """
         self._copied = copied
         self.slots: Callable[[], Mapping[str, Tensor]] = dict
-        self.backward: BackwardPass | None = None
+        self.backward: GradientPass | None = None
         self._wanted, self._is_traced = wanted, is_traced
         self._calls: list[GraphCall] = []
         self._count = 0
@@ -142,7 +142,7 @@ class _TracedRun(Interpreter):
         self._place: CallPlace = ("", ())
 
     def trace(
-        self, inputs: Sequence[Any], slots: Mapping[str, Tensor], backward: BackwardPass | None
+        self, inputs: Sequence[Any], slots: Mapping[str, Tensor], backward: GradientPass | None
     ) -> list[int] | None:
         """Returns which of the inputs and outputs share memory, as `_memory_of` does."""
         # The graph may write to any of its inputs but a weight.

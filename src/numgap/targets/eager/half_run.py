@@ -210,6 +210,8 @@ class HalfRun:
             op.operator
             for tracer, op in (*steps, *own)
             if op not in tied and op.name in tracer.fresh and not traits.is_cast(op)
+            # Around a cast, gradients are summed in another order.
+            if not op.is_backward
         ]
         line = next((operator.source for operator in alone if operator.source), None)
         place = f", first at {line.file}:{line.line}" if line else ""

@@ -22,7 +22,7 @@ _MESSAGE_BYTES = 2048
 _NO_TAG = 2**30
 
 
-class Ranks:
+class RankGroup:
     """A gloo group of numgap's own, whose messages cannot mix with the model's."""
 
     def __init__(self, group: Any) -> None:

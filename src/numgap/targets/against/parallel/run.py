@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from numgap.errors import InputError
 from numgap.frontend.backward.draws import SharedDraws
-from numgap.frontend.backward.step import BackwardPass, gradient_of, loss_of, propagate
+from numgap.frontend.backward.step import GradientPass, gradient_of, loss_of, propagate
 from numgap.frontend.eager.runner import uncompiled
 from numgap.frontend.export.exporter import buffers_restored
 from numgap.ir.containers import opened
@@ -26,7 +26,7 @@ from numgap.numerics.float_formats import LOW_PRECISION, format_name
 from numgap.numerics.metrics import difference, rms
 from numgap.targets.against.parallel.joining import Join, Shape, distinct, joins
 from numgap.targets.against.parallel.module_outputs import ModuleOutput, recording
-from numgap.targets.against.parallel.ranks import Ranks
+from numgap.targets.against.parallel.ranks import RankGroup
 from numgap.targets.against.parallel.wrappers import (
     data_parallel_place,
     distributed_like,
@@ -47,7 +47,7 @@ class ParallelRun:
     """The model is run itself, since a parallel one cannot be copied."""
 
     def __init__(
-        self, model: torch.nn.Module, ranks: Ranks, traced: TracedModel, own_rows: int | None
+        self, model: torch.nn.Module, ranks: RankGroup, traced: TracedModel, own_rows: int | None
     ) -> None:
         """`own_rows` is the batch size of the other side's own example, if it has one."""
         self._model, self._ranks, self._traced, self._own_rows = model, ranks, traced, own_rows
@@ -55,7 +55,7 @@ class ParallelRun:
         self._index, self._divides_inputs = 0, False
 
     def observe(
-        self, samples: Sequence[Inputs], backward: BackwardPass | None, has_own_loss: bool
+        self, samples: Sequence[Inputs], backward: GradientPass | None, has_own_loss: bool
     ) -> list[RawTrace]:
         with uncompiled():
             self._plan(samples[0])
@@ -106,7 +106,7 @@ class ParallelRun:
         return sample.map(lambda t: t[rows] if t.dim() and len(t) == size else t).copy()
 
     def _call(
-        self, number: int, sample: Inputs, backward: BackwardPass | None, has_own_loss: bool
+        self, number: int, sample: Inputs, backward: GradientPass | None, has_own_loss: bool
     ) -> RawTrace:
         model, reference = self._model, self._reference(number)
         with contextlib.ExitStack() as stack:
@@ -156,7 +156,7 @@ class ParallelRun:
             raw.notes.append("Its compiled parts ran in eager mode.")
         return raw
 
-    def _leaves(self, backward: BackwardPass | None, given: Inputs) -> list[tuple[str, Tensor]]:
+    def _leaves(self, backward: GradientPass | None, given: Inputs) -> list[tuple[str, Tensor]]:
         if backward is None:
             return []
         named = [(plain_path(self._model, n), p) for n, p in self._model.named_parameters()]
@@ -168,7 +168,7 @@ class ParallelRun:
         return next(ways, Join(self._rows, 0 if parts[0].dim() and len(self._rows) > 1 else None))
 
     def _cotangents(
-        self, backward: BackwardPass, number: int, result: Any, wholes: list[Tensor]
+        self, backward: GradientPass, number: int, result: Any, wholes: list[Tensor]
     ) -> Sequence[Tensor | None]:
         """The model's loss is that of the whole batch, so it gets the joined outputs."""
         if backward.loss is None:
@@ -244,7 +244,7 @@ class ParallelRun:
             for own in holders
         ]
 
-    def _note(self, backward: BackwardPass | None, has_own_loss: bool) -> str:
+    def _note(self, backward: GradientPass | None, has_own_loss: bool) -> str:
         text = f"The other side ran on {self._ranks.count} ranks"
         if len(self._rows) == 1:
             return f"{text}, each with the whole batch."
