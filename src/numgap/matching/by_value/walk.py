@@ -367,12 +367,15 @@ class Walk:
                 return True
             values[op.name] = result = self.compute(op, values)
             # With gradients, a norm also returns its statistics.
-            result = result[0] if isinstance(result, tuple) and result else result
+            is_norm = isinstance(result, tuple) and traits.short_name(op).startswith("native_")
+            result = result[0] if is_norm else result
             if not is_comparable(result) or result.shape != like.shape:
                 return False
             assert match.value.tensor is not None
             if Wanted(result).distance(match.value.tensor, match.layout) < 0.7 * match.distance:
                 return True
+            if is_norm:
+                return False
         return False
 
     def _explain_all_before(self, op: Op) -> None:
