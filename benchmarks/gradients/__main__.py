@@ -42,7 +42,7 @@ def is_as_expected(outcome):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--seed", type=int, default=5000, help="The first trial's.")
+    parser.add_argument("--seed", type=int, default=6000, help="The first trial's.")
     parser.add_argument("--only", default="custom,compiled,ranks,right")
     given = parser.parse_args()
     rights = [how for how, count in RIGHT.items() for _ in range(count)]

@@ -131,6 +131,10 @@ class Tolerance:
         self._factor = _PLAIN_FAULT_FACTOR if is_plain else FAULT_FACTOR
         kernel = measurement.kernel(subgraph.end.name)
         self._sums_widely = bool(self._format and kernel and kernel.sums_widely)
+        # A norm's backward sums the gradients of its weights in their own format.
+        self._sums_widely &= not any(
+            traits.short_name(op).endswith("_norm_backward") for op in subgraph.ops
+        )
         if self._sums_widely and not has_roundings:
             self._factor, self._peak_margin = _STEPWISE_FAULT_FACTOR, _STEPWISE_PEAK_MARGIN
         # Where a step or a rounding can fall the other way, single elements may be far off.
