@@ -168,8 +168,9 @@ def _remarks(
     for index in (i for i in worst_outputs(totals.outputs) if totals.outputs[i].is_drowned):
         name = run.program.graph.output_name(index)
         yield (
-            f"{name[0].upper()}{name[1:]} has huge values, such as a mask's, which were measured apart. Over "
-            f"all its values the SNR is {totals.outputs[index].whole.snr_db:.1f} dB."
+            f"{name[0].upper()}{name[1:]} has huge values, such as a mask's, which were measured "
+            "apart. Over all its values the "
+            f"SNR is {totals.outputs[index].whole.snr_db:.1f} dB."
         )
     if any(is_padded(output, s.mask) for s in run.samples for output in s.reference):
         yield "The outputs' figures leave out the positions that attention_mask marks as padding."

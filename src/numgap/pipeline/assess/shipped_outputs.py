@@ -37,8 +37,9 @@ def diagnose_shipped(run: Capture, comparator: Comparator | None) -> Diagnosis:
     graph = run.program.graph
     maker = graph.with_role(Role.OUTPUT)[index].operator
     text = (
-        f"Without probes, {graph.output_name(index)} is {plain_db:.1f} dB from the float model, and with them "
-        f"{probed_db:.1f} dB. The probes hide a fault, which lies at or before this line."
+        f"Without probes, {graph.output_name(index)} is {plain_db:.1f} dB from the float model, "
+        f"and with them {probed_db:.1f} dB. The probes hide a fault, which lies at or before this "
+        "line."
     )
     fault = run.trace.hidden_fault or LineFault.at(maker, "unknown", text)
     calls = zip(reference, probed, ships, strict=True)
