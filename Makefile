@@ -62,6 +62,7 @@ benchmarks: .venv/llama-cpp
 	.venv/bin/python benchmarks/prebuilt.py
 	.venv/bin/python benchmarks/tensor_stats.py
 	.venv/bin/python benchmarks/training.py
+	.venv/bin/python benchmarks/training_failures
 
 $(UV):
 	$(PYTHON) -m venv .tools

@@ -97,8 +97,10 @@ keys:
   inspect.methods.events: name kind=operator|delegate|inner|other instruction backend ops module
     lines calls time metadata estimated compute_unit
   log: format path first_step last_step logged_steps layers rows nonfinite_rows stats simulated
-    other_groups first_nan superseded_nan_steps largest growing
-  log.first_nan: step layer tensor direction=forward|backward origin=layer|code|input|weight|loss
+    other_groups first_nan superseded_nan_steps largest growing events coverage earlier_runs
+  log.events: kind=nonfinite|spike|lost_updates|replicas_differ step layer tensor explanation
+  log.first_nan: step layer tensor direction=forward|backward|update
+    origin=layer|code|input|weight|loss|optimizer
     value=nan|inf|-inf dtype source explanation op rank history
   log.first_nan.history: step layer tensor stat value rank
   log.largest: layer tensor stat first last peak peak_step growth
@@ -110,5 +112,6 @@ keys:
   repro.tolerance: rtol atol noise basis
   side by side: format model comparisons failures
   side by side.failures: target message stage status
-  watch.json: kind format next_step starts
-  watch.json.starts: step offset simulated versions
+  watch.json: kind format next_step starts first_weights last_weights
+  watch.json.first_weights: checksum order rms
+  watch.json.starts: step offset simulated versions finds_events dtype coverage

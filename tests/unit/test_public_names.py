@@ -24,6 +24,7 @@ def test_the_package_exports_these_names():
         "SideBySide",
         "Site",
         "TargetError",
+        "TrainingEvent",
         "TrainingLog",
         "Watcher",
         "__version__",
@@ -37,6 +38,7 @@ def test_the_package_exports_these_names():
         "load_log",
         "probe",
         "provenance",
+        "replay",
         "report",
         "repro",
         "source_fn_stack",
@@ -134,12 +136,13 @@ def test_watching_has_these_arguments_and_members():
 
     assert " ".join(inspect.signature(numgap.watch).parameters) == (
         "model config log_dir recipe feature_dirs sinks start_step first_nan scaler group tp_group"
+        " keep_failing_steps"
     )
     assert members(numgap.Watcher) == "close current_step inspect layers overflow_steps paused step"
     assert members(numgap.Feature) == "inspect modify pooling"
     assert " ".join(transformer_engine.__all__) == (
-        "base end_debug get_tensor_reduction_group infer_and_assign_layer_names initialize "
-        "initialize_training_step log_message set_tensor_reduction_group "
+        "base end_debug explain_features get_tensor_reduction_group infer_and_assign_layer_names "
+        "initialize initialize_training_step list_features log_message set_tensor_reduction_group "
         "set_weight_tensor_tp_group_reduce step"
     )
 

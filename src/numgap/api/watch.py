@@ -29,7 +29,7 @@ from numgap.training.loop.parameters import ModelParameters
 from numgap.training.nan.guard import Guard
 from numgap.training.outputs import LogOutputs, RunFacts
 from numgap.training.plan import LayerPlan, SharedState
-from numgap.training.products.coverage import Coverage
+from numgap.training.products.coverage import ProductCoverage
 from numgap.training.ranks import Ranks
 from numgap.training.recipes import DELAYED, read_recipe
 from numgap.training.watcher import Watcher, WatcherParts
@@ -176,7 +176,9 @@ def start_watcher(model: object, options: WatchOptions) -> Watcher:
     blocks = {} if is_thorough else blocks_of(models)
     guard = Guard(blocks, is_on=bool(options.first_nan), may_replay=may_replay)
     parameters = ModelParameters(models, layers)
-    facts = RunFacts(simulated, versions_with(), guard.is_on, Coverage(plans, parameters, run).text)
+    facts = RunFacts(
+        simulated, versions_with(), guard.is_on, ProductCoverage(plans, parameters, run).text
+    )
     first_step = None if start_step is None else int(start_step)
     watcher = Watcher(
         WatcherParts(

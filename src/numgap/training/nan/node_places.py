@@ -12,7 +12,7 @@ from numgap.training.layers import Layer
 _MOST_LINES = 200_000
 
 
-class Span(NamedTuple):
+class NodeSpan(NamedTuple):
     """The nodes that one call of a module made."""
 
     numbers: range
@@ -27,17 +27,17 @@ class ThreadPlaces:
     """Each thread numbers its own nodes."""
 
     def __init__(self) -> None:
-        self.spans: list[Span] = []
+        self.spans: list[NodeSpan] = []
         """In the order in which the calls ended, so a child comes before its parent."""
         self.lines: dict[int, tuple[str, int]] = {}
 
-    def owner(self, number: int) -> Span | None:
+    def owner(self, number: int) -> NodeSpan | None:
         return next((span for span in self.spans if number in span.numbers), None)
 
     def line(self, number: int) -> SourceLine | None:
         return SourceLine(*self.lines[number]) if number in self.lines else None
 
-    def has_children(self, parent: Span) -> bool:
+    def has_children(self, parent: NodeSpan) -> bool:
         earlier = self.spans[: self.spans.index(parent)]
         return any(span.numbers[0] in parent.numbers for span in earlier)
 
@@ -56,7 +56,7 @@ class NodePlaces:
             lines.clear()
         lines[number] = file, line
 
-    def note_call(self, span: Span) -> None:
+    def note_call(self, span: NodeSpan) -> None:
         if span.numbers:
             self.here().spans.append(span)
 

@@ -14,7 +14,7 @@ from numgap.training.products.float8 import is_float8
 _MOST_NAMED = 4
 
 
-class Coverage:
+class ProductCoverage:
     """Each weight matrix stands for its products, and so does each expert's part of a weight."""
 
     def __init__(

@@ -14,7 +14,7 @@ from torch import Tensor
 from numgap.results.training.rows import role_of
 from numgap.training.inspection import inspect
 from numgap.training.nan.guard import Guard
-from numgap.training.nan.node_places import Span
+from numgap.training.nan.node_places import NodeSpan
 from numgap.training.nan.records import ModuleCall
 from numgap.training.plan import LayerPlan
 from numgap.training.taps import autograd_graph as graph
@@ -140,7 +140,7 @@ class EagerTaps:
         if self.guard.is_on:
             call = frame.call
             call.end_node = nodes.stop
-            self.guard.places.note_call(Span(nodes, plan.layer, call.site, call.is_closed))
+            self.guard.places.note_call(NodeSpan(nodes, plan.layer, call.site, call.is_closed))
         self.guard.close_call(frame.call, *arguments)
         if not frames and not frame.is_repeat:
             self.on_outermost_result(output)
@@ -155,7 +155,7 @@ class EagerTaps:
         start = self._stack.inner_starts.pop(plan, None)
         if start is None or plan.run.is_paused or torch._C._is_tracing():
             return
-        self.guard.places.note_call(Span(range(start, graph.next_node_number()), plan.layer))
+        self.guard.places.note_call(NodeSpan(range(start, graph.next_node_number()), plan.layer))
         if plan.layer.has_gemms and not graph.is_in_backward():
             self.guard.note_inner(plan.layer, output)
 
