@@ -278,3 +278,24 @@ def test_a_batch_that_had_no_backward_pass_is_not_blamed_for_the_weights():
         watcher.step()
     assert watcher.first_nan.op == "SqrtBackward0"
     assert "earlier batch" in watcher.first_nan.explanation
+
+
+@pytest.mark.parametrize("how", ["in place", "replaced", "hook"])
+def test_one_element_of_a_large_gradient_is_found_on_an_idle_step(how):
+    def spoil(weight):
+        weight.grad = weight.grad.clone() if how == "replaced" else weight.grad
+        weight.grad[601, 77] = math.nan
+
+    model = nn.Sequential(nn.Linear(4, 1100), nn.Linear(1100, 1100))
+    optimizer, weight = torch.optim.SGD(model.parameters(), 1e-6), model[1].weight
+    with watch(model, start_step=101) as watcher:
+        for step in range(3):
+            optimizer.zero_grad()
+            if (step, how) == (2, "hook"):
+                weight.register_post_accumulate_grad_hook(spoil)
+            loss_of(model(torch.randn(2, 4))).backward()
+            if step == 2 and how != "hook":
+                spoil(weight)
+            optimizer.step()
+            watcher.step()
+    assert events_of(watcher) == [("nonfinite", 103, "1", "grad")]

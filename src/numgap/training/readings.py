@@ -137,6 +137,9 @@ def _wholes(
 
 def _statistics(parts: list[_RankPart]) -> Iterator[tuple[str, float]]:
     summaries = [Summary.from_list(summary) for _, _, summary, _ in parts if summary]
+    if not summaries and len(parts) == 1:
+        yield from ((name, value) for name, (_, value, _) in parts[0][3].items())
+        return
     whole = merged(summaries)
     for name in dict.fromkeys(name for _, names, _, _ in parts for name in names):
         if name == HISTOGRAM:

@@ -204,6 +204,11 @@ class LoopMonitor:
         if has_compiled_autograd():
             self._run.warn("Compiled autograd hides the backward pass, so only `.grad` is watched.")
         elif guard.is_on:
+            if not is_inner:
+                # Other passes and other ranks add to the gradients too.
+                is_alone = self._losses.step.passes == 1 and not self._run.ranks.is_one_of_many
+                vouch = self._run.shielded(self._updates.vouch_for_gradients)
+                stack.callback(lambda: vouch(is_alone and accumulates and scan.is_sound))
             (self._running[-1].unplaced if is_inner else self._passes).append(scan)
             stack.enter_context(
                 scan.scanning(self._run.shielded, is_wary=is_wary, is_alert=guard.is_alarmed)
@@ -277,7 +282,7 @@ def _gradient_sizes(updates: Sequence[Update]) -> list[Size]:
         shrunk = update.clipping()
         for p, summary in finished(update.gradients).items():
             value = max(summary.max, -summary.min) * shrunk.get(id(p.tensor), 1)
-            sizes[p] = Size(p.layer, p.label(GRAD), value)
+            sizes[p] = Size(p.layer, p.label(GRAD), value, is_sample=p in update.sampled)
     return [*sizes.values()] if all(math.isfinite(s.value) for s in sizes.values()) else []
 
 

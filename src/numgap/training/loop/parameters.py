@@ -59,6 +59,10 @@ class ModelParameters:
         }
         return list(self._known.values())
 
+    def known(self) -> Iterable[NamedParameter]:
+        """Returns them as they were last looked up."""
+        return self._known.values()
+
     def among(self, tensors: Iterable[Tensor]) -> list[NamedParameter]:
         """Returns those of the tensors that are the model's, in the model's order."""
         keys = set(map(id, tensors))
@@ -99,9 +103,9 @@ def sample_of(values: Tensor) -> Tensor:
     """
     values = values.detach()
     if not values.is_contiguous():
-        values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
-    values, count = values.contiguous(), values.numel()
-    if count <= SAMPLE_SIZE:
+        order = sorted(range(values.dim()), key=values.stride, reverse=True)
+        values = values.permute(order).contiguous()
+    if (count := values.numel()) <= SAMPLE_SIZE:
         return values.flatten().clone()
     runs = SAMPLE_SIZE // _RUN
     return values.as_strided((runs, _RUN), ((count - _RUN) // (runs - 1), 1)).clone().view(-1)

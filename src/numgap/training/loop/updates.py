@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,9 +24,10 @@ from numgap.training.loop.parameters import (
     local_values,
     sample_of,
 )
+from numgap.training.nan.records import sampled_extremes
 from numgap.training.plan import LayerPlan, SharedState
 from numgap.training.readings import Readings, Scalar, as_floats
-from numgap.training.taps.values import has_dummy_gradient
+from numgap.training.taps.values import has_dummy_gradient, version_of
 
 _GRADIENT_STATS = ["l2_norm", "cur_amax"]
 _MOST_RATES = 16
@@ -41,6 +43,8 @@ class Update:
     optimizer: Any
     parameters: list[NamedParameter]
     gradients: dict[NamedParameter, Pending] = field(default_factory=dict)
+    sampled: set[NamedParameter] = field(default_factory=set)
+    """Those of whose gradient only a few rows were scanned."""
     weights: dict[NamedParameter, Pending] = field(default_factory=dict)
     """Their extremes after it, if it could have spoilt them."""
     samples: dict[NamedParameter, Tensor] = field(default_factory=dict)
@@ -85,6 +89,8 @@ class UpdateWatch:
         self._running: Update | None = None
         self._seen: set[int] = set()
         self._gradients_were_read = False
+        self._vouched: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        """By its parameter's id, each gradient that is known to be finite, with its version."""
 
     @property
     def is_updating(self) -> bool:
@@ -94,6 +100,15 @@ class UpdateWatch:
     def note_backward(self) -> None:
         self._gradients_were_read = False
         self.step.clips = []
+
+    def vouch_for_gradients(self, are_finite: bool) -> None:
+        """Ends a backward pass. A gradient that nothing changes after it needs no second scan."""
+        tensors = (p.tensor for p in self._parameters.known() if are_finite)
+        self._vouched = {
+            id(x): (weakref.ref(x.grad), version_of(x.grad))
+            for x in tensors
+            if x.grad is not None and not x._post_accumulate_grad_hooks
+        }
 
     def note_clipping(self, parameters: Sequence[Tensor], limit: float, norm: Any) -> None:
         # A sharded norm is whole only after a collective, which the clipping has yet to run.
@@ -133,8 +148,7 @@ class UpdateWatch:
         if self.is_scanned and (id(optimizer) not in self._seen or not _is_bounded(optimizer)):
             update.weights = extremes_of({p: p.tensor for p in update.parameters})
         self._seen.add(id(optimizer))
-        for parameter, before in update.samples.items():
-            self._log_change(update, parameter, before)
+        self._log_changes(update)
         update.samples, update.copies = {}, {}
         return update
 
@@ -145,7 +159,7 @@ class UpdateWatch:
             self.step.updates.append(update)
             self._read_gradients(update)
             self._gradients_were_read = True
-        step, self.step, self._running = self.step, StepUpdates(), None
+        step, self.step, self._running, self._vouched = self.step, StepUpdates(), None, {}
         return step
 
     def _plan_for(self, parameter: NamedParameter, role: str) -> LayerPlan | None:
@@ -165,7 +179,11 @@ class UpdateWatch:
             if (values := local_values(gradient)) is None:
                 continue
             if not is_logged:
-                update.gradients[parameter] = start_extremes(values)
+                known, version = self._vouched.get(id(tensor), (lambda: None, -1))
+                is_vouched = known() is gradient and version == version_of(values) >= 0
+                sample = sampled_extremes(values, is_finite=True) if is_vouched else None
+                update.gradients[parameter] = sample or start_extremes(values)
+                update.sampled.update([parameter] if sample else [])
                 continue
             pending = update.gradients[parameter] = start_summary(values, _GRADIENT_STATS)
             name = parameter.label(GRAD)
@@ -177,7 +195,27 @@ class UpdateWatch:
             if plan := self._plan_for(parameter, GRAD):
                 inspect(plan, name, gradient)
 
-    def _log_change(self, update: Update, parameter: NamedParameter, before: Tensor) -> None:
+    def _log_changes(self, update: Update) -> None:
+        samples = [
+            (parameter, name, sample)
+            for parameter, before in update.samples.items()
+            for name, sample in self._samples_after(update, parameter, before).items()
+        ]
+        sizes = _rms_of([sample for _, _, sample in samples])
+        for (parameter, name, _), size in zip(samples, sizes, strict=True):
+            tensor, label = parameter.tensor, parameter.label(name)
+            values, share = shards.local_part(tensor)
+            reading = reading_of(
+                self.step.readings, self._run, parameter.layer, label, tensor, share
+            )
+            if reading:
+                stat = "sampled_rms" if tensor.numel() > SAMPLE_SIZE else "rms"
+                reading.scalars.setdefault(stat, ("rms", []))[1].append((size, values.numel()))
+
+    def _samples_after(
+        self, update: Update, parameter: NamedParameter, before: Tensor
+    ) -> dict[str, Tensor]:
+        """Also shows the features the whole state and update."""
         tensor = parameter.tensor
         values = shards.local_part(tensor)[0]
         samples = {_WEIGHT: before, UPDATE: sample_of(values).float() - before}
@@ -190,12 +228,7 @@ class UpdateWatch:
         if plan := self._plan_for(parameter, UPDATE):
             change = tensor.detach().float() - update.copies[parameter]
             inspect(plan, parameter.label(UPDATE), change)
-        for name, sample in samples.items():
-            label = parameter.label(name)
-            if reading := reading_of(self.step.readings, self._run, parameter.layer, label, tensor):
-                stat = "sampled_rms" if tensor.numel() > SAMPLE_SIZE else "rms"
-                _, parts = reading.scalars.setdefault(stat, ("rms", []))
-                parts.append((_rms(sample), values.numel()))
+        return samples
 
 
 def update_rows(rows: Sequence[Row]) -> Iterator[Row]:
@@ -221,9 +254,16 @@ def update_rows(rows: Sequence[Row]) -> Iterator[Row]:
         yield Row(norms[0].step, "", GRAD, "total_norm", total)
 
 
-def _rms(sample: Tensor) -> Scalar:
-    norm = torch.linalg.vector_norm(sample, dtype=widest_float(sample.device))
-    return (float(norm) if sample.is_cpu else norm) / math.sqrt(sample.numel())
+def _rms_of(samples: list[Tensor]) -> list[Scalar]:
+    """One call for all, since each call costs more than its sample."""
+    if not samples:
+        return []
+    wide = min(
+        (widest_float(sample.device) for sample in samples), key=lambda dtype: dtype.itemsize
+    )
+    norms = torch._foreach_norm(samples, 2, dtype=wide)
+    pairs = zip(norms, samples, strict=True)
+    return [(norm.item() if norm.is_cpu else norm) / math.sqrt(x.numel()) for norm, x in pairs]
 
 
 def _is_bounded(optimizer: Any) -> bool:

@@ -92,8 +92,14 @@ class BackwardPass:
         self.unplaced: list[BackwardPass] = []
         """Passes that the running node has started, as reentrant checkpointing does."""
         self._walk(roots)
+        self._has_compiled = any(type(node).__name__ == COMPILED for node in self.nodes)
         self.first_node = min((node._sequence_nr() for node in self.nodes), default=0)
         """It reaches nothing that was computed before this node."""
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it is known by now that every gradient which it made is finite."""
+        return not (self._is_alert or self._scans or self._inner or self._has_compiled)
 
     def leaves(self) -> Iterator[Tensor]:
         return (end for ends in self.nodes.values() for end in ends if isinstance(end, Tensor))
@@ -204,7 +210,9 @@ class BackwardPass:
         """Nodes run by falling numbers, so a reader with a lower one has not run yet."""
         unread = [r for r in self._held if isinstance(r.reader, int) and r.reader < running]
         # What waits for its reader is in memory anyway.
-        if self._held_bytes - sum(_size(r.tensor) for r in unread) > _MOST_HELD_BYTES / 2:
+        waiting = sum(_size(result.tensor) for result in unread)
+        # The gradient of the logits is best left until the next product has shrunk it.
+        if self._held_bytes - waiting > max(_MOST_HELD_BYTES / 2, waiting):
             tensors = {id(result.tensor): result.tensor for result in unread}
             if any(is_alarming(pending) for x in tensors.values() for pending in _extremes(x)):
                 self._alert()

@@ -6,11 +6,9 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from numgap.numerics.statistics.passes import Pending, finish, ready, start_extremes
-from numgap.numerics.statistics.summary import merged
 from numgap.training import shards
 from numgap.training.layers import Layer
 from numgap.training.nan.culprit import find_culprit
@@ -21,14 +19,12 @@ from numgap.training.nan.records import (
     Measure,
     ModuleCall,
     call_site,
-    edges_of_product,
     is_alarming,
     largest_measures,
+    sampled_extremes,
 )
 from numgap.training.nan.replay import ModuleReplay
 from numgap.training.taps.values import floats_in, version_of
-
-_LARGE = 1 << 20
 
 
 class Guard:
@@ -166,22 +162,10 @@ class Guard:
 
     def _scan(self, maker: Layer | None, values: Tensor) -> tuple[Pending, bool]:
         """Returns the extremes, and whether they are only those of a large product's edges."""
-        is_large = values.numel() > _LARGE and values.dtype is not torch.float16
-        is_idle = (
-            self._blocks and not self._is_thorough and values.is_cpu and values.is_contiguous()
-        )
-        if (
-            is_large
-            and is_idle
-            and maker
-            and maker.is_standard
-            and maker.layout
-            and maker.layout.data_axis == -1
-        ):
-            edges = edges_of_product(values.detach().view(-1, values.shape[-1]))
-            sample = merged(finish([start_extremes(edge) for edge in edges]))
-            if not is_alarming(sample):
-                return sample, True
+        is_product = maker and maker.is_standard and maker.layout and maker.layout.data_axis == -1
+        is_idle = self._blocks and not self._is_thorough
+        if is_product and is_idle and (sample := sampled_extremes(values)):
+            return sample, True
         return start_extremes(values), False
 
     def _note_parameters(self, call: ModuleCall, *, on_cpu: bool) -> None:

@@ -15,15 +15,15 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from numgap.numerics.statistics.passes import Pending, finish, ready
-from numgap.numerics.statistics.summary import Summary
+from numgap.numerics.statistics.passes import Pending, finish, ready, start_extremes
+from numgap.numerics.statistics.summary import Summary, merged
 from numgap.results.source.provenance import SourceLine
 from numgap.results.source.stack_frames import is_users_file
 from numgap.results.training.rows import role_of
 from numgap.training.layers import Layer
 from numgap.training.vocabulary import FORWARD
 
-_HUGE, _EDGE = 1e12, 8
+_HUGE, _EDGE, _LARGE = 1e12, 8, 1 << 20
 _OWN_FOLDER = str(Path(__file__).parent.parent / "_")[:-1]
 
 
@@ -143,6 +143,20 @@ def edges_of_product(values: Tensor) -> tuple[Tensor, Tensor]:
     """Returns a few rows and columns. A bad operand of a product spoils all that it enters."""
     values = values.detach()
     return values[:: max(1, len(values) // _EDGE)], values[:, :_EDGE]
+
+
+def sampled_extremes(values: Tensor, *, is_finite: bool = False) -> Summary | None:
+    """Scans a large product's edges, or only a few rows if it is known to be finite.
+
+    Returns None if it is better scanned whole: if it is small, may overflow in single elements,
+    or has an alarming sample.
+    """
+    is_large = values.numel() > _LARGE // (16 if is_finite else 1) and values.dim() > 1
+    if not (is_large and values.is_cpu and values.is_contiguous()) or values.dtype is torch.float16:
+        return None
+    edges = edges_of_product(values.detach().view(-1, values.shape[-1]))
+    sample = merged(finish([start_extremes(edge) for edge in edges[: 2 - is_finite]]))
+    return None if is_alarming(sample) else sample
 
 
 def is_alarming(pending: Pending, *, is_signed: bool = True) -> bool:
