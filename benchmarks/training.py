@@ -184,18 +184,21 @@ def main():
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--batch", type=int, default=4 if device == "cpu" else 8)
     parser.add_argument("--length", type=int, default=128 if device == "cpu" else 1024)
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="variants with this in their name"
+    )
     options = parser.parse_args()
     random.seed(0), torch.manual_seed(0)
     time_numgaps_hooks()
     model = load(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    seconds = {name: [] for name in VARIANTS}
+    seconds = {name: [] for name in VARIANTS if options.only in name or name == "unwatched"}
     with tempfile.TemporaryDirectory() as folder:
         peer.initialize(config(EIGHT[:6], freq=1), log_dir=folder, default_logging_enabled=True)
         for number in range(options.rounds + 1):
             shape = options.batch, options.length
             tokens = torch.randint(model.config.vocab_size, shape, device=device)
-            for name in random.sample(list(VARIANTS), len(VARIANTS)):
+            for name in random.sample(list(seconds), len(seconds)):
                 with VARIANTS[name](model, tempfile.mkdtemp(dir=folder)) as end_step:
                     # A run's first steps also scan the weights, and note them in the log.
                     for _ in range(2 * name.startswith("numgap")):

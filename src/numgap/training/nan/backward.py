@@ -24,7 +24,7 @@ from numgap.training.nan.records import Damage, edges_of_product, is_alarming
 from numgap.training.taps.autograd_graph import MOVERS, AutogradNode, leaf_of
 from numgap.training.taps.values import has_dummy_gradient, version_of
 
-_MOST_HELD_BYTES = 48 << 20
+_MOST_HELD_BYTES = 64 << 20
 _LARGE_BYTES = 8 << 20
 _LARGE_PARAMETER = 1 << 16
 COMPILED = "CompiledFunctionBackward"
@@ -92,7 +92,7 @@ class BackwardPass:
         self.unplaced: list[BackwardPass] = []
         """Passes that the running node has started, as reentrant checkpointing does."""
         self._walk(roots)
-        self._has_compiled = any(type(node).__name__ == COMPILED for node in self.nodes)
+        self._has_compiled = COMPILED in {kind.__name__ for kind in set(map(type, self.nodes))}
         self.first_node = min((node._sequence_nr() for node in self.nodes), default=0)
         """It reaches nothing that was computed before this node."""
 
@@ -189,8 +189,9 @@ class BackwardPass:
             self._inner[number], self.unplaced = self.unplaced, []
         name = kind.__name__
         incoming = [x for x in incoming if x is not None and _size(x) < _LARGE_BYTES]
-        hands_on = False
-        for reader, tensor in zip(readers, results, strict=False):
+        pairs = list(zip(readers, results, strict=False))
+        hands_on = any(type(reader) is int and tensor is not None for reader, tensor in pairs)
+        for reader, tensor in pairs:
             if reader is None or tensor is None:
                 continue
             self.is_half |= tensor.dtype is torch.float16
@@ -200,7 +201,6 @@ class BackwardPass:
             elif type(reader) is int:
                 self._held.append(result)
                 self._held_bytes += _size(tensor)
-                hands_on = True
             elif not (hands_on and _follows_from_operands(name, tensor)):
                 self._scan(result, is_running=True)
         if self._held_bytes > _MOST_HELD_BYTES:
@@ -212,7 +212,7 @@ class BackwardPass:
         # What waits for its reader is in memory anyway.
         waiting = sum(_size(result.tensor) for result in unread)
         # The gradient of the logits is best left until the next product has shrunk it.
-        if self._held_bytes - waiting > max(_MOST_HELD_BYTES / 2, waiting):
+        if self._held_bytes - waiting > max(_MOST_HELD_BYTES * 3 / 4, waiting):
             tensors = {id(result.tensor): result.tensor for result in unread}
             if any(is_alarming(pending) for x in tensors.values() for pending in _extremes(x)):
                 self._alert()
