@@ -79,15 +79,21 @@ def test_a_harmless_nan_gradient_before_the_harmful_one_does_not_take_the_blame(
 def test_results_are_let_go_during_a_large_pass_and_the_operator_is_still_found(monkeypatch):
     from numgap.training.nan import backward
 
-    monkeypatch.setattr(backward, "_MOST_HELD_BYTES", 2000)
-    held, let_go = [], backward.BackwardPass._let_go
-    monkeypatch.setattr(
-        backward.BackwardPass, "_let_go", lambda s, n: (held.append(s._held_bytes), let_go(s, n))
-    )
-    model = nn.Sequential(Net(depth=4), nn.Linear(4, 32), ZeroRoot(32, 32), Net(depth=4))
-    assert train(model, 1).first_nan.layer == "2"
-    assert len(held) > 3
-    assert max(held) < 4000
+    held, after_node = [], backward.BackwardPass._after_node
+
+    def counting(scan, *given):
+        after_node(scan, *given)
+        held.append(scan._held_bytes)
+
+    def most_held(limit):
+        held.clear()
+        monkeypatch.setattr(backward, "_MOST_HELD_BYTES", limit)
+        model = nn.Sequential(Net(depth=4), nn.Linear(4, 32), ZeroRoot(32, 32), Net(depth=4))
+        assert train(model, 1).first_nan.layer == "2"
+        return max(held)
+
+    monkeypatch.setattr(backward.BackwardPass, "_after_node", counting)
+    assert most_held(2000) < most_held(1 << 30) / 4
 
 
 @pytest.mark.parametrize("skips", [True, False])
