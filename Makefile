@@ -1,5 +1,6 @@
 # Each target installs what it needs into this folder. It takes make and Python 3 with venv;
-# `test` also takes Chromium, `test-llama-cpp` a C++ compiler, and `lint` npm.
+# `test` also takes Chromium, `test-llama-cpp` a C++ compiler, `lint` npm, and `test-phones`
+# Debian's qemu-user-static and g++-aarch64-linux-gnu.
 
 PYTHON ?= python3
 UV := .tools/bin/uv
@@ -7,10 +8,11 @@ INSTALL := $(UV) pip install --quiet --compile-bytecode
 VENDOR := src/numgap/render/page/assets/vendor
 LLAMA_CPP_OPTIONS := -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF \
 	-DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O2 -DCMAKE_CXX_FLAGS=-O1
+export NUMGAP_ARM_EXECUTORCH := $(CURDIR)/.venv/aarch64
 # A file's tests share builds, so each file stays in one of the two processes.
 PYTEST := pytest -n 2 --dist loadfile
 
-.PHONY: demo test lint test-executorch-1.4 test-llama-cpp check-install benchmarks
+.PHONY: demo test lint test-executorch-1.4 test-llama-cpp test-phones check-install benchmarks
 
 demo: .venv/installed
 	.venv/bin/numgap demo
@@ -38,16 +40,27 @@ test-executorch-1.4: .venv-executorch-1.4/installed
 test-llama-cpp: .venv/llama-cpp
 	.venv/bin/pytest tests/llama_cpp_files
 
+test-phones: .venv/phones .venv-executorch-1.4/litert
+	OMP_NUM_THREADS=1 .venv/bin/$(PYTEST) tests/phones/test_qualcomm.py tests/phones/test_arm.py
+	.venv-executorch-1.4/bin/pytest tests/phones/test_litert.py
+
 check-install: | $(UV)
 	.ci/check-install
 
-benchmarks: .venv/llama-cpp
+benchmarks: .venv/llama-cpp .venv/phones .venv-executorch-1.4/litert
 	.venv/bin/python benchmarks/pretrained.py
 	.venv/bin/python benchmarks/location
 	.venv/bin/python benchmarks/ports
 	.venv/bin/python benchmarks/against.py
 	.venv/bin/python benchmarks/gradients
 	.venv/bin/python benchmarks/sweep
+	.venv/bin/python benchmarks/sweep qnn qnn-int8 qnn-16a8w
+	.venv/bin/python benchmarks/sweep cortex-a76 cortex-a76-int8 cortex-a76-int8-dynamic
+	.venv/bin/python benchmarks/pretrained.py qnn cortex-a76
+	.venv/bin/python benchmarks/phones qnn
+	.venv-executorch-1.4/bin/python benchmarks/sweep litert litert-int8 litert-int8-dynamic
+	.venv-executorch-1.4/bin/python benchmarks/pretrained.py litert
+	.venv-executorch-1.4/bin/python benchmarks/phones litert
 	.venv/bin/python benchmarks/cost.py
 	.venv/bin/python benchmarks/memory.py
 	.venv/bin/python benchmarks/scaling.py
@@ -81,6 +94,17 @@ node_modules/installed: package.json
 # It compiles llama.cpp. Without its tools, and with fewer optimizations, that takes half as long.
 .venv/llama-cpp: .venv/installed
 	CMAKE_ARGS='$(LLAMA_CPP_OPTIONS)' $(INSTALL) --python .venv --editable '.[llama-cpp]'
+	touch $@
+
+.venv/phones: .venv/installed
+	$(INSTALL) --python .venv --editable '.[qnn]' executorch==1.6.0
+	$(UV) pip install --quiet --python .venv --no-deps --python-platform aarch64-manylinux_2_28 \
+		--target "$$NUMGAP_ARM_EXECUTORCH" executorch==1.6.0
+	touch $@
+
+# LiteRT's converter takes no torch above 2.14.
+.venv-executorch-1.4/litert: .venv-executorch-1.4/installed
+	$(INSTALL) --python $(@D) --editable '.[litert]' 'torch==2.13.*' --group pretrained
 	touch $@
 
 .venv-executorch-1.4/installed: pyproject.toml | $(UV)

@@ -8,7 +8,10 @@ from closed_back_ends import Stored
 
 from numgap.testing import check_target
 
-OURS = sorted(distribution("numgap").entry_points.select(group="numgap.targets").names)
+# tests/phones has the other two.
+OURS = sorted(
+    distribution("numgap").entry_points.select(group="numgap.targets").names - {"litert", "qnn"}
+)
 
 
 @pytest.mark.parametrize("name", OURS)

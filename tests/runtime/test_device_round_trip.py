@@ -228,7 +228,7 @@ def test_outputs_that_did_not_come_back_are_no_match(copy_of, files, content, ve
 
 
 def test_the_script_for_executor_runner_is_there_only_where_that_can_work(kits, copy_of):
-    fitting = [True, True, False, True, False]
+    fitting = [True, True, False, True, True]
     assert [manifest(kits / name)["fits_runner"] for name in TARGETS] == fitting
     assert [(kits / name / "run.sh").exists() for name in TARGETS] == fitting
     logger = ["sh", "-c", 'echo "$@" >&2', "runner"]
@@ -237,6 +237,35 @@ def test_the_script_for_executor_runner_is_there_only_where_that_can_work(kits, 
         f"--model_path={name}.pte --inputs=inputs/0-0.bin --output_file=outputs/{name}-0"
         for name in ("plain", "probed")
     ]
+
+
+SERVER = """
+# Stands in for executor_runner --server_mode, which is in no wheel.
+import json, runpy, sys
+from pathlib import Path
+flags = dict((*flag[2:].split("="), "")[:2] for flag in sys.argv[1:])
+assert "server_mode" in flags
+kit = runpy.run_path("run.py")
+layouts = json.loads(Path("probe.json").read_bytes())["calls"][0]["inputs"]
+program = kit["Runtime"].get().load_program(Path(flags["model_path"]))
+method = program.load_method("forward")
+for _ in sys.stdin:
+    inputs = map(kit["read"], map(Path, flags["inputs"].split(",")), layouts)
+    for number, output in enumerate(method.execute(list(inputs))):
+        kit["write"](Path(f"{flags['output_file']}-{number}.bin"), output)
+"""
+
+
+def test_the_script_keeps_state_in_server_mode_and_ends_when_the_runner_fails(kits, copy_of):
+    folder = copy_of("state")
+    shutil.rmtree(folder / "outputs")
+    assert subprocess.run(["sh", "run.sh", "false"], cwd=folder, timeout=60).returncode
+    subprocess.run(["sh", "run.sh", sys.executable, "-c", SERVER], cwd=folder, check=True)
+    served, direct = (
+        {path.name: path.read_bytes() for path in (each / "outputs").iterdir()}
+        for each in (folder, kits / "state")
+    )
+    assert served == direct
 
 
 def test_the_command_prints_json_and_keeps_others_files(kits, tmp_path):

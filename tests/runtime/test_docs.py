@@ -3,25 +3,17 @@
 import json
 import os
 import re
-import shlex
 import subprocess
 import sys
 import tomllib
 
 import pytest
+from doc_examples import examples, run_examples
 from support import CASES, ROOT, run_numgap
 
-from numgap.cli.program import app
-
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(page):
-    return re.findall(r"^```(python|yaml|console)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
-
-
-def without_decibels(text):
-    return re.sub(r"[\d.]+ dB|(?<=SNR \(dB\)).*", "dB", text)
+# tests/phones runs these.
+OF_PHONES = ("arm", "litert", "qualcomm")
 
 
 def marked(page):
@@ -29,27 +21,11 @@ def marked(page):
     return pytest.param(page, id=page.name, marks=[pytest.mark.pretrained] * downloads)
 
 
-@pytest.mark.parametrize("page", [marked(page) for page in PAGES if examples(page)])
+@pytest.mark.parametrize(
+    "page", [marked(page) for page in PAGES if examples(page) and page.stem not in OF_PHONES]
+)
 def test_examples(page, tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    # Several pages have a file of this name.
-    monkeypatch.delitem(sys.modules, "model", raising=False)
-    for language, text in examples(page):
-        first, _, rest = text.partition("\n")
-        if language == "console":
-            # In this process, since a new one would spend most of its time on imports.
-            capfd.readouterr()
-            status = app(shlex.split(first.removeprefix("$ numgap ")), standalone_mode=False)
-            assert status in (None, 0, 1)
-            assert without_decibels(rest) in without_decibels(capfd.readouterr().out)
-        elif file := re.fullmatch(r"# ([\w/]+\.(py|yaml))", first):
-            (tmp_path / file[1]).parent.mkdir(exist_ok=True)
-            (tmp_path / file[1]).write_text(text)
-        else:
-            exec(compile(text, page.name, "exec"), {})
-    for picture in re.findall(r"!\[.*?\]\((?!docs/)(.+?)\)", page.read_text("utf-8")):
-        assert (tmp_path / picture).read_bytes().startswith(b"\x89PNG")
+    run_examples(page, tmp_path, monkeypatch, capfd)
 
 
 def test_the_readmes_picture_has_a_script(tmp_path):

@@ -1,7 +1,7 @@
 # What test_public_commands.py pins.
 flags:
   numgap: --version
-  compare: --against --autocast --backward --baseline --cache --calibration --column --compute-units --data --device
+  compare: --against --arm-core --autocast --backward --baseline --cache --calibration --column --compute-units --data --device
     --feature-dir --json --memory --method --min-snr --no-cache --no-source --out --pte --quantize
     --recipe --recorded --shares --sites --source --steps --strict --target --task --timeout
     --verbose --watch -v model
@@ -81,13 +81,13 @@ keys:
     changes trade_offs unresolved files notes versions before_task after_task limit
   fix.before_task: predictions top1_agreement top1_interval kl_divergence kl_interval
   fix.changes: module
-    action=migrate_scales|fit_ranges|fit_weights|correct_bias|set_range|quantize_dynamically|widen_weights|keep_float|keep_fp32|break_fusion|make_contiguous|decompose|undelegate|run_eagerly
+    action=migrate_scales|fit_ranges|fit_weights|correct_bias|set_range|quantize_dynamically|widen_weights|widen_activations|keep_float|keep_fp32|break_fusion|make_contiguous|decompose|undelegate|run_eagerly
     ops lines reason tensor=input|other|output percentile
   fix.trade_offs: changes snr_db metric added_bytes built top1_agreement kl_divergence
   fix.unresolved: module lines
     cause=overflow|underflow|clipping|outliers|unequal_channels|weight_rounding|rounding|conversion|kernel|fusion|layout|state|frozen_branch|ties|weights|gradient|reduction|nonfinite|unknown
     explanation
-    tried=migrate_scales|fit_ranges|fit_weights|correct_bias|set_range|quantize_dynamically|widen_weights|keep_float|keep_fp32|break_fusion|make_contiguous|decompose|undelegate|run_eagerly
+    tried=migrate_scales|fit_ranges|fit_weights|correct_bias|set_range|quantize_dynamically|widen_weights|widen_activations|keep_float|keep_fp32|break_fusion|make_contiguous|decompose|undelegate|run_eagerly
     advice
   inspect: format etdump baseline unit=ms|cycles loading methods comparison notes
   inspect.loading: name calls share delegated time

@@ -62,7 +62,7 @@ def test_compare_takes_these_arguments():
         "comparator "
         "strict out cache timeout verbose autocast device compute_units watch feature_dirs "
         "recipe baseline data calibration column preprocess task steps shares memory group method "
-        "pte recorded min_snr backward loss"
+        "pte recorded min_snr backward loss arm_core"
     )
 
 

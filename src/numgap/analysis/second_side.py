@@ -53,6 +53,8 @@ def confirmed(
         checks = check_all(measurement)
     graph, parts, observed = measurement.graph, measurement.trace.counterparts, measurement.observed
     doubtful = {name for name in checks if name in parts and parts[name].is_doubtful}
+    # A site that rounds inside is never blamed, and its readers need its tensor to be judged.
+    doubtful = {name for name in doubtful if not measurement.trace.kernels[name].inner_error}
 
     forward = (name for name in checks if not graph.ops[name].is_backward)
     faulty = {name for name in forward if checks[name].faulty_calls}

@@ -15,7 +15,7 @@ from numgap.api.storing import ComparisonStore, on_failure
 from numgap.errors import InputError, NumgapError
 from numgap.pipeline.data.selection import held
 from numgap.pipeline.options import DEFAULT_TIMEOUT, Options
-from numgap.pipeline.other_sides import examine_program, with_own_quantizer
+from numgap.pipeline.other_sides import examine_program
 from numgap.results import side_by_side
 from numgap.results.side_by_side import Failure, SideBySide
 from numgap.results.stored import run_folder
@@ -89,6 +89,7 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
     min_snr: float | None = None,
     backward: bool = False,
     loss: Callable[[Any], Tensor] | None = None,
+    arm_core: str | None = None,
 ) -> Comparison | SideBySide:
     """Run `model` on `target`, and find where and why its numbers part from eager PyTorch's.
 
@@ -140,6 +141,7 @@ def compare(  # type: ignore[misc]  # the overloads leave the options to this si
             and a PyTorch model as `against`.
         loss: What the backward pass starts from, as `loss(output)`. By default it is a seeded
             random projection of the outputs.
+        arm_core: For `portable` and `xnnpack`: a core to emulate, such as `"cortex-a76"`.
 
     Raises:
         InputError: The model, an input or an option cannot be used.
@@ -153,7 +155,8 @@ def run_compare(**arguments: Any) -> Comparison | SideBySide:
     request = Request.of(**arguments)
     options, is_several = request.options, isinstance(request.target, list | tuple)
     targets = _several_targets(request) if is_several else [request.one_target()]
-    targets = [with_own_quantizer(target, options) for target in targets]
+    if options.quantize and options.recipe is None:
+        targets = [target.with_own_quantizer(options.quantize) for target in targets]
     stored = [_baseline_for(target, options.baseline, is_several) for target in targets]
     store = options.out and ComparisonStore(options.out, options.baseline, [*filter(None, stored)])
     if store:
@@ -241,8 +244,8 @@ def _next_commands(
     has_accepted_loss = min_snr is not None or options.recipe or options.baseline
     if result.matched or not result.findings or (has_accepted_loss and result.passes(min_snr)):
         return
-    # `fix` and `repro` run no backward pass, and have no reference in float64.
-    if options.backward or target.widens_reference:
+    # `fix` and `repro` run no backward pass and no emulator, and have no reference in float64.
+    if options.backward or target.widens_reference or options.settings.arm_core:
         return
     recipe, settings = options.recipe, options.settings
     scheme = options.quantize or (recipe and recipe.quantize)

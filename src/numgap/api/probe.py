@@ -52,7 +52,7 @@ def probe(
 
     Args:
         out: The folder to write.
-        target: `"xnnpack"`, `"openvino"` or `"portable"`. A `pte` needs none.
+        target: One of ExecuTorch's, such as `"xnnpack"`. A `pte` needs none.
         modules: Probe only these, to save the device's memory. Paths as in `named_modules()`,
             which may have wildcards.
 

@@ -147,7 +147,7 @@ def start_watcher(model: object, options: WatchOptions) -> Watcher:
     if options.recipe is not None:
         config.recipe = read_recipe(located(options.recipe, "recipe"), Word("recipe"))
     tp_group = options.tp_group or shards.tensor_parallel_group(models)
-    ranks = Ranks(options.group, tp_group, pools_weights=options.pools_weights)
+    ranks = Ranks(options.group, tp_group, options.pools_weights, models)
     folder = None if options.log_dir is None else Path(options.log_dir).expanduser().absolute()
     layers = layers_of(models, takes_given_names=options.takes_given_names)
     if options.has_engine_names:

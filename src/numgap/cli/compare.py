@@ -12,19 +12,19 @@ from numgap.cli.launching import is_follower, launched_group, wait_for_report
 from numgap.cli.options import DATA, SETTINGS, Json, MinSnr, Model, Out, Verbose, with_options
 from numgap.cli.running import running, show, show_report
 from numgap.results.verdict import exit_status
+from numgap.targets.registry import target_names
 
 _OWN = ("against", "pte", "recorded", "baseline", "recipe", "watch", "feature_dirs", "backward")
 
 
-@with_options(*DATA, *SETTINGS, "source", *_OWN, "task", "shares", "memory")
+@with_options(*DATA, *SETTINGS, "arm_core", "source", *_OWN, "task", "shares", "memory")
 def compare(
     model: Model,
     target: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="portable, xnnpack, coreml, openvino, onnxruntime, inductor, fp16, bf16 or eager. "
-            "Several, as in fp16,bf16, are shown side by side.",
+            help=f"{', '.join(target_names())}. Several, as in fp16,bf16, are shown side by side.",
         ),
     ] = None,
     min_snr: MinSnr = None,

@@ -106,6 +106,7 @@ _SHARED = {
     "backward": _flag("Also compare the gradients.", "--backward"),
     "device": _text("NAME", "eager, fp16, bf16, inductor: cpu or cuda."),
     "compute_units": _text("UNITS", "coreml: all, cpu, cpu-gpu or cpu-ne."),
+    "arm_core": _text("CORE", "portable, xnnpack: run on an emulated core, such as cortex-a76."),
     "source": (SourceFlag, True),
     "strict": _flag("Export with strict=True.", "--strict"),
     "cache": _flag("Reuse and keep builds."),

@@ -15,7 +15,7 @@ def probe(
     model: Model,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder that goes to the device.")],
     target: Annotated[
-        str | None, typer.Option(metavar="NAME", help="xnnpack, openvino or portable.")
+        str | None, typer.Option(metavar="NAME", help="One of ExecuTorch's, such as xnnpack.")
     ] = None,
     modules: Annotated[
         list[str] | None,

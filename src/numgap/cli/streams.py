@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import faulthandler
+import io
 import os
 import sys
 from collections.abc import Callable, Iterator
+from typing import TextIO
 
 from rich.console import Console
 from rich.text import Text
@@ -21,12 +24,23 @@ def diverted(verbose: bool) -> Iterator[Console]:
     _flush()
     saved = {number: os.dup(number) for number in (1, 2)}
     sink = os.dup(2) if verbose else os.open(os.devnull, os.O_WRONLY)
+    reports_crashes = not faulthandler.is_enabled()
     try:
-        with open(saved[2], "w", closefd=False, errors="backslashreplace") as stderr:
+        with _text_file(saved[2]) as stderr:
             for number in saved:
                 os.dup2(sink, number)
-            yield Console(file=stderr, highlight=False)
+            # A back end's compiler runs in this process, and its crash would leave no word.
+            if reports_crashes:
+                faulthandler.enable(saved[2], all_threads=False)
+            # On Windows, Python's own streams fail once their descriptors leave the console.
+            with (
+                contextlib.redirect_stdout(_text_file(1)),
+                contextlib.redirect_stderr(_text_file(2)),
+            ):
+                yield Console(file=stderr, highlight=False)
     finally:
+        if reports_crashes:
+            faulthandler.disable()
         _flush()
         for number, copy in saved.items():
             os.dup2(copy, number)
@@ -53,6 +67,12 @@ def progress(console: Console, animated: bool) -> Iterator[Callable[[str], None]
     ) as display:
         task = display.add_task("", total=None)
         yield lambda step: display.update(task, description=step, refresh=True)
+
+
+def _text_file(descriptor: int) -> TextIO:
+    """It keeps nothing back, and may stay open, as for a library's log handler."""
+    raw = open(descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
+    return io.TextIOWrapper(raw, errors="backslashreplace", write_through=True)
 
 
 def _flush() -> None:

@@ -113,6 +113,8 @@ class RawTrace:
     """After a backward pass: its parameters, and the inputs that count, with their gradients."""
     plain_gradients: list[Tensor] = field(default_factory=list)
     """Their gradients as a user gets them, if those come from another run."""
+    is_stateless: bool = False
+    """It is known to keep nothing between calls."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import os
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -22,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from numgap.errors import InputError
 from numgap.storage.full_disk import temporary_folder
 from numgap.storage.garbage import HeapWatch
+from numgap.storage.mapping import temporary_mapping
 
 T = TypeVar("T")
 
@@ -119,13 +119,7 @@ class TensorStore:
 
     def _open(self, size: int) -> None:
         self._close()
-        descriptor, path = tempfile.mkstemp(prefix="numgap-", dir=temporary_folder())
-        try:
-            self._file = os.fdopen(descriptor, "wb")
-            self._file.truncate(size)
-            self._mapping = torch.from_file(path, True, size, dtype=torch.uint8).numpy()
-        finally:
-            os.unlink(path)  # noqa: PTH108
+        self._file, self._mapping = temporary_mapping(size)
 
     def _close(self) -> None:
         if self._file is not None:

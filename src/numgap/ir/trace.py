@@ -51,6 +51,8 @@ class Kernel:
     """It runs outside every delegate, so keeping it from one cannot change it."""
     leeway: float = 0.0
     """An error below this fraction of its result's RMS is no fault, whatever the noise floor."""
+    steps: float = 1.0
+    """How many times further than exact integer arithmetic its rounded results may be off."""
 
 
 @dataclass(frozen=True)

@@ -11,29 +11,17 @@ from numgap.errors import InputError
 from numgap.pipeline.options import Options
 from numgap.targets.base import Target
 from numgap.targets.open import OpenTarget
+from numgap.targets.registry import file_readers
 
 if TYPE_CHECKING:
     from numgap.loading.model_spec import ModelSpec
     from numgap.results.comparison import Comparison
 
 _ARRAYS = (".npy", ".npz", ".safetensors")
-_KINDS = "a model file, hf:NAME, a .onnx, .gguf or .pte file, or a folder of arrays"
 
 
 def is_pte(other: Any) -> bool:
     return isinstance(other, str | os.PathLike) and Path(other).suffix.lower() == ".pte"
-
-
-def with_own_quantizer(target: Target, options: Options) -> Target:
-    """ONNX Runtime quantizes the exported file, whose tensors are then matched by value."""
-    from numgap.targets.onnx.given.quantizing import SCHEMES, QuantizedExport
-
-    is_own = (
-        target.name == QuantizedExport.name
-        and options.quantize in SCHEMES
-        and options.recipe is None
-    )
-    return QuantizedExport(options.quantize or "") if is_own else target
 
 
 def examine_program(spec: ModelSpec, target: Target, options: Options) -> Comparison:
@@ -41,7 +29,6 @@ def examine_program(spec: ModelSpec, target: Target, options: Options) -> Compar
     from torch.nn import Module
 
     from numgap.pipeline.model_warnings import examine_with_warnings
-    from numgap.targets.executorch.prebuilt.other_side import PteSide
     from numgap.targets.executorch.prebuilt.target import PrebuiltTarget
 
     try:
@@ -52,7 +39,7 @@ def examine_program(spec: ModelSpec, target: Target, options: Options) -> Compar
             raise
     assert isinstance(target, PrebuiltTarget)
     target.rest()
-    with PteSide(target.file) as side:
+    with target.as_other_side() as side:
         result = examine_with_warnings(spec, side, dataclasses.replace(options, quantize=None))
     result.notes.append(
         "The file is not shown to be a build of the model as it was given, so it was compared "
@@ -62,6 +49,8 @@ def examine_program(spec: ModelSpec, target: Target, options: Options) -> Compar
 
 
 def other_side(other: Any) -> OpenTarget:
+    suffixes = ", ".join(sorted(file_readers()))
+    kinds = f"a model file, hf:NAME, a {suffixes} or .pte file, or a folder of arrays"
     if isinstance(other, type) and issubclass(other, OpenTarget):
         other = other()
     if isinstance(other, OpenTarget):
@@ -70,26 +59,20 @@ def other_side(other: Any) -> OpenTarget:
         path = Path(other).expanduser()
         suffix = path.suffix.lower()
         if not path.exists():
-            raise InputError(f"There is no file or folder {path}. --against takes {_KINDS}.")
+            raise InputError(f"There is no file or folder {path}. --against takes {kinds}.")
         if path.is_dir() and (path / "config.json").exists():
             pass
         elif path.is_dir() or suffix in _ARRAYS:
             from numgap.targets.against.arrays import ArrayFolder
 
             return ArrayFolder(path)
-        elif suffix == ".onnx":
-            from numgap.targets.onnx.given.target import OnnxFile
-
-            return OnnxFile(path)
-        elif suffix == ".gguf":
-            from numgap.targets.llama_cpp.target import GgufFile
-
-            return GgufFile(path)
+        elif reader := file_readers().get(suffix):
+            return reader.load()(path)
         elif suffix not in (".py", ".pt2"):
-            raise InputError(f"numgap cannot run {path}. --against takes {_KINDS}.")
+            raise InputError(f"numgap cannot run {path}. --against takes {kinds}.")
     elif not (isinstance(other, str) or callable(other) or hasattr(other, "graph_signature")):
         raise InputError(
-            f"`against` is of type {type(other).__name__}. Give a module, a function, {_KINDS}."
+            f"`against` is of type {type(other).__name__}. Give a module, a function, {kinds}."
         )
     from numgap.targets.against.pytorch import PyTorchSide
 

@@ -7,18 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from numgap.errors import InputError
-from numgap.formats.executorch.xnnpack_blob import XNNPACK_BACKEND
 from numgap.ir.trace import Trace
 from numgap.targets.base import Job, Target
 from numgap.targets.executorch.device.manifest import read_manifest
 from numgap.targets.executorch.device.target import RecordedTarget
 from numgap.targets.executorch.prebuilt.given_file import GivenFile
 from numgap.targets.executorch.prebuilt.target import PrebuiltTarget
-from numgap.targets.executorch.target import PortableTarget
-from numgap.targets.registry import find_target
-
-_TARGETS = {"OpenvinoBackend": "openvino", XNNPACK_BACKEND: "xnnpack"}
-
+from numgap.targets.executorch.target import PortableTarget, XnnpackTarget
+from numgap.targets.registry import delegate_targets, find_target
 
 _CAVEAT = (
     "Where the results differ, the file has the model's operators, arguments and weights. What "
@@ -57,15 +53,18 @@ def standing_in(
     if pte is None:
         raise InputError("There is no built program. Give one with --pte or --recorded.")
     file = GivenFile(Path(pte).expanduser(), method)
-    own = next((_TARGETS[backend] for backend in _TARGETS if backend in file.backends), "portable")
+    # XNNPACK often takes what another delegate leaves.
+    kinds = sorted(delegate_targets().items(), key=lambda item: item[1] is XnnpackTarget)
+    own = next((kind.name for delegate, kind in kinds if delegate in file.backends), "portable")
     return CheckedPteTarget(file, executorch_target(name or own, "--pte"))
 
 
 def executorch_target(name: str, purpose: str) -> PortableTarget:
     target = find_target(name)
     if not isinstance(target, PortableTarget):
+        names = ", ".join(sorted(kind.name for kind in delegate_targets().values()))
         raise InputError(
-            f"{purpose} is not for the target {target.name}. Choose xnnpack, openvino or portable; "
+            f"{purpose} is not for the target {target.name}. Choose {names} or portable; "
             "with the last, the model file's lower() may use any of ExecuTorch's back ends."
         )
     return target

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError
 from numgap.pipeline.options import Options
-from numgap.results.recipe import QUANTIZING, Recipe, misfit
+from numgap.results.recipe import QUANTIZING, WIDENING, Recipe, misfit
 from numgap.targets.base import Target
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ def _scheme(recipe: Recipe, spec: ModelSpec, target: Target, given: str | None) 
     used = scheme or ("custom" if spec.quantizer else "none")
     if recipe.quantize == "custom" and given is None and spec.quantizer is None:
         raise InputError("The recipe is for the model's own quantizer. Give that quantizer.")
-    if recipe.with_action(QUANTIZING) and (used == "none" or recipe.quantize not in (None, used)):
+    changes_quantization = recipe.with_action((*QUANTIZING, *WIDENING))
+    if changes_quantization and (used == "none" or recipe.quantize not in (None, used)):
         raise misfit(f"it is for the quantization {recipe.quantize or 'of layers'}, not for {used}")
     return scheme

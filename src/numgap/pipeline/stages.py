@@ -65,7 +65,8 @@ class Stages(abc.ABC):
         options = self._options
         lower = self._spec.lower if "lower" in self._target.takes else None
         how = (options.timeout, options.settings, builder.variant, self._changes)
-        return Job(source, self._folder, lower, *how, self.memory.probe_megabytes)
+        scheme = None if options.quantize == "none" else options.quantize
+        return Job(source, self._folder, lower, *how, self.memory.probe_megabytes, scheme=scheme)
 
     def _captured(
         self,

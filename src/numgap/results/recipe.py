@@ -18,6 +18,7 @@ Action = Literal[
     "set_range",
     "quantize_dynamically",
     "widen_weights",
+    "widen_activations",
     "keep_float",
     "keep_fp32",
     "break_fusion",
@@ -31,6 +32,8 @@ REWRITING: tuple[Action, ...] = ("break_fusion", "make_contiguous", "decompose")
 REQUANTIZING: tuple[Action, ...] = ("quantize_dynamically", "widen_weights")
 FITTING: tuple[Action, ...] = ("migrate_scales", "fit_ranges", "fit_weights", "correct_bias")
 QUANTIZING: tuple[Action, ...] = (*FITTING, "set_range", *REQUANTIZING, "keep_float")
+WIDENING: tuple[Action, ...] = ("widen_activations",)
+"""Only for back ends that mix 8 and 16 bits."""
 ON_MODULE: tuple[Action, ...] = ("keep_fp32", "run_eagerly")
 LOWERING: tuple[Action, ...] = ("undelegate", "keep_fp32")
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from numgap.frontend.backward.step import GradientPass
     from numgap.frontend.eager.control_flow import ControlFlowPath
     from numgap.frontend.eager.mixed_precision import Mixture
+    from numgap.ir.graph import ReferenceGraph
     from numgap.ir.inputs import Inputs
     from numgap.ir.trace import Trace
     from numgap.passes.program import Program
@@ -32,6 +33,22 @@ class Settings:
     autocast: bool = False
     device: str | None = None
     compute_units: str | None = None
+    arm_core: str | None = None
+
+
+@dataclass(frozen=True)
+class StockCode:
+    """The source with which a reproducer builds for a target, as that target's users would."""
+
+    title: str
+    lowering: str = ""
+    """Defines `lower(exported)`."""
+    quantizers: Mapping[str, str] = field(default_factory=dict)
+    """By scheme. Each defines `quantizer()`."""
+    preparation: str = ""
+    """Defines `prepare()`, which runs before those, and before the user's own."""
+    hides_formats: bool = False
+    """It may compute in a narrower format than the model's, without saying so."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +86,8 @@ class Job:
     """Megabytes that the runtime may spend on probes at once."""
     stays_loaded: bool = False
     """More runs follow, so a program without state is worth keeping in the runtime."""
+    scheme: str | None = None
+    """What `--quantize` says, for a target that builds otherwise under it."""
 
     @property
     def program(self) -> Program:
@@ -116,6 +135,11 @@ class Target:
     """Set if it only reads back a run that was made elsewhere: the data's samples in that run."""
     ships_as: tuple[str, ...] = ()
     """The keys of `artefact` that are known before a build."""
+    delegate: str | None = None
+    """The ExecuTorch back end that it lowers to, as a `.pte` names it."""
+    emulation: str | None = None
+    """What to say if that delegate runs on this computer, in place of its hardware."""
+    stock_code: StockCode | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -140,6 +164,10 @@ class Target:
         """The PT2E quantizer for one of `schemes`."""
         raise InputError(f"The target {self.name} has no quantizer. Leave out --quantize.")
 
+    def with_own_quantizer(self, scheme: str) -> Target:
+        """The target to use in this one's place, if its runtime quantizes the built file."""
+        return self
+
     def build(self, job: Job) -> None:
         """Write the artefact, and whatever `run` must know about it, into the job's folder."""
 
@@ -154,6 +182,10 @@ class Target:
     def outputs(self, job: Job) -> list[list[Any]]:
         """A traced model's outputs as a user gets them, with the attention layers' fast path."""
         raise NotImplementedError
+
+    @staticmethod
+    def describe_kernels(graph: ReferenceGraph, trace: Trace, names: Sequence[str]) -> None:
+        """Add what is known of the kernels of these operators, which its `delegate` has run."""
 
     def lowering(self, changes: Sequence[Change]) -> AbstractContextManager[None]:
         """While it is open, any lowering follows the marks that these changes left on nodes."""

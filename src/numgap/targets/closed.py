@@ -46,7 +46,7 @@ class ClosedTarget(Target, abc.ABC):
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
         from numgap.numerics.metrics import identical
         from numgap.passes.extra_outputs import exposable
-        from numgap.targets.rebuilding import observe_with_outputs
+        from numgap.targets.rebuilding import name_rounded_results, observe_with_outputs
 
         graph = job.program.graph
         kernel = Kernel(self.name, opaque=True, precision=self.precision)
@@ -67,7 +67,9 @@ class ClosedTarget(Target, abc.ABC):
             )
 
         plain, names = trace(job.folder, graph.output_count), exposable(job.program.export(), graph)
-        return observe_with_outputs(job, samples, plain, names, self._build, trace)
+        observed = observe_with_outputs(job, samples, plain, names, self._build, trace)
+        name_rounded_results(graph, observed)
+        return observed
 
     def artefact(self, folder: Path) -> dict[str, Path]:
         names = json.loads((folder / _LISTING).read_bytes())

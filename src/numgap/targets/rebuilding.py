@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from numgap.errors import TargetError
-from numgap.ir.graph import ReferenceGraph, Role, traced_outputs
+from numgap.ir.graph import Op, ReferenceGraph, Role, traced_outputs
 from numgap.ir.trace import Trace
 from numgap.numerics.closeness import output_snr, worst_band_db
-from numgap.numerics.float_formats import LOW_PRECISION, fits
+from numgap.numerics.float_formats import LOW_PRECISION
 from numgap.numerics.levels import FLOAT32_DB, MATCH_DB
 from numgap.passes.extra_outputs import with_outputs
 from numgap.targets.base import Job
@@ -52,15 +52,56 @@ def observe_with_outputs(
 
         with job.variant(repr(chosen), fill) as folder:
             trace = run(folder, count + len(chosen))
-        for call in trace.calls:
-            call.tensors |= dict(zip(chosen, call.outputs[count:], strict=True))
-            del call.outputs[count:]
+        name_extra_outputs(trace, chosen)
         trace.kernels = plain.kernels | trace.kernels
         return trace
 
     with torch.no_grad():
         reference = graph.outputs_for(samples)
     return observe_by_rebuilding(graph, reference, plain, names, run_probed)
+
+
+def name_extra_outputs(trace: Trace, names: Sequence[str]) -> None:
+    """Moves the last outputs of a build that was made to return these tensors."""
+    for call in trace.calls:
+        count = len(call.outputs) - len(names)
+        call.tensors |= dict(zip(names, call.outputs[count:], strict=True))
+        del call.outputs[count:]
+
+
+def agreeing_with_plain(
+    graph: ReferenceGraph, samples: Sequence[Sequence[Any]], plain: Trace, probed: Trace
+) -> Trace | None:
+    """Returns both runs' tensors, if a second build that shows them behaves as the plain one."""
+    with torch.no_grad():
+        reference = graph.outputs_for(samples)
+    for call, own in zip(probed.calls, plain.calls, strict=True):
+        call.tensors = own.tensors | call.tensors
+    probed.kernels, probed.notes = plain.kernels | probed.kernels, [*plain.notes, *probed.notes]
+    return _checked(graph, reference, plain, probed, is_coarse=False)
+
+
+def name_rounded_results(graph: ReferenceGraph, trace: Trace) -> None:
+    """Gives a tensor that a closed back end has rounded already to the Q/DQ pair that rounds it.
+
+    Such a back end may fold the pair into the operator before it, and then has only the integers.
+    """
+    for name in list(trace.calls[0].tensors) if trace.calls else ():
+        kernel = trace.kernels.get(name)
+        is_computed = graph.ops[name].role is Role.CALL and not graph.ops[name].is_constant
+        if not (is_computed and kernel and kernel.opaque):
+            continue
+        tensors = [call.tensors[name] for call in trace.calls]
+        pairs = (op for op in graph.users[name] if op.qdq and not op.qdq.is_dynamic)
+        if pair := next((op for op in pairs if all(_is_rounded(op, x) for x in tensors)), None):
+            for call in trace.calls:
+                call.tensors.setdefault(pair.name, call.tensors.pop(name))
+            trace.kernels.setdefault(pair.name, kernel)
+
+
+def _is_rounded(pair: Op, tensor: Tensor) -> bool:
+    rounded = pair.apply({pair.inputs[0]: tensor}) if tensor.dtype is torch.float32 else None
+    return rounded is not None and torch.allclose(rounded, tensor, rtol=1e-6, atol=0)
 
 
 def observe_by_rebuilding(
@@ -144,9 +185,14 @@ def _state_bar(pairs: list[tuple[Tensor, Tensor]]) -> float:
 def _rounds_coarsely(graph: ReferenceGraph, outputs: _BuildOutputs) -> bool:
     floats = [tensor for tensor in itertools.chain(*outputs) if tensor.is_floating_point()]
     are_low_precision = any(
-        all(fits(tensor, dtype).all() for tensor in floats) for dtype in LOW_PRECISION
+        all(_nearly_fits(tensor, dtype) for tensor in floats) for dtype in LOW_PRECISION
     )
     return bool(graph.with_role(Role.QDQ)) or (bool(floats) and are_low_precision)
+
+
+def _nearly_fits(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """A back end's own cast back to float32 may be off in the last bit."""
+    return torch.allclose(tensor.to(dtype).to(tensor.dtype), tensor, 2**-22, 0, equal_nan=True)
 
 
 def _mark_fusions(graph: ReferenceGraph, trace: Trace, hidden: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """Finds targets by name. Imports no runtime until one is asked for."""
 
 import difflib
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 
 from numgap.errors import InputError, summarize
 from numgap.targets.base import Target
@@ -24,6 +24,21 @@ def find_target(name: str | Target | type[Target]) -> Target:
             f"The target {name} cannot be loaded ({summarize(error)}). Reinstall its package."
         ) from error
     return _checked(kind())
+
+
+def target_names() -> list[str]:
+    return sorted(entry_points(group="numgap.targets").names)
+
+
+def delegate_targets() -> dict[str, type[Target]]:
+    """Returns numgap's own targets by the ExecuTorch delegate that each lowers to."""
+    own = (e for e in entry_points(group="numgap.targets") if e.module.startswith("numgap."))
+    return {kind.delegate: kind for kind in (entry.load() for entry in own) if kind.delegate}
+
+
+def file_readers() -> dict[str, EntryPoint]:
+    """Returns by suffix the `OpenTarget` classes that run a given file. Each takes its path."""
+    return {f".{entry.name}": entry for entry in entry_points(group="numgap.files")}
 
 
 def _checked(target: object) -> Target:

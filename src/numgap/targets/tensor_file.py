@@ -40,9 +40,9 @@ def map_values(path: Path, calls: list[list[Any]]) -> list[list[Any]]:
     import torch
 
     from numgap.ir.store import leave_in_place
+    from numgap.storage.mapping import take_file
 
-    data = torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8).numpy()
-    path.unlink()
+    data = take_file(path)
 
     def mapped(dtype: str, shape: list[int], strides: list[int] | None, span: list[int]) -> Any:
         if 0 in shape:

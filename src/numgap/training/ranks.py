@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from numgap.errors import InputError
 
@@ -15,8 +17,15 @@ _SHORT = 632
 
 
 class Ranks:
-    def __init__(self, group: Any = None, tp_group: Any = None, pools_weights: bool = True) -> None:
+    def __init__(
+        self,
+        group: Any = None,
+        tp_group: Any = None,
+        pools_weights: bool = True,
+        models: Sequence[nn.Module] = (),
+    ) -> None:
         """`group` is a process group, None for all ranks, or False for this rank alone."""
+        self._models = models
         is_joined = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if is_joined else 0
         self.is_one_of_many = is_joined and dist.get_world_size() > 1
@@ -30,7 +39,7 @@ class Ranks:
         self.holds_peers = set(peers) <= set(self.members)
         """Whether the group has all tensor-parallel peers of this rank."""
         is_apart = self.holds_peers or group is False or not pools_weights
-        self.outside_peers = None if is_apart else Ranks(tp_group)
+        self.outside_peers = None if is_apart else Ranks(tp_group, models=models)
         """Where the other shards of a weight have to be fetched from."""
 
     @property
@@ -55,10 +64,16 @@ class Ranks:
     def _all_gather(self, data: bytes) -> list[bytes]:
         on_cpu = "cpu:" in dist.get_backend_config(self.group)
         mine = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        mine = mine.to("cpu" if on_cpu else torch.accelerator.current_accelerator())
+        mine = mine.to("cpu" if on_cpu else self._accelerator())
         parts = [torch.empty_like(mine) for _ in self.members]
         dist.all_gather(parts, mine, group=self.group)
         return [row.tobytes() for row in torch.stack(parts).cpu().numpy()]
+
+    def _accelerator(self) -> torch.device | None:
+        """Without `set_device`, the current device is the first one on every rank."""
+        devices = (parameter.device for model in self._models for parameter in model.parameters())
+        own = (device for device in devices if device.type not in ("cpu", "meta"))
+        return next(own, None) or torch.accelerator.current_accelerator()
 
 
 def _members(group: Any, option: str) -> list[int]:

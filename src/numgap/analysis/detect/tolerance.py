@@ -93,8 +93,8 @@ def judge(measurement: Measurement, subgraph: Subgraph, call: int) -> Judgement:
             return Judgement(tolerance.floor, rest, is_beyond_range=True)
     kernel = measurement.kernel(subgraph.end.name)
     if 1 < excess < math.inf and kernel and kernel.leeway:
-        error = rms(difference(tolerance.expected, seen))
-        excess = 1.0 if error < kernel.leeway * rms(tolerance.expected) else excess
+        expected = tolerance.within_range(tolerance.expected)
+        excess = 1.0 if rms(difference(expected, seen)) < kernel.leeway * rms(expected) else excess
     return Judgement(tolerance.floor, excess)
 
 
@@ -130,6 +130,7 @@ class Tolerance:
         is_plain = self._format is None and not has_roundings
         self._factor = _PLAIN_FAULT_FACTOR if is_plain else FAULT_FACTOR
         kernel = measurement.kernel(subgraph.end.name)
+        self._steps = kernel.steps if kernel else 1.0
         self._sums_widely = bool(self._format and kernel and kernel.sums_widely)
         # A norm's backward sums the gradients of its weights in their own format.
         self._sums_widely &= not any(
@@ -159,6 +160,9 @@ class Tolerance:
             if not measurement.graph.ops[name].is_constant
         )
 
+    def within_range(self, expected: Tensor) -> Tensor:
+        return expected if self._qparams is None else self._qparams.clip(expected)
+
     def excess(self, expected: Tensor, seen: Tensor) -> float:
         if expected.shape != seen.shape or seen.shape != self._noise.shape:
             return math.inf
@@ -179,8 +183,9 @@ class Tolerance:
             step = self._qparams.scale.double()
             steps, noise = (error / step - 0.5).clamp(min=0), self._noise / step
             return max(
-                rms(steps) / (_RMS_STEPS + FAULT_FACTOR * rms(noise)),
-                steps.max().item() / (_PEAK_STEPS + FAULT_FACTOR * noise.max().item()),
+                rms(steps) / (self._steps * _RMS_STEPS + FAULT_FACTOR * rms(noise)),
+                steps.max().item()
+                / (self._steps * _PEAK_STEPS + FAULT_FACTOR * noise.max().item()),
             )
         # The noise of a mask's huge values would hide any fault in the rest.
         parts = bands(expected)
@@ -253,7 +258,12 @@ class Tolerance:
         if not noisy:
             return rounded
         step = self._measurement.qparams(op, self._native[op.inputs[0]]).scale
-        return rounded + self._signs(rounded) * step * (_KNOWN_BOUND / math.sqrt(12))
+        beside = (*op.inputs, *(each.name for each in self._subgraph.calls))
+        kernels = map(self._measurement.kernel, beside)
+        if any(kernel and kernel.is_portable for kernel in kernels):
+            # A back end may drop the pairs around what it leaves out, and with them the clipping.
+            rounded = rounded + (self._native[op.inputs[0]] - rounded) * _KNOWN_BOUND
+        return rounded + self._signs(rounded) * step * (self._steps * _KNOWN_BOUND / math.sqrt(12))
 
     def _noisy_call(self, op: Op, values: Values, widen: bool) -> Any:
         tensors = {n: values[n] for n in op.inputs if _is_float(values[n])}

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from numgap.analysis.attribute.replay import ElementMask
+from numgap.analysis.detect.conditioning import summed_terms
 from numgap.analysis.detect.low_precision import (
     first_excess,
     largest_in,
@@ -19,7 +21,7 @@ from numgap.analysis.detect.low_precision import (
 from numgap.analysis.explain.explanation import Explanation
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.sources import Source
-from numgap.analysis.subgraphs import Subgraph
+from numgap.analysis.subgraphs import Subgraph, evaluate
 from numgap.ir import traits
 from numgap.ir.graph import Role
 from numgap.numerics.float_formats import format_name
@@ -30,6 +32,7 @@ OwnedBy = Callable[[ElementMask], float]
 """Takes a choice among the site's elements, and returns their share of the output error."""
 
 _FEWEST_SMALL, _ONLY_MASKS = 1e-3, 1e30
+_LONG_SUM, _NARROW_SUM = 256, 4
 
 
 def explain_range(measurement: Measurement, source: Source) -> Explanation | None:
@@ -80,6 +83,8 @@ def explain_low_precision(
             "constant or a step that depends on the dtype."
         )
         return Explanation("unknown", text, evidence)
+    if narrow := _explain_narrow_sum(measurement, subgraph, dtype):
+        return dataclasses.replace(narrow, evidence=evidence | narrow.evidence)
     small = use.underflow + use.subnormal
     if (
         small >= _FEWEST_SMALL
@@ -123,6 +128,34 @@ def explain_inner_steps(measurement: Measurement, source: Source) -> Explanation
         if isinstance(eps, float) and 0 < eps < info.tiny * info.eps:
             text += f" Its eps of {eps:g} is too small for {name}."
     return Explanation("unknown", text)
+
+
+def _explain_narrow_sum(
+    measurement: Measurement, subgraph: Subgraph, dtype: torch.dtype
+) -> Explanation | None:
+    """Explains a long product that loses far more than its operands' and result's rounding."""
+    products = [op for op in subgraph.calls if traits.is_product(op)]
+    expected, seen = (v[0][subgraph.end.name] for v in (measurement.expected, measurement.actual))
+    if len(products) != 1 or expected.shape != seen.shape:
+        return None
+    values = evaluate(measurement, subgraph, 0)
+    operands = [values[name] for name in products[0].inputs if values[name].dim() > 1]
+    if not operands:
+        return None
+    is_convolution = traits.short_name(products[0]).startswith("conv")
+    terms = summed_terms(products[0], operands, None) if is_convolution else operands[0].shape[-1]
+    rounded = with_rounded(measurement, subgraph, 0, dtype, only_weights=False)
+    least = energy(expected) * torch.finfo(dtype).eps ** 2 / 12
+    rounding = max(energy(difference(rounded, expected)), least)
+    times = math.sqrt(energy(difference(expected, seen)) / (rounding or math.inf))
+    if terms < _LONG_SUM or not times > _NARROW_SUM:
+        return None
+    name = format_name(dtype)
+    text = (
+        f"It loses {times:.0f} times as much as rounding its inputs and result to {name} does. "
+        f"That is the loss of a kernel that adds its {terms:,.0f} terms in {name} too."
+    )
+    return Explanation("rounding", text, {"terms": terms}, products[0])
 
 
 def _explain_weights(

@@ -68,6 +68,8 @@ class EagerTracer(TorchDispatchMode):
         """The operators whose result is a tensor with new content, and no view."""
         self.results: dict[str, Tensor] = {}
         """Copies of those tensors, on the CPU."""
+        self.device = torch.device("cpu")
+        """The accelerator that those results were computed on, if any."""
         self.asides: set[str] = set()
         """The operators that numgap added to the model's, which match nothing in another run."""
         self._is_aside = False
@@ -224,6 +226,7 @@ class EagerTracer(TorchDispatchMode):
         if is_defined and _geometry(tensor) is not None and not tensor.is_complex():
             self.fresh.add(name)
             if self._keeps_results and not self._is_aside:
+                self.device = self.device if tensor.is_cpu else tensor.device
                 self.results[name] = keep(tensor.detach().cpu(), copy=tensor.is_cpu)
 
 

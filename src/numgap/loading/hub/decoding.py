@@ -30,12 +30,13 @@ _BUFFERS = {"keys": "key_cache", "values": "value_cache", "cumulative_length": "
 
 class CachedDecoder(TorchExportableModuleWithStaticCache):
     def forward(self, input_ids: Tensor, start: Tensor) -> Tensor:  # type: ignore[override]
-        # Casting the model replaces its buffers, and the cache would keep the old ones.
+        # Casting or moving the model replaces its buffers, and the cache would keep the old ones.
         layers: list[Any] = self.static_cache.layers
         for index, layer in enumerate(layers):
             for name, buffer in _BUFFERS.items():
                 if hasattr(self, f"{buffer}_{index}"):
                     setattr(layer, name, getattr(self, f"{buffer}_{index}"))
+            layer.device = input_ids.device
         positions = torch.arange(input_ids.shape[1], device=input_ids.device) + start
         return super().forward(input_ids=input_ids, cache_position=positions)  # type: ignore[arg-type]
 

@@ -27,6 +27,8 @@ from numgap.numerics.levels import FLOAT32_DB
 
 # In float32, and in half precision.
 _SUM_DISTANCES = (2e-5, 0.012)
+# Some integer kernels truncate their result, where most round it.
+_TRUNCATING = 1.5
 _NOTHING_IN_COMMON = (
     "None of the other side's tensors resembles one of the model's. Check that it is the same "
     "model, with the same weights and inputs."
@@ -92,6 +94,8 @@ def match_by_value(
     roundings = _describe_sites(walks, ends, trace)
     for walk, call in zip(walks, trace.calls, strict=True):
         call.tensors = {roundings.results.get(n, n): walk.values[n] for n in walks[0].matches}
+        reads = graph.with_role(Role.STATE_READ) if raws[0].is_stateless else ()
+        call.tensors |= {op.name: op.value for op in reads}
     if not walks[0].candidates.has_flow:
         left = (value for value in raws[0].values if value not in walks[0].taken)
         trace.unmatched = [f"{value.name}: it holds no operator's result" for value in left]
@@ -131,7 +135,8 @@ def _walks(
                 resync.catch_up()
         if resync:
             resync.finish()
-        state |= {op.attribute: walk.values[op.name] for op in graph.with_role(Role.STATE_WRITE)}
+        writes = () if raw.is_stateless else graph.with_role(Role.STATE_WRITE)
+        state |= {op.attribute: walk.values[op.name] for op in writes}
         walks.append(walk)
     return walks
 
@@ -265,6 +270,7 @@ def _kernel(part: Counterpart) -> Kernel:
         opaque=any(step.is_closed for step in part.steps),
         sums_widely=all(step.sums_widely for step in part.steps),
         operands=next(filter(None, (step.operands for step in part.steps)), None),
+        steps=_TRUNCATING,
     )
 
 

@@ -319,14 +319,16 @@ class Resync:
     def _past_clamp(self, op: Op, match: Match) -> tuple[Op, Match]:
         """A tensor that the next operator would leave as it is has been through that one."""
         walk, users = self._walk, self._walk.graph.users[op.name]
-        if (
-            len(users) == 1
-            and traits.short_name(users[0]) in CLAMPS
-            and users[0].name in walk.values
-        ):
+        # After a right tensor, it is the next operator that the other side has replaced.
+        is_next = traits.is_pointwise if op.name in walk.matches else _is_clamp
+        if len(users) == 1 and users[0].name in walk.values and is_next(users[0]):
             seen = match.read(walk.values[op.name])
             clamped = walk.compute(users[0], ChainMap({op.name: seen}, walk.values))
-            if is_dense(clamped) and clamped.equal(seen) and op.name not in walk.matches:
+            if (
+                is_dense(clamped)
+                and clamped.equal(seen)
+                and (op.name not in walk.matches or users[0] in walk.unexplained)
+            ):
                 return users[0], match
         return op, match
 
@@ -408,6 +410,10 @@ class Resync:
 
     def _position(self, op: Op) -> int:
         return self._walk.graph.position[op.name]
+
+
+def _is_clamp(op: Op) -> bool:
+    return traits.short_name(op) in CLAMPS
 
 
 def _line_of(op: Op) -> Hashable:

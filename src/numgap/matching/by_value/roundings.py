@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from numgap.ir import traits
 from numgap.ir.graph import Op, Role
 from numgap.ir.qdq import QDQ
 from numgap.ir.raw_trace import Counterpart, RawValue, Rounding
@@ -64,6 +65,12 @@ class Roundings:
                 error = max(min(error / 2, MOST_LOST), kernel.weight_error)
                 name = weight.rounding.name if weight.tensor.dim() > 1 else kernel.weights
                 kernel = replace(kernel, weights=name, weight_error=error)
+        if kernel.operands and any(map(traits.is_recurrent, site)):
+            text = (
+                f"The other side takes {kernel.operands} at each of its steps, so a fault here "
+                "could not be told from that."
+            )
+            kernel = replace(kernel, is_trusted=True, caveat=text, inner_error=_USUAL_ERROR)
         rounded = (step for step in part.steps if step.rounding and not step.is_constant)
         if inner := [step for step in rounded if not self._add_activation(op, site, step, part)]:
             assert inner[0].rounding is not None

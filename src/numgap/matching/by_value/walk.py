@@ -30,7 +30,7 @@ SAME = 1e-6
 _FLOAT32, _FLOAT16, _BFLOAT16 = (2e-3, 2e-5), (0.02, 4e-3), (0.05, 0.012)
 _ROUNDED_OPERANDS, _INTEGERS = (0.4, 0.02), (0.5, 0.5)
 _FEWEST_FOR_A_LOOSE_MATCH, _DILUTED = 8, 0.025
-_LOOK_AHEAD, _LONGEST_COUNTERPART, _USUAL_LAYOUTS, _QUICKLY_TRIED = 2, 4096, 3, 3
+_LOOK_AHEAD, _LONGEST_COUNTERPART, _USUAL_LAYOUTS, _QUICKLY_TRIED = 3, 4096, 3, 3
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, KeyError)
 
 
@@ -352,12 +352,22 @@ class Walk:
         # Values with a common offset, such as log-probabilities, are all relatively near.
         is_diluted |= match.distance > _DILUTED * wanted.chance
         is_recurrent = any(traits.is_recurrent(o) for o in self.unmatched_before(op) if o is not op)
+        # Between two roundings, an operator in float must give its result exactly.
+        steps = self.counterpart(match.value).computing
+        is_diluted |= any(step.rounding for step in steps) and any(map(self._is_exact_step, steps))
         return is_diluted or (is_recurrent and not self._is_split(op)) or self.layers_before(op) > 2
+
+    def _is_exact_step(self, step: RawValue) -> bool:
+        """Whether the other side computes it in float, straight from matched tensors."""
+        sources = [each.original for each in step.inputs if not each.is_constant]
+        is_float = step.tensor is not None and not (step.rounding or step.operands)
+        return is_float and bool(sources) and all(source in self.taken for source in sources)
 
     def _belongs_to_later(self, op: Op, match: Match) -> bool:
         """Whether the tensor is rather the result of a later operator that changes little."""
-        values = ChainMap({}, self.values)
-        for _ in range(_LOOK_AHEAD if match.distance > SAME and match.rows is None else 0):
+        values, is_turned, first = ChainMap({}, self.values), False, self.values[op.name]
+        left = _LOOK_AHEAD if match.distance > SAME and match.rows is None else 0
+        while left:
             users = self.graph.users[op.name]
             if len(users) != 1 or users[0].role is not Role.CALL or traits.is_product(users[0]):
                 return False
@@ -369,10 +379,24 @@ class Walk:
             # With gradients, a norm also returns its statistics.
             is_norm = isinstance(result, tuple) and traits.short_name(op).startswith("native_")
             result = result[0] if is_norm else result
-            if not is_comparable(result) or result.shape != like.shape:
+            if not is_comparable(result):
                 return False
-            assert match.value.tensor is not None
-            if Wanted(result).distance(match.value.tensor, match.layout) < 0.7 * match.distance:
+            # A converter moves an activation ahead of a transpose, to fuse it with the layer.
+            if traits.only_rearranges(op) and result.numel() == like.numel():
+                is_turned = True
+                continue
+            if result.shape != like.shape:
+                return False
+            seen, later, left = match.value.tensor, Wanted(result), left - 1
+            assert seen is not None
+            distance = (
+                later.fit(seen, good_enough=SAME).distance
+                if is_turned
+                else later.distance(seen, match.layout)
+            )
+            # Beneath coarse rounding, a small step shows only as its square being taken off.
+            step = later.distance(like) if like is first else math.inf
+            if distance < 0.7 * match.distance or distance**2 + step**2 / 2 < match.distance**2:
                 return True
             if is_norm:
                 return False

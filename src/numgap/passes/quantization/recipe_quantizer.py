@@ -27,6 +27,7 @@ from numgap.passes.quantization.annotations import (
     side_of,
     specs_of,
 )
+from numgap.passes.quantization.wide_activations import widen_activations
 from numgap.results.recipe import REQUANTIZING, Address, Change, carried, misfit, named
 
 _SMALLEST_SCALE = torch.finfo(torch.float32).eps
@@ -98,6 +99,9 @@ def _change_annotations(model: GraphModule) -> None:
         elif "widen_weights" in actions and ANNOTATION in node.meta:
             node.meta[ANNOTATION].input_qspec_map[node.args[1]] = _INT8_WEIGHTS
     _mend_sharing(model, before)
+    for node, leader in layers.items():
+        if "widen_activations" in actions_of(leader) and ANNOTATION in node.meta:
+            widen_activations(node)
 
 
 def _has_weights(node: Node) -> bool:

@@ -118,7 +118,8 @@ class Moves:
             return (_WIDENED,)
         keys = []
         for step in edge.steps:
-            if not all(owner and owner in plan and _frees(plan[owner]) for owner in step.owners):
+            moves = (plan.get(owner or "") for owner in step.owners)
+            if not all(each and _frees(each, is_weight=edge.is_weight) for each in moves):
                 ranged = plan.get(step.name)
                 keys.append(f"{step.name}@{ranged.percentile}" if ranged else step.name)
         is_dynamic = move and move.action == "quantize_dynamically" and self._is_operand(edge, 0)
@@ -180,6 +181,8 @@ class Moves:
                 if data and data.steps[-1].is_fixed_range:
                     extra = _QUANTIZING_WORK * values[data.source.name].numel()
                     yield Move("quantize_dynamically", owner, owner, wider_bytes, extra)
+            if any(not edge.is_weight and _has_8_bits(edge) for edge in into):
+                yield Move("widen_activations", owner, owner, 0, work)
             added = sum(count * (32 - bits) // 8 for count, bits in sizes)
             if not step.op:
                 added = sum(count for count, _ in sizes) * _FP32_BYTES[self._cast_mode]
@@ -208,7 +211,10 @@ class Moves:
                 self._ranges[name, percentile] = min(low, before[0]), max(high, before[1])
 
 
-def _frees(move: Move) -> bool:
+def _frees(move: Move, *, is_weight: bool = False) -> bool:
+    # Beside 8 bits, 16 are as good as exact.
+    if move.action == "widen_activations":
+        return not is_weight
     return move.action in ("quantize_dynamically", "keep_float", "keep_fp32")
 
 
@@ -223,6 +229,12 @@ def _bits(edge: Edge, values: Values) -> int:
     if op is None or op.qdq is None:
         return 16
     return (op.qdq.qparams(values[edge.source.name]).levels - 1).bit_length()
+
+
+def _has_8_bits(edge: Edge) -> bool:
+    step = edge.steps[-1]
+    rounding = step.op.qdq if step.op and step.is_fixed_range else None
+    return rounding is not None and rounding.qparams(torch.zeros(1)).levels <= 256
 
 
 def _work(into: Sequence[Edge], values: Values) -> int:

@@ -5,42 +5,7 @@ from __future__ import annotations
 from numgap.reproducer.draft import Draft
 from numgap.reproducer.setup import Setup
 from numgap.results.comparison import StageName
-from numgap.targets.base import Target
-
-TITLES = {
-    "portable": "ExecuTorch",
-    "xnnpack": "ExecuTorch's XNNPACK delegate",
-    "openvino": "ExecuTorch's OpenVINO delegate",
-    "coreml": "ExecuTorch's Core ML delegate",
-    "onnxruntime": "ONNX Runtime",
-    "inductor": "torch.compile",
-    "fp16": "float16",
-    "bf16": "bfloat16",
-}
-
-LOWERINGS = {
-    "portable": """\
-def lower(exported):
-    from executorch.exir import to_edge_transform_and_lower
-
-    return to_edge_transform_and_lower(exported)""",
-    "xnnpack": """\
-def lower(exported):
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import (
-        XnnpackPartitioner,
-    )
-    from executorch.exir import to_edge_transform_and_lower
-
-    return to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])""",
-    "openvino": """\
-def lower(exported):
-    from executorch.backends.openvino.partitioner import OpenvinoPartitioner
-    from executorch.exir import to_edge_transform_and_lower
-    from executorch.exir.backend.compile_spec_schema import CompileSpec
-
-    partitioner = OpenvinoPartitioner([CompileSpec("device", b"CPU")])
-    return to_edge_transform_and_lower(exported, partitioner=[partitioner])""",
-}
+from numgap.targets.base import StockCode, Target
 
 _COREML = """\
 def lower(exported):
@@ -55,35 +20,6 @@ def lower(exported):
     partitioner = CoreMLPartitioner(compile_specs=specs)
     return to_edge_transform_and_lower(exported, partitioner=[partitioner])"""
 _UNITS = {"all": "ALL", "cpu": "CPU_ONLY", "cpu-gpu": "CPU_AND_GPU", "cpu-ne": "CPU_AND_NE"}
-
-_QUANTIZERS = {
-    "openvino": """\
-def quantizer():
-    from executorch.backends.openvino.quantizer import OpenVINOQuantizer
-
-    return OpenVINOQuantizer()""",
-    "coreml": """\
-def quantizer():
-    from coremltools.optimize.torch import quantization
-    from executorch.backends.apple.coreml.quantizer import CoreMLQuantizer
-
-    layers = quantization.ModuleLinearQuantizerConfig(
-        quantization_scheme="symmetric",
-        activation_dtype=torch.quint8,
-        weight_dtype=torch.qint8,
-        weight_per_channel=True,
-    )
-    return CoreMLQuantizer(quantization.LinearQuantizerConfig(global_config=layers))""",
-}
-_XNNPACK_QUANTIZER = """\
-def quantizer():
-    from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
-        XNNPACKQuantizer,
-        get_symmetric_quantization_config,
-    )
-
-    config = get_symmetric_quantization_config(is_per_channel=True{dynamic})
-    return XNNPACKQuantizer().set_global(config)"""
 
 QUANTIZE = """\
 def quantize(model, calls):
@@ -158,15 +94,13 @@ def run_target(model, calls):
         return [copies(tree_leaves(outputs)) for outputs in results]"""
 
 
+def stock_code(target: Target) -> StockCode | None:
+    """A user's subclass may build in any other way."""
+    return target.stock_code if type(target).__module__.startswith("numgap.targets.") else None
+
+
 def stock_name(target: Target) -> str | None:
-    is_ours = type(target).__module__.startswith("numgap.targets.")
-    return target.name if is_ours and target.name in TITLES else None
-
-
-def stock_quantizer(name: str, scheme: str) -> str | None:
-    if name in ("portable", "xnnpack") and scheme in ("int8", "int8-dynamic"):
-        return _XNNPACK_QUANTIZER.format(dynamic=", is_dynamic=True" * (scheme != "int8"))
-    return _QUANTIZERS.get(name) if scheme == "int8" else None
+    return target.name if stock_code(target) else None
 
 
 def coreml_lowering(draft: Draft, setup: Setup, stage: StageName, units: str | None = None) -> str:
@@ -185,7 +119,7 @@ def coreml_lowering(draft: Draft, setup: Setup, stage: StageName, units: str | N
     return _COREML.format(options="\n".join(f"        {option}," for option in options))
 
 
-def module_runner(name: str, *, autocast: bool, device: str | None) -> str:
+def module_runner(name: str, title: str, *, autocast: bool, device: str | None) -> str:
     """Returns the source of `run_target` for a target that runs the module itself."""
     lines = ["def run_target(model, calls):"]
     if device not in (None, "cpu"):
@@ -193,7 +127,7 @@ def module_runner(name: str, *, autocast: bool, device: str | None) -> str:
         lines.append(f'    calls = tree_map_only(torch.Tensor, lambda x: x.to("{device}"), calls)')
     if name == "inductor":
         return "\n".join([*lines, "    return run_eager(torch.compile(model), calls)"])
-    dtype = f"torch.{TITLES[name]}"
+    dtype = f"torch.{title}"
     if autocast:
         lines.append(f'    with torch.autocast("{(device or "cpu").partition(":")[0]}", {dtype}):')
         return "\n".join([*lines, "        return run_eager(model, calls)"])

@@ -21,6 +21,7 @@ from numgap.reproducer.minify.trial import Showing, is_in_quantizer
 from numgap.reproducer.setup import CUSTOM, Fault
 from numgap.results.reproducer import VALUES
 from numgap.results.source.inherited_places import is_quantizer_op
+from numgap.targets.base import StockCode
 from numgap.targets.closed import ClosedTarget
 
 FAILED = "FAIL: the results differ"
@@ -63,7 +64,7 @@ def differ(label, expected, actual):
 _MAIN = f"""\
 @torch.no_grad()
 def main():
-    expected = run_eager(*{{expected}})
+{{prepare}}    expected = run_eager(*{{expected}})
     actual = run_target(*{{actual}})
     verdicts = [
         differ(f"call {{{{call}}}}, output {{{{index}}}}", *pair)
@@ -106,6 +107,7 @@ class ScriptWriter:
     def __init__(self, fault: Fault) -> None:
         self._spec, self._target, self._options = fault.spec, fault.target, fault.options
         self._finding, self._stock = fault.finding, runners.stock_name(fault.target)
+        self._code = runners.stock_code(fault.target) or StockCode("the runtime")
 
     def script(self, showing: Showing) -> Script:
         draft, setup, tolerance = showing.draft, showing.setup, showing.tolerance
@@ -116,12 +118,17 @@ class ScriptWriter:
             *[_KEPT] * bool(draft.stored),
             draft.module(),
             draft.build(),
+            *filter(None, [self._code.preparation]),
             *self._exporting(showing),
             *self._quantizing(showing, extracted),
             _RUN_EAGER,
             *self._running(showing, extracted),
             _REPORT,
-            _MAIN.format(expected=quantized if against_quantized else "build()", actual=quantized),
+            _MAIN.format(
+                prepare="    prepare()\n" * bool(self._code.preparation),
+                expected=quantized if against_quantized else "build()",
+                actual=quantized,
+            ),
             _ENTRY,
         ]
         own = "\n\n\n".join(parts)
@@ -131,11 +138,10 @@ class ScriptWriter:
                 f"The fault needs your own code, whose name `{min(clash)}` the script uses too. "
                 "Rename it."
             )
-        runtime = runners.TITLES.get(self._stock or "", "the runtime")
         reference = "the quantized model in PyTorch" if against_quantized else "eager PyTorch"
         topic = ", ".join(dict.fromkeys(draft.operators))
         topic = "Python code frozen at export" if self._finding.stage == "exported" else topic
-        title = f"{topic}: {runtime} disagrees with {reference}"
+        title = f"{topic}: {self._code.title} disagrees with {reference}"
         imports = {line for sign, line in _IMPORTS.items() if re.search(sign, own)}
         why = f"Rounding takes up {tolerance.noise:.1%} of this ({tolerance.basis})."
         head = [
@@ -165,7 +171,7 @@ class ScriptWriter:
             return
         if scheme == CUSTOM:
             name = self._extract("quantizer", extracted)
-        elif text := runners.stock_quantizer(self._stock or "", scheme):
+        elif text := self._code.quantizers.get(scheme):
             yield text
         else:
             raise NoScript(f"The fault needs --quantize {scheme}, which no script can do alone.")
@@ -188,7 +194,9 @@ class ScriptWriter:
                 )
             yield runners.CLOSED.format(kind=self._extract("target", extracted))
         elif not self._target.exports:
-            yield runners.module_runner(name, autocast=settings.autocast, device=settings.device)
+            yield runners.module_runner(
+                name, self._code.title, autocast=settings.autocast, device=settings.device
+            )
         elif name == "onnxruntime":
             yield runners.ONNXRUNTIME
         else:
@@ -199,7 +207,7 @@ class ScriptWriter:
                 units = settings.compute_units
                 yield runners.coreml_lowering(draft, setup, self._finding.stage, units)
             else:
-                yield runners.LOWERINGS[name]
+                yield self._code.lowering
             is_quantized = bool(setup.scheme) or any(map(is_quantizer_op, draft.operators))
             yield runners.EXECUTORCH.format(
                 kernels=runners.QUANTIZED_KERNELS * is_quantized,

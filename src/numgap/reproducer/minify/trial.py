@@ -143,7 +143,8 @@ class DraftTrials:
     ) -> torch.dtype | None:
         formats = _formats_of(result)
         # A closed back end need not say its format, and a draft has no healthy operator to show it.
-        if setup.own_lowering or runners.stock_name(self._target) in (None, "openvino"):
+        code = runners.stock_code(self._target)
+        if setup.own_lowering or code is None or code.hides_formats:
             formats += [*_formats_of(self._whole), *formats_shown(expected, actual)]
         return max(formats, key=lambda dtype: torch.finfo(dtype).eps, default=None)
 

@@ -19,6 +19,7 @@ from numgap.ir.store import is_dense, keep
 from numgap.numerics.float_formats import LOW_PRECISION, format_name
 from numgap.targets.against.quantized_weights import describe_integers, quantized_weight
 from numgap.targets.against.traced_gradients import add_gradients
+from numgap.targets.eager.placing import operands_on
 
 
 class TracedValues:
@@ -96,9 +97,9 @@ def _computed(
     value.module, value.source = op.operator.module, op.operator.source
     value.numbers = tuple(numbers)
     if traits.is_product(made):
-        value.operands = next(
-            filter(None, (s.original.operands for s in inputs if s.is_constant)), None
-        )
+        of_weights = filter(None, (s.original.operands for s in inputs if s.is_constant))
+        is_float32 = tracer.dtypes.get(op.name) is torch.float32
+        value.operands = next(of_weights, operands_on(tracer.device, made) if is_float32 else None)
     return value
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.machinery
+import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +16,7 @@ from numgap.results.recipe import LOWERING, REWRITING, Change
 from numgap.targets.base import Job, Settings
 from numgap.targets.child import Child
 from numgap.targets.coreml.plan import Plans
+from numgap.targets.executorch.stock_code import COREML
 from numgap.targets.executorch.target import PROGRAM, QUANTIZED_IN_LOWER, PteTarget
 from numgap.targets.plan_file import load_plan, store_plan
 
@@ -29,6 +32,7 @@ _UNITS = {"all": "ALL", "cpu": "CPU_ONLY", "cpu-gpu": "CPU_AND_GPU", "cpu-ne": "
 
 class CoreMLTarget(PteTarget):
     name = "coreml"
+    stock_code = COREML
     packages = ("executorch", "coremltools", "torchao")
     schemes = ("int8",)
     takes = ("lower", "compute_units")
@@ -37,6 +41,11 @@ class CoreMLTarget(PteTarget):
     def __init__(self) -> None:
         for package in ("executorch", "coremltools"):
             require(package, extra="coreml", purpose="The target coreml")
+        if not _has_native_libraries():
+            raise InputError(
+                "This coremltools has no native libraries, and so cannot write a model. It has "
+                "them on macOS and x86-64 Linux, up to Python 3.13. Use such a machine."
+            )
         self._child = Child("numgap.targets.coreml.device.runner")
 
     def quantizer(self, scheme: str) -> Any:
@@ -133,3 +142,10 @@ def _lower(exported: ExportedProgram, *, has_state: bool) -> Any:
     specs = version and CoreMLBackend.generate_compile_specs(minimum_deployment_target=version)
     partitioner = CoreMLPartitioner(compile_specs=specs)
     return to_edge_transform_and_lower(exported, partitioner=[partitioner])
+
+
+def _has_native_libraries() -> bool:
+    """Where it has no wheel, it installs from source without them."""
+    spec = importlib.util.find_spec("coremltools")
+    folders = (spec and spec.submodule_search_locations) or []
+    return importlib.machinery.PathFinder.find_spec("libmilstoragepython", folders) is not None

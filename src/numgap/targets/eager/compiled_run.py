@@ -19,7 +19,7 @@ from numgap.frontend.eager.module_tensors import slots_of
 from numgap.frontend.eager.runner import plain_attention
 from numgap.frontend.eager.tracer import EagerTracer
 from numgap.ir.graph import Op, Ref
-from numgap.ir.trace import TF32, Call, Kernel, LineFault, Trace
+from numgap.ir.trace import Call, Kernel, LineFault, Trace
 from numgap.matching.by_sequence import match_by_sequence, steps_of
 from numgap.numerics.float_formats import LOW_PRECISION
 from numgap.targets.base import Job
@@ -29,6 +29,7 @@ from numgap.targets.eager.placing import (
     chosen_device,
     device_notes,
     failures_placed,
+    operands_on,
     placed_copy,
     plain_calls,
     with_changes,
@@ -102,7 +103,10 @@ class CompiledRun:
 
     def _trace(self, flow: ControlFlowPath, plain: list[Call]) -> Trace:
         graph = flow.graph
-        kernels = {name: _kernel_for(op, self._device) for name, op in graph.ops.items()}
+        kernels = {
+            name: dataclasses.replace(_KERNEL, operands=operands_on(self._device, op))
+            for name, op in graph.ops.items()
+        }
         # For each sample and each call of a graph in it: the nodes' names in the reference.
         names = [
             self._names(flow, call.tracer, self._graph_calls[number], kernels)
@@ -188,15 +192,6 @@ class CompiledRun:
             cause = "The recipe and any graph breaks" if self._has_eager_modules else "Graph breaks"
             notes.append(f"{cause} split a call into {count} compiled parts.")
         return notes
-
-
-def _kernel_for(op: Op, device: torch.device) -> Kernel:
-    """On a GPU, convolutions take TF32 by default, and matrix products if they are told to."""
-    if device.type != "cuda":
-        return _KERNEL
-    backends: Any = torch.backends
-    backend = backends.cudnn.conv if "conv" in op.operator.op else backends.cuda.matmul
-    return dataclasses.replace(_KERNEL, operands=TF32 if backend.fp32_precision == "tf32" else None)
 
 
 def _numbers(op: Op) -> list[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from numgap.targets.base import Job, Target
+from numgap.targets.base import Job, StockCode, Target
 
 if TYPE_CHECKING:
     from numgap.ir.trace import Trace
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 class Float16Target(Target):
     name = "fp16"
+    stock_code = StockCode("float16")
     exports = False
     takes = ("autocast", "device")
     remedies = ("keep_fp32",)
@@ -43,4 +44,5 @@ class Float16Target(Target):
 
 class BFloat16Target(Float16Target):
     name = "bf16"
+    stock_code = StockCode("bfloat16")
     _format = "bfloat16"

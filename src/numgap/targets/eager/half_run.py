@@ -32,6 +32,7 @@ from numgap.targets.eager.placing import (
     chosen_device,
     device_notes,
     failures_placed,
+    operands_on,
     placed_copy,
     plain_calls,
     with_changes,
@@ -191,6 +192,8 @@ class HalfRun:
         # In float32, one of PyTorch's own kernels is the reference itself.
         is_reference = precision is None and made.operator.op.startswith("aten.")
         kernel = Kernel(name, precision=precision, is_trusted=is_reference or not is_same_call)
+        if result is torch.float32 and traits.is_product(made):
+            kernel = dataclasses.replace(kernel, operands=operands_on(self._device, made))
         is_own = precision == "float32" and made.operator.op.startswith("aten.")
         return dataclasses.replace(kernel, leeway=_FLOAT32_LEEWAY) if is_own else kernel
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from numgap.targets.base import Job, Target
+from numgap.targets.base import Job, StockCode, Target
 
 if TYPE_CHECKING:
     from numgap.ir.trace import Trace
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 class InductorTarget(Target):
     name = "inductor"
+    stock_code = StockCode("torch.compile")
     compiles = True
     exports = False
     differentiates = True

@@ -17,10 +17,10 @@ from numgap.frontend.eager.module_tensors import slots_of
 from numgap.frontend.export.exporter import copy_model, place_of
 from numgap.frontend.export.graph_builder import input_slot
 from numgap.ir.containers import opened
-from numgap.ir.graph import Role, as_output
+from numgap.ir.graph import Op, Role, as_output
 from numgap.ir.inputs import Inputs, flat_inputs
 from numgap.ir.store import keep
-from numgap.ir.trace import Call
+from numgap.ir.trace import TF32, Call
 from numgap.targets.base import Job, TracedModel
 
 
@@ -50,6 +50,15 @@ def with_changes(job: Job) -> TracedModel:
 def placed_copy(traced: TracedModel, device: torch.device) -> torch.nn.Module:
     can_share = leave_parameters(traced.model, traced.flows)
     return copy_model(traced.model, share_parameters=can_share).to(device)
+
+
+def operands_on(device: torch.device, op: Op) -> str | None:
+    """On a GPU, convolutions take TF32 by default, and matrix products if they are told to."""
+    if device.type != "cuda":
+        return None
+    backends: Any = torch.backends
+    backend = backends.cudnn.conv if "conv" in op.operator.op else backends.cuda.matmul
+    return TF32 if backend.fp32_precision == "tf32" else None
 
 
 def device_notes(device: torch.device) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from numgap.targets.tensor_file import write_values
 _FEWEST_RUNS, _MOST_RUNS, _PROFILE_SECONDS = 3, 21, 3
 
 
-def _run(request: dict[str, Any], announce: Announce) -> Any:
+def run(request: dict[str, Any], announce: Announce) -> Any:
     announce("load", None)
     for library in request["libraries"]:
         torch.ops.load_library(library)
@@ -79,8 +80,12 @@ def _profile(request: dict[str, Any], announce: Announce) -> None:
         raise RuntimeError("this build of ExecuTorch has no event tracer")
 
 
-if __name__ == "__main__":
+def main(handle: Callable[[dict[str, Any], Announce], Any]) -> None:
     # Registers the kernels for quantized operators that no delegate takes.
     with contextlib.suppress(ImportError):
         importlib.import_module("executorch.kernels.quantized")
-    serve(_run)
+    serve(handle)
+
+
+if __name__ == "__main__":
+    main(run)

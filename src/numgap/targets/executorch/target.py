@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from numgap.errors import InputError, require
+from numgap.errors import InputError, TargetError, require
 from numgap.results.recipe import QUANTIZING, REWRITING, Action, Change
 from numgap.targets.base import Job, Target
 from numgap.targets.child import Child
 from numgap.targets.executorch.probing.instrument import ProbePlan
+from numgap.targets.executorch.stock_code import PORTABLE, XNNPACK
 from numgap.targets.plan_file import load_plan, store_plan
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from numgap.results.delegation import Lowered
 
 PROGRAM = "model.pte"
+_RUNNER = "numgap.targets.executorch.runner"
 BUILT_ELSEWHERE = "lower() gave bytes built elsewhere: only outputs were seen."
 QUANTIZED_IN_LOWER = (
     "lower() quantizes the model, where numgap cannot tell rounding from a fault. "
@@ -90,13 +92,16 @@ class PteTarget(Target):
 class PortableTarget(PteTarget):
     name = "portable"
     packages: tuple[str, ...] = ("executorch", "torchao")
+    takes: tuple[str, ...] = ("lower", "arm_core")
     schemes: tuple[str, ...] = ("int8", "int8-dynamic")
+    stock_code = PORTABLE
     # The user's lower() may delegate.
     remedies: tuple[Action, ...] = (*QUANTIZING, *REWRITING, "undelegate")
 
     def __init__(self) -> None:
         require("executorch", extra="executorch", purpose=f"The target {self.name}")
-        self._child = Child("numgap.targets.executorch.runner")
+        self._child = Child(_RUNNER)
+        self._core: str | None = None
 
     def __enter__(self) -> Self:
         # OpenVINO, which any lower() may use, reports each import unless this module is missing.
@@ -117,21 +122,61 @@ class PortableTarget(PteTarget):
         return xnnpack.XNNPACKQuantizer().set_global(config)
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
-        from numgap.targets.executorch.probing.observe import observe_pte
-        from numgap.targets.rebuilding import observe_with_outputs
+        from numgap.targets.executorch.closed_delegates import describe_delegates
 
-        def run(folder: Path, count: int) -> Trace:
-            plan = load_plan(folder, ProbePlan)
-            return observe_pte(self._child, job, folder / PROGRAM, plan, samples, count)
-
+        self._follow_core(job)
         plan = load_plan(job.folder, ProbePlan)
+        plain = self.observe(job, samples, job.folder, job.program.graph.output_count)
+        if self._core:
+            plain.simulated = True
+            plain.notes.append(
+                f"ExecuTorch's aarch64 libraries ran on an emulated {self._core}, and "
+                "not on a device."
+            )
+        trace = self._look_into_closed(job, samples, plain, plan.closed) if plan.closed else plain
+        describe_delegates(job.program.graph, trace, ran_here=True)
+        return trace
+
+    def observe(
+        self, job: Job, samples: Sequence[Sequence[Any]], folder: Path, count: int
+    ) -> Trace:
+        """Run the build in `folder`, which has `count` outputs, with its own probes."""
+        from numgap.targets.executorch.probing.observe import observe_pte
+
+        plan = load_plan(folder, ProbePlan)
         if plan.quantizes_unseen:
             raise InputError(QUANTIZED_IN_LOWER)
-        plain = run(job.folder, job.program.graph.output_count)
-        if not plan.closed:
-            return plain
-        build = functools.partial(self._build, job)
-        return observe_with_outputs(job, samples, plain, plan.closed, build, run)
+        return observe_pte(self._child, job, folder / PROGRAM, plan, samples, count)
+
+    def build_exposing(self, job: Job, names: Sequence[str], folder: Path) -> None:
+        """Build a program that also returns these operators' results."""
+        from numgap.passes.extra_outputs import with_outputs
+
+        self._build(job, with_outputs(job.program.export(), job.program.graph, names), folder)
+
+    def _look_into_closed(
+        self, job: Job, samples: Sequence[Sequence[Any]], plain: Trace, names: Sequence[str]
+    ) -> Trace:
+        from numgap.targets.rebuilding import observe_with_outputs
+
+        build, run = (
+            functools.partial(self._build, job),
+            functools.partial(self.observe, job, samples),
+        )
+        return observe_with_outputs(job, samples, plain, names, build, run)
+
+    def _follow_core(self, job: Job) -> None:
+        """Swaps the child for one that runs on the job's core."""
+        if (core := job.settings.arm_core) != self._core:
+            from numgap.targets.executorch.arm.emulator import EmulatedChild
+
+            self._child.stop()
+            self._child, self._core = EmulatedChild(core) if core else Child(_RUNNER), core
+
+    def build(self, job: Job) -> None:
+        # What is missing for the emulation shows before the build.
+        self._follow_core(job)
+        super().build(job)
 
     def _build(self, job: Job, exported: ExportedProgram, folder: Path) -> None:
         from numgap.formats.executorch.pte import PteFile
@@ -157,6 +202,8 @@ class PortableTarget(PteTarget):
     def profile(self, folder: Path, sample: Sequence[Any], timeout: float) -> Path:
         from numgap.targets.executorch.probing.observe import request_for
 
+        if self._core:
+            raise TargetError("The times of an emulated core mean nothing.", "run")
         etdump = folder / "runs.etdump"
         self._child.request(
             request_for(folder / PROGRAM, [sample]) | {"etdump": str(etdump)}, timeout
@@ -174,6 +221,7 @@ class PortableTarget(PteTarget):
 
 class XnnpackTarget(PortableTarget):
     name = "xnnpack"
+    delegate, stock_code = "XnnpackBackend", XNNPACK
     schemes = (*PortableTarget.schemes, "int4")
 
     def _partitioners(self) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from numgap.errors import TargetError, require
 from numgap.ir.trace import Trace
 from numgap.results.recipe import REWRITING
-from numgap.targets.base import Job, Target
+from numgap.targets.base import Job, StockCode, Target
 from numgap.targets.child import Child
 from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED, WEIGHTS
 from numgap.targets.plan_file import store_plan
@@ -27,6 +27,7 @@ _EARLIER: tuple[tuple[StageName, str, str], ...] = (
 
 class OnnxRuntimeTarget(Target):
     name = "onnxruntime"
+    stock_code = StockCode("ONNX Runtime")
     packages = ("onnx", "onnx-ir", "onnxscript", "onnxruntime")
     remedies = ("keep_float", *REWRITING)
     ships_as = (OPTIMIZED, WEIGHTS)
@@ -47,6 +48,12 @@ class OnnxRuntimeTarget(Target):
         from numgap.targets.onnx.conversion import export_for_onnx
 
         return export_for_onnx(*arguments, **options)
+
+    def with_own_quantizer(self, scheme: str) -> Target:
+        """ONNX Runtime quantizes the exported file, whose tensors are then matched by value."""
+        from numgap.targets.onnx.given.quantizing import SCHEMES, QuantizedExport
+
+        return QuantizedExport(scheme) if scheme in SCHEMES else self
 
     def build(self, job: Job) -> None:
         from numgap.targets.onnx.conversion import convert

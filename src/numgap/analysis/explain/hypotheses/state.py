@@ -45,6 +45,12 @@ def explain_by_state(site: FaultSimulator) -> Explanation | None:
     if writes and all(map(traits.is_exact, site.subgraph.ops)):
         return Explanation("state", f"{_stored(writes[0])} does not get what is written.")
     if write := _unseen_write(site):
+        if not site.call:
+            text = (
+                f"It is wrong from the first sample on, and reads the buffer {write.attribute}, "
+                "which the back end keeps to itself. That may not start with the model's values."
+            )
+            return Explanation("state", text, culprit=write)
         text = (
             f"The result is right at first and wrong on sample {site.call}, so the buffer "
             f"{write.attribute}, which was not observed, may not hold what is written here."
@@ -56,7 +62,9 @@ def explain_by_state(site: FaultSimulator) -> Explanation | None:
 def _unseen_write(site: FaultSimulator) -> Op | None:
     graph, observed = site.measurement.graph, site.measurement.observed
     unseen = (graph.ops[name] for name in site.subgraph.inputs if name not in observed)
-    read = {op.attribute for op in unseen if op.role is Role.STATE_READ and site.call}
+    kernel = site.measurement.kernel(site.subgraph.end.name)
+    is_suspect = site.call or (kernel and kernel.opaque)
+    read = {op.attribute for op in unseen if op.role is Role.STATE_READ and is_suspect}
     return next((op for op in graph.with_role(Role.STATE_WRITE) if op.attribute in read), None)
 
 

@@ -121,7 +121,9 @@ def permuted_rows(site: FaultSimulator) -> Guesses:
         return
     x, y = right - right.mean(0), seen - seen.mean(0)
     order = (F.normalize(y, dim=0).T @ F.normalize(x, dim=0)).abs().argmax(1)
-    if not order.equal(torch.arange(len(order))):
+    # A channel that never changes follows none.
+    varies = x.any(0) & y.any(0)
+    if (order != torch.arange(len(order)))[varies].sum() > 1:
         x = x[:, order]
         lines = x * ((x * y).sum(0) / x.square().sum(0)).nan_to_num() + seen.mean(0)
         guess = lines.view(site.seen.movedim(dim, -1).shape).movedim(-1, dim).to(site.seen.dtype)

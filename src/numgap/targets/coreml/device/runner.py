@@ -38,6 +38,9 @@ def _load(request: dict[str, Any]) -> tuple[Any, Any]:
         compute_units=coremltools.ComputeUnit[request["compute_units"]],
         function_name=request["function"],
     )
+    # coremltools turns a failed load into a warning.
+    if model._framework_error is not None:
+        raise model._framework_error
     if sys.platform != "darwin":
         raise RuntimeError("Core ML runs only on macOS")
     return model, model.make_state() if request["has_state"] else None

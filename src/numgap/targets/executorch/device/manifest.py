@@ -53,6 +53,12 @@ class ProbeManifest(ProbeKit):
     unmatched: list[str]
     data_samples: list[int] = field(default_factory=list)
     """Which of the data's samples the calls are, unless they are a plain spread."""
+    exposed: list[str] = field(default_factory=list)
+    """Tensors inside closed delegates. The probed program returns them after its own outputs."""
+
+    @property
+    def first_witness(self) -> int:
+        return self.own_outputs + len(self.exposed) + len(self.plan.probes)
 
 
 def read_manifest(folder: Path) -> ProbeManifest:
@@ -71,7 +77,7 @@ def read_manifest(folder: Path) -> ProbeManifest:
             )
         manifest = strict_json.structure(document, ProbeManifest)
         counts = {len(manifest.layouts[call.outputs]) for call in manifest.calls}
-        if counts != {manifest.own_outputs + len(manifest.plan.probes)}:
+        if counts != {manifest.first_witness}:
             raise ValueError("its outputs are not its probes")
         return manifest
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:

@@ -26,6 +26,7 @@ from numgap.targets.executorch.device.recording import DeviceOutputs, find_recor
 from numgap.targets.executorch.device.stamping import witnesses
 from numgap.targets.executorch.probing.instrument import Probe
 from numgap.targets.probe_check import check_probes
+from numgap.targets.rebuilding import name_extra_outputs
 
 
 class Returns:
@@ -51,10 +52,11 @@ class Returns:
         def probed_call(number: int) -> RawCall[Probe]:
             self._check_witnesses(number)
             probes = list(manifest.plan.probes.values())
-            indices = range(own.start, own.stop + len(probes))
+            indices = range(own.start, manifest.first_witness)
             return RawCall.split([self._value(self._probed, number, i) for i in indices], probes)
 
         trace = manifest.plan.trace(map(probed_call, numbers), Probe.as_reference)
+        name_extra_outputs(trace, manifest.exposed)
         trace.notes.append("The target's tensors were recorded elsewhere, from probed.pte.")
         trace.unmatched += manifest.unmatched
         trace.unchecked += [
@@ -92,8 +94,7 @@ class Returns:
     def _check_witnesses(self, number: int) -> None:
         manifest, probed = self._manifest, self._probed
         digests = _tensor_digests(manifest.calls[number])
-        first = manifest.own_outputs + len(manifest.plan.probes)
-        at = witnesses(first, len(digests), manifest.has_state)
+        at = witnesses(manifest.first_witness, len(digests), manifest.has_state)
 
         def seen(indices: range) -> list[str]:
             return [raw.digest(probed.read(number, index)) for index in indices]

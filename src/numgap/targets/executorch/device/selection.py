@@ -36,17 +36,14 @@ def operators_in(graph: ReferenceGraph, patterns: Sequence[str]) -> list[Op]:
 def limited(plan: ProbePlan, graph: ReferenceGraph, ops: Sequence[Op]) -> ProbePlan:
     """Keep the probes in these operators, and the nearest on either side of them."""
 
-    inside = {op.name for op in ops if not op.is_constant}
+    seen, inside = {*plan.probes, *plan.closed}, {op.name for op in ops if not op.is_constant}
     # A probed operator's readers add nothing to what is known of it.
-    ends = set(
-        reachable(inside, lambda n: () if n in plan.probes else (u.name for u in graph.users[n]))
-    )
-    kept = set(
-        reachable(ends, lambda n: graph.ops[n].inputs if n in ends or n not in plan.probes else ())
-    )
+    ends = set(reachable(inside, lambda n: () if n in seen else (u.name for u in graph.users[n])))
+    kept = set(reachable(ends, lambda n: graph.ops[n].inputs if n in ends or n not in seen else ()))
     note = "Only some modules were probed. All else is a few large sites, whose lines are vague."
     return dataclasses.replace(
         plan,
         probes={name: probe for name, probe in plan.probes.items() if name in kept},
+        closed=[name for name in plan.closed if name in kept],
         notes=[*plan.notes, note],
     )

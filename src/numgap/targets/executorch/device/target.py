@@ -23,6 +23,7 @@ class RecordedTarget(Target):
         self._folder, self._manifest, self._original = folder, manifest, original
         self.name, self.packages, self.schemes = original.name, original.packages, original.schemes
         self.folds_weights, self.recorded_samples = original.folds_weights, manifest.data_samples
+        self.stock_code = original.stock_code
 
     def quantizer(self, scheme: str) -> Any:
         return self._original.quantizer(scheme)
@@ -44,6 +45,9 @@ class RecordedTarget(Target):
 
     def run(self, job: Job, samples: Sequence[Sequence[Any]]) -> Trace:
         from numgap.ir.graph import Role
+        from numgap.targets.executorch.closed_delegates import describe_delegates
 
         outputs = job.program.graph.with_role(Role.OUTPUT)
-        return self._returns.trace(samples, [bool(op.inputs) for op in outputs])
+        trace = self._returns.trace(samples, [bool(op.inputs) for op in outputs])
+        describe_delegates(job.program.graph, trace, ran_here=False)
+        return trace

@@ -22,9 +22,9 @@ class PteSide(OpenTarget):
     is_file = True
     packages = ("executorch",)
 
-    def __init__(self, file: GivenFile) -> None:
-        self.label, self._file = str(file.path), file
-        self._child = Child("numgap.targets.executorch.runner")
+    def __init__(self, file: GivenFile, child: Child) -> None:
+        """`child` has the file's back ends."""
+        self.label, self._file, self._child = str(file.path), file, child
 
     def rest(self) -> None:
         self._child.stop()

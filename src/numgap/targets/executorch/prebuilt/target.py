@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from numgap.errors import InputError
 from numgap.targets.base import Job
 from numgap.targets.executorch.prebuilt.given_file import GivenFile
+from numgap.targets.executorch.prebuilt.other_side import PteSide
 from numgap.targets.executorch.probing.instrument import ProbePlan
 from numgap.targets.executorch.target import PortableTarget
 from numgap.targets.plan_file import store_plan
@@ -28,7 +29,8 @@ class PrebuiltTarget(PortableTarget):
         super().__init__()
         self.file, self._original = file, original
         self.name, self.packages, self.schemes = original.name, original.packages, original.schemes
-        self.folds_weights = original.folds_weights
+        self.folds_weights, self.takes = original.folds_weights, original.takes
+        self.stock_code, self._child = original.stock_code, original._child
 
     def quantizer(self, scheme: str) -> Any:
         return self._original.quantizer(scheme)
@@ -50,6 +52,9 @@ class PrebuiltTarget(PortableTarget):
         if self._matched is None:
             self._match(job, samples[:_MOST_SAMPLES_TO_MATCH])
         return super().run(job, samples)
+
+    def as_other_side(self) -> PteSide:
+        return PteSide(self.file, self._child)
 
     def require_same(self, job: Job, ops: Sequence[Op], values: Values, observed: set[str]) -> None:
         """Refuse the file unless it asks for these operators, whose result looks wrong."""

@@ -16,6 +16,7 @@ from numgap.formats.executorch.pte_method import DELEGATE, PteInstruction, PteMe
 from numgap.frontend.export.inlined_graph import delegate_border, is_delegate_call, lowered_module
 from numgap.frontend.export.node_provenance import op_name
 from numgap.frontend.export.origins import origin_of
+from numgap.ir import traits
 from numgap.ir.graph import ReferenceGraph
 from numgap.ir.trace import Kernel
 from numgap.matching.by_origin import name_nodes
@@ -81,7 +82,13 @@ class Dataflow:
             users=lambda node: (user.node for user in flows[node].users),
             ends=("output", "aten.copy_"),
         ).items():
-            flows[node].name = name
+            flows[node].name = self._with_folded_norm(graph, name)
+
+    def _with_folded_norm(self, graph: ReferenceGraph, name: str) -> str:
+        """A pass may fold a batch norm into its layer, whose node then holds the norm's result."""
+        [first, *others] = graph.users[name] or [None]
+        is_norm = first and not others and traits.short_name(first) == "batch_norm"
+        return first.name if first and is_norm and first.name not in self.by_origin else name
 
     def quantizes_beyond(self, graph: ReferenceGraph) -> bool:
         """Tell whether the lowering has added Q/DQ pairs to a float model."""

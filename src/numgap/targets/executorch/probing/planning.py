@@ -88,10 +88,23 @@ class _ProbePlanner:
         """The user's passes may leave an operator no node, so any unseen tensor counts."""
         if self.closed_backends:
             self.plan.closed = [name for name in cuts if name not in self.plan.probes]
-        for flow in self.dataflow.flows:
-            backend = flow.call and lowered_module(flow.call).backend_id
-            if flow.name and backend in self.closed_backends:
-                self.plan.kernels.setdefault(flow.name, Kernel(f"{backend} delegate", opaque=True))
+        lost: set[str] = set()
+        for flow in self.dataflow.flows if self.closed_backends else ():
+            # An operator that is only partly in a closed delegate still has that one's rounding.
+            steps = [step for step in self.dataflow.by_origin[flow.origin] if not step.only_moves]
+            name = flow.name or flow.origin or ""
+            known = self.plan.kernels.get(name)
+            calls = [
+                step.call for step in ([*steps, flow] if known is None else steps) if step.call
+            ]
+            backends = self.closed_backends & {lowered_module(call).backend_id for call in calls}
+            if name in self.graph.ops and backends and not (known and known.opaque):
+                self.plan.kernels[name] = Kernel(f"{min(backends)} delegate", opaque=True)
+            elif backends and flow.origin is None:
+                lost |= backends
+        # A back end's own passes may leave no sign of where their nodes came from.
+        for op in self.graph.with_role(Role.CALL) if lost else ():
+            self.plan.kernels.setdefault(op.name, Kernel(f"{min(lost)} delegate", opaque=True))
 
     def _probe_outer(self, node: Node, value: int, position: int) -> None:
         flow = self.dataflow.outer.get(node)

@@ -1,0 +1,46 @@
+"""What the HTP's correct kernels lose. docs/qualcomm.md says how it was measured."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from numgap.ir import traits
+from numgap.ir.graph import Op, ReferenceGraph, Role
+from numgap.ir.trace import Trace
+from numgap.op_traits import CLAMPS
+
+_NAME = "QNN HTP"
+# Its 8-bit kernels are off by up to 3 steps, and its 16-bit tables by half an 8-bit step.
+_STEPS, _STEPS_OF_16_BITS, _LEEWAY = 3.0, 128.0, 2e-3
+# Near its minimum, single values are off by 9.
+_STEPS_OF_HARDSWISH = 12.0
+
+
+def describe(graph: ReferenceGraph, trace: Trace, names: Sequence[str]) -> None:
+    """The HTP computes in float16 whatever is not quantized."""
+    own = trace.kernels[names[0]]
+    # Lowering leaves some operators no node of their own.
+    for name in {*names, *(graph.ops.keys() - trace.kernels.keys())}:
+        op, kernel = graph.ops[name], trace.kernels.get(name, own)
+        if op.qdq or any(graph.ops[each].qdq for each in op.inputs):
+            steps = _steps_for(graph, op)
+            kernel = dataclasses.replace(kernel, steps=steps, leeway=_LEEWAY)
+        else:
+            kernel = dataclasses.replace(kernel, precision="float16")
+        trace.kernels[name] = dataclasses.replace(kernel, name=_NAME)
+        # It fuses a clamp with the kernel before it, and rounds only the tensor that it shows.
+        if op.qdq and all(traits.short_name(user) in CLAMPS for user in graph.users[name]):
+            for call in trace.calls if graph.ops[op.inputs[0]].role is Role.CALL else ():
+                call.tensors.pop(name, None)
+
+
+def _steps_for(graph: ReferenceGraph, op: Op) -> float:
+    if not (op.qdq and op.qdq.kind == "per_tensor" and not op.qdq.is_dynamic):
+        return _STEPS
+    if op.qdq.qparams(torch.zeros(1)).levels > 256:
+        return _STEPS_OF_16_BITS
+    is_hardswish = traits.short_name(graph.ops[op.inputs[0]]).startswith("hardswish")
+    return _STEPS_OF_HARDSWISH if is_hardswish else _STEPS
