@@ -1,5 +1,9 @@
-"""Healthy pretrained models must give no fault: `match` in float, `precision` when quantized."""
+"""Healthy pretrained models must give no fault: `match` in float32, and else `precision`.
 
+python benchmarks/pretrained.py [xnnpack|qnn|litert|cortex-a76 ...] [minilm|resnet18 ...]
+"""
+
+import itertools
 import sys
 from pathlib import Path
 
@@ -10,25 +14,36 @@ MODELS = {
     "minilm": HERE.parent / "tests" / "cases" / "minilm_int8.py",
     "resnet18": HERE / "models" / "resnet18.py",
 }
-EXPECTED = {"none": "match", "int8": "precision", "int8-dynamic": "precision"}
+USUAL = {"none": "match", "int8": "precision", "int8-dynamic": "precision"}
+TARGETS = {
+    "xnnpack": ({"target": "xnnpack"}, USUAL),
+    "cortex-a76": ({"target": "xnnpack", "arm_core": "cortex-a76"}, USUAL),
+    "litert": ({"target": "litert"}, USUAL),
+    "qnn": ({"target": "qnn"}, dict.fromkeys(["none", "int8", "16a8w"], "precision")),
+}
 
 
 def main():
+    if unknown := set(sys.argv[1:]) - {*MODELS, *TARGETS}:
+        sys.exit(f"There is no model or target {unknown.pop()}.\n{__doc__}")
+    targets = [name for name in sys.argv[1:] if name in TARGETS] or ["xnnpack"]
+    models = [name for name in sys.argv[1:] if name in MODELS] or MODELS
     failures = 0
-    print(
-        "| model | quantize | verdict | SNR (dB) | sites | faithful | unmatched | sum of shares |"
-    )
-    print("|---|---|---|---|---|---|---|---|")
-    for name in sys.argv[1:] or MODELS:
-        for scheme, verdict in EXPECTED.items():
-            result = numgap.compare(MODELS[name], target="xnnpack", quantize=scheme)
+    print("| target | model | quantize | verdict | dB | sites | faithful | unmatched | shares |")
+    print("|---" * 9 + "|")
+    for target, name in itertools.product(targets, models):
+        options, expected = TARGETS[target]
+        for scheme, verdict in expected.items():
+            result = numgap.compare(MODELS[name], quantize=scheme, **options)
             failures += result.verdict != verdict or not result.faithful
             print(
-                f"| {name} | {scheme} | {result.verdict} | {result.snr_db:.1f} "
+                f"| {target} | {name} | {scheme} | {result.verdict} | {result.snr_db:.1f} "
                 f"| {len(result.sites)} | {result.faithful} | {len(result.unmatched)} "
                 f"| {sum(site.share for site in result.sites):.3f} |",
                 flush=True,
             )
+            for finding in [finding for finding in result.findings if finding.fault][:4]:
+                print(f"{finding.module}: {finding.explanation}", *result.unchecked)
     return 1 if failures else 0
 
 

@@ -23,7 +23,8 @@ from setups import SETUPS
 def main() -> int:
     options = _options()
     summaries = []
-    for setup in (SETUPS[name] for name in options.setups or SETUPS):
+    usual = [name for name, setup in SETUPS.items() if not setup.is_of_phones]
+    for setup in (SETUPS[name] for name in options.setups or usual):
         entries = [
             entry
             for group, members in GROUPS.items()
@@ -50,7 +51,9 @@ def main() -> int:
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("benchmarks/sweep", description=__doc__.partition("\n")[0])
-    parser.add_argument("setups", nargs="*", help=f"of {', '.join(SETUPS)}; by default all")
+    parser.add_argument(
+        "setups", nargs="*", help=f"of {', '.join(SETUPS)}; by default all but the phones'"
+    )
     parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="groups or entries")
     parser.add_argument("--seed", type=int, default=0, help="for the weights and the samples")
     parser.add_argument("--refused", action="store_true", help="also try what refused.py lists")

@@ -32,4 +32,28 @@ REFUSED = {
         "scatter_mean"
     ),
     "openvino-int8": ("gru lstm"),
+    # Qualcomm's compiler crashes on max_indices.
+    "qnn": (
+        "rsub_alpha int_floor_divide_number cosine_similarity max_indices instance_norm_tracked "
+        "rms_norm_default_eps conv2d_same_even conv2d_given_weight matmul_transposed_vector "
+        "matmul_vector_first adaptive_avg_uneven unfold_patches scatter_add scatter_amax "
+        "scatter_mean"
+    ),
+    "qnn-int8": (
+        "conv2d_circular conv2d_same_even conv2d_given_weight transposed_depthwise addmm_beta "
+        "linear_given_bias matmul_transposed_vector matmul_vector_first adaptive_avg_uneven"
+    ),
+    "qnn-16a8w": ("addmm_beta linear_given_bias matmul_transposed_vector matmul_vector_first"),
+    "litert": (
+        "add_alpha add_number_alpha compare_number div_floor floor_divide_tenths rsub_alpha "
+        "sub_alpha bitwise int_compare_fraction int_fmod int_pow uint8_add_wraps topk_smallest "
+        "transposed transposed_dilated adaptive_max bilinear_antialias grid_sample_reflected flip "
+        "index_add index_put_accumulate one_hot scatter_add scatter_amax scatter_mean"
+    ),
+    "litert-int8": (
+        "conv2d_given_weight transposed transposed_dilated adaptive_max avg_pool_divisor "
+        "max_pool_dilated state_cache pad_avg_pool"
+    ),
+    "litert-int8-dynamic": ("transposed transposed_dilated"),
 }
+REFUSED |= {f"cortex-a76{end}": REFUSED[f"xnnpack{end}"] for end in ("", "-int8")}

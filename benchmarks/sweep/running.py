@@ -19,7 +19,7 @@ from numgap.results.comparison import Comparison, Finding
 from numgap.targets.base import Target
 from numgap.targets.registry import find_target
 
-_MOST_IN_A_BUILD, _PARTS = 30, 4
+_PARTS = 4
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Outcome:
     snr_db: float = float("inf")
     faults: list[Finding] = field(default_factory=list)
     overflows: bool = False
+    clips: bool = False
     closeness: float = 0.0
     """The largest error that was let pass, as a part of the bar for a fault."""
 
@@ -45,7 +46,7 @@ def started(setup: Setup) -> Iterator[Target]:
 
 
 def run(setup: Setup, target: Target, entries: Sequence[Entry], seed: int) -> Iterator[Outcome]:
-    builds = -(-len(entries) // _MOST_IN_A_BUILD)
+    builds = -(-len(entries) // setup.most_in_a_build)
     for batch in _parts(entries, builds):
         yield from _run_batch(setup, target, batch, seed)
 
@@ -53,7 +54,8 @@ def run(setup: Setup, target: Target, entries: Sequence[Entry], seed: int) -> It
 def _arguments(setup: Setup, entries: Sequence[Entry], seed: int) -> dict:
     model = Batch(entries, setup.styles, seed)
     samples = model.samples()
-    return {"model": model, "inputs": samples[0], "samples": samples, "quantize": setup.quantize}
+    how = {"quantize": setup.quantize, "arm_core": setup.arm_core}
+    return {"model": model, "inputs": samples[0], "samples": samples} | how
 
 
 def _run_batch(
@@ -102,6 +104,8 @@ def _outcomes(
             owner(finding.module).faults.append(finding)
         elif finding.cause == "overflow" and finding.module:
             owner(finding.module).overflows = True
+        elif finding.cause == "clipping" and finding.module:
+            owner(finding.module).clips = True
     for name, outcome in outcomes.items():
         outcome.closeness = closeness.get(name, 0.0)
     return list(outcomes.values())

@@ -27,6 +27,8 @@ class Summary:
         lowest = self.setup.lowest_db
         is_wrong = lowest is not None and not outcome.snr_db >= lowest
         is_excused = outcome.overflows or outcome.entry in DELICATE
+        # The quantizers of these two average the samples' ranges, and so cut off their values.
+        is_excused |= outcome.clips and self.setup.target in ("qnn", "litert")
         return "MISSED" if is_wrong and not is_excused else "healthy"
 
     def having(self, *statuses: str) -> list[Outcome]:
