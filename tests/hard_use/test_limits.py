@@ -1,4 +1,4 @@
-"""The table of limits in docs/compare.md. The large files are sparse, and take no room."""
+"""The table of limits in docs/reference/compare.md. The large files are sparse, so take no room."""
 
 import csv
 import os
@@ -31,7 +31,8 @@ def nested(value, depth, wrap=lambda inner: [inner]):
 
 
 def stated(text):
-    table = (ROOT / "docs" / "compare.md").read_text("utf-8").partition("## Limits")[2]
+    page = ROOT / "docs" / "reference" / "compare.md"
+    table = page.read_text("utf-8").partition("## Limits")[2]
     return any(re.match(rf"\|.*{text}", row, re.IGNORECASE) for row in table.splitlines())
 
 

@@ -11,7 +11,7 @@ import pytest
 from doc_examples import examples, run_examples
 from support import CASES, ROOT, run_numgap
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # tests/phones runs these.
 OF_PHONES = ("arm", "litert", "qualcomm")
 
@@ -36,7 +36,7 @@ def test_the_readmes_picture_has_a_script(tmp_path):
 
 
 def test_the_guides_entry_point_registers_its_target(tmp_path):
-    guide = ROOT / "docs" / "writing-a-target.md"
+    guide = ROOT / "docs" / "reference" / "writing-a-target.md"
     (tmp_path / "onnx_reference.py").write_text(examples(guide)[0][1])
     [table] = re.findall(r"^```toml\n(.*?)^```", guide.read_text("utf-8"), re.M | re.S)
     [(group, entries)] = tomllib.loads(table)["project"]["entry-points"].items()
@@ -51,7 +51,23 @@ def test_the_guides_entry_point_registers_its_target(tmp_path):
     assert json.loads(done.stdout)["findings"][0]["module"] == "blocks.1.pool"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+
+
+def anchors(page):
+    """Returns the names that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    goal = page.parent / path if path else page
+    return goal.exists() and (not anchor or anchor in anchors(goal))
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#]+)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    links = re.findall(r"\]\(([^)]+)\)", prose(page))
+    assert [link for link in links if not leads_somewhere(page, link)] == []

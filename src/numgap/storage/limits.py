@@ -1,4 +1,7 @@
-"""The largest files and the deepest nesting that numgap takes. docs/compare.md lists them."""
+"""The largest files and the deepest nesting that numgap takes.
+
+docs/reference/compare.md lists them.
+"""
 
 from __future__ import annotations
 

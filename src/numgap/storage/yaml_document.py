@@ -84,7 +84,7 @@ def read_sections(source: object) -> dict[Word, Any]:
     path = Path(source).expanduser()
     document = read_file(path, "config", "Give a YAML file's path or a dict.")
     if not isinstance(document, dict):
-        raise InputError(f"{path} holds no sections. See docs/watch.md for an example.")
+        raise InputError(f"{path} holds no sections. See docs/reference/watch.md for an example.")
     return document
 
 

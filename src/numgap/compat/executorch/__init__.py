@@ -1,6 +1,6 @@
 """ExecuTorch's Inspector and delegation helpers, on numgap's own readers.
 
-docs/executorch.md lists where they differ from the stock ones.
+docs/reference/executorch.md lists where they differ from the stock ones.
 """
 
 from numgap.compat.executorch.comparators import (
