@@ -1,7 +1,7 @@
 """What a target ships, how large that is and how long a call takes."""
 
 import shutil
-import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from numgap.ir.inputs import Inputs
 from numgap.loading.model_spec import ModelSpec
 from numgap.pipeline.options import Options
 from numgap.pipeline.run import examine
+from numgap.targets import stopwatch
 from numgap.targets.registry import find_target
 
 
@@ -62,6 +63,10 @@ def test_the_copied_onnx_files_load(tmp_path):
 
 
 class SlowToLoad(Stored):
+    """It moves a clock of its own."""
+
+    now = 0.0
+
     def compile(self, exported, folder):
         super().compile(exported, folder)
         (folder / "tables").mkdir()
@@ -69,18 +74,21 @@ class SlowToLoad(Stored):
 
     def execute(self, folder, samples):
         (folder / "log.txt").write_text("ran")
-        time.sleep(0.1)
+        self.now += 0.1
         return super().execute(folder, samples)
 
     def call(self, module, args, kwargs):
-        time.sleep(0.005)
+        self.now += 0.005
         return module(*args, **kwargs)
 
 
-def test_a_closed_target_ships_what_it_compiled_and_loading_is_not_timed(tmp_path):
-    names, _, latency = shipped(SlowToLoad(), layers(), torch.randn(2, 32), tmp_path)
+def test_a_closed_target_ships_what_it_compiled_and_loading_is_not_timed(tmp_path, monkeypatch):
+    target = SlowToLoad()
+    clock = SimpleNamespace(monotonic=lambda: target.now, perf_counter=lambda: target.now)
+    monkeypatch.setattr(stopwatch, "time", clock)
+    names, _, latency = shipped(target, layers(), torch.randn(2, 32), tmp_path)
     assert names == ["program.pt2", "tables/first.txt"]
-    assert latency is None or latency < 0.1
+    assert latency == pytest.approx(0.005)
 
 
 def test_a_simulation_has_no_latency(tmp_path):
