@@ -5,6 +5,7 @@ from importlib import import_module as _import_module
 from pathlib import Path as _Path
 
 from numgap.results.base import Displayed as _Displayed
+from numgap.results.base import Printed as _Printed
 
 # Each name is imported on its first use, so that `numgap --help` does not wait for torch.
 _HOMES = {
@@ -15,6 +16,7 @@ _HOMES = {
 __all__ = sorted(name for name, home in _HOMES.items() if home != __name__)
 
 _Displayed._render = lambda result: _import_module("numgap.api.report").notebook_frame(result)
+_Printed._screen = lambda result: _import_module("numgap.render.screens").screen_text(result)
 
 
 def __getattr__(name: str) -> object:

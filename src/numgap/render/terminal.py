@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -12,6 +12,7 @@ from rich.text import Text
 
 from numgap.numerics.levels import RUINED_DB
 from numgap.render.baseline import since_baseline
+from numgap.render.same_line import LineFindings, by_line
 from numgap.render.text import columns, counted, facts, in_decibels, place, plain, short_place
 from numgap.results.comparison import (
     IN_FLOAT32,
@@ -20,6 +21,7 @@ from numgap.results.comparison import (
     Finding,
     Gradient,
     OtherPlace,
+    Repeat,
     Site,
 )
 from numgap.results.verdict import Objection, objections, verdict_of
@@ -65,15 +67,16 @@ _MOST_NAMED, _MOST_LAYERS = 3, 8
 
 
 def comparison(result: Comparison, min_snr: float | None = None) -> RenderableType:
-    urgent = [f for f in result.findings if f.is_urgent]
-    findings = result.findings[: max(len(urgent), _MOST_LOSSES)]
+    lines = by_line(result.findings)
+    urgent = sum(line.first.is_urgent for line in lines)
+    shown = lines[: max(urgent, _MOST_LOSSES)]
     parts: list[RenderableType] = [*headlines(result, min_snr)]
-    if findings:
-        parts += ["", _findings_table(findings)]
-    if hidden := len(result.findings) - len(findings):
+    if shown:
+        parts += ["", _findings_table(shown)]
+    if hidden := len(lines) - len(shown):
         parts.append(Text(f"and {hidden} smaller, listed by --json", "dim"))
-    for number, finding in enumerate(findings[: max(len(urgent), _MOST_EXPLAINED)], start=1):
-        parts += ["", *_details(number, finding)]
+    for line in shown[: max(urgent, _MOST_EXPLAINED)]:
+        parts += ["", *_details(line)]
     if result.gradients and result.verdict != "match":
         parts += ["", gradients(result, _MOST_GRADIENTS)]
     parts += ["", facts(run_facts(result))]
@@ -156,6 +159,7 @@ def statistics(result: Comparison) -> RenderableType:
 def headlines(result: Comparison, min_snr: float | None) -> Iterator[Text]:
     yield _headline(result)
     yield from (plain(sentence, "red") for sentence in reasons_to_fail(result, min_snr))
+    yield from map(plain, _meaning(result))
 
 
 def reasons_to_fail(result: Comparison, min_snr: float | None) -> Iterator[str]:
@@ -196,19 +200,18 @@ def _headline(result: Comparison) -> Text:
         distance = "the output holds infinities or NaN"
     else:
         distance = f"the output differs from {model}'s beyond measure"
-    faults = sum(finding.fault for finding in result.findings)
-    overflows = sum(finding.cause == "overflow" for finding in result.findings)
-    overflowing = f"; {overflows} {'place overflows' if overflows == 1 else 'places overflow'}"
+    lines = by_line(result.findings)
+    faults = [line for line in lines if line.first.fault]
+    overflows = [line for line in lines if line.first.cause == "overflow"]
+    overflowing = f"; {_places(overflows, 'overflow')}{_repeated(overflows)}"
     meaning = {
         "match": "" if result.snr_db == math.inf else ", within float32 rounding",
         "precision": overflowing if overflows else "; no kernel is at fault",
-        "fault": f"; {faults} {'place computes' if faults == 1 else 'places compute'} wrongly",
+        "fault": f"; {_places(faults, 'compute')} wrongly{_repeated(faults)}",
         "inconclusive": ", but too little was checked",
     }[result.verdict]
     if result.against and result.verdict == "fault":
-        most = max(map(_layers, result.findings))
-        repeated = f", {'one ' * (faults > 1)}repeated in {most} layers" * (most > 1)
-        meaning = f"; they part in {counted(faults, 'place')}{repeated}"
+        meaning = f"; they part in {counted(len(faults), 'place')}{_repeated(faults)}"
     elif result.against and result.verdict == "precision" and not overflows:
         is_explained = result.attribution.unexplained < 0.5
         meaning = "; rounding explains that" if is_explained else "; no place computes wrongly"
@@ -216,11 +219,27 @@ def _headline(result: Comparison) -> Text:
     return Text.assemble((label, style), f"   {distance}{meaning}{simulated}")
 
 
-def _layers(finding: Finding) -> int:
-    """Counts the numbered blocks that a finding's sites lie in, or else their modules."""
-    modules = {finding.module, *(each.module for each in finding.repeats)}
-    blocks = {tuple(filter(str.isdecimal, module.split("."))) for module in modules} - {()}
-    return len(blocks) or len(modules)
+def _places(lines: list[LineFindings], verb: str) -> str:
+    return f"{counted(len(lines), 'place')} {verb}{'s' * (len(lines) == 1)}"
+
+
+def _repeated(lines: list[LineFindings]) -> str:
+    most = max((line.layers for line in lines), default=0)
+    return f", {'one ' * (len(lines) > 1)}repeated in {most} layers" * (most > 1)
+
+
+def _meaning(result: Comparison) -> Iterator[str]:
+    """Says what the headline's decibels mean: for the task, or else as a relative error."""
+    if result.task is not None:
+        yield _damage(result.task)
+    elif result.verdict != "match" and math.isfinite(result.snr_db):
+        part = 10 ** (-result.snr_db / 20)
+        size = (
+            f"{float(f'{part:.2g}'):,g} times"
+            if part >= 2
+            else f"{float(f'{100 * part:.2g}'):g}% of"
+        )
+        yield f"The error is {size} the right values' size (RMS)."
 
 
 def _worst_output(result: Comparison) -> str:
@@ -231,19 +250,19 @@ def _worst_output(result: Comparison) -> str:
     )
 
 
-def _findings_table(findings: list[Finding]) -> Table:
-    against = ["against"] * any(finding.other for finding in findings)
-    passes = ["pass"] * any(finding.direction == "backward" for finding in findings)
+def _findings_table(lines: list[LineFindings]) -> Table:
+    against = ["against"] * any(line.first.other for line in lines)
+    passes = ["pass"] * any(line.first.direction == "backward" for line in lines)
     table = columns(">", ">share", "module", *passes, "cause", "line", *against)
-    for number, finding in enumerate(findings, start=1):
-        line = short_place(finding.lines[0]) if finding.lines else ""
+    for line in lines:
+        finding, more = line.first, f" and {len(line.later)} more" * bool(line.later)
         table.add_row(
-            str(number),
-            percentage(finding.share),
-            plain(_module(finding), "bold"),
+            str(line.number),
+            percentage(line.share),
+            Text.assemble(plain(_module(finding), "bold"), more),
             *(finding.direction for _ in passes),
             Text(cause_of(finding), "red" if finding.fault else ""),
-            plain(line),
+            plain(short_place(finding.lines[0]) if finding.lines else ""),
             *(plain(_other_place(finding.other)) for _ in against),
         )
     return table
@@ -255,7 +274,8 @@ def _other_place(other: OtherPlace | None) -> str:
     return short_place(other.lines[0]) if other.lines else "".join(other.names[:1])
 
 
-def _details(number: int, finding: Finding) -> Iterator[RenderableType]:
+def _details(group: LineFindings) -> Iterator[RenderableType]:
+    number, finding = group.number, group.first
     names = list(dict.fromkeys(finding.ops))
     # Two implementations may part for many steps, which the sentence says more of.
     ops = f" ({', '.join(names)})" if names and not (finding.other and names[_MOST_NAMED:]) else ""
@@ -267,15 +287,22 @@ def _details(number: int, finding: Finding) -> Iterator[RenderableType]:
         named = other.module if other.lines else ", ".join(other.names[:3])
         lines.append(Text.assemble("against ", plain(named or "(root)", "bold")))
         lines += [plain(place(line), "cyan") for line in other.lines[:2]]
-    yield Padding(Group(*explanation(number, finding), *lines), (0, 0, 0, 3), expand=False)
+    body = explanation(number, finding)
+    if group.later:
+        body.append(plain(f"This line has the same cause in {_some_modules(group.later)}."))
+    yield Padding(Group(*body, *lines), (0, 0, 0, 3), expand=False)
+
+
+def _some_modules(places: Iterable[Finding | Repeat]) -> str:
+    modules = list(dict.fromkeys(each.module or "(root)" for each in places))
+    more = f" and {len(modules) - _MOST_NAMED} more" * (len(modules) > _MOST_NAMED)
+    return ", ".join(modules[:_MOST_NAMED]) + more
 
 
 def explanation(number: int, finding: Finding) -> list[Text]:
     body = [plain(finding.explanation)]
     if finding.repeats:
-        modules = list(dict.fromkeys(each.module or "(root)" for each in finding.repeats))
-        more = f" and {len(modules) - _MOST_NAMED} more" * (len(modules) > _MOST_NAMED)
-        body.append(plain(f"The same happens in {', '.join(modules[:_MOST_NAMED])}{more}."))
+        body.append(plain(f"The same happens in {_some_modules(finding.repeats)}."))
     if maker := _MAKERS.get(finding.stage):
         body.append(Text(f"The {maker} made this mistake, before the runtime got the model."))
     if math.isfinite(finding.evidence.get("rms_error", math.nan)):
@@ -422,8 +449,6 @@ def _module(item: Finding | Site) -> str:
 
 
 def workload_facts(result: Comparison) -> Iterator[tuple[str, str]]:
-    if result.task is not None:
-        yield "task", _damage(result.task)
     if len(result.steps) > 1:
         yield "steps", _course(result.steps)
     if (data := result.data) is None or result.samples < 2:
@@ -452,14 +477,15 @@ def steps(result: Comparison, most_layers: int | None = _MOST_LAYERS) -> Rendera
 def _damage(task: TaskDamage) -> str:
     if task.cosine is not None:
         count = counted(task.predictions, "embedding")
-        return f"the cosine is {task.cosine:.6f} over {count}, and {task.worst_cosine:.6f} at worst"
+        worst = f"{task.worst_cosine:.6f} at worst"
+        return f"The cosine similarity is {task.cosine:.6f} over {count}, and {worst}."
     assert task.top1_agreement is not None
     noun = "token" if task.kind == "generate" else "prediction"
     agreeing = round(task.top1_agreement * task.predictions) if task.predictions else 0
-    text = f"top-1 agrees on {agreeing:,} of {counted(task.predictions, noun)}"
-    text += f"; KL divergence {task.kl_divergence:.2g}"
+    text = f"Top-1 agrees on {agreeing:,} of {counted(task.predictions, noun)}"
+    text += f", and the KL divergence is {task.kl_divergence:.2g}."
     if (first := task.first_difference) and task.kind == "generate":
-        text += f"; the first other token is at step {first.step} of sample {first.sample}"
+        text += f" The first other token is at step {first.step} of sample {first.sample}."
     return text
 
 

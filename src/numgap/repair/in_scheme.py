@@ -59,7 +59,10 @@ class SchemeRepair:
         room = self._trials.most_bytes - (self._start.size or 0)
         with _seeded():
             self._search = search = FitSearch(
-                self._start.run, calibration, by_kl=self._trials.by_kl
+                self._start.run,
+                calibration,
+                by_kl=self._trials.by_kl,
+                announce=self._trials.announce,
             )
             search.run(room if with_scales else -1)
         self.evaluations += search.evaluations

@@ -1,4 +1,4 @@
-"""What all results share: their JSON text, and their display in a notebook."""
+"""What all results share: their JSON text, their screen, and their display in a notebook."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -12,9 +12,16 @@ class Document:
         return strict_json.dumps(self)
 
 
-class Displayed:
-    _render: ClassVar[Callable[[Any], str]]
+class Printed:
+    _screen: ClassVar[Callable[[Any], str]]
     """The package's root sets it, since results must not import the code that draws them."""
+
+    def __str__(self) -> str:
+        return Printed._screen(self)
+
+
+class Displayed(Printed):
+    _render: ClassVar[Callable[[Any], str]]
 
     def _repr_html_(self) -> str:
         return Displayed._render(self)

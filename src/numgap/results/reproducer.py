@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from numgap.results.base import Document
+from numgap.results.base import Document, Printed
 from numgap.results.comparison import Finding
 from numgap.results.verdict import Verdict
 
@@ -38,7 +38,7 @@ class ScriptTolerance:
 
 
 @dataclass
-class Reproducer(Document):
+class Reproducer(Document, Printed):
     format: int
     model: str
     target: str

@@ -28,6 +28,7 @@ from numgap.pipeline.data.ranks import gathered, own_part
 from numgap.pipeline.data.renumbering import Numbering
 from numgap.pipeline.data.resume import Progress
 from numgap.pipeline.options import Options
+from numgap.pipeline.progress import with_progress
 from numgap.pipeline.samples.values import constant_inputs
 from numgap.pipeline.stages import Stages
 from numgap.results import strict_json
@@ -135,8 +136,9 @@ class DataRun:
                 f"It resumed after {progress.totals.samples + totals.samples} samples."
             )
         with progress, collecting_rarely():
-            for numbers in windows[progress.windows :]:
-                self._options.announce(f"Sample {numbers.start + 1} of {count}")
+            left, step = windows[progress.windows :], f"Running {count:,} samples"
+            self._options.announce(step)
+            for numbers in with_progress(left, len(left), step, self._options.announce):
                 progress.add(self._totals(numbers, totals.points))
                 # Only what this window made: a full collection walks all of torch's objects.
                 gc.collect(0)

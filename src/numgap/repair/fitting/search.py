@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from numgap.ir import traits
 from numgap.pipeline.capture import Capture
 from numgap.pipeline.export.check import outputs_of
+from numgap.pipeline.progress import with_progress
 from numgap.repair.bar import Quality
 from numgap.repair.fitting.biases import bias_shifts
 from numgap.repair.fitting.calibration import Calibration
@@ -28,12 +29,21 @@ from numgap.results.recipe import Action, Change
 _WORTHWHILE, _NOTICEABLE = 0.002, 0.1
 _CAUTIONS = (1000.0, 10.0, 1.0, 0.3)
 _SMALLEST_GAIN_DB = 0.1
+_MEASURING = "Measuring the tensors"
 
 
 class FitSearch:
     """It draws random numbers from torch. Losses are estimates, in the units of `sensitivity`."""
 
-    def __init__(self, run: Capture, calibration: Calibration, *, by_kl: bool) -> None:
+    def __init__(
+        self,
+        run: Capture,
+        calibration: Calibration,
+        *,
+        by_kl: bool,
+        announce: Callable[[str], None] = lambda step: None,
+    ) -> None:
+        self._announce = announce
         self._run, self._calibration, self._by_kl = run, calibration, by_kl
         self._graph = graph = run.program.graph
         self._layers = find_layers(graph)
@@ -43,8 +53,8 @@ class FitSearch:
         self._ranges = find_ranges(run, self._tensors)
         results = [layer.op.name for layer in self._layers]
         self._sensitivity = Sensitivity(graph, self._tensors, results, by_kl)
-        calls = sum(map(len, calibration.learning))
-        self._statistics = Statistics(self._tensors, self._layers, calls)
+        self._calls = sum(map(len, calibration.learning))
+        self._statistics = Statistics(self._tensors, self._layers, self._calls)
         self._reasons: dict[tuple[object, Action], str] = {}
         self._tensor_losses: dict[str, float] = {}
         self.evaluations = 0
@@ -61,7 +71,8 @@ class FitSearch:
         """`room` is the bytes that multiplications may add. Below 0, nothing gets scales."""
         # One pass serves narrow weights, which all need feedback.
         narrow = Grams([layer for layer in self._layers if layer.format.bits < 8])
-        for rounded, results in self._sensitivity.calls(self._calibration.learning):
+        calls = self._sensitivity.calls(self._calibration.learning)
+        for rounded, results in with_progress(calls, self._calls, _MEASURING, self._announce):
             self._statistics.add(rounded, results)
             narrow.add(rounded)
         self.evaluations += 2
@@ -131,7 +142,8 @@ class FitSearch:
         costly = Grams([e for e in wide if losses[e] > self._least / 2])
         ranges = RangeChoice(self._ranges, fit, self._statistics)
         if self._ranges or costly:
-            for rounded, _ in self._sensitivity.calls(self._calibration.learning):
+            calls = self._sensitivity.calls(self._calibration.learning)
+            for rounded, _ in with_progress(calls, self._calls, _MEASURING, self._announce):
                 ranges.add(rounded)
                 costly.add(rounded)
             self.evaluations += 2
@@ -167,7 +179,8 @@ class FitSearch:
     ) -> Fit:
         """It updates the `losses` of the layers that get feedback."""
         weights, fed_back = {}, set()
-        for layer in self._layers:
+        layers = self._layers
+        for layer in with_progress(layers, len(layers), "Fitting weights", self._announce):
             gram = next((each.of(layer) for each in grams if layer in each), None)
             # A stock observer's smallest scale may be too coarse for a rescaled weight.
             if gram is not None or any(scales is not None for scales in fit.scales_of(layer)):
