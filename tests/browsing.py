@@ -4,25 +4,36 @@ import contextlib
 import os
 import shutil
 from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
 
-from playwright.sync_api import sync_playwright
+import pytest
+from playwright.sync_api import Error, sync_playwright
 
-LAPTOP, PHONE = {"width": 1366, "height": 768}, {"width": 390, "height": 800}
+LAPTOP, PHONE = {"width": 1280, "height": 768}, {"width": 390, "height": 800}
 
 
 @contextlib.contextmanager
 def chromium():
+    """Starts the Chromium on the PATH, or else Playwright's own. Only CI fails without either."""
     names = (os.environ.get("NUMGAP_CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
     path = next(filter(None, map(shutil.which, names)), None)
-    assert path, "Install Chromium (apt-get install chromium), or name it in NUMGAP_CHROMIUM."
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
+        try:
+            browser = playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
+        except Error as error:
+            if path:
+                raise
+            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+            give_up(
+                "The report's browser tests need Chromium. Run `playwright install chromium`, put "
+                f"one on the PATH, or name it in NUMGAP_CHROMIUM. ({error.message.splitlines()[0]})"
+            )
         yield browser
         browser.close()
 
 
 @contextlib.contextmanager
-def opened(browser, report, fragment="", *, size=LAPTOP, **options):
+def opened(browser, report, state="", *, size=LAPTOP, **options):
     """Fails if the page logs anything, throws, opens a dialog or asks for another resource."""
     address, trouble = Path(report).resolve().as_uri(), []
 
@@ -37,7 +48,7 @@ def opened(browser, report, fragment="", *, size=LAPTOP, **options):
         page.on("console", lambda message: trouble.append(f"{message.type}: {message.text}"))
         page.on("pageerror", lambda error: trouble.append(f"thrown: {error.stack}"))
         page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-        page.goto(f"{address}#{fragment}" if fragment else address)
+        page.goto(f"{address}#{state}" if state else address)
         try:
             yield page
         finally:
@@ -50,14 +61,29 @@ def views(page):
 
 
 def show(page, view):
-    """Charts are drawn in the frame after their container got its width."""
     page.click(f"nav a[data-view={view}]")
-    # Polling an expression takes eval, which the page's security policy forbids.
+    # A chart that a view makes late is drawn in the next frame. Polling an expression instead
+    # would take eval, which the page's security policy forbids.
     page.wait_for_selector(".chart:empty", state="detached")
 
 
+def fragment(page):
+    return dict(parse_qsl(urlsplit(page.url).fragment))
+
+
+def cut_cells(page):
+    """Returns the texts of the table cells that reach beyond the card or panel that they are in."""
+    return page.eval_on_selector_all(
+        "td, th",
+        """cells => cells.filter(cell => cell.scrollWidth > cell.clientWidth + 1
+            || cell.getBoundingClientRect().right
+                > cell.closest('.card, aside').getBoundingClientRect().right
+        ).map(cell => cell.textContent)""",
+    )
+
+
 def visit_every_view(page):
-    """Returns each view's text. None may be blank, or wider than the window."""
+    """Returns each view's text. None may be blank, be wider than the window, or cut a cell."""
     texts = {}
     for view in views(page):
         show(page, view)
@@ -66,6 +92,7 @@ def visit_every_view(page):
         assert "undefined" not in texts[view] and "[object" not in texts[view]
         boxes = "[document.documentElement, document.querySelector('main')]"
         assert page.evaluate(f"{boxes}.every(box => box.scrollWidth <= box.clientWidth)"), view
+        assert cut_cells(page) == [], view
     return texts
 
 

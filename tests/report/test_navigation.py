@@ -2,10 +2,9 @@
 
 import re
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
 
 import pytest
-from browsing import LAPTOP, PHONE, opened, show, visit_every_view, words
+from browsing import LAPTOP, PHONE, fragment, opened, show, visit_every_view, words
 from playwright.sync_api import expect
 from support import CASES, run_numgap
 
@@ -25,10 +24,6 @@ def run(tmp_path_factory):
 @pytest.fixture
 def report(run):
     return run[0] / "report.html"
-
-
-def fragment(page):
-    return dict(parse_qsl(urlsplit(page.url).fragment))
 
 
 @pytest.mark.parametrize("size", [LAPTOP, PHONE], ids=["laptop", "phone"])
@@ -98,7 +93,8 @@ def test_the_selection_is_kept_in_the_fragment(browser, report):
 
 
 def test_a_fragment_of_another_report_is_harmless(browser, report):
-    with opened(browser, report, "view=training&run=7&site=x&line=y:1&colour=z&module=%") as page:
+    state = "view=training&run=7&site=x&line=y:1&colour=z&module=%&depth=-x&sort-sites=y"
+    with opened(browser, report, state) as page:
         assert "blocks.1.act" in visit_every_view(page)["overview"]
 
 
@@ -110,6 +106,8 @@ def test_a_click_in_the_error_plot_selects_the_site(browser, report):
         expect(page.locator("main tr[aria-current=true]")).to_contain_text("blocks.1.act")
         page.locator("input[type=range]").fill("1")
         assert page.locator("main tbody a").all_inner_texts()[0] == "blocks"
+        page.reload()
+        expect(page.locator("main tbody a").first).to_have_text("blocks")
 
 
 def test_modules_open_on_a_click_and_the_colours_change(browser, report):
@@ -141,17 +139,7 @@ def test_it_works_by_keyboard(browser, report):
         expect(page.locator("aside h2")).to_have_text("blocks.1.act")
 
 
-def test_sorting_and_filtering(browser, report):
-    with opened(browser, report, "view=sites") as page:
-        first = page.locator("tbody tr").first
-        for module in ("blocks.0.act", "blocks.1.act", "stem.1"):
-            page.get_by_role("button", name="local").click()
-            expect(first).to_contain_text(module)
-        page.get_by_label("Filter the sites").fill("CONV2D blocks.2")
-        expect(page.locator("tbody tr")).to_have_count(2)
-
-
-def test_the_theme_follows_the_system_until_it_is_switched(browser, report):
+def test_the_theme_follows_the_system_until_it_is_switched_and_outlasts_a_reload(browser, report):
     def is_dark(page):
         colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
         return int(re.search(r"\d+", colour)[0]) < 128
@@ -160,6 +148,9 @@ def test_the_theme_follows_the_system_until_it_is_switched(browser, report):
         assert is_dark(page)
         page.get_by_label("Switch the theme").click()
         assert not is_dark(page)
+        page.reload()
+        page.wait_for_selector("nav a")
+        assert not is_dark(page) and fragment(page) == {}
 
 
 def test_without_scripts_it_shows_the_terminals_text(browser, report):

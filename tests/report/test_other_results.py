@@ -1,5 +1,6 @@
-"""The reports of training logs, repairs, delegations, dumps and several runs."""
+"""The reports of training logs, repairs, delegations and dumps."""
 
+import json
 import re
 
 import pytest
@@ -86,22 +87,31 @@ def test_a_repair_shows_its_trade_offs_and_the_changed_line(browser, tmp_path):
         assert "keep_fp32 in blocks.1.norm" in visit_every_view(page)["source"]
 
 
-def test_several_targets_stand_side_by_side(browser, tmp_path):
-    results = numgap.compare(OVERFLOW, target=["fp16", "bf16"], out=tmp_path)
-    written = (tmp_path / "report.html").read_bytes()
-    assert numgap.report(tmp_path).read_bytes() == written
-    for size in (PHONE, LAPTOP):
-        with opened(browser, tmp_path / "report.html", size=size) as page:
-            table = words(visit_every_view(page)["together"])
-            assert " ".join(f"{each.snr_db:.1f}" for each in results.comparisons) in table
-            page.locator("header").get_by_role("link", name="bf16").click()
-            expect(page.locator("h1")).to_contain_text(f"{results.comparisons[1].snr_db:.1f} dB")
-    two = numgap.report(tmp_path / "bf16", tmp_path / "fp16", out=tmp_path / "two.html")
-    with opened(browser, two) as page:
-        assert "WORSE" in visit_every_view(page)["together"]
-    with opened(browser, tmp_path / "fp16" / "report.html") as page:
-        expect(page.locator(".histogram line.limit")).to_have_count(2)
-        expect(page.locator(".histogram")).to_contain_text("float16 largest 65504")
+@pytest.mark.parametrize("size", [LAPTOP, PHONE], ids=["laptop", "phone"])
+def test_the_trade_off_curve_tells_built_from_simulated(browser, tmp_path, size):
+    document = json.loads((ROOT / "tests" / "stored" / "fix-format-1" / "fix.json").read_text())
+    steps = [
+        {
+            "changes": n,
+            "snr_db": 9.0 + 5 * n,
+            "metric": None,
+            "added_bytes": n * 10**6,
+            "built": n in (0, 4),
+        }
+        for n in range(5)
+    ]
+    (tmp_path / "fix.json").write_text(json.dumps(document | {"trade_offs": steps}))
+    with opened(browser, numgap.report(tmp_path), size=size) as page:
+        curve = page.get_by_role("img", name="Trade-off curve")
+        curve.scroll_into_view_if_needed()
+        expect(curve).to_be_in_viewport(ratio=0.99)
+        expect(curve).to_contain_text("added size")
+        built, simulated = (page.get_attribute(f".dots.{kind}", "d") for kind in ("local", "total"))
+        assert (built.count("M"), simulated.count("M")) == (2, 3)
+        x, y = map(float, re.match(r"M(\S+) (\S+?)h", simulated).groups())
+        curve.hover(position={"x": x, "y": y})
+        expect(page.locator(".tip")).to_have_text("1 change, simulated 14.0 dB, 1 MB more")
+        visit_every_view(page)
 
 
 def test_a_quantized_run_shows_its_range_its_times_and_what_was_left_out(browser, tmp_path):

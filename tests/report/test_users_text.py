@@ -129,8 +129,9 @@ def test_a_line_that_was_edited_between_two_runs_never_leads_to_the_other_text(
     wild = run("wild", "x = x * x\n        return x * 2")
     moved = run("moved", "pass\n        return x * x")
     with opened(browser, numgap.report(calm, wild, out=tmp_path)) as page:
-        assert f"{model.name}:7" in page.inner_text("main")
-        assert page.locator("main").get_by_role("link", name=f"{model.name}:7").count() == 0
+        # The table's line is that of the overflow, and not of the first run's rounding.
+        page.locator("main").get_by_role("link", name=f"{model.name}:7").first.click()
+        assert "x = x * x" in page.inner_text(".listing [aria-current]")
     with opened(browser, numgap.report(calm, moved, out=tmp_path), "run=1") as page:
         page.locator("main").get_by_role("link", name=f"{model.name}:7").first.click()
         assert "return x / 7" in page.inner_text(".listing [aria-current]")

@@ -2,100 +2,79 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from rich.console import Group
 from rich.padding import Padding
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
-from numgap.render.text import file_name, place, short_place
-from numgap.results.report.graph_summary import SourceFile
-from numgap.results.source.provenance import SourceLine
+from numgap.render.page.links import Links, Piece
 
 PageBlock = dict[str, Any]
 _TONES = {"red": "bad", "yellow": "warn", "green": "good", "bold": "strong", "dim": "dim"}
-_LONGEST_LINE = 1000
+_LOW_FIRST = {"SNR", "dB", "cosine", "step", "sample"}
 
 
-class Lines:
-    """Numbers the source lines that a page names, and holds their files."""
-
-    def __init__(self, lines: Iterable[SourceLine]) -> None:
-        self._numbers = {line: number for number, line in enumerate(dict.fromkeys(lines))}
-        self._named: dict[str, int | None] = {}
-        for line, number in self._numbers.items():
-            for name in {f"{line.file}:{line.line}", place(line), short_place(line)}:
-                # Two files of one name leave it in doubt.
-                self._named[name] = None if name in self._named else number
-
-    def __getitem__(self, line: SourceLine) -> int:
-        return self._numbers[line]
-
-    def named(self, text: str) -> int | None:
-        """Returns the line that a screen means by this text."""
-        return self._named.get(text)
-
-    def data(
-        self, sources: Mapping[str, SourceFile], shortened: Callable[[str], str]
-    ) -> dict[str, Any]:
-        files = dict.fromkeys(line.file for line in self._numbers)
-        indices = {file: index for index, file in enumerate(files)}
-        return {
-            "lines": [[indices[line.file], line.line] for line in self._numbers],
-            "files": [_file(shortened(file), sources.get(file)) for file in files],
-        }
+def blocks_of(screen: object, links: Links) -> list[PageBlock]:
+    return list(_blocks(screen, links))
 
 
-def _file(path: str, source: SourceFile | None) -> dict[str, Any]:
-    text = source and [line and line[:_LONGEST_LINE] for line in source.lines]
-    may_differ = source is not None and source.may_differ
-    return {"path": path, "name": file_name(path), "text": text, "mayDiffer": may_differ}
+def _blocks(part: object, links: Links) -> Iterator[PageBlock]:
+    if isinstance(part, Group | list):
+        for each in part.renderables if isinstance(part, Group) else part:
+            yield from _blocks(each, links)
+    elif isinstance(part, Padding):
+        yield from _blocks(part.renderable, links)
+    elif isinstance(part, Table):
+        yield from [_table(part, links)] if part.rows else []
+    else:
+        rows = part.split() if isinstance(part, Text) else [part]
+        yield from ({"kind": "text", "spans": _spans(row, links)} for row in rows if str(row))
 
 
-def blocks_of(screen: object, lines: Lines) -> list[PageBlock]:
-    return list(_blocks(screen, lines))
-
-
-def spans_of(text: object, lines: Lines) -> list[Any]:
-    """Returns the text's parts.
-
-    Each is a string, or its text, its tones and the line that it links to.
-    """
+def _spans(
+    text: object, links: Links, column: int | None = None, row: tuple[str, ...] | None = None
+) -> list[Any]:
+    """Returns the text's parts. Each is a string, or its text, its tones and where it leads."""
     if not isinstance(text, Text):
         return [str(text)]
     parts = text.divide(sorted({at for span in text.spans for at in span[:2]} - {0, len(text)}))
     spans: list[Any] = []
     for part in parts:
         tones = _tones(part.style, *(span.style for span in part.spans))
-        line = lines.named(part.plain)
-        spans.append(part.plain if line is None and not tones else [part.plain, tones, line])
+        to = links(Piece(part.plain, column, row))
+        spans.append(part.plain if to is None and not tones else [part.plain, tones, to])
     return spans
 
 
-def _blocks(part: object, lines: Lines) -> Iterator[PageBlock]:
-    if isinstance(part, Group | list):
-        for each in part.renderables if isinstance(part, Group) else part:
-            yield from _blocks(each, lines)
-    elif isinstance(part, Padding):
-        yield from _blocks(part.renderable, lines)
-    elif isinstance(part, Table):
-        yield from [_table(part, lines)] if part.rows else []
-    else:
-        rows = part.split() if isinstance(part, Text) else [part]
-        yield from ({"kind": "text", "spans": spans_of(row, lines)} for row in rows if str(row))
-
-
-def _table(table: Table, lines: Lines) -> PageBlock:
+def _table(table: Table, links: Links) -> PageBlock:
     cells = zip(*(column.cells for column in table.columns), strict=True)
     rows = [
-        {"tones": _tones(row.style), "cells": [spans_of(cell, lines) for cell in own]}
+        {
+            "tones": _tones(row.style),
+            "cells": [_spans(cell, links, at, texts) for at, cell in enumerate(own)],
+        }
         for row, own in zip(table.rows, cells, strict=True)
-        if any(map(str, own))
+        if any(texts := tuple(map(str, own)))
     ]
-    columns = [{"title": str(c.header), "isNumber": c.justify == "right"} for c in table.columns]
+    columns = [
+        {
+            "title": str(column.header),
+            "to": links(Piece(str(column.header), at)),
+            "isNumber": column.justify == "right",
+            "isLowFirst": _is_low_first(column),
+        }
+        for at, column in enumerate(table.columns)
+    ]
     return {"kind": "table" if table.show_header else "facts", "columns": columns, "rows": rows}
+
+
+def _is_low_first(column: Column) -> bool:
+    """Returns whether the reader wants the lowest number first: the worst, or the earliest."""
+    is_in_decibels = any(str(cell).endswith(" dB") for cell in column.cells)
+    return is_in_decibels or not _LOW_FIRST.isdisjoint(str(column.header).split())
 
 
 def _tones(*styles: object) -> str:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from numgap.render.page.blocks import Lines
+from numgap.render.page.lines import Lines
 from numgap.render.page.numbers import short
 from numgap.results.delegation import Delegation, DelegationNode, methods_of
 from numgap.results.profile import MethodProfile

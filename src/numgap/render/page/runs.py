@@ -10,18 +10,21 @@ from rich.text import Text
 
 from numgap.render import delegation_screen, profile_screen, terminal, training_log
 from numgap.render.baseline import since_baseline
-from numgap.render.page.blocks import Lines, PageBlock, blocks_of
+from numgap.render.page.blocks import PageBlock, blocks_of
 from numgap.render.page.graph import graph_data, main_method
+from numgap.render.page.lines import Lines
+from numgap.render.page.links import Links, line_links
 from numgap.render.page.numbers import decibels, short
 from numgap.render.page.sites import findings_data, picture_data, sites_data
 from numgap.render.repair import repair
 from numgap.render.text import counted, facts, file_name
-from numgap.results.comparison import RECORDED, Comparison
+from numgap.results.comparison import IN_FLOAT32, RECORDED, Comparison
 from numgap.results.profile import GROUPINGS
 from numgap.results.report.contents import ReportRun, lines_in
 from numgap.results.report.graph_summary import GraphSummary
 from numgap.results.report.pictures import LogGrid
 from numgap.results.report.redaction import Redaction
+from numgap.results.training.rows import TrainingEvent
 
 _MOST_FINE_CELLS = 200_000
 
@@ -44,7 +47,8 @@ def screen_of(run: ReportRun) -> RenderableType:
 def run_data(run: ReportRun, redaction: Redaction) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns what the page needs at once, and its bulky numbers."""
     lines, result = Lines(lines_in(run)), run.comparison
-    headline, *summary = _summary(run, lines)
+    links = line_links(lines, result.baseline.worse if result and result.baseline else ())
+    headline, *summary = _summary(run, links)
     sections = list(_sections(run)) if result else []
     commands = result._outline.next_commands if result and result._outline else []
     data = {
@@ -53,11 +57,12 @@ def run_data(run: ReportRun, redaction: Redaction) -> tuple[dict[str, Any], dict
         "headline": headline["spans"],
         "summary": summary,
         "findings": findings_data(result, lines) if result else [],
-        "facts": blocks_of(_facts(result), lines) if result else [],
+        "facts": blocks_of(_facts(result), links) if result else [],
         "sites": sites_data(result, run.pictures, lines) if result else [],
+        "sides": _sides(result),
         "isSimulated": bool((result and result.simulated) or (run.log and run.log.simulated)),
         "margins": [margin for margin in _margins(run, lines) if margin["line"] is not None],
-        "sections": [{"id": i, "title": t, "blocks": blocks_of(s, lines)} for i, t, s in sections],
+        "sections": [_section_data(*section, links) for section in sections],
         "tradeOffs": [
             [step.changes, decibels(step.snr_db), step.added_bytes, step.built]
             for step in (run.repair.trade_offs if run.repair else ())
@@ -66,7 +71,7 @@ def run_data(run: ReportRun, redaction: Redaction) -> tuple[dict[str, Any], dict
     shown = run.pictures if redaction.has_source else {}
     bulk = {
         "pictures": [[name, picture_data(picture)] for name, picture in shown.items()],
-        "grid": _grid_data(run.grid) if run.grid else None,
+        "grid": _grid_data(run.grid, run.log.events if run.log else []) if run.grid else None,
     }
     # Source text stays as it is written.
     rest = lines.data(run.sources, redaction.path) | {"next": [*map(redaction.command, commands)]}
@@ -78,17 +83,28 @@ def title_of(run: ReportRun) -> str:
         scheme = getattr(result, "quantize", None)
         where = f" on {result.target}" if result.target else ""
         where = ", as recorded" if result.target == RECORDED else where
+        if run.comparison and run.comparison.against:
+            where = f" against {file_name(run.comparison.against)}"
         return f"{file_name(result.model)}{where}{f', {scheme} quantization' if scheme else ''}"
     return f"the training log in {run.label}" if run.log else run.label
 
 
-def _summary(run: ReportRun, lines: Lines) -> list[PageBlock]:
+def _sides(result: Comparison | None) -> tuple[str, str]:
+    """Returns what the charts call the two things that were compared."""
+    if result and result.against:
+        return "reference", "other side"
+    if result and result.prequantized:
+        return "given model", "target"
+    return "float64 model" if result and result.target == IN_FLOAT32 else "float model", "target"
+
+
+def _summary(run: ReportRun, links: Links) -> list[PageBlock]:
     """Returns the summary, which begins with the headline."""
     if result := run.comparison:
         min_snr = (result._outline or GraphSummary()).min_snr
         since = [since_baseline(result, result.baseline)] if result.baseline else []
-        return blocks_of([*terminal.headlines(result, min_snr), *since], lines)
-    blocks = blocks_of(screen_of(run), lines)
+        return blocks_of([*terminal.headlines(result, min_snr), *since], links)
+    blocks = blocks_of(screen_of(run), links)
     if blocks and blocks[0]["kind"] == "text":
         return blocks
     headline = Text.assemble(("PROFILE", "bold"), "   the dump holds no run")
@@ -96,7 +112,7 @@ def _summary(run: ReportRun, lines: Lines) -> list[PageBlock]:
         steps = counted(run.log.logged_steps, "logged step")
         mark = " (simulated)" * bool(run.log.simulated)
         headline = Text.assemble(("NO NAN REPORTED", "bold"), f"   in {steps}{mark}")
-    return [*blocks_of(headline, lines), *blocks]
+    return [*blocks_of(headline, links), *blocks]
 
 
 def _facts(result: Comparison) -> list[RenderableType]:
@@ -116,6 +132,14 @@ def _sections(run: ReportRun) -> Iterator[tuple[str, str, RenderableType]]:
         yield "gradients", "Gradients", terminal.gradients(run.comparison)
     if run.comparison and run.comparison.statistics:
         yield "statistics", "Statistics", terminal.statistics(run.comparison)
+
+
+def _section_data(name: str, title: str, screen: RenderableType, links: Links) -> dict[str, Any]:
+    blocks = blocks_of(screen, links)
+    # The steps have a column of SNRs for each layer, which neither title nor cells call so.
+    for column in blocks[0]["columns"] if name == "steps" else ():
+        column["isLowFirst"] = column["title"] != "KL"
+    return {"id": name, "title": title, "blocks": blocks}
 
 
 def _margins(run: ReportRun, lines: Lines) -> Iterator[dict[str, Any]]:
@@ -138,7 +162,7 @@ def _margins(run: ReportRun, lines: Lines) -> Iterator[dict[str, Any]]:
         yield {"line": lines[nan.source], "time": None, "note": f"First NaN, at step {nan.step}."}
 
 
-def _grid_data(grid: LogGrid) -> dict[str, Any]:
+def _grid_data(grid: LogGrid, events: list[TrainingEvent]) -> dict[str, Any]:
     # Weights move by little, and would be drawn as stairs. A large log cannot afford the digits.
     cells = len(grid.spans) * sum(map(len, grid.series.values()))
     digits = 6 if cells <= _MOST_FINE_CELLS else 4
@@ -155,4 +179,5 @@ def _grid_data(grid: LogGrid) -> dict[str, Any]:
         "series": series,
         "firstNan": grid.first_nan,
         "leading": grid.leading,
+        "events": [[event.step, event.kind, event.layer, event.tensor] for event in events],
     }

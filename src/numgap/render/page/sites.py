@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from numgap.render import terminal
-from numgap.render.page.blocks import Lines, blocks_of
+from numgap.render.page.blocks import blocks_of
+from numgap.render.page.lines import Lines
+from numgap.render.page.links import line_links
 from numgap.render.page.numbers import decibels, short
 from numgap.results.comparison import Comparison, Finding, Site
 from numgap.results.report.graph_summary import GraphSummary
@@ -17,10 +19,11 @@ def findings_data(result: Comparison, lines: Lines) -> list[dict[str, Any]]:
         {
             "site": finding.site,
             "share": terminal.percentage(finding.share),
+            "fraction": short(finding.share),
             "cause": terminal.cause_of(finding) + " (backward)" * (finding.direction == "backward"),
             "isUrgent": finding.is_urgent,
             "ops": list(dict.fromkeys(finding.ops)),
-            "text": blocks_of(terminal.explanation(number, finding), lines),
+            "text": blocks_of(terminal.explanation(number, finding), line_links(lines)),
             "evidence": [
                 [key.replace("_", " "), short(x, 7)] for key, x in finding.evidence.items()
             ],
@@ -64,6 +67,7 @@ def sites_data(
             "members": members if len(members) > 1 else None,
             "kernel": site.kernel,
             "isFused": (placement and placement.fused) or None,
+            "isBackward": site.direction == "backward" or None,
             "isFault": site.fault or None,
             "format": placement.limits.format if placement and placement.limits else None,
             "floor": decibels(picture.floor_db) if picture else None,

@@ -2,6 +2,7 @@
 
 import { fill, html, svg } from "./dom.js";
 import { number } from "./format.js";
+import { keepFresh } from "./refresh.js";
 
 /** @typedef {{ (value: number): number, ticks: (count: number) => number[] }} Scale */
 
@@ -97,10 +98,9 @@ export function fitted(draw) {
     drawnAt = element.clientWidth;
     if (drawnAt) fill(element, draw(drawnAt));
   };
-  new ResizeObserver(() => {
-    // Drawing changes the height, which must not happen inside this callback.
-    if (element.clientWidth !== drawnAt) requestAnimationFrame(update);
-  }).observe(element);
+  keepFresh(element, () => {
+    if (element.clientWidth !== drawnAt) update();
+  });
   return { element, update };
 }
 

@@ -2,12 +2,18 @@
 
 /** NaN and the infinities are text, which `Number` reads. */
 type Figure = number | string;
-/** Text, or text with its tones and the index of the line that it names. */
-type Span = string | [string, string, number | null];
+/** Where a printed text leads. `run` and `line` are indices. */
+interface Destination {
+  run?: number;
+  site?: string;
+  line?: number;
+}
+/** Text, or text with its tones and its link. */
+type Span = string | [string, string, Destination | null];
 
 interface TableBlock {
   kind: "table" | "facts";
-  columns: { title: string; isNumber: boolean }[];
+  columns: { title: string; to: Destination | null; isNumber: boolean; isLowFirst: boolean }[];
   rows: { tones: string; cells: Span[][] }[];
 }
 type Block = TableBlock | { kind: "text"; spans: Span[] };
@@ -15,6 +21,8 @@ type Block = TableBlock | { kind: "text"; spans: Span[] };
 interface Finding {
   site: string;
   share: string;
+  /** The share as a number. It includes those of the layers that repeat the mistake. */
+  fraction: Figure;
   cause: string;
   isUrgent: boolean;
   ops: string[];
@@ -39,6 +47,7 @@ interface Site {
   kernel?: string;
   isFused?: true;
   isFault?: true;
+  isBackward?: true;
   format?: string;
   floor?: Figure;
   /** A narrow float format, its headroom and the fraction that underflows. */
@@ -100,6 +109,8 @@ interface Grid {
   series: [string, [number, Curve][]][];
   firstNan: [number, number | null] | null;
   leading: [string, number] | null;
+  /** The step, the kind, the layer and the tensor. */
+  events: [number, string, string, string][];
 }
 
 interface StoredRun {
@@ -111,6 +122,8 @@ interface StoredRun {
   facts: Block[];
   next: string[];
   sites: Site[];
+  /** What the reference and the target are called. */
+  sides: [string, string];
   isSimulated: boolean;
   margins: { line: number; time: number | null; note: string | null }[];
   sections: { id: string; title: string; blocks: Block[] }[];
@@ -140,8 +153,6 @@ interface Run extends StoredRun {
 interface Together {
   headline: Span[];
   blocks: Block[];
-  /** For each line that the blocks link to: a run, and its own number for the line. */
-  lines: [number, number][];
   /** The layer, and the tensor and statistic, at which two training logs part. */
   parting: [string, string] | null;
 }
@@ -154,7 +165,19 @@ interface Report<R = Run> {
 }
 
 type StateKey =
-  "view" | "run" | "site" | "node" | "line" | "module" | "colour" | "series" | "layer" | "scale";
+  | "view"
+  | "run"
+  | "site"
+  | "node"
+  | "line"
+  | "module"
+  | "colour"
+  | "series"
+  | "layer"
+  | "scale"
+  | "filter"
+  | "depth"
+  | `sort-${string}`;
 /** What the URL's fragment holds. */
 type State = Partial<Record<StateKey, string | undefined>>;
 
@@ -162,6 +185,10 @@ interface Picked {
   site: Site | undefined;
   node: number | undefined;
   line: number | undefined;
+  /** The blamed line, and then its callers. */
+  stack: number[];
+  /** What a link sets to keep this selection. */
+  subject: State;
   module: string | undefined;
 }
 

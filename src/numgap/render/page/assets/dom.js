@@ -36,11 +36,11 @@ export function remark(...children) {
   return html("p", { class: "remark" }, ...children);
 }
 
-/** Lets a long dotted name wrap between its parts. @param {string} text */
-export function breakable(text) {
-  if (!/\S{24}/.test(text)) return [text];
+/** Lets a long name wrap between its parts. @param {string} text */
+export function breakable(text, shortest = 24) {
+  if (text.split(/\s/).every(({ length }) => length < shortest)) return [text];
   return text
-    .split(/(?<=\w\.)(?=[a-z_]\w{2})/i)
+    .split(/(?<=\w\.)(?=[a-z_]\w{2})|(?<=[a-z]{3}_)(?=[a-z]{3})|(?<=\w:)(?=[a-z])/i)
     .flatMap((part, index) => (index ? [html("wbr"), part] : [part]));
 }
 

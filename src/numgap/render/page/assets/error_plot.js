@@ -39,10 +39,11 @@ export function decibelAxis(runs) {
   };
 }
 
-export function errorLegend() {
+/** @param {Run} run */
+export function errorLegend({ sides }) {
   return legend([
     ["dot local", "local: what the site adds"],
-    ["total", "accumulated: against the float model"],
+    ["total", `accumulated: against the ${sides[0]}`],
     ["floor", "noise floor: the most that rounding explains"],
     ["dot ring", "finding"],
   ]);

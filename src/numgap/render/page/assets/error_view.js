@@ -3,7 +3,7 @@ import { decibelAxis, errorLegend, errorPlot } from "./error_plot.js";
 import { comparable, decibels, moduleLabel, percent, sum } from "./format.js";
 import { byImportance, grouped } from "./load.js";
 import { shareBar } from "./overview.js";
-import { link, picked } from "./state.js";
+import { link, navigate, picked, state } from "./state.js";
 import { sortableTable } from "./table.js";
 
 /** @typedef {{ path: string, share: number, worst: number, leading: Site }} ModuleError */
@@ -15,7 +15,9 @@ export function errorView(run) {
     (most, site) => Math.max(most, site.module.split(".").length),
     1,
   );
-  let depth = deepest;
+  const chosenDepth = () =>
+    Math.min(Math.max(Math.round(Number(state.depth)) || deepest, 1), deepest);
+  let depth = chosenDepth();
   /** @type {import("./table.js").Column<ModuleError>[]} */
   const columns = [
     { title: "share", isNumber: true, cell: (row) => percent(row.share), key: (row) => row.share },
@@ -28,21 +30,19 @@ export function errorView(run) {
     {
       title: "worst local SNR",
       isNumber: true,
+      isLowFirst: true,
       cell: (row) => decibels(row.worst),
       key: (row) => row.worst,
     },
   ];
-  const table = sortableTable(columns, errorsByModule(run, depth), (row) => ({
+  const table = sortableTable("modules", columns, errorsByModule(run, depth), (row) => ({
     "data-key": row.path,
   }));
-  const label = html("span", { class: "dim" }, "innermost modules");
+  const label = html("span", { class: "dim" });
   /** @param {{ target: HTMLInputElement }} event */
-  const oninput = ({ target }) => {
-    depth = target.valueAsNumber;
-    fill(label, depth === deepest ? "innermost modules" : `depth ${depth}`);
-    table.show(errorsByModule(run, depth));
-  };
-  const slider = html("input", { type: "range", min: 1, max: deepest, value: depth, oninput });
+  const oninput = ({ target }) =>
+    navigate({ depth: target.valueAsNumber === deepest ? undefined : target.value });
+  const slider = html("input", { type: "range", min: 1, max: deepest, oninput });
   const element = html(
     "div",
     { class: "column" },
@@ -50,7 +50,7 @@ export function errorView(run) {
       `Error through the model${run.isSimulated ? " (simulated)" : ""}`,
       remark("Each site's SNR, worse towards the top. A fault lies far above its noise floor."),
       plot.element,
-      errorLegend(),
+      errorLegend(run),
     ),
     card(
       "Shares by module",
@@ -60,6 +60,12 @@ export function errorView(run) {
   );
   const update = () => {
     plot.update();
+    if (depth !== chosenDepth()) {
+      depth = chosenDepth();
+      table.show(errorsByModule(run, depth));
+    }
+    slider.valueAsNumber = depth;
+    fill(label, depth === deepest ? "innermost modules" : `depth ${depth}`);
     table.mark(prefix(picked(run).module, depth));
   };
   return { element, update };

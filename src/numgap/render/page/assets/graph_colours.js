@@ -31,7 +31,7 @@ function byShare(run) {
   const most = largest >= 0.01 ? largest : 1;
   return {
     name: "share",
-    legend: `share of the output's error, 0 to ${percent(most)}`,
+    legend: `share of the error, 0 to ${percent(most)}`,
     shade(box) {
       const sites = sitesIn(run, box);
       const share = shareOf(sites);

@@ -25,11 +25,3 @@ export function verdictParts(run, headline) {
   label.classList.add("verdict");
   return [label, " ", ...rest];
 }
-
-export function toggleTheme() {
-  const { style } = document.documentElement;
-  const isDark = style.colorScheme
-    ? style.colorScheme === "dark"
-    : matchMedia("(prefers-color-scheme: dark)").matches;
-  style.colorScheme = isDark ? "light" : "dark";
-}

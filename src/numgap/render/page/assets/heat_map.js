@@ -3,6 +3,9 @@
 import { bottomAxis, linearScale, pointing } from "./chart.js";
 import { html, svg } from "./dom.js";
 import { extent, number, shortened } from "./format.js";
+import { grouped } from "./load.js";
+
+const MOST_EVENTS_TOLD = 3;
 
 // From dark blue to yellow: it rises evenly in lightness, and needs no red or green.
 const RAMP = [
@@ -12,6 +15,8 @@ const RAMP = [
   [206, 186, 98],
   [254, 232, 66],
 ];
+// A layer that is all zeros is dead, which a small one is not.
+const ZERO = [150, 226, 222];
 
 /** @typedef {ReturnType<typeof heatScale>} HeatScale */
 
@@ -29,30 +34,44 @@ export function heatScale(rows, isRelative) {
   const scale = linearScale([warp(low), warp(high)], [0, RAMP.length - 1]);
   /** @param {number} value */
   const colourOf = (value) => {
+    if (value === 0) return ZERO;
     const at = scale(warp(Math.max(value, low)));
     const stop = Math.min(Math.floor(at), RAMP.length - 2);
     return RAMP[stop].map(
       (level, channel) => level + (RAMP[stop + 1][channel] - level) * (at - stop),
     );
   };
-  return { cells, low, high, isLogarithmic, colourOf, unit: isRelative ? "×" : "" };
+  const [hasZeros, hasOthers] = [
+    values.includes(0),
+    values.some((value) => value && Number.isFinite(value)),
+  ];
+  return {
+    cells,
+    low,
+    high,
+    isLogarithmic,
+    hasZeros,
+    hasOthers,
+    colourOf,
+    unit: isRelative ? "×" : "",
+  };
 }
 
-/** @param {HeatScale} scale @param {boolean} hasNan */
-export function heatLegend({ low, high, isLogarithmic, unit }, hasNan) {
-  const ramp = html("i", { class: "key ramp" });
+/** @param {HeatScale} scale @param {Grid} grid */
+export function heatLegend({ cells, low, high, isLogarithmic, hasZeros, hasOthers, unit }, grid) {
+  const [ramp, zero] = [html("i", { class: "key ramp" }), html("i", { class: "key zero" })];
   ramp.style.background = `linear-gradient(to right, ${RAMP.map((stop) => `rgb(${stop})`)})`;
+  zero.style.background = `rgb(${ZERO})`;
+  const range = `${number(low)}${unit} to ${number(high)}${unit}${isLogarithmic ? ", log scale" : ""}`;
+  const isBroken = cells.flat().some((value) => value !== null && !Number.isFinite(value));
   return html(
     "div",
     { class: "legend" },
-    html(
-      "span",
-      {},
-      ramp,
-      `${number(low)}${unit} to ${number(high)}${unit}${isLogarithmic ? ", log scale" : ""}`,
-    ),
-    html("span", {}, html("i", { class: "key hatched" }), "NaN or infinite"),
-    hasNan && html("span", {}, html("i", { class: "key limit" }), "first NaN"),
+    hasOthers && html("span", {}, ramp, range),
+    hasZeros && html("span", {}, zero, "exactly zero"),
+    isBroken && html("span", {}, html("i", { class: "key hatched" }), "NaN or infinite"),
+    grid.firstNan !== null && html("span", {}, html("i", { class: "key limit" }), "first NaN"),
+    grid.events.length > 0 && html("span", {}, html("i", { class: "key event" }), "event"),
   );
 }
 
@@ -63,24 +82,29 @@ export function heatLegend({ low, high, isLogarithmic, unit }, hasNan) {
 export function drawHeatMap(grid, rows, scale, width, selected, choose) {
   const names = rows.map(([layer]) => layerName(grid, layer));
   const characters = Math.min(extent(names.map(({ length }) => length))[1], Math.floor(width / 18));
-  const [left, right, top] = [characters * 6.7 + 12, width - 12, 2];
+  const [left, right, top] = [characters * 6.7 + 12, width - 12, grid.events.length ? 12 : 2];
   const rowHeight = Math.min(Math.max(Math.floor(340 / rows.length), 2), 20);
   const [bottom, columnWidth] = [top + rowHeight * rows.length, (right - left) / grid.spans.length];
   const stride = Math.ceil(13 / rowHeight);
   /** @param {number} layer */
   const rowOf = (layer) => rows.findIndex(([own]) => own === layer);
   const x = linearScale([-0.5, grid.spans.length - 0.5], [left, right]);
+  const events = grouped(grid.events, ([step]) =>
+    grid.spans.findLastIndex(([first]) => first <= step),
+  );
   const tips = pointing(
     (atX, atY) => {
       const [row, column] = [
-        Math.floor((atY - top) / rowHeight),
+        Math.max(Math.floor((atY - top) / rowHeight), 0),
         Math.max(Math.floor((atX - left) / columnWidth), 0),
       ];
       return rows[row] && grid.spans[column] ? { row, column } : undefined;
     },
     ({ row, column }) => {
       const value = rows[row][1][column];
-      return `${names[row]}\n${stepsName(grid, column)}: ${value === null ? "not logged" : number(value, 4)}`;
+      const logged = `${stepsName(grid, column)}: ${value === null ? "not logged" : number(value, 4)}`;
+      const told = (events.get(column) ?? []).slice(0, MOST_EVENTS_TOLD).map(eventText);
+      return [names[row], logged, ...told].join("\n");
     },
     ({ row }) => choose(rows[row][0]),
   );
@@ -135,11 +159,19 @@ export function drawHeatMap(grid, rows, scale, width, selected, choose) {
         cy: top + (nanRow + 0.5) * rowHeight,
         r: 5,
       }),
+    [...events.keys()]
+      .filter((column) => column >= 0)
+      .map((column) => svg("path", { class: "event", d: `M${x(column)} ${top - 1}l-5 -9h10z` })),
     bottomAxis(x, bottom, x.ticks((right - left) / 70).filter(Number.isInteger), (column) =>
       String(grid.spans[column][0]),
     ),
     svg("text", { class: "tick middle", x: (left + right) / 2, y: bottom + 32 }, "step"),
   );
+}
+
+/** @param {Grid["events"][number]} event */
+function eventText([step, kind, layer, tensor]) {
+  return `▼ ${kind.replace("_", " ")} at step ${step}: ${layer || "(model)"} ${tensor}`;
 }
 
 /** @param {Grid} grid @param {number} layer */

@@ -1,6 +1,6 @@
 import { html } from "./dom.js";
-import { toggleTheme } from "./header.js";
 import { NO_SELECTION, navigate, picked, state } from "./state.js";
+import { toggleTheme } from "./theme.js";
 
 /** @param {Run[]} runs */
 export function keyHelp(runs) {
@@ -9,6 +9,7 @@ export function keyHelp(runs) {
     ["1–9", "views"],
     ...(runs.some(({ findings }) => findings.length) ? [["j k", "findings"]] : []),
     ...(runs.some(({ sites }) => sites.length) ? [["n p", "sites"]] : []),
+    ["↑ ↓", "rows"],
     ["t", "theme"],
     ["Esc", "deselect"],
   ];

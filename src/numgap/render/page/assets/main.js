@@ -1,11 +1,13 @@
 import { hideTip } from "./chart.js";
 import { fill, html } from "./dom.js";
-import { runTitle, toggleTheme, verdictParts } from "./header.js";
+import { runTitle, verdictParts } from "./header.js";
 import { heldFocus, keyHelp, onKey } from "./keyboard.js";
 import { loadReport } from "./load.js";
 import { panelParts } from "./panel.js";
+import { refreshAll } from "./refresh.js";
 import { searchBox } from "./search.js";
 import { followState, link, picked, state } from "./state.js";
+import { restoreTheme, toggleTheme } from "./theme.js";
 import { tabsOf } from "./views.js";
 
 /** @param {Report} report */
@@ -49,8 +51,11 @@ function start(report) {
     ),
   );
 
-  /** @type {{ run: Run, id: string, view: View } | undefined} */
+  /** @type {{ run: Run, key: string, view: View } | undefined} */
   let shown;
+  /** How far each view was scrolled, to return to. @type {Map<string, number>} */
+  const scrolled = new Map();
+  let inPanel = "";
   followState(() => {
     const run = currentRun();
     const all = tabsOf(report, run);
@@ -63,8 +68,11 @@ function start(report) {
         all.map(({ id, title }) => link({ view: id }, { "data-view": id }, title)),
       );
     }
-    if (run !== shown?.run || tab.id !== shown.id) {
-      shown = { run, id: tab.id, view: tab.open() };
+    const key = `${report.runs.indexOf(run)} ${tab.id}`;
+    const isNew = key !== shown?.key;
+    if (!shown || isNew) {
+      if (shown) scrolled.set(shown.key, main.scrollTop);
+      shown = { run, key, view: tab.open() };
       const together = tab.id === "together" ? report.together : null;
       document.body.dataset.view = tab.id;
       fill(title, runTitle(report, run, together !== null));
@@ -75,12 +83,16 @@ function start(report) {
       if (current instanceof HTMLElement)
         tabs.scrollLeft = current.offsetLeft - tabs.clientWidth / 2;
       fill(main, shown.view.element);
-      main.scrollTop = 0;
     }
     const selection = picked(run);
     panel.hidden = !tab.hasPanel || (!selection.site && selection.node === undefined);
+    const subject = JSON.stringify([state.run, selection.subject]);
+    const panelTop = subject === inPanel ? panel.scrollTop : 0;
+    inPanel = subject;
     fill(panel, !panel.hidden && panelParts(report, run, selection));
-    panel.scrollTop = 0;
+    refreshAll();
+    panel.scrollTop = panelTop;
+    if (isNew) main.scrollTop = scrolled.get(key) ?? 0;
     shown.view.update?.();
     restoreFocus();
   });
@@ -90,4 +102,5 @@ function start(report) {
   });
 }
 
+restoreTheme();
 start(await loadReport());

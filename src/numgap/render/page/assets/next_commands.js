@@ -7,7 +7,12 @@ export function nextCard({ next }) {
 
 /** @param {string} command */
 function commandLine(command) {
-  const code = html("code", {}, command);
+  // Each word is a box, so that no line ends inside an option.
+  const code = html(
+    "code",
+    {},
+    command.split(" ").flatMap((word, at) => [at > 0 && " ", html("span", {}, word)]),
+  );
   const onclick = async () => {
     try {
       await navigator.clipboard.writeText(command);

@@ -8,6 +8,7 @@ import { grouped } from "./load.js";
 import { nextCard } from "./next_commands.js";
 import { causePill, jumps } from "./panel.js";
 import { histogramFigure } from "./pictures.js";
+import { oneTabStop } from "./rows.js";
 import { lineKey, lineLink, link, picked } from "./state.js";
 import { tradeOffCard } from "./trade_offs.js";
 import { heatMapCard } from "./training.js";
@@ -16,7 +17,7 @@ const MOST_NOTED_LINES = 3;
 
 /** @param {Run} run @returns {View} */
 export function overviewView(run) {
-  const summary = run.summary.length > 0 && card("", drawBlocks(run, run.summary));
+  const summary = run.summary.length > 0 && card("", drawBlocks(run, run.summary, "overview"));
   if (!run.facts.length) {
     const heatMap = run.grid?.leading && heatMapCard(run, run.grid, true);
     const beside = [tradeOffCard(run), heatMap?.element, ...notedLines(run)].filter(Boolean);
@@ -24,6 +25,7 @@ export function overviewView(run) {
     return { element: html("div", { class: beside.length ? "pair" : "column" }, columns) };
   }
   const facts = card("The run", drawBlocks(run, run.facts));
+  facts.classList.add("run");
   if (!run.findings.length) return { element: html("div", { class: "column" }, summary, facts) };
 
   const sites = run.findings.map(
@@ -31,10 +33,8 @@ export function overviewView(run) {
   );
   const rows = run.findings.map((finding, rank) => findingRow(run, finding, sites[rank], rank));
   const detail = html("section", { class: "card detail" });
-  const list = card(
-    "Findings, with their share of the output's error",
-    html("div", { class: "findings" }, rows),
-  );
+  const list = html("div", { class: "findings" }, rows);
+  const moveStop = oneTabStop(list);
   let shown = -1;
   const update = () => {
     const rank = Math.max(sites.indexOf(/** @type {Site} */ (picked(run).site)), 0);
@@ -42,15 +42,23 @@ export function overviewView(run) {
     rows.forEach((row, index) => {
       row.setAttribute("aria-current", String(index === rank));
     });
-    if (shown >= 0) rows[rank].scrollIntoView({ block: "nearest" });
+    moveStop();
+    const isChosen = shown >= 0 || rank > 0;
+    if (isChosen) rows[rank].scrollIntoView({ block: "nearest" });
     fill(detail, findingDetail(run, run.findings[rank], sites[rank], rank));
-    if (shown >= 0) detail.firstElementChild?.scrollIntoView({ block: "nearest" });
+    if (isChosen) detail.firstElementChild?.scrollIntoView({ block: "nearest" });
     shown = rank;
   };
   const findings = html(
     "div",
     { class: "diagnosis" },
-    html("div", { class: "column" }, list, nextCard(run), facts),
+    html(
+      "div",
+      { class: "column" },
+      card("Findings, with their share of the error", list),
+      nextCard(run),
+      facts,
+    ),
     detail,
   );
   return { element: html("div", { class: "column" }, summary, findings), update };
@@ -63,7 +71,7 @@ function findingRow(run, finding, site, rank) {
     { site: site.name },
     { class: "finding" },
     html("span", { class: "dim" }, String(rank + 1)),
-    html("b", { class: "share" }, finding.share, shareBar(Number(site.share))),
+    html("b", { class: "share" }, finding.share, shareBar(Number(finding.fraction))),
     html(
       "span",
       { class: "what" },
@@ -91,7 +99,7 @@ function findingDetail(run, finding, site, rank) {
     html(
       "h2",
       { class: "path" },
-      `${rank + 1}. `,
+      html("span", { class: "dim" }, `#${rank + 1} `),
       moduleLabel(site.module),
       " ",
       html("span", { class: "dim" }, finding.ops.map(operatorName).join(", ")),
@@ -99,15 +107,15 @@ function findingDetail(run, finding, site, rank) {
     ...drawBlocks(run, finding.text),
     html("div", { class: "evidence" }, evidence),
     html("div", { class: "toolbar" }, jumps({ site: site.name }, site.node, line)),
-    ...(finding.other ? [bothSides(run, site, finding.other)] : sourceOf(run, site.lines, 4)),
-    histogram && histogramFigure(histogram),
+    ...(finding.other ? [bothSides(run, site, finding.other)] : sourceOf(run, site, site.lines, 4)),
+    histogram && histogramFigure(histogram, run.sides),
   ];
 }
 
 /** Links to the first lines, and the code around the very first.
- * @param {Run} run @param {number[]} lines @param {number} most */
-function sourceOf(run, lines, most) {
-  const links = lines.slice(0, most).map((each) => lineLink(run, each));
+ * @param {Run} run @param {Site} site @param {number[]} lines @param {number} most */
+function sourceOf(run, site, lines, most) {
+  const links = lines.slice(0, most).map((each) => lineLink(run, each, { site: site.name }));
   return [
     html("div", { class: "evidence" }, links),
     ...(lines.length ? excerpt(run, lines[0]) : []),
@@ -123,12 +131,12 @@ function bothSides(run, site, other) {
       {},
       html("h3", {}, title),
       html("div", { class: "path" }, moduleLabel(label)),
-      ...sourceOf(run, lines, 2),
+      ...sourceOf(run, site, lines, 2),
     );
   return html(
     "div",
     { class: "sides" },
-    side("The model", site.module, site.lines),
+    side("The reference", site.module, site.lines),
     side("The other side", other.label, other.lines),
   );
 }

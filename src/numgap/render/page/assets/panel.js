@@ -8,12 +8,11 @@ import { channelFigure, histogramFigure, worstElements } from "./pictures.js";
 import { lineLink, link, NO_SELECTION, state } from "./state.js";
 
 /** @param {Report} report @param {Run} run @param {Picked} selection */
-export function panelParts(report, run, { site, node }) {
+export function panelParts(report, run, { site, node, line, stack, subject }) {
   const operator = node === undefined ? undefined : run.nodes[node];
   const finding = run.findings.find((each) => each.site === site?.name);
   const siblings = run.sites.filter((each) => node !== undefined && each.node === node);
   const covering = site ? undefined : run.sites.find((s) => s.members?.includes(node ?? -1));
-  const stack = [...new Set([...(site?.lines.slice(0, 1) ?? []), ...(operator?.stack ?? [])])];
   /** @param {Site} other */
   const role = ({ name, kind }) => name.split(":")[1] ?? kind;
   /** @param {Site} other */
@@ -33,7 +32,7 @@ export function panelParts(report, run, { site, node }) {
       "div",
       { class: "toolbar" },
       siblings.length > 1 && html("span", { class: "choices" }, siblings.map(choice)),
-      jumps(site ? { site: site.name } : { node: operator?.name }, node, stack[0]),
+      jumps(subject, node, stack[0]),
     ),
     site && leadingFigures(run, site),
     finding && causePill(finding),
@@ -51,8 +50,13 @@ export function panelParts(report, run, { site, node }) {
     html(
       "ol",
       { class: "stack" },
-      stack.map((line) =>
-        html("li", {}, lineLink(run, line), html("code", {}, textOfLine(run, line))),
+      stack.map((each) =>
+        html(
+          "li",
+          { "aria-current": each === line },
+          lineLink(run, each, subject),
+          html("code", {}, textOfLine(run, each)),
+        ),
       ),
     ),
   ];
@@ -111,9 +115,11 @@ function tensorParts(report, run, site) {
   const what = samples > 1 ? `${samples} samples, the first of ${shape}` : shape;
   return [
     html("h3", {}, `Values of ${what}`),
-    histogram ? histogramFigure(histogram) : remark("It has no finite value."),
+    histogram ? histogramFigure(histogram, run.sides) : remark("It has no finite value."),
     ...(channels ? [html("h3", {}, "Error by channel"), channelFigure(channels)] : []),
-    ...(worst.length ? [html("h3", {}, "Worst elements"), ...worstElements(picture)] : []),
+    ...(worst.length
+      ? [html("h3", {}, "Worst elements"), ...worstElements(picture, run.sides)]
+      : []),
   ];
 }
 
@@ -123,6 +129,7 @@ function siteFacts(run, site) {
   const members = site.members?.map((member) => operatorName(run.nodes[member].op)).join(", ");
   return [
     ["site", `${site.name} (${site.kind}, stage ${site.stage})`],
+    ["pass", site.isBackward && "backward"],
     ["noise floor", floor !== undefined && decibels(floor)],
     ["largest error", number(site.largest)],
     ["kernel", site.kernel],

@@ -5,21 +5,22 @@ import { html, remark, svg } from "./dom.js";
 import { counted, extent, number } from "./format.js";
 import { sortableTable } from "./table.js";
 
-/** @param {Histogram} bins */
-export function histogramFigure(bins) {
-  const chart = fitted((width) => drawHistogram(bins, width));
+/** @param {Histogram} bins @param {Run["sides"]} sides */
+export function histogramFigure(bins, sides) {
+  const chart = fitted((width) => drawHistogram(bins, sides, width));
   const limits = bins.limits.map(([label, value]) => `${label} ${number(value)}`);
   const range = `${bins.limits[0]?.[0]}, ${bins.limits.map(([, end]) => number(end)).join(" to ")}`;
   const isRange = bins.limits[0]?.[0] === bins.limits[1]?.[0];
   /** @type {[string, string][]} */
   const keys = [
-    ["reference", "float model"],
-    ["target", "target"],
+    ["reference", sides[0]],
+    ["target", sides[1]],
   ];
   if (limits.length) keys.push(["limit", isRange ? range : limits.join(", ")]);
   /** @param {string} what @param {[number, number]} counts */
   const apart = (what, [reference, target]) =>
-    reference + target > 0 && ` ${what}: ${reference} in the float model, ${target} in the target.`;
+    reference + target > 0 &&
+    ` ${what}: ${reference} in the ${sides[0]}, ${target} in the ${sides[1]}.`;
   return html(
     "figure",
     { class: "histogram" },
@@ -33,8 +34,8 @@ export function histogramFigure(bins) {
   );
 }
 
-/** @param {Histogram} bins @param {number} width */
-function drawHistogram(bins, width) {
+/** @param {Histogram} bins @param {Run["sides"]} sides @param {number} width */
+function drawHistogram(bins, sides, width) {
   const [left, right, top, bottom] = [40, width - 14, 8, 142];
   const x = (bins.isLogarithmic ? logScale : linearScale)([bins.low, bins.high], [left, right]);
   const most = Math.max(...bins.reference, ...bins.target, 10);
@@ -53,7 +54,7 @@ function drawHistogram(bins, width) {
   const tips = pointing(
     (at) => (at >= left && at < right ? Math.floor((at - left) / step) : undefined),
     (bin) =>
-      `${edge(bin)} to ${edge(bin + 1)}\nfloat model ${bins.reference[bin]}, target ${bins.target[bin]}`,
+      `${edge(bin)} to ${edge(bin + 1)}\n${sides[0]} ${bins.reference[bin]}, ${sides[1]} ${bins.target[bin]}`,
   );
   return svg(
     "svg",
@@ -105,8 +106,8 @@ export function channelFigure(channels) {
   return html("figure", {}, chart.element, keys, remark(caption));
 }
 
-/** @param {Picture} picture */
-export function worstElements({ worst, samples }) {
+/** @param {Picture} picture @param {Run["sides"]} sides */
+export function worstElements({ worst, samples }, [reference, target]) {
   /** @typedef {Picture["worst"][number]} Worst */
   /** @type {import("./table.js").Column<Worst>[]} */
   const columns = [
@@ -115,12 +116,14 @@ export function worstElements({ worst, samples }) {
       title: "position",
       cell: (row) => html("span", { class: "whole" }, `[${row[1].join(", ")}]`),
     },
-    { title: "float", isNumber: true, cell: (row) => row[2] },
+    { title: reference.replace(" model", ""), isNumber: true, cell: (row) => row[2] },
     { title: "expected", isNumber: true, cell: (row) => row[3] },
-    { title: "target", isNumber: true, cell: (row) => row[4] },
+    { title: target, isNumber: true, cell: (row) => row[4] },
   ];
   return [
-    sortableTable(columns.slice(samples > 1 ? 0 : 1), worst).element,
-    remark("Expected is what PyTorch makes of the target's own inputs, before any rounding here."),
+    sortableTable("elements", columns.slice(samples > 1 ? 0 : 1), worst).element,
+    remark(
+      `Expected is what PyTorch makes of the ${target}'s own inputs, before any rounding here.`,
+    ),
   ];
 }

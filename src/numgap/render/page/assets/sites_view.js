@@ -1,6 +1,6 @@
-import { card, html } from "./dom.js";
-import { comparable, decibels, moduleLabel, percent } from "./format.js";
-import { lineKey, lineLink, link, picked } from "./state.js";
+import { breakable, card, fill, html } from "./dom.js";
+import { comparable, counted, decibels, moduleLabel, percent } from "./format.js";
+import { lineKey, lineLink, link, navigate, picked, state } from "./state.js";
 import { sortableTable } from "./table.js";
 
 /** @param {Run} run @returns {View} */
@@ -16,6 +16,7 @@ export function sitesView(run) {
   const snr = (title, field) => ({
     title,
     isNumber: true,
+    isLowFirst: true,
     cell: (site) => decibels(site[field]),
     key: (site) => comparable(site[field]),
   });
@@ -25,6 +26,7 @@ export function sitesView(run) {
       title: "module",
       cell: (site) => [
         link({ site: site.name }, { class: "path" }, moduleLabel(site.module)),
+        site.isBackward && html("span", { class: "pill" }, "backward"),
         site.isFault && html("span", { class: "pill bad" }, "fault"),
       ],
       key: (site) => site.module,
@@ -35,38 +37,60 @@ export function sitesView(run) {
       cell: (site) => percent(site.share),
       key: (site) => Number(site.share),
     },
-    snr("local", "local"),
-    snr("accumulated", "total"),
+    snr("local SNR", "local"),
+    snr("accumulated SNR", "total"),
     {
       title: "site",
-      cell: (site) => html("span", { class: "path" }, ownName(site)),
+      cell: (site) => html("span", { class: "path" }, breakable(ownName(site), 12)),
       key: (site) => site.name,
     },
-    { title: "kernel", cell: (site) => html("span", { class: "whole" }, maker(site)), key: maker },
+    { title: "kernel", cell: (site) => breakable(maker(site), 12), key: maker },
     {
       title: "line",
-      cell: (site) => site.lines.length > 0 && lineLink(run, site.lines[0]),
+      cell: (site) => site.lines.length > 0 && lineLink(run, site.lines[0], { site: site.name }),
       key: place,
     },
   ];
-  const table = sortableTable(columns, run.sites, (site) => ({ "data-key": site.name }));
-  /** @param {{ target: HTMLInputElement }} event */
-  const oninput = ({ target }) => {
-    const words = target.value.toLowerCase().split(/\s+/);
-    /** @param {Site} site */
-    const text = (site) =>
-      [site.name, site.module, maker(site), place(site)].join(" ").toLowerCase();
-    table.show(run.sites.filter((site) => words.every((word) => text(site).includes(word))));
+  /** @param {Site} site */
+  const text = (site) =>
+    [
+      site.name,
+      site.module,
+      maker(site),
+      place(site),
+      site.isBackward && "backward",
+      site.isFault && "fault",
+    ]
+      .filter(Boolean)
+      .join(" ")
+      .toLowerCase();
+  const matching = () => {
+    const words = (state.filter ?? "").toLowerCase().split(/\s+/);
+    return run.sites.filter((site) => words.every((word) => text(site).includes(word)));
   };
+  const table = sortableTable("sites", columns, run.sites, (site) => ({ "data-key": site.name }));
+  /** @type {HTMLInputElement} */
   const filter = html("input", {
     type: "search",
     placeholder: "Filter",
     "aria-label": "Filter the sites",
-    oninput,
+    oninput: () => navigate({ filter: filter.value || undefined }),
   });
-  const title = `Every site, in execution order${run.isSimulated ? " (simulated)" : ""}`;
+  const count = html("span", { class: "dim", role: "status" });
+  let filteredBy = "";
+  const update = () => {
+    const [wanted, sites] = [state.filter ?? "", matching()];
+    if (filter.value !== wanted) filter.value = wanted;
+    if (wanted !== filteredBy) table.show(sites, `No site matches “${wanted}”.`);
+    filteredBy = wanted;
+    const all = counted(run.sites.length, "site");
+    const order = state["sort-sites"] ? "" : ", in execution order";
+    fill(count, `${wanted && `${sites.length.toLocaleString("en")} of `}${all}${order}`);
+    table.reveal(picked(run).site?.name);
+  };
+  const title = `Sites${run.isSimulated ? " (simulated)" : ""}`;
   return {
-    element: card(title, html("div", { class: "toolbar" }, filter), table.element),
-    update: () => table.reveal(picked(run).site?.name),
+    element: card(title, html("div", { class: "toolbar" }, filter, count), table.element),
+    update,
   };
 }

@@ -4,6 +4,7 @@ import { codeOf, staleWarning } from "./code.js";
 import { fill, html, remark } from "./dom.js";
 import { counted, number, percent, sum } from "./format.js";
 import { byImportance, grouped } from "./load.js";
+import { oneTabStop } from "./rows.js";
 import { lineKey, link, picked } from "./state.js";
 
 const [CONTEXT_LINES, FEWEST_FOLDED] = [4, 12];
@@ -24,7 +25,21 @@ export function sourceView(report, run) {
   ];
   const hasShares = run.sites.some(({ share }) => share);
   const hasTimes = run.margins.some(({ time }) => time !== null);
+  const moveStop = oneTabStop(listing);
   let shownFile = -1;
+
+  /**
+   * A line that the selection runs through keeps it. One of the other side selects its finding.
+   * @param {number} line
+   */
+  function selecting(line) {
+    const { site, stack, subject } = picked(run);
+    const isOwn = stack.includes(line) || site?.lines.includes(line);
+    const blaming = run.findings.filter(({ other }) => other?.lines.includes(line));
+    const finding = blaming.find((each) => each.site === site?.name) ?? blaming[0];
+    const kept = isOwn ? subject : finding && { site: finding.site };
+    return { ...kept, line: lineKey(run, line) };
+  }
 
   /** @param {SourceText} file @param {number} at @param {number | undefined} line */
   function row(file, at, line) {
@@ -32,8 +47,10 @@ export function sourceView(report, run) {
     const own = (line !== undefined && margins.get(line)) || [];
     const share = sum(sites.map((site) => Number(site.share)));
     const times = own.flatMap(({ time }) => time ?? []);
-    const causes = run.findings.filter((finding) =>
-      sites.some(({ name }) => name === finding.site),
+    const causes = run.findings.filter(
+      (finding) =>
+        sites.some(({ name }) => name === finding.site) ||
+        (line !== undefined && finding.other?.lines[0] === line),
     );
     const notes = new Set([
       ...causes.map(({ cause }) => cause),
@@ -54,7 +71,7 @@ export function sourceView(report, run) {
       ),
     ];
     if (line === undefined) return html("div", { class: "line" }, cells);
-    return link({ line: lineKey(run, line) }, { class: "line", "data-line": line }, cells);
+    return link(() => selecting(line), { class: "line", "data-line": line }, cells);
   }
 
   /** @param {number} index */
@@ -88,21 +105,25 @@ export function sourceView(report, run) {
   }
 
   function update() {
-    const { line: selected } = picked(run);
+    const { line: selected, stack } = picked(run);
     const line = selected ?? (shownFile < 0 ? order[0] : undefined);
     const isNew = line !== undefined && run.lines[line][0] !== shownFile;
     if (isNew) showFile(run.lines[line][0]);
     const choices = [...linesByFile].map(([index, [first]]) =>
       link(
-        { line: lineKey(run, first) },
+        selecting(stack.find((own) => run.lines[own][0] === index) ?? first),
         { "aria-current": index === shownFile },
         run.files[index].name,
       ),
     );
     fill(files, choices);
+    files
+      .querySelector("[aria-current=true]")
+      ?.scrollIntoView({ block: "nearest", inline: "center" });
     listing.querySelector("[aria-current]")?.removeAttribute("aria-current");
     const element = listing.querySelector(`[data-line="${line}"]`);
     if (selected !== undefined) element?.setAttribute("aria-current", "true");
+    moveStop();
     if (!(element instanceof HTMLElement)) return;
     const offset = element.offsetTop - listing.scrollTop;
     const isInSight = offset > 30 && offset < listing.clientHeight - 40;

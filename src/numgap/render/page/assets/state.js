@@ -1,6 +1,7 @@
-// The view and the selection live in the URL's fragment, so a link leads to the same place.
+// All that the reader chooses lives in the URL's fragment, so that a link, a reload and Back
+// lead to the same place.
 
-import { html } from "./dom.js";
+import { breakable, html } from "./dom.js";
 
 /** @type {StateKey[]} */
 const SELECTING = ["site", "node", "line", "module"];
@@ -23,8 +24,9 @@ export function followState(listener) {
 
 /** @param {State} changes */
 export function navigate(changes) {
-  const isStep = changes.view !== undefined && changes.view !== state.view;
-  state = changed(changes);
+  const next = changed(changes);
+  const isStep = next.view !== state.view || next.run !== state.run;
+  state = next;
   try {
     history[isStep ? "pushState" : "replaceState"](null, "", fragment(state));
   } catch {
@@ -34,24 +36,32 @@ export function navigate(changes) {
 }
 
 /**
- * @param {State} changes @param {import("./dom.js").Attributes} attributes
+ * @param {State | (() => State)} changes A function, if they depend on the state.
+ * @param {import("./dom.js").Attributes} attributes
  * @param {(import("./dom.js").Child | import("./dom.js").Child[])[]} children
  */
 export function link(changes, attributes, ...children) {
+  const current = () => (typeof changes === "function" ? changes() : changes);
+  /** The state moves on, so `href` is set just before it is copied or opened. @returns {void} */
+  const aim = () => anchor.setAttribute("href", fragment(changed(current())));
   /** @param {MouseEvent} event */
   const onclick = (event) => {
-    anchor.href = fragment(changed(changes));
+    aim();
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     event.stopPropagation();
-    navigate(changes);
+    navigate(current());
   };
-  const href = fragment(changed(changes));
-  const anchor = html("a", { ...attributes, href, onclick }, ...children);
+  const events = { onclick, onpointerenter: aim, onpointerdown: aim, onfocus: aim };
+  const anchor = html("a", { ...attributes, href: "#", ...events }, ...children);
   return anchor;
 }
 
-/** One of the four is selected, and the others follow from it. @param {Run} run @returns {Picked} */
+/**
+ * A site or an operator is selected, at one of its lines. Layers share lines, so a line picks its
+ * own leading site only when nothing else is named.
+ * @param {Run} run @returns {Picked}
+ */
 export function picked(run) {
   /** @param {number} index */
   const found = (index) => (index < 0 ? undefined : index);
@@ -61,14 +71,25 @@ export function picked(run) {
     : undefined;
   let site = run.sites.find(({ name }) => name === state.site);
   if (node !== undefined) site = run.sitesByNode.get(node)?.[0];
-  else if (line !== undefined) {
+  else if (!site && line !== undefined) {
     site = run.sitesByLine.get(line)?.[0];
     node = site ? site.node : found(run.nodes.findIndex(({ stack }) => stack[0] === line));
   }
   node ??= site?.node;
   const operator = node === undefined ? undefined : run.nodes[node];
-  line ??= site?.lines[0] ?? operator?.stack[0];
-  return { site, node, line, module: state.module ?? site?.module ?? operator?.module };
+  const stack = [
+    ...new Set([...(site?.lines.slice(0, 1) ?? []), ...(operator?.stack ?? site?.lines ?? [])]),
+  ];
+  line ??= stack[0];
+  const subject = site ? { site: site.name } : { node: operator?.name };
+  return {
+    site,
+    node,
+    line,
+    stack,
+    subject,
+    module: state.module ?? site?.module ?? operator?.module,
+  };
 }
 
 /** Such as `model.py:12`. @param {Run} run @param {number} line */
@@ -79,10 +100,14 @@ export function lineKey(run, line) {
   return `${name}${isFirst ? "" : ` (${file + 1})`}:${number}`;
 }
 
-/** @param {Run} run @param {number} line @param {State} [others] What else the link sets. */
+/** @param {Run} run @param {number} line @param {State} [others] Such as the site that it is of. */
 export function lineLink(run, line, others = {}) {
   const [key, title] = [lineKey(run, line), run.files[run.lines[line][0]].path];
-  return link({ ...others, view: "source", line: key }, { class: "place", title }, key);
+  return link(
+    { ...others, view: "source", line: key },
+    { class: "place", title },
+    breakable(key, 12),
+  );
 }
 
 /** @param {State} changes @returns {State} */

@@ -6,17 +6,12 @@ import { card, html } from "./dom.js";
 import { decibelAxis, errorLegend, errorPlot } from "./error_plot.js";
 import { errorsByModule } from "./error_view.js";
 import { decibels, moduleLabel, percent } from "./format.js";
-import { lineLink, link } from "./state.js";
+import { link } from "./state.js";
 import { sortableTable } from "./table.js";
 
 /** @param {Report} report @param {Together} together @returns {View} */
-export function togetherView({ runs }, { blocks, lines, parting }) {
-  /** @param {number} line */
-  const linkTo = (line) => {
-    const [index, own] = lines[line];
-    return lineLink(runs[index], own, { run: String(index) });
-  };
-  const printed = card("", drawBlocks(linkTo, blocks));
+export function togetherView({ runs }, { blocks, parting }) {
+  const printed = card("", drawBlocks(runs[0], blocks, "together", runs));
   if (!runs[0].sites.length) {
     const curves = parting && curvesCard(runs, ...parting);
     return { element: html("div", { class: "column" }, printed, curves) };
@@ -34,7 +29,7 @@ export function togetherView({ runs }, { blocks, lines, parting }) {
   const errors = card(
     "Error through the model",
     html("div", { class: "multiples" }, plots),
-    errorLegend(),
+    errorLegend(runs[0]),
   );
   return {
     element: html(
@@ -69,14 +64,15 @@ function modulesSideBySide(runs) {
           )
         );
       },
-      key: (path) => tables[index].get(path)?.share ?? -Infinity,
+      key: (path) => tables[index].get(path)?.share,
     },
     {
       title: `worst SNR: ${label}`,
       isNumber: true,
+      isLowFirst: true,
       cell: (path) =>
         tables[index].has(path) && decibels(tables[index].get(path)?.worst ?? Number.NaN),
-      key: (path) => tables[index].get(path)?.worst ?? Infinity,
+      key: (path) => tables[index].get(path)?.worst,
     },
   ]);
   /** @type {import("./table.js").Column<string>} */
@@ -86,6 +82,7 @@ function modulesSideBySide(runs) {
     key: (path) => path,
   };
   return sortableTable(
+    "together",
     [name, ...figures],
     paths.sort((a, b) => largest(b) - largest(a)),
   ).element;

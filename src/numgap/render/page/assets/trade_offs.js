@@ -11,7 +11,7 @@ import {
   nearest,
   pointing,
 } from "./chart.js";
-import { card, svg } from "./dom.js";
+import { card, remark, svg } from "./dom.js";
 import { bytes, comparable, counted, decibels, extent, number } from "./format.js";
 
 /** @param {Run} run */
@@ -70,5 +70,10 @@ export function tradeOffCard({ tradeOffs }) {
   /** @type {[string, string][]} */
   const keys = [["dot local", "built, and run on the target"]];
   if (steps.some(({ isBuilt }) => !isBuilt)) keys.push(["dot total", "simulated"]);
-  return card("Trade-offs on the way", chart.element, legend(keys));
+  return card(
+    "Trade-offs on the way",
+    remark("The output's SNR with each set of changes. Higher is better."),
+    chart.element,
+    legend(keys),
+  );
 }

@@ -25,7 +25,7 @@ export function heatMapCard(run, grid, isPreview) {
     const choose = (index) => navigate({ view: "training", layer: grid.layers[index] });
     return [
       drawHeatMap(grid, rows, scale, width, isPreview ? -1 : layer, choose),
-      heatLegend(scale, grid.firstNan !== null),
+      heatLegend(scale, grid),
     ];
   });
   /** @param {string} label @param {StateKey} key @param {string[]} values */

@@ -43,7 +43,7 @@ export function tabsOf(report, run) {
     ...run.sections.map(({ id, title, blocks }) => ({
       id,
       title,
-      open: () => ({ element: card("", drawBlocks(run, blocks)) }),
+      open: () => ({ element: card("", drawBlocks(run, blocks, id)) }),
     })),
   ].filter((tab) => tab !== false);
 }
