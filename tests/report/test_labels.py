@@ -7,7 +7,7 @@ import pytest
 import torch
 from browsing import opened
 from playwright.sync_api import expect
-from support import CASES, Composed
+from support import CASES, Composed, quick_quantizer
 
 import numgap
 
@@ -20,7 +20,9 @@ def borrowed(tmp_path_factory):
         lambda self, x: torch.nn.functional.linear(x, self.fc.weight), fc=torch.nn.Linear(8, 8)
     )
     folder = tmp_path_factory.mktemp("run")
-    numgap.compare(model, torch.randn(4, 8), target="xnnpack", quantize="int8", out=folder)
+    numgap.compare(
+        model, torch.randn(4, 8), target="xnnpack", quantizer=quick_quantizer(), out=folder
+    )
     return folder / "report.html"
 
 

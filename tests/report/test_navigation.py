@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from browsing import LAPTOP, PHONE, fragment, opened, show, visit_every_view, words
 from playwright.sync_api import expect
-from support import CASES, run_numgap
+from support import CASES
 
 import numgap
 
@@ -14,10 +14,10 @@ MODEL = CASES / "xnn_relu_then_hardtanh.py"
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run(tmp_path_factory, command):
     folder = tmp_path_factory.mktemp("run")
-    done = run_numgap("compare", MODEL, "--target", "xnnpack", "--min-snr", 40, "--out", folder)
-    assert done.returncode == 1 and f"report: {folder / 'report.html'}" in done.stdout
+    done = command("compare", MODEL, "--target", "xnnpack", "--min-snr", 40, "--out", folder)
+    assert done.exit_code == 1 and f"report: {folder / 'report.html'}" in done.stdout
     return folder, done.stdout
 
 

@@ -8,7 +8,7 @@ import recordings
 import torch
 from browsing import LAPTOP, PHONE, opened, show, visit_every_view, words
 from playwright.sync_api import expect
-from support import CASES, ROOT, run_numgap
+from support import CASES, ROOT
 from watching import Net
 
 import numgap
@@ -128,9 +128,9 @@ def test_a_quantized_run_shows_its_range_its_times_and_what_was_left_out(browser
         expect(page.locator(".box.leaf").filter(has_text=" ms").first).to_be_attached()
 
 
-def test_a_delegation_report(browser, tmp_path):
+def test_a_delegation_report(browser, command, tmp_path):
     files = recordings.net("xnnpack")
-    done = run_numgap("delegation", files.etrecord, "--etdump", files.etdump, "--out", tmp_path)
+    done = command("delegation", files.etrecord, "--etdump", files.etdump, "--out", tmp_path)
     written = (tmp_path / "report.html").read_bytes()
     assert numgap.report(tmp_path).read_bytes() == written
     with opened(browser, tmp_path / "report.html") as page:
@@ -142,10 +142,10 @@ def test_a_delegation_report(browser, tmp_path):
 
 
 @pytest.mark.parametrize("has_tensors", [False, True])
-def test_a_dump_shows_its_profile(browser, tmp_path, has_tensors):
+def test_a_dump_shows_its_profile(browser, command, tmp_path, has_tensors):
     files = recordings.net("xnnpack")
     buffer = ["--buffer", files.buffer] * has_tensors
-    run_numgap("inspect", files.etdump, "--etrecord", files.etrecord, *buffer, "--out", tmp_path)
+    command("inspect", files.etdump, "--etrecord", files.etrecord, *buffer, "--out", tmp_path)
     written = (tmp_path / "report.html").read_bytes()
     assert numgap.report(tmp_path).read_bytes() == written
     with opened(browser, tmp_path / "report.html") as page:

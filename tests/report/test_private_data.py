@@ -8,7 +8,7 @@ import zlib
 import numpy
 import pytest
 import typer
-from support import ROOT, run_numgap
+from support import ROOT
 
 import numgap
 from numgap.cli.delegation import delegation
@@ -77,12 +77,12 @@ def test_a_run_stores_the_functions_that_ran_and_the_page_has_short_paths(model,
     assert kept[3:] == ["model.last = lambda x: x + 1"]
 
 
-def test_no_source_covers_every_file_and_the_datas_names(model, tmp_path):
+def test_no_source_covers_every_file_and_the_datas_names(command, model, tmp_path):
     data, out = model.with_name("patients"), tmp_path / "out"
     whole = numgap.compare(model, target=["fp16", "bf16"], data=data, out=tmp_path / "project-x")
     assert "patient" in whole["fp16"].to_json()
     options = ["--data", data, "--baseline", tmp_path / "project-x", "--out", out, "--no-source"]
-    assert run_numgap("compare", model, "--target", "fp16,bf16", *options).returncode == 1
+    assert command("compare", model, "--target", "fp16,bf16", *options).exit_code == 1
     numgap.report(tmp_path / "project-x" / "fp16", out=out / "again.html", source=False)
     told = told_by(out)
     assert len(told) == 8 and not any(told.values()), told
@@ -94,15 +94,15 @@ def test_no_source_covers_every_file_and_the_datas_names(model, tmp_path):
     assert numgap.compare(model, target="bf16", data=data, baseline=out).baseline.holds
 
 
-@pytest.mark.parametrize(("command", "target"), [(fix, "onnxruntime"), (delegation, "portable")])
-def test_no_source_covers_the_other_commands_files(model, tmp_path, monkeypatch, command, target):
+@pytest.mark.parametrize(("function", "target"), [(fix, "onnxruntime"), (delegation, "portable")])
+def test_no_source_covers_the_other_commands_files(model, tmp_path, monkeypatch, function, target):
     with pytest.raises(typer.Exit):
-        command(model, target=target, out=tmp_path / "out", source=False)
+        function(model, target=target, out=tmp_path / "out", source=False)
     # Beside the model, where its bare name would lead to its text.
     monkeypatch.chdir(model.parent)
     numgap.report(tmp_path / "out", out=tmp_path / "out" / "again.html")
     told = told_by(tmp_path / "out")
-    assert f"{command.__name__}.json" in told and not any(told.values()), told
+    assert f"{function.__name__}.json" in told and not any(told.values()), told
 
 
 def test_a_run_that_was_stored_with_whole_files_shows_only_the_functions_that_ran(tmp_path):

@@ -33,12 +33,12 @@ def test_it_writes_into_the_runs_folder_and_exports_for_model_explorer(run, tmp_
         assert nodes[worst(values, key=values.get)]["namespace"] == "adapter"
 
 
-def test_a_file_of_the_users_is_never_replaced(tmp_path):
+def test_a_file_of_the_users_is_never_replaced(command, tmp_path):
     (tmp_path / "report.html").write_text("<p>mine</p>")
-    done = run_numgap(
+    done = command(
         "compare", CASES / "fp16_rmsnorm_square.py", "--target", "bf16", "--out", tmp_path
     )
-    assert done.returncode == 0 and "No report was written" in done.stdout
+    assert done.exit_code == 0 and "No report was written" in done.stdout
     with pytest.raises(numgap.InputError, match="numgap did not write it"):
         numgap.report(tmp_path)
     assert (tmp_path / "report.html").read_text() == "<p>mine</p>"

@@ -7,7 +7,6 @@ import zlib
 
 import pytest
 from browsing import opened, show, visit_every_view
-from support import run_numgap
 
 import numgap
 
@@ -59,11 +58,11 @@ def test_markup_in_names_and_source_stays_text(browser, model, tmp_path):
 
 
 def test_no_source_leaves_out_the_text_the_folders_and_the_values(
-    browser, model, tmp_path, monkeypatch
+    browser, command, model, tmp_path, monkeypatch
 ):
     secrets = ["hush-hush", "private plans", tmp_path.name, "9.548e+04"]
-    done = run_numgap("compare", model, "--target", "fp16", "--out", tmp_path, "--no-source")
-    assert done.returncode == 1, done.stderr
+    done = command("compare", model, "--target", "fp16", "--out", tmp_path, "--no-source")
+    assert done.exit_code == 1, done.stderr
     numgap.compare(model, target="fp16", out=tmp_path / "whole")
     whole = everything_in(tmp_path / "whole" / "report.html")
     assert [secret for secret in secrets if secret in whole] == ["hush-hush", "9.548e+04"]
