@@ -1,4 +1,4 @@
-"""Healthy runs of five kinds of model, with a warm-up and a loss scaler. None may have an event."""
+"""Healthy runs of five kinds of model, with a warm-up and a loss scaler."""
 
 import math
 
@@ -99,7 +99,7 @@ KINDS = (language, vision, heavy_tails, series, adapters)
 
 
 def train(seed, steps, watching):
-    """Returns the watcher, and the mean loss of the first and of the last 30 steps."""
+    """Returns the watcher, and each step's loss."""
     torch.manual_seed(seed)
     model, loss_of = KINDS[seed % len(KINDS)](seed // len(KINDS))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -123,4 +123,4 @@ def train(seed, steps, watching):
             schedule.step()
             watcher.step()
             losses.append(loss.item())
-    return watcher, sum(losses[:30]) / 30, sum(losses[-30:]) / 30
+    return watcher, losses

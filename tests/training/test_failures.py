@@ -29,8 +29,8 @@ def test_the_step_the_layer_and_the_line(name, start):
 @pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize("seed", range(5))
 def test_a_healthy_run_with_a_warm_up_and_a_scaler_has_no_event(seed):
-    watcher, first, last = healthy_runs.train(seed, 110, functools.partial(watch))
-    assert (watcher.events, last < first) == ([], True)
+    watcher, losses = healthy_runs.train(seed, 110, functools.partial(watch))
+    assert (watcher.events, sum(losses[-30:]) < sum(losses[:30])) == ([], True)
 
 
 class ZeroRoot(nn.Linear):

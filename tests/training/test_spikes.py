@@ -122,6 +122,14 @@ def test_results_that_grow_towards_large_targets_are_no_spike():
         assert not finder.observe(step, [Size("head", "output", size)], (2e5 - size) ** 2)
 
 
+def test_an_outlier_in_the_batch_is_the_origin_though_a_layer_rises_a_little_more():
+    finder = SpikeFinder()
+    for step, (batch, made, loss) in enumerate([(40, 40, 500)] * 40 + [(110, 125, 2e4)]):
+        forward = [Size("0", "activation", batch, is_input=True), Size("0", "output", made)]
+        found = finder.observe(step, forward, loss)
+    assert found[0].tensor == "activation" and "Check this batch" in found[0].explanation
+
+
 def test_a_mask_that_comes_now_and_then_is_no_spike():
     class Masking(nn.Module):
         def forward(self, x):

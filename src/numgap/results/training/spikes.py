@@ -15,7 +15,7 @@ from numgap.results.training.rows import LOSS, Row, TrainingEvent, role_of
 _WINDOW, _LOSS_WINDOW, _SHORT = 64, 32, 10
 # How far above the largest of the recent values a spike lies. A short history asks ten times more.
 _FORWARD_JUMP, _GRADIENT_JUMP, _LOSS_JUMP = 10, 20, 1.5
-_DEVIATIONS, _LEAST_RISE = 5, 3
+_DEVIATIONS, _LEAST_RISE, _NEARLY = 5, 3, 0.75
 _FAST_GROWTH, _FAST_STEPS, _SLOW_GROWTH = 100, 100, 1e4
 _CALM_STEPS = 3
 
@@ -95,7 +95,9 @@ class _Series:
         # Differences between neighbours measure the noise without the trend.
         squares = [(after - before) ** 2 for before, after in itertools.pairwise(logs)]
         noise = math.sqrt(statistics.fmean(squares or [0]) / 2)
-        return math.log(self.rise) > _DEVIATIONS * noise
+        # A few values may happen to lie close together.
+        doubt = 1.5 if _SHORT <= len(logs) < 2 * _SHORT else 1
+        return math.log(self.rise) > _DEVIATIONS * doubt * noise
 
 
 class SpikeFinder:
@@ -220,6 +222,8 @@ def _leading(
     """Returns those that have risen too. It may begin, less steeply, before the steepest."""
     steepest = max((factor for factor in factors if factor < math.inf), default=0)
     least = max(_LEAST_RISE, min(steepest ** (1 / 3), enough))
+    # An earlier tensor may fall just short of the bar, and still be the origin.
+    least = min(least, _NEARLY * next((factor for factor in factors if factor > least), math.inf))
     return [size for size, factor in zip(sizes, factors, strict=True) if factor > least]
 
 
