@@ -98,10 +98,12 @@ class Planting(QnnTarget):
 
 def trials(model, samples, scheme, seed):
     choices, quantize = random.Random(seed), None if scheme == "float16" else scheme
-    # The HTP's quantized average has a real fault: see docs/upstream-faults.md.
+    # Its quantized averages and shared biases have real faults: see docs/upstream-faults.md.
     for name, layer in list(model.named_modules()):
         if isinstance(layer, torch.nn.AvgPool2d):
             model.set_submodule(name, torch.nn.MaxPool2d(layer.kernel_size))
+        elif quantize and isinstance(layer, torch.nn.Linear) and ".block." in name:
+            layer.bias = None
     # The runtime's process stays, since its imports take longer than a comparison.
     with Planting() as target, mock.patch.object(Planting, "__exit__", lambda *_: None):
 

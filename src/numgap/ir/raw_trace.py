@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +60,8 @@ class RawValue:
     rounding: Rounding | None = None
     only_rounds: bool = False
     """It is its first input, rounded."""
+    in_float: Callable[..., Tensor] | None = None
+    """Its operator without any rounding, as a function of its inputs' tensors."""
     operands: str | None = None
     """The format to which it rounds its activations. For a weight: to which its readers do."""
     is_closed: bool = False
@@ -115,6 +117,8 @@ class RawTrace:
     """Their gradients as a user gets them, if those come from another run."""
     is_stateless: bool = False
     """It is known to keep nothing between calls."""
+    folds_norms: bool = False
+    """A layer norm's gain and bias may be part of the linear layers after it."""
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ class LineFindings:
     @property
     def layers(self) -> int:
         """Counts the numbered blocks that the sites lie in, or else their modules."""
-        findings = (self.first, *self.later)
-        modules = {each.module for finding in findings for each in (finding, *finding.repeats)}
+        modules = {each.module for each in (self.first, *self.later)}
+        modules |= {each.module for each in self.first.repeats}
         blocks = {tuple(filter(str.isdecimal, module.split("."))) for module in modules} - {()}
         return len(blocks) or len(modules)
 

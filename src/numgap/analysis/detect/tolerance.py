@@ -127,8 +127,8 @@ class Tolerance:
         self._is_wide_enough = self._format is not None and dtypes <= {torch.float32}
         has_roundings = _has_roundings(measurement, subgraph)
         self._peak_margin = _ROUNDED_PEAK_MARGIN if has_roundings else _PEAK_MARGIN
-        is_plain = self._format is None and not has_roundings
-        self._factor = _PLAIN_FAULT_FACTOR if is_plain else FAULT_FACTOR
+        self._is_plain = self._format is None and not has_roundings
+        self._factor = _PLAIN_FAULT_FACTOR if self._is_plain else FAULT_FACTOR
         kernel = measurement.kernel(subgraph.end.name)
         self._steps = kernel.steps if kernel else 1.0
         self._sums_widely = bool(self._format and kernel and kernel.sums_widely)
@@ -190,7 +190,7 @@ class Tolerance:
         # The noise of a mask's huge values would hide any fault in the rest.
         parts = bands(expected)
         # So would that of ordinary values hide a lost epsilon, which float32 must keep.
-        if expected.is_floating_point() and self._format is None and not seen.all():
+        if expected.is_floating_point() and self._is_plain and not seen.all():
             parts.append((seen == 0) & (expected.abs() > _SMALLEST_KEPT))
         pairs = [(error, self._noise)]
         if len(parts) > 1:

@@ -109,7 +109,8 @@ def _unreproduced(site: FaultSimulator) -> Explanation:
                 text += " Its weights were not observed, so lowering may have changed them."
                 return Explanation("kernel", text, {"unobserved_weights": 1.0})
             return Explanation("kernel", text)
-    return Explanation("unknown", "The result is wrong, and no known mistake reproduces it.")
+    text = "The result is wrong, and no known mistake reproduces it."
+    return Explanation("unknown", text, culprit=channels.before_clamps(site))
 
 
 def _is_weight(measurement: Measurement, name: str) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -43,22 +43,45 @@ def with_qdqs(graph: ReferenceGraph, added: Iterable[NewQDQ]) -> ReferenceGraph:
 
 def with_biases_apart(graph: ReferenceGraph) -> ReferenceGraph:
     """Splits each linear layer in two, for a runtime that rounds before it adds the bias."""
+    return _with_operands_apart(
+        graph, lambda op: traits.short_name(op) == "linear", {"bias": "add"}
+    )
+
+
+def with_gains_apart(graph: ReferenceGraph) -> ReferenceGraph:
+    """Splits off a layer norm's gain and bias, for a converter that moves them into a layer."""
+
+    def may_fold(op: Op) -> bool:
+        readers = set(map(traits.short_name, graph.users[op.name]))
+        return traits.short_name(op) == "layer_norm" and readers == {"linear"}
+
+    return _with_operands_apart(graph, may_fold, {"weight": "mul", "bias": "add"})
+
+
+def _with_operands_apart(
+    graph: ReferenceGraph, is_split: Callable[[Op], bool], operators: Mapping[str, str]
+) -> ReferenceGraph:
+    """`operators` has the one that then applies each optional argument, in their order."""
     ops: list[Op] = []
     renamed: dict[str, str] = {}
     for op in graph.ops.values():
         op = op.reading(renamed)
-        given = op.named_arguments()
-        if traits.short_name(op) != "linear" or not isinstance(bias := given.get("bias"), Ref):
+        given = op.named_arguments() if is_split(op) else {}
+        apart = {key: given[key] for key in operators if isinstance(given.get(key), Ref)}
+        if not apart:
             ops.append(op)
             continue
-        operands = given["input"], given["weight"]
-        names = tuple(dict.fromkeys(each.name for each in operands))
-        ops.append(replace(op, args=operands, kwargs={}, inputs=names))
-        renamed[op.name] = name = f"{op.name}+bias"
-        added = replace(op, name=name, args=(Ref(op.name), bias), kwargs={})
-        added.function, added.inputs = torch.ops.aten.add.Tensor, (op.name, bias.name)
-        added.operator = replace(op.operator, name=name, op="aten.add")
-        ops.append(added)
+        rest = given | dict.fromkeys(apart)
+        names = tuple(dict.fromkeys(x.name for x in rest.values() if isinstance(x, Ref)))
+        args, kwargs = (*rest.values(),)[: len(op.args)], {key: rest[key] for key in op.kwargs}
+        ops.append(replace(op, args=args, kwargs=kwargs, inputs=names))
+        for key, operand in apart.items():
+            renamed[op.name] = name = f"{op.name}+{key}"
+            step = replace(op, name=name, args=(Ref(ops[-1].name), operand), kwargs={})
+            step.function = getattr(torch.ops.aten, operators[key]).Tensor
+            step.inputs = ops[-1].name, operand.name
+            step.operator = replace(op.operator, name=name, op=f"aten.{operators[key]}")
+            ops.append(step)
     return ReferenceGraph(ops, {})
 
 

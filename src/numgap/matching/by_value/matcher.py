@@ -15,7 +15,12 @@ from numgap.ir.graph import Op, Ref, ReferenceGraph, Role, Values, as_output
 from numgap.ir.raw_trace import Counterpart, RawTrace, RawValue
 from numgap.ir.trace import Call, Kernel, Trace
 from numgap.matching.by_value.gradients import GradientMatcher, ReferenceGradients
-from numgap.matching.by_value.graph_edits import with_biases_apart, with_outputs, with_qdqs
+from numgap.matching.by_value.graph_edits import (
+    with_biases_apart,
+    with_gains_apart,
+    with_outputs,
+    with_qdqs,
+)
 from numgap.matching.by_value.layouts import Layout, Wanted
 from numgap.matching.by_value.outputs import OutputPair, last_position, pair_outputs
 from numgap.matching.by_value.resync import Resync
@@ -73,6 +78,7 @@ def match_by_value(
         )
     if any(value.rounding and value.rounding.qparams for value in raws[0].values):
         graph = with_biases_apart(graph)
+    graph = with_gains_apart(graph) if raws[0].folds_norms else graph
     names = calls[0].output_names, raws[0].output_names
     pairs = pair_outputs(calls[0].outputs, list(map(as_output, raws[0].outputs)), names)
     if raws[0].outputs and not pairs:
@@ -135,10 +141,23 @@ def _walks(
                 resync.catch_up()
         if resync:
             resync.finish()
+            _take_rounded_outputs(walk, raw, pairs)
         writes = () if raw.is_stateless else graph.with_role(Role.STATE_WRITE)
         state |= {op.attribute: walk.values[op.name] for op in writes}
         walks.append(walk)
     return walks
+
+
+def _take_rounded_outputs(walk: Walk, raw: RawTrace, pairs: list[OutputPair]) -> None:
+    """Nothing after a wrong last layer confirms its tensor, whose rounding would then hide it."""
+    outputs = walk.graph.with_role(Role.OUTPUT)
+    for output, value in _ends(raw, pairs, [outputs[pair.own] for pair in pairs]).items():
+        before = [op for op in walk.unmatched_before(output) if op is not output]
+        if not (before and value.original.rounding) or value.original in walk.taken:
+            continue
+        like, seen = walk.values[before[0].name], value.tensor
+        if before[0] in walk.unexplained and seen is not None and like.shape == seen.shape:
+            walk.assume({before[0]: Match(value, Layout(), Wanted(like).distance(seen))})
 
 
 def _has_anything_in_common(walk: Walk, own: list[Tensor], other: Call) -> bool:

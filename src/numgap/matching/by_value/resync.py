@@ -203,7 +203,6 @@ class Resync:
         values, changed = ChainMap(wrong, walk.values), set(wrong)
         supposed = [match.value.original for match in matches.values()]
         after, left = max(map(walk.candidates.place_of, supposed)), self._patience * 3 // 4
-        is_blind = any(match.distance == _UNRELATED for match in matches.values())
         is_extended = any(op.name in walk.matches for op in matches)
         is_scaled = is_extended and any(self._is_scaled(*pair) for pair in matches.items())
         # The supposed tensors must not confirm themselves.
@@ -214,7 +213,8 @@ class Resync:
                 if not left:
                     break
                 if op.name in walk.matches:
-                    if not is_extended and self._comes_nearer(op, values):
+                    is_other = walk.matches[op.name].value.original not in supposed
+                    if is_other and not is_extended and self._comes_nearer(op, values):
                         return True
                     continue
                 values[op.name] = walk.compute(op, values)
@@ -223,7 +223,7 @@ class Resync:
                 is_silent = is_scaled and traits.is_product(op)
                 if (
                     not is_silent
-                    and self._can_confirm(op, values[op.name], is_blind)
+                    and self._can_confirm(op, values[op.name], matches)
                     and (wanted := walk.wanted(op, values))
                 ):
                     left -= 1
@@ -240,13 +240,18 @@ class Resync:
     def _comes_nearer(self, op: Op, values: Mapping[str, Any]) -> bool:
         """A later operator may have been matched loosely, in spite of the mistake."""
         match = self._walk.matches[op.name]
-        if not _CLEARLY_OFF < match.distance < _UNRELATED or self._walk.only_copies(op):
+        if not _CLEARLY_OFF < match.distance < _UNRELATED:
             return False
         result, seen = self._walk.compute(op, values), self._walk.values[op.name]
-        return is_dense(result) and Wanted(result).distance(seen) < match.distance / 2
+        if not is_dense(result):
+            return False
+        own = self._walk.compute(op, self._walk.values)
+        before = Wanted(match.clip(own)).distance(seen) if is_dense(own) else match.distance
+        return Wanted(match.clip(result)).distance(seen) < min(before, match.distance) / 2
 
-    def _can_confirm(self, op: Op, result: Any, is_blind: bool) -> bool:
+    def _can_confirm(self, op: Op, result: Any, supposed: Mapping[Op, Match]) -> bool:
         """Any tensor can be copied, many rank alike, and an activation fits any layout."""
+        is_blind = any(match.distance == _UNRELATED for match in supposed.values())
         ranks = any(
             traits.chooses(self._walk.graph.ops[name]) for name in (op.name, *op.inputs[:1])
         )
@@ -256,7 +261,11 @@ class Resync:
             or not (is_dense(result) and result.is_floating_point())
         ):
             return False
-        return not (is_blind and traits.is_pointwise(op) and len(self._sources(op)) == 1)
+        if not (is_blind and traits.is_pointwise(op)):
+            return True
+        # A layer's own result is missing where a converter has folded the operator into it.
+        first, *others = (self._walk.graph.ops[name] for name in self._sources(op))
+        return bool(others) or (traits.is_product(first) and first not in supposed)
 
     def _sources(self, op: Op) -> set[str]:
         """The matched or supposed tensors and the weights that meet in a pointwise operator."""
@@ -274,7 +283,7 @@ class Resync:
         own = self._walk.values[op.name]
         if own is None or own.shape != like.shape:
             return True
-        return Wanted(own).distance(found.read(own)) > 3 * found.distance
+        return Wanted(found.clip(own)).distance(found.read(own)) > 3 * found.distance
 
     def _fewest(self, matches: dict[Op, Match]) -> dict[Op, Match]:
         for op in list(matches)[:-1]:
@@ -327,7 +336,7 @@ class Resync:
             if (
                 is_dense(clamped)
                 and clamped.equal(seen)
-                and (op.name not in walk.matches or users[0] in walk.unexplained)
+                and (op.name not in walk.matches or users[0].name not in walk.matches)
             ):
                 return users[0], match
         return op, match
@@ -336,7 +345,8 @@ class Resync:
         """A second mistake may keep an earlier one's tensor from being confirmed."""
         walk, found, covered = self._walk, dict[Op, Match](), set[Op]()
         used = {match.value.original for match in matches.values()}
-        computed = [op for op in self._leading_to(matches) if not walk.only_copies(op)]
+        leading = self._leading_to(matches) & walk.unexplained.keys()
+        computed = [op for op in leading if not walk.only_copies(op)]
         for op in sorted(self._mutual(computed), key=self._position, reverse=True):
             near = self._near[op]
             assert near is not None

@@ -14,6 +14,7 @@ from numgap.ir.qdq import QDQ
 from numgap.ir.raw_trace import Counterpart, RawValue, Rounding
 from numgap.ir.trace import Kernel
 from numgap.matching.by_value.graph_edits import NewQDQ
+from numgap.matching.by_value.unrounded import unrounded_error
 from numgap.matching.by_value.walk import Walk
 from numgap.matching.by_value.weights import MOST_LOST, largest_error, stored_form
 from numgap.numerics.metrics import rms
@@ -73,11 +74,15 @@ class Roundings:
             kernel = replace(kernel, is_trusted=True, caveat=text, inner_error=_USUAL_ERROR)
         rounded = (step for step in part.steps if step.rounding and not step.is_constant)
         if inner := [step for step in rounded if not self._add_activation(op, site, step, part)]:
+            # Constants that have no pair stay rounded in that run.
+            error = unrounded_error(self._walk, site, part)
+            if error > _USUAL_ERROR + 4 * kernel.weight_error:
+                return kernel
             assert inner[0].rounding is not None
+            doubt = ", so a fault here could not be told from that" * math.isnan(error)
             text = (
                 f"The other side rounds to {inner[0].rounding.name} inside it, at {inner[0].name}"
-                f"{f' and {len(inner) - 1} more' * (len(inner) > 1)}, so a fault here could not be "
-                "told from that."
+                f"{f' and {len(inner) - 1} more' * (len(inner) > 1)}{doubt}."
             )
             kernel = replace(
                 kernel,

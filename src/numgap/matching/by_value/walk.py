@@ -43,6 +43,12 @@ class Match:
     """If the other side has no padding: a mask of the positions that it has."""
     is_doubtful: bool = False
 
+    def clip(self, result: Tensor) -> Tensor:
+        """Cuts a result off as the other side's format does. A wrong one often leaves its range."""
+        rounding = self.value.original.rounding
+        qparams = rounding.qparams if rounding and result.is_floating_point() else None
+        return qparams.clip(result) if qparams and qparams.scale.numel() == 1 else result
+
     def read(self, like: Tensor) -> Tensor:
         """The other side's tensor in the layout and the format of the reference's."""
         assert self.value.tensor is not None
@@ -222,6 +228,9 @@ class Walk:
     ) -> Match | None:
         """Returns the other side's tensor that is this result but for rounding."""
         for match in self._searches(op, wanted, after, is_quick):
+            if match and is_quick and (clipped := match.clip(wanted.tensor)) is not wanted.tensor:
+                # What follows a supposed mistake was not calibrated for.
+                match = replace(match, distance=Wanted(clipped).distance(match.read(clipped)))
             if match and self._is_close(op, wanted, values, match):
                 return match
         return None
@@ -348,7 +357,8 @@ class Walk:
         if match.distance <= _FLOAT32[1] or op.name not in self._after_gap:
             return False
         effect = self._effect(op, wanted, self.values)
-        is_diluted = traits.can_cancel(op) and match.distance > _DILUTED * effect
+        is_sum = traits.can_cancel(op) and self.fixed.keys().isdisjoint(op.inputs)
+        is_diluted = is_sum and match.distance > _DILUTED * effect
         # Values with a common offset, such as log-probabilities, are all relatively near.
         is_diluted |= match.distance > _DILUTED * wanted.chance
         is_recurrent = any(traits.is_recurrent(o) for o in self.unmatched_before(op) if o is not op)

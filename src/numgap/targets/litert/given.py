@@ -86,7 +86,7 @@ class TfliteFile(OpenTarget):
             )
             probed = [values[n].tensor if n in values else feed[n] for n in outputs]
             how: Any = {"notes": notes, "departure": _FUSED, "is_stateless": not model.has_state}
-            yield RawTrace(ships, [*values.values()], probed, names, **how)
+            yield RawTrace(ships, [*values.values()], probed, names, folds_norms=True, **how)
 
     def feeds_for(self, sample: Inputs, notes: list[str]) -> dict[int, Tensor]:
         """Inputs go by name, and else in order. One that is rounded also stands at -1 - index."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from numgap.ir.raw_trace import ROWS_INT8, TENSOR_INT8, RawValue
 from numgap.ir.store import keep
+from numgap.targets.litert.float_ops import float_function
 from numgap.targets.litert.model_file import TfliteModel
 
 _MOVES = {"DEQUANTIZE", "EXPAND_DIMS", "RESHAPE", "SQUEEZE", "TRANSPOSE"}
@@ -88,6 +89,7 @@ class TfliteValues:
         value.only_moves = (kind in _MOVES or is_float_cast) and not inputs[0].is_constant
         value.op, value.inputs = kind, inputs[:1] if value.only_moves else inputs
         value.only_rounds = kind == "QUANTIZE"
+        value.in_float = None if tensor is None else float_function(model, operator, tensor.shape)
         if kind in _SELECTING and any(_same_scale(model, index, n) for n in sources):
             value.rounding = None
         has_integers = any(each.is_constant and each.rounding for each in inputs)

@@ -14,9 +14,10 @@ from numgap.op_traits import CLAMPS
 
 _NAME = "QNN HTP"
 # Its 8-bit kernels are off by up to 3 steps, and its 16-bit tables by half an 8-bit step.
-_STEPS, _STEPS_OF_16_BITS, _LEEWAY = 3.0, 128.0, 2e-3
+_STEPS, _STEPS_OF_TABLES, _LEEWAY = 3.0, 128.0, 2e-3
 # Near its minimum, single values are off by 9.
 _STEPS_OF_HARDSWISH = 12.0
+_WITHOUT_TABLE = {*CLAMPS, "add", "batch_norm", "mul", "sub"}
 
 
 def describe(graph: ReferenceGraph, trace: Trace, names: Sequence[str]) -> None:
@@ -40,7 +41,9 @@ def describe(graph: ReferenceGraph, trace: Trace, names: Sequence[str]) -> None:
 def _steps_for(graph: ReferenceGraph, op: Op) -> float:
     if not (op.qdq and op.qdq.kind == "per_tensor" and not op.qdq.is_dynamic):
         return _STEPS
-    if op.qdq.qparams(torch.zeros(1)).levels > 256:
-        return _STEPS_OF_16_BITS
-    is_hardswish = traits.short_name(graph.ops[op.inputs[0]]).startswith("hardswish")
-    return _STEPS_OF_HARDSWISH if is_hardswish else _STEPS
+    maker = graph.ops[op.inputs[0]]
+    name = traits.short_name(maker)
+    if op.qdq.qparams(torch.zeros(1)).levels <= 256:
+        return _STEPS_OF_HARDSWISH if name.startswith("hardswish") else _STEPS
+    is_plain = maker.role is not Role.CALL or traits.is_exact(maker) or traits.is_product(maker)
+    return _STEPS if is_plain or name in _WITHOUT_TABLE else _STEPS_OF_TABLES

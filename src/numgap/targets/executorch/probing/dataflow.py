@@ -86,9 +86,9 @@ class Dataflow:
 
     def _with_folded_norm(self, graph: ReferenceGraph, name: str) -> str:
         """A pass may fold a batch norm into its layer, whose node then holds the norm's result."""
-        [first, *others] = graph.users[name] or [None]
-        is_norm = first and not others and traits.short_name(first) == "batch_norm"
-        return first.name if first and is_norm and first.name not in self.by_origin else name
+        users = graph.users[name]
+        is_norm = list(map(traits.short_name, users)) == ["batch_norm"]
+        return users[0].name if is_norm and users[0].name not in self.by_origin else name
 
     def quantizes_beyond(self, graph: ReferenceGraph) -> bool:
         """Tell whether the lowering has added Q/DQ pairs to a float model."""
