@@ -65,6 +65,52 @@ def test_faults_that_are_planted_in_a_file_come_first(seed, scheme, monkeypatch)
         assert result.findings[0].fault and result.findings[0].module in fault.modules, fault
 
 
+def branches(m, x):
+    hidden = m.norm(m.stem(x))
+    return m.head(torch.cat([m.slope(m.left(hidden)), m.right(hidden)], -1))
+
+
+@pytest.fixture(scope="module")
+def rounded_throughout(tmp_path_factory):
+    """The converter folds the norm's gain into two layers, and the quantizer rounds inside it."""
+    torch.manual_seed(0)
+    layers = {name: nn.Linear(32, 32) for name in ("stem", "left", "right")}
+    layers |= {"norm": nn.LayerNorm(32), "slope": nn.LeakyReLU(0.2), "head": nn.Linear(64, 8)}
+    net, x = Composed(branches, **layers), torch.randn(2, 16, 32)
+    nn.init.uniform_(net.norm.weight, 0.5, 1.5)
+    return (
+        net,
+        x,
+        in_litert._built(net, [(x,)], "int8", tmp_path_factory.mktemp("int8") / "a.tflite"),
+    )
+
+
+@pytest.mark.parametrize(
+    ("operator", "number", "kind", "module"),
+    [
+        ("MUL", 0, "activation", "norm"),
+        ("FULLY_CONNECTED", 1, "scale", "left"),
+        ("LEAKY_RELU", 0, "attribute", "slope"),
+        ("FULLY_CONNECTED", 3, "bias", "head"),
+    ],
+)
+def test_roundings_hide_no_mistake(rounded_throughout, operator, number, kind, module, tmp_path):
+    net, x, data = rounded_throughout
+    count = len(in_litert.Edits(data, 0, None).graph.operators)
+    edits = (in_litert.Edits(data, n, random.Random(0)) for n in range(count))
+    edit = [each for each in edits if each.code == getattr(in_litert.Op, operator)][number]
+    assert getattr(edit, kind)()
+    (tmp_path / "a.tflite").write_bytes(edit._packed())
+    result = numgap.compare(net, x, against=tmp_path / "a.tflite")
+    assert [finding.module for finding in result.findings if finding.fault] == [module]
+
+
+def test_a_rounded_layers_zeros_after_a_relu_are_no_lost_epsilon():
+    net, samples = networks.generate("multi_output", 2009)
+    _, healthy = next(in_litert.trials(net, samples, "int8-dynamic", 0))
+    assert healthy.verdict == "precision"
+
+
 def test_a_file_may_take_its_channels_last_and_needs_no_converter(tmp_path, monkeypatch):
     net, x = model()
     turned = litert_torch.to_channel_last_io(net, args=[0]).eval()

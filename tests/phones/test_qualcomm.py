@@ -92,11 +92,11 @@ def test_a_probe_folder_shows_the_inside_of_the_delegate(tmp_path):
     [finding] = (finding for finding in result.findings if finding.fault)
     assert result.faithful and finding.ops == ["aten.selu"]
     built = numgap.compare(*faulty(), pte=tmp_path / "plain.pte")
-    assert (built.target, built.verdict) == ("qnn", "fault")
+    assert built.verdict == "fault" and built.against.endswith("plain.pte")
 
 
 def test_delegation_names_what_the_back_end_leaves_out():
-    model = Composed(lambda m, x: m.layer(x).cosh().cumsum(0).sort()[0], layer=nn.Linear(4, 4))
+    model = Composed(lambda m, x: m.layer(x).erf().fmod(0.3).cosh(), layer=nn.Linear(4, 4))
     found = numgap.delegation(model, torch.randn(2, 4), target="qnn")
     counts = {each.op: (each.delegated, each.left_out) for each in found.operators}
     assert counts["aten.linear"] == (1, 0) and any(left for _, left in counts.values())

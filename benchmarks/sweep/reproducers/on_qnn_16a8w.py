@@ -7,7 +7,7 @@ from qualcomm_steps import run
 from showing import Case, filled, show
 
 torch.manual_seed(0)
-X, CONV = torch.randn(8, 37), filled(torch.nn.Conv2d(3, 2, 7), bias=-0.02)
+X, CONV = torch.randn(8, 37), filled(torch.nn.Conv2d(3, 2, 7), bias=-1.0)
 CONV.weight.data[1] *= 1e-14
 TWICE = filled(torch.nn.Linear(37, 37), bias=torch.randn(37))
 

@@ -38,6 +38,12 @@ def describe(graph: ReferenceGraph, trace: Trace, names: Sequence[str]) -> None:
                 call.tensors.pop(name, None)
 
 
+def is_fused_away(graph: ReferenceGraph, name: str) -> bool:
+    """In float16 it fuses these with the layer before, and is then less exact than without."""
+    readers = [traits.short_name(user) for user in graph.users[name]]
+    return traits.is_product(graph.ops[name]) and readers in (["sigmoid"], ["tanh"])
+
+
 def _steps_for(graph: ReferenceGraph, op: Op) -> float:
     if not (op.qdq and op.qdq.kind == "per_tensor" and not op.qdq.is_dynamic):
         return _STEPS

@@ -67,6 +67,7 @@ class QnnTarget(PortableTarget):
     ) -> Trace:
         """A second build turns on the back end's dump. The user's lowering has no such switch."""
         from numgap.targets.qnn.dump import DumpPlan, read_dump
+        from numgap.targets.qnn.kernels import is_fused_away
         from numgap.targets.rebuilding import agreeing_with_plain
 
         if job.lower is None:
@@ -77,7 +78,8 @@ class QnnTarget(PortableTarget):
                 dumped = read_dump(self._child, *arguments)
             if trace := agreeing_with_plain(graph, samples, plain, dumped):
                 return trace
-        return super()._look_into_closed(job, samples, plain, names)
+        kept = [name for name in names if not is_fused_away(job.program.graph, name)]
+        return super()._look_into_closed(job, samples, plain, kept)
 
     def _build_dumping(self, job: Job, folder: Path) -> None:
         from numgap.frontend.export.exporter import copy_program
