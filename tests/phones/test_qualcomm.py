@@ -70,6 +70,14 @@ def test_each_layer_of_a_healthy_model_is_read_from_the_dump(scheme, monkeypatch
     assert any("emulator" in note for note in result.notes)
 
 
+def test_a_fused_hardswish_that_reads_past_the_clipping_is_no_fault():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Hardswish()).eval(), torch.randn(1, 3, 16, 16)
+    samples = [(x,), (x * 1.5,), (x,)]
+    result = numgap.compare(model, x, samples=samples, target="qnn", quantize="int8")
+    assert result.verdict == "precision"
+
+
 def test_a_users_own_lowering_gets_no_false_fault_on_any_target():
     assert numgap.compare(HEALTHY, target="qnn").verdict == "precision"
     done = run_numgap("compare", HEALTHY, "--target", "portable", env=with_libraries())

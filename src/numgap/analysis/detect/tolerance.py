@@ -131,6 +131,7 @@ class Tolerance:
         self._factor = _PLAIN_FAULT_FACTOR if self._is_plain else FAULT_FACTOR
         kernel = measurement.kernel(subgraph.end.name)
         self._steps = kernel.steps if kernel else 1.0
+        self._reads_unclipped = bool(kernel and kernel.reads_unclipped)
         self._sums_widely = bool(self._format and kernel and kernel.sums_widely)
         # A norm's backward sums the gradients of its weights in their own format.
         self._sums_widely &= not any(
@@ -180,6 +181,7 @@ class Tolerance:
                 return math.inf
             error = error.masked_fill(ignored, 0).nan_to_num(0, 0, 0)
         if self._qparams is not None:
+            error = error.masked_fill(self._unknown_inputs(error), 0)
             step = self._qparams.scale.double()
             steps, noise = (error / step - 0.5).clamp(min=0), self._noise / step
             return max(
@@ -200,6 +202,17 @@ class Tolerance:
         peaks = [_peak_ratio(*pair) / self._peak_margin for pair in pairs if self._is_smooth]
         self.is_peak_only = max(ratios) <= self._factor
         return max(*ratios, *peaks, 0.0) / self._factor
+
+    def _unknown_inputs(self, like: Tensor) -> Tensor:
+        """Marks where a kernel that reads past the clipping may have had any larger input."""
+        unknown = torch.zeros_like(like, dtype=torch.bool)
+        for name in self._subgraph.inputs if self._reads_unclipped else ():
+            op, given = self._measurement.graph.ops[name], self._native[name]
+            if op.qdq and given.shape == like.shape:
+                qparams = self._measurement.qparams(op, given)
+                for moved in (given - qparams.scale / 2, given + qparams.scale / 2):
+                    unknown |= qparams.clip(moved) != moved
+        return unknown
 
     def _estimate(self, draws: int) -> Tensor:
         expected = self.expected

@@ -15,8 +15,6 @@ from numgap.op_traits import CLAMPS
 _NAME = "QNN HTP"
 # Its 8-bit kernels are off by up to 3 steps, and its 16-bit tables by half an 8-bit step.
 _STEPS, _STEPS_OF_TABLES, _LEEWAY = 3.0, 128.0, 2e-3
-# Near its minimum, single values are off by 9.
-_STEPS_OF_HARDSWISH = 12.0
 _WITHOUT_TABLE = {*CLAMPS, "add", "batch_norm", "mul", "sub"}
 
 
@@ -28,7 +26,11 @@ def describe(graph: ReferenceGraph, trace: Trace, names: Sequence[str]) -> None:
         op, kernel = graph.ops[name], trace.kernels.get(name, own)
         if op.qdq or any(graph.ops[each].qdq for each in op.inputs):
             steps = _steps_for(graph, op)
-            kernel = dataclasses.replace(kernel, steps=steps, leeway=_LEEWAY)
+            # It fuses a hardswish with the layer before, whose dump is then rounded on the side.
+            is_fused = bool(op.qdq) and traits.short_name(graph.ops[op.inputs[0]]) == "hardswish"
+            kernel = dataclasses.replace(
+                kernel, steps=steps, leeway=_LEEWAY, reads_unclipped=is_fused
+            )
         else:
             kernel = dataclasses.replace(kernel, precision="float16")
         trace.kernels[name] = dataclasses.replace(kernel, name=_NAME)
@@ -50,6 +52,7 @@ def _steps_for(graph: ReferenceGraph, op: Op) -> float:
     maker = graph.ops[op.inputs[0]]
     name = traits.short_name(maker)
     if op.qdq.qparams(torch.zeros(1)).levels <= 256:
-        return _STEPS_OF_HARDSWISH if name.startswith("hardswish") else _STEPS
+        return _STEPS
     is_plain = maker.role is not Role.CALL or traits.is_exact(maker) or traits.is_product(maker)
+    is_plain &= not traits.is_recurrent(maker)
     return _STEPS if is_plain or name in _WITHOUT_TABLE else _STEPS_OF_TABLES
