@@ -1,6 +1,6 @@
 # Each target installs what it needs into this folder. It takes make and Python 3 with venv;
-# `test` also takes Chromium, `test-llama-cpp` a C++ compiler, `lint` npm, and `test-phones`
-# Debian's qemu-user-static and g++-aarch64-linux-gnu.
+# `test-llama-cpp` also takes a C++ compiler, `lint` npm, and `test-phones` Debian's
+# qemu-user-static and g++-aarch64-linux-gnu.
 
 PYTHON ?= python3
 UV := .tools/bin/uv
@@ -17,7 +17,9 @@ PYTEST := pytest -n 2 --dist loadfile
 demo: .venv/installed
 	.venv/bin/numgap demo
 
+# Without any Chromium, the page's tests are skipped and say so.
 test: .venv/installed
+	@command -v chromium >/dev/null || .venv/bin/playwright install --only-shell chromium || true
 	OMP_NUM_THREADS=1 .venv/bin/$(PYTEST)
 
 lint: .venv/installed node_modules/installed

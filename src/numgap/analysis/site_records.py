@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 
 from torch import Tensor
 
@@ -71,7 +72,9 @@ def point_to_reader(graph: ReferenceGraph, source: Source, finding: Finding) -> 
     reader = quantized_reader(graph, source)
     if reader and (line := reader.operator.source) and line not in finding.lines:
         name = traits.short_name(reader)
-        finding.explanation += f" It is rounded for the {name} at {line.file}:{line.line}."
+        finding.explanation += (
+            f" It is rounded for the {name} at {Path(line.file).name}:{line.line}."
+        )
         finding.lines = [*finding.lines, line]
 
 

@@ -271,7 +271,8 @@ def _next_commands(
         if isinstance(value, str | int | os.PathLike)
     }
     bar = {} if min_snr is None else {"min_snr": f"{min_snr:g}"}
-    yield _command("fix", model, shared | bar | {"out": "fixed"})
+    task = {"task": options.workload.task} if options.workload.task else {}
+    yield _command("fix", model, shared | task | bar | {"out": "fixed"})
     # A reproducer is of the model as it is written.
     if result.verdict == "fault" and recipe is None:
         yield _command("repro", model, shared | {"out": "repro"})

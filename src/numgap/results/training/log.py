@@ -325,5 +325,5 @@ def _trend(layer: str, tensor: str, stats: dict[str, dict[int | None, _ByStep]])
     values = list(sizes.values())
     peak_step = max(sizes, key=sizes.__getitem__)
     first = next((value for value in values if value), 0.0)
-    growth = values[-1] / first if first else None
+    growth = values[-1] / first if first and values[1:] else None
     return Trend(layer, tensor, stat, first, values[-1], sizes[peak_step], peak_step, growth)

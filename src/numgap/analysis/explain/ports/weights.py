@@ -205,7 +205,8 @@ def _relation(own: Tensor, other: Tensor) -> str:
     gain = (own * other).sum().item() / max(own.square().sum().item(), 1e-30)
     if _is_same(own * gain, other) and abs(gain - 1) > 1e-3:
         return f"is {{}} times {gain:.4g}"
-    if (apart := rms(other - own) / (rms(own) or 1)) < 0.5:
+    apart, cosine = rms(other - own) / (rms(own) or 1), gain * rms(own) / (rms(other) or 1)
+    if apart < 0.5 or (cosine > _ALIKE and own.dim() > 1):
         return f"differs from {{}} by {apart:.2%}, as that of another checkpoint would"
     return _UNRELATED
 
