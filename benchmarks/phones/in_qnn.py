@@ -112,9 +112,12 @@ def trials(model, samples, scheme, seed):
             return numgap.compare(model, samples[0], target=target, **options)
 
         yield None, compared()
-        left = FAULTS_IN_A_MODEL
+        left, done = FAULTS_IN_A_MODEL, set()
         while left:
             fault, target.edit = _chosen(target.exported, samples[0], choices)
+            if target.edit[:2] in done:
+                continue
+            done.add(target.edit[:2])
             # The back end may refuse the changed graph.
             with contextlib.suppress(numgap.TargetError):
                 yield fault, compared()

@@ -51,8 +51,8 @@ class Kernel:
     """It runs outside every delegate, so keeping it from one cannot change it."""
     leeway: float = 0.0
     """An error below this fraction of its result's RMS is no fault, whatever the noise floor."""
-    reads_unclipped: bool = False
-    """It is pointwise, and may get its input as that was before the range cut it off."""
+    reads_unrounded: bool = False
+    """It is an activation that may get its input as that was before it was rounded and clipped."""
     steps: float = 1.0
     """How many times further than exact integer arithmetic its rounded results may be off."""
 

@@ -131,7 +131,10 @@ class Tolerance:
         self._factor = _PLAIN_FAULT_FACTOR if self._is_plain else FAULT_FACTOR
         kernel = measurement.kernel(subgraph.end.name)
         self._steps = kernel.steps if kernel else 1.0
-        self._reads_unclipped = bool(kernel and kernel.reads_unclipped)
+        skipped = subgraph.inputs if kernel and kernel.reads_unrounded else ()
+        pairs = (op for op in map(measurement.graph.ops.__getitem__, skipped) if op.qdq)
+        self._skipped = {op.name: measurement.qparams(op, self._native[op.name]) for op in pairs}
+        """The roundings of its inputs that the kernel may not have had."""
         self._sums_widely = bool(self._format and kernel and kernel.sums_widely)
         # A norm's backward sums the gradients of its weights in their own format.
         self._sums_widely &= not any(
@@ -206,10 +209,8 @@ class Tolerance:
     def _unknown_inputs(self, like: Tensor) -> Tensor:
         """Marks where a kernel that reads past the clipping may have had any larger input."""
         unknown = torch.zeros_like(like, dtype=torch.bool)
-        for name in self._subgraph.inputs if self._reads_unclipped else ():
-            op, given = self._measurement.graph.ops[name], self._native[name]
-            if op.qdq and given.shape == like.shape:
-                qparams = self._measurement.qparams(op, given)
+        for name, qparams in self._skipped.items():
+            if (given := self._native[name]).shape == like.shape:
                 for moved in (given - qparams.scale / 2, given + qparams.scale / 2):
                     unknown |= qparams.clip(moved) != moved
         return unknown
@@ -222,6 +223,8 @@ class Tolerance:
             noise.copy_(expected).abs_().mul_(self._unit(expected)).add_(smallest)
         if (weights := self._weight_noise(draws)).any():
             noise.hypot_(weights)
+        for qparams in self._skipped.values():
+            noise.hypot_(qparams.scale.max().double() * _KNOWN_BOUND / 2)
         ops = self._subgraph.ops
         is_exact = all(traits.is_exact(op) and not self._is_noisy(op) for op in ops)
         if is_exact and not any(op.qdq for op in ops[:-1]):

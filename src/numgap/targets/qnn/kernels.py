@@ -15,6 +15,7 @@ from numgap.op_traits import CLAMPS
 _NAME = "QNN HTP"
 # Its 8-bit kernels are off by up to 3 steps, and its 16-bit tables by half an 8-bit step.
 _STEPS, _STEPS_OF_TABLES, _LEEWAY = 3.0, 128.0, 2e-3
+_FUSED = {*CLAMPS, "hardswish"}
 _WITHOUT_TABLE = {*CLAMPS, "add", "batch_norm", "mul", "sub"}
 
 
@@ -26,18 +27,14 @@ def describe(graph: ReferenceGraph, trace: Trace, names: Sequence[str]) -> None:
         op, kernel = graph.ops[name], trace.kernels.get(name, own)
         if op.qdq or any(graph.ops[each].qdq for each in op.inputs):
             steps = _steps_for(graph, op)
-            # It fuses a hardswish with the layer before, whose dump is then rounded on the side.
-            is_fused = bool(op.qdq) and traits.short_name(graph.ops[op.inputs[0]]) == "hardswish"
+            # A fused activation does not read the rounded tensor that the dump shows before it.
+            is_fused = bool(op.qdq) and traits.short_name(graph.ops[op.inputs[0]]) in _FUSED
             kernel = dataclasses.replace(
-                kernel, steps=steps, leeway=_LEEWAY, reads_unclipped=is_fused
+                kernel, steps=steps, leeway=_LEEWAY, reads_unrounded=is_fused
             )
         else:
             kernel = dataclasses.replace(kernel, precision="float16")
         trace.kernels[name] = dataclasses.replace(kernel, name=_NAME)
-        # It fuses a clamp with the kernel before it, and rounds only the tensor that it shows.
-        if op.qdq and all(traits.short_name(user) in CLAMPS for user in graph.users[name]):
-            for call in trace.calls if graph.ops[op.inputs[0]].role is Role.CALL else ():
-                call.tensors.pop(name, None)
 
 
 def is_fused_away(graph: ReferenceGraph, name: str) -> bool:
