@@ -69,7 +69,12 @@ def _run_batch(
     except Exception:
         failed = Outcome(entries[0].name, crash=traceback.format_exc())
     else:
-        yield from _outcomes(result, entries, closeness)
+        for outcome in _outcomes(result, entries, closeness):
+            # Only the largest losses of a batch get a cause.
+            alone = [entry for entry in entries if entry.name == outcome.entry]
+            is_low = setup.quantize and setup.lowest_db and outcome.snr_db < setup.lowest_db
+            is_open = is_low and entries[1:] and not (outcome.faults or outcome.clips)
+            yield from _run_batch(setup, target, alone, seed) if is_open else [outcome]
         return
     finally:
         # Spares each later collection the objects that the imports made.
