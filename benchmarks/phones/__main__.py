@@ -17,7 +17,7 @@ sys.path.append(str(Path(__file__).parents[1] / "location"))
 import networks
 
 # Seeds below this one are for tuning. A change that a reported seed prompts needs new ones.
-FIRST_REPORTED_SEED = 5000
+FIRST_REPORTED_SEED = 6000
 WANTED = 0.95
 # Neither runtime keeps a model's state as PyTorch does.
 FAMILIES = [family for family in networks.FAMILIES if family != "stateful"]

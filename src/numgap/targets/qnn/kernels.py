@@ -10,11 +10,13 @@ import torch
 from numgap.ir import traits
 from numgap.ir.graph import Op, ReferenceGraph, Role
 from numgap.ir.trace import Trace
-from numgap.op_traits import CLAMPS
+from numgap.op_traits import CLAMPS, LAYERS
 
 _NAME = "QNN HTP"
 # Its 8-bit kernels are off by up to 3 steps, and its 16-bit tables by half an 8-bit step.
 _STEPS, _STEPS_OF_TABLES, _LEEWAY = 3.0, 128.0, 2e-3
+# In float16 its layers add in a wider format, and its reductions do not.
+_LEEWAY_OF_LAYERS = 5e-3
 _FUSED = {*CLAMPS, "hardswish"}
 _WITHOUT_TABLE = {*CLAMPS, "add", "batch_norm", "mul", "sub"}
 
@@ -31,6 +33,10 @@ def describe(graph: ReferenceGraph, trace: Trace, names: Sequence[str]) -> None:
             is_fused = bool(op.qdq) and traits.short_name(graph.ops[op.inputs[0]]) in _FUSED
             kernel = dataclasses.replace(
                 kernel, steps=steps, leeway=_LEEWAY, reads_unrounded=is_fused
+            )
+        elif traits.short_name(op) in LAYERS or traits.short_name(op) == "batch_norm":
+            kernel = dataclasses.replace(
+                kernel, precision="float16", sums_widely=True, leeway=_LEEWAY_OF_LAYERS
             )
         else:
             kernel = dataclasses.replace(kernel, precision="float16")
