@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from torch import Tensor
@@ -33,7 +33,8 @@ def unrounded_error(walk: Walk, site: Iterable[Op], part: Counterpart) -> float:
 def _in_float(part: Counterpart) -> Tensor | None:
     results: dict[RawValue, Tensor] = {}
     for step in (step for step in part.steps if not step.is_constant):
-        if (function := Tensor.clone if step.only_rounds else step.in_float) is None:
+        function: Callable[..., Tensor] | None = Tensor.clone if step.only_rounds else step.in_float
+        if function is None:
             return None
         try:
             results[step] = function(*(results.get(x, x.tensor) for x in step.inputs))
