@@ -78,6 +78,14 @@ def test_a_fused_hardswish_that_reads_past_the_clipping_is_no_fault():
     assert result.verdict == "precision"
 
 
+def test_a_recurrent_layer_that_the_lowering_leaves_in_float_is_no_fault():
+    torch.manual_seed(0)
+    model = Composed(lambda m, x: m.gru(x)[0], gru=nn.GRU(16, 4))
+    samples = [(torch.randn(2, 2, 16) * size,) for size in (0.5, 2, 1)]
+    result = numgap.compare(model, samples[0], samples=samples, target="qnn", quantize="int8")
+    assert not any(finding.fault for finding in result.findings)
+
+
 def test_a_users_own_lowering_gets_no_false_fault_on_any_target():
     assert numgap.compare(HEALTHY, target="qnn").verdict == "precision"
     done = run_numgap("compare", HEALTHY, "--target", "portable", env=with_libraries())

@@ -53,6 +53,8 @@ class Kernel:
     """An error below this fraction of its result's RMS is no fault, whatever the noise floor."""
     reads_unrounded: bool = False
     """It is an activation that may get its input as that was before it was rounded and clipped."""
+    drops_pairs: bool = False
+    """It runs in float, and may have lost the Q/DQ pairs around it."""
     steps: float = 1.0
     """How many times further than exact integer arithmetic its rounded results may be off."""
 

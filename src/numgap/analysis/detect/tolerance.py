@@ -276,7 +276,7 @@ class Tolerance:
         step = self._measurement.qparams(op, self._native[op.inputs[0]]).scale
         beside = (*op.inputs, *(each.name for each in self._subgraph.calls))
         kernels = map(self._measurement.kernel, beside)
-        if any(kernel and kernel.is_portable for kernel in kernels):
+        if any(kernel and (kernel.is_portable or kernel.drops_pairs) for kernel in kernels):
             # A back end may drop the pairs around what it leaves out, and with them the clipping.
             rounded = rounded + (self._native[op.inputs[0]] - rounded) * _KNOWN_BOUND
         return rounded + self._signs(rounded) * step * (self._steps * _KNOWN_BOUND / math.sqrt(12))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +12,7 @@ from numgap.ir import traits
 from numgap.ir.graph import Op, ReferenceGraph, Role
 from numgap.ir.trace import Trace
 from numgap.op_traits import CLAMPS, LAYERS
+from numgap.traversal import reachable
 
 _NAME = "QNN HTP"
 # Its 8-bit kernels are off by up to 3 steps, and its 16-bit tables by half an 8-bit step.
@@ -27,7 +29,12 @@ def describe(graph: ReferenceGraph, trace: Trace, names: Sequence[str]) -> None:
     # Lowering leaves some operators no node of their own.
     for name in {*names, *(graph.ops.keys() - trace.kernels.keys())}:
         op, kernel = graph.ops[name], trace.kernels.get(name, own)
-        if op.qdq or any(graph.ops[each].qdq for each in op.inputs):
+        if traits.is_recurrent(op):
+            kernel = dataclasses.replace(kernel, precision="float16", drops_pairs=True)
+            after = reachable([op], lambda each: _passing_on(graph, each))
+            for pair, call in itertools.product([x for x in after if x.qdq], trace.calls):
+                call.tensors.pop(pair.name, None)
+        elif op.qdq or any(graph.ops[each].qdq for each in op.inputs):
             steps = _steps_for(graph, op)
             # A fused activation does not read the rounded tensor that the dump shows before it.
             is_fused = bool(op.qdq) and traits.short_name(graph.ops[op.inputs[0]]) in _FUSED
@@ -41,6 +48,10 @@ def describe(graph: ReferenceGraph, trace: Trace, names: Sequence[str]) -> None:
         else:
             kernel = dataclasses.replace(kernel, precision="float16")
         trace.kernels[name] = dataclasses.replace(kernel, name=_NAME)
+
+
+def _passing_on(graph: ReferenceGraph, op: Op) -> list[Op]:
+    return [user for user in graph.users[op.name] if user.qdq or traits.only_rearranges(user)]
 
 
 def is_fused_away(graph: ReferenceGraph, name: str) -> bool:
@@ -57,5 +68,4 @@ def _steps_for(graph: ReferenceGraph, op: Op) -> float:
     if op.qdq.qparams(torch.zeros(1)).levels <= 256:
         return _STEPS
     is_plain = maker.role is not Role.CALL or traits.is_exact(maker) or traits.is_product(maker)
-    is_plain &= not traits.is_recurrent(maker)
     return _STEPS if is_plain or name in _WITHOUT_TABLE else _STEPS_OF_TABLES
