@@ -1,4 +1,4 @@
-"""Healthy pretrained models must give no fault: `match` in float32, and else `precision`.
+"""Healthy pretrained models must give no false fault: `match` in float32, and else `precision`.
 
 python benchmarks/pretrained.py [xnnpack|qnn|litert|cortex-a76 ...] [minilm|resnet18 ...]
 """
@@ -22,6 +22,9 @@ TARGETS = {
     "qnn": ({"target": "qnn"}, dict.fromkeys(["none", "int8", "16a8w"], "precision")),
 }
 
+# Some channels' weights vanish beside their bias: see `saturated_bias` in docs/upstream-faults.md.
+REAL_FAULTS = {("litert", "resnet18", "int8")}
+
 
 def main():
     if unknown := set(sys.argv[1:]) - {*MODELS, *TARGETS}:
@@ -35,6 +38,7 @@ def main():
         options, expected = TARGETS[target]
         for scheme, verdict in expected.items():
             result = numgap.compare(MODELS[name], quantize=scheme, **options)
+            verdict = "fault" if (target, name, scheme) in REAL_FAULTS else verdict
             failures += result.verdict != verdict or not result.faithful
             print(
                 f"| {target} | {name} | {scheme} | {result.verdict} | {result.snr_db:.1f} "

@@ -5,6 +5,7 @@ import random
 from unittest import mock
 
 import torch
+from networks import Cumsum
 from planted import FAULTS_IN_A_MODEL, SMALLEST, Fault, size_of
 
 import numgap
@@ -98,10 +99,12 @@ class Planting(QnnTarget):
 
 def trials(model, samples, scheme, seed):
     choices, quantize = random.Random(seed), None if scheme == "float16" else scheme
-    # Its quantized averages and shared biases have real faults: see docs/upstream-faults.md.
+    # Its quantized averages, running sums and shared biases have real faults: see docs/upstream-faults.md.
     for name, layer in list(model.named_modules()):
         if isinstance(layer, torch.nn.AvgPool2d):
             model.set_submodule(name, torch.nn.MaxPool2d(layer.kernel_size))
+        elif quantize and isinstance(layer, Cumsum):
+            model.set_submodule(name, torch.nn.Identity())
         elif quantize and isinstance(layer, torch.nn.Linear) and ".block." in name:
             layer.bias = None
     # The runtime's process stays, since its imports take longer than a comparison.
@@ -111,7 +114,7 @@ def trials(model, samples, scheme, seed):
             options = {"samples": samples, "quantize": quantize, "cache": False}
             return numgap.compare(model, samples[0], target=target, **options)
 
-        yield None, compared()
+        yield None, (healthy := compared())
         left, done = FAULTS_IN_A_MODEL, set()
         while left:
             fault, target.edit = _chosen(target.exported, samples[0], choices)
@@ -120,8 +123,10 @@ def trials(model, samples, scheme, seed):
             done.add(target.edit[:2])
             # The back end may refuse the changed graph.
             with contextlib.suppress(numgap.TargetError):
-                yield fault, compared()
-                left -= 1
+                # A fault must change an output, and the back end drops some quantized clamps.
+                if (result := compared()).outputs != healthy.outputs:
+                    yield fault, result
+                    left -= 1
 
 
 def _edited(exported, kind, name, seed):
@@ -157,8 +162,9 @@ def _chosen(exported, sample, choices):
 
 
 def _follows(node, source):
-    is_folded = node.target in (aten.relu.default, aten.batch_norm.default)
-    return "quantize" in str(node.target) or (is_folded and source.target in _PRODUCTS)
+    name = str(node.target)
+    is_folded = node.target is aten.relu.default or "batch_norm" in name
+    return "quantize" in name or "getitem" in name or (is_folded and source.target in _PRODUCTS)
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ CASES = {
     "narrow_average": Case(
         lambda x: nn.functional.avg_pool2d(nn.functional.hardswish(x), 4), torch.randn(1, 8, 16, 16)
     ),
+    "cumsum": Case(lambda x: x.cumsum(1), torch.randn(2, 16, 4)),
 }
 
 if __name__ == "__main__":
