@@ -99,7 +99,7 @@ class Planting(QnnTarget):
 
 def trials(model, samples, scheme, seed):
     choices, quantize = random.Random(seed), None if scheme == "float16" else scheme
-    # Its quantized averages, running sums and shared biases have real faults: see docs/upstream-faults.md.
+    # These have real faults on the HTP: see docs/upstream-faults.md.
     for name, layer in list(model.named_modules()):
         if isinstance(layer, torch.nn.AvgPool2d):
             model.set_submodule(name, torch.nn.MaxPool2d(layer.kernel_size))
