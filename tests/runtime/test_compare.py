@@ -286,6 +286,6 @@ class TestRefusals:
         def forward(self, x):
             return x @ x @ x @ x
 
-        with pytest.raises(numgap.TargetError, match=r"sample 0.*no answer in 0.5 s") as caught:
-            numgap.compare(Composed(forward), torch.eye(3000), target="portable", timeout=0.5)
+        with pytest.raises(numgap.TargetError, match=r"sample 0.*no answer in 1.5 s") as caught:
+            numgap.compare(Composed(forward), torch.eye(3000), target="portable", timeout=1.5)
         assert caught.value.stage == "run"

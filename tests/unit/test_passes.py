@@ -71,7 +71,7 @@ def test_a_wrong_decomposition_is_not_handed_to_a_target(monkeypatch):
 
 def test_every_action_acts_somewhere():
     groups = (recipe.REWRITING, recipe.QUANTIZING, recipe.ON_MODULE, recipe.LOWERING)
-    assert set().union(*groups) == set(typing.get_args(recipe.Action))
+    assert set(recipe.WIDENING).union(*groups) == set(typing.get_args(recipe.Action))
 
 
 def test_an_exact_pass_may_change_an_output_that_is_only_rounding():
