@@ -46,7 +46,7 @@ CASES = {
     "ceil_avg_pool": layer(nn.AvgPool2d(2, ceil_mode=True, count_include_pad=False), IMAGE),
     "ceil_max_pool": layer(nn.MaxPool2d(2, 2, 1, ceil_mode=True), IMAGE),
     "pad_before_max_pool": Case(
-        lambda x: F.max_pool2d(F.pad(x, [1] * 4, value=0.0), 2, 2), IMAGE * 1e-3
+        lambda x: F.max_pool2d(F.pad(x, [1] * 4, value=0.0), 2, 2), torch.randn(1, 8, 16, 16) + 5
     ),
     "pad_before_avg_pool": Case(
         lambda x: F.avg_pool2d(F.pad(x, [1] * 4, value=0.0), 3, 2, 1, False, False),

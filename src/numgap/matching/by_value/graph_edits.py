@@ -53,7 +53,13 @@ def with_gains_apart(graph: ReferenceGraph) -> ReferenceGraph:
 
     def may_fold(op: Op) -> bool:
         readers = set(map(traits.short_name, graph.users[op.name]))
-        return traits.short_name(op) == "layer_norm" and readers == {"linear"}
+        if traits.short_name(op) != "layer_norm" or readers != {"linear"}:
+            return False
+        # A gain of 1 and a bias of 0 leave the norm's own result to be seen.
+        given = op.named_arguments()
+        pairs = ((given.get("weight"), 1), (given.get("bias"), 0))
+        held = ((graph.ops[x.name], none) for x, none in pairs if isinstance(x, Ref))
+        return any(x.role is not Role.CONSTANT or (x.value != none).any() for x, none in held)
 
     return _with_operands_apart(graph, may_fold, {"weight": "mul", "bias": "add"})
 
