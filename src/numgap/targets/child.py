@@ -18,7 +18,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from numgap.errors import TargetError, summarize
 from numgap.storage.full_disk import NoRoom, lacked_room
@@ -129,6 +129,19 @@ class Child:
                 else [*logged[:_LOG_LINES], *logged[-_LOG_LINES:]]
             )
         return TargetError("\n".join(lines), step["stage"], step["sample"])
+
+
+class RunsInChild:
+    """A target whose runtime's process starts with it, and stops when it rests."""
+
+    _child: Child
+
+    def __enter__(self) -> Self:
+        self._child.start()
+        return self
+
+    def rest(self) -> None:
+        self._child.stop()
 
 
 def launch() -> None:

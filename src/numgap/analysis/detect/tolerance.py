@@ -175,7 +175,7 @@ class Tolerance:
         if self._qparams is not None:
             # Symmetric ranges leave out the lowest integer, which hardware uses all the same.
             seen = self._qparams.clip(seen) if self._qparams.qmin == -127 else seen
-            expected = self._qparams.clip(expected)
+            expected = self.within_range(expected)
         error = difference(expected, seen).abs_()
         if not all_finite(error):
             # An integer has no NaN, so any value may stand for one.
@@ -184,7 +184,8 @@ class Tolerance:
                 return math.inf
             error = error.masked_fill(ignored, 0).nan_to_num(0, 0, 0)
         if self._qparams is not None:
-            error = error.masked_fill(self._unknown_inputs(error), 0)
+            if self._skipped:
+                error = error.masked_fill(self._unknown_inputs(error), 0)
             step = self._qparams.scale.double()
             steps, noise = (error / step - 0.5).clamp(min=0), self._noise / step
             return max(

@@ -5,12 +5,12 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError, require, summarize
 from numgap.ir.raw_trace import RawTrace
 from numgap.targets.base import Job
-from numgap.targets.child import Child
+from numgap.targets.child import Child, RunsInChild
 from numgap.targets.open import OpenTarget
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _FUSED = (
 )
 
 
-class TfliteFile(OpenTarget):
+class TfliteFile(RunsInChild, OpenTarget):
     is_file = True
     packages: tuple[str, ...] = ("ai-edge-litert",)
 
@@ -32,13 +32,6 @@ class TfliteFile(OpenTarget):
         require("ai_edge_litert", extra="litert-runtime", purpose=f"Running {path}")
         self.label, self._path = str(path), path
         self._child = Child("numgap.targets.litert.runner")
-
-    def __enter__(self) -> Self:
-        self._child.start()
-        return self
-
-    def rest(self) -> None:
-        self._child.stop()
 
     def build(self, job: Job) -> None:
         from numgap.targets.litert.model_file import TfliteModel

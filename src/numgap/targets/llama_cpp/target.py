@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from numgap.errors import InputError, require
 from numgap.ir.raw_trace import RawTrace
 from numgap.targets.base import Job
-from numgap.targets.child import Child
+from numgap.targets.child import Child, RunsInChild
 from numgap.targets.open import OpenTarget
 
 if TYPE_CHECKING:
     from numgap.ir.inputs import Inputs
 
 
-class GgufFile(OpenTarget):
+class GgufFile(RunsInChild, OpenTarget):
     is_file = True
     packages = ("gguf", "llama-cpp-python")
     task = "classify"
@@ -26,13 +26,6 @@ class GgufFile(OpenTarget):
             require(module, extra="llama-cpp", purpose=f"Running {path}")
         self.label, self._path = str(path), path
         self._child = Child("numgap.targets.llama_cpp.runner")
-
-    def __enter__(self) -> Self:
-        self._child.start()
-        return self
-
-    def rest(self) -> None:
-        self._child.stop()
 
     def build(self, job: Job) -> None:
         from numgap.targets.llama_cpp.values import GgufValues

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from numgap.errors import TargetError, require
 from numgap.ir.trace import Trace
 from numgap.results.recipe import REWRITING
 from numgap.targets.base import Job, StockCode, Target
-from numgap.targets.child import Child
+from numgap.targets.child import Child, RunsInChild
 from numgap.targets.onnx.plan import CONVERTED, OPTIMIZED, WEIGHTS
 from numgap.targets.plan_file import store_plan
 
@@ -25,7 +25,7 @@ _EARLIER: tuple[tuple[StageName, str, str], ...] = (
 )
 
 
-class OnnxRuntimeTarget(Target):
+class OnnxRuntimeTarget(RunsInChild, Target):
     name = "onnxruntime"
     stock_code = StockCode("ONNX Runtime")
     packages = ("onnx", "onnx-ir", "onnxscript", "onnxruntime")
@@ -36,13 +36,6 @@ class OnnxRuntimeTarget(Target):
         for module in ("onnx", "onnxscript", "onnxruntime"):
             require(module, extra="onnxruntime", purpose=f"The target {self.name}")
         self._child = Child("numgap.targets.onnx.runner")
-
-    def __enter__(self) -> Self:
-        self._child.start()
-        return self
-
-    def rest(self) -> None:
-        self._child.stop()
 
     def export(self, *arguments: Any, **options: Any) -> ExportedProgram:
         from numgap.targets.onnx.conversion import export_for_onnx

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from numgap.errors import InputError, require, summarize
 from numgap.ir.raw_trace import RawTrace
 from numgap.targets.base import Job
-from numgap.targets.child import Child
+from numgap.targets.child import Child, RunsInChild
 from numgap.targets.open import OpenTarget
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _OPTIMIZED = (
 )
 
 
-class OnnxFile(OpenTarget):
+class OnnxFile(RunsInChild, OpenTarget):
     is_file = True
     packages: tuple[str, ...] = ("onnx", "onnxruntime")
     excludes_nodes = True
@@ -33,13 +33,6 @@ class OnnxFile(OpenTarget):
             require(module, extra="onnxruntime", purpose=f"Running {path}")
         self.label, self._path = str(path), path
         self._child = Child("numgap.targets.onnx.runner")
-
-    def __enter__(self) -> Self:
-        self._child.start()
-        return self
-
-    def rest(self) -> None:
-        self._child.stop()
 
     def build(self, job: Job) -> None:
         from numgap.targets.onnx.given.values import FileValues
