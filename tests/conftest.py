@@ -1,10 +1,14 @@
 import gc
 import os
+import sys
 
 import pytest
+import shortcuts
 import torch
 from hypothesis import settings
+from warm.python import warm_python
 
+shortcuts.take()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -29,6 +33,27 @@ def shared_runtime():
     child.stop()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_onnx_runtime():
+    from numgap.targets.child import Child
+    from numgap.targets.onnx import target
+
+    child = Child("numgap.targets.onnx.runner")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(target, "Child", lambda module: child)
+        patch.setattr(target.OnnxRuntimeTarget, "__exit__", lambda *arguments: None)
+        yield
+    child.stop()
+
+
+@pytest.fixture
+def warm_reproducers(monkeypatch):
+    """A reproducer's script is tried in a warm process, which has no numgap either."""
+    from numgap.reproducer import reproduce
+
+    monkeypatch.setattr(reproduce, "tied", lambda command: [warm_python(), *command[1:]])
+
+
 @pytest.fixture(scope="module")
 def browser():
     from browsing import chromium
@@ -43,6 +68,12 @@ def seeded():
     yield
     # Spares each later collection the millions of objects that the imports made.
     gc.freeze()
+
+
+def pytest_collection_finish():
+    # A run of a few quick tests is not worth the import.
+    if "executorch.exir" in sys.modules:
+        shortcuts.keep_quantizer_patterns()
 
 
 def pytest_sessionfinish():

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
+from warm.python import warm_python
 
 import numgap
 from numgap.frontend.export.exporter import export_model
@@ -65,8 +66,10 @@ def holds(document, older):
     return document == older
 
 
-def run_numgap(*arguments, **options):
-    command = [sys.executable, "-m", "numgap", *map(str, arguments)]
+def run_numgap(*arguments, cold=False, **options):
+    # These commands start quickly, since they import no PyTorch.
+    cold = cold or arguments[0] in ("log", "diff", "report")
+    command = [sys.executable if cold else warm_python(), "-m", "numgap", *map(str, arguments)]
     # pytest's readline sets COLUMNS behind os.environ's back.
     options.setdefault("env", dict(os.environ))
     return subprocess.run(command, capture_output=True, text=True, **options)

@@ -2,12 +2,12 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 import torch
 from executorch.examples.models.llama.llama_transformer import construct_transformer
 from executorch.examples.models.llama.model_args import ModelArgs
+from warm.python import warm_python
 
 import numgap
 
@@ -41,7 +41,7 @@ def test_its_loss_is_that_of_the_rounded_weights(tmp_path):
     model = construct_transformer(ModelArgs(**SIZES, **cached, max_seq_len=16)).eval()
     torch.save(model.state_dict(), tmp_path / "float.pth")
     (tmp_path / "params.json").write_text(json.dumps(SIZES))
-    subprocess.run([sys.executable, "-c", EXPORT], cwd=tmp_path, check=True, capture_output=True)
+    subprocess.run([warm_python(), "-c", EXPORT], cwd=tmp_path, check=True, capture_output=True)
     texts = [([2, 3, 4, 9], 0), ([28], 4), ([35], 5)]
     calls = [(torch.tensor([text]), {"input_pos": torch.tensor([at])}) for text, at in texts]
     result = numgap.compare(model, calls[0], samples=calls, against=tmp_path / "llama.pte")

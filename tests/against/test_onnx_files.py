@@ -95,6 +95,46 @@ def test_integers_are_rounding_with_shares_and_hide_no_wrong_weight(form, tmp_pa
     assert (finding.module, finding.cause) == ("head", "weights")
 
 
+def test_a_bias_that_an_outlier_makes_coarse_is_blamed_and_its_node_excluded(tmp_path):
+    model = Net()
+    model.mix.bias.data[3] = -90
+    source, path = exported(model, tmp_path / "net.onnx"), tmp_path / "int8.onnx"
+    quantization.quantize_static(source, path, Calibration(), nodes_to_exclude=["/mix/MatMul"])
+    result = numgap.compare(model, IMAGE, against=path)
+    [finding] = [each for each in result.findings if each.site == "mix.bias:weight"]
+    assert finding.explanation.startswith("The bias is rounded to int8")
+    assert "/mix/Add" in result.nodes_to_exclude
+
+
+class Residual(nn.Module):
+    """With `factors`, it is the same function, whose stream has rescaled channels."""
+
+    def __init__(self, factors=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem, self.up = nn.Linear(192, 32), nn.Linear(32, 64)
+        self.down, self.head = nn.Linear(64, 32), nn.Linear(32, 16)
+        if factors is not None:
+            for writer in (self.stem, self.down):
+                writer.weight.data *= factors[:, None]
+                writer.bias.data *= factors
+            for reader in (self.up, self.head):
+                reader.weight.data /= factors
+
+    def forward(self, image):
+        stream = self.stem(image.flatten(1))
+        return self.head(stream + self.down(self.up(stream).tanh()))
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_mildly_equalized_channels_are_not_taken_for_the_models_own(form, tmp_path):
+    factors = torch.linspace(0.85, 1.15, 32)
+    path = quantized(exported(Residual(factors), tmp_path / "net.onnx"), form)
+    result = numgap.compare(Residual(), IMAGE, against=path)
+    assert result.verdict == "precision"
+    assert all(-0.1 < site.share < 1.1 and site.accumulated.snr_db > 25 for site in result.sites)
+
+
 @pytest.mark.parametrize("form", ["dynamic", "QOperator"])
 def test_signed_weights_are_a_fault_only_where_the_processor_saturates(form, tmp_path):
     source, path = exported(Net(), tmp_path / "net.onnx"), tmp_path / "signed.onnx"

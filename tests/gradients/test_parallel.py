@@ -2,10 +2,10 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from warm.python import warm_python
 
 import numgap
 
@@ -34,7 +34,7 @@ def loss(output):
 
 
 def torchrun(*arguments, **options):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = [warm_python(), "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     given = [*command, *map(str, arguments)]
     return subprocess.run(given, capture_output=True, text=True, timeout=300, **options)
 

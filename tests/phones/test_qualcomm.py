@@ -88,7 +88,7 @@ def test_a_recurrent_layer_that_the_lowering_leaves_in_float_is_no_fault():
 
 def test_a_users_own_lowering_gets_no_false_fault_on_any_target():
     assert numgap.compare(HEALTHY, target="qnn").verdict == "precision"
-    done = run_numgap("compare", HEALTHY, "--target", "portable", env=with_libraries())
+    done = run_numgap("compare", HEALTHY, "--target", "portable", cold=True, env=with_libraries())
     assert done.stdout.startswith("PRECISION LOSS") and "emulator" in done.stdout
 
 

@@ -63,7 +63,7 @@ def test_a_fault_gives_status_1_and_the_documented_keys(tmp_path):
 def test_noise_shows_only_under_verbose_and_min_snr_sets_the_status(tmp_path):
     (tmp_path / "noisy.py").write_text(NOISY)
     command = ["compare", tmp_path / "noisy.py", "--target", "xnnpack", "--quantize", "int8"]
-    quiet = run_numgap(*command, "--min-snr", "20", "--sites")
+    quiet = run_numgap(*command, "--min-snr", "20", "--sites", cold=True)
     assert quiet.returncode == 0 and "PRECISION LOSS" in quiet.stdout
     assert all(line.endswith(" ...") for line in quiet.stderr.splitlines())
     assert "Building for xnnpack ..." in quiet.stderr and "chatter" not in quiet.stdout
@@ -94,6 +94,6 @@ def test_an_abort_of_the_runtime_gives_status_3_with_its_message(tmp_path):
     ],
 )
 def test_bad_input_gives_status_2_and_no_traceback(arguments, message):
-    done = run_numgap("compare", *arguments, "--json")
+    done = run_numgap("compare", *arguments, "--json", cold=True)
     assert done.returncode == 2 and message in strict_json(done.stdout)["error"]["message"]
     assert message in done.stderr and "Traceback" not in done.stderr

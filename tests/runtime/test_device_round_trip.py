@@ -4,7 +4,6 @@ import json
 import math
 import shutil
 import subprocess
-import sys
 from importlib.metadata import version
 
 import pytest
@@ -12,6 +11,7 @@ import torch
 from support import CASES, Composed, quick_quantizer
 from torch import nn
 from typer.testing import CliRunner
+from warm.python import warm_python
 
 import numgap
 from numgap.cli.program import app
@@ -83,7 +83,7 @@ def kits(tmp_path_factory):
     for name, target in TARGETS.items():
         modules = ["blocks.[1].proj"] if name == "limited" else []
         numgap.probe(**arguments(name), target=target, modules=modules, out=root / name)
-    command = [sys.executable, "-c", DEVICE, *(str(root / name) for name in TARGETS)]
+    command = [warm_python(), "-c", DEVICE, *(str(root / name) for name in TARGETS)]
     done = subprocess.run(command, capture_output=True, text=True, cwd=root)
     assert done.returncode == 0, done.stderr
     return root
@@ -260,7 +260,7 @@ def test_the_script_keeps_state_in_server_mode_and_ends_when_the_runner_fails(ki
     folder = copy_of("state")
     shutil.rmtree(folder / "outputs")
     assert subprocess.run(["sh", "run.sh", "false"], cwd=folder, timeout=60).returncode
-    subprocess.run(["sh", "run.sh", sys.executable, "-c", SERVER], cwd=folder, check=True)
+    subprocess.run(["sh", "run.sh", warm_python(), "-c", SERVER], cwd=folder, check=True)
     served, direct = (
         {path.name: path.read_bytes() for path in (each / "outputs").iterdir()}
         for each in (folder, kits / "state")

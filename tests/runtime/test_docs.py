@@ -24,6 +24,7 @@ def marked(page):
 @pytest.mark.parametrize(
     "page", [marked(page) for page in PAGES if examples(page) and page.stem not in OF_PHONES]
 )
+@pytest.mark.usefixtures("warm_reproducers")
 def test_examples(page, tmp_path, monkeypatch, capfd):
     run_examples(page, tmp_path, monkeypatch, capfd)
 

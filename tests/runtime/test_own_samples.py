@@ -2,7 +2,6 @@
 
 import collections
 import subprocess
-import sys
 import types
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 from support import Composed, line_of
 from torch import nn
 from torch.export import Dim
+from warm.python import warm_python
 
 import numgap
 
@@ -93,7 +93,7 @@ def test_a_device_cannot_vouch_for_a_constant_example(tmp_path):
     model, x = Composed(scaled_product, linear=nn.Linear(8, 8)), torch.zeros(4, 8)
     kit = numgap.probe(model, x, target="xnnpack", out=tmp_path)
     assert any("constant" in note for note in kit.notes)
-    subprocess.run([sys.executable, "run.py"], cwd=tmp_path, check=True)
+    subprocess.run([warm_python(), "run.py"], cwd=tmp_path, check=True)
     assert numgap.compare(model, x, recorded=tmp_path).verdict == "inconclusive"
 
 

@@ -17,6 +17,7 @@ import numgap
 from numgap.analysis.detect import checks
 from numgap.analysis.measurement import Measurement
 from numgap.pipeline.prebuilt_targets import CheckedPteTarget
+from numgap.targets.executorch.prebuilt.other_side import PteSide
 from numgap.targets.executorch.prebuilt.target import PrebuiltTarget
 
 EXPECTED = json.loads((CASES / "expected.json").read_bytes())
@@ -57,6 +58,13 @@ def write(path, program, target="xnnpack", config=None):
     path.write_bytes(built.buffer)
     built.write_tensor_data_to_file(str(path.parent))
     return path
+
+
+@pytest.fixture(autouse=True)
+def runtime_stays(monkeypatch):
+    """A file that is not the model's would start the shared runtime anew."""
+    for kind in (PrebuiltTarget, PteSide):
+        monkeypatch.setattr(kind, "rest", lambda self: None)
 
 
 @pytest.fixture(scope="module")

@@ -23,15 +23,21 @@ NEEDED = {
     "xnn_linear_batchnorm_rank3": ["aten.linear", "aten.batch_norm"],
     "xnn_relu_then_hardtanh": ["aten.conv2d", "aten.relu", "aten.hardtanh"],
 }
+# A warm process would hide an import that a script lacks, so one script of each target starts cold.
+COLD = {
+    EXPECTED[name]["target"]: name for name in FAULTS if "only_on" not in EXPECTED[name]
+}.values()
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_case_yields_a_small_script_with_nothing_private(name, tmp_path):
+def test_a_case_yields_a_small_script_with_nothing_private(name, tmp_path, request):
     case = EXPECTED[name]
     if not version("executorch").startswith(case.get("only_on", "")):
         pytest.skip(f"shows on ExecuTorch {case['only_on']}: run `make test-executorch-1.4`")
     if case["target"] == "onnxruntime":
         pytest.importorskip("onnxruntime")
+    if name not in COLD:
+        request.getfixturevalue("warm_reproducers")
     result = numgap.repro(CASES / f"{name}.py", target=case["target"], out=tmp_path)
     assert (result.status, result.finding.module) == ("reproduced", case["module"]), result.reason
     assert 1 <= len(result.operators) <= 5

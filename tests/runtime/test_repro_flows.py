@@ -11,6 +11,7 @@ from closed_back_ends import Fusing, Stored, aten, fuse_badly
 from safetensors.torch import load_file
 from support import CASES, Composed, run_numgap
 from torch import nn
+from warm.python import warm_python
 
 import numgap
 from numgap.cli.running import show
@@ -20,6 +21,8 @@ from numgap.reproducer.minify.trial import is_alike
 from numgap.reproducer.reproduce import ScriptOutcome
 
 TRIGGER = 0.123456
+
+pytestmark = pytest.mark.usefixtures("warm_reproducers")
 
 
 class Fussy(Stored):
@@ -45,7 +48,7 @@ class Twice(Stored):
 def run(folder, old="", new=""):
     script = folder / "edited.py"
     script.write_text((folder / "repro.py").read_text().replace(old, new))
-    return subprocess.run([sys.executable, script], capture_output=True, text=True)
+    return subprocess.run([warm_python(), script], capture_output=True, text=True)
 
 
 def test_the_script_exits_with_1_for_the_fault_alone(tmp_path):

@@ -35,7 +35,7 @@ def test_saturation_is_named_in_any_convolution(tmp_path):
     # OpenVINO reads this once and for good, both where it builds and where it runs.
     limited = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     options = ("--target", "openvino", "--quantize", "int8", "--json")
-    done = run_numgap("compare", tmp_path / "model.py", *options, env=limited)
+    done = run_numgap("compare", tmp_path / "model.py", *options, cold=True, env=limited)
     faults = [finding for finding in json.loads(done.stdout)["findings"] if finding["fault"]]
     named = {fault["module"]: "saturate" in fault["explanation"] for fault in faults}
     assert named == {"grouped": True, "even": True, "deep": True}

@@ -79,6 +79,7 @@ def test_fix_sees_the_rare_sample_and_checks_all_the_data():
     assert repair.repaired == rerun.passes()
 
 
+@pytest.mark.usefixtures("warm_reproducers")
 def test_repro_sees_the_rare_sample():
     reproducer = numgap.repro(VERDICTS / "rare_sample.py", target="portable", data="rare.npy")
     assert (reproducer.status, reproducer.operators) == ("reproduced", ["aten.remainder"])

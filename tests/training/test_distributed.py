@@ -4,12 +4,12 @@ import json
 import os
 import runpy
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from support import ROOT
+from warm.python import warm_python
 from watching import assert_near, expected_table, six_tensors, table
 
 import numgap
@@ -23,7 +23,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     command = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run(
-        [sys.executable, *command, "--nproc-per-node=2", SCRIPT, folder],
+        [warm_python(), *command, "--nproc-per-node=2", SCRIPT, folder],
         env=os.environ | {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ import torch
 from browsing import opened, visit_every_view
 from support import Composed, line_of, run_numgap
 from torch import nn
+from warm.python import warm_python
 
 import numgap
 from numgap.pipeline.data.run import DataRun
@@ -164,7 +164,7 @@ def test_two_ranks_give_the_result_of_one(tmp_path):
     (tmp_path / "model.py").write_text(MODEL)
     np.save(tmp_path / "rows.npy", ROWS.double())
     command = ["compare", "model.py", "--target", "bf16", "--data", "rows.npy", "--task", "embed"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launcher = [warm_python(), "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launcher += [
         "--rdzv-backend",
         "c10d",
