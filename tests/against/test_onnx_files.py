@@ -126,13 +126,18 @@ class Residual(nn.Module):
         return self.head(stream + self.down(self.up(stream).tanh()))
 
 
-@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
-def test_mildly_equalized_channels_are_not_taken_for_the_models_own(form, tmp_path):
-    factors = torch.linspace(0.85, 1.15, 32)
-    path = quantized(exported(Residual(factors), tmp_path / "net.onnx"), form)
+@pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
+@pytest.mark.parametrize("decades", [0.013, 0.07, 0.3])
+def test_equalized_channels_are_no_fault_unless_their_factors_stay(form, decades, tmp_path):
+    other = Residual(torch.logspace(-decades, decades, 32))
+    path = quantized(exported(other, tmp_path / "net.onnx"), form)
     result = numgap.compare(Residual(), IMAGE, against=path)
     assert result.verdict == "precision"
     assert all(-0.1 < site.share < 1.1 and site.accumulated.snr_db > 25 for site in result.sites)
+    if decades > 0.05:
+        other.stem = Residual().stem
+        path = quantized(exported(other, tmp_path / "net.onnx"), form)
+        assert numgap.compare(Residual(), IMAGE, against=path).verdict == "fault"
 
 
 @pytest.mark.parametrize("form", ["dynamic", "QOperator"])

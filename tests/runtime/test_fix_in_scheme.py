@@ -82,6 +82,12 @@ def test_unequal_channels_are_repaired_within_static_int8(mobile):
     assert divergence(Mobile(), out / "model.pte", images(24, 2)) < 0.02
 
 
+def test_a_file_with_rescaled_channels_has_no_fault_against_the_float_model(mobile):
+    _, out, how = mobile
+    result = numgap.compare(Mobile(), how["samples"][0], against=out / "model.pte")
+    assert result.verdict == "precision" and not any(site.fault for site in result.sites)
+
+
 def test_a_ruined_output_is_blamed_on_the_rounding_that_ruins_it_alone():
     torch.manual_seed(0)
     first, second, head = nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 10)

@@ -145,7 +145,7 @@ def site_of(
 
 def _quantized_nodes(measurement: Measurement, end: Op) -> list[str]:
     part, kernel = measurement.trace.counterparts.get(end.name), measurement.kernel(end.name)
-    if part is None or not (end.qdq or (kernel and (kernel.inner_error or kernel.weights))):
+    if part is None or not (end.qdq or (kernel and (kernel.inner_error or kernel.weight_error))):
         return []
     return list(
         dict.fromkeys(step.node for step in part.computing if step.node and step.is_quantized)

@@ -66,7 +66,10 @@ def explain_low_precision(
     kernels = filter(None, (measurement.kernel(op.name) for op in subgraph.ops))
     if compressed := next((kernel for kernel in kernels if kernel.weights), None):
         text = f"The target compresses the weights to {compressed.weights}."
-        return Explanation("weight_rounding", text, {"weight_error": compressed.weight_error})
+        evidence = {"weight_error": compressed.weight_error}
+        if compressed.inner_error > compressed.weight_error:
+            return Explanation("rounding", f"{compressed.caveat} {text}", evidence)
+        return Explanation("weight_rounding", text, evidence)
     if operands := measurement.operands_of(subgraph.ops):
         return Explanation("rounding", f"The target computes this product with {operands}.")
     dtype = measurement.format_of(subgraph.ops)

@@ -46,7 +46,7 @@ class Moments(NamedTuple):
 class Candidates:
     """A value and its rearranged copies count as one candidate, which has several forms."""
 
-    def __init__(self, trace: RawTrace) -> None:
+    def __init__(self, trace: RawTrace, excluded: Container[RawValue] = ()) -> None:
         self.is_ordered = trace.is_ordered
         self.has_flow = any(value.inputs for value in trace.values)
         self.position = {value: index for index, value in enumerate(trace.values)}
@@ -60,7 +60,9 @@ class Candidates:
             if is_comparable(tensor):
                 key = (tuple(size for size in tensor.shape if size != 1), tensor.dtype)
                 self._forms[value.original].setdefault(key, value)
-        self._all = sorted(self._forms, key=self.place_of)
+        self._all = sorted(
+            (each for each in self._forms if each not in excluded), key=self.place_of
+        )
         self._by_size: dict[tuple[int, bool], list[RawValue]] = defaultdict(list)
         for candidate in self._all:
             self._by_size[_size(self._tensor(candidate))].append(candidate)

@@ -23,6 +23,7 @@ from numgap.matching.by_value.graph_edits import (
 )
 from numgap.matching.by_value.layouts import Layout, Wanted
 from numgap.matching.by_value.outputs import OutputPair, last_position, pair_outputs
+from numgap.matching.by_value.rescaled import rescaled_values
 from numgap.matching.by_value.resync import Resync
 from numgap.matching.by_value.roundings import Roundings
 from numgap.matching.by_value.walk import Match, Walk
@@ -34,6 +35,7 @@ from numgap.numerics.levels import FLOAT32_DB
 _SUM_DISTANCES = (2e-5, 0.012)
 # Some integer kernels truncate their result, where most round it.
 _TRUNCATING = 1.5
+_MOST_WALKS = 3
 _NOTHING_IN_COMMON = (
     "None of the other side's tensors resembles one of the model's. Check that it is the same "
     "model, with the same weights and inputs."
@@ -126,26 +128,40 @@ def _walks(
 ) -> list[Walk]:
     walks, fruitless = [], set[Hashable]()
     state: Values = {}
+    outputs = graph.with_role(Role.OUTPUT)
     for call, raw in zip(calls, raws, strict=True):
-        walk = Walk(graph, raw, call.inputs, state, call.mask)
         own = [pair.reference(call.outputs[pair.own]) for pair in pairs]
         seen = _arranged(pairs, raw.probed_outputs or raw.outputs, own)
         is_equal = bool(pairs) and output_snr([own], [seen]) >= FLOAT32_DB
-        if is_equal and has_gradients:
-            # A tensor that is only nearly the same one has another gradient.
-            walk.be_exact()
-        resync = None if is_equal else Resync(walk, fruitless)
-        for op in (op for op in graph.ops.values() if op.name not in walk.fixed):
-            walk.visit(op)
-            if resync:
-                resync.catch_up()
-        if resync:
-            resync.finish()
+        ends = {outputs[pair.own].name: tensor for pair, tensor in zip(pairs, seen, strict=True)}
+        excluded: set[RawValue] = set()
+        for _ in range(_MOST_WALKS):
+            walk = Walk(graph, raw, call.inputs, state, call.mask, excluded)
+            if is_equal and has_gradients:
+                # A tensor that is only nearly the same one has another gradient.
+                walk.be_exact()
+            _go_through(walk, None if is_equal else Resync(walk, fruitless))
+            if is_equal:
+                break
             _take_rounded_outputs(walk, raw, pairs)
+            is_quantized = any(value.is_quantized for value in raw.values)
+            if not is_quantized or (rescaled := rescaled_values(walk, ends)) <= excluded:
+                break
+            excluded |= rescaled
+        walk.keep_only([n for n, m in walk.matches.items() if m.value.original not in excluded])
         writes = () if raw.is_stateless else graph.with_role(Role.STATE_WRITE)
         state |= {op.attribute: walk.values[op.name] for op in writes}
         walks.append(walk)
     return walks
+
+
+def _go_through(walk: Walk, resync: Resync | None) -> None:
+    for op in (op for op in walk.graph.ops.values() if op.name not in walk.fixed):
+        walk.visit(op)
+        if resync:
+            resync.catch_up()
+    if resync:
+        resync.finish()
 
 
 def _take_rounded_outputs(walk: Walk, raw: RawTrace, pairs: list[OutputPair]) -> None:

@@ -6,7 +6,7 @@ import heapq
 import itertools
 import math
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -81,8 +81,9 @@ class Walk:
         sample: Sequence[Any],
         state: Values,
         mask: Tensor | None,
+        excluded: Container[RawValue] = (),
     ) -> None:
-        self.graph, self.candidates, self._mask = graph, Candidates(trace), mask
+        self.graph, self.candidates, self._mask = graph, Candidates(trace, excluded), mask
         # With the other side's own weights, a quantized result can be told from a wrong one.
         stored = pair_weights(graph, trace)
         self._paired = {weight for weight, _ in stored.values()}
@@ -191,6 +192,11 @@ class Walk:
             return op.role is not Role.CALL
         is_lookup = traits.short_name(op) in ("embedding", "gather", "index", "index_select")
         return not (is_lookup and op.inputs[0] in self.fixed)
+
+    def is_refitted(self, weight: RawValue) -> bool:
+        """Whether it is a quantized matrix or kernel, and no rounding of one of the model's."""
+        is_matrix = weight.tensor is not None and weight.tensor.dim() > 1
+        return is_matrix and weight.rounding is not None and weight not in self._paired
 
     def start_of(self, op: Op) -> int:
         return max((self._reached.get(name, -1) for name in op.inputs), default=-1)

@@ -23,7 +23,7 @@ from numgap.numerics.qparams import QParams
 
 MOST_LOST = 0.5
 """No usable format loses more of a weight, by RMS."""
-_RELATED, _MOST_GAIN, _MOST_TRIED = 0.6, 0.03, 16
+_RELATED, _MOST_GAIN, _MOST_TRIED, _SAMPLED = 0.6, 0.03, 16, 256
 
 _Arrange = Callable[[Tensor], Tensor]
 
@@ -111,8 +111,17 @@ def _arrangements(own: Tensor, weight: RawValue) -> Iterator[_Arrange]:
         wanted, form = Wanted(own.T if turns[0] else own), given.T if turns[1] else given
         is_whole = given.numel() == own.numel()
         fit = wanted.fit(form, _RELATED / 2) if is_whole else wanted.fit_block(form)
-        if fit.distance <= _RELATED * wanted.chance or (is_whole and wanted.chance < 0.1):
+        is_unclear = is_whole and (wanted.chance < 0.1 or _is_coarse(own, weight))
+        if fit.distance <= _RELATED * wanted.chance or is_unclear:
             yield functools.partial(_arranged, fit.layout, wanted.shape, turns)
+
+
+def _is_coarse(own: Tensor, weight: RawValue) -> bool:
+    """Whether an outlier makes the steps so wide that rounding leaves most values no likeness."""
+    assert weight.rounding is not None and weight.tensor is not None
+    some = own.flatten()[:: 1 + own.numel() // _SAMPLED]
+    has_scales = weight.rounding.qparams is not None
+    return has_scales and largest_error(weight.tensor, weight.rounding) > some.abs().median().item()
 
 
 def _arranged(
