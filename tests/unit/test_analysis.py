@@ -157,6 +157,13 @@ class TestCauses:
         found = planted(program, (sample or calibration)(x))
         assert {f.site: f.cause for f in found.findings}["linear:input"] == cause
 
+    def test_values_cut_off_in_a_channel_that_nothing_reads_are_not_the_cause(self):
+        x, layer = torch.randn(64, 16), nn.Linear(16, 16)
+        layer.weight.data[:, 0] = 0
+        program = int8_program(layer, x.index_fill(1, torch.tensor(0), 300))
+        found = planted(program, x.index_fill(1, torch.tensor(0), 400))
+        assert {f.site: f.cause for f in found.findings}["linear:input"] == "outliers"
+
     def test_a_range_that_no_value_needs_is_not_put_down_to_outliers(self, x):
         found = planted(int8_program(nn.Linear(16, 16, bias=False), x * 1e-3), x * 1e-3)
         assert {finding.cause for finding in found.findings} <= {"rounding", "weight_rounding"}

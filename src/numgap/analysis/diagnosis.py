@@ -274,9 +274,8 @@ def _explain_loss(
     totals: Accumulator | None,
 ) -> Explanation:
     if source.qdqs:
-        return explain_rounding(
-            measurement, source, totals.fits if totals and totals.is_uniform else {}
-        )
+        fits = totals.fits if totals and totals.is_uniform else {}
+        return explain_rounding(measurement, source, fits, site.share, owned_by)
     if ties := explain_ties(measurement, source):
         return ties
     check = source.checks[0]

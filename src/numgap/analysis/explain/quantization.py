@@ -12,6 +12,7 @@ from numgap.analysis.attention_masks import holds_mask
 from numgap.analysis.detect.conditioning import cancellation, summed_terms
 from numgap.analysis.detect.low_precision import first_excess, largest_in
 from numgap.analysis.explain.explanation import Explanation
+from numgap.analysis.explain.low_precision import OwnedBy
 from numgap.analysis.explain.range_fit import RangeFit, fraction_of_range, is_bulk
 from numgap.analysis.explain.unequal_channels import explain_channels
 from numgap.analysis.measurement import Measurement
@@ -44,7 +45,11 @@ def worst_qdq(measurement: Measurement, source: Source) -> Op:
 
 
 def explain_rounding(
-    measurement: Measurement, source: Source, pooled: Mapping[str, RangeFit]
+    measurement: Measurement,
+    source: Source,
+    pooled: Mapping[str, RangeFit],
+    share: float,
+    owned_by: OwnedBy,
 ) -> Explanation:
     """`pooled` are the fits of a whole data set, if the measurement has only a part of it."""
     op = worst_qdq(measurement, source)
@@ -61,7 +66,12 @@ def explain_rounding(
     }
     extent = f"{evidence['range_low']:.3g} to {evidence['range_high']:.3g}"
     steps = f"steps of {evidence['step']:.3g}"
-    if not math.isfinite(fit.lost) or fit.lost_by_clipping > fit.lost / 2:
+    widest = max(qparams.scale.max().item() for _, qparams in all_qparams)
+    is_clipped = fit.lost_by_clipping > fit.lost / 2
+    # What is cut off may lie in channels that the next layer hardly reads.
+    if is_clipped and owned_by(lambda right, seen: (seen - right).abs() <= widest) > share / 2 > 0:
+        is_clipped = False
+    if is_clipped or not math.isfinite(fit.lost):
         part = fit.clipped / fit.count
         text = (
             f"{part:.2%} of its {source.operand} lies outside the {name} range of {extent} and is "
@@ -69,7 +79,9 @@ def explain_rounding(
         )
         return Explanation("clipping", text, evidence | {"clipped_fraction": part})
     if source.kind == "weight":
-        text = f"The weights are rounded to {name}, in {steps} on average."
+        weight = measurement.graph.ops[op.inputs[0]].attribute or ""
+        subject = "The bias is" if weight.endswith("bias") else "The weights are"
+        text = f"{subject} rounded to {name}, in {steps} on average."
         return Explanation("weight_rounding", text, evidence)
     # The large values may lie in another tensor that shares the range.
     largest = max(each.largest for each in fits.values())

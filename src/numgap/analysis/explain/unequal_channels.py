@@ -40,7 +40,7 @@ def explain_channels(
         return None
     text = (
         f"Its {len(channels)} channels are unequal: the largest sets the range, and a quarter of "
-        f"them span at most {narrow:.2g} of its {levels} steps. `numgap fix` can scale them apart."
+        f"them span at most {narrow:.2g} of its {levels} steps. Rescale them, as SmoothQuant does."
     )
     return Explanation("unequal_channels", text, {"narrow_channel_steps": narrow})
 
