@@ -53,6 +53,32 @@ def test_the_norm_that_leaves_out_a_term():
     assert numgap.compare(path, target="eager").verdict == "match"
 
 
+@pytest.mark.parametrize("forgets", [False, True])
+def test_a_gain_of_ones_hides_no_mistake(forgets):
+    class Gain(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, gain):
+            ctx.save_for_backward(x, gain)
+            return x * gain
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, gain = ctx.saved_tensors
+            return grad * (1 if forgets else gain), (grad * x).sum(0)
+
+    class Fresh(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.gain = nn.Linear(8, 8), nn.Parameter(torch.ones(8))
+
+        def forward(self, x):
+            return Gain.apply(self.layer(x), self.gain)
+
+    result = numgap.compare(Fresh(), torch.randn(4, 8), target="eager", backward=True)
+    assert result.verdict == ("inconclusive" if forgets else "match")
+    assert any("only while gain holds one value" in text for text in result.unchecked) == forgets
+
+
 @pytest.mark.parametrize("forward", [torch.tanh, in_float32, in_numpy, through_a_pointer])
 def test_a_backward_is_checked_wherever_its_forward_runs(forward):
     assert checked(forward, lambda g, x, y: g * (1 - y * y)).verdict == "match"

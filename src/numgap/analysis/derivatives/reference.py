@@ -15,6 +15,7 @@ from torch import Tensor
 
 from numgap.analysis.derivatives.check import BackwardCheck, Checked, CheckOutcome
 from numgap.analysis.derivatives.forward_pass import TracedForward
+from numgap.analysis.derivatives.fresh_weights import wrong_with_other_weights
 from numgap.frontend.backward.functions import CustomCall
 from numgap.frontend.backward.tracer import JointTracer
 from numgap.frontend.eager.control_flow import ControlFlowPath
@@ -69,7 +70,8 @@ def with_true_derivatives(flow: ControlFlowPath) -> FunctionChecks:
     ]
     if not places:
         return FunctionChecks(flow, [], unchecked)
-    calls = graph.run(flow.inputs, only=set(_needed(graph, first.custom_calls)))
+    needed = set(_needed(graph, first.custom_calls))
+    calls = graph.run(flow.inputs, only=needed)
     ops, inputs = dict(graph.ops), [list(own) for own in flow.inputs]
     extras: dict[str, Op] = {}
     is_right, skipped = dict[str, bool](), dict[object, str]()
@@ -94,6 +96,17 @@ def with_true_derivatives(flow: ControlFlowPath) -> FunctionChecks:
             at = max(range(len(found)), key=lambda at: found[at].outcome.value)
             key = call.name, found[at].outcome
             skipped.setdefault(key, _why(call, position, op.operator, checks[at].given, found[at]))
+    for call, position, weights, given, wrong in wrong_with_other_weights(
+        graph, first, flow.inputs[0], needed
+    ):
+        if is_right[call.name]:
+            is_right[call.name] = False
+            skipped[call.name] = (
+                f"The backward of {call.name}{_at(graph.ops[call.results[position]].operator)} is "
+                f"right only while {', '.join(weights)} holds one value throughout. With other "
+                f"values it returns, for {call.argument_name(position)}, "
+                f"{_measured(wrong.derivative, given)}. Give the model trained or random weights."
+            )
     ordered = [each for op in ops.values() for each in (extras.get(op.name), op) if each]
     named = [name for name in is_right if is_right[name]]
     notes = [f"The backward of {', '.join(named)} gives the derivative of its forward."]
