@@ -57,6 +57,30 @@ def test_a_spike_in_a_large_layer_is_found_from_its_edges_on_an_idle_step():
     assert "sample" in watcher.events[0].explanation
 
 
+def test_a_spike_after_a_jump_of_the_learning_rate_names_that_update():
+    model = Net()
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = lambda step: optimizer.param_groups[0].update(lr=3 if step == 20 else 1e-3)  # noqa: E731
+    [event, *_] = train(model, 23, schedule, optimizer=optimizer).events
+    assert event.step == 21
+    assert "At step 20 the learning rate jumped to 3, 3e+03 times" in event.explanation
+
+
+def test_a_warm_up_is_not_blamed_for_a_spike():
+    finder = SpikeFinder()
+    for step, rate in enumerate([1e-9, 1e-4, 2e-4]):
+        finder.observe(step, [Size("fc", "output", 2.0)], rate=rate)
+    event, _ = finder.observe(3, [Size("fc", "output", 2e4)], rate=3e-4)
+    assert "learning rate" not in event.explanation and "its weights" in event.explanation
+
+
+def test_a_model_that_returns_its_loss_has_a_spike_of_the_loss():
+    finder = SpikeFinder()
+    for step, loss in enumerate([0.5] * 20 + [9.0]):
+        found = finder.observe(step, [Size("fc", "output", 2.0), Size("", "output", loss)], loss)
+    assert found[0].tensor == "loss" and "labels" in found[0].explanation
+
+
 def test_wrong_labels_are_a_spike_of_the_loss_alone():
     model, steps = nn.Linear(32, 4), iter(range(99))
     loss = lambda y: F.mse_loss(y, torch.full_like(y, 4.0 * (next(steps) == 20)))  # noqa: E731

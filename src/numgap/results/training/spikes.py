@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from numgap.results.training.rows import LOSS, Row, TrainingEvent, role_of
+from numgap.results.training.rows import LOSS, RATE, Row, TrainingEvent, role_of
 
 # A loss falls fast, and its early values would hide a spike for long.
 _WINDOW, _LOSS_WINDOW, _SHORT = 64, 32, 10
@@ -17,7 +17,7 @@ _WINDOW, _LOSS_WINDOW, _SHORT = 64, 32, 10
 _FORWARD_JUMP, _GRADIENT_JUMP, _LOSS_JUMP = 10, 20, 1.5
 _DEVIATIONS, _LEAST_RISE, _NEARLY = 5, 3, 0.75
 _FAST_GROWTH, _FAST_STEPS, _SLOW_GROWTH = 100, 100, 1e4
-_CALM_STEPS = 3
+_CALM_STEPS, _RATE_JUMP = 3, 3
 
 
 class Size(NamedTuple):
@@ -109,6 +109,7 @@ class SpikeFinder:
         self._losses: dict[int, _Series] = {}
         self._last_jump = -math.inf
         self._has_grown = False
+        self._rate, self._rate_jump = _Series(), (-math.inf, "")
 
     def observe(
         self,
@@ -117,12 +118,29 @@ class SpikeFinder:
         loss: float | None = None,
         gradients: Sequence[Size] = (),
         passes: int = 1,
+        rate: float | None = None,
     ) -> tuple[TrainingEvent, list[Size]] | None:
         """Returns the step's event, with the forward tensors that show it.
 
         Both kinds of sizes come in the order of the forward pass, one for each tensor. The loss is
         the sum over the step's backward passes, so it compares only with steps that have as many.
+        `rate` is the largest learning rate of the step's update.
         """
+        found = self._event(step, forward, loss, gradients, passes)
+        # An update shows only in the steps after it. A warm-up's first steps are no jump.
+        if rate and self._rate.jumps(step, rate, _RATE_JUMP) and not self._rate.is_short:
+            text = f"At step {step} the learning rate {_rose(rate, self._rate.rise)}."
+            self._rate_jump = step, f"{text} Check the schedule."
+        return found
+
+    def _event(
+        self,
+        step: int,
+        forward: Sequence[Size],
+        loss: float | None,
+        gradients: Sequence[Size],
+        passes: int,
+    ) -> tuple[TrainingEvent, list[Size]] | None:
         if loss is not None:
             self._loss = self._losses.setdefault(passes, _Series(_LOSS_WINDOW))
         is_learning = loss is not None and loss < self._loss.first
@@ -138,6 +156,8 @@ class SpikeFinder:
             if is_new:
                 rises = [self._of(size).rise for size in forward]
                 risen = _leading(forward, rises, enough=_FORWARD_JUMP)
+                if loss and loss_text and all(_is_loss(size, loss, passes) for size in risen):
+                    risen = []
                 return self._jump_event(step, risen, loss_text, gradient, bool(forward)), risen
         if self._has_grown:
             return None
@@ -169,18 +189,22 @@ class SpikeFinder:
     def _jump_event(
         self, step: int, jumped: list[Size], loss: str, gradient: Size | None, has_forward: bool
     ) -> TrainingEvent:
+        at, schedule = self._rate_jump
+        schedule = schedule if step <= at + _CALM_STEPS else ""
         if first := next(iter(jumped), gradient if not loss else None):
             rose = _rose(first.value, self._of(first).rise)
             if first.is_input:
                 cause = "It came in with the model's input. Check this batch."
             elif jumped:
-                cause = "No tensor before it in the forward pass jumped."
+                advice = schedule or "Look at the last update of its weights, and at this batch."
+                cause = f"No tensor before it in the forward pass jumped. {advice}"
             else:
-                cause = "That is before any clipping. The forward pass was ordinary."
-            text = f"{_largest(first)} {rose}. {cause} {loss}"
+                cause = f"That is before any clipping. The forward pass was ordinary. {schedule}"
+            text = f"{_largest(first)} {rose}. {cause.rstrip()} {loss}"
             return TrainingEvent("spike", step, first.layer, first.tensor, text.rstrip())
-        hint = " No activation jumped. Look at this batch's labels, and at the last update."
-        return TrainingEvent("spike", step, "", LOSS, loss + hint * has_forward)
+        advice = "Look at this batch's labels, and at the last update." * has_forward
+        parts = [loss, "No activation jumped." * has_forward, schedule or advice]
+        return TrainingEvent("spike", step, "", LOSS, " ".join(filter(None, parts)))
 
     def _growth(self, step: int, sizes: list[Size]) -> tuple[TrainingEvent, list[Size]] | None:
         is_learning = self._loss.is_falling
@@ -211,7 +235,8 @@ def spikes_in(rows: Iterable[Row]) -> list[TrainingEvent]:
             if role_of(tensor) in ("activation", "output")
             and stat == ("cur_amax" if (layer, tensor, "cur_amax") in logged else "max")
         ]
-        if found := finder.observe(step, forward, logged.get(("", LOSS, "value"))):
+        loss, rate = (logged.get(("", tensor, "value")) for tensor in (LOSS, RATE))
+        if found := finder.observe(step, forward, loss, rate=rate):
             events.append(found[0])
     return events
 
@@ -225,6 +250,11 @@ def _leading(
     # An earlier tensor may fall just short of the bar, and still be the origin.
     least = min(least, _NEARLY * next((factor for factor in factors if factor > least), math.inf))
     return [size for size, factor in zip(sizes, factors, strict=True) if factor > least]
+
+
+def _is_loss(size: Size, loss: float, passes: int) -> bool:
+    """Whether the model returns its own loss, which a step of several passes sums or averages."""
+    return not (size.layer or size.is_input) and 0.99 / passes < size.value / loss < 1.01 * passes
 
 
 def _largest(size: Size) -> str:

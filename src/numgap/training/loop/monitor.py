@@ -137,18 +137,19 @@ class LoopMonitor:
         seen = StepRecords(*self._guard.take_events(), self._passes, losses, step.updates)
         self._passes = []
         message: Message = {}
-        if losses.passes or step.rates:
+        rates = as_floats(step.rates)
+        if losses.passes or rates:
             # The log has the split of each logged step, and each change in it.
             is_news = self._is_logged or losses.passes != self._last_passes
             self._last_passes = losses.passes
-            loop = [losses.passes * is_news, losses.total, losses.scale, as_floats(step.rates)]
+            loop = [losses.passes * is_news, losses.total, losses.scale, rates]
             message["loop"] = [run.ranks.first_peer, *loop]
         if step.readings:
             message["optimizer"] = [run.ranks.first_peer, step.readings.settle()]
         if self._guard.is_on and (seen.events or seen.passes or seen.updates):
             message["ran"] = True
             run.dtypes.update(event.dtype for event in seen.events if event.role == "output")
-            message |= self._findings(seen)
+            message |= self._findings(seen, max(rates, default=None))
         return message
 
     def conclude(
@@ -230,7 +231,7 @@ class LoopMonitor:
             self._lost.before(update)
             self._replicas.before_update()
 
-    def _findings(self, seen: StepRecords) -> Message:
+    def _findings(self, seen: StepRecords, rate: float | None) -> Message:
         run, judge, message = self._run, self.judge, Message()
         if suspicion := self._examiner.examine(run.step, seen, judge.has_own_scaler):
             suspicion.report.rank = run.ranks.rank if run.ranks.is_one_of_many else None
@@ -242,7 +243,7 @@ class LoopMonitor:
         # A scaler of the user's own is in the loss, and its changes are no spikes.
         loss = None if judge.has_own_scaler else seen.losses.total
         sizes = _sizes(seen.measures), loss, _gradient_sizes(updates)
-        if spike := self._spikes.observe(run.step, *sizes, passes=seen.losses.passes):
+        if spike := self._spikes.observe(run.step, *sizes, seen.losses.passes, rate):
             events.append(_at_first_layer(spike[0], spike[1], seen.events))
             message["sizes"] = [[s.layer, s.tensor, s.value] for s in spike[1] if not s.is_sample]
         if any(events):
