@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support import Composed, export
 
 from numgap.ir.store import TensorStore, keep, leave_in_place, saving_for_backward
+from numgap.storage.mapping import reclaim_file, take_file
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.bool]
 
@@ -79,3 +80,15 @@ def test_threads_can_share_a_store():
     store, tensors = TensorStore(0), [torch.full((2**16,), n) for n in range(200)]
     with ThreadPoolExecutor(4) as threads:
         assert all(map(torch.equal, threads.map(store.keep, tensors), tensors))
+
+
+def test_a_borrowed_file_is_written_over_only_when_no_tensor_shows_it(tmp_path):
+    (path := tmp_path / "values").write_bytes(b"abcd")
+    view = torch.from_numpy(take_file(path, borrows=True)[1:3])
+    reclaim_file(path)
+    assert not path.exists()
+    path.write_bytes(b"wxyz")
+    assert bytes(view) == b"bc"
+    take_file(path, borrows=True)
+    reclaim_file(path)
+    assert path.exists()

@@ -47,6 +47,7 @@ class Measurement:
         self.unmatched: list[str] = []
         self.notes: list[str] = []
         self._kernels, self._has_gradients = dict(trace.kernels), bool(graph.gradients)
+        self._is_quick = trusted is not None
         self._ranges: dict[tuple[Op, int], tuple[weakref.ref[Tensor], QParams]] = {}
         outputs = [op.name for op in graph.with_role(Role.OUTPUT)]
         self._seen = [
@@ -204,9 +205,12 @@ class Measurement:
             seen = self.qparams(op, unrounded).dequantize(seen.float())
         if seen.is_floating_point() != result.is_floating_point():
             raise _Unusable([op.name], f"it is {seen.dtype} in the target and not {result.dtype}")
+        is_alike = seen.dtype == result.dtype and seen.stride() == result.stride()
+        # Only a full analysis gains from knowing that the two are the same.
+        if is_alike and self._is_quick and result.is_floating_point():
+            return seen
         if identical(result, seen) and not self._misses_sign_of_zero(op, result, seen):
             return result
         if not result.is_floating_point():
             self._suspects.append(op.name)
-        is_alike = seen.dtype == result.dtype and seen.stride() == result.stride()
         return seen if is_alike else torch.empty_like(result).copy_(seen)

@@ -9,16 +9,21 @@ import mmap
 import os
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 from typing import IO, Any
 
 from numgap.storage.full_disk import temporary_folder
 
 _REMOVES_MAPPED_FILES = sys.platform != "win32"
+_borrowed = weakref.WeakValueDictionary[Path, Any]()
 
 
-def take_file(path: Path) -> Any:
-    """Removes the file, and returns its bytes as an array whose changes stay private."""
+def take_file(path: Path, *, borrows: bool = False) -> Any:
+    """Returns the file's bytes as an array whose changes stay private, and removes the file.
+
+    A borrowed file stays, for `reclaim_file`.
+    """
     import numpy
 
     data = (
@@ -26,8 +31,20 @@ def take_file(path: Path) -> Any:
         if _REMOVES_MAPPED_FILES
         else numpy.fromfile(path, "uint8")
     )
-    path.unlink()
+    if borrows:
+        _borrowed[path] = data
+    else:
+        path.unlink()
     return data
+
+
+def reclaim_file(path: Path) -> None:
+    """Makes a borrowed file safe to write over, by removing it if an array still shows it.
+
+    Writing over a file's pages takes a third of the time that getting new ones does.
+    """
+    if _borrowed.pop(path, None) is not None:
+        path.unlink(missing_ok=True)
 
 
 def temporary_mapping(size: int) -> tuple[IO[bytes], Any]:

@@ -35,14 +35,14 @@ def write_values(file: BinaryIO, values: Iterable[Any]) -> list[Any]:
     return entries
 
 
-def map_values(path: Path, calls: list[list[Any]]) -> list[list[Any]]:
-    """Map the values that `write_values` described, and unlink the file for the next run."""
+def map_values(path: Path, calls: list[list[Any]], *, borrows: bool = False) -> list[list[Any]]:
+    """Map the values that `write_values` described. The file goes, unless it is borrowed."""
     import torch
 
     from numgap.ir.store import leave_in_place
     from numgap.storage.mapping import take_file
 
-    data = take_file(path)
+    data = take_file(path, borrows=borrows)
 
     def mapped(dtype: str, shape: list[int], strides: list[int] | None, span: list[int]) -> Any:
         if 0 in shape:

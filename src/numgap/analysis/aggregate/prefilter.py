@@ -150,7 +150,8 @@ def _fit(measurement: Measurement, op: Op, call: int, error: ErrorSums) -> Range
     before, after = (measurement.actual[call][name] for name in (op.inputs[0], op.name))
     # A prime, so that it meets every channel.
     stride = 1 if before.numel() < 2**14 else 13
-    return RangeFit.of(before, after, measurement.qparams(op, before), error, stride)
+    qparams, is_dynamic = measurement.qparams(op, before), bool(op.qdq and op.qdq.is_dynamic)
+    return RangeFit.of(before, after, qparams, error, stride, is_dynamic=is_dynamic)
 
 
 def _limit(measurement: Measurement, check: Check) -> tuple[float, bool]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,13 +31,21 @@ class RangeFit:
 
     @classmethod
     def of(
-        cls, before: Tensor, after: Tensor, qparams: QParams, error: ErrorSums, stride: int = 1
+        cls,
+        before: Tensor,
+        after: Tensor,
+        qparams: QParams,
+        error: ErrorSums,
+        stride: int = 1,
+        *,
+        is_dynamic: bool = False,
     ) -> RangeFit:
         """With a `stride`, the counts are estimated from some of the elements."""
         # NumPy, since on a data set's small tensors torch's time for each call is most of the cost.
         values, rounded = _array(before), _array(after)
         fit = cls(error.count, error.error, largest=float(max(-values.min(), values.max())))
-        if not error.max_abs <= qparams.scale.min().item():
+        # A dynamic range holds every finite value.
+        if not error.max_abs < (math.inf if is_dynamic else qparams.scale.min().item()):
             clipped = (before < qparams.low - qparams.scale) | (
                 before > qparams.high + qparams.scale
             )

@@ -33,7 +33,8 @@ def run(request: dict[str, Any], announce: Announce) -> Any:
     if "timed" in request:
         announce("run", 0)
         return median_seconds(forward, lambda: _copies(samples[0]))
-    with Path(request["outputs"]).open("wb") as file:
+    (outputs := Path(request["outputs"])).touch()
+    with outputs.open("r+b") as file:
         for index, sample in enumerate(samples):
             announce("run", index)
             # Uncopied outputs are valid only until the next call.

@@ -15,6 +15,7 @@ from numgap.formats.flatbuffers.schema import FormatError
 from numgap.ir.graph import Role
 from numgap.ir.trace import Trace
 from numgap.matching.result import RawCall
+from numgap.storage.mapping import reclaim_file
 from numgap.targets.base import Job
 from numgap.targets.child import Child
 from numgap.targets.executorch.probing.instrument import Editor, Probe, ProbePlan
@@ -30,7 +31,7 @@ def observe_pte(
     samples: Sequence[Sequence[Any]],
     output_count: int,
 ) -> Trace:
-    probes, results = list(dict.fromkeys(plan.probes.values())), program.with_name("outputs.bin")
+    probes = list(dict.fromkeys(plan.probes.values()))
     passes = [probes] if probes else []
     # An earlier part of the data set may have shown that one pass is enough.
     if probes and not _probed_path(program, probes).exists():
@@ -43,8 +44,10 @@ def observe_pte(
 
     def run(chosen: list[Probe] | None) -> list[RawCall[Probe]]:
         path = _write_probed(program, chosen, reused) if chosen else program
+        reclaim_file(results := program.with_name("probes.bin" if chosen else "outputs.bin"))
         files = {"program": str(path), "outputs": str(results)}
-        calls = map_values(results, child.request(request | files, job.timeout))
+        described = child.request(request | files, job.timeout)
+        calls = map_values(results, described, borrows=stays_loaded)
         return [RawCall.split(values, chosen or ()) for values in calls]
 
     plain = [call.outputs for call in run(None)]
