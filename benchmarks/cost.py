@@ -10,7 +10,7 @@ from measuring import measure
 
 HERE = Path(__file__).parent
 MODEL = HERE.parent / "tests" / "cases" / "minilm_int8.py"
-PLAIN = [sys.executable, HERE / "plain_script.py", MODEL]
+PLAIN = [sys.executable, HERE / "head_start.py", HERE / "plain_script.py", MODEL]
 COMPARE = [sys.executable, "-m", "numgap", "compare", MODEL, "--target", "xnnpack"]
 
 

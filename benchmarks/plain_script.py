@@ -23,7 +23,12 @@ def quantized(model, inputs, scheme):
         return model
     config = xnnpack.get_symmetric_quantization_config(True, is_dynamic=scheme == "int8-dynamic")
     quantizer = xnnpack.XNNPACKQuantizer().set_global(config) if scheme else file["quantizer"]()
-    prepared = prepare_pt2e(torch.export.export(model, inputs).module(), quantizer)
+    module = torch.export.export(model, inputs).module(check_guards=False)
+    # As in numgap: tracing the patterns of batch norms takes seconds, needed or not.
+    if not any("batch_norm" in str(node.target) for node in module.graph.nodes):
+        patterns = quantizer.SUPPORTED_PATTERNS
+        quantizer.SUPPORTED_PATTERNS = [each for each in patterns if "_bn" not in each.name]
+    prepared = prepare_pt2e(module, quantizer)
     prepared(*inputs)
     return convert_pt2e(prepared)
 

@@ -14,9 +14,9 @@ HERE = Path(__file__).parent
 MODEL = HERE.parent / "tests" / "cases" / "minilm_int8.py"
 BUILD = """
 import runpy, sys
-script, model, program = sys.argv[1:]
-sys.argv = [script, model]
-open(program, "wb").write(runpy.run_path(script)["built"].buffer)
+program = sys.argv.pop()
+del sys.argv[0]
+open(program, "wb").write(runpy.run_path(sys.argv[0])["kept"]["built"].buffer)
 """
 
 
@@ -41,7 +41,8 @@ def main():
     runs = {"plain script": [], "compare --pte": []}
     with tempfile.TemporaryDirectory() as temporary:
         program, output = (Path(options.keep or temporary, n) for n in ("model.pte", "result.json"))
-        build = [sys.executable, "-c", BUILD, HERE / "plain_script.py", MODEL, program]
+        script = [HERE / "head_start.py", HERE / "plain_script.py", MODEL]
+        build = [sys.executable, "-c", BUILD, *script, program]
         compare = [sys.executable, "-m", "numgap", "compare", MODEL, "--pte", program, "--json"]
         for _ in range(options.rounds):
             runs["plain script"].append(seconds(build))

@@ -29,10 +29,11 @@ def cold_run(command, stdout):
 
 def compared(path, target, rounds):
     compare = ["-m", "numgap", "compare", path, "--target", target, "--quantize", "none", "--json"]
+    script = [HERE / "head_start.py", HERE / "plain_targets.py", path, target]
     plain, own = [], []
     for _ in range(rounds):
         with tempfile.TemporaryFile() as ignored, tempfile.TemporaryFile() as output:
-            plain.append(cold_run([HERE / "plain_targets.py", path, target], ignored))
+            plain.append(cold_run(script, ignored))
             own.append(cold_run(compare, output))
             output.seek(0)
             result = json.load(output)

@@ -5,17 +5,20 @@ by how far its SNR falls below that of the worst tensor that feeds it.
 """
 
 import copy
+import dataclasses
 import math
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import executorch.kernels.quantized  # noqa: F401
 import torch
 from artefact import module_of
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.devtools import Inspector
+from executorch.devtools import Inspector, parse_etrecord
 from executorch.devtools import intermediate_output_tap as taps
+from executorch.devtools.inspector import _inspector
 from executorch.exir import to_edge_transform_and_lower
 from executorch.runtime import Runtime
 from torch.utils import _pytree as pytree
@@ -30,6 +33,7 @@ _BEST_DB = 140.0
 class Row(NamedTuple):
     drop_db: float
     modules: set[str]
+    node: str
 
 
 def lower(exported, target, **options):
@@ -66,33 +70,50 @@ def _ranked(graph, snr_db):
             spans[node] |= {module_of(node)}
         if node.name in snr_db:
             own = -_BEST_DB if math.isnan(snr_db[node.name]) else min(snr_db[node.name], _BEST_DB)
-            rows += [Row(feeding[node] - own, spans[node])] if spans[node] else []
+            rows += [Row(feeding[node] - own, spans[node], node.name)] if spans[node] else []
             feeding[node], spans[node] = own if spans[node] else feeding[node], set()
     return sorted(rows, key=lambda row: -row.drop_db)
 
 
 class StockInspector:
-    """It compares one call, so it gets the first."""
+    """It compares one call at a time, so it runs once for each sample, in order."""
 
     name = "Inspector"
 
     def __init__(self, exported, samples, target):
-        self._folder, self._sample = tempfile.TemporaryDirectory(), samples[0]
+        self._folder, self._samples = tempfile.TemporaryDirectory(), samples
         self._graph = exported.graph
         self.program = lower(exported, target, generate_etrecord=True).to_executorch()
         record = self.program.get_etrecord()
-        record.update_representative_inputs(self._sample)
+        record.update_representative_inputs(samples[0])
         record.save(Path(self._folder.name, "record"))
 
     def rows(self, data):
-        record, dump, buffer = (str(Path(self._folder.name, n)) for n in ("record", "dump", "bin"))
+        """Each row counts with the sample on which it falls furthest."""
+        worst = {}
+        for snr_db in self._gaps(data):
+            for row in _ranked(self._graph, snr_db):
+                worst[row.node] = max(row, worst.get(row.node, row), key=lambda r: r.drop_db)
+        return sorted(worst.values(), key=lambda row: -row.drop_db)
+
+    def _gaps(self, data):
+        path, dump, buffer = (str(Path(self._folder.name, n)) for n in ("record", "dump", "bin"))
         program = Runtime.get().load_program(data, enable_etdump=True, debug_buffer_size=2**27)
-        program.load_method("forward").execute(self._sample)
+        method, record = program.load_method("forward"), parse_etrecord(path)
+        for sample in self._samples:
+            method.execute(sample)
         program.write_etdump_result_to_file(dump, buffer)
-        inspector = Inspector(etdump_path=dump, etrecord=record, debug_buffer_path=buffer)
-        gaps = inspector.calculate_numeric_gap("SNR")
-        pairs = zip(gaps["aot_ops"], gaps["gap"], strict=True)
-        return _ranked(self._graph, {ops[-1]: min(gap) for ops, gap in pairs if len(gap)})
+        whole = _inspector.gen_etdump_object(etdump_path=dump)
+        calls = [block for block in whole.run_data if block.name == "Execute"]
+        for sample, call in zip(self._samples, calls, strict=True):
+            record.update_representative_inputs(sample)
+            # It refuses a dump whose calls have different inputs, so it is shown one at a time.
+            own = dataclasses.replace(whole, run_data=[call])
+            with patch.object(_inspector, "gen_etdump_object", return_value=own):
+                inspector = Inspector(etdump_path=dump, etrecord=record, debug_buffer_path=buffer)
+            gaps = inspector.calculate_numeric_gap("SNR")
+            pairs = zip(gaps["aot_ops"], gaps["gap"], strict=True)
+            yield {ops[-1]: min(gap) for ops, gap in pairs if len(gap)}
 
 
 class Tap:

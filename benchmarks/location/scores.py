@@ -98,10 +98,13 @@ def report(records):
     tools = list(dict.fromkeys(tool for record in records for tool in record["tools"]))
     header = ["Tool", "Faults", "Top-1", "Top-3", "In its span", "Cause", "False alarms", "Time"]
     _table(header, *(_overall(records, tool) for tool in tools))
+    # A peer fails on some builds, so the tools are compared on those that all of them answer.
+    shared = [r for r in records if all("answers" in r["tools"].get(t, {}) for t in tools)]
+    _table(["On shared builds", *header[1:]], *(_overall(shared, tool) for tool in tools))
 
     groups = defaultdict(lambda: defaultdict(list))
     for tool in tools:
-        for record, fault, first, *_ in outcomes(records, tool):
+        for record, fault, first, *_ in outcomes(shared, tool):
             for group in _groups(record, fault):
                 groups[group][tool].append(first)
     rows = [
@@ -109,6 +112,11 @@ def report(records):
         for (_, name), own in sorted(groups.items())
     ]
     _table(["Top-1 of", "Faults", *tools], *rows)
+    ours = [first for _, _, first, *_ in outcomes(shared, "numgap")]
+    for tool in tools[1:]:
+        pairs = zip(ours, outcomes(shared, tool), strict=True)
+        wins = sum(first == 1 and not own for own, (_, _, first, *_) in pairs)
+        print(f"Faults that numgap misses and {tool} puts first: {wins}")
 
     healthy = Counter(record["target"] for record in records if not record["faults"])
     print("\nHealthy builds:", ", ".join(f"{n} {target}" for target, n in sorted(healthy.items())))
