@@ -1,6 +1,5 @@
 import gc
 import os
-import sys
 
 import pytest
 import shortcuts
@@ -22,10 +21,11 @@ def shared_build_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def shared_runtime():
     """One child process for ExecuTorch, whose imports take longer than most comparisons."""
-    from numgap.targets.child import Child
+    from warm.child import WarmChild
+
     from numgap.targets.executorch import target
 
-    child = Child("numgap.targets.executorch.runner")
+    child = WarmChild("numgap.targets.executorch.runner")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(target, "Child", lambda module: child)
         patch.setattr(target.PortableTarget, "__exit__", lambda *arguments: None)
@@ -70,10 +70,12 @@ def seeded():
     gc.freeze()
 
 
-def pytest_collection_finish():
-    # A run of a few quick tests is not worth the import.
-    if "executorch.exir" in sys.modules:
+def pytest_collection_finish(session):
+    # A run of a few quick tests is not worth these imports.
+    if any(item.path.parent.name == "runtime" for item in session.items):
         shortcuts.keep_quantizer_patterns()
+        shortcuts.keep_onnx_signatures()
+    gc.freeze()
 
 
 def pytest_sessionfinish():

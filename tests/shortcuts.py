@@ -1,7 +1,9 @@
 """Spares Python and the libraries work that changes no result."""
 
 import copy
+import functools
 import gc
+import typing
 
 import torch
 from torch._export import utils
@@ -11,6 +13,8 @@ def take():
     # The thresholds of the `numgap` command.
     gc.set_threshold(100_000, 2, 2)
     _list_operators_once_per_walk()
+    # Each decomposition evaluates thousands of annotations with it, and only this one has a cache.
+    torch._ops.Callable = typing.Callable
 
 
 def _list_operators_once_per_walk():
@@ -43,3 +47,30 @@ def keep_quantizer_patterns():
         return copy.deepcopy(traced[key])
 
     annotators._get_aten_graph_module_for_pattern = kept
+
+
+def keep_onnx_signatures():
+    """Each export to ONNX would parse the source of every function in its library again."""
+    from onnxscript import TracedOnnxFunction
+
+    parse = TracedOnnxFunction.function_ir.fget
+    TracedOnnxFunction.function_ir = property(functools.cache(parse))
+
+
+def patch_triton_once_per_launch():
+    """Triton's interpreter patches the whole language again at each call inside a kernel."""
+    from triton.runtime import interpreter
+
+    patch, launch, modules = interpreter._patch_lang, interpreter.InterpretedFunction.run, set()
+
+    def patch_once(function):
+        if function.__module__ in modules:
+            return None
+        modules.add(function.__module__)
+        return patch(function)
+
+    def launch_anew(*arguments, **options):
+        modules.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, launch_anew

@@ -67,12 +67,13 @@ def test_no_space_left_is_not_blamed_on_the_target(full_from, computer):
 def test_executorchs_child_tells_a_full_disk_from_a_program_that_fails(tmp_path):
     from numgap.storage.full_disk import NoRoom
     from numgap.storage.scratch import scratch_folder
+    from numgap.targets.child import Child
     from numgap.targets.executorch.probing.observe import request_for
-    from numgap.targets.registry import find_target
 
     x = torch.ones(1, 100 * KB)
     numgap.probe(torch.nn.Tanh(), x, target="portable", out=tmp_path)
-    with find_target("portable") as target, pytest.raises(NoRoom), scratch_folder() as folder:
-        resource.prlimit(target._child.start().pid, resource.RLIMIT_FSIZE, (100 * KB, 100 * KB))
+    child = Child("numgap.targets.executorch.runner")
+    with pytest.raises(NoRoom), scratch_folder() as folder:
+        resource.prlimit(child.start().pid, resource.RLIMIT_FSIZE, (100 * KB, 100 * KB))
         request = request_for(tmp_path / "plain.pte", [[x]]) | {"outputs": str(folder / "outputs")}
-        target._child.request(request, 300)
+        child.request(request, 300)

@@ -52,7 +52,7 @@ def test_the_command_exits_with_2_before_it_imports_torch(which, damage, tmp_pat
         ["delegation", path] if which == "pte" else [*arguments, "--buffer", given["buffer"]]
     )
     (tmp_path / "torch.py").write_text("raise SystemExit(77)")
-    done = run_numgap(*arguments, "--json", cwd=tmp_path)
+    done = run_numgap(*arguments, "--json", cold=True, cwd=tmp_path)
     assert done.returncode == 2, done.stderr
     assert str(path) in json.loads(done.stdout)["error"]["message"]
 

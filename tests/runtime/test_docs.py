@@ -4,12 +4,12 @@ import json
 import os
 import re
 import subprocess
-import sys
 import tomllib
 
 import pytest
 from doc_examples import examples, run_examples
 from support import CASES, ROOT, run_numgap
+from warm.python import warm_python
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # tests/phones runs these.
@@ -32,7 +32,7 @@ def test_examples(page, tmp_path, monkeypatch, capfd):
 def test_the_readmes_picture_has_a_script(tmp_path):
     run, picture = ROOT / "tests" / "stored" / "format-1-with-graph", tmp_path / "report.png"
     script = ROOT / "docs" / "screenshot.py"
-    subprocess.run([sys.executable, script, run, "--out", picture], check=True)
+    subprocess.run([warm_python(), script, run, "--out", picture], check=True)
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 

@@ -4,7 +4,6 @@ import json
 import runpy
 import shlex
 import subprocess
-import sys
 
 import numpy
 import pytest
@@ -12,6 +11,7 @@ import torch
 from pinning import assert_pinned
 from support import CASES
 from typer.testing import CliRunner
+from warm.python import warm_python
 
 import numgap
 from numgap.cli.program import app
@@ -89,7 +89,7 @@ def test_a_device_gets_the_rare_sample(tmp_path):
     model = VERDICTS / "rare_sample.py"
     kit = numgap.probe(model, target="portable", data="rare.npy", out="kit")
     assert 32 < kit.samples <= 40
-    assert subprocess.run([sys.executable, "run.py"], cwd="kit").returncode == 0
+    assert subprocess.run([warm_python(), "run.py"], cwd="kit").returncode == 0
     assert numgap.compare(model, data="rare.npy", recorded="kit").verdict == "fault"
 
 

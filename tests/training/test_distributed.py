@@ -50,13 +50,14 @@ def table_of(rows):
     return table([numgap.Row(*row) for row in rows])
 
 
-def whole_tensors(mode):
+def whole_tensors(mode, compiled=False):
     script = runpy.run_path(str(SCRIPT))
+    depth = script["COMPILED_DEPTHS"][mode] if compiled else 2
     batches = [x for rank in range(1 if mode == "tp" else 2) for x in script["batches_of"](rank)]
-    tensors = six_tensors(script["new_model"](), *batches)
+    tensors = six_tensors(script["new_model"](depth), *batches)
     between = {"activation": "fc1 output", "output": "fc2 activation"}
     between |= {"gradient": "fc2 dgrad", "dgrad": "fc1 gradient"}
-    for block in ("blocks.0", "blocks.1"):
+    for block in ("blocks.0", "blocks.1")[:depth]:
         for tensor, (layer, same) in ((key, text.split()) for key, text in between.items()):
             tensors[f"{block}.act", tensor] = tensors[f"{block}.{layer}", same]
     return tensors
@@ -87,7 +88,7 @@ def test_merging_is_within_1e_5_of_float64_on_the_very_tensors_that_the_ranks_he
 @pytest.mark.parametrize("mode", MODES)
 def test_compiled(folder, mode):
     rows = agreed(folder, f"compiled-{mode}")["rows"]
-    assert_near(table_of(rows), expected_table(whole_tensors(mode)), rel=1e-4)
+    assert_near(table_of(rows), expected_table(whole_tensors(mode, compiled=True)), rel=1e-4)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -22,6 +22,8 @@ import numgap
 import numgap.compat.transformer_engine as debug_api
 
 LAYERS = {"layer_classes": ["Linear", "GELU"]}
+# Compiling is slow. A second block matters only where each is compiled alone and they share code.
+COMPILED_DEPTHS = {"ddp": 1, "fsdp": 2, "tp": 1}
 
 
 def new_model(depth=2):
@@ -85,7 +87,7 @@ def statistics(mode, folder):
 
 def compiled(mode, folder):
     torch.compiler.reset()
-    model = new_model()
+    model = new_model(COMPILED_DEPTHS[mode])
     if mode == "fsdp":
         for block in model.blocks:
             block.compile(backend="aot_eager")

@@ -8,6 +8,7 @@ import sys
 from unittest import mock
 
 import pytest
+import shortcuts
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -24,6 +25,9 @@ BACK_ENDS = ["triton"] if INTERPRETING else ["numba", "torch", "torch_without_fl
 EXAMPLES = settings(max_examples=6 if INTERPRETING else 60)
 # Several blocks, chunks or programs, and a remainder.
 SEVERAL = 20_011 if INTERPRETING else 140_003
+
+if INTERPRETING:
+    shortcuts.patch_triton_once_per_launch()
 
 
 def expected(tensor):

@@ -31,6 +31,8 @@ def warm_up():
     shortcuts.take()
     for name in LIBRARIES:
         importlib.import_module(name)
+    shortcuts.keep_quantizer_patterns()
+    shortcuts.keep_onnx_signatures()
     from executorch.backends.xnnpack.partition.graphs import bilinear_2d, sdpa
 
     # The first lowering to XNNPACK in each process would trace these.
