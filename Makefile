@@ -20,6 +20,8 @@ demo: .venv/installed
 # Without any Chromium, the page's tests are skipped and say so.
 test: .venv/installed
 	@command -v chromium >/dev/null || .venv/bin/playwright install --only-shell chromium || true
+	@# Where Python may not write bytecode, each new process would compile numgap again.
+	.venv/bin/python -m compileall -q src
 	OMP_NUM_THREADS=1 .venv/bin/$(PYTEST)
 
 lint: .venv/installed node_modules/installed
@@ -52,6 +54,7 @@ check-install: | $(UV)
 benchmarks: .venv/llama-cpp .venv/phones .venv-executorch-1.4/litert
 	.venv/bin/python benchmarks/pretrained.py
 	.venv/bin/python benchmarks/location
+	.venv/bin/python benchmarks/reports
 	.venv/bin/python benchmarks/ports
 	.venv/bin/python benchmarks/against.py
 	.venv/bin/python benchmarks/gradients
