@@ -79,6 +79,13 @@ def test_a_coarse_table_is_not_taken_for_a_narrow_format():
     assert result.verdict == "fault" and result.findings[0].ops == ["aten.tanh"]
 
 
+def test_tiny_results_that_become_zero_are_not_taken_for_a_narrow_format():
+    target = Rewriting(torch.ops.aten.abs.default, lambda x: x.square().sqrt())
+    model = Composed(lambda _, x: x.abs() * 1e25)
+    result = numgap.compare(model, torch.randn(4, 16) * 1e-25, target=target)
+    assert result.verdict == "fault" and result.findings[0].ops == ["aten.abs"]
+
+
 def test_a_lost_transpose_is_not_blamed_on_the_layer_after_it():
     def forward(model, x):
         turned = x.transpose(0, 1)

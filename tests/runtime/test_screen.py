@@ -42,6 +42,31 @@ def test_one_line_that_overflows_in_many_layers_is_one_finding_on_the_screen():
     assert len(screen.splitlines()) < 40
 
 
+def test_a_line_that_overflows_in_every_layer_is_verified_in_all_of_them():
+    def chained(m, x):
+        return torch.stack([norm(x) for norm in m.norms]).prod(0)
+
+    model = Composed(chained, norms=nn.ModuleList(Norm() for _ in range(3)))
+    result = numgap.compare(model, torch.linspace(1, 2, 64).view(4, 16), target="fp16")
+    assert result.findings[0].verified and result.findings[0].replayed_snr_db > 40
+    assert "Verified: undoing it, at all 3 sites of this line, gives" in str(result)
+
+
+def in_a_loop(_, rows):
+    total = rows[0]
+    for row in rows[1:]:
+        total = total + row
+    return total
+
+
+def test_a_line_that_rounds_on_each_turn_of_a_loop_is_one_finding_on_the_screen():
+    rows = (torch.rand(8, 256) + 1).bfloat16().float()
+    result = numgap.compare(Composed(in_a_loop), rows, target="bf16")
+    [(share, count)] = re.findall(r"^1 +(\d+)% +\(root\), (\d) times ", str(result), re.M)
+    assert int(count) == len(result.findings) > 3
+    assert int(share) == round(100 * sum(finding.share for finding in result.findings))
+
+
 def test_the_second_line_says_what_the_decibels_mean():
     torch.manual_seed(0)
     model, x = nn.Linear(16, 300).eval(), torch.randn(200, 16)

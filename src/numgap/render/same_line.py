@@ -20,6 +20,11 @@ class LineFindings:
         return sum(finding.share for finding in (self.first, *self.later))
 
     @property
+    def is_loop(self) -> bool:
+        """Whether the line comes several times, and in one module only."""
+        return bool(self.later) and all(each.module == self.first.module for each in self.later)
+
+    @property
     def layers(self) -> int:
         """Counts the numbered blocks that the sites lie in, or else their modules."""
         modules = {each.module for each in (self.first, *self.later)}
@@ -29,14 +34,15 @@ class LineFindings:
 
 
 def by_line(findings: Sequence[Finding]) -> list[LineFindings]:
-    """Losses of precision stay apart, since each is repaired in its own layer."""
+    """Losses of precision in different modules stay apart, since each has its own repair."""
     lines: dict[object, LineFindings] = {}
     for number, finding in enumerate(findings, start=1):
         key: object = number
         # Against a second implementation, the analysis has merged what is one mistake.
-        if finding.is_urgent and finding.lines and finding.other is None:
+        if finding.lines and finding.other is None:
             kind = finding.cause, finding.fault, finding.stage, finding.direction
-            key = finding.lines[0], *kind, *finding.ops
+            module = None if finding.is_urgent else finding.module
+            key = finding.lines[0], module, *kind, *finding.ops
         if key in lines:
             lines[key].later.append(finding)
         else:

@@ -12,20 +12,19 @@ from rich.text import Text
 
 from numgap.numerics.levels import RUINED_DB
 from numgap.render.baseline import since_baseline
+from numgap.render.run_facts import as_factor, module_of, run_facts, stage_figure
 from numgap.render.same_line import LineFindings, by_line
 from numgap.render.text import columns, counted, facts, in_decibels, place, plain, short_place
 from numgap.results.comparison import (
     IN_FLOAT32,
-    RECORDED,
     Comparison,
     Finding,
     Gradient,
     OtherPlace,
     Repeat,
-    Site,
 )
-from numgap.results.verdict import Objection, objections, verdict_of
-from numgap.results.workload import DecodeStep, TaskDamage
+from numgap.results.verdict import Objection, objections
+from numgap.results.workload import TaskDamage
 
 VERDICT_STYLES = {
     "match": "bold green",
@@ -94,14 +93,14 @@ def sites(result: Comparison) -> RenderableType:
         "site", "module", *passes, "kernel", ">local dB", ">total dB", ">share", *ranges
     )
     for site in result.sites:
-        use = (_times(site.range.headroom), f"{site.range.underflow:.2%}") if site.range else ()
+        use = (as_factor(site.range.headroom), f"{site.range.underflow:.2%}") if site.range else ()
         figures = (
             f"{site.local.snr_db:.1f}",
             f"{site.accumulated.snr_db:.1f}",
             f"{site.share:.1%}",
         )
         direction = (site.direction for _ in passes)
-        cells = (site.name, _module(site), *direction, site.kernel or site.kind, *figures, *use)
+        cells = (site.name, module_of(site), *direction, site.kernel or site.kind, *figures, *use)
         table.add_row(*map(plain, cells), style="red" if site.fault else None)
     return table
 
@@ -256,10 +255,11 @@ def _findings_table(lines: list[LineFindings]) -> Table:
     table = columns(">", ">share", "module", *passes, "cause", "line", *against)
     for line in lines:
         finding, more = line.first, f" and {len(line.later)} more" * bool(line.later)
+        more = f", {len(line.later) + 1} times" if line.is_loop else more
         table.add_row(
             str(line.number),
             percentage(line.share),
-            Text.assemble(plain(_module(finding), "bold"), more),
+            Text.assemble(plain(module_of(finding), "bold"), more),
             *(finding.direction for _ in passes),
             Text(cause_of(finding), "red" if finding.fault else ""),
             plain(short_place(finding.lines[0]) if finding.lines else ""),
@@ -281,14 +281,17 @@ def _details(group: LineFindings) -> Iterator[RenderableType]:
     ops = f" ({', '.join(names)})" if names and not (finding.other and names[_MOST_NAMED:]) else ""
     if finding.direction == "backward":
         ops = f" (backward{': ' * bool(names)}{', '.join(names[:_MOST_NAMED])})"
-    yield Text.assemble(f"{number}. ", plain(_module(finding), "bold"), plain(ops))
+    yield Text.assemble(f"{number}. ", plain(module_of(finding), "bold"), plain(ops))
     lines = [plain(place(line), "cyan") for line in finding.lines[: 2 if finding.other else 4]]
     if other := finding.other:
         named = other.module if other.lines else ", ".join(other.names[:3])
         lines.append(Text.assemble("against ", plain(named or "(root)", "bold")))
         lines += [plain(place(line), "cyan") for line in other.lines[:2]]
     body = explanation(number, finding)
-    if group.later:
+    if group.is_loop:
+        more = counted(len(group.later), "more site")
+        body.append(Text(f"This line has the same cause at {more}."))
+    elif group.later:
         body.append(plain(f"This line has the same cause in {_some_modules(group.later)}."))
     yield Padding(Group(*body, *lines), (0, 0, 0, 3), expand=False)
 
@@ -316,7 +319,7 @@ def explanation(number: int, finding: Finding) -> list[Text]:
     if (alone := finding.evidence.get("alone_snr_db")) is not None:
         divergence = finding.evidence.get("alone_kl")
         task = "" if divergence is None else f", and a KL divergence of {divergence:.2g}"
-        body.append(Text(f"Alone, it gives {_stage_figure(alone)}{task} (simulated)."))
+        body.append(Text(f"Alone, it gives {stage_figure(alone)}{task} (simulated)."))
     return [*body, Text(_verification(number, finding), "dim")]
 
 
@@ -332,133 +335,18 @@ def _verification(number: int, finding: Finding) -> str:
     label = "Verified" if finding.verified else "Not verified"
     if "left_snr_db" in finding.evidence:
         given = finding.evidence
-        step = f"{_stage_figure(given['left_snr_db'])} to {_stage_figure(given['mended_snr_db'])}"
+        step = f"{stage_figure(given['left_snr_db'])} to {stage_figure(given['mended_snr_db'])}"
         if "left_kl" in given:
             step = f"the KL divergence from {given['left_kl']:.2g} to {given['mended_kl']:.2g}"
         return f"{label}: with the other findings undone, undoing it takes {step} (simulated)."
     undone = "it" if number == 1 else "it and those above"
+    if count := finding.evidence.get("undone_sites"):
+        undone += f", at all {count:.0f} sites of this line,"
     snr = finding.replayed_snr_db
     outcome = "an exact output" if snr == math.inf else f"{snr:.1f} dB"
     if (start := finding.evidence.get("examined_snr_db")) is not None:
         outcome += f" on the examined samples, which had {start:.1f} dB"
     return f"{label}: undoing {undone} gives {outcome} (simulated)."
-
-
-def run_facts(result: Comparison, *, lists_unmatched: bool = False) -> list[tuple[str, str]]:
-    scheme = f", {result.quantize} quantization" if result.quantize else ""
-    samples = f"{result.samples} sample{'s' * (result.samples != 1)}"
-    stages = [
-        f"{s.name} {_stage_figure(s.snr_db)}{' FAULT' * (s.verdict == 'fault')}"
-        for s in result.stages
-    ]
-    run = f"against {result.against}" if result.against else result.target
-    rows = [
-        ("run", f"{run}{scheme}, {samples}{', cached build' * result.cached}"),
-        ("stages", f"{', '.join(stages)} (each against the one before)"),
-        ("sites", f"{len(result.sites)}; {_probing(result)}"),
-        *_ranges(result),
-    ]
-    if matched := result.matched:
-        layers = f"{matched.layers} of the {counted(matched.all_layers, 'layer')} with weights"
-        rows[1] = ("matched", f"{layers}, by {counted(matched.tensors, 'tensor')}")
-    if result.nodes_to_exclude:
-        rows.append(("quantize with", f"nodes_to_exclude={result.nodes_to_exclude!r}"))
-    if result.gradients:
-        forward = min((each.snr_db for each in result.outputs), default=math.inf)
-        figures = sorted(each.snr_db for each in result.gradients if not math.isnan(each.snr_db))
-        median = in_decibels(figures[len(figures) // 2] if figures else math.nan)
-        text = f"{len(result.gradients):,}, whose median is {median}; the output is "
-        rows.append(("gradients", text + in_decibels(forward)))
-    rows += workload_facts(result)
-    if result.metric is not None:
-        rows.append(("metric", f"{result.metric:.6g}"))
-    if verdict_of(result.findings, result.snr_db) != "match":
-        rows.append(("shares", _attribution(result)))
-    if result.unmatched:
-        listed = f": {'; '.join(result.unmatched)}" if lists_unmatched else ", listed by --json"
-        rows.append(("unmatched", f"{len(result.unmatched)} tensors{listed}"))
-    return rows + [("note", note) for note in result.notes]
-
-
-def _probing(result: Comparison) -> str:
-    if result.target == RECORDED:
-        return "as the runtime logged them"
-    is_moved = result.probe_snr_db != math.inf
-    if not result.faithful and math.isnan(result.probe_snr_db):
-        return "NOT CHECKED: nothing shows that the probes left the output as it is"
-    if not result.faithful:
-        apart = f", {result.probe_snr_db:.1f} dB apart" * is_moved
-        return f"NOT FAITHFUL: the probed run gave other outputs{apart}"
-    if is_moved:
-        return f"probes moved the output by next to nothing ({result.probe_snr_db:.1f} dB)"
-    return (
-        "read from the simulation" if result.simulated else "probes left the output bit-identical"
-    )
-
-
-def _ranges(result: Comparison) -> Iterator[tuple[str, str]]:
-    uses = [(s.range, s) for s in result.sites if s.range and s.range.format != "float32"]
-    # Four-bit kernels keep only their scales in bfloat16, which has float32's range.
-    if not uses or (result.quantize and all(use.format == "bfloat16" for use, _ in uses)):
-        return
-    use, site = min(uses, key=lambda pair: pair[0].headroom)
-    reach = f"{use.max_abs:.3g} in {use.format}"
-    yield "headroom", f"least at {_named(site)}: {_times(use.headroom)}, with values up to {reach}"
-    use, site = max(uses, key=lambda pair: pair[0].underflow)
-    most = f"most at {_named(site)}: {use.underflow:.2%} of its values become 0"
-    yield "underflow", most if use.underflow else "none"
-
-
-def _named(site: Site) -> str:
-    return f"{_module(site)} ({site.name})"
-
-
-def _times(factor: float) -> str:
-    return (
-        "-"
-        if factor == math.inf
-        else f"{factor:,.0f}x"
-        if 100 <= factor < 1e6
-        else f"{factor:.2g}x"
-    )
-
-
-def _stage_figure(snr_db: float) -> str:
-    return "exact" if snr_db == math.inf else f"{snr_db:.1f} dB"
-
-
-def _attribution(result: Comparison) -> str:
-    if not result.findings:
-        return "no site explains the difference"
-    method, left = result.attribution.method, result.attribution.unexplained
-    if method == "none":
-        return "the output error could not be divided among the sites"
-    if method == "alone":
-        loss = "KL divergence" if result.attribution.of == "metric" else "error"
-        return f"of the {loss} that each site gives alone, since errors hide or cause one another"
-    how = "by gradient" if method == "gradient" else "by undoing one site at a time"
-    how = f"of the metric, {how}" if result.attribution.of == "metric" else how
-    text = f"{how}, summing to {1 - left:.0%}"
-    if sum(min(site.share, 0) for site in result.sites) < -0.1:
-        text += "; some are negative, since errors cancel"
-    return f"{text}; {left:.0%} is unexplained" if left > 0.05 else text
-
-
-def _module(item: Finding | Site) -> str:
-    return item.module or "(root)"
-
-
-def workload_facts(result: Comparison) -> Iterator[tuple[str, str]]:
-    if len(result.steps) > 1:
-        yield "steps", _course(result.steps)
-    if (data := result.data) is None or result.samples < 2:
-        return
-    worst = (f"{each.name} ({each.snr_db:.1f} dB)" for each in data.worst[:_MOST_NAMED])
-    yield "worst", ", ".join(worst)
-    if len(data.examined) < result.samples:
-        listed = ", ".join(map(str, data.examined))
-        plural = "s" * (len(data.examined) > 1)
-        yield "examined", f"the faults, stages and tensors are of the sample{plural} {listed}"
 
 
 def steps(result: Comparison, most_layers: int | None = _MOST_LAYERS) -> RenderableType:
@@ -487,12 +375,3 @@ def _damage(task: TaskDamage) -> str:
     if (first := task.first_difference) and task.kind == "generate":
         text += f" The first other token is at step {first.step} of sample {first.sample}."
     return text
-
-
-def _course(steps: list[DecodeStep]) -> str:
-    prefill, *decoded = steps
-    worst = min(decoded, key=lambda step: (not math.isnan(step.snr_db), step.snr_db))
-    return (
-        f"prefill {prefill.snr_db:.1f} dB; decoding {decoded[0].snr_db:.1f} dB at first, "
-        f"{worst.snr_db:.1f} dB at worst (step {worst.step}), {decoded[-1].snr_db:.1f} dB at last"
-    )

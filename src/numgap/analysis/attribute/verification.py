@@ -57,12 +57,24 @@ def verify(
         undone.add(source)
         after = quality(undone)
         finding.verified, finding.replayed_snr_db = is_better(after, before), after[1]
+        alike = {other for other, each in findings.items() if _is_same_failure(finding, each)}
+        # A line that fails in every layer ruins the output until it is mended in all of them.
+        if not finding.verified and alike - undone:
+            together = quality(undone | alike)
+            if is_better(together, before):
+                finding.verified, finding.replayed_snr_db = True, together[1]
+                finding.evidence["undone_sites"] = len(alike)
         if finding.fault and not finding.verified:
             # Larger errors can hide a fault, so try it with no other loss left.
             others = {s for s in sources if s is not source and (s.is_fault or s.qdqs)}
             finding.verified = is_better(quality(others | {source}), quality(others))
         before = after
     return start[1]
+
+
+def _is_same_failure(one: Finding, other: Finding) -> bool:
+    is_alike = (one.cause, one.lines[:1]) == (other.cause, other.lines[:1])
+    return is_alike and bool(one.lines) and one.is_urgent and other.is_urgent
 
 
 def verify_hidden(

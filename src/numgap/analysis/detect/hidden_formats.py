@@ -93,7 +93,8 @@ def _format_shown(measurement: Measurement, subgraph: Subgraph, call: int) -> to
     seen, expected = (
         v[call][subgraph.end.name] for v in (measurement.actual, measurement.expected)
     )
-    if seen.dtype != torch.float32 or seen.shape != expected.shape:
+    # Any format gives zeros for tiny values, and so does a float32 kernel that squares them.
+    if seen.dtype != torch.float32 or seen.shape != expected.shape or not seen.any():
         return None
     possible = [
         dtype for dtype in LOW_PRECISION if _has_size_of(measurement, subgraph, call, dtype)

@@ -17,6 +17,7 @@ from numgap.render.page.links import Links, line_links
 from numgap.render.page.numbers import decibels, short
 from numgap.render.page.sites import findings_data, picture_data, sites_data
 from numgap.render.repair import repair
+from numgap.render.run_facts import run_facts
 from numgap.render.text import counted, facts, file_name
 from numgap.results.comparison import IN_FLOAT32, RECORDED, Comparison
 from numgap.results.profile import GROUPINGS
@@ -117,7 +118,7 @@ def _summary(run: ReportRun, links: Links) -> list[PageBlock]:
 
 def _facts(result: Comparison) -> list[RenderableType]:
     versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
-    rows = [*terminal.run_facts(result, lists_unmatched=True), ("versions", versions)]
+    rows = [*run_facts(result, lists_unmatched=True), ("versions", versions)]
     return [facts(rows)]
 
 
