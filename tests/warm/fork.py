@@ -54,6 +54,8 @@ def _adopt(job, streams, python):
     sys.executable = python
     # A runtime's process ends at once unless its parent is the one that started it.
     os.getppid = lambda: job["parent"]
+    # After a fork torch makes its pool anew, and autograd's threads would race to do so.
+    torch.set_num_threads(1)
     torch.seed()
     numpy.random.seed()
 
