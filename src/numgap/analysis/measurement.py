@@ -48,7 +48,7 @@ class Measurement:
         self.notes: list[str] = []
         self._kernels, self._has_gradients = dict(trace.kernels), bool(graph.gradients)
         self._is_quick = trusted is not None
-        self._ranges: dict[tuple[Op, int], tuple[weakref.ref[Tensor], QParams]] = {}
+        self._ranges: dict[tuple[int, int], tuple[weakref.ref[Tensor], QParams]] = {}
         outputs = [op.name for op in graph.with_role(Role.OUTPUT)]
         self._seen = [
             call.tensors
@@ -133,11 +133,10 @@ class Measurement:
         # A dynamic range cannot be taken from an empty tensor.
         tensor = tensor if tensor.numel() or not op.qdq.is_dynamic else tensor.new_ones(1)
         if op.name in self.trace.range_dims:
-            if (key := (op, id(tensor))) not in self._ranges or self._ranges[key][
-                0
-            ]() is not tensor:
-                dims = self.trace.range_dims[op.name]
-                self._ranges[key] = weakref.ref(tensor), QParams.dynamic(tensor, dims)
+            # The layers that read one tensor have a pair each, and all get the same ranges.
+            key = self.trace.range_dims[op.name], id(tensor)
+            if key not in self._ranges or self._ranges[key][0]() is not tensor:
+                self._ranges[key] = weakref.ref(tensor), QParams.dynamic(tensor, key[0])
             return self._ranges[key][1]
         return op.qdq.qparams(tensor)
 

@@ -86,14 +86,15 @@ class Prefilter:
         error: OutputError,
         points: int | None,
         first: int,
+        size: int,
     ) -> None:
         """Integrates at `points` points. For None it takes the fewest whose shares add up.
 
-        `first` is the number of the window's first sample.
+        `first` is the number of the window's first sample, and a full window has `size` samples.
         """
         totals.total = error.total if error.is_finite and error.is_comparable else math.nan
         totals.divided = error.worst
-        weight = self._weight(first, abs(totals.total) / len(measurement.samples))
+        weight = self._weight(first, size, abs(totals.total) / len(measurement.samples))
         totals.total *= weight
         totals.is_estimated = weight != 1
         if (
@@ -115,7 +116,7 @@ class Prefilter:
                 totals.points = order
                 return
 
-    def _weight(self, first: int, error: float) -> int:
+    def _weight(self, first: int, size: int, error: float) -> int:
         """Returns how many windows this one stands for in the shares, which cost most of the time.
 
         Beyond the first samples, one in several of the windows with an ordinary error is drawn.
@@ -125,7 +126,9 @@ class Prefilter:
             return 1
         # Gradually, so that no drawn window outweighs the samples before it.
         one_in = min(1 + first // _ALWAYS_ATTRIBUTED, _ONE_IN)
-        return one_in * (random.Random(first).randrange(one_in) == 0)
+        # One from each run of windows, so that no stretch of the data is drawn twice or left out.
+        run, place = divmod(first // size, one_in)
+        return one_in * (random.Random(run).randrange(one_in) == place)
 
 
 def _local_errors(

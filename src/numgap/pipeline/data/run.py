@@ -51,7 +51,7 @@ class DataRun:
         self._site_names: list[str] = []
         self._ranking: list[BandSums] = []
         """The first window's outputs. All windows must divide the error of the same output."""
-        self._has_state = False
+        self._has_state, self._window = False, 1
         self._notes: list[str] = []
 
     @torch.no_grad()
@@ -125,7 +125,7 @@ class DataRun:
         return min(fitting, _LARGEST_WINDOW)
 
     def _accumulate_all(self, size: int) -> Accumulator:
-        count = len(self._data)
+        count, self._window = len(self._data), size
         first, *others = (range(at, min(at + size, count)) for at in range(0, count, size))
         # Every rank runs the first window, which sets how the shares are found.
         totals = self._totals(first, None)
@@ -181,7 +181,8 @@ class DataRun:
             points = 0
         self._ranking = self._ranking or totals.outputs
         error = output_error(run, self._options.shares, self._ranking)
-        self._prefilter.add_shares(totals, measurement, error, points, numbering.calls[0][0])
+        first = numbering.calls[0][0]
+        self._prefilter.add_shares(totals, measurement, error, points, first, self._window)
         return totals
 
     def _worth_examining(self, totals: Accumulator, most: int) -> list[int]:
