@@ -206,7 +206,8 @@ def test_without_a_second_run_the_lines_around_it_are_named(results_known, monke
     model.shift = 0.0
     report = train(model).first_nan
     assert (report.op, report.source.line) == (None, line_with(Risky.forward, "self.second("))
-    assert f"after first (line {line_with(Risky.forward, 'self.first(')})" in report.explanation
+    first = line_with(Risky.forward, "self.first(")
+    assert f"after first (called at test_first_nan.py:{first})" in report.explanation
 
 
 class Distance(nn.Module):

@@ -175,6 +175,8 @@ def test_the_command_log_shows_the_report_and_exits_with_1():
     assert done.returncode == 1
     assert done.stdout.startswith("FIRST NAN   at step 3, in the forward pass (simulated)")
     assert "model.py:12" in done.stdout and "Largest (simulated)" in done.stdout
+    assert "cur_amax is a tensor's largest magnitude." in done.stdout
+    assert "dgrad is" not in done.stdout
     document = strict(run_numgap("log", STORED, "--json"))
     assert " ".join(document) == (
         "format path first_step last_step logged_steps layers rows nonfinite_rows stats simulated "

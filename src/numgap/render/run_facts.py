@@ -23,7 +23,7 @@ def run_facts(result: Comparison, *, lists_unmatched: bool = False) -> list[tupl
     run = f"against {result.against}" if result.against else result.target
     rows = [
         ("run", f"{run}{scheme}, {samples}{', cached build' * result.cached}"),
-        ("stages", f"{', '.join(stages)} (each against the one before)"),
+        ("stages", ", ".join(stages) + " (each against the one before)" * (len(stages) > 1)),
         ("sites", f"{len(result.sites)}; {_probing(result)}"),
         *_ranges(result),
     ]

@@ -319,7 +319,8 @@ def explanation(number: int, finding: Finding) -> list[Text]:
     if (alone := finding.evidence.get("alone_snr_db")) is not None:
         divergence = finding.evidence.get("alone_kl")
         task = "" if divergence is None else f", and a KL divergence of {divergence:.2g}"
-        body.append(Text(f"Alone, it gives {stage_figure(alone)}{task} (simulated)."))
+        outcome = f"{_outcome(alone)}{task} (simulated)"
+        body.append(Text(f"With every other error undone, this one gives {outcome}."))
     return [*body, Text(_verification(number, finding), "dim")]
 
 
@@ -342,11 +343,14 @@ def _verification(number: int, finding: Finding) -> str:
     undone = "it" if number == 1 else "it and those above"
     if count := finding.evidence.get("undone_sites"):
         undone += f", at all {count:.0f} sites of this line,"
-    snr = finding.replayed_snr_db
-    outcome = "an exact output" if snr == math.inf else f"{snr:.1f} dB"
+    outcome = _outcome(finding.replayed_snr_db)
     if (start := finding.evidence.get("examined_snr_db")) is not None:
         outcome += f" on the examined samples, which had {start:.1f} dB"
     return f"{label}: undoing {undone} gives {outcome} (simulated)."
+
+
+def _outcome(snr_db: float) -> str:
+    return "an exact output" if snr_db == math.inf else f"{snr_db:.1f} dB"
 
 
 def steps(result: Comparison, most_layers: int | None = _MOST_LAYERS) -> RenderableType:

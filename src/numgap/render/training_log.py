@@ -11,11 +11,22 @@ from rich.text import Text
 from numgap.render.text import columns, counted, facts, offscreen, place, plain
 from numgap.results.training.log import LogSummary, Trend, histogram_of
 from numgap.results.training.log_diff import Difference, DiffSide, LogDiff
-from numgap.results.training.rows import LOSS, VALUE_NAMES, FirstNan, Row, TrainingEvent
+from numgap.results.training.rows import LOSS, VALUE_NAMES, FirstNan, Row, TrainingEvent, role_of
 
 _MOST_HISTORY_STEPS, _MOST_HISTORY_STATS = 6, 6
 _MOST_LISTED = 3
 _MOST_EVENTS = 10
+# These rows hold the loss, the learning rate and the batch's split, which are not statistics.
+_NOT_STATISTICS = ("value", "passes", "replicas")
+_MEANINGS = {
+    "cur_amax": "a tensor's largest magnitude",
+    "ratio": "the norm of an update over its weight's",
+    "activation": "a layer's input",
+    "gradient": "the gradient of a layer's output",
+    "dgrad": "the gradient of a layer's input",
+    "wgrad": "a weight's gradient from one backward pass",
+    "grad": "a parameter's .grad as the optimizer gets it",
+}
 _HEADLINES = {
     "nonfinite": "NAN",
     "spike": "SPIKE",
@@ -46,6 +57,8 @@ def summary(log: LogSummary) -> RenderableType:
     for title, trends in (("Largest", log.largest), ("Grown most", log.growing)):
         if trends:
             parts += ["", Text(title + mark, "bold"), _trends(trends)]
+    if legend := _legend(log):
+        parts += ["", Text(legend, "dim")]
     return Group(*parts)
 
 
@@ -76,7 +89,7 @@ def _log_facts(log: LogSummary) -> Iterator[tuple[str, str]]:
     yield "steps", span if log.rows else "none logged"
     nonfinite = f"; {log.nonfinite_rows:,} not finite" if log.nonfinite_rows else ""
     yield "rows", f"{log.rows:,} of {counted(log.layers, 'layer')}{nonfinite}"
-    yield "statistics", _listed(log.stats, 12)
+    yield "statistics", _listed([stat for stat in log.stats if stat not in _NOT_STATISTICS], 12)
     yield "simulated", ", ".join(log.simulated)
     yield "coverage", log.coverage or ""
     yield "first NaN", "" if log.first_nan else "none reported"
@@ -114,6 +127,11 @@ def _trends(trends: list[Trend]) -> Table:
         figures = (f"{trend.first:.4g}", f"{trend.last:.4g}", growth, f"{trend.peak:.4g}")
         table.add_row(*map(plain, names), *figures, str(trend.peak_step))
     return table
+
+
+def _legend(log: LogSummary) -> str:
+    shown = {*log.stats, *(role_of(trend.tensor) for trend in (*log.largest, *log.growing))}
+    return " ".join(f"{name} is {meaning}." for name, meaning in _MEANINGS.items() if name in shown)
 
 
 def _differences(found: list[Difference]) -> Table:

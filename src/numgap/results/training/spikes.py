@@ -262,4 +262,4 @@ def _largest(size: Size) -> str:
 
 
 def _rose(value: float, rise: float) -> str:
-    return f"jumped to {value:.3g}, {rise:.3g} times the most of the recent steps"
+    return f"jumped to {value:.3g}, {rise:.3g} times the peak of the recent steps"

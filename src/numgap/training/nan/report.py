@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from numgap.numerics.float_formats import format_name
 from numgap.results.source.provenance import SourceLine
@@ -203,4 +204,6 @@ def _named(call: ModuleCall) -> str:
 
 
 def _called(call: ModuleCall) -> str:
-    return f"{_named(call)} (line {call.site.line})" if call.site else _named(call)
+    if call.site is None:
+        return _named(call)
+    return f"{_named(call)} (called at {Path(call.site.file).name}:{call.site.line})"
