@@ -12,7 +12,7 @@ from measuring import anonymous_peak
 
 HERE = Path(__file__).parent
 MODELS, FLAN_T5 = HERE / "models", HERE.parent / "tests" / "cases" / "flan_t5.py"
-VIT, SMOLLM2 = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M"
+VIT, SMOLLM2 = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_MB = 1_235_814_400 * 4 / 2**20
 MAKE_LLAMA = f"""
 import sys, transformers
