@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -18,32 +19,31 @@ def shared_build_cache(tmp_path_factory):
     os.environ["NUMGAP_CACHE_DIR"] = str(tmp_path_factory.mktemp("builds"))
 
 
+@contextlib.contextmanager
+def shared(module, target, child):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "Child", lambda name: child)
+        patch.setattr(target, "__exit__", lambda *arguments: None)
+        yield
+    child.stop()
+
+
 @pytest.fixture(scope="session", autouse=True)
-def shared_runtime():
-    """One child process for ExecuTorch, whose imports take longer than most comparisons."""
+def shared_runtimes():
+    """One child process for each runtime, whose imports take longer than most comparisons."""
     from warm.child import WarmChild
 
-    from numgap.targets.executorch import target
-
-    child = WarmChild("numgap.targets.executorch.runner")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(target, "Child", lambda module: child)
-        patch.setattr(target.PortableTarget, "__exit__", lambda *arguments: None)
-        yield
-    child.stop()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def shared_onnx_runtime():
     from numgap.targets.child import Child
-    from numgap.targets.onnx import target
+    from numgap.targets.executorch import target as executorch
+    from numgap.targets.onnx import target as onnx
 
-    child = Child("numgap.targets.onnx.runner")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(target, "Child", lambda module: child)
-        patch.setattr(target.OnnxRuntimeTarget, "__exit__", lambda *arguments: None)
+    with (
+        shared(
+            executorch, executorch.PortableTarget, WarmChild("numgap.targets.executorch.runner")
+        ),
+        shared(onnx, onnx.OnnxRuntimeTarget, Child("numgap.targets.onnx.runner")),
+    ):
         yield
-    child.stop()
 
 
 @pytest.fixture
