@@ -9,10 +9,14 @@ import re
 import shlex
 import sys
 
+import pytest
+
 from numgap.cli.program import app
 
 BLOCK = re.compile(r"^(<!-- runs first -->\n)?```(python|yaml|console)\n(.*?)^```", re.M | re.S)
 FILE = re.compile(r"# ([\w/]+\.(?:py|yaml))\n")
+DECIBELS = re.compile(r"(-?[\d.]+) dB")
+ROUNDING_DB = 100  # Above this, a figure is only float32's rounding.
 
 
 def examples(page):
@@ -23,15 +27,23 @@ def examples(page):
 
 
 def comparable(text):
-    """Drops what depends on the processor or on the terminal's width."""
-    return " ".join(re.sub(r"[\d.]+ dB|(?<=SNR \(dB\)).*", "dB", text).split())
+    """Returns the text without its decibels and its layout, and then the decibels."""
+    text = re.sub(r"(?<=SNR \(dB\)).*", lambda row: re.sub(r"\d(?= |$)", r"\g<0> dB", row[0]), text)
+    figures = [min(float(figure), ROUNDING_DB) for figure in DECIBELS.findall(text)]
+    return " ".join(DECIBELS.sub("@dB", text).split()), figures
 
 
 def assert_shows(output, shown):
-    rest = comparable(output)
-    for part in map(comparable, re.split(r"^ *\.\.\.$", shown, flags=re.M)):
-        assert part in rest, f"The page shows\n{part}\nbut the output is\n{output}"
-        rest = rest[rest.index(part) + len(part) :]
+    rest, figures = comparable(output)
+    for text in re.split(r"^ *\.\.\.$", shown, flags=re.M):
+        part, expected = comparable(text)
+        message = f"The page shows\n{text}\nbut the output is\n{output}"
+        assert part in rest, message
+        before, rest = rest[: rest.index(part)], rest[rest.index(part) + len(part) :]
+        figures = figures[before.count("@dB") :]
+        # Another processor rounds a little differently.
+        assert figures[: len(expected)] == pytest.approx(expected, abs=2), message
+        figures = figures[len(expected) :]
 
 
 def run_examples(page, tmp_path, monkeypatch, capfd):
