@@ -80,7 +80,7 @@ FAULTS = {
         "asinh": "asinh",
         "tiny_exp": "tail_exp",
         "near_zero": "expm1 log1p",
-        "powers": "norm_3 long_norm",
+        "powers": "norm_3",
         "infinity": "masked_fill attention_hidden_row",
         "cast_bool": "cast_bool",
         "cast_round_trip": "cast_int_and_back cast_wraps",

@@ -23,6 +23,13 @@ def faults(result):
     return [finding.module for finding in result.findings if finding.fault]
 
 
+class Half(Rewriting):
+    precision = "float16"
+
+    def call(self, module, args, kwargs):
+        return super().call(module.half(), [x.half() for x in args], kwargs)
+
+
 @pytest.mark.parametrize("offset", [0, 10])
 def test_one_wrong_element_on_a_float16_target(offset):
     def tanh(x):
@@ -30,16 +37,54 @@ def test_one_wrong_element_on_a_float16_target(offset):
         y[5, 7] += offset
         return y
 
-    class Half(Rewriting):
-        precision = "float16"
-
-        def call(self, module, args, kwargs):
-            return super().call(module.half(), [x.half() for x in args], kwargs)
-
     result = numgap.compare(
         perceptron(), torch.randn(4096, 64), target=Half(aten.tanh.default, tanh)
     )
     assert faults(result) == (["3"] if offset else [])
+
+
+def sum_in_turn(x):
+    """Adds in float16, and saturates as Qualcomm's kernels do."""
+    total = torch.zeros(len(x), dtype=x.dtype)
+    for column in x.T:
+        total = (total + column).clamp(max=65504)
+    return total
+
+
+@pytest.mark.parametrize(
+    ("size", "cause", "words"),
+    [
+        (1, "rounding", "adds its 16,384 terms in float16"),
+        (30, "overflow", "adds 16,384 terms, whose sum reaches 1.47e+07"),
+    ],
+)
+def test_a_long_norm_is_blamed_on_its_sum_in_the_sample_that_loses(size, cause, words):
+    model, x = Composed(lambda m, x: x.norm(dim=1)), torch.randn(2, 16384)
+    x *= 128 / x.norm(dim=1, keepdim=True)
+    target = Half(aten.linalg_vector_norm.default, lambda x, *_: sum_in_turn(x * x).sqrt())
+    samples = [(torch.eye(2, 16384),), (x * size,)]
+    first = numgap.compare(model, samples[0], samples=samples, target=target).findings[0]
+    assert (first.cause, first.fault) == (cause, False)
+    assert words in first.explanation
+
+
+def test_a_loss_that_the_results_step_cannot_explain_is_not_blamed_on_it():
+    def in_one_pass(x, shape, *_):
+        mean = x.mean(-1, keepdim=True)
+        return (x - mean) / ((x * x).mean(-1, keepdim=True) - mean * mean).sqrt()
+
+    model = Composed(lambda m, x: nn.functional.layer_norm(x, [64]))
+    x = (torch.randn(32, 64) + 12).half().float()
+    result = numgap.compare(model, x, target=Half(aten.layer_norm.default, in_one_pass))
+    assert result.verdict == "precision" and result.snr_db < 40
+    assert "rounds its inner steps" in result.findings[0].explanation
+
+
+def test_a_long_norm_that_sums_in_float32_is_not_blamed_on_its_sum():
+    model, x = Composed(lambda m, x: x.norm(dim=1)), torch.randn(64, 16384) * 30
+    result = numgap.compare(model, x, target="fp16")
+    assert not any(f.cause == "overflow" or "terms" in f.explanation for f in result.findings)
+    assert result.findings
 
 
 def test_nearest_sampling_between_two_pixels_may_round_either_way():

@@ -33,7 +33,7 @@ def summed_terms(op: Op, inputs: list[Tensor], result: Any) -> float:
     if name.startswith("conv") and len(inputs) > 1:
         weight = inputs[1]
         return weight.numel() / weight.shape[1 if "transpose" in name else 0]
-    if (rows := _normalised_rows(op, inputs[0])) is not None:
+    if (rows := normalised_rows(op, inputs[0])) is not None:
         return rows.shape[-1]
     first = pytree.tree_leaves(result)[0]
     ratio = inputs[0].numel() / max(first.numel(), 1) if isinstance(first, Tensor) else 1
@@ -42,7 +42,7 @@ def summed_terms(op: Op, inputs: list[Tensor], result: Any) -> float:
 
 def cancellation(op: Op, values: Values) -> float:
     """How many times rounding is magnified by a variance taken in one pass, as E[x²] - E[x]²."""
-    rows = _normalised_rows(op, values[op.inputs[0]])
+    rows = normalised_rows(op, values[op.inputs[0]])
     if rows is None or rows.numel() == 0:
         return 1
     given = op.named_arguments()
@@ -74,7 +74,7 @@ def approximation_units(
     return 1.0
 
 
-def _normalised_rows(op: Op, tensor: Tensor) -> Tensor | None:
+def normalised_rows(op: Op, tensor: Tensor) -> Tensor | None:
     """The input with one row for each mean and variance, if the operator is a norm."""
     name = traits.short_name(op).removeprefix("native_")
     if name == "layer_norm":

@@ -17,7 +17,7 @@ from numgap.ir import traits
 from numgap.ir.graph import Op, Role, Values
 from numgap.numerics.closeness import MASK, bands
 from numgap.numerics.float_formats import LOW_PRECISION, format_name, rounded_to
-from numgap.numerics.metrics import all_finite
+from numgap.numerics.metrics import all_finite, energy, sums_of
 from numgap.results.comparison import RangeUse
 
 _SMALLEST_MASK = 1e4
@@ -30,6 +30,32 @@ class Excess(NamedTuple):
     largest: float
     is_square: bool
     """The value is the square of an input, which the operator computes inside."""
+
+
+class InnerLoss(NamedTuple):
+    """A subgraph's error in the call where it is largest."""
+
+    call: int
+    relative: float
+    times: float
+    """As a multiple of what rounding its inputs and its operators' results costs."""
+
+
+def inner_loss(measurement: Measurement, subgraph: Subgraph, dtype: torch.dtype) -> InnerLoss:
+    end, calls = subgraph.end.name, range(len(measurement.actual))
+
+    def error(call: int, result: Tensor) -> float:
+        expected = measurement.expected[call][end]
+        return sums_of(expected, result).error if expected.shape == result.shape else 0.0
+
+    lost, call = max((error(call, measurement.actual[call][end]), call) for call in calls)
+    size = energy(measurement.expected[call][end])
+    rounding = max(
+        size * torch.finfo(dtype).eps ** 2 / 12,
+        error(call, with_rounded(measurement, subgraph, call, dtype, only_weights=False)),
+        error(call, with_rounded_steps(measurement, subgraph, call, dtype)),
+    )
+    return InnerLoss(call, *(math.sqrt(lost / (each or math.inf)) for each in (size, rounding)))
 
 
 def with_rounded(

@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 
 from numgap.analysis.attribute.replay import ElementMask
-from numgap.analysis.detect.conditioning import summed_terms
 from numgap.analysis.detect.low_precision import (
     first_excess,
+    inner_loss,
     largest_in,
     own_overflow,
     weights_of,
     with_rounded,
 )
 from numgap.analysis.explain.explanation import Explanation
+from numgap.analysis.explain.long_sums import explain_long_sum
 from numgap.analysis.measurement import Measurement
 from numgap.analysis.sources import Source
-from numgap.analysis.subgraphs import Subgraph, evaluate
+from numgap.analysis.subgraphs import Subgraph
 from numgap.ir import traits
 from numgap.ir.graph import Role
 from numgap.numerics.float_formats import format_name
@@ -32,7 +33,7 @@ OwnedBy = Callable[[ElementMask], float]
 """Takes a choice among the site's elements, and returns their share of the output error."""
 
 _FEWEST_SMALL, _ONLY_MASKS = 1e-3, 1e30
-_LONG_SUM, _NARROW_SUM = 256, 4
+_FAR_BEYOND_ROUNDING = 16
 
 
 def explain_range(measurement: Measurement, source: Source) -> Explanation | None:
@@ -86,7 +87,8 @@ def explain_low_precision(
             "constant or a step that depends on the dtype."
         )
         return Explanation("unknown", text, evidence)
-    if narrow := _explain_narrow_sum(measurement, subgraph, dtype):
+    loss = inner_loss(measurement, subgraph, dtype)
+    if narrow := explain_long_sum(measurement, subgraph, dtype, loss):
         return dataclasses.replace(narrow, evidence=evidence | narrow.evidence)
     small = use.underflow + use.subnormal
     if (
@@ -98,6 +100,12 @@ def explain_low_precision(
             f"digits, and {use.underflow:.1%} become 0."
         )
         return Explanation("underflow", text, {"flushed_fraction": use.underflow})
+    if _FAR_BEYOND_ROUNDING < loss.times < math.inf:
+        text = (
+            f"It loses {loss.times:.0f} times as much as rounding its inputs and result to "
+            f"{use.format} does, as a kernel can that also rounds its inner steps."
+        )
+        return Explanation("rounding", text, evidence)
     step = info.eps * 2.0 ** torch.tensor(max(use.max_abs, info.tiny)).log2().floor().item()
     actor = "It rounds" if subgraph.calls else f"The {source.kind} is rounded"
     rounds = f"{actor} to {use.format}"
@@ -131,34 +139,6 @@ def explain_inner_steps(measurement: Measurement, source: Source) -> Explanation
         if isinstance(eps, float) and 0 < eps < info.tiny * info.eps:
             text += f" Its eps of {eps:g} is too small for {name}."
     return Explanation("unknown", text)
-
-
-def _explain_narrow_sum(
-    measurement: Measurement, subgraph: Subgraph, dtype: torch.dtype
-) -> Explanation | None:
-    """Explains a long product that loses far more than its operands' and result's rounding."""
-    products = [op for op in subgraph.calls if traits.is_product(op)]
-    expected, seen = (v[0][subgraph.end.name] for v in (measurement.expected, measurement.actual))
-    if len(products) != 1 or expected.shape != seen.shape:
-        return None
-    values = evaluate(measurement, subgraph, 0)
-    operands = [values[name] for name in products[0].inputs if values[name].dim() > 1]
-    if not operands:
-        return None
-    is_convolution = traits.short_name(products[0]).startswith("conv")
-    terms = summed_terms(products[0], operands, None) if is_convolution else operands[0].shape[-1]
-    rounded = with_rounded(measurement, subgraph, 0, dtype, only_weights=False)
-    least = energy(expected) * torch.finfo(dtype).eps ** 2 / 12
-    rounding = max(energy(difference(rounded, expected)), least)
-    times = math.sqrt(energy(difference(expected, seen)) / (rounding or math.inf))
-    if terms < _LONG_SUM or not times > _NARROW_SUM:
-        return None
-    name = format_name(dtype)
-    text = (
-        f"It loses {times:.0f} times as much as rounding its inputs and result to {name} does. "
-        f"That is the loss of a kernel that adds its {terms:,.0f} terms in {name} too."
-    )
-    return Explanation("rounding", text, {"terms": terms}, products[0])
 
 
 def _explain_weights(
