@@ -8,12 +8,14 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from support import line_of
+from planting import planted
+from support import int8_program, line_of
 from torch import nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import numgap
+from numgap.ir.store import TensorStore
 
 MB = 2**20
 
@@ -91,6 +93,40 @@ def test_shares_are_the_same_when_quantized_weights_are_on_disk():
     shares = [site.share for site in free.sites]
     assert [site.share for site in tight.sites] == pytest.approx(shares, abs=1e-3)
     assert sum(site.share for site in tight.sites if site.kind == "weight") > 0.05
+
+
+class ProductShapes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function is torch.ops.aten.mm.default:
+            self.seen.add(tuple(sorted(result.shape)))
+        return result
+
+
+def test_a_ruined_model_needs_no_gradient_of_a_weights_size():
+    first, second = nn.Linear(16, 48), nn.Linear(48, 40)
+    sizes = torch.tensor([1000.0] * 2 + [1.0] * 46)
+    first.weight.data *= sizes[:, None]
+    first.bias.data = (first.bias.data + 6) * sizes
+    second.weight.data *= 3 / sizes
+    second.bias.data -= 6 * (second.weight.data * sizes).sum(1)
+    model, x = (
+        nn.Sequential(first, second, nn.SiLU(), nn.Linear(40, 24)).eval(),
+        torch.randn(64, 16),
+    )
+    program = int8_program(model, x)
+    with ProductShapes() as in_memory:
+        free = planted(program, x)
+    with TensorStore(0).active(), ProductShapes() as on_disk:
+        tight = planted(program, x)
+    assert (40, 48) in in_memory.seen - on_disk.seen
+    assert free.attribution.method == tight.attribution.method == "alone"
+    shares = [site.share for site in free.sites]
+    assert [site.share for site in tight.sites] == pytest.approx(shares, abs=1e-3)
 
 
 def test_a_build_leaves_no_lowered_module_behind():

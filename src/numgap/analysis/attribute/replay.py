@@ -174,17 +174,7 @@ class Replay:
 
         If `jumping` is given, only those sources' floats leave their range, whatever the weights.
         """
-        blended = self._blended if any(isinstance(w, Tensor) for w in weights) else {}
-
-        def adjust(call: int, op: Op, value: Any, values: Values) -> Any:
-            for name in blended.keys() & op.inputs:
-                rounded = op.apply(ChainMap({name: blended[name].after}, values))
-                value = value.lerp(rounded, weights[blended[name].source])
-            for error in () if op.name in blended else self._errors_at(call, op):
-                value = error.add_to(value, weights[error.source], jumping)
-            return value
-
-        return self._outputs(adjust, calls)
+        return self._outputs(self._adding_errors(weights, jumping), calls)
 
     def alone(self, source: int, pinned: Op | None = None) -> list[Tensor]:
         """The outputs with one source's error. The operator `pinned` keeps its float result."""
@@ -201,8 +191,9 @@ class Replay:
     def afresh(self, weights: Sequence[Any], calls: range | None = None) -> list[Tensor]:
         """As `scaled`, but a Q/DQ pair rounds the tensor that it gets here, not the target's."""
         rounding = {op: index for index, own in enumerate(self._sources) for op in own.qdqs}
+        add_errors = self._adding_errors(weights)
 
-        def adjust(call: int, op: Op, value: Any, _: Values) -> Any:
+        def adjust(call: int, op: Op, value: Any, values: Values) -> Any:
             if op in rounding and not op.is_constant:
                 weight = weights[rounding[op]]
                 if isinstance(weight, Tensor) or weight:
@@ -210,9 +201,7 @@ class Replay:
                     delta = (self._measurement.round(op, exact) - exact).nan_to_num_(0, 0, 0)
                     return value + weight * delta
                 return value
-            for error in self._errors_at(call, op):
-                value = error.add_to(value, weights[error.source])
-            return value
+            return add_errors(call, op, value, values)
 
         return self._outputs(adjust, calls)
 
@@ -248,6 +237,21 @@ class Replay:
             return value
 
         return self._outputs(adjust, None)
+
+    def _adding_errors(
+        self, weights: Sequence[Any], jumping: Container[int] | None = None
+    ) -> Adjust:
+        blended = self._blended if any(isinstance(w, Tensor) for w in weights) else {}
+
+        def adjust(call: int, op: Op, value: Any, values: Values) -> Any:
+            for name in blended.keys() & op.inputs:
+                rounded = op.apply(ChainMap({name: blended[name].after}, values))
+                value = value.lerp(rounded, weights[blended[name].source])
+            for error in () if op.name in blended else self._errors_at(call, op):
+                value = error.add_to(value, weights[error.source], jumping)
+            return value
+
+        return adjust
 
     @functools.cached_property
     def _blended(self) -> dict[str, _Error]:
