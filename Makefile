@@ -11,6 +11,13 @@ LLAMA_CPP_OPTIONS := -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TO
 export NUMGAP_ARM_EXECUTORCH := $(CURDIR)/.venv/aarch64
 # A file's tests share builds, so each file stays in one of the two processes.
 PYTEST := pytest -n 2 --dist loadfile
+BENCHMARKS := pretrained.py location reports ports against.py gradients sweep \
+	'sweep qnn qnn-int8 qnn-16a8w' 'sweep cortex-a76 cortex-a76-int8 cortex-a76-int8-dynamic' \
+	'pretrained.py qnn cortex-a76' 'phones qnn' cost.py memory.py scaling.py inspector.py \
+	targets.py coreml_interpreter.py repair.py stay_quantized report.py hub.py data.py \
+	prebuilt.py tensor_stats.py training.py training_failures
+LITERT_BENCHMARKS := 'sweep litert litert-int8 litert-int8-dynamic' 'pretrained.py litert' \
+	'phones litert'
 
 .PHONY: demo test lint test-executorch-1.4 test-llama-cpp test-phones check-install benchmarks
 
@@ -51,36 +58,12 @@ test-phones: .venv/phones .venv-executorch-1.4/litert
 check-install: | $(UV)
 	.ci/check-install
 
+# A script that misses its goal exits with 1, which must not keep the others from running.
 benchmarks: .venv/llama-cpp .venv/phones .venv-executorch-1.4/litert
-	.venv/bin/python benchmarks/pretrained.py
-	.venv/bin/python benchmarks/location
-	.venv/bin/python benchmarks/reports
-	.venv/bin/python benchmarks/ports
-	.venv/bin/python benchmarks/against.py
-	.venv/bin/python benchmarks/gradients
-	.venv/bin/python benchmarks/sweep
-	.venv/bin/python benchmarks/sweep qnn qnn-int8 qnn-16a8w
-	.venv/bin/python benchmarks/sweep cortex-a76 cortex-a76-int8 cortex-a76-int8-dynamic
-	.venv/bin/python benchmarks/pretrained.py qnn cortex-a76
-	.venv/bin/python benchmarks/phones qnn
-	.venv-executorch-1.4/bin/python benchmarks/sweep litert litert-int8 litert-int8-dynamic
-	.venv-executorch-1.4/bin/python benchmarks/pretrained.py litert
-	.venv-executorch-1.4/bin/python benchmarks/phones litert
-	.venv/bin/python benchmarks/cost.py
-	.venv/bin/python benchmarks/memory.py
-	.venv/bin/python benchmarks/scaling.py
-	.venv/bin/python benchmarks/inspector.py
-	.venv/bin/python benchmarks/targets.py
-	.venv/bin/python benchmarks/coreml_interpreter.py
-	.venv/bin/python benchmarks/repair.py
-	.venv/bin/python benchmarks/stay_quantized
-	.venv/bin/python benchmarks/report.py
-	.venv/bin/python benchmarks/hub.py
-	.venv/bin/python benchmarks/data.py
-	.venv/bin/python benchmarks/prebuilt.py
-	.venv/bin/python benchmarks/tensor_stats.py
-	.venv/bin/python benchmarks/training.py
-	.venv/bin/python benchmarks/training_failures
+	@measure() { echo "$$*"; "$$@" || failed="$$failed\n  $$*"; }; failed=; \
+	for b in $(BENCHMARKS); do measure .venv/bin/python benchmarks/$$b; done; \
+	for b in $(LITERT_BENCHMARKS); do measure .venv-executorch-1.4/bin/python benchmarks/$$b; done; \
+	test -z "$$failed" || { printf "These failed or missed a goal:%b\n" "$$failed"; exit 1; }
 
 $(UV):
 	$(PYTHON) -m venv .tools
