@@ -78,12 +78,36 @@ def test_a_fused_hardswish_that_reads_past_the_clipping_is_no_fault():
     assert result.verdict == "precision"
 
 
-def test_a_recurrent_layer_that_the_lowering_leaves_in_float_is_no_fault():
-    torch.manual_seed(0)
-    model = Composed(lambda m, x: m.gru(x)[0], gru=nn.GRU(16, 4))
+def in_int8_with_clipping(function, as_data=False, **modules):
+    """The quantizer averages the samples' ranges, so the second sample does not fit."""
     samples = [(torch.randn(2, 2, 16) * size,) for size in (0.5, 2, 1)]
-    result = numgap.compare(model, samples[0], samples=samples, target="qnn", quantize="int8")
-    assert not any(finding.fault for finding in result.findings)
+    given = {"calibration": samples, "data": samples * 12} if as_data else {"samples": samples}
+    model = Composed(function, **modules)
+    return numgap.compare(model, samples[0], target="qnn", quantize="int8", **given)
+
+
+@pytest.mark.parametrize("as_data", [False, True])
+def test_a_recurrent_layer_that_the_lowering_leaves_in_float_is_not_said_to_clip(as_data):
+    torch.manual_seed(0)
+    result = in_int8_with_clipping(lambda m, x: m.gru(x)[0], as_data, gru=nn.GRU(16, 4))
+    assert result.snr_db > 60
+    [finding] = result.findings
+    assert (finding.module, finding.cause, finding.fault) == ("gru", "rounding", False)
+    assert finding.share == pytest.approx(1, abs=0.02)
+    assert min(site.local.snr_db for site in result.sites) > 60
+    assert any("leaves out 1 of" in note for note in result.notes)
+
+
+def test_a_portable_kernel_is_blamed_only_for_the_pair_that_the_next_layer_keeps():
+    torch.manual_seed(0)
+
+    def with_six_dimensions(m, x):
+        return m.head(x.reshape(2, 2, 2, 2, 2, 2).tanh().reshape(4, 16))
+
+    result = in_int8_with_clipping(with_six_dimensions, head=nn.Linear(16, 4))
+    shares = {site.name: site.share for site in result.sites}
+    assert shares["tanh:input"] == 0 and shares["tanh:output"] > 0.1
+    assert min(shares.values()) > -0.02
 
 
 def test_a_users_own_lowering_gets_no_false_fault_on_any_target():

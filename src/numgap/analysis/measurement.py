@@ -46,6 +46,8 @@ class Measurement:
         self.reference = reference or graph.run(samples)
         self.unmatched: list[str] = []
         self.notes: list[str] = []
+        self.dropped: set[Op] = set()
+        """The Q/DQ pairs that the target does not apply."""
         self._kernels, self._has_gradients = dict(trace.kernels), bool(graph.gradients)
         self._is_quick = trusted is not None
         self._ranges: dict[tuple[int, int], tuple[weakref.ref[Tensor], QParams]] = {}
@@ -62,6 +64,12 @@ class Measurement:
 
     def discard(self, names: Sequence[str], reason: str) -> None:
         self._forget(names, reason)
+        self._run()
+
+    def drop(self, pairs: Sequence[Op]) -> None:
+        self.dropped.update(pairs)
+        count = len(self.dropped)
+        self.notes.append(f"The target leaves out {count} of the quantized model's Q/DQ pairs.")
         self._run()
 
     def has_other_size(self, call: int, op: Op, result: Any) -> bool:
@@ -143,6 +151,8 @@ class Measurement:
     def round(self, op: Op, tensor: Tensor) -> Tensor:
         """Applies a Q/DQ pair as the graph has it, or with the ranges that the target reports."""
         assert op.qdq is not None
+        if op in self.dropped:
+            return tensor
         if op.name in self.trace.range_dims:
             qparams = self.qparams(op, tensor)
             return qparams.dequantize(qparams.quantize(tensor))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from numgap.analysis.detect.control_flow import first_turn
+from numgap.analysis.detect.dropped_pairs import find_dropped_pairs
 from numgap.analysis.detect.hidden_formats import find_hidden_formats
 from numgap.analysis.detect.tolerance import Judgement, judge
 from numgap.analysis.measurement import Measurement
@@ -38,6 +39,7 @@ class Check:
 def check_all(measurement: Measurement) -> dict[str, Check]:
     """A check for each observed operator, in execution order."""
     graph = measurement.graph
+    find_dropped_pairs(measurement)
     while True:
         checks = {
             name: check_of(measurement, subgraph_ending_at(graph, name, measurement.observed))

@@ -13,6 +13,7 @@ import torch
 
 from numgap.analysis.aggregate.accumulator import Accumulator
 from numgap.analysis.aggregate.prefilter import Prefilter
+from numgap.analysis.detect.dropped_pairs import find_dropped_pairs
 from numgap.analysis.detect.export_faults import agree
 from numgap.analysis.measurement import Measurement
 from numgap.errors import NumgapError
@@ -170,6 +171,7 @@ class DataRun:
         self._site_names = self._site_names or names
         totals.is_uniform = names == self._site_names
         measurement = Measurement(graph, flat, run.trace, trusted=self._prefilter.trusted)
+        find_dropped_pairs(measurement)
         self._prefilter.add_sites(totals, measurement, [number for number, _ in places])
         for (number, _), sample, values in zip(
             places, run.samples, measurement.reference, strict=True

@@ -26,6 +26,9 @@ _WITHOUT_TABLE = {*CLAMPS, "add", "batch_norm", "mul", "sub"}
 def describe(graph: ReferenceGraph, trace: Trace, names: Sequence[str]) -> None:
     """The HTP computes in float16 whatever is not quantized."""
     own = trace.kernels[names[0]]
+    # Lowering folds the Q/DQ pairs into the operators, and only the HTP's then apply them.
+    for name in [name for name, kernel in trace.kernels.items() if kernel.is_portable]:
+        trace.kernels[name] = dataclasses.replace(trace.kernels[name], drops_pairs=True)
     # Lowering leaves some operators no node of their own.
     for name in {*names, *(graph.ops.keys() - trace.kernels.keys())}:
         op, kernel = graph.ops[name], trace.kernels.get(name, own)
