@@ -19,7 +19,8 @@ BENCHMARKS := pretrained.py location reports ports against.py gradients sweep \
 LITERT_BENCHMARKS := 'sweep litert litert-int8 litert-int8-dynamic' 'pretrained.py litert' \
 	'phones litert'
 
-.PHONY: demo test lint test-executorch-1.4 test-llama-cpp test-phones check-install benchmarks
+.PHONY: demo test lint check-install benchmarks
+.PHONY: test-pretrained test-executorch-1.4 test-llama-cpp test-phones
 
 demo: .venv/installed
 	.venv/bin/numgap demo
@@ -29,7 +30,10 @@ test: .venv/installed
 	@command -v chromium >/dev/null || .venv/bin/playwright install --only-shell chromium || true
 	@# Where Python may not write bytecode, each new process would compile numgap again.
 	.venv/bin/python -m compileall -q src
-	OMP_NUM_THREADS=1 .venv/bin/$(PYTEST)
+	OMP_NUM_THREADS=1 .venv/bin/$(PYTEST) -m 'not pretrained'
+
+test-pretrained: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/$(PYTEST) -m pretrained
 
 lint: .venv/installed node_modules/installed
 	.venv/bin/ruff check .
