@@ -66,7 +66,7 @@ class Measurement:
         self._forget(names, reason)
         self._run()
 
-    def drop(self, pairs: Sequence[Op]) -> None:
+    def drop(self, pairs: Iterable[Op]) -> None:
         self.dropped.update(pairs)
         count = len(self.dropped)
         self.notes.append(f"The target leaves out {count} of the quantized model's Q/DQ pairs.")

@@ -30,8 +30,8 @@ def find_dropped_pairs(measurement: Measurement) -> None:
         missing = _missing(measurement, subgraph, pairs) if dropping & {*nearby} else set()
         dropped |= missing
         applied |= set(pairs) - missing
-    if dropped - applied:
-        measurement.drop(sorted(dropped - applied, key=lambda op: graph.position[op.name]))
+    if unused := dropped - applied:
+        measurement.drop(unused)
 
 
 def _missing(measurement: Measurement, subgraph: Subgraph, pairs: list[Op]) -> set[Op]:
